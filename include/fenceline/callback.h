@@ -1,0 +1,86 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <memory>
+#include <new>
+#include <type_traits>
+#include <utility>
+
+namespace fenceline {
+
+template <typename Signature>
+class Callback;
+
+// Like std::function, but move-only, and it allocates nothing for captures of up to 48 bytes.
+template <typename... Args>
+class Callback<void(Args...)> {
+ public:
+  Callback() = default;
+
+  template <typename F>
+    requires(!std::is_same_v<F, Callback> && std::is_invocable_v<F&, Args...>)
+  Callback(F function) {
+    if constexpr (sizeof(F) <= kInlineBytes && alignof(F) <= alignof(void*) &&
+                  std::is_nothrow_move_constructible_v<F>) {
+      Store(std::move(function));
+    } else {
+      Store([boxed = std::make_unique<F>(std::move(function))](Args... args) {
+        (*boxed)(std::forward<Args>(args)...);
+      });
+    }
+  }
+
+  Callback(Callback&& other) noexcept { Take(other); }
+  Callback& operator=(Callback&& other) noexcept {
+    if (this != &other) {
+      Reset();
+      Take(other);
+    }
+    return *this;
+  }
+  ~Callback() { Reset(); }
+
+  explicit operator bool() const { return call_ != nullptr; }
+  void operator()(Args... args) { call_(storage_.data(), std::forward<Args>(args)...); }
+
+ private:
+  static constexpr size_t kInlineBytes = 48;
+
+  template <typename F>
+  void Store(F function) {
+    ::new (storage_.data()) F(std::move(function));
+    call_ = [](void* self, Args... args) {
+      (*std::launder(static_cast<F*>(self)))(std::forward<Args>(args)...);
+    };
+    if constexpr (!std::is_trivially_copyable_v<F>) {
+      relocate_ = [](void* from, void* to) {
+        F* source = std::launder(static_cast<F*>(from));
+        if (to != nullptr) ::new (to) F(std::move(*source));
+        std::destroy_at(source);
+      };
+    }
+  }
+
+  void Take(Callback& other) {
+    call_ = std::exchange(other.call_, nullptr);
+    relocate_ = std::exchange(other.relocate_, nullptr);
+    if (relocate_ != nullptr) {
+      relocate_(other.storage_.data(), storage_.data());
+    } else if (call_ != nullptr) {
+      storage_ = other.storage_;
+    }
+  }
+
+  void Reset() {
+    call_ = nullptr;
+    if (auto relocate = std::exchange(relocate_, nullptr)) relocate(storage_.data(), nullptr);
+  }
+
+  alignas(void*) std::array<std::byte, kInlineBytes> storage_{};
+  void (*call_)(void*, Args...) = nullptr;
+  // Moves the function to `to`, if there is one, and destroys the original. Null for plain data.
+  void (*relocate_)(void* from, void* to) = nullptr;
+};
+
+}  // namespace fenceline

@@ -1,0 +1,146 @@
+// The engine: one device, its peers and lanes, and the loop that moves them.
+//
+// Threads. Every method of every Fenceline object may be called from any thread, and from
+// callbacks. An engine's callbacks run one at a time, on the thread that is driving its loop, and
+// never inside the call that submitted the work. An exception that leaves a callback is logged.
+//
+// Lifetime. Objects may be destroyed in any order, with work in flight. That work is answered as
+// cancelled, and its memory is safe, before the destructor returns.
+#pragma once
+
+#include <fenceline/callback.h>
+#include <fenceline/status.h>
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace fenceline {
+
+namespace internal {
+class Loop;
+class Registration;
+struct Access;
+}  // namespace internal
+
+using Duration = std::chrono::nanoseconds;
+inline constexpr Duration kForever = Duration::max();
+
+enum class LogLevel : uint8_t { kOff, kError, kWarning, kInfo, kDebug };
+
+struct Event {
+  enum class Kind : uint8_t {
+    kPeerConnected,  // First contact.
+    kPeerLost,       // It left, closed its connection or fell silent.
+    kPeerBack,       // After kPeerLost. `incarnation` differs if the process restarted.
+    kRefused,        // A handshake failed, in either direction. `detail` names the field.
+    kSuperseded,     // A peer has a newer epoch: this process belongs to an old term.
+    kLaneBroken,     // The lane's memory is in quarantine.
+    kLaneFenced,     // The network can no longer reach that memory.
+    kLaneRebuilt,    // On the side that dialled: a new generation carries traffic.
+  };
+  Kind kind = Kind::kPeerConnected;
+  std::string peer;          // Its control address.
+  uint64_t incarnation = 0;  // Of the peer, where known.
+  uint64_t generation = 0;   // Of the lane, for lane events.
+  std::string detail;
+};
+
+std::string_view ToString(Event::Kind kind);
+
+struct EngineOptions {
+  // Peers must agree on these three. A refusal names the field or key that differs.
+  std::string deployment = "default";  // At most 255 bytes.
+  uint64_t epoch = 1;
+  std::map<std::string, std::string> configuration = {};  // At most 32 KiB in all.
+
+  // Peers prove that they know the secret before anything is granted. Listening on an address
+  // other than loopback needs one, of at least 16 bytes, or the opt-out.
+  std::string secret = {};
+  bool allow_unauthenticated = false;
+
+  // A peer that is silent for this long is lost. Heartbeats go out 12 times as often.
+  Duration peer_timeout = std::chrono::seconds(3);
+  // How long the loop polls after its last work before it sleeps. kForever never sleeps.
+  Duration spin = std::chrono::microseconds(50);
+
+  // The default is FENCELINE_LOG, or else kWarning.
+  std::optional<LogLevel> log_level = {};
+  // The default writes to standard error.
+  std::function<void(LogLevel, std::string_view)> on_log = {};
+  std::function<void(const Event&)> on_event = {};
+};
+
+// Memory that the device may read with no copy. The bytes stay the caller's, and must outlive
+// this handle.
+class Memory {
+ public:
+  Memory() = default;
+  Memory(Memory&& other) noexcept = default;
+  Memory& operator=(Memory&& other) noexcept;
+  // Ends the work that uses the memory, and returns once the network cannot touch it.
+  ~Memory();
+
+  std::span<std::byte> bytes() const;
+
+ private:
+  friend struct internal::Access;
+  std::shared_ptr<internal::Registration> registration_;
+};
+
+// Made by Open() in <fenceline/fenceline.h>. Nothing moves unless something drives the loop: a
+// Runner, RunUntil(), a blocking call, or your own loop around Poll().
+class Engine {
+ public:
+  Engine() = default;
+  Engine(Engine&& other) noexcept = default;
+  Engine& operator=(Engine&& other) noexcept;
+  ~Engine();
+
+  // Accepts peers at "host:port" or "[v6]:port". Returns the address, with port 0 filled in.
+  Result<std::string> Listen(std::string_view address);
+
+  Result<Memory> Register(void* data, size_t bytes);
+
+  // Starts a newer term. Every lane is fenced, and peers of an older epoch are refused from now on.
+  Status AdvanceEpoch(uint64_t epoch);
+
+  // Runs `callback` from the loop after `delay`. It is dropped if the engine closes first.
+  void After(Duration delay, Callback<void()> callback);
+
+  // Drives the loop until `done` returns true (the result), `timeout` passes or the engine closes.
+  // `done` is asked after each round of work. If something else changes its answer, call Wake().
+  bool RunUntil(const std::function<bool()>& done, Duration timeout = kForever);
+  void RunFor(Duration duration);
+  // Safe in a signal handler.
+  void Wake();
+
+  // For your own loop: call Poll(), then Arm(), then wait until descriptor() is readable or the
+  // time that Arm() returned has passed. Poll() never blocks, and returns how much it did.
+  size_t Poll();
+  Duration Arm();
+  Result<int> descriptor();
+
+  // What the destructor does. Closing twice is harmless; other calls then fail with kClosed.
+  void Close();
+
+  // The loop's clock: steady time, or virtual time in a simulated cluster.
+  Duration now() const;
+  // The device in use, which tells what "auto" chose.
+  std::string device() const;
+  // Counters and gauges by name; docs/operating.md lists them.
+  std::map<std::string, uint64_t> counters() const;
+
+ private:
+  friend struct internal::Access;
+  std::shared_ptr<internal::Loop> loop_;
+};
+
+}  // namespace fenceline

@@ -1,0 +1,43 @@
+#include "transport/base/errors.h"
+
+#include <cerrno>
+#include <cstdio>
+#include <cstdlib>
+#include <system_error>
+
+#include "transport/base/check.h"
+
+namespace fenceline {
+
+std::string_view ToString(Code code) {
+  switch (code) {
+    case Code::kOk: return "ok";
+    case Code::kInvalidArgument: return "invalid argument";
+    case Code::kUnsupported: return "unsupported";
+    case Code::kUnavailable: return "unavailable";
+    case Code::kBusy: return "busy";
+    case Code::kTimeout: return "timeout";
+    case Code::kCancelled: return "cancelled";
+    case Code::kRefused: return "refused";
+    case Code::kInterrupted: return "interrupted";
+    case Code::kHandlerFailed: return "handler failed";
+    case Code::kClosed: return "closed";
+  }
+  return "unknown";
+}
+
+namespace internal {
+
+Status SystemFailure(std::string_view what, int error) {
+  const char* remedy = error == EMFILE ? "; raise the limit with `ulimit -n`" : "";
+  return {Code::kUnavailable,
+          fmt::format("{}: {}{}", what, std::generic_category().message(error), remedy), error};
+}
+
+void CheckFailed(const char* condition, const char* file, int line) {
+  std::fprintf(stderr, "fenceline: internal error at %s:%d: %s\n", file, line, condition);
+  std::abort();
+}
+
+}  // namespace internal
+}  // namespace fenceline

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstddef>
+
+#include "transport/base/check.h"
+
+namespace fenceline::internal {
+
+// Derive from ListNode<Tag> once for each kind of list that the object can be in. An object must
+// leave its list before it is destroyed or moved.
+template <typename Tag>
+class ListNode {
+ public:
+  bool linked() const { return linked_; }
+
+ private:
+  template <typename, typename>
+  friend class List;
+  ListNode* previous_ = nullptr;
+  ListNode* next_ = nullptr;
+  bool linked_ = false;
+};
+
+// An intrusive queue: it owns nothing and allocates nothing.
+template <typename T, typename Tag = T>
+class List {
+ public:
+  List() = default;
+  List(const List&) = delete;
+  List& operator=(const List&) = delete;
+
+  bool empty() const { return head_ == nullptr; }
+  size_t size() const { return size_; }
+  T* front() const { return static_cast<T*>(head_); }
+  static T* Next(T& item) { return static_cast<T*>(static_cast<Node&>(item).next_); }
+
+  void PushBack(T& item) {
+    Node& node = item;
+    FL_CHECK(!node.linked_);
+    node.linked_ = true;
+    node.previous_ = tail_;
+    node.next_ = nullptr;
+    (tail_ != nullptr ? tail_->next_ : head_) = &node;
+    tail_ = &node;
+    ++size_;
+  }
+
+  void Remove(T& item) {
+    Node& node = item;
+    FL_CHECK(node.linked_);
+    node.linked_ = false;
+    (node.previous_ != nullptr ? node.previous_->next_ : head_) = node.next_;
+    (node.next_ != nullptr ? node.next_->previous_ : tail_) = node.previous_;
+    --size_;
+  }
+
+  T* PopFront() {
+    T* item = front();
+    if (item != nullptr) Remove(*item);
+    return item;
+  }
+
+ private:
+  using Node = ListNode<Tag>;
+  Node* head_ = nullptr;
+  Node* tail_ = nullptr;
+  size_t size_ = 0;
+};
+
+}  // namespace fenceline::internal

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <fenceline/status.h>
+
+#include <cstddef>
+#include <span>
+
+namespace fenceline::internal {
+
+inline constexpr size_t kCacheLineBytes = 64;
+
+constexpr size_t RoundUp(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
+
+// Zeroed memory, aligned to a cache line. A large block costs only the pages that are touched.
+class Pages {
+ public:
+  static Result<Pages> Allocate(size_t bytes);
+
+  Pages() = default;
+  Pages(Pages&& other) noexcept;
+  Pages& operator=(Pages&& other) noexcept;
+  ~Pages();
+
+  std::span<std::byte> bytes() const { return bytes_; }
+
+ private:
+  std::span<std::byte> bytes_;
+};
+
+}  // namespace fenceline::internal

@@ -1,0 +1,100 @@
+#pragma once
+
+#include <compare>
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+#include "transport/base/check.h"
+
+namespace fenceline::internal {
+
+// An index and a version. The version changes on reuse, so a late event finds nothing. The
+// default value names nothing.
+template <typename Tag>
+struct Id {
+  uint32_t index = 0;
+  uint32_t version = 0;
+
+  auto operator<=>(const Id&) const = default;
+  explicit operator bool() const { return version != 0; }
+  uint64_t Pack() const { return uint64_t{version} << 32 | index; }
+  static Id Unpack(uint64_t packed) {
+    return {static_cast<uint32_t>(packed), static_cast<uint32_t>(packed >> 32)};
+  }
+};
+
+// Values by Id. It allocates only while it grows. Insert() moves the values, so hold ids.
+template <typename Key, typename T>
+class SlotMap {
+ public:
+  Key Insert(T value) {
+    if (free_ == kNone) {
+      free_ = static_cast<uint32_t>(slots_.size());
+      slots_.emplace_back();
+    }
+    const uint32_t index = free_;
+    Slot& slot = slots_[index];
+    free_ = slot.next_free;
+    slot.value = std::move(value);
+    ++size_;
+    return {index, ++slot.version};
+  }
+
+  T* Find(Key key) {
+    const bool live = key.index < slots_.size() && slots_[key.index].version == key.version &&
+                      IsLive(key.version);
+    return live ? &slots_[key.index].value : nullptr;
+  }
+
+  // For a key that must be live.
+  T& operator[](Key key) {
+    T* value = Find(key);
+    FL_CHECK(value != nullptr);
+    return *value;
+  }
+
+  T Take(Key key) {
+    T value = std::exchange((*this)[key], T{});
+    Slot& slot = slots_[key.index];
+    ++slot.version;
+    slot.next_free = std::exchange(free_, key.index);
+    --size_;
+    return value;
+  }
+
+  // The key now at `index`, or the default key.
+  Key KeyAt(uint32_t index) const {
+    if (index >= slots_.size() || !IsLive(slots_[index].version)) return {};
+    return {index, slots_[index].version};
+  }
+
+  // A snapshot in index order, so the caller may insert and take as it goes.
+  std::vector<Key> Keys() const {
+    std::vector<Key> keys;
+    keys.reserve(size_);
+    for (uint32_t index = 0; index < slots_.size(); ++index) {
+      if (const Key key = KeyAt(index)) keys.push_back(key);
+    }
+    return keys;
+  }
+
+  size_t size() const { return size_; }
+  bool empty() const { return size_ == 0; }
+
+ private:
+  static constexpr uint32_t kNone = UINT32_MAX;
+  static bool IsLive(uint32_t version) { return version % 2 == 1; }
+
+  struct Slot {
+    T value{};
+    uint32_t version = 0;
+    uint32_t next_free = kNone;
+  };
+  std::vector<Slot> slots_;
+  uint32_t free_ = kNone;
+  size_t size_ = 0;
+};
+
+}  // namespace fenceline::internal

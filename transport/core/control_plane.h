@@ -1,0 +1,62 @@
+#pragma once
+
+#include <fenceline/status.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "transport/base/clock.h"
+
+namespace fenceline::internal {
+
+// Never reused by one control plane.
+enum class ChannelId : uint64_t {};
+
+inline constexpr size_t kMaxFrameBytes = size_t{64} << 10;
+
+// Carries small frames between engines: handshakes, heartbeats and fences. A frame arrives whole,
+// on the channel that it was sent on, but may be lost, late, repeated or out of order. A channel is
+// reported only after its peer has proved the secret.
+class ControlPlane {
+ public:
+  struct Ends {
+    std::string remote;      // For people.
+    std::string local_host;  // For LinkOptions.
+  };
+
+  // Called from Poll() only. It may call the control plane.
+  class Sink {
+   public:
+    virtual void OnDialled(ChannelId channel, const Ends& ends) = 0;
+    virtual void OnAccepted(ChannelId channel, const Ends& ends) = 0;
+    virtual void OnFrame(ChannelId channel, std::string_view frame) = 0;
+    // The last word on a channel, also on a dial that failed. kRefused means the secrets differ.
+    virtual void OnClosed(ChannelId channel, const Status& reason) = 0;
+    // A connection was turned away before it became a channel.
+    virtual void OnStranger(std::string_view remote, const Status& reason) = 0;
+
+   protected:
+    ~Sink() = default;
+  };
+
+  virtual ~ControlPlane() = default;
+
+  // Returns the address that it bound.
+  virtual Result<std::string> Listen(std::string_view address) = 0;
+  // Whether `address` is well formed. It looks nothing up.
+  virtual Status CheckAddress(std::string_view address) const = 0;
+  // Never blocks. OnDialled() or OnClosed() follows, or, if the network is silent, neither.
+  virtual ChannelId Dial(std::string_view address) = 0;
+  virtual void Send(ChannelId channel, std::string_view frame) = 0;
+  // Nothing more is reported for the channel.
+  virtual void Close(ChannelId channel) = 0;
+
+  virtual void Poll(TimePoint now, Sink& sink) = 0;
+  // As Device::Arm().
+  virtual Duration Arm(TimePoint now, std::vector<int>& descriptors) = 0;
+};
+
+}  // namespace fenceline::internal

@@ -1,0 +1,264 @@
+#include "transport/core/core.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "transport/base/errors.h"
+#include "transport/base/text.h"
+
+namespace fenceline::internal {
+namespace {
+
+using namespace std::chrono_literals;
+
+// A device gives no sign when it can take work again, so a blocked lane naps, longer as time
+// passes.
+constexpr Duration kShortestNap = 20us;
+constexpr Duration kLongestNap = 5ms;
+
+template <typename Map, typename Key>
+typename Map::mapped_type Lookup(const Map& map, const Key& key) {
+  const auto found = map.find(key);
+  return found == map.end() ? nullptr : found->second;
+}
+
+}  // namespace
+
+Status CheckServiceName(std::string_view name) {
+  if (!name.empty() && name.size() <= kMaxServiceNameBytes) return {};
+  return Failure(Code::kInvalidArgument, "the service name has {} bytes; give it 1 to {}",
+                 name.size(), kMaxServiceNameBytes);
+}
+
+Core::Core(const EngineOptions& options, Settings settings, std::unique_ptr<Device> device,
+           std::unique_ptr<ControlPlane> control, uint64_t seed, TimePoint now)
+    : settings_(std::move(settings)),
+      device_(std::move(device)),
+      control_(std::move(control)),
+      limits_(device_->limits()),
+      random_(seed),
+      incarnation_{random_.Next() | 1},  // Zero means "not known yet".
+      epoch_(settings_.first_epoch),
+      now_(now),
+      last_pump_(now),
+      reporter_(options, settings_.log_level, tasks_, reports_, counters_) {}
+
+Core::~Core() = default;
+
+// The control plane comes first and timers last. After this process was paused, that reads the
+// heartbeats which came meanwhile before it judges their senders silent.
+size_t Core::Pump(TimePoint now, bool sweep) {
+  now_ = last_pump_ = now;
+  if (sweep) control_->Poll(now, *this);
+  size_t work = std::exchange(control_events_, 0);
+  const std::span<const DeviceEvent> events = device_->Poll(now, sweep);
+  for (const DeviceEvent& event : events) Route(event);
+  work += events.size();
+  if (!blocked_.empty()) work += RetryBlockedLanes();
+  if (timers_.next() <= now) work += timers_.Expire(now);
+  if (!dead_lanes_.empty() || !dead_peers_.empty()) Bury();
+  return work;
+}
+
+Duration Core::Arm(std::vector<int>& descriptors) {
+  if (!dead_lanes_.empty() || !dead_peers_.empty()) return {};
+  Duration sleep = std::min({Until(now_, timers_.next()), control_->Arm(now_, descriptors),
+                             device_->Arm(now_, descriptors)});
+  for (Lane* lane = blocked_.front(); lane != nullptr; lane = blocked_.Next(*lane)) {
+    sleep = std::min(sleep, std::clamp(lane->blocked_for() / 2, kShortestNap, kLongestNap));
+  }
+  return sleep;
+}
+
+void Core::Route(const DeviceEvent& event) {
+  using Kind = DeviceEvent::Kind;
+  switch (event.kind) {
+    case Kind::kCompleted: {
+      const Posted posted = posted_.Take(PostedId::Unpack(event.id));
+      posted.lane->OnCompleted(*posted.op, event);
+      return;
+    }
+    case Kind::kReceived:
+      if (event.message.size() < DataHeader::kBytes) {
+        ++counters_.messages_bad;
+      } else if (Lane* lane = Admit(event.message.data())) {
+        lane->OnMessage(event.message.subspan(DataHeader::kBytes));
+      }
+      return;
+    case Kind::kWritten:
+      if (Lane* lane = OpenLaneAt(event.notice >> kNoticeTagBits)) {
+        lane->OnWritten(event.notice & ((1U << kNoticeTagBits) - 1));
+      } else {
+        ++counters_.stale_generation;
+      }
+      return;
+    case Kind::kRevoked:
+      if (auto entry = grants_.extract(event.grant)) entry.mapped()->OnFenceEvent();
+      return;
+    case Kind::kLinkClosed:
+      if (auto entry = links_.extract(event.link)) entry.mapped()->OnFenceEvent();
+      return;
+    case Kind::kLinkUp:
+    case Kind::kLinkDown:
+    case Kind::kLinkExpiring:
+      if (Lane* lane = Lookup(links_, event.link)) lane->OnLinkEvent(event);
+      return;
+  }
+}
+
+Lane* Core::OpenLaneAt(uint32_t index) {
+  const std::unique_ptr<Lane>* lane = lanes_.Find(lanes_.KeyAt(index));
+  return lane != nullptr && (*lane)->takes_arrivals() ? lane->get() : nullptr;
+}
+
+Lane* Core::Admit(const std::byte* header) {
+  const DataHeader names = DataHeader::LoadFrom(header);
+  if (names.incarnation != incarnation_) {
+    ++counters_.stale_incarnation;
+    return nullptr;
+  }
+  if (names.epoch != epoch_) {
+    ++counters_.stale_epoch;
+    return nullptr;
+  }
+  Lane* lane = OpenLaneAt(names.lane.index);
+  if (lane == nullptr || lane->generation() != names.lane.generation) {
+    ++counters_.stale_generation;
+    return nullptr;
+  }
+  return lane;
+}
+
+size_t Core::RetryBlockedLanes() {
+  const uint64_t before = counters_.operations_posted;
+  for (size_t left = blocked_.size(); left > 0 && !blocked_.empty(); --left) {
+    blocked_.PopFront()->RetryPosting();
+  }
+  return counters_.operations_posted - before;
+}
+
+void Core::Bury() {
+  for (const LaneId id : dead_lanes_) lanes_.Take(id);
+  dead_lanes_.clear();
+  for (const PeerId id : dead_peers_) peers_.Take(id);
+  dead_peers_.clear();
+  counters_.lanes_open = lanes_.size();
+}
+
+void Core::OnDialled(ChannelId channel, const ControlPlane::Ends& ends) {
+  ++control_events_;
+  if (Peer* peer = Lookup(channels_, channel)) peer->OnDialled(ends);
+}
+
+void Core::OnAccepted(ChannelId channel, const ControlPlane::Ends& ends) {
+  ++control_events_;
+  if (closing_) {
+    control_->Close(channel);
+    return;
+  }
+  const PeerId id = peers_.Insert(nullptr);
+  peers_[id] = std::make_unique<Peer>(*this, id, channel, ends);
+}
+
+void Core::OnFrame(ChannelId channel, std::string_view frame) {
+  ++control_events_;
+  if (Peer* peer = Lookup(channels_, channel)) peer->OnFrame(frame);
+}
+
+void Core::OnClosed(ChannelId channel, const Status& reason) {
+  ++control_events_;
+  if (Peer* peer = Lookup(channels_, channel)) peer->OnClosed(reason);
+}
+
+void Core::OnStranger(std::string_view remote, const Status& reason) {
+  if (reason.code() != Code::kRefused) {
+    ++counters_.control_frames_bad;
+    reporter_.Log(LogLevel::kInfo, "{}: turned away: {}", remote, reason.message());
+    return;
+  }
+  ++counters_.handshakes_refused;
+  if (std::exchange(last_refusal_, reason.message()) != reason.message()) {
+    reporter_.Report(LogLevel::kWarning, Event::Kind::kRefused, remote, 0, 0, reason.message());
+  }
+}
+
+Peer& Core::DialledPeer(const std::string& address) {
+  Peer*& peer = dialled_[address];
+  if (peer == nullptr) {
+    const PeerId id = peers_.Insert(nullptr);
+    peers_[id] = std::make_unique<Peer>(*this, id, address);
+    peer = peers_[id].get();
+  }
+  return *peer;
+}
+
+Result<Lane*> Core::NewLane(Peer& peer, std::shared_ptr<LaneUser> user) {
+  if (closing_) return Status(Code::kUnavailable, "the engine is closing");
+  if (lanes_.size() >= kMaxLanes) {
+    return Failure(Code::kUnavailable, "the engine has {} lanes, its limit; use more engines",
+                   kMaxLanes);
+  }
+  const LaneId id = lanes_.Insert(nullptr);
+  lanes_[id] =
+      std::make_unique<Lane>(*this, id, Generation{++last_generation_}, peer, std::move(user));
+  counters_.lanes_open = lanes_.size();
+  return lanes_[id].get();
+}
+
+Status Core::AddService(const std::string& name, Service& service) {
+  if (Status status = CheckServiceName(name); !status.ok()) return status;
+  if (services_.emplace(name, &service).second) return {};
+  return Failure(Code::kInvalidArgument,
+                 "this engine already serves '{}'; give each server its own service name",
+                 Printable(name));
+}
+
+Result<RegionId> Core::Register(const MemoryRange& memory) {
+  Result<RegionId> region = device_->Register(memory);
+  if (region.ok()) counters_.registered_bytes += memory.bytes.size();
+  return region;
+}
+
+void Core::Deregister(RegionId region, size_t bytes) {
+  counters_.registered_bytes -= bytes;
+  if (device_ != nullptr) device_->Deregister(region);
+}
+
+Status Core::AdvanceEpoch(Epoch epoch) {
+  if (epoch < epoch_) {
+    return Failure(Code::kInvalidArgument,
+                   "epoch {} is older than the current epoch {}; epochs only rise", Number(epoch),
+                   Number(epoch_));
+  }
+  if (epoch == epoch_) return {};
+  const Status reason = Failure(Code::kInterrupted, "this side moved to epoch {}", Number(epoch));
+  for (const PeerId id : peers_.Keys()) peers_[id]->Restart(reason);
+  epoch_ = epoch;
+  return {};
+}
+
+void Core::CloseLanes() {
+  closing_ = true;
+  for (const LaneId id : lanes_.Keys()) lanes_[id]->Close();
+}
+
+void Core::Release() {
+  for (const PeerId id : peers_.Keys()) peers_[id]->Leave();
+  Bury();
+  control_.reset();
+  if (fenced()) {
+    device_.reset();
+    return;
+  }
+  // Freeing memory that a peer can still reach would break the second promise, so it stays.
+  reporter_.Log(LogLevel::kError,
+                "closing with {} lanes that the device could not fence, because a peer is stopped "
+                "inside it. Their memory is leaked; do not reuse memory that was lent to them",
+                lanes_.size());
+  // NOLINTBEGIN(bugprone-unused-return-value)
+  static_cast<void>(device_.release());
+  for (const LaneId id : lanes_.Keys()) static_cast<void>(lanes_[id].release());
+  // NOLINTEND(bugprone-unused-return-value)
+}
+
+}  // namespace fenceline::internal

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+
+namespace fenceline::internal {
+
+// docs/operating.md explains each; a test keeps the two lists equal.
+#define FL_COUNTERS(X)     \
+  X(peers_lost)            \
+  X(peers_back)            \
+  X(handshakes_refused)    \
+  X(control_frames_bad)    \
+  X(control_frames_stale)  \
+  X(lanes_broken)          \
+  X(lanes_retired)         \
+  X(lanes_rebuilt)         \
+  X(lane_opens_stale)      \
+  X(fences_by_drain)       \
+  X(fences_by_device)      \
+  X(stale_incarnation)     \
+  X(stale_epoch)           \
+  X(stale_generation)      \
+  X(messages_bad)          \
+  X(operations_posted)     \
+  X(operations_failed)     \
+  X(notices_dropped)       \
+  X(rpc_calls_started)     \
+  X(rpc_calls_ran)         \
+  X(rpc_calls_not_run)     \
+  X(rpc_calls_unknown)     \
+  X(rpc_calls_busy)        \
+  X(rpc_responses_late)    \
+  X(rpc_requests_served)   \
+  X(rpc_requests_dropped)  \
+  X(rpc_responses_refused) \
+  X(rpc_stale_sequence)    \
+  X(peers_connected)       \
+  X(lanes_open)            \
+  X(registered_bytes)      \
+  X(quarantined_bytes)
+
+struct Counters {
+#define FL_DECLARE(name) uint64_t name = 0;
+  FL_COUNTERS(FL_DECLARE)
+#undef FL_DECLARE
+
+  template <typename Visit>
+  void ForEach(Visit visit) const {
+#define FL_VISIT(name) visit(#name, name);
+    FL_COUNTERS(FL_VISIT)
+#undef FL_VISIT
+  }
+};
+
+}  // namespace fenceline::internal

@@ -1,0 +1,134 @@
+#include <fenceline/engine.h>
+
+#include <utility>
+
+#include "transport/core/loop.h"
+#include "transport/core/registration.h"
+
+// A callback may destroy the Engine, so each method that runs callbacks holds its own reference.
+
+namespace fenceline {
+
+using internal::EngineClosed;
+using internal::Loop;
+
+Result<Engine> internal::Assemble(Parts parts, const EngineOptions& options) {
+  Result<Settings> settings = Settings::From(options);
+  if (!settings.ok()) return settings.status();
+  Engine engine;
+  Access::loop(engine) = std::make_shared<Loop>(std::move(parts), options, std::move(*settings));
+  return engine;
+}
+
+Engine& Engine::operator=(Engine&& other) noexcept {
+  Engine old(std::move(other));
+  std::swap(loop_, old.loop_);
+  return *this;
+}
+
+Engine::~Engine() { Close(); }
+
+void Engine::Close() {
+  const std::shared_ptr<Loop> loop = loop_;
+  if (loop == nullptr) return;
+  const Loop::Lock lock(*loop);
+  loop->Close();
+}
+
+Result<std::string> Engine::Listen(std::string_view address) {
+  if (loop_ == nullptr) return EngineClosed();
+  const Loop::Lock lock(*loop_);
+  if (loop_->closed()) return EngineClosed();
+  return loop_->core().control().Listen(address);
+}
+
+Result<Memory> Engine::Register(void* data, size_t bytes) {
+  if (loop_ == nullptr) return EngineClosed();
+  if (data == nullptr || bytes == 0) {
+    return Status(Code::kInvalidArgument, "there is nothing to register; give at least one byte");
+  }
+  const Loop::Lock lock(*loop_);
+  if (loop_->closed()) return EngineClosed();
+  const std::span range(static_cast<std::byte*>(data), bytes);
+  const Result<internal::RegionId> region = loop_->core().Register({.bytes = range});
+  if (!region.ok()) return region.status();
+  Memory memory;
+  internal::Access::registration(memory) =
+      std::make_shared<internal::Registration>(loop_, range, *region);
+  return memory;
+}
+
+Status Engine::AdvanceEpoch(uint64_t epoch) {
+  if (loop_ == nullptr) return EngineClosed();
+  const Loop::Lock lock(*loop_);
+  if (loop_->closed()) return EngineClosed();
+  loop_->Tick();
+  return loop_->core().AdvanceEpoch(internal::Epoch{epoch});
+}
+
+void Engine::After(Duration delay, Callback<void()> callback) {
+  if (loop_ == nullptr) return;
+  const Loop::Lock lock(*loop_);
+  loop_->After(delay, callback);
+}
+
+bool Engine::RunUntil(const std::function<bool()>& done, Duration timeout) {
+  const std::shared_ptr<Loop> loop = loop_;
+  if (loop == nullptr) return done();
+  const Loop::Lock lock(*loop);
+  bool result = false;
+  loop->Drive(internal::Later(loop->Tick(), timeout), [&] {
+    const bool closed = loop->closed();
+    const Loop::Unlock unlock(*loop);
+    result = done();
+    return result || closed;
+  });
+  return result;
+}
+
+void Engine::RunFor(Duration duration) {
+  const std::shared_ptr<Loop> loop = loop_;
+  if (loop == nullptr) return;
+  const Loop::Lock lock(*loop);
+  loop->Drive(internal::Later(loop->Tick(), duration), [&] { return loop->closed(); });
+}
+
+void Engine::Wake() {
+  if (loop_ != nullptr) loop_->host().Wake();
+}
+
+size_t Engine::Poll() {
+  const std::shared_ptr<Loop> loop = loop_;
+  if (loop == nullptr) return 0;
+  const Loop::Lock lock(*loop);
+  return loop->Poll();
+}
+
+Duration Engine::Arm() {
+  if (loop_ == nullptr) return kForever;
+  const Loop::QuietLock lock(*loop_);
+  return loop_->Arm();
+}
+
+Result<int> Engine::descriptor() {
+  if (loop_ == nullptr) return EngineClosed();
+  const Loop::Lock lock(*loop_);
+  return loop_->Watch();
+}
+
+Duration Engine::now() const {
+  return loop_ != nullptr ? loop_->host().Now().time_since_epoch() : Duration::zero();
+}
+
+std::string Engine::device() const { return loop_ != nullptr ? loop_->device_name() : ""; }
+
+std::map<std::string, uint64_t> Engine::counters() const {
+  std::map<std::string, uint64_t> counters;
+  if (loop_ == nullptr) return counters;
+  const Loop::QuietLock lock(*loop_);
+  loop_->core().counters().ForEach(
+      [&](const char* name, uint64_t value) { counters[name] = value; });
+  return counters;
+}
+
+}  // namespace fenceline

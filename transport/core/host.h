@@ -1,0 +1,32 @@
+#pragma once
+
+#include <fenceline/status.h>
+
+#include <cstdint>
+#include <span>
+
+#include "transport/base/clock.h"
+
+namespace fenceline::internal {
+
+// The machine under an engine: real, or a node of a simulated cluster.
+class Host {
+ public:
+  virtual ~Host() = default;
+
+  virtual TimePoint Now() = 0;
+  virtual uint64_t Random() = 0;
+  // Virtual time passes only in Sleep(), so spinning would never end.
+  virtual bool has_virtual_time() const = 0;
+
+  // Returns when a descriptor is readable, after Wake(), after `timeout`, or early.
+  virtual void Sleep(Duration timeout, std::span<const int> descriptors) = 0;
+  // From any thread or a signal handler. A wake that comes before the sleep ends that sleep.
+  virtual void Wake() = 0;
+
+  // For users' own loops: forgets earlier wakes, and returns one descriptor that is readable when
+  // Sleep() would return. It is the same descriptor each time.
+  virtual Result<int> Watch(std::span<const int> descriptors) = 0;
+};
+
+}  // namespace fenceline::internal

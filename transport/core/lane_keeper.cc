@@ -1,0 +1,53 @@
+#include "transport/core/lane_keeper.h"
+
+#include <utility>
+
+#include "transport/core/core.h"
+
+namespace fenceline::internal {
+
+LaneKeeper::LaneKeeper(Core& core, const std::string& address, std::string service, Owner& owner)
+    : core_(core),
+      peer_(core.DialledPeer(address)),
+      service_(std::move(service)),
+      owner_(owner),
+      timer_(core.timers(), [this] { Open(); }) {
+  peer_.AddKeeper(*this);
+  timer_.Set(core.now());
+}
+
+LaneKeeper::~LaneKeeper() {
+  if (lane_ != nullptr) lane_->ForgetKeeper();
+  peer_.RemoveKeeper(*this);
+}
+
+void LaneKeeper::OnPeerUp() {
+  backoff_ = {};
+  owner_.OnNoLane({Code::kUnavailable, "the peer answered, but has not opened a lane yet"});
+  timer_.Set(core_.now());
+}
+
+void LaneKeeper::Open() {
+  if (lane_ != nullptr || !peer_.up()) return;
+  const Result<Lane*> lane = core_.NewLane(peer_, owner_.NewLaneUser());
+  const Status status = lane.ok() ? (*lane)->Dial(*this, service_) : lane.status();
+  if (status.ok()) {
+    lane_ = *lane;
+  } else {
+    OnLaneGone(status, false);
+  }
+}
+
+bool LaneKeeper::OnLaneReady() { return std::exchange(was_ready_, true); }
+
+// A lane that worked is replaced at once, however often that happens. Only futile tries back off.
+void LaneKeeper::OnLaneGone(const Status& reason, bool carried_traffic) {
+  lane_ = nullptr;
+  if (carried_traffic) backoff_ = {};
+  timer_.Set(Later(core_.now(), NextPause(backoff_, core_.settings().max_backoff, core_.random())));
+  if (reason.ok()) return;
+  core_.reporter().Log(LogLevel::kDebug, "{}: no lane: {}", peer_.name(), reason.message());
+  owner_.OnNoLane(reason);
+}
+
+}  // namespace fenceline::internal

@@ -1,0 +1,237 @@
+#include "transport/core/loop.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "transport/base/text.h"
+
+namespace fenceline::internal {
+namespace {
+
+using namespace std::chrono_literals;
+
+// The control plane costs a system call to read, which a spinning loop cannot afford every round.
+constexpr Duration kSweepInterval = 100us;
+// How soon a waiting thread notices that the driver is stuck in a callback.
+constexpr Duration kFollowerNap = 10ms;
+
+}  // namespace
+
+class Loop::Alarm final : public Task {
+ public:
+  Alarm(Loop& loop, Callback<void()> callback)
+      : Task(loop.alarm_tasks_),
+        timer(loop.core_.timers(), [this, &loop] { loop.core_.tasks().Push(*this); }),
+        callback(std::move(callback)) {}
+
+  void Run(Loop& loop) override {
+    Callback<void()> due = std::move(callback);
+    loop.alarms_.erase(position);
+    loop.CallUser(loop.alarm_tasks_, [&, run = !loop.closing_] {
+      Callback<void()> local = std::move(due);
+      if (run) local();
+    });
+  }
+
+  Timer timer;
+  Callback<void()> callback;
+  std::list<std::shared_ptr<Alarm>>::iterator position;
+};
+
+// Makes this thread the driver, for as long as it lives.
+class Loop::Driver {
+ public:
+  explicit Driver(Loop& loop)
+      : loop_(loop), previous_(std::exchange(loop.driver_, std::this_thread::get_id())) {}
+  Driver(const Driver&) = delete;
+  Driver& operator=(const Driver&) = delete;
+  ~Driver() {
+    loop_.driver_ = previous_;
+    if (loop_.followers_ > 0) loop_.progress_.notify_all();
+  }
+
+ private:
+  Loop& loop_;
+  std::thread::id previous_;
+};
+
+void Loop::Mutex::lock() {
+  if (mutex_.try_lock()) return;
+  waiters_.fetch_add(1, std::memory_order_relaxed);
+  mutex_.lock();
+  waiters_.fetch_sub(1, std::memory_order_relaxed);
+}
+
+void Loop::Mutex::Yield() {
+  if (waiters_.load(std::memory_order_relaxed) == 0) return;
+  mutex_.unlock();
+  // Bounded, or a stream of submitters would keep the network from moving.
+  for (int turn = 0; turn < 64 && waiters_.load(std::memory_order_relaxed) > 0; ++turn) {
+    std::this_thread::yield();
+  }
+  lock();
+}
+
+Loop::Loop(Parts parts, const EngineOptions& options, Settings settings)
+    : device_name_(std::move(parts.device_name)),
+      host_(std::move(parts.host)),
+      virtual_time_(host_->has_virtual_time()),
+      core_(options, std::move(settings), std::move(parts.device), std::move(parts.control),
+            host_->Random(), host_->Now()) {}
+
+TimePoint Loop::Tick() {
+  core_.SetTime(host_->Now());
+  return core_.now();
+}
+
+size_t Loop::Round(TaskGroup* only) {
+  size_t work = 0;
+  if (!released_) {
+    const TimePoint now = host_->Now();
+    const bool sweep = virtual_time_ || now >= next_sweep_;
+    if (sweep) next_sweep_ = now + kSweepInterval;
+    work = core_.Pump(now, sweep);
+  }
+  if (core_.tasks().size() > 0) work += Dispatch(only);
+  if (work > 0 && followers_ > 0) progress_.notify_all();
+  return work;
+}
+
+// Only what is queued now, or callbacks that queue more would starve the network.
+size_t Loop::Dispatch(TaskGroup* only) {
+  const size_t due = only != nullptr ? only->queued : core_.tasks().size();
+  size_t ran = 0;
+  for (; ran < due; ++ran) {
+    Task* task = core_.tasks().Pop(only);
+    if (task == nullptr) break;
+    task->Run(*this);
+  }
+  return ran;
+}
+
+size_t Loop::Poll() {
+  watched_ = false;
+  const bool nested = driving();
+  if (!nested && driver_ != std::thread::id()) return 0;
+  const Driver driver(*this);
+  return Round(nested ? &nobody_ : nullptr);
+}
+
+bool Loop::Drive(TimePoint limit, Predicate done, TaskGroup* only) {
+  while (!done()) {
+    if (driving() || driver_ == std::thread::id()) return Lead(limit, done, only);
+    if (Tick() >= limit) return false;
+    Follow(limit);
+  }
+  return true;
+}
+
+bool Loop::Lead(TimePoint limit, Predicate done, TaskGroup* only) {
+  const Driver driver(*this);
+  const Duration spin = virtual_time_ ? Duration::zero() : core_.settings().spin;
+  TimePoint last_work = core_.now();
+  while (true) {
+    const size_t work = Round(only);
+    if (done()) return true;
+    if (released_ && (only != nullptr ? only->queued : core_.tasks().size()) == 0) return false;
+    if (core_.now() >= limit) return false;
+    if (work > 0) last_work = core_.now();
+    if (work > 0 || core_.now() - last_work < spin) {
+      mutex_.Yield();
+      continue;
+    }
+    const Duration sleep = std::min(PrepareToSleep(only), Until(core_.now(), limit));
+    if (sleep == Duration::zero()) {
+      mutex_.Yield();
+      continue;
+    }
+    // Ours alone while we sleep: another thread may call Arm().
+    std::vector<int> descriptors = std::move(descriptors_);
+    sleeping_ = true;
+    {
+      const Unlock unlock(*this);
+      host_->Sleep(sleep, descriptors);
+    }
+    sleeping_ = false;
+    descriptors_ = std::move(descriptors);
+  }
+}
+
+void Loop::Follow(TimePoint limit) {
+  Rouse();
+  ++followers_;
+  const auto outcome =
+      progress_.wait_for(mutex_, std::min(kFollowerNap, Until(core_.now(), limit)));
+  --followers_;
+  // A slow callback must not make this thread miss its deadline.
+  if (outcome == std::cv_status::timeout && callbacks_running_ > 0) {
+    Round(&nobody_);
+    Rouse();
+  }
+}
+
+Duration Loop::PrepareToSleep(const TaskGroup* only) {
+  descriptors_.clear();
+  if ((only != nullptr ? only->queued : core_.tasks().size()) > 0) return {};
+  if (released_) return Duration::max();
+  next_sweep_ = {};
+  return core_.Arm(descriptors_);
+}
+
+Duration Loop::Arm() {
+  Tick();
+  const Duration sleep = PrepareToSleep(driving() ? &nobody_ : nullptr);
+  if (!virtual_time_ && !host_->Watch(descriptors_).ok()) return std::min<Duration>(sleep, 1ms);
+  watched_ = true;
+  return sleep;
+}
+
+Result<int> Loop::Watch() {
+  Arm();
+  return host_->Watch(descriptors_);
+}
+
+void Loop::After(Duration delay, Callback<void()>& callback) {
+  if (closing_ || !callback) return;
+  Alarm& alarm = *alarms_.emplace_back(std::make_shared<Alarm>(*this, std::move(callback)));
+  alarm.position = std::prev(alarms_.end());
+  alarm.timer.Set(Later(Tick(), delay));
+}
+
+void Loop::Close() {
+  const bool nested = driving();
+  if (!std::exchange(closing_, true)) {
+    const TimePoint limit = Later(Tick(), core_.settings().peer_timeout);
+    while (!tenants_.empty()) tenants_.front()->Shutdown();
+    core_.CloseLanes();
+    for (const std::shared_ptr<Alarm>& alarm : alarms_) {
+      alarm->timer.Cancel();
+      core_.tasks().Push(*alarm);
+    }
+    Drive(limit, Predicate([&] { return core_.fenced(); }), nullptr);
+    // Peers need a moment to hear that we drained. Otherwise they use their device's fence.
+    Drive(Later(Tick(), core_.settings().drain_timeout), Predicate([&] { return core_.idle(); }),
+          nullptr);
+    core_.Release();
+    released_ = true;
+  }
+  const auto finished = [&] {
+    return released_ && core_.tasks().size() == 0 && (nested || callbacks_running_ == 0);
+  };
+  // From a callback of the first Close(), that one is left to finish.
+  if (released_ || !nested) Drive(kNever, Predicate(finished), nullptr);
+}
+
+void Loop::LogException(const std::exception_ptr& thrown) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const std::exception& error) {
+    core_.reporter().Log(LogLevel::kError, "a callback threw: {}", Printable(error.what()));
+  } catch (...) {
+    core_.reporter().Log(LogLevel::kError, "a callback threw something that is not an exception");
+  }
+}
+
+Status EngineClosed() { return {Code::kClosed, "the engine is closed; open a new one"}; }
+
+}  // namespace fenceline::internal

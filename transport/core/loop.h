@@ -1,0 +1,222 @@
+// Drives a Core: the clock, the lock, sleeping, and calls into user code. Everything about threads
+// is here, so that the protocol has none of it.
+//
+// One lock guards the engine and all that is built on it. It is released around user code and while
+// sleeping. One thread at a time is the driver, and only it runs callbacks; others wait for it.
+#pragma once
+
+#include <fenceline/engine.h>
+
+#include <atomic>
+#include <condition_variable>
+#include <exception>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "transport/core/core.h"
+#include "transport/core/host.h"
+
+namespace fenceline::internal {
+
+// What an engine is made of.
+struct Parts {
+  std::string device_name;
+  std::unique_ptr<Host> host;
+  std::unique_ptr<Device> device;
+  std::unique_ptr<ControlPlane> control;
+};
+
+Result<Engine> Assemble(Parts parts, const EngineOptions& options);
+
+// A client or a server. The loop shuts it down if the engine closes first.
+class Tenant : public ListNode<Tenant> {
+ public:
+  // Cancels all work, and leaves the loop's list. It must not drive the loop.
+  virtual void Shutdown() = 0;
+
+ protected:
+  ~Tenant() = default;
+};
+
+class Loop {
+ public:
+  // For entries from user code that give the loop nothing to do.
+  class QuietLock {
+   public:
+    explicit QuietLock(Loop& loop) : loop_(loop) { loop.mutex_.lock(); }
+    QuietLock(const QuietLock&) = delete;
+    QuietLock& operator=(const QuietLock&) = delete;
+    ~QuietLock() { loop_.mutex_.unlock(); }
+
+   private:
+    Loop& loop_;
+  };
+
+  // For all other entries. It wakes the driver, which went to sleep on older news.
+  class Lock {
+   public:
+    explicit Lock(Loop& loop) : loop_(loop), lock_(loop) {}
+    ~Lock() { loop_.Rouse(); }
+
+   private:
+    Loop& loop_;
+    QuietLock lock_;
+  };
+
+  Loop(Parts parts, const EngineOptions& options, Settings settings);
+
+  // These need no lock.
+  const std::string& device_name() const { return device_name_; }
+  Host& host() { return *host_; }
+
+  // All of the rest need the lock.
+
+  Core& core() { return core_; }
+  // True from the moment that closing starts.
+  bool closed() const { return closing_; }
+  // Brings the core's time up to date.
+  TimePoint Tick();
+  List<Tenant>& tenants() { return tenants_; }
+
+  size_t Poll();
+  Duration Arm();
+  Result<int> Watch();
+  void After(Duration delay, Callback<void()>& callback);
+  void Close();
+
+  // Drives the loop, or waits for the thread that does, until `done` (the result), `limit` or the
+  // end of the engine. Inside a callback it moves the network but runs no other callback.
+  template <typename Done>
+  bool Drive(TimePoint limit, const Done& done) {
+    return Drive(limit, Predicate(done), driving() ? &nobody_ : nullptr);
+  }
+  // For destructors: the same, but it runs only the callbacks of `group`, from a callback too. It
+  // also waits until none of them is queued, or running on another thread.
+  template <typename Done>
+  void Finish(TaskGroup& group, TimePoint limit, const Done& done) {
+    const bool nested = driving();
+    const auto finished = [&] {
+      return group.queued == 0 && (group.running == 0 || nested) && done();
+    };
+    Drive(limit, Predicate(finished), &group);
+  }
+
+  // Runs user code, with the lock released.
+  template <typename Function>
+  void CallUser(TaskGroup& group, const Function& function) {
+    ++group.running;
+    ++callbacks_running_;
+    std::exception_ptr thrown;
+    mutex_.unlock();
+    try {
+      function();
+    } catch (...) {
+      thrown = std::current_exception();
+    }
+    mutex_.lock();
+    --callbacks_running_;
+    --group.running;
+    if (thrown) LogException(thrown);
+  }
+
+  // For user code that is not a callback, whose exceptions belong to our caller.
+  class Unlock {
+   public:
+    explicit Unlock(Loop& loop) : loop_(loop) { loop.mutex_.unlock(); }
+    Unlock(const Unlock&) = delete;
+    Unlock& operator=(const Unlock&) = delete;
+    ~Unlock() { loop_.mutex_.lock(); }
+
+   private:
+    Loop& loop_;
+  };
+
+ private:
+  // A spinning driver would win a plain mutex back every time, so waiters are counted.
+  class Mutex {
+   public:
+    void lock();
+    void unlock() { mutex_.unlock(); }
+    // Lets the waiters go first.
+    void Yield();
+
+   private:
+    std::mutex mutex_;
+    std::atomic<int> waiters_ = 0;
+  };
+
+  // Borrows a function that returns bool.
+  class Predicate {
+   public:
+    template <typename Function>
+    explicit Predicate(const Function& function)
+        : function_(&function),
+          call_([](const void* self) -> bool { return (*static_cast<const Function*>(self))(); }) {}
+    bool operator()() const { return call_(function_); }
+
+   private:
+    const void* function_;
+    bool (*call_)(const void*);
+  };
+
+  class Alarm;
+  class Driver;
+
+  bool driving() const { return driver_ == std::this_thread::get_id(); }
+  // `only` limits which callbacks run; null means all.
+  bool Drive(TimePoint limit, Predicate done, TaskGroup* only);
+  bool Lead(TimePoint limit, Predicate done, TaskGroup* only);
+  void Follow(TimePoint limit);
+  size_t Round(TaskGroup* only);
+  size_t Dispatch(TaskGroup* only);
+  Duration PrepareToSleep(const TaskGroup* only);
+  void Rouse() {
+    // A simulated cluster polls only the engines that ask for it.
+    if (sleeping_ || watched_ || virtual_time_) {
+      sleeping_ = watched_ = false;
+      host_->Wake();
+    }
+  }
+  void LogException(const std::exception_ptr& thrown);
+
+  const std::string device_name_;
+  const std::unique_ptr<Host> host_;
+  const bool virtual_time_;
+  Core core_;
+
+  Mutex mutex_;
+  std::condition_variable_any progress_;
+  std::thread::id driver_;
+  size_t followers_ = 0;
+  size_t callbacks_running_ = 0;
+  bool sleeping_ = false;
+  bool watched_ = false;  // The user's own loop may be waiting on our descriptor.
+  bool closing_ = false;
+  bool released_ = false;  // The device and the control plane are gone.
+  TimePoint next_sweep_;
+  std::vector<int> descriptors_;
+
+  List<Tenant> tenants_;
+  TaskGroup nobody_;
+  TaskGroup alarm_tasks_;
+  std::list<std::shared_ptr<Alarm>> alarms_;
+};
+
+// The way in to the public handles.
+struct Access {
+  static std::shared_ptr<Loop>& loop(Engine& engine) { return engine.loop_; }
+  static const std::shared_ptr<Registration>& registration(const Memory& memory) {
+    return memory.registration_;
+  }
+  static std::shared_ptr<Registration>& registration(Memory& memory) {
+    return memory.registration_;
+  }
+};
+
+Status EngineClosed();
+
+}  // namespace fenceline::internal

@@ -1,0 +1,60 @@
+#include "transport/core/registration.h"
+
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+namespace fenceline {
+namespace internal {
+
+Result<Registration*> Registration::Of(const Memory& memory, const Loop& loop) {
+  Registration* registration = Access::registration(memory).get();
+  if (registration == nullptr || registration->loop_.get() != &loop || registration->ending_) {
+    return Status(Code::kInvalidArgument,
+                  "the memory is not registered with this engine; use its Register()");
+  }
+  return registration;
+}
+
+bool Registration::Contains(Bytes part) const {
+  const uintptr_t offset =
+      reinterpret_cast<uintptr_t>(part.data()) - reinterpret_cast<uintptr_t>(bytes_.data());
+  return part.empty() || (offset <= bytes_.size() && part.size() <= bytes_.size() - offset);
+}
+
+void Registration::End() {
+  ending_ = true;
+  TaskGroup no_callbacks;
+  const auto returned = [&] { return loans_.empty(); };
+  // A recall may break a lane that others use, and most loans end by themselves in a moment.
+  loop_->Finish(no_callbacks, Later(loop_->Tick(), loop_->core().settings().drain_timeout),
+                returned);
+  std::vector<Loan*> loans;
+  for (Loan* loan = loans_.front(); loan != nullptr; loan = loans_.Next(*loan))
+    loans.push_back(loan);
+  for (Loan* loan : loans) {
+    if (loan->linked()) loan->Recall();
+  }
+  loop_->Finish(no_callbacks, kNever, returned);
+  loop_->core().Deregister(region_, bytes_.size());
+}
+
+}  // namespace internal
+
+Memory& Memory::operator=(Memory&& other) noexcept {
+  Memory old(std::move(other));
+  std::swap(registration_, old.registration_);
+  return *this;
+}
+
+Memory::~Memory() {
+  if (registration_ == nullptr) return;
+  const internal::Loop::Lock lock(registration_->loop());
+  registration_->End();
+}
+
+std::span<std::byte> Memory::bytes() const {
+  return registration_ != nullptr ? registration_->bytes() : std::span<std::byte>();
+}
+
+}  // namespace fenceline

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <fenceline/bytes.h>
+
+#include <cstddef>
+#include <memory>
+#include <span>
+
+#include "transport/base/list.h"
+#include "transport/core/loop.h"
+
+namespace fenceline::internal {
+
+// A transport's use of registered memory, from submission until the network is done with it.
+class Loan : public ListNode<Loan> {
+ public:
+  // The owner wants the memory back. Cancel the work, and fence if need be.
+  virtual void Recall() = 0;
+
+ protected:
+  ~Loan() = default;
+};
+
+// What a Memory handle refers to. All but the accessors need the loop's lock.
+class Registration {
+ public:
+  Registration(std::shared_ptr<Loop> loop, std::span<std::byte> bytes, RegionId region)
+      : loop_(std::move(loop)), bytes_(bytes), region_(region) {}
+
+  // The registration behind `memory`, if it is registered with `loop`.
+  static Result<Registration*> Of(const Memory& memory, const Loop& loop);
+
+  Loop& loop() const { return *loop_; }
+  std::span<std::byte> bytes() const { return bytes_; }
+  RegionId region() const { return region_; }
+  bool Contains(Bytes part) const;
+
+  void Lend(Loan& loan) { loans_.PushBack(loan); }
+  void Return(Loan& loan) { loans_.Remove(loan); }
+
+  // Blocks until every loan is returned, and deregisters.
+  void End();
+
+ private:
+  const std::shared_ptr<Loop> loop_;
+  const std::span<std::byte> bytes_;
+  const RegionId region_;
+  List<Loan> loans_;
+  bool ending_ = false;
+};
+
+}  // namespace fenceline::internal

@@ -1,0 +1,62 @@
+#include <fenceline/runner.h>
+#include <pthread.h>
+
+#include <csignal>
+#include <thread>
+#include <utility>
+
+#include "transport/core/loop.h"
+
+namespace fenceline {
+
+using internal::Loop;
+
+class Runner::Thread {
+ public:
+  explicit Thread(std::shared_ptr<Loop> loop) : loop_(std::move(loop)) {
+    // A new thread inherits the mask. Faults stay unblocked: they belong to the thread that has
+    // them.
+    sigset_t blocked;
+    sigset_t before;
+    sigfillset(&blocked);
+    for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGPROF}) {
+      sigdelset(&blocked, fault);
+    }
+    pthread_sigmask(SIG_BLOCK, &blocked, &before);
+    const auto restore = [](sigset_t* mask) { pthread_sigmask(SIG_SETMASK, mask, nullptr); };
+    const std::unique_ptr<sigset_t, decltype(restore)> restorer(&before, restore);
+    thread_ = std::thread([loop = loop_, stop = stop_] {
+      pthread_setname_np(pthread_self(), "fenceline");
+      const Loop::Lock lock(*loop);
+      loop->Drive(internal::kNever, [&] { return *stop || loop->closed(); });
+    });
+  }
+
+  ~Thread() {
+    {
+      const Loop::Lock lock(*loop_);
+      *stop_ = true;
+    }
+    if (thread_.get_id() == std::this_thread::get_id()) {
+      thread_.detach();  // Destroyed by one of its own callbacks.
+    } else {
+      thread_.join();
+    }
+  }
+
+ private:
+  std::shared_ptr<Loop> loop_;
+  std::shared_ptr<bool> stop_ = std::make_shared<bool>(false);  // Guarded by the loop's lock.
+  std::thread thread_;
+};
+
+Runner::Runner(Engine& engine) {
+  const std::shared_ptr<Loop>& loop = internal::Access::loop(engine);
+  if (loop != nullptr && !loop->host().has_virtual_time()) thread_ = std::make_unique<Thread>(loop);
+}
+
+Runner::Runner(Runner&& other) noexcept = default;
+Runner& Runner::operator=(Runner&& other) noexcept = default;
+Runner::~Runner() = default;
+
+}  // namespace fenceline

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <memory>
+
+#include "transport/core/host.h"
+
+namespace fenceline::internal {
+
+// The steady clock, the kernel's randomness, and sleeping in ppoll.
+Result<std::unique_ptr<Host>> MakeSystemHost();
+
+}  // namespace fenceline::internal

@@ -1,0 +1,62 @@
+#include "transport/core/timers.h"
+
+#include <tuple>
+
+namespace fenceline::internal {
+
+void Timer::Set(TimePoint when) {
+  Cancel();
+  when_ = when;
+  if (when != kNever) queue_.Insert(*this);
+}
+
+void Timer::Cancel() {
+  if (pending()) queue_.Remove(*this);
+}
+
+size_t TimerQueue::Expire(TimePoint now) {
+  size_t expired = 0;
+  for (; next() <= now; ++expired) ExpireOne();
+  return expired;
+}
+
+void TimerQueue::ExpireOne() {
+  Timer& timer = *heap_.front();
+  Remove(timer);
+  timer.on_expiry_();
+}
+
+void TimerQueue::Insert(Timer& timer) {
+  timer.order_ = next_order_++;
+  heap_.push_back(&timer);
+  Settle(timer, heap_.size() - 1);
+}
+
+void TimerQueue::Remove(Timer& timer) {
+  Timer& last = *heap_.back();
+  heap_.pop_back();
+  if (&last != &timer) Settle(last, timer.position_);
+  timer.position_ = Timer::kIdle;
+}
+
+// Puts `timer` into the hole at `position`, moving the hole up or down until the heap is in order.
+void TimerQueue::Settle(Timer& timer, size_t position) {
+  const auto earlier = [](const Timer* a, const Timer* b) {
+    return std::tie(a->when_, a->order_) < std::tie(b->when_, b->order_);
+  };
+  const auto fill_from = [&](size_t from) {
+    heap_[position] = heap_[from];
+    heap_[position]->position_ = position;
+    position = from;
+  };
+  while (position > 0 && earlier(&timer, heap_[(position - 1) / 2])) fill_from((position - 1) / 2);
+  for (size_t child = 2 * position + 1; child < heap_.size(); child = 2 * position + 1) {
+    if (child + 1 < heap_.size() && earlier(heap_[child + 1], heap_[child])) ++child;
+    if (!earlier(heap_[child], &timer)) break;
+    fill_from(child);
+  }
+  heap_[position] = &timer;
+  timer.position_ = position;
+}
+
+}  // namespace fenceline::internal

@@ -1,0 +1,20 @@
+#include "transport/device.h"
+
+namespace fenceline::internal {
+
+std::string_view ToString(WorkError error) {
+  switch (error) {
+    case WorkError::kNone: return "success";
+    case WorkError::kFlushed: return "flushed";
+    case WorkError::kRetryExceeded: return "retry-exceeded";
+    case WorkError::kReceiverNotReady: return "receiver-not-ready";
+    case WorkError::kRemoteAccess: return "remote-access";
+    case WorkError::kLocalProtection: return "local-protection";
+    case WorkError::kLength: return "length";
+    case WorkError::kUnreachable: return "unreachable";
+    case WorkError::kOther: return "other";
+  }
+  return "unknown";
+}
+
+}  // namespace fenceline::internal

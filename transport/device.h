@@ -1,0 +1,185 @@
+// The one interface between the transports and any network, real or simulated.
+//
+// It promises only what the weakest device does:
+//  - Nothing is ordered: not operations, not completions, not the bytes of one write. Announce data
+//    by a notice on the write, or by a message posted after the writes completed.
+//  - A successful write has been placed. A successful read has filled its buffer. A successful
+//    send has freed its buffer, and may never arrive.
+//  - A failed operation may have landed, in part, or may land later. Its local buffers stay lent
+//    until the link's kLinkClosed event.
+//  - Any error may break the link, and a dead peer may say nothing.
+//  - Each accepted operation completes exactly once, at the latest before kLinkClosed.
+//
+// One thread at a time calls a device. No call blocks, and every event comes out of Poll().
+#pragma once
+
+#include <fenceline/status.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "transport/base/clock.h"
+#include "transport/base/slot_map.h"
+
+namespace fenceline::internal {
+
+using LinkId = Id<struct LinkTag>;
+using RegionId = Id<struct RegionTag>;
+using GrantId = Id<struct GrantTag>;
+
+struct Limits {
+  // Names the wire protocol. Two devices can talk only if theirs are equal.
+  std::string provider;
+  size_t max_send_bytes = 0;
+  size_t max_transfer_bytes = 0;  // Of one read or write.
+  size_t max_segments = 0;        // Of one operation.
+  bool can_write = false;
+  bool can_read = false;
+  // One-sided operations land although the target does not poll.
+  bool passive_target = false;
+  // One link can be fenced without closing any other. See kLinkExpiring.
+  bool fences_alone = false;
+};
+
+// Host memory, or with `dmabuf` set a mapping of that descriptor which starts at `dmabuf_offset`.
+struct MemoryRange {
+  std::span<std::byte> bytes;
+  int dmabuf = -1;
+  uint64_t dmabuf_offset = 0;
+};
+
+enum class Rights : uint8_t { kRead = 1, kWrite = 2, kReadWrite = 3 };
+
+inline bool Allows(Rights held, Rights needed) {
+  return (static_cast<uint8_t>(held) & static_cast<uint8_t>(needed)) != 0;
+}
+
+// What a peer needs to reach granted memory. Add an offset to `address` to reach further in.
+struct RemoteKey {
+  uint64_t address = 0;
+  uint64_t key = 0;
+};
+
+struct Granted {
+  GrantId id;
+  RemoteKey key;
+};
+
+struct LinkOptions {
+  // Exactly one of a link's two ends dials.
+  bool dials = false;
+  // The numeric address of the interface that reaches the peer. Devices that run over IP bind to
+  // it, so data is exposed no further than the control plane is.
+  std::string_view local_host;
+};
+
+struct OpenedLink {
+  LinkId id;
+  std::string address;  // Opaque. The other end passes it to Connect().
+};
+
+// Whether the caller knows that nothing is in flight, nor can land late, in either direction.
+enum class Quiet : bool { kNo, kYes };
+
+struct Segment {
+  std::byte* data = nullptr;
+  size_t bytes = 0;
+  RegionId region;
+};
+
+enum class Opcode : uint8_t { kSend, kWrite, kRead };
+
+struct Work {
+  Opcode opcode = Opcode::kSend;
+  // Writes only: the target gets kWritten with `notice` once this write's bytes are placed.
+  bool has_notice = false;
+  uint32_t notice = 0;
+  LinkId link;
+  uint64_t id = 0;  // The caller's; comes back in kCompleted.
+  // The list is needed only during Post(). The bytes are lent until the operation succeeds.
+  std::span<const Segment> local;
+  RemoteKey remote;
+};
+
+enum class WorkError : uint8_t {
+  kNone,
+  kFlushed,  // The link was already broken or closed.
+  kRetryExceeded,
+  kReceiverNotReady,
+  kRemoteAccess,
+  kLocalProtection,
+  kLength,
+  kUnreachable,
+  kOther,
+};
+
+std::string_view ToString(WorkError error);
+
+struct DeviceEvent {
+  enum class Kind : uint8_t {
+    kCompleted,  // link, id, error
+    // message. The device owns the receive buffers, and takes this one back at the next Poll().
+    // Arrivals do not say which link they came by.
+    kReceived,
+    kWritten,   // notice
+    kLinkUp,    // link. Arrivals may precede it.
+    kLinkDown,  // link, error. Close it. Its grants are not fenced yet.
+    // link. It shares an endpoint with a link that must be fenced. It still works, and the fence
+    // waits until it is closed, so finish its work soon. New links get a new endpoint.
+    kLinkExpiring,
+    kLinkClosed,  // link. Follows its last completion, and returns all local buffers.
+    // grant. Nothing reaches the memory through it any more, and no kWritten for it follows.
+    kRevoked,
+  };
+  Kind kind = Kind::kCompleted;
+  WorkError error = WorkError::kNone;
+  int vendor_code = 0;
+  uint32_t notice = 0;
+  LinkId link = {};
+  GrantId grant = {};
+  uint64_t id = 0;
+  std::span<const std::byte> message = {};
+};
+
+class Device {
+ public:
+  // Fences everything that it can. Close links and revoke grants first to learn whether it could.
+  virtual ~Device() = default;
+
+  virtual const Limits& limits() const = 0;
+
+  // For local use. Deregister once no operation or grant uses the region.
+  virtual Result<RegionId> Register(const MemoryRange& memory) = 0;
+  virtual void Deregister(RegionId region) = 0;
+
+  // Lends `bytes`, a part of `region`, to the peer of `link`, until kRevoked.
+  virtual Result<Granted> Grant(LinkId link, RegionId region, std::span<std::byte> bytes,
+                                Rights rights) = 0;
+  // With Quiet::kNo this is the fence, and it may take the grant's link down. Call it once.
+  virtual void Revoke(GrantId grant, Quiet quiet) = 0;
+
+  // Both ends open, swap addresses and connect: the end that does not dial first. Post after
+  // kLinkUp.
+  virtual Result<OpenedLink> OpenLink(const LinkOptions& options) = 0;
+  virtual Status Connect(LinkId link, std::string_view remote_address) = 0;
+  // Call it once for every link, broken or not. It leaves the link's grants to Revoke().
+  virtual void CloseLink(LinkId link, Quiet quiet) = 0;
+
+  // Accepts a prefix of `batch` and returns its length. Poll, then offer the rest again; that may
+  // go on for ever. Failures come as completions.
+  virtual size_t Post(std::span<const Work> batch) = 0;
+
+  // The events are valid until the next Poll(). Slow sources, such as connection events, may be
+  // read only when `sweep` is set.
+  virtual std::span<const DeviceEvent> Poll(TimePoint now, bool sweep) = 0;
+
+  // Prepares to sleep: appends the descriptors that become readable when there is work, and
+  // returns the longest safe sleep. Zero means poll again first.
+  virtual Duration Arm(TimePoint now, std::vector<int>& descriptors) = 0;
+};
+
+}  // namespace fenceline::internal

@@ -1,0 +1,270 @@
+#include "transport/rpc/client.h"
+
+#include <utility>
+
+#include "transport/base/errors.h"
+#include "transport/base/text.h"
+
+namespace fenceline::internal {
+namespace {
+
+template <typename Number>
+Status CheckRange(std::string_view name, Number value, size_t low, size_t high) {
+  if (value >= low && value <= high) return {};
+  return Failure(Code::kInvalidArgument, "{} is {}; set it from {} to {}", name, value, low, high);
+}
+
+}  // namespace
+
+CallRecord::CallRecord(RpcClient& client, uint32_t index)
+    : Task(client.tasks()),
+      client(client),
+      id{.index = index, .version = 1},
+      deadline(client.core().timers(), [this] { this->client.Abandon(*this, Code::kTimeout); }) {}
+
+void CallRecord::Run(Loop& /*loop*/) { client.Deliver(*this); }
+
+void CallRecord::Recall() {
+  if (!answered) client.Abandon(*this, Code::kCancelled);
+}
+
+Status RpcClient::Check(const rpc::ClientOptions& options, Core& core) {
+  for (Status status : {
+           SlotChannel::CheckDevice(core.limits()),
+           CheckServiceName(options.service),
+           CheckRange("the number of shards", options.shards.size(), 1, rpc::kMaxShards),
+           CheckRange("lanes", options.lanes, 1, rpc::kMaxLanesPerShard),
+           CheckRange("slots_per_lane", options.slots_per_lane, 1, rpc::kMaxSlotsPerLane),
+           CheckRange("request_bytes", options.request_bytes, 0, rpc::kMaxPayloadBytes),
+           CheckRange("response_bytes", options.response_bytes, 0, rpc::kMaxPayloadBytes),
+       }) {
+    if (!status.ok()) return status;
+  }
+  for (const std::string& address : options.shards) {
+    if (Status status = core.control().CheckAddress(address); !status.ok()) return status;
+  }
+  return {};
+}
+
+RpcClient::RpcClient(std::shared_ptr<Loop> loop, rpc::ClientOptions options)
+    : loop_(std::move(loop)), options_(std::move(options)) {
+  for (const std::string& address : options_.shards) {
+    shards_.emplace_back(*this, static_cast<uint32_t>(shards_.size()), std::string(Trim(address)));
+  }
+  loop_->tenants().PushBack(*this);
+}
+
+Status RpcClient::Validate(const rpc::Call& call) const {
+  if (closed_) return {Code::kClosed, "the client or its engine is closed"};
+  if (call.shard >= shards_.size()) {
+    return Failure(Code::kInvalidArgument, "there is no shard {}; the client has shards 0 to {}",
+                   call.shard, shards_.size() - 1);
+  }
+  if (call.request.size() > options_.request_bytes) {
+    return Failure(Code::kInvalidArgument,
+                   "the request has {} bytes and a slot holds {}; raise request_bytes",
+                   call.request.size(), options_.request_bytes);
+  }
+  if (call.memory != nullptr) {
+    const Result<Registration*> memory = Registration::Of(*call.memory, *loop_);
+    if (!memory.ok()) return memory.status();
+    if (!(*memory)->Contains(call.request)) {
+      return {Code::kInvalidArgument,
+              "the request lies outside `memory`; register all of it, or leave `memory` unset"};
+    }
+  }
+  const Shard& shard = shards_[call.shard];
+  return shard.refused() ? shard.Problem(Code::kRefused, {}) : Status();
+}
+
+// One request always fits, however large, so that the byte limit cannot refuse it for ever.
+bool RpcClient::HasRoom(const rpc::Call& call) {
+  Shard& shard = shards_[call.shard];
+  if (shard.queue().empty() && shard.SessionWithRoom() != nullptr) return true;
+  return shard.queue().size() < options_.max_queued_calls &&
+         (call.memory != nullptr || queued_bytes_ == 0 ||
+          queued_bytes_ + call.request.size() <= options_.max_queued_bytes);
+}
+
+Result<CallRecord*> RpcClient::Start(const rpc::Call& call, TimePoint deadline) {
+  if (Status status = Validate(call); !status.ok()) return status;
+  Shard& shard = shards_[call.shard];
+  const bool may_send = shard.queue().empty() && !core().neglected() && deadline > core().now();
+  ClientSession* session = may_send ? shard.SessionWithRoom() : nullptr;
+  if (session == nullptr && !HasRoom(call)) {
+    ++core().counters().rpc_calls_busy;
+    return shard.Problem(Code::kBusy,
+                         "the queue is full, so wait for answers or raise max_queued_calls and "
+                         "max_queued_bytes: ");
+  }
+
+  ++core().counters().rpc_calls_started;
+  CallRecord& record = NewRecord();
+  record.shard = &shard;
+  record.method = call.method;
+  record.request = call.request;
+  record.timeout = call.timeout;
+  if (call.memory != nullptr) {
+    record.memory = Access::registration(*call.memory).get();
+    record.memory->Lend(record);
+    ++loans_;
+  }
+  if (session != nullptr) {
+    session->Launch(record);
+  } else {
+    if (call.memory == nullptr) {
+      copy_capacity_ -= record.copy.capacity();
+      record.copy.assign(call.request.begin(), call.request.end());
+      copy_capacity_ += record.copy.capacity();
+      record.request = record.copy;
+      queued_bytes_ += record.copy.size();
+    }
+    shard.queue().PushBack(record);
+    if (core().neglected()) shard.DrainSoon();
+  }
+  record.deadline.Set(deadline);
+  return &record;
+}
+
+CallRecord& RpcClient::NewRecord() {
+  if (free_records_.empty()) {
+    free_records_.push_back(&records_.emplace_back(*this, static_cast<uint32_t>(records_.size())));
+  }
+  CallRecord& record = *free_records_.back();
+  free_records_.pop_back();
+  record.answered = record.blocking = false;
+  return record;
+}
+
+// The copy keeps its storage for the next call, as far as the byte limit allows.
+void RpcClient::Dequeue(CallRecord& call) {
+  call.shard->queue().Remove(call);
+  queued_bytes_ -= call.copy.size();
+  call.copy.clear();
+  if (copy_capacity_ > options_.max_queued_bytes) {
+    copy_capacity_ -= std::exchange(call.copy, {}).capacity();
+  }
+}
+
+void RpcClient::Abandon(CallRecord& call, Code code) {
+  std::string why = "cancelled";
+  if (code == Code::kTimeout) why = "no answer within " + FormatDuration(call.timeout);
+  if (!call.queued()) {
+    call.session->Abandon(call, code, why);
+    return;
+  }
+  Dequeue(call);
+  Release(call);
+  Answer(call,
+         call.shard->Problem(code, code == Code::kRefused ? "" : why + "; the call was not sent: "),
+         rpc::Outcome::kNotRun);
+}
+
+void RpcClient::Answer(CallRecord& call, Status status, rpc::Outcome outcome, Bytes data) {
+  FL_CHECK(!call.answered);
+  call.answered = true;
+  call.deadline.Cancel();
+  call.response = {.status = std::move(status), .outcome = outcome, .data = data};
+  Counters& counters = core().counters();
+  ++(outcome == rpc::Outcome::kRan      ? counters.rpc_calls_ran
+     : outcome == rpc::Outcome::kNotRun ? counters.rpc_calls_not_run
+                                        : counters.rpc_calls_unknown);
+  if (!call.blocking) core().tasks().Push(call);
+}
+
+void RpcClient::Release(CallRecord& call) {
+  if (call.memory == nullptr) return;
+  std::exchange(call.memory, nullptr)->Return(call);
+  --loans_;
+  if (call.answered && !call.blocking && !call.delivering) core().tasks().Push(call);
+}
+
+// Runs once if the request is released by the time of the answer, and otherwise twice.
+void RpcClient::Deliver(CallRecord& call) {
+  const std::shared_ptr<RpcClient> self = shared_from_this();
+  if (call.on_response) {
+    call.delivering = true;
+    loop_->CallUser(tasks_, [&] { std::exchange(call.on_response, {})(call.response); });
+    call.delivering = false;
+    DoneReading(call);
+  }
+  if (!call.finished()) return;
+  Callback<void()> on_released = std::move(call.on_released);
+  Recycle(call);
+  if (on_released) loop_->CallUser(tasks_, [&] { std::exchange(on_released, {})(); });
+}
+
+void RpcClient::DoneReading(CallRecord& call) {
+  if (call.response.status.ok()) call.session->DoneReading(call.slot);
+}
+
+void RpcClient::Recycle(CallRecord& call) {
+  call.session = nullptr;
+  ++call.id.version;
+  free_records_.push_back(&call);
+}
+
+void RpcClient::Invoke(const rpc::Call& call, rpc::Answer& answer) {
+  const TimePoint deadline = Later(loop_->Tick(), call.timeout);
+  if (call.shard < shards_.size() && !closed_ && !HasRoom(call)) {
+    loop_->Drive(deadline, [&] { return HasRoom(call) || !Validate(call).ok(); });
+  }
+  const Result<CallRecord*> started = Start(call, deadline);
+  if (!started.ok()) {
+    answer.status = started.status();
+    answer.outcome = rpc::Outcome::kNotRun;
+    answer.data.clear();
+    return;
+  }
+  CallRecord& record = **started;
+  record.blocking = true;
+  const bool finished = loop_->Drive(kNever, [&] { return record.finished(); });
+  answer.status = record.response.status;
+  answer.outcome = record.response.outcome;
+  answer.data.assign(record.response.data.begin(), record.response.data.end());
+  DoneReading(record);
+  if (finished) Recycle(record);
+}
+
+bool RpcClient::Cancel(rpc::CallId id) {
+  const auto key = Id<CallRecord>::Unpack(static_cast<uint64_t>(id));
+  if (key.index >= records_.size()) return false;
+  CallRecord& call = records_[key.index];
+  if (call.id != key || call.answered) return false;
+  loop_->Tick();
+  Abandon(call, Code::kCancelled);
+  return true;
+}
+
+Status RpcClient::WaitUntilReady(Duration timeout) {
+  const Shard* waiting = nullptr;
+  loop_->Drive(Later(loop_->Tick(), timeout), [&] {
+    waiting = nullptr;
+    for (const Shard& shard : shards_) {
+      if (shard.refused() || (waiting == nullptr && shard.ready_lanes() < options_.lanes)) {
+        waiting = &shard;
+      }
+    }
+    return closed_ || waiting == nullptr || waiting->refused();
+  });
+  if (closed_) return {Code::kClosed, "the client or its engine is closed"};
+  if (waiting == nullptr) return {};
+  if (waiting->refused()) return waiting->Problem(Code::kRefused, {});
+  return waiting->Problem(Code::kTimeout, "not ready: ");
+}
+
+void RpcClient::Shutdown() {
+  if (std::exchange(closed_, true)) return;
+  loop_->tenants().Remove(*this);
+  loop_->Tick();
+  // Those that wait go first, or a slot that a cancelled call frees would send one.
+  for (Shard& shard : shards_) {
+    while (!shard.queue().empty()) Abandon(*shard.queue().front(), Code::kCancelled);
+  }
+  for (CallRecord& call : records_) {
+    if (!call.answered) Abandon(call, Code::kCancelled);
+  }
+  for (Shard& shard : shards_) shard.Shutdown();
+}
+
+}  // namespace fenceline::internal

@@ -1,0 +1,114 @@
+// rpc::Client: takes the lock, and passes on to RpcClient.
+#include <fenceline/rpc.h>
+
+#include <utility>
+
+#include "transport/rpc/client.h"
+
+namespace fenceline::rpc {
+namespace {
+
+using internal::Loop;
+using internal::RpcClient;
+
+Status NoClient() { return {Code::kClosed, "this Client is empty; use Client::Connect()"}; }
+
+}  // namespace
+
+std::string_view ToString(Outcome outcome) {
+  switch (outcome) {
+    case Outcome::kRan: return "ran";
+    case Outcome::kNotRun: return "not run";
+    case Outcome::kUnknown: break;
+  }
+  return "outcome unknown";
+}
+
+Result<Client> Client::Connect(Engine& engine, ClientOptions options) {
+  const std::shared_ptr<Loop>& loop = internal::Access::loop(engine);
+  if (loop == nullptr) return internal::EngineClosed();
+  const Loop::Lock lock(*loop);
+  if (loop->closed()) return internal::EngineClosed();
+  if (Status status = RpcClient::Check(options, loop->core()); !status.ok()) return status;
+  loop->Tick();
+  Client client;
+  client.client_ = std::make_shared<RpcClient>(loop, std::move(options));
+  return client;
+}
+
+Client& Client::operator=(Client&& other) noexcept {
+  Client old(std::move(other));
+  std::swap(client_, old.client_);
+  return *this;
+}
+
+Client::~Client() {
+  if (client_ == nullptr) return;
+  const Loop::Lock lock(client_->loop());
+  client_->Shutdown();
+  client_->loop().Finish(client_->tasks(), internal::kNever, [&] { return !client_->has_loans(); });
+}
+
+Result<CallId> Client::Start(const Call& call, Callback<void(const Response&)> on_response,
+                             Callback<void()> on_released) {
+  if (client_ == nullptr) return NoClient();
+  if (!on_response) return Status(Code::kInvalidArgument, "on_response is empty; give a callback");
+  const Loop::Lock lock(client_->loop());
+  const auto started = client_->Start(call, internal::Later(client_->loop().Tick(), call.timeout));
+  if (!started.ok()) return started.status();
+  internal::CallRecord& record = **started;
+  record.on_response = std::move(on_response);
+  record.on_released = std::move(on_released);
+  return CallId{record.id.Pack()};
+}
+
+bool Client::Cancel(CallId id) {
+  if (client_ == nullptr) return false;
+  const Loop::Lock lock(client_->loop());
+  return client_->Cancel(id);
+}
+
+Answer Client::Invoke(const Call& call) {
+  Answer answer;
+  Invoke(call, answer);
+  return answer;
+}
+
+void Client::Invoke(const Call& call, Answer& answer) {
+  // Our own reference: a callback that runs meanwhile may destroy this Client.
+  const std::shared_ptr<RpcClient> client = client_;
+  if (client == nullptr) {
+    answer = {.status = NoClient(), .data = {}};
+    return;
+  }
+  const Loop::Lock lock(client->loop());
+  client->Invoke(call, answer);
+}
+
+std::future<Answer> Client::Submit(const Call& call) {
+  struct Pending {
+    std::promise<Answer> promise;
+    Answer answer;
+  };
+  const auto pending = std::make_shared<Pending>();
+  std::future<Answer> future = pending->promise.get_future();
+  const Result<CallId> started = Start(
+      call,
+      [pending](const Response& response) {
+        pending->answer = {.status = response.status,
+                           .outcome = response.outcome,
+                           .data = {response.data.begin(), response.data.end()}};
+      },
+      [pending] { pending->promise.set_value(std::move(pending->answer)); });
+  if (!started.ok()) pending->promise.set_value({.status = started.status(), .data = {}});
+  return future;
+}
+
+Status Client::WaitUntilReady(Duration timeout) {
+  const std::shared_ptr<RpcClient> client = client_;
+  if (client == nullptr) return NoClient();
+  const Loop::Lock lock(client->loop());
+  return client->WaitUntilReady(timeout);
+}
+
+}  // namespace fenceline::rpc

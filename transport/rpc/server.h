@@ -1,0 +1,108 @@
+// The server's state. It is guarded by the loop's lock, except where a comment says otherwise.
+#pragma once
+
+#include <fenceline/rpc.h>
+
+#include <atomic>
+#include <deque>
+#include <memory>
+#include <string>
+
+#include "transport/core/loop.h"
+#include "transport/core/registration.h"
+#include "transport/rpc/slot_channel.h"
+
+namespace fenceline::internal {
+
+// One lane generation from one client. Requests keep it alive past its lane, so a handler that is
+// late reads and writes memory that belongs to no other call.
+class ServerSession final : public SlotChannel,
+                            public ListNode<ServerSession>,
+                            public std::enable_shared_from_this<ServerSession> {
+ public:
+  explicit ServerSession(std::shared_ptr<RpcServer> server);
+  ~ServerSession() override;
+
+  // These take the lock themselves. The caller has the slot's request, and so its outbox.
+  Status Reply(uint32_t index, Bytes response);
+  Status Gather(uint32_t index, const Memory& memory, std::span<const Bytes> pieces,
+                Callback<void()>& on_released);
+  Status Fail(uint32_t index, std::string_view message);
+
+  void Close() { lane().Close(); }
+
+ private:
+  struct Slot final : Task, Loan {
+    enum class State : uint8_t {
+      kIdle,
+      kArrived,  // A request waits for the last response to complete, and then for the loop.
+      kHandling,
+    };
+
+    Slot(ServerSession& session, TaskGroup& group) : Task(group), session(session) {}
+    void Run(Loop& /*loop*/) override { session.Dispatch(*this); }
+    void Recall() override;
+
+    ServerSession& session;
+    std::shared_ptr<ServerSession> keep_alive;  // While the task is queued.
+    State state = State::kIdle;
+    SlotHeader request;
+    Registration* memory = nullptr;  // Set while gathered pieces are lent.
+    Callback<void()> on_released;
+  };
+
+  Result<std::string> Open(Lane& lane, std::string_view peer_terms) override;
+  void OnBroken(const Status& reason) override;
+  void OnFenced() override;
+  bool Expects(const SlotHeader& header) const override;
+  void OnInbound(const SlotHeader& header) override;
+  void OnSent(uint32_t index) override;
+
+  void Schedule(Slot& slot);
+  void Dispatch(Slot& slot);
+  // Ends the request, and returns its response's header, unless the lane has broken.
+  Result<SlotHeader> Conclude(uint32_t index, size_t bytes);
+  Status SendOutbox(uint32_t index, size_t bytes, bool failed);
+  Status Reject(uint32_t index, Status status);
+  Status TooLarge(size_t bytes) const;
+
+  const std::shared_ptr<RpcServer> server_;
+  SlotTerms terms_;
+  size_t reserved_bytes_ = 0;
+  std::deque<Slot> slots_;
+  bool broken_ = false;
+};
+
+class RpcServer final : public Service,
+                        public Tenant,
+                        public std::enable_shared_from_this<RpcServer> {
+ public:
+  RpcServer(std::shared_ptr<Loop> loop, rpc::ServerOptions options)
+      : loop_(std::move(loop)), options_(std::move(options)) {}
+
+  Status Start(Callback<void(rpc::Request)>& handler);
+  void Shutdown() override;
+  // For ~Server: shuts down, waits for callbacks and loans, and destroys the handler.
+  void End();
+
+  Loop& loop() const { return *loop_; }
+
+ private:
+  friend class ServerSession;
+
+  std::shared_ptr<LaneUser> NewLaneUser() override;
+  Status Admit(const SlotTerms& terms) const;
+  void DropHandlerIfEnded();
+
+  const std::shared_ptr<Loop> loop_;
+  const rpc::ServerOptions options_;
+  Callback<void(rpc::Request)> handler_;
+  TaskGroup tasks_;
+  List<ServerSession> sessions_;  // Those that are not broken.
+  // Atomic, because the last Request of a session may be destroyed on any thread.
+  std::atomic<size_t> reserved_bytes_ = 0;
+  size_t loans_ = 0;
+  bool ended_ = false;
+};
+
+}  // namespace fenceline::internal

@@ -1,0 +1,184 @@
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "transport/base/errors.h"
+#include "transport/rpc/server.h"
+
+namespace fenceline::internal {
+
+ServerSession::ServerSession(std::shared_ptr<RpcServer> server)
+    : SlotChannel(server->loop().core()), server_(std::move(server)) {}
+
+ServerSession::~ServerSession() { server_->reserved_bytes_ -= reserved_bytes_; }
+
+Result<std::string> ServerSession::Open(Lane& lane, std::string_view peer_terms) {
+  RemoteKey peer_key;
+  if (!Decode(peer_terms, terms_.shard, terms_.shards, terms_.slots, terms_.request_bytes,
+              terms_.response_bytes, peer_key.address, peer_key.key) ||
+      terms_.slots == 0 || terms_.slots > rpc::kMaxSlotsPerLane) {
+    return Status(Code::kRefused, "that service is slot RPC and the client is not; check its name");
+  }
+  if (Status status = server_->Admit(terms_); !status.ok()) return status;
+  reserved_bytes_ = MemoryFor(terms_);
+  server_->reserved_bytes_ += reserved_bytes_;
+
+  const Result<RemoteKey> key = Allocate(lane, terms_, End::kServer);
+  if (!key.ok()) return key.status();
+  SetPeerKey(peer_key);
+  while (slots_.size() < terms_.slots) slots_.emplace_back(*this, server_->tasks_);
+  server_->sessions_.PushBack(*this);
+  return Encode(key->address, key->key);
+}
+
+// Sequences only rise and a generation's slots are never reused, so nothing runs twice.
+bool ServerSession::Expects(const SlotHeader& header) const {
+  const Slot& slot = slots_[header.slot];
+  return slot.state == Slot::State::kIdle && header.sequence > slot.request.sequence;
+}
+
+void ServerSession::OnInbound(const SlotHeader& header) {
+  Slot& slot = slots_[header.slot];
+  slot.state = Slot::State::kArrived;
+  slot.request = header;
+  // The client may have had our last response before we saw it complete. Its outbox is still lent.
+  if (!sending(header.slot)) Schedule(slot);
+}
+
+void ServerSession::OnSent(uint32_t index) {
+  Slot& slot = slots_[index];
+  if (slot.memory != nullptr) {
+    std::exchange(slot.memory, nullptr)->Return(slot);
+    --server_->loans_;
+  }
+  if (slot.on_released || slot.state == Slot::State::kArrived) Schedule(slot);
+}
+
+void ServerSession::Schedule(Slot& slot) {
+  slot.keep_alive = shared_from_this();
+  core().tasks().Push(slot);
+}
+
+void ServerSession::Dispatch(Slot& slot) {
+  const std::shared_ptr<ServerSession> self = std::move(slot.keep_alive);
+  RpcServer& server = *server_;
+  if (slot.on_released && slot.memory == nullptr) {
+    Callback<void()> on_released = std::move(slot.on_released);
+    server.loop().CallUser(server.tasks_, [&] { std::exchange(on_released, {})(); });
+  }
+  const uint32_t index = slot.request.slot;
+  if (slot.state == Slot::State::kArrived && !sending(index)) {
+    slot.state = Slot::State::kHandling;
+    ++core().counters().rpc_requests_served;
+    rpc::Request request;
+    request.session_ = self;
+    request.slot_ = index;
+    request.method_ = slot.request.method;
+    request.data_ = inbox(index).first(slot.request.bytes);
+    request.buffer_ = outbox(index).first(terms_.response_bytes);
+    server.loop().CallUser(server.tasks_, [&] { server.handler_(std::move(request)); });
+  }
+  server.DropHandlerIfEnded();
+}
+
+Result<SlotHeader> ServerSession::Conclude(uint32_t index, size_t bytes) {
+  Slot& slot = slots_[index];
+  slot.state = Slot::State::kIdle;
+  if (broken_) {
+    ++core().counters().rpc_responses_refused;
+    return Status(Code::kInterrupted,
+                  "the response was refused: its lane has ended, and the caller has been answered");
+  }
+  return SlotHeader{.slot = slot.request.slot,
+                    .method = slot.request.method,
+                    .bytes = static_cast<uint32_t>(bytes),
+                    .sequence = slot.request.sequence};
+}
+
+Status ServerSession::SendOutbox(uint32_t index, size_t bytes, bool failed) {
+  const Loop::Lock lock(server_->loop());
+  Result<SlotHeader> header = Conclude(index, bytes);
+  if (!header.ok()) return header.status();
+  header->failed = failed ? 1 : 0;
+  Send(*header);
+  return {};
+}
+
+Status ServerSession::Reply(uint32_t index, Bytes response) {
+  if (response.size() > terms_.response_bytes) return Reject(index, TooLarge(response.size()));
+  std::byte* box = outbox(index).data();
+  if (response.data() != box && !response.empty())
+    std::memmove(box, response.data(), response.size());
+  return SendOutbox(index, response.size(), false);
+}
+
+Status ServerSession::Fail(uint32_t index, std::string_view message) {
+  message = message.substr(0, kMaxErrorBytes);
+  if (!message.empty()) std::memmove(outbox(index).data(), message.data(), message.size());
+  return SendOutbox(index, message.size(), true);
+}
+
+Status ServerSession::Gather(uint32_t index, const Memory& memory, std::span<const Bytes> pieces,
+                             Callback<void()>& on_released) {
+  const Loop::Lock lock(server_->loop());
+  const Result<Registration*> registration = Registration::Of(memory, server_->loop());
+  Status status = registration.status();
+  size_t bytes = 0;
+  for (size_t i = 0; i < pieces.size() && status.ok(); ++i) {
+    bytes += pieces[i].size();
+    if ((*registration)->Contains(pieces[i])) continue;
+    status = Failure(Code::kInvalidArgument,
+                     "piece {} of the response lies outside the registered memory", i);
+  }
+  if (status.ok() && bytes > terms_.response_bytes) status = TooLarge(bytes);
+  if (!status.ok()) {
+    const Loop::Unlock unlock(server_->loop());
+    return Reject(index, status);
+  }
+
+  const Result<SlotHeader> header = Conclude(index, bytes);
+  if (!header.ok()) return header.status();
+  Slot& slot = slots_[index];
+  slot.on_released = std::move(on_released);
+  if (Send(*header, (*registration)->region(), pieces, server_->options_.copy_below_bytes)) {
+    slot.memory = *registration;
+    slot.memory->Lend(slot);
+    ++server_->loans_;
+  } else if (slot.on_released) {
+    Schedule(slot);
+  }
+  return {};
+}
+
+Status ServerSession::Reject(uint32_t index, Status status) {
+  Fail(index, status.message());
+  return status;
+}
+
+Status ServerSession::TooLarge(size_t bytes) const {
+  return Failure(
+      Code::kInvalidArgument,
+      "the response has {} bytes and the client's slot holds {}; raise its response_bytes", bytes,
+      terms_.response_bytes);
+}
+
+void ServerSession::Slot::Recall() {
+  session.lane().Break({Code::kInterrupted, "the lane was fenced to take back gathered memory"});
+}
+
+void ServerSession::OnBroken(const Status& /*reason*/) {
+  broken_ = true;
+  if (linked()) server_->sessions_.Remove(*this);
+  for (Slot& slot : slots_) {
+    if (slot.state != Slot::State::kArrived) continue;
+    slot.state = Slot::State::kIdle;
+    ++core().counters().rpc_requests_dropped;
+  }
+}
+
+void ServerSession::OnFenced() {
+  Deregister();
+  for (uint32_t index = 0; index < slots_.size(); ++index) OnSent(index);
+}
+
+}  // namespace fenceline::internal

@@ -1,0 +1,121 @@
+// The slots of one lane generation, and how a payload crosses from one end's slot to the other's.
+// Client and server use it alike, for requests and for responses.
+#pragma once
+
+#include <fenceline/bytes.h>
+#include <fenceline/rpc.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "transport/base/pages.h"
+#include "transport/core/core.h"
+#include "transport/core/lane.h"
+
+namespace fenceline::internal {
+
+// Follows the data header.
+struct SlotHeader {
+  static constexpr size_t kBytes = 20;
+
+  uint16_t slot = 0;
+  uint16_t failed = 0;  // Responses: not zero if the payload is an error message.
+  uint32_t method = 0;
+  uint32_t bytes = 0;
+  // Rises with each call in this slot. A response repeats its request's.
+  uint64_t sequence = 0;
+};
+
+// What the client asks for when it opens a lane.
+struct SlotTerms {
+  uint32_t shard = 0;
+  uint32_t shards = 0;
+  uint32_t slots = 0;
+  uint32_t request_bytes = 0;
+  uint32_t response_bytes = 0;
+};
+
+// A response slot always has room for an error message.
+inline constexpr size_t kMaxErrorBytes = 1024;
+
+class SlotChannel : public LaneUser {
+ public:
+  // The address space that one end needs.
+  static size_t MemoryFor(const SlotTerms& terms);
+  static Status CheckDevice(const Limits& limits);
+
+ protected:
+  enum class End : bool { kClient, kServer };
+
+  explicit SlotChannel(Core& core) : core_(core) {}
+
+  // Returns the key with which the peer writes to our inboxes.
+  Result<RemoteKey> Allocate(Lane& lane, const SlotTerms& terms, End end);
+  void SetPeerKey(RemoteKey key) { peer_key_ = key; }
+  // For OnFenced(). The memory stays mapped for those who still read it.
+  void Deregister();
+
+  std::span<std::byte> outbox(uint32_t slot) const {
+    return {outboxes_ + slot * out_stride_ + kCacheLineBytes, out_stride_ - kCacheLineBytes};
+  }
+  std::span<std::byte> inbox(uint32_t slot) const {
+    return {inboxes_ + slot * in_stride_ + kCacheLineBytes, in_stride_ - kCacheLineBytes};
+  }
+
+  // Sends the first `header.bytes` of the outbox. OnSent() follows, unless the lane breaks.
+  void Send(const SlotHeader& header);
+  // The same for `pieces` of `region`. Short ones are copied to the outbox. Returns whether any is
+  // lent, until OnSent() or OnFenced().
+  bool Send(const SlotHeader& header, RegionId region, std::span<const Bytes> pieces,
+            size_t copy_below_bytes);
+  bool sending(uint32_t slot) const { return transfers_[slot].pending > 0; }
+  // Whether the peer may have learnt of the last Send().
+  bool announced(uint32_t slot) const { return transfers_[slot].ops.back().posted; }
+  // Stops a Send() that is not announced, so that it never will be. OnSent() follows only if the
+  // slot is still sending().
+  void Withdraw(uint32_t slot);
+
+  // Whether the inbox may take this payload. If not, it is counted and dropped.
+  virtual bool Expects(const SlotHeader& header) const = 0;
+  // The payload is in the inbox.
+  virtual void OnInbound(const SlotHeader& header) = 0;
+  virtual void OnSent(uint32_t slot) = 0;
+
+  Core& core() const { return core_; }
+  Lane& lane() const { return *lane_; }
+
+ private:
+  struct Transfer {
+    std::vector<Segment> segments;
+    // The last one announces the payload. With several writes it is a message that follows them.
+    std::vector<LaneOp> ops;
+    size_t pending = 0;
+    bool announce_later = false;
+  };
+
+  void OnMessage(Bytes message) final;
+  void OnWritten(uint32_t tag) final;
+  void OnCompleted(LaneOp& op) final;
+
+  Transfer& Begin(const SlotHeader& header);
+  void Append(Transfer& transfer, std::byte* data, size_t bytes, RegionId region) const;
+  void Launch(const SlotHeader& header);
+  void LaunchWrites(const SlotHeader& header);
+  bool Check(const SlotHeader& header, bool well_formed);
+
+  Core& core_;
+  Lane* lane_ = nullptr;
+  Pages memory_;
+  RegionId region_;
+  std::byte* inboxes_ = nullptr;
+  std::byte* outboxes_ = nullptr;
+  size_t in_stride_ = 0;
+  size_t out_stride_ = 0;
+  size_t max_in_bytes_ = 0;
+  RemoteKey peer_key_;
+  std::vector<Transfer> transfers_;
+};
+
+}  // namespace fenceline::internal
