@@ -1,0 +1,52 @@
+#pragma once
+
+#include <rdma/fi_domain.h>
+
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "hw/adapter.h"
+#include "hw/fabric/fabric_device.h"
+#include "hw/fabric/library.h"
+
+namespace fenceline::internal {
+
+// Asks for what the device interface needs, and offers every mode that this adapter can obey.
+// `local_host` may be empty.
+Result<Info> FindProvider(const FabricProfile& profile, std::string_view provider,
+                          std::string_view local_host);
+
+bool HasIpAddresses(const fi_info& info);
+
+// An endpoint's or listener's own address.
+Result<std::string> NameOf(fid& object);
+
+// A fabric and a domain, and memory registration by the provider's rules.
+class Domain : public std::enable_shared_from_this<Domain> {
+ public:
+  static Result<std::shared_ptr<Domain>> Open(Info info);
+
+  fi_info& info() const { return *info_; }
+  fid_fabric* fabric() const { return fabric_.get(); }
+  fid_domain* get() const { return domain_.get(); }
+
+  Result<std::unique_ptr<Key>> Expose(std::span<std::byte> bytes, Rights rights);
+
+  bool needs_descriptors() const { return (info_->domain_attr->mr_mode & FI_MR_LOCAL) != 0; }
+  Result<Fid<fid_mr>> RegisterLocal(std::span<std::byte> bytes);
+  // A region's descriptor, registered here on first use.
+  Result<void*> Describe(RegionId region, std::span<std::byte> bytes);
+  void Forget(RegionId region) { local_.erase(region); }
+
+ private:
+  Result<Fid<fid_mr>> Register(std::span<std::byte> bytes, uint64_t access);
+
+  Info info_;
+  Fid<fid_fabric> fabric_;
+  Fid<fid_domain> domain_;
+  std::map<RegionId, Fid<fid_mr>> local_;
+};
+
+}  // namespace fenceline::internal

@@ -1,0 +1,136 @@
+#include "hw/fabric/fabric_device.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "hw/adapter.h"
+#include "hw/fabric/domain.h"
+#include "hw/fabric/port.h"
+#include "hw/fabric/queues.h"
+#include "transport/base/errors.h"
+#include "transport/base/text.h"
+
+namespace fenceline::internal {
+namespace {
+
+// Larger single operations gain nothing, and some providers count their bytes in an int.
+constexpr size_t kMaxTransferBytes = size_t{1} << 30;
+
+Limits LimitsOf(const fi_info& info, const FabricProfile& profile) {
+  const bool connected = profile.model == FabricProfile::Model::kConnected;
+  std::string provider =
+      fmt::format("{} {}", info.fabric_attr->prov_name, connected ? "msg" : "rdm");
+  if (profile.release_is_protocol) provider += " " + LoadLibfabric()->VersionText();
+  return {.provider = provider,
+          .max_send_bytes = std::min(kFabricSendBytes, info.ep_attr->max_msg_size),
+          .max_transfer_bytes = std::min(kMaxTransferBytes, info.ep_attr->max_msg_size),
+          .max_segments = std::clamp<size_t>(info.tx_attr->iov_limit, 1, kFabricMaxSegments),
+          .can_write = (info.caps & FI_WRITE) != 0,
+          .can_read = (info.caps & FI_READ) != 0,
+          .passive_target =
+              !profile.manual_progress && info.domain_attr->data_progress == FI_PROGRESS_AUTO,
+          .fences_alone = connected};
+}
+
+class FabricDevice final : public Adapter {
+ public:
+  FabricDevice(FabricProfile profile, const fi_info& info)
+      : Adapter(LimitsOf(info, profile)),
+        profile_(std::move(profile)),
+        provider_(info.fabric_attr->prov_name),
+        binds_to_host_(HasIpAddresses(info)) {}
+
+  ~FabricDevice() override { CloseEverything(); }
+
+ private:
+  struct OpenPort {
+    std::string host;
+    std::shared_ptr<Port> port;
+  };
+
+  Result<std::shared_ptr<Endpoint>> EndpointFor(const LinkOptions& options) override {
+    const std::string_view host = binds_to_host_ ? options.local_host : std::string_view();
+    for (const OpenPort& open : ports_) {
+      if (open.host != host) continue;
+      if (std::shared_ptr<Endpoint> endpoint = open.port->EndpointForNewLink()) return endpoint;
+    }
+    const Result<const fi_info*> info = InfoFor(host);
+    if (!info.ok()) return info.status();
+    Result<std::shared_ptr<Domain>> domain = Domain::Open(Info(LoadLibfabric()->dupinfo(*info)));
+    if (!domain.ok()) return domain.status();
+    const auto open =
+        profile_.model == FabricProfile::Model::kConnected ? OpenConnectedPort : OpenSharedPort;
+    const Result<std::shared_ptr<Port>> port = open(*this, std::move(*domain), profile_);
+    if (!port.ok()) return port.status();
+    ports_.push_back({.host = std::string(host), .port = *port});
+    return (*port)->EndpointForNewLink();
+  }
+
+  // Asking takes milliseconds, which every rebuild of a shared endpoint would pay.
+  Result<const fi_info*> InfoFor(std::string_view host) {
+    Info& cached = infos_[std::string(host)];
+    if (cached == nullptr) {
+      Result<Info> info = FindProvider(profile_, provider_, host);
+      if (!info.ok()) return info.status();
+      cached = std::move(*info);
+    }
+    return cached.get();
+  }
+
+  Status OnRegister(RegionId /*region*/, const MemoryRange& memory) override {
+    if (memory.dmabuf < 0) return {};
+    return Failure(Code::kUnsupported, "{} cannot use dma-buf memory; register host memory",
+                   provider_);
+  }
+
+  void OnDeregister(RegionId region) override {
+    for (const OpenPort& open : ports_) open.port->ForgetRegion(region);
+  }
+
+  void Reap(TimePoint now, Effort effort) override {
+    if (effort != Effort::kQuick) {
+      std::erase_if(ports_, [](const OpenPort& open) { return open.port->finished(); });
+    }
+    for (const OpenPort& open : ports_) {
+      open.port->Reap(now, effort != Effort::kQuick, effort == Effort::kDrain);
+    }
+  }
+
+  Duration ArmBackEnd(TimePoint /*now*/, std::vector<int>& descriptors) override {
+    Duration sleep = Duration::max();
+    for (const OpenPort& open : ports_) sleep = std::min(sleep, open.port->Arm(descriptors));
+    return sleep;
+  }
+
+  const FabricProfile profile_;
+  const std::string provider_;
+  const bool binds_to_host_;
+  std::map<std::string, Info> infos_;  // By local host.
+  std::vector<OpenPort> ports_;
+};
+
+}  // namespace
+
+Result<std::unique_ptr<Device>> OpenFabricDevice(FabricProfile profile) {
+  const Result<Libfabric>& library = LoadLibfabric();
+  if (!library.ok()) return library.status();
+  for (const std::string& provider : profile.providers) {
+    // Providers start on first use.
+    const SignalKeeper keeper(SignalKeeper::Defaults::kRestore);
+    const Result<Info> info = FindProvider(profile, provider, {});
+    if (info.ok()) return {std::make_unique<FabricDevice>(std::move(profile), **info)};
+  }
+  return Failure(
+      Code::kUnsupported,
+      "libfabric {} has no provider '{}' with messages, one-sided operations and completion "
+      "data; {}check FI_PROVIDER, and list the providers with `fi_info -l`",
+      library->VersionText(), Printable(profile.providers.front(), 64), profile.remedy);
+}
+
+Result<std::string> LibfabricVersion() {
+  const Result<Libfabric>& library = LoadLibfabric();
+  if (!library.ok()) return library.status();
+  return library->VersionText();
+}
+
+}  // namespace fenceline::internal

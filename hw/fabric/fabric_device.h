@@ -1,0 +1,50 @@
+// The libfabric adapter. It names no libfabric type, so profiles need none of its headers.
+#pragma once
+
+#include <fenceline/status.h>
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "hw/fabric/gate.h"
+#include "transport/device.h"
+
+namespace fenceline::internal {
+
+// How to use one provider.
+struct FabricProfile {
+  enum class Model : uint8_t {
+    kConnected,  // An endpoint for each link, with a shared receive context.
+    kShared,     // One endpoint and an address vector.
+  };
+
+  Model model = Model::kConnected;
+  // The first that exists is used.
+  std::vector<std::string> providers;
+  // The provider is known to place writes only while we poll, and so to stop when we close.
+  // Otherwise its own word on automatic progress is taken.
+  bool manual_progress = false;
+  // Writes may bypass key checks if virtual addressing is on offer.
+  bool avoid_virtual_addresses = false;
+  // Injected sends leave the endpoint during the call, so their completions can be made up at once.
+  bool inject_is_final = false;
+  // Peers must run the same release of libfabric.
+  bool release_is_protocol = false;
+  // Not zero: addresses cannot be removed safely, and an endpoint takes only this many in its life.
+  size_t lifetime_addresses = 0;
+  // Makes a gate for each endpoint. It is told libfabric's major version.
+  std::function<Result<std::unique_ptr<Gate>>(unsigned)> make_gate = {};
+  // What to try if no provider is found.
+  std::string remedy = {};
+};
+
+// Loads libfabric. Endpoints are opened with the first link.
+Result<std::unique_ptr<Device>> OpenFabricDevice(FabricProfile profile);
+
+// Such as "1.17". Loads libfabric.
+Result<std::string> LibfabricVersion();
+
+}  // namespace fenceline::internal

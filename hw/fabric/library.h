@@ -1,0 +1,81 @@
+// libfabric, loaded when first asked for. Only these few functions are real symbols; the rest of
+// its interface is inline and calls through the objects.
+#pragma once
+
+#include <fenceline/status.h>
+#include <rdma/fabric.h>
+
+#include <array>
+#include <csignal>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+
+namespace fenceline::internal {
+
+struct Libfabric {
+  decltype(&::fi_getinfo) getinfo = nullptr;
+  decltype(&::fi_freeinfo) freeinfo = nullptr;
+  decltype(&::fi_dupinfo) dupinfo = nullptr;
+  decltype(&::fi_fabric) fabric = nullptr;
+  const char* (*strerror)(int) = nullptr;
+  uint32_t version = 0;  // Of the library that was loaded.
+
+  std::string VersionText() const;
+};
+
+// Loads FENCELINE_LIBFABRIC, or else libfabric.so.1, once. It is never unloaded.
+const Result<Libfabric>& LoadLibfabric();
+
+// "WHAT: libfabric's words", for a negative return value. The library must be loaded.
+Status FabricFailure(std::string_view what, int64_t result);
+
+struct InfoDeleter {
+  void operator()(fi_info* info) const { LoadLibfabric()->freeinfo(info); }
+};
+using Info = std::unique_ptr<fi_info, InfoDeleter>;
+
+struct FidCloser {
+  template <typename Object>
+  void operator()(Object* object) const {
+    fi_close(&object->fid);
+  }
+};
+template <typename Object>
+using Fid = std::unique_ptr<Object, FidCloser>;
+
+// Fills a Fid through a C function's output parameter.
+template <typename Object>
+class Out {
+ public:
+  explicit Out(Fid<Object>& owner) : owner_(owner) {}
+  Out(const Out&) = delete;
+  Out& operator=(const Out&) = delete;
+  ~Out() { owner_.reset(object_); }
+  operator Object**() { return &object_; }
+
+ private:
+  Fid<Object>& owner_;
+  Object* object_ = nullptr;
+};
+
+// Providers install signal handlers that end the process, or unlink its files and then let it go
+// on. This puts the application's own back when it goes out of scope.
+class SignalKeeper {
+ public:
+  // Whether a provider may keep a handler for a signal that the application left at its default.
+  enum class Defaults : bool { kRestore, kMayBeTaken };
+
+  explicit SignalKeeper(Defaults defaults);
+  SignalKeeper(const SignalKeeper&) = delete;
+  SignalKeeper& operator=(const SignalKeeper&) = delete;
+  ~SignalKeeper();
+
+ private:
+  static constexpr std::array kSignals{SIGINT, SIGTERM, SIGSEGV, SIGBUS, SIGILL, SIGABRT};
+  Defaults defaults_;
+  std::array<struct sigaction, kSignals.size()> before_{};
+};
+
+}  // namespace fenceline::internal

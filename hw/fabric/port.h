@@ -1,0 +1,34 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "hw/adapter.h"
+#include "hw/fabric/domain.h"
+
+namespace fenceline::internal {
+
+// One domain of a device, on one local address, in one of the two endpoint models.
+class Port {
+ public:
+  virtual ~Port() = default;
+
+  // Null if the port takes no more links.
+  virtual std::shared_ptr<Endpoint> EndpointForNewLink() = 0;
+  // It has closed, and needs no more polling.
+  virtual bool finished() const = 0;
+  virtual void ForgetRegion(RegionId region) = 0;
+
+  virtual void Reap(TimePoint now, bool sweep, bool drain) = 0;
+  virtual Duration Arm(std::vector<int>& descriptors) = 0;
+};
+
+// An endpoint for each link; one event queue, listener and receive context for all.
+Result<std::shared_ptr<Port>> OpenConnectedPort(Adapter& adapter, std::shared_ptr<Domain> domain,
+                                                const FabricProfile& profile);
+
+// One endpoint and an address vector. It has the domain to itself, so its keys end with it.
+Result<std::shared_ptr<Port>> OpenSharedPort(Adapter& adapter, std::shared_ptr<Domain> domain,
+                                             const FabricProfile& profile);
+
+}  // namespace fenceline::internal

@@ -1,0 +1,211 @@
+#include "hw/fabric/queues.h"
+
+#include <rdma/fi_errno.h>
+#include <rdma/fi_rma.h>
+
+#include <algorithm>
+#include <array>
+
+namespace fenceline::internal {
+namespace {
+
+constexpr size_t kReceiveBuffers = 256;
+// Off the page size, so that the buffers' first lines do not share one cache set.
+constexpr size_t kBufferStride = kFabricSendBytes + kCacheLineBytes;
+constexpr size_t kQueueEntries = 4096;
+// For a provider that cannot wake us.
+constexpr Duration kPollingNap = std::chrono::milliseconds(1);
+
+}  // namespace
+
+WorkError Classify(int fabric_error) {
+  switch (fabric_error) {
+    case FI_ECANCELED: return WorkError::kFlushed;
+    case FI_ETIMEDOUT:
+    case FI_ECONNABORTED: return WorkError::kRetryExceeded;
+    case FI_ENORX: return WorkError::kReceiverNotReady;
+    case FI_EACCES:
+    case FI_EKEYREJECTED:
+    case FI_ENOKEY:
+    case FI_EINVAL: return WorkError::kRemoteAccess;
+    case FI_EMSGSIZE:
+    case FI_ETRUNC: return WorkError::kLength;
+    case FI_ENOTCONN:
+    case FI_ECONNREFUSED:
+    case FI_ECONNRESET:
+    case FI_ESHUTDOWN:
+    case FI_EHOSTUNREACH: return WorkError::kUnreachable;
+    default: return WorkError::kOther;
+  }
+}
+
+Result<std::unique_ptr<Queues>> Queues::Open(Adapter& adapter, std::shared_ptr<Domain> domain,
+                                             const FabricProfile& profile) {
+  auto queues = std::make_unique<Queues>(adapter, std::move(domain));
+  const fi_info& info = queues->domain_->info();
+  fi_cq_attr attributes{};
+  attributes.size = kQueueEntries;
+  attributes.format = FI_CQ_FORMAT_DATA;
+  int result = -FI_ENOSYS;
+  if (!profile.make_gate) {
+    attributes.wait_obj = FI_WAIT_FD;
+    result = fi_cq_open(queues->domain_->get(), &attributes, Out(queues->queue_), nullptr);
+    if (result == 0 && fi_control(&queues->queue_->fid, FI_GETWAIT, &queues->descriptor_) != 0) {
+      queues->descriptor_ = -1;
+    }
+  }
+  if (result == -FI_ENOSYS || result == -FI_EINVAL) {
+    attributes.wait_obj = FI_WAIT_NONE;
+    result = fi_cq_open(queues->domain_->get(), &attributes, Out(queues->queue_), nullptr);
+  }
+  if (result != 0) return FabricFailure("cannot open a completion queue", result);
+  if (profile.inject_is_final) queues->inject_bytes_ = info.tx_attr->inject_size;
+
+  queues->receives_.resize(std::min(kReceiveBuffers, info.rx_attr->size));
+  Result<Pages> buffers = Pages::Allocate(queues->receives_.size() * kBufferStride);
+  if (!buffers.ok()) return buffers.status();
+  queues->buffers_ = std::move(*buffers);
+  if (queues->domain_->needs_descriptors()) {
+    Result<Fid<fid_mr>> region = queues->domain_->RegisterLocal(queues->buffers_.bytes());
+    if (!region.ok()) return region.status();
+    queues->buffers_region_ = std::move(*region);
+  }
+  for (Context& context : queues->receives_) {
+    context.buffer = queues->buffers_.bytes().data() + queues->spent_.size() * kBufferStride;
+    queues->spent_.push_back(&context);
+  }
+  return queues;
+}
+
+void Queues::Refill(fid_ep* receiver) {
+  void* descriptor = buffers_region_ != nullptr ? fi_mr_desc(buffers_region_.get()) : nullptr;
+  while (!spent_.empty() && fi_recv(receiver, spent_.back()->buffer, kFabricSendBytes, descriptor,
+                                    FI_ADDR_UNSPEC, spent_.back()) == 0) {
+    spent_.pop_back();
+  }
+  has_refused_refill_ = !spent_.empty();
+}
+
+bool Queues::Read(bool drain) {
+  std::array<fi_cq_data_entry, 64> entries;  // NOLINT(*-member-init): the provider fills it.
+  while (true) {
+    const ssize_t count = fi_cq_read(queue_.get(), entries.data(), entries.size());
+    if (count == -FI_EAGAIN || count == 0) return true;
+    if (count < 0) {
+      if (count != -FI_EAVAIL || !ReadError()) return false;
+      continue;
+    }
+    for (const fi_cq_data_entry& entry : std::span(entries).first(count)) OnEntry(entry);
+    if (!drain && static_cast<size_t>(count) < entries.size()) return true;
+  }
+}
+
+void Queues::OnEntry(const fi_cq_data_entry& entry) {
+  auto* context = static_cast<Context*>(entry.op_context);
+  if ((entry.flags & FI_REMOTE_WRITE) != 0) {
+    if ((entry.flags & FI_REMOTE_CQ_DATA) != 0) adapter_.Written(static_cast<uint32_t>(entry.data));
+    const fi_info& info = domain_->info();
+    const bool took_a_receive = ((info.mode | info.rx_attr->mode) & FI_RX_CQ_DATA) != 0;
+    if (took_a_receive && context != nullptr) spent_.push_back(context);
+  } else if (context != nullptr && (entry.flags & FI_REMOTE_READ) == 0) {
+    if (context->buffer != nullptr) adapter_.Received({context->buffer, entry.len});
+    Finish(*context, WorkError::kNone, 0);
+  }
+}
+
+bool Queues::ReadError() {
+  fi_cq_err_entry entry{};
+  const ssize_t count = fi_cq_readerr(queue_.get(), &entry, 0);
+  if (count <= 0) return count == -FI_EAGAIN;
+  if (entry.op_context != nullptr) {
+    Finish(*static_cast<Context*>(entry.op_context), Classify(entry.err), entry.err);
+  }
+  return entry.err != FI_EOVERRUN;
+}
+
+void Queues::Finish(Context& context, WorkError error, int vendor_code) {
+  if (context.buffer != nullptr) {
+    spent_.push_back(&context);
+    return;
+  }
+  if (context.lent != nullptr) --*std::exchange(context.lent, nullptr);
+  adapter_.Complete(context.op, error, vendor_code);
+}
+
+size_t Queues::Post(fid_ep* endpoint, fi_addr_t peer, std::span<const Work> batch,
+                    std::span<const OpId> ops, size_t* lent) {
+  for (size_t i = 0; i < batch.size(); ++i) {
+    const ssize_t result = PostOne(endpoint, peer, batch[i], ops[i], lent);
+    if (result == -FI_EAGAIN) return i;
+    const int error = static_cast<int>(-result);
+    if (result != 0) adapter_.Complete(ops[i], Classify(error), error);
+  }
+  return batch.size();
+}
+
+ssize_t Queues::PostOne(fid_ep* endpoint, fi_addr_t peer, const Work& work, OpId op, size_t* lent) {
+  const size_t count = work.local.size();
+  if (work.opcode == Opcode::kSend && count == 1 && work.local[0].bytes <= inject_bytes_ &&
+      inject_bytes_ > 0) {
+    const ssize_t result = fi_inject(endpoint, work.local[0].data, work.local[0].bytes, peer);
+    if (result == 0) adapter_.Complete(op, WorkError::kNone);
+    return result;
+  }
+
+  FL_CHECK(count <= kFabricMaxSegments);
+  std::array<iovec, kFabricMaxSegments> pieces;       // NOLINT(*-member-init): filled below.
+  std::array<void*, kFabricMaxSegments> descriptors;  // NOLINT(*-member-init)
+  size_t bytes = 0;
+  for (size_t i = 0; i < count; ++i) {
+    const Segment& segment = work.local[i];
+    pieces[i] = {.iov_base = segment.data, .iov_len = segment.bytes};
+    descriptors[i] = nullptr;
+    bytes += segment.bytes;
+    if (!domain_->needs_descriptors()) continue;
+    const Result<void*> descriptor =
+        domain_->Describe(segment.region, adapter_.memory(segment.region).bytes);
+    if (!descriptor.ok()) return -descriptor.status().vendor_code();
+    descriptors[i] = *descriptor;
+  }
+  if (contexts_.size() <= op.index) contexts_.resize(op.index + 1);
+  Context& context = contexts_[op.index];
+  context.op = op;
+
+  ssize_t result = 0;
+  if (work.opcode == Opcode::kSend) {
+    result = fi_sendv(endpoint, pieces.data(), descriptors.data(), count, peer, &context);
+  } else {
+    const fi_rma_iov target{.addr = work.remote.address, .len = bytes, .key = work.remote.key};
+    const fi_msg_rma message{.msg_iov = pieces.data(),
+                             .desc = descriptors.data(),
+                             .iov_count = count,
+                             .addr = peer,
+                             .rma_iov = &target,
+                             .rma_iov_count = 1,
+                             .context = &context,
+                             .data = work.notice};
+    // By default a write succeeds once it is handed to the socket, even with a wrong key.
+    result = work.opcode == Opcode::kRead
+                 ? fi_readmsg(endpoint, &message, FI_COMPLETION)
+                 : fi_writemsg(endpoint, &message,
+                               FI_COMPLETION | FI_DELIVERY_COMPLETE |
+                                   (work.has_notice ? FI_REMOTE_CQ_DATA : 0));
+  }
+  context.lent = result == 0 ? lent : nullptr;
+  if (context.lent != nullptr) ++*context.lent;
+  return result;
+}
+
+Duration Queues::Arm(std::vector<int>& descriptors, fid* also, int also_descriptor) {
+  if (descriptor_ < 0) return kPollingNap;
+  std::array<fid*, 2> queues{&queue_->fid, also};
+  const int result = fi_trywait(domain_->fabric(), queues.data(), also != nullptr ? 2 : 1);
+  if (result == -FI_EAGAIN) return {};
+  if (result != 0) return kPollingNap;
+  descriptors.push_back(descriptor_);
+  if (also != nullptr) descriptors.push_back(also_descriptor);
+  if (!wants_refill()) return Duration::max();
+  return has_refused_refill_ ? kPollingNap : Duration::zero();
+}
+
+}  // namespace fenceline::internal

@@ -1,0 +1,77 @@
+// The data path of both endpoint models: a completion queue, its receive buffers, and posting.
+#pragma once
+
+#include <rdma/fi_endpoint.h>
+
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include "hw/adapter.h"
+#include "hw/fabric/domain.h"
+#include "transport/base/pages.h"
+
+namespace fenceline::internal {
+
+// Within shm's injected size and EFA's packet, so that a send never makes the peer read our memory.
+inline constexpr size_t kFabricSendBytes = 4096;
+inline constexpr size_t kFabricMaxSegments = 16;
+
+WorkError Classify(int fabric_error);
+
+// Close the endpoints that are bound to it first.
+class Queues {
+ public:
+  static Result<std::unique_ptr<Queues>> Open(Adapter& adapter, std::shared_ptr<Domain> domain,
+                                              const FabricProfile& profile);
+  Queues(Adapter& adapter, std::shared_ptr<Domain> domain)
+      : adapter_(adapter), domain_(std::move(domain)) {}
+
+  Domain& domain() const { return *domain_; }
+  fid& completion_queue() const { return queue_->fid; }
+
+  // Buffers go back in batches, which keeps that work out of most round trips.
+  bool wants_refill() const { return spent_.size() >= receives_.size() / 8; }
+  bool has_receives_posted() const { return spent_.size() < receives_.size(); }
+  // Only before Read(): the buffers of its arrivals are in use until the next poll.
+  void Refill(fid_ep* receiver);
+
+  // Reports completions. Each look at the queue is a round of the provider's progress, so it stops
+  // after a short batch unless it must `drain`. Returns false if the queue is ruined.
+  bool Read(bool drain);
+
+  // As Endpoint::Post(). `lent` counts the operations whose buffers the provider holds.
+  size_t Post(fid_ep* endpoint, fi_addr_t peer, std::span<const Work> batch,
+              std::span<const OpId> ops, size_t* lent);
+
+  // As Device::Arm(). `also` is another queue of this fabric to sleep on, with its descriptor.
+  Duration Arm(std::vector<int>& descriptors, fid* also = nullptr, int also_descriptor = -1);
+
+ private:
+  // Lent to the provider with an operation. The provider may write to `scratch`.
+  struct Context {
+    fi_context2 scratch{};
+    OpId op;
+    size_t* lent = nullptr;
+    std::byte* buffer = nullptr;  // Receives only.
+  };
+
+  ssize_t PostOne(fid_ep* endpoint, fi_addr_t peer, const Work& work, OpId op, size_t* lent);
+  void OnEntry(const fi_cq_data_entry& entry);
+  bool ReadError();
+  void Finish(Context& context, WorkError error, int vendor_code);
+
+  Adapter& adapter_;
+  std::shared_ptr<Domain> domain_;
+  Pages buffers_;
+  Fid<fid_mr> buffers_region_;
+  std::vector<Context> receives_;
+  std::vector<Context*> spent_;
+  std::deque<Context> contexts_;  // By operation index. A deque, so that they never move.
+  Fid<fid_cq> queue_;
+  int descriptor_ = -1;
+  size_t inject_bytes_ = 0;
+  bool has_refused_refill_ = false;
+};
+
+}  // namespace fenceline::internal

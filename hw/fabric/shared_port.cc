@@ -1,0 +1,227 @@
+#include <rdma/fi_cm.h>
+#include <rdma/fi_errno.h>
+#include <sys/socket.h>
+
+#include <map>
+#include <string>
+
+#include "hw/fabric/port.h"
+#include "hw/fabric/queues.h"
+
+namespace fenceline::internal {
+namespace {
+
+// Where addresses cannot be removed, each one of a peer that has left keeps that peer's shared
+// memory allocated. After this many the endpoint is replaced.
+constexpr size_t kMaxUnusedAddresses = 32;
+
+// The provider's objects, in an order that closes correctly.
+struct Objects {
+  std::unique_ptr<Queues> queues;
+  Fid<fid_av> addresses;
+  Fid<fid_ep> endpoint;
+};
+
+class SharedPort final : public Port, public Endpoint {
+ public:
+  SharedPort(Adapter& adapter, const FabricProfile& profile)
+      : adapter_(adapter), profile_(profile) {}
+
+  Status Open(std::shared_ptr<Domain> domain) {
+    Result<std::unique_ptr<Queues>> queues = Queues::Open(adapter_, std::move(domain), profile_);
+    if (!queues.ok()) return queues.status();
+    objects_ = std::make_shared<Objects>();
+    objects_->queues = std::move(*queues);
+    if (profile_.make_gate) {
+      Result<std::unique_ptr<Gate>> gate = profile_.make_gate(FI_MAJOR(LoadLibfabric()->version));
+      if (!gate.ok()) return gate.status();
+      gate_ = std::move(*gate);
+    }
+    if (const int result = CreateEndpoint(); result != 0) {
+      return FabricFailure("cannot open an endpoint", result);
+    }
+    this->queues().Refill(endpoint());
+    if (gate_ != nullptr) gate_->Publish(objects_);
+    const Result<std::string> name = gate_ != nullptr ? gate_->name() : NameOf(endpoint()->fid);
+    if (name.ok()) name_ = *name;
+    return name.status();
+  }
+
+  std::shared_ptr<Endpoint> EndpointForNewLink() override {
+    const size_t limit = profile_.lifetime_addresses;
+    const bool full = limit != 0 && peers_.size() + unconnected_links_ >= limit;
+    return condemned() || full ? nullptr : shared_from_this();
+  }
+
+  bool finished() const override { return objects_ == nullptr; }
+
+  void ForgetRegion(RegionId region) override {
+    if (!finished()) queues().domain().Forget(region);
+  }
+
+  void Reap(TimePoint now, bool /*sweep*/, bool drain) override {
+    if (finished() || failed_) return;
+    const bool refill = queues().wants_refill();
+    const Gate::Entry entry = gate_ != nullptr ? gate_->Enter(now, refill) : Gate::Entry::kEntered;
+    if (entry == Gate::Entry::kEntered) {
+      if (refill) queues().Refill(endpoint());
+      failed_ = !queues().Read(drain);
+      if (gate_ != nullptr) gate_->Leave(queues().has_receives_posted());
+    }
+    failed_ = failed_ || entry == Gate::Entry::kNever;
+    if (failed_) adapter_.Fail(*this, WorkError::kUnreachable);
+  }
+
+  Duration Arm(std::vector<int>& descriptors) override {
+    if (finished() || failed_) return Duration::max();
+    if (gate_ == nullptr) return queues().Arm(descriptors);
+    return queues().wants_refill() ? Duration::zero() : gate_->Arm(descriptors);
+  }
+
+  Result<std::string> Attach(LinkId link, const LinkOptions& /*options*/) override {
+    if (links_.size() <= link.index) links_.resize(link.index + 1);
+    links_[link.index] = nullptr;
+    ++unconnected_links_;
+    return name_;
+  }
+
+  // Links to the same endpoint share one entry, because inserting an address twice is undefined.
+  Status Connect(LinkId link, std::string_view remote_address) override {
+    const auto [entry, is_new] = peers_.try_emplace(std::string(remote_address));
+    Peer& peer = entry->second;
+    peer.name = &entry->first;
+    if (Status status = peer.links == 0 ? Reach(peer) : Status(); !status.ok()) {
+      if (peer.address == FI_ADDR_NOTAVAIL) peers_.erase(entry);
+      return status;
+    }
+    if (peer.links++ == 0) ++peers_in_use_;
+    --unconnected_links_;
+    links_[link.index] = &peer;
+    adapter_.LinkUp(link);
+    return {};
+  }
+
+  void Detach(LinkId link) override {
+    if (finished()) return;
+    Peer* peer = std::exchange(links_[link.index], nullptr);
+    if (peer == nullptr) --unconnected_links_;
+    if (peer == nullptr || --peer->links > 0) return;
+    --peers_in_use_;
+    if (peer->gate != nullptr) gate_->Remove(*std::exchange(peer->gate, nullptr));
+    if (profile_.lifetime_addresses == 0) {
+      fi_av_remove(objects_->addresses.get(), &peer->address, 1, 0);
+      peers_.erase(peers_.find(*peer->name));
+    } else if (peers_.size() - peers_in_use_ > kMaxUnusedAddresses) {
+      adapter_.Condemn(*this);
+    }
+  }
+
+  Result<std::unique_ptr<Key>> Expose(RegionId /*region*/, std::span<std::byte> bytes,
+                                      Rights rights) override {
+    return queues().domain().Expose(bytes, rights);
+  }
+
+  size_t Post(std::span<const Work> batch, std::span<const OpId> ops) override {
+    const LinkId link = batch.front().link;
+    const Peer& peer = *links_[link.index];
+    if (gate_ == nullptr) return queues().Post(endpoint(), peer.address, batch, ops, nullptr);
+
+    const Gate::Entry entry = gate_->EnterPeer(*peer.gate);
+    if (entry == Gate::Entry::kNever) adapter_.LinkDown(link, WorkError::kUnreachable);
+    if (entry != Gate::Entry::kEntered) return 0;
+    const size_t lent_before = peer.gate->lent;
+    const size_t accepted = queues().Post(endpoint(), peer.address, batch, ops, &peer.gate->lent);
+    gate_->LeavePeer(*peer.gate, peer.gate->lent > lent_before);
+    return accepted;
+  }
+
+  bool Close(TimePoint now) override {
+    const bool safe = gate_ == nullptr || gate_->Close(now);
+    objects_ = nullptr;
+    if (safe) gate_ = nullptr;
+    return safe;
+  }
+
+ private:
+  struct Peer {
+    const std::string* name = nullptr;
+    fi_addr_t address = FI_ADDR_NOTAVAIL;
+    size_t links = 0;
+    Gate::Peer* gate = nullptr;
+  };
+
+  Queues& queues() const { return *objects_->queues; }
+  fid_ep* endpoint() const { return objects_->endpoint.get(); }
+
+  int CreateEndpoint() {
+    const Domain& domain = queues().domain();
+    const SignalKeeper keeper(SignalKeeper::Defaults::kMayBeTaken);
+    fi_av_attr attributes{};
+    attributes.type = FI_AV_TABLE;
+    int result = fi_av_open(domain.get(), &attributes, Out(objects_->addresses), nullptr);
+    if (result == 0)
+      result = fi_endpoint(domain.get(), &domain.info(), Out(objects_->endpoint), nullptr);
+    if (result == 0 && gate_ != nullptr) {
+      std::string name = gate_->name();
+      result = fi_setname(&endpoint()->fid, name.data(), name.size() + 1);
+    }
+    if (result == 0) result = fi_ep_bind(endpoint(), &objects_->addresses->fid, 0);
+    if (result == 0)
+      result = fi_ep_bind(endpoint(), &queues().completion_queue(), FI_TRANSMIT | FI_RECV);
+    return result == 0 ? fi_enable(endpoint()) : result;
+  }
+
+  Status Reach(Peer& peer) {
+    if (gate_ != nullptr) {
+      const Result<Gate::Peer*> added = gate_->Add(*peer.name);
+      if (!added.ok()) return added.status();
+      peer.gate = *added;
+    } else if (peer.name->size() != name_.size() &&
+               queues().domain().info().addr_format != FI_ADDR_STR) {
+      return {
+          Code::kUnavailable,
+          "the peer's data address is malformed, or of another family; reach it without a proxy"};
+    }
+    // The slack ends a string, and keeps a false family from making the provider read past the end.
+    const std::string padded = *peer.name + std::string(sizeof(sockaddr_storage), '\0');
+    Status status;
+    if (peer.address == FI_ADDR_NOTAVAIL) {
+      const int inserted =
+          fi_av_insert(objects_->addresses.get(), padded.data(), 1, &peer.address, 0, nullptr);
+      if (inserted != 1) {
+        peer.address = FI_ADDR_NOTAVAIL;
+        status =
+            FabricFailure("cannot add the peer's address", inserted < 0 ? inserted : -FI_EINVAL);
+      }
+    }
+    if (gate_ != nullptr && status.ok() && !gate_->IsOpen(*peer.gate)) {
+      // The provider may have entered an address that it could not map, which it does not survive.
+      adapter_.Condemn(*this);
+      status = {Code::kUnavailable, "the peer's endpoint has closed"};
+    }
+    if (!status.ok() && gate_ != nullptr) gate_->Remove(*std::exchange(peer.gate, nullptr));
+    return status;
+  }
+
+  Adapter& adapter_;
+  const FabricProfile& profile_;
+  std::unique_ptr<Gate> gate_;
+  std::shared_ptr<Objects> objects_;
+  std::string name_;
+  std::map<std::string, Peer> peers_;
+  std::vector<Peer*> links_;  // By link index.
+  size_t peers_in_use_ = 0;
+  size_t unconnected_links_ = 0;
+  bool failed_ = false;
+};
+
+}  // namespace
+
+Result<std::shared_ptr<Port>> OpenSharedPort(Adapter& adapter, std::shared_ptr<Domain> domain,
+                                             const FabricProfile& profile) {
+  auto port = std::make_shared<SharedPort>(adapter, profile);
+  if (Status status = port->Open(std::move(domain)); !status.ok()) return status;
+  return {port};
+}
+
+}  // namespace fenceline::internal

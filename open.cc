@@ -1,0 +1,154 @@
+// The one place that knows every back end.
+#include "open.h"
+
+#include <fenceline/fenceline.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <utility>
+
+#include "hw/fabric/fabric_device.h"
+#include "soft/fabric/profiles.h"
+#include "soft/sim/real_time.h"
+#include "transport/base/errors.h"
+#include "transport/base/text.h"
+#include "transport/control/tcp_control.h"
+#include "transport/core/reporter.h"
+#include "transport/core/system_host.h"
+
+namespace fenceline {
+namespace internal {
+namespace {
+
+constexpr auto kFamilies = std::to_array<std::string_view>(
+    {"sim", "tcp", "tcp-rdm", "shm", "verbs", "dc", "efa", "fabric", "auto"});
+
+std::string Environment(const char* name) {
+  const char* value = secure_getenv(name);
+  return std::string(Trim(value != nullptr ? value : ""));
+}
+
+// A provider that we know nothing of: connected endpoints if it has them, as they fence alone.
+Result<std::unique_ptr<Device>> OpenAnyProvider(const std::string& provider) {
+  if (provider == "shm") return OpenFabricDevice(ShmProfile());
+  Result<std::unique_ptr<Device>> device =
+      OpenFabricDevice({.model = FabricProfile::Model::kConnected, .providers = {provider}});
+  if (device.ok()) return device;
+  return OpenFabricDevice({.model = FabricProfile::Model::kShared, .providers = {provider}});
+}
+
+}  // namespace
+
+std::string DeviceName::ToString() const { return detail.empty() ? family : family + ":" + detail; }
+
+Result<DeviceName> ParseDeviceName(std::string_view typed) {
+  std::string text(Trim(typed));
+  const char* source = "";
+  if (text.empty()) {
+    text = Environment("FENCELINE_DEVICE");
+    source = "FENCELINE_DEVICE: ";
+  }
+  if (text.empty()) text = "tcp";
+  if (text.find(',') != std::string::npos) {
+    return Failure(Code::kUnsupported,
+                   "{}'{}' names several rails, and an engine has one; name one device", source,
+                   Printable(text, 64));
+  }
+  const size_t colon = text.find(':');
+  DeviceName name{.family = Lowercase(text.substr(0, colon)),
+                  .detail = colon == std::string::npos ? "" : text.substr(colon + 1)};
+  std::ranges::replace(name.family, '_', '-');
+  const std::string_view nearest = Nearest(name.family, kFamilies);
+  if (nearest != name.family) {
+    return Failure(Code::kInvalidArgument,
+                   "{}there is no device '{}'; did you mean '{}'? `fenceline devices` lists them",
+                   source, Printable(text, 64), nearest);
+  }
+  const bool plain =
+      name.family == "auto" || name.family == "shm" || name.family.starts_with("tcp");
+  if (plain ? !name.detail.empty() : name.family == "fabric" && name.detail.empty()) {
+    return Failure(Code::kInvalidArgument, "{}'{}' is not a device; write '{}'", source,
+                   Printable(text, 64), plain ? name.family : "fabric:PROVIDER");
+  }
+  // shm is faster, but reaches no other machine.
+  if (name.family == "auto") name.family = "tcp";
+  return name;
+}
+
+Result<std::unique_ptr<Device>> OpenDevice(const DeviceName& name) {
+  if (name.family == "tcp") return OpenFabricDevice(TcpProfile());
+  if (name.family == "shm") return OpenFabricDevice(ShmProfile());
+  if (name.family == "fabric") return OpenAnyProvider(name.detail);
+  if (name.family == "tcp-rdm") {
+    const Result<FabricProfile> profile = TcpRdmProfile();
+    return profile.ok() ? OpenFabricDevice(*profile) : profile.status();
+  }
+  return Failure(Code::kUnsupported, "this release has no {} device; use tcp, tcp-rdm, shm or sim",
+                 name.family);
+}
+
+Result<Parts> OpenParts(const DeviceName& name, const EngineOptions& options) {
+  Result<std::unique_ptr<Host>> host = MakeSystemHost();
+  if (!host.ok()) return host.status();
+  Parts parts{
+      .device_name = name.ToString(), .host = std::move(*host), .device = {}, .control = {}};
+  if (name.family == "sim") {
+    const Result<SimProfile> profile = FindSimProfile(name.detail.empty() ? "rc" : name.detail);
+    if (!profile.ok()) return profile.status();
+    JoinRealTimeWorld(parts, *profile, options);
+    return parts;
+  }
+  Result<std::unique_ptr<ControlPlane>> control = MakeTcpControl(options);
+  if (!control.ok()) return control.status();
+  parts.control = std::move(*control);
+  Result<std::unique_ptr<Device>> device = OpenDevice(name);
+  if (!device.ok()) return device.status();
+  parts.device = std::move(*device);
+  return parts;
+}
+
+namespace {
+
+// Opening a link opens the provider's endpoints and queues, which is where most set-ups fail.
+Result<std::string> Probe(std::string_view text) {
+  const DeviceName name = ParseDeviceName(text).value();
+  if (name.family == "sim") return std::string("simulated; engines must be in one process");
+  const Result<std::unique_ptr<Device>> device = OpenDevice(name);
+  if (!device.ok()) return device.status();
+  const Result<OpenedLink> link = (*device)->OpenLink({.dials = false, .local_host = "127.0.0.1"});
+  if (!link.ok()) return link.status();
+  return fmt::format("libfabric {}, provider {}", *LibfabricVersion(),
+                     (*device)->limits().provider);
+}
+
+}  // namespace
+}  // namespace internal
+
+Result<Engine> Open(std::string_view device, EngineOptions options) {
+  const Result<internal::DeviceName> name = internal::ParseDeviceName(device);
+  if (!name.ok()) return name.status();
+  if (const std::string text = internal::Environment("FENCELINE_LOG");
+      !options.log_level && !text.empty()) {
+    const Result<LogLevel> level = internal::ParseLogLevel(text);
+    if (!level.ok())
+      return Status(level.status().code(), "FENCELINE_LOG: " + level.status().message());
+    options.log_level = *level;
+  }
+  Result<internal::Parts> parts = internal::OpenParts(*name, options);
+  if (!parts.ok()) return parts.status();
+  return internal::Assemble(std::move(*parts), options);
+}
+
+std::vector<DeviceInfo> ListDevices() {
+  std::vector<DeviceInfo> devices;
+  for (const char* name : {"sim", "tcp", "tcp-rdm", "shm", "verbs", "dc", "efa"}) {
+    const Result<std::string> probe = internal::Probe(name);
+    devices.push_back({.name = name,
+                       .usable = probe.ok(),
+                       .reason = probe.ok() ? *probe : probe.status().message()});
+  }
+  return devices;
+}
+
+}  // namespace fenceline

@@ -1,0 +1,266 @@
+#include "soft/fabric/shm_gate.h"
+
+#include <algorithm>
+#include <list>
+#include <map>
+#include <mutex>
+
+#include "soft/fabric/shm_files.h"
+
+namespace fenceline::internal {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr uint64_t kHolder = UINT32_MAX;
+constexpr uint64_t kNews = uint64_t{1} << 32;      // The provider has something to do.
+constexpr uint64_t kAnswer = uint64_t{1} << 33;    // A peer waits to hear that it was done.
+constexpr uint64_t kSleeping = uint64_t{1} << 34;  // Ring the bell with the news.
+constexpr uint64_t kEnded = uint64_t{1} << 35;     // Closed or poisoned: nobody enters again.
+
+// How often to look whether a peer that holds us up is halted.
+constexpr Duration kCheckInterval = 10ms;
+// A holder is inside for microseconds, or for one copy. /proc does not show every kind of halt.
+constexpr Duration kLongestHold = 5s;
+// How long a healthy target gets to execute our last work, before the fence costs it its endpoint.
+constexpr Duration kGraceBeforePoison = 10ms;
+// How long progress waits to pin the peers that it may lock.
+constexpr Duration kPinPatience = 200us;
+
+// The endpoints of this process, by name. Never destroyed, as engines may close during exit.
+struct Neighbours {
+  std::mutex mutex;
+  std::map<std::string, std::weak_ptr<void>, std::less<>> endpoints;
+
+  static Neighbours& Get() {
+    static auto* const neighbours = new Neighbours;
+    return *neighbours;
+  }
+};
+
+// Sets and clears flags in one step, and wakes the owner if there is news for it.
+void Signal(const GateFiles& files, uint64_t set, uint64_t clear, uint64_t expected = 0) {
+  if (set != 0) clear |= kSleeping;
+  while (!files.page().word.compare_exchange_weak(
+      expected, (expected & ~clear) | set, std::memory_order_acq_rel, std::memory_order_relaxed)) {
+  }
+  if ((expected & clear & kSleeping) != 0) files.Ring();
+}
+
+class ShmGate final : public Gate {
+ public:
+  ShmGate(GateFiles files, unsigned libfabric_major)
+      : files_(std::move(files)),
+        self_(files_.page().owner),
+        is_libfabric_1_(libfabric_major < 2) {}
+
+  ~ShmGate() override { End(); }
+
+  const std::string& name() const override { return files_.name(); }
+
+  void Publish(const std::shared_ptr<void>& endpoint) override {
+    Neighbours& neighbours = Neighbours::Get();
+    const std::scoped_lock lock(neighbours.mutex);
+    std::erase_if(neighbours.endpoints, [](const auto& entry) { return entry.second.expired(); });
+    neighbours.endpoints[name()] = endpoint;
+  }
+
+  Result<Peer*> Add(std::string_view name) override {
+    Result<GateFiles> files = GateFiles::Open(name);
+    if (!files.ok()) return files.status();
+    Neighbours& neighbours = Neighbours::Get();
+    const std::scoped_lock lock(neighbours.mutex);
+    if (const auto found = neighbours.endpoints.find(name); found != neighbours.endpoints.end()) {
+      kept_open_.try_emplace(found->first, found->second.lock());
+    }
+    if ((files->page().word.load() & kEnded) != 0) {
+      return Status(Code::kUnavailable, "the peer's endpoint has closed");
+    }
+    return &peers_.emplace_back(std::move(*files));
+  }
+
+  void Remove(Peer& peer) override {
+    std::erase(awaited_, &peer);
+    peers_.remove_if([&](const ShmPeer& other) { return &other == &peer; });
+  }
+
+  bool IsOpen(const Peer& peer) const override {
+    const GateFiles& files = static_cast<const ShmPeer&>(peer).files;
+    return (files.page().word.load() & kEnded) == 0 && !files.OwnerIsGone();
+  }
+
+  Entry EnterPeer(Peer& peer) override {
+    std::atomic<uint64_t>& word = static_cast<ShmPeer&>(peer).files.page().word;
+    // A short spin: the holder is usually about to leave, and a retry costs a round of the loop.
+    uint64_t seen = 0;
+    for (int tries = 0; tries < 256; ++tries) {
+      if ((seen & kEnded) != 0) return Entry::kNever;
+      if ((seen & kHolder) != 0) {
+        seen = word.load(std::memory_order_relaxed);
+      } else if (word.compare_exchange_strong(seen, seen | self_, std::memory_order_acquire)) {
+        return Entry::kEntered;
+      }
+    }
+    return Entry::kNotNow;
+  }
+
+  void LeavePeer(Peer& any, bool lent_more) override {
+    auto& peer = static_cast<ShmPeer&>(any);
+    if (lent_more) {
+      peer.passes_at_last_loan = peer.files.page().passes.load(std::memory_order_relaxed);
+      if (awaited_.empty()) files_.page().waiting.store(1);
+      if (std::ranges::count(awaited_, &peer) == 0) awaited_.push_back(&peer);
+    }
+    Signal(peer.files, kNews | (lent_more ? kAnswer : 0), kHolder, self_);
+  }
+
+  Entry Enter(TimePoint now, bool insist) override {
+    std::atomic<uint64_t>& word = files_.page().word;
+    uint64_t seen = word.load(std::memory_order_acquire);
+    if (armed_) seen = Disarm();
+    if ((seen & kEnded) != 0) return Entry::kNever;
+    const bool check = (!awaited_.empty() || (seen & kHolder) != 0) && now >= next_check_;
+    if (check && IsStuck(now, seen)) return Entry::kNever;
+    if ((seen & kHolder) != 0 || ((seen & kNews) == 0 && !insist && !check)) return Entry::kNotNow;
+    if (!word.compare_exchange_strong(seen, self_, std::memory_order_acquire))
+      return Entry::kNotNow;
+    held_since_ = kNever;
+    if (is_libfabric_1_ && !awaited_.empty() && !PinAwaitedPeers(now)) {
+      Signal(files_, kNews | (seen & kAnswer), kHolder, self_);
+      return Entry::kNotNow;
+    }
+    must_answer_ = (seen & kAnswer) != 0;
+    return Entry::kEntered;
+  }
+
+  void Leave(bool emptied) override {
+    GatePage& page = files_.page();
+    if (emptied)
+      page.passes.store(page.passes.load(std::memory_order_relaxed) + 1, std::memory_order_release);
+    page.word.fetch_and(~kHolder, std::memory_order_release);
+    if (!awaited_.empty()) ReviewAwaitedPeers();
+    if (!must_answer_ && emptied) return;
+    if (!emptied) page.word.fetch_or(kNews | kAnswer);
+    for (const ShmPeer& peer : peers_) {
+      if (peer.files.page().waiting.load() != 0) Signal(peer.files, kNews, 0);
+    }
+  }
+
+  Duration Arm(std::vector<int>& descriptors) override {
+    armed_ = true;
+    const uint64_t seen = files_.page().word.fetch_or(kSleeping);
+    const bool held = (seen & kHolder) != 0;
+    if ((seen & kEnded) != 0 || ((seen & kNews) != 0 && !held)) return {};
+    descriptors.push_back(files_.bell());
+    // A holder that only pinned us brings no news, and so does not ring.
+    if (held) return (seen & kNews) != 0 ? 200us : kCheckInterval;
+    return awaited_.empty() ? Duration::max() : kCheckInterval;
+  }
+
+  bool Close(TimePoint now) override {
+    End();
+    if (poison_at_ == kNever) poison_at_ = Later(now, kGraceBeforePoison);
+    std::erase_if(awaited_,
+                  [&](const ShmPeer* peer) { return !MayTouchUs(*peer, now >= poison_at_); });
+    return awaited_.empty();
+  }
+
+ private:
+  struct ShmPeer final : Peer {
+    explicit ShmPeer(GateFiles files) : files(std::move(files)) {}
+    GateFiles files;
+    uint64_t passes_at_last_loan = 0;
+    bool pinned = false;
+  };
+
+  void End() const { files_.page().word.fetch_or(kEnded); }
+
+  // Whoever cleared the flag has rung or is about to. A late ring wakes the next sleep for nothing.
+  uint64_t Disarm() {
+    armed_ = false;
+    files_.SilenceBell();
+    return files_.page().word.fetch_and(~kSleeping) & ~kSleeping;
+  }
+
+  bool IsStuck(TimePoint now, uint64_t seen) {
+    const bool was_checked = next_check_ + kCheckInterval * 4 > now;
+    next_check_ = now + kCheckInterval;
+    const auto holder = static_cast<pid_t>(seen & kHolder);
+    if (holder == 0 || !was_checked) held_since_ = kNever;
+    if (holder != 0 && held_since_ == kNever) {
+      held_since_ = now;
+    } else if (holder != 0 && (IsHalted(holder) || now - held_since_ > kLongestHold)) {
+      // Unless it left just before it halted.
+      return (files_.page().word.load() & kHolder) == (seen & kHolder);
+    }
+    // 1.x completes in posting order across all peers, so one that is halted holds up the rest.
+    return is_libfabric_1_ && awaited_.size() > 1 &&
+           std::ranges::any_of(awaited_, [](const ShmPeer* peer) {
+             const GatePage& page = peer->files.page();
+             return page.passes.load() == peer->passes_at_last_loan &&
+                    ((page.word.load() & kEnded) != 0 || IsHalted(page.owner));
+           });
+  }
+
+  // To complete an operation, 1.x tries the target's lock. Were we halted while we had it, the
+  // target would spin on it, so we hold its gate too. A gate that stays taken is passed over: its
+  // holder is probably the one that is halted.
+  bool PinAwaitedPeers(TimePoint now) {
+    bool all = true;
+    for (ShmPeer* peer : awaited_) {
+      const Entry entry = EnterPeer(*peer);
+      peer->pinned = entry == Entry::kEntered;
+      all = all && entry != Entry::kNotNow;
+    }
+    pinning_since_ = all ? kNever : std::min(pinning_since_, now);
+    if (all || now - pinning_since_ > kPinPatience) return true;
+    for (ShmPeer* peer : awaited_) {
+      if (std::exchange(peer->pinned, false)) Signal(peer->files, 0, kHolder, self_);
+    }
+    return false;
+  }
+
+  // Without cross-memory attach, data moves through bounce buffers and the two ends take turns.
+  void ReviewAwaitedPeers() {
+    std::erase_if(awaited_, [&](ShmPeer* peer) {
+      const uint64_t unpin = std::exchange(peer->pinned, false) ? kHolder : 0;
+      const uint64_t news = peer->lent > 0 ? kNews | kAnswer : 0;
+      if ((unpin | news) != 0) Signal(peer->files, news, unpin, unpin & self_);
+      return peer->lent == 0;
+    });
+    if (awaited_.empty()) files_.page().waiting.store(0);
+  }
+
+  // The target copies during the pass that finds the command, and never later.
+  static bool MayTouchUs(const ShmPeer& peer, bool poison) {
+    GatePage& page = peer.files.page();
+    if (page.passes.load() != peer.passes_at_last_loan || peer.files.OwnerIsGone()) return false;
+    if (poison) Signal(peer.files, kEnded | kNews, 0);
+    const uint64_t seen = page.word.load();
+    return (seen & kEnded) == 0 || static_cast<pid_t>(seen & kHolder) == page.owner;
+  }
+
+  const GateFiles files_;
+  const uint64_t self_;
+  const bool is_libfabric_1_;
+  std::list<ShmPeer> peers_;
+  std::vector<ShmPeer*> awaited_;  // Those that have been lent something.
+  std::map<std::string, std::shared_ptr<void>> kept_open_;
+  bool armed_ = false;
+  bool must_answer_ = false;
+  TimePoint next_check_;
+  TimePoint held_since_ = kNever;
+  TimePoint pinning_since_ = kNever;
+  TimePoint poison_at_ = kNever;
+};
+
+}  // namespace
+
+Result<std::unique_ptr<Gate>> MakeShmGate(unsigned libfabric_major) {
+  GateFiles::RemoveLeftovers();
+  Result<GateFiles> files = GateFiles::Create();
+  if (!files.ok()) return files.status();
+  return {std::make_unique<ShmGate>(std::move(*files), libfabric_major)};
+}
+
+}  // namespace fenceline::internal

@@ -1,0 +1,377 @@
+#include "soft/sim/nic.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "transport/base/errors.h"
+
+namespace fenceline::internal {
+namespace {
+
+QueuePair* Find(World& world, const SimAddress& address, bool any_nonce) {
+  const auto found = world.queue_pairs.find({address.machine, address.number});
+  if (found == world.queue_pairs.end() || found->second->failed) return nullptr;
+  return any_nonce || found->second->address.nonce == address.nonce ? found->second : nullptr;
+}
+
+}  // namespace
+
+struct Nic::Transfer {
+  World& world;
+  const SimProfile profile;
+  const Duration retry_time;
+  std::shared_ptr<QueuePair> from;
+  SimAddress to;
+  Work work;
+  std::vector<Segment> local;
+  OpId op;
+  uint64_t serial = 0;
+  size_t bytes = 0;
+  size_t fragments_to_land = 0;
+  size_t fragments_to_return = 0;  // Reads.
+  bool completed = false;
+  bool refused = false;
+  bool timing_out = false;
+  std::byte* translated = nullptr;  // Kept where the key is checked once.
+};
+
+struct Nic::Fragment {
+  TransferPtr transfer;
+  uint32_t offset = 0;
+  uint32_t bytes = 0;
+  std::vector<std::byte> data;
+};
+
+Nic::Nic(World& world, Process& process, const SimProfile& profile, const SimHardware& hardware)
+    : world_(world), process_(process), profile_(profile), hardware_(hardware) {
+  process.nic = this;
+}
+
+Nic::~Nic() {
+  DestroyAll();
+  process_.nic = nullptr;
+}
+
+Result<std::shared_ptr<QueuePair>> Nic::CreateQueuePair() {
+  if (process_.dead) return Status(Code::kUnavailable, "the process has crashed");
+  if (queue_pairs_.size() >= hardware_.max_endpoints) {
+    return Failure(Code::kUnavailable,
+                   "the device has all of its {} endpoints in use; use fewer lanes",
+                   hardware_.max_endpoints);
+  }
+  uint32_t number = 1;
+  for (auto used = world_.queue_pairs.lower_bound({process_.machine, number});
+       used != world_.queue_pairs.end() && used->first == std::pair(process_.machine, number);
+       ++used) {
+    ++number;
+  }
+  auto queue_pair = std::make_shared<QueuePair>();
+  queue_pair->nic = this;
+  queue_pair->address = {.machine = process_.machine,
+                         .number = number,
+                         .nonce = world_.random().Next(),
+                         .mtu_bytes = hardware_.mtu_bytes};
+  world_.queue_pairs[{process_.machine, number}] = queue_pair.get();
+  queue_pairs_[number] = queue_pair;
+  return queue_pair;
+}
+
+void Nic::Destroy(QueuePair& queue_pair) {
+  if (queue_pair.nic == nullptr) return;
+  const std::shared_ptr<QueuePair> keep = queue_pairs_.extract(queue_pair.address.number).mapped();
+  world_.queue_pairs.erase({process_.machine, queue_pair.address.number});
+  queue_pair.failed = true;
+  const size_t first_flush = entries_.size();
+  Flush(&queue_pair);
+  if (world_.random().Chance(0.5)) {
+    unread_completions_ -= entries_.size() - first_flush;
+    entries_.resize(first_flush);
+  }
+  queue_pair.nic = nullptr;
+  if (!profile_.close_is_heard || queue_pair.peer.number == 0) return;
+  world_.Carry(process_.machine, queue_pair.peer.machine, ArrivalTime(queue_pair.last_arrival),
+               [&world = world_, peer = queue_pair.peer] {
+                 QueuePair* other = Find(world, peer, false);
+                 if (other != nullptr) other->nic->Break(*other, WorkError::kUnreachable);
+               });
+}
+
+void Nic::DestroyAll() {
+  while (!queue_pairs_.empty()) Destroy(*queue_pairs_.begin()->second);
+  keys_.clear();
+}
+
+RemoteKey Nic::AddKey(std::span<std::byte> bytes, Rights rights) {
+  uint64_t key = profile_.keys_recur ? 1 : world_.random().Next();
+  for (auto used = keys_.lower_bound(key); used != keys_.end() && used->first == key; ++used) ++key;
+  keys_[key] = {.bytes = bytes, .rights = rights};
+  // Every grant starts at address zero, so an old address always fits a new grant.
+  return {.address = 0, .key = key};
+}
+
+bool Nic::Post(const std::shared_ptr<QueuePair>& from, const SimAddress& to, const Work& work,
+               OpId op) {
+  // One more could overrun the completion queue, which would ruin it.
+  if (from->outstanding >= hardware_.queue_depth ||
+      in_flight_.size() + unread_completions_ >= hardware_.completion_entries) {
+    return false;
+  }
+  const auto transfer =
+      std::make_shared<Transfer>(Transfer{.world = world_,
+                                          .profile = profile_,
+                                          .retry_time = hardware_.retry_time,
+                                          .from = from,
+                                          .to = to,
+                                          .work = work,
+                                          .local = {work.local.begin(), work.local.end()},
+                                          .op = op,
+                                          .serial = ++last_transfer_});
+  for (const Segment& segment : work.local) transfer->bytes += segment.bytes;
+  in_flight_[transfer->serial] = transfer;
+  ++from->outstanding;
+
+  const size_t mtu = std::min(hardware_.mtu_bytes, to.mtu_bytes);
+  const size_t longest = work.opcode == Opcode::kSend ? std::min(mtu, profile_.max_send_bytes)
+                                                      : hardware_.max_transfer_bytes;
+  if (from->failed || transfer->bytes > longest || work.local.size() > profile_.max_segments) {
+    Complete(transfer, from->failed ? WorkError::kFlushed : WorkError::kLength);
+    return true;
+  }
+  const size_t fragments = std::max<size_t>(1, (transfer->bytes + mtu - 1) / mtu);
+  transfer->fragments_to_land = transfer->fragments_to_return = fragments;
+  for (size_t offset = 0; offset < fragments * mtu; offset += mtu) {
+    const size_t bytes = std::min(mtu, transfer->bytes - offset);
+    wire_free_at_ = std::max(wire_free_at_, world_.now()) +
+                    Duration(static_cast<int64_t>(static_cast<double>(bytes) * 1e9 /
+                                                  hardware_.bytes_per_second));
+    world_.At(wire_free_at_, [transfer, offset, bytes] { Depart(transfer, offset, bytes); });
+  }
+  return true;
+}
+
+// One packet in twenty takes a long way round, so that it comes after whatever was meant to follow
+// it.
+TimePoint Nic::ArrivalTime(TimePoint& last) {
+  Random& random = world_.random();
+  const int64_t latency = hardware_.latency.count();
+  const uint64_t spread = !profile_.ordered && random.Chance(0.05) ? latency * 50 : latency / 2;
+  const TimePoint when = world_.now() + hardware_.latency + Duration(random.Below(spread));
+  if (!profile_.ordered) return when;
+  last = std::max(last, when);
+  return last;
+}
+
+bool Nic::CopyLocal(const Transfer& transfer, size_t offset, std::span<std::byte> bytes,
+                    bool to_memory) {
+  const Nic* nic = transfer.from->nic;
+  if (nic == nullptr) return false;
+  for (const Segment& segment : transfer.local) {
+    const size_t skipped = std::min(offset, segment.bytes);
+    const std::span<std::byte> memory(segment.data + skipped,
+                                      std::min(segment.bytes - skipped, bytes.size()));
+    offset -= skipped;
+    if (memory.empty()) continue;
+    if (transfer.world.MayTouch(nic->process_, memory, to_memory)) {
+      std::memcpy(to_memory ? memory.data() : bytes.data(),
+                  to_memory ? bytes.data() : memory.data(), memory.size());
+    }
+    bytes = bytes.subspan(memory.size());
+  }
+  return true;
+}
+
+void Nic::Depart(const TransferPtr& transfer, size_t offset, size_t bytes) {
+  QueuePair& from = *transfer->from;
+  if (from.failed) return;
+  Fragment fragment{.transfer = transfer,
+                    .offset = static_cast<uint32_t>(offset),
+                    .bytes = static_cast<uint32_t>(bytes),
+                    .data = {}};
+  const Opcode opcode = transfer->work.opcode;
+  if (opcode == Opcode::kSend || (opcode == Opcode::kWrite && !transfer->profile.target_copies)) {
+    fragment.data.resize(bytes);
+    CopyLocal(*transfer, offset, fragment.data, false);
+  }
+  World& world = transfer->world;
+  const bool no_answer = world.IsCut(from.address.machine, transfer->to.machine) ||
+                         world.IsCut(transfer->to.machine, from.address.machine);
+  // The initiator gives up on it, yet the packet is only delayed, and may still land.
+  if (no_answer && transfer->profile.silence == SimProfile::Silence::kRetriesRunOut)
+    OnSilence(transfer);
+  world.Carry(from.address.machine, transfer->to.machine, from.nic->ArrivalTime(from.last_arrival),
+              [fragment = std::move(fragment)]() mutable { Arrive(std::move(fragment)); });
+  if (opcode == Opcode::kSend && transfer->profile.send_completes_early) {
+    Complete(transfer, WorkError::kNone);
+  }
+}
+
+void Nic::OnSilence(const TransferPtr& transfer) {
+  if (std::exchange(transfer->timing_out, true)) return;
+  World& world = transfer->world;
+  if (transfer->profile.silence == SimProfile::Silence::kReset) {
+    Answer(transfer, [transfer] { Complete(transfer, WorkError::kUnreachable); });
+  } else if (transfer->profile.silence == SimProfile::Silence::kRetriesRunOut &&
+             world.random().Chance(0.75)) {
+    world.At(world.now() + transfer->retry_time,
+             [transfer] { Complete(transfer, WorkError::kRetryExceeded); });
+  }
+}
+
+void Nic::Arrive(Fragment fragment) {
+  Transfer& transfer = *fragment.transfer;
+  const bool is_send = transfer.work.opcode == Opcode::kSend;
+  QueuePair* target =
+      Find(transfer.world, transfer.to, is_send && transfer.profile.messages_outlive_endpoint);
+  if (target == nullptr) {
+    OnSilence(fragment.transfer);
+    return;
+  }
+  Nic& nic = *target->nic;
+  const bool needs_buffer = is_send || transfer.work.has_notice;
+  const bool must_wait = (!nic.polling_ && !transfer.profile.passive_target) ||
+                         (needs_buffer && nic.unread_arrivals_ >= nic.hardware_.receive_buffers) ||
+                         (transfer.profile.ordered && !nic.unpolled_.empty());
+  if (must_wait) {
+    nic.unpolled_.emplace_back(
+        [fragment = std::move(fragment)]() mutable { Arrive(std::move(fragment)); });
+    nic.process_.wake();
+    return;
+  }
+  if (transfer.refused) return;
+  std::byte* base = is_send ? nullptr : nic.Translate(transfer);
+  if (is_send || base != nullptr) {
+    nic.Land(*target, fragment, base);
+    return;
+  }
+  transfer.refused = true;
+  if (transfer.profile.silence == SimProfile::Silence::kNothing) return;
+  Answer(fragment.transfer,
+         [transfer = fragment.transfer] { Complete(transfer, WorkError::kRemoteAccess); });
+  if (transfer.profile.error_breaks_link) nic.Break(*target, WorkError::kRemoteAccess);
+}
+
+std::byte* Nic::Translate(Transfer& transfer) {
+  if (transfer.translated != nullptr && profile_.key_checked_once) return transfer.translated;
+  const RemoteKey& remote = transfer.work.remote;
+  const auto key = keys_.find(remote.key);
+  if (key == keys_.end()) return nullptr;
+  const std::span<std::byte> granted = key->second.bytes;
+  const Rights needed = transfer.work.opcode == Opcode::kRead ? Rights::kRead : Rights::kWrite;
+  if (!Allows(key->second.rights, needed) || remote.address > granted.size() ||
+      transfer.bytes > granted.size() - remote.address) {
+    return nullptr;
+  }
+  transfer.translated = granted.data() + remote.address;
+  return transfer.translated;
+}
+
+void Nic::Land(QueuePair& target, Fragment& fragment, std::byte* base) {
+  const TransferPtr& transfer = fragment.transfer;
+  const Opcode opcode = transfer->work.opcode;
+  if (opcode != Opcode::kSend) {
+    const std::span<std::byte> memory(base + fragment.offset, fragment.bytes);
+    const bool allowed = world_.MayTouch(process_, memory, opcode == Opcode::kWrite);
+    if (profile_.target_copies) {
+      if (allowed && !CopyLocal(*transfer, fragment.offset, memory, opcode == Opcode::kRead))
+        return;
+    } else if (opcode == Opcode::kWrite) {
+      if (allowed) std::ranges::copy(fragment.data, memory.begin());
+    } else {
+      fragment.data.resize(memory.size());
+      if (allowed) std::ranges::copy(memory, fragment.data.begin());
+      --transfer->fragments_to_land;
+      Answer(TransferPtr(transfer), [fragment = std::move(fragment)]() mutable {
+        Transfer& read = *fragment.transfer;
+        if (read.from->failed) return;
+        CopyLocal(read, fragment.offset, fragment.data, true);
+        if (--read.fragments_to_return == 0) Complete(fragment.transfer, WorkError::kNone);
+      });
+      return;
+    }
+  }
+  if (--transfer->fragments_to_land > 0) return;
+  if (opcode == Opcode::kSend || transfer->work.has_notice) {
+    ++unread_arrivals_;
+    const bool is_send = opcode == Opcode::kSend;
+    Push({.kind = is_send ? NicEntry::Kind::kReceived : NicEntry::Kind::kWritten,
+          .queue_pair = queue_pairs_[target.address.number],
+          .notice = transfer->work.notice,
+          .message = is_send ? std::move(fragment.data) : std::vector<std::byte>()});
+  }
+  if (!transfer->completed) Answer(transfer, [transfer] { Complete(transfer, WorkError::kNone); });
+}
+
+// Answers travel apart from the target's own sends, so a reply may overtake the acknowledgement.
+void Nic::Answer(const TransferPtr& transfer, Callback<void()> at_initiator) {
+  QueuePair& from = *transfer->from;
+  if (from.nic == nullptr) return;
+  transfer->world.Carry(transfer->to.machine, from.address.machine,
+                        from.nic->ArrivalTime(from.last_answer), std::move(at_initiator));
+}
+
+void Nic::Complete(const TransferPtr& transfer, WorkError error) {
+  const TransferPtr keep = transfer;  // The argument may be the entry that is erased below.
+  Nic* nic = keep->from->nic;
+  if (nic == nullptr || std::exchange(keep->completed, true)) return;
+  nic->in_flight_.erase(keep->serial);
+  --keep->from->outstanding;
+  ++nic->unread_completions_;
+  nic->Push({.kind = NicEntry::Kind::kCompleted,
+             .queue_pair = keep->from,
+             .op = keep->op,
+             .error = error});
+  if (error == WorkError::kNone || error == WorkError::kFlushed) return;
+  if (nic->profile_.error_breaks_link) nic->Break(*keep->from, error);
+  if (!nic->profile_.error_spreads) return;
+  for (const auto& [number, other] : nic->queue_pairs_) {
+    if (other->outstanding > 0) nic->Break(*other, WorkError::kFlushed);
+  }
+}
+
+void Nic::Break(QueuePair& queue_pair, WorkError error) {
+  if (std::exchange(queue_pair.failed, true)) return;
+  Flush(&queue_pair);
+  Push({.kind =
+            profile_.shared_endpoint ? NicEntry::Kind::kEndpointFailed : NicEntry::Kind::kLinkDown,
+        .queue_pair = queue_pairs_[queue_pair.address.number],
+        .error = error});
+}
+
+void Nic::Flush(const QueuePair* queue_pair) {
+  if (queue_pair->outstanding == 0) return;
+  std::vector<TransferPtr> flushed;
+  for (const auto& [serial, transfer] : in_flight_) {
+    if (transfer->from.get() == queue_pair) flushed.push_back(transfer);
+  }
+  for (const TransferPtr& transfer : flushed) Complete(transfer, WorkError::kFlushed);
+  for (const TransferPtr& transfer : flushed) Poison(*transfer);
+}
+
+// As the shm gate does: work that the target has not executed yet would touch our memory later, so
+// the target loses its endpoint.
+void Nic::Poison(const Transfer& transfer) {
+  if (!profile_.target_copies || process_.dead || transfer.work.opcode == Opcode::kSend ||
+      transfer.fragments_to_land == 0 || transfer.refused) {
+    return;
+  }
+  world_.At(world_.now(), [&world = world_, to = transfer.to] {
+    if (QueuePair* target = Find(world, to, false))
+      target->nic->Break(*target, WorkError::kUnreachable);
+  });
+}
+
+void Nic::Push(NicEntry entry) {
+  entries_.push_back(std::move(entry));
+  process_.wake();
+}
+
+void Nic::Poll(std::vector<NicEntry>& out) {
+  polling_ = true;
+  for (Callback<void()>& arrive : std::exchange(unpolled_, {})) arrive();
+  polling_ = false;
+  unread_completions_ = unread_arrivals_ = 0;
+  out.clear();
+  out.swap(entries_);
+}
+
+}  // namespace fenceline::internal

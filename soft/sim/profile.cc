@@ -1,0 +1,55 @@
+#include "soft/sim/profile.h"
+
+#include <algorithm>
+#include <array>
+
+#include "transport/base/errors.h"
+#include "transport/base/text.h"
+
+namespace fenceline::internal {
+namespace {
+
+using Silence = SimProfile::Silence;
+
+constexpr auto kProfiles = std::to_array<SimProfile>({
+    {.name = "rc", .max_segments = 16},
+    {.name = "srd",
+     .shared_endpoint = true,
+     .ordered = false,
+     .key_checked_once = true,  // Emulated writes, which EFA uses where the device has none.
+     .messages_outlive_endpoint = true,
+     .error_breaks_link = false,
+     .max_send_bytes = 8192,
+     .max_segments = 1},
+    {.name = "dc", .ordered = false, .messages_outlive_endpoint = true, .error_spreads = true},
+    {.name = "tcp",
+     .passive_target = false,
+     .key_checked_once = true,
+     .keys_recur = false,
+     .send_completes_early = true,
+     .close_is_heard = true,
+     .silence = Silence::kReset},
+    {.name = "shm",
+     .shared_endpoint = true,
+     .passive_target = false,
+     .key_checked_once = true,
+     .keys_recur = false,
+     .send_completes_early = true,
+     .target_copies = true,
+     .error_breaks_link = false,
+     .silence = Silence::kNothing},
+});
+
+}  // namespace
+
+std::span<const SimProfile> SimProfiles() { return kProfiles; }
+
+Result<SimProfile> FindSimProfile(std::string_view name) {
+  const auto* found = std::ranges::find(kProfiles, Lowercase(name), &SimProfile::name);
+  if (found != kProfiles.end()) return *found;
+  return Failure(Code::kInvalidArgument,
+                 "'{}' is not a simulator profile; use rc, srd, dc, tcp or shm",
+                 Printable(name, 64));
+}
+
+}  // namespace fenceline::internal

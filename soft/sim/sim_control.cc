@@ -1,0 +1,158 @@
+#include "soft/sim/sim_control.h"
+
+#include <utility>
+
+#include "transport/base/errors.h"
+#include "transport/control/address.h"
+
+namespace fenceline::internal {
+namespace {
+
+ChannelId OtherEnd(ChannelId channel) { return ChannelId{static_cast<uint64_t>(channel) ^ 1}; }
+
+std::string Canonical(const HostPort& address) {
+  const bool is_v6 = address.host.find(':') != std::string::npos;
+  return (is_v6 ? "[" + address.host + "]" : address.host) + ":" + std::to_string(address.port);
+}
+
+}  // namespace
+
+SimControl::SimControl(std::shared_ptr<World> world, Process& process, std::string name,
+                       std::string secret, Duration latency)
+    : world_(std::move(world)),
+      process_(process),
+      name_(std::move(name)),
+      secret_(std::move(secret)),
+      latency_(latency) {
+  const auto lock = world_->Enter();
+  process.control = this;
+}
+
+SimControl::~SimControl() {
+  const auto lock = world_->Enter();
+  CloseAll();
+  process_.control = nullptr;
+}
+
+void SimControl::CloseAll() {
+  std::erase_if(world_->listeners, [&](const auto& entry) { return entry.second == &process_; });
+  while (!channels_.empty()) CloseLocked(channels_.begin()->first);
+}
+
+Result<std::string> SimControl::Listen(std::string_view text) {
+  Result<HostPort> address = ParseAddress(text);
+  if (!address.ok()) return address.status();
+  const auto lock = world_->Enter();
+  if (process_.dead) return Status(Code::kUnavailable, "the process has crashed");
+  const bool any_port = address->port == 0;
+  do {
+    if (any_port) address->port = static_cast<uint16_t>(32768 | ++world_->last_port);
+  } while (any_port && world_->listeners.contains(Canonical(*address)));
+  const std::string name = Canonical(*address);
+  if (world_->listeners.emplace(name, &process_).second) return name;
+  return Failure(Code::kUnavailable, "cannot listen on {}: it is in use; choose another port",
+                 name);
+}
+
+Status SimControl::CheckAddress(std::string_view address) const {
+  return ParseAddress(address).status();
+}
+
+ChannelId SimControl::Dial(std::string_view text) {
+  const Result<HostPort> address = ParseAddress(text);
+  const auto lock = world_->Enter();
+  const ChannelId channel{world_->last_channel += 2};
+  const auto listener =
+      address.ok() ? world_->listeners.find(Canonical(*address)) : world_->listeners.end();
+  if (listener == world_->listeners.end() || process_.dead) {
+    channels_[channel] = &process_;
+    Tell(process_, {.kind = News::Kind::kUnreachable, .channel = channel});
+  } else if (listener->second->control->secret_ != secret_) {
+    channels_[channel] = &process_;
+    Tell(process_, {.kind = News::Kind::kRefused, .channel = channel});
+  } else {
+    channels_[channel] = listener->second;
+    Tell(*listener->second,
+         {.kind = News::Kind::kAccepted, .channel = OtherEnd(channel), .text = name_});
+  }
+  return channel;
+}
+
+void SimControl::Tell(Process& other, News news) {
+  world_->Carry(process_.machine, other.machine, world_->now() + latency_,
+                [&from = process_, &other, news = std::move(news)]() mutable {
+                  if (other.control != nullptr && !other.dead) {
+                    other.control->Receive(from, std::move(news));
+                  } else if (news.kind == News::Kind::kAccepted && from.control != nullptr) {
+                    from.control->Receive(other, {.kind = News::Kind::kUnreachable,
+                                                  .channel = OtherEnd(news.channel)});
+                  }
+                });
+}
+
+void SimControl::Receive(Process& from, News news) {
+  if (news.kind == News::Kind::kAccepted) {
+    channels_[news.channel] = &from;
+    Tell(from, {.kind = News::Kind::kDialled, .channel = OtherEnd(news.channel)});
+  }
+  inbox_.push_back(std::move(news));
+  process_.wake();
+}
+
+void SimControl::Send(ChannelId channel, std::string_view frame) {
+  const auto lock = world_->Enter();
+  if (const auto found = channels_.find(channel); found != channels_.end()) {
+    Tell(*found->second, {.channel = OtherEnd(channel), .text = std::string(frame)});
+  }
+}
+
+void SimControl::Close(ChannelId channel) {
+  const auto lock = world_->Enter();
+  CloseLocked(channel);
+}
+
+void SimControl::CloseLocked(ChannelId channel) {
+  if (const auto entry = channels_.extract(channel)) {
+    Tell(*entry.mapped(), {.kind = News::Kind::kClosed, .channel = OtherEnd(channel)});
+  }
+}
+
+void SimControl::Poll(TimePoint /*now*/, Sink& sink) {
+  {
+    const auto lock = world_->Enter();
+    reading_.swap(inbox_);
+  }
+  for (const News& news : reading_) {
+    {
+      const auto lock = world_->Enter();
+      if (!channels_.contains(news.channel)) continue;
+      if (news.kind >= News::Kind::kClosed) channels_.erase(news.channel);
+    }
+    switch (news.kind) {
+      case News::Kind::kDialled: sink.OnDialled(news.channel, {}); break;
+      case News::Kind::kAccepted:
+        sink.OnAccepted(news.channel, {.remote = news.text, .local_host = {}});
+        break;
+      case News::Kind::kFrame: sink.OnFrame(news.channel, news.text); break;
+      case News::Kind::kClosed:
+        sink.OnClosed(news.channel, {Code::kUnavailable, "it closed the connection"});
+        break;
+      case News::Kind::kUnreachable:
+        sink.OnClosed(news.channel,
+                      {Code::kUnavailable, "cannot connect: no simulated engine listens there"});
+        break;
+      case News::Kind::kRefused:
+        sink.OnClosed(news.channel,
+                      {Code::kRefused, "the secret differs; give client and server the same"});
+        break;
+    }
+  }
+  reading_.clear();
+}
+
+Duration SimControl::Arm(TimePoint /*now*/, std::vector<int>& /*descriptors*/) {
+  const auto lock = world_->Enter();
+  return inbox_.empty() ? world_->LongestSleep() : Duration::zero();
+}
+
+}  // namespace fenceline::internal

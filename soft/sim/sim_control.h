@@ -1,0 +1,55 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "soft/sim/world.h"
+#include "transport/core/control_plane.h"
+
+namespace fenceline::internal {
+
+// The simulator's control plane. It behaves as TCP does: a partition delays frames, and a crash
+// resets its connections. An address is any "host:port"; the host is only a name.
+class SimControl final : public ControlPlane {
+ public:
+  SimControl(std::shared_ptr<World> world, Process& process, std::string name, std::string secret,
+             Duration latency);
+  ~SimControl() override;
+
+  Result<std::string> Listen(std::string_view address) override;
+  Status CheckAddress(std::string_view address) const override;
+  ChannelId Dial(std::string_view address) override;
+  void Send(ChannelId channel, std::string_view frame) override;
+  void Close(ChannelId channel) override;
+  void Poll(TimePoint now, Sink& sink) override;
+  Duration Arm(TimePoint now, std::vector<int>& descriptors) override;
+
+  // What the kernel does for a process that dies. The caller holds World::Enter().
+  void CloseAll();
+
+ private:
+  struct News {
+    enum class Kind : uint8_t { kDialled, kAccepted, kFrame, kClosed, kUnreachable, kRefused };
+    Kind kind = Kind::kFrame;
+    ChannelId channel{};
+    std::string text = {};
+  };
+
+  void Tell(Process& other, News news);
+  void Receive(Process& from, News news);
+  void CloseLocked(ChannelId channel);
+
+  const std::shared_ptr<World> world_;
+  Process& process_;
+  const std::string name_;
+  const std::string secret_;
+  const Duration latency_;
+  // Both ends know a channel by one number, but for its lowest bit.
+  std::map<ChannelId, Process*> channels_;
+  std::vector<News> inbox_;
+  std::vector<News> reading_;
+};
+
+}  // namespace fenceline::internal

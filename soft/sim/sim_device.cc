@@ -1,0 +1,198 @@
+#include "soft/sim/sim_device.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "hw/adapter.h"
+#include "soft/sim/nic.h"
+#include "transport/base/errors.h"
+#include "transport/base/text.h"
+#include "transport/base/wire.h"
+
+namespace fenceline::internal {
+namespace {
+
+class SimKey final : public Key {
+ public:
+  SimKey(World& world, Nic& nic, RemoteKey key) : world_(world), nic_(nic), key_(key) {}
+  ~SimKey() override {
+    const auto lock = world_.Enter();
+    nic_.RemoveKey(key_.key);
+  }
+  RemoteKey remote() const override { return key_; }
+
+ private:
+  World& world_;
+  Nic& nic_;
+  RemoteKey key_;
+};
+
+class SimEndpoint final : public Endpoint {
+ public:
+  SimEndpoint(Adapter& adapter, World& world, Nic& nic, std::shared_ptr<QueuePair> queue_pair,
+              bool shared)
+      : adapter_(adapter),
+        world_(world),
+        nic_(nic),
+        queue_pair_(std::move(queue_pair)),
+        shared_(shared) {}
+
+  const QueuePair* queue_pair() const { return queue_pair_.get(); }
+
+  Result<std::string> Attach(LinkId link, const LinkOptions& /*options*/) override {
+    const auto lock = world_.Enter();
+    if (!shared_) queue_pair_->link = link;
+    const SimAddress& address = queue_pair_->address;
+    return Encode(address.machine, address.number, address.nonce, address.mtu_bytes);
+  }
+
+  Status Connect(LinkId link, std::string_view remote_address) override {
+    SimAddress to;
+    if (!Decode(remote_address, to.machine, to.number, to.nonce, to.mtu_bytes) ||
+        to.mtu_bytes == 0) {
+      return {Code::kUnavailable, "the peer's data address is malformed"};
+    }
+    const auto lock = world_.Enter();
+    if (!shared_) queue_pair_->peer = to;
+    peers_[link] = to;
+    adapter_.LinkUp(link);
+    return {};
+  }
+
+  void Detach(LinkId link) override { peers_.erase(link); }
+
+  Result<std::unique_ptr<Key>> Expose(RegionId /*region*/, std::span<std::byte> bytes,
+                                      Rights rights) override {
+    const auto lock = world_.Enter();
+    return {std::make_unique<SimKey>(world_, nic_, nic_.AddKey(bytes, rights))};
+  }
+
+  size_t Post(std::span<const Work> batch, std::span<const OpId> ops) override {
+    const auto lock = world_.Enter();
+    if (queue_pair_->nic == nullptr) return 0;  // The process has crashed.
+    const SimAddress& to = peers_.at(batch.front().link);
+    size_t accepted = 0;
+    while (accepted < batch.size() && nic_.Post(queue_pair_, to, batch[accepted], ops[accepted]))
+      ++accepted;
+    return accepted;
+  }
+
+  bool Close(TimePoint /*now*/) override {
+    const auto lock = world_.Enter();
+    nic_.Destroy(*queue_pair_);
+    return true;
+  }
+
+ private:
+  Adapter& adapter_;
+  World& world_;
+  Nic& nic_;
+  const std::shared_ptr<QueuePair> queue_pair_;
+  const bool shared_;
+  std::map<LinkId, SimAddress> peers_;
+};
+
+class SimDevice final : public Adapter {
+ public:
+  SimDevice(std::shared_ptr<World> world, Process& process, const SimProfile& profile,
+            const SimHardware& hardware)
+      : Adapter({.provider = fmt::format("sim {}", profile.name),
+                 .max_send_bytes = std::min(profile.max_send_bytes, hardware.mtu_bytes),
+                 .max_transfer_bytes = hardware.max_transfer_bytes,
+                 .max_segments = profile.max_segments,
+                 .can_write = true,
+                 .can_read = true,
+                 .passive_target = profile.passive_target,
+                 .fences_alone = !profile.shared_endpoint}),
+        world_(std::move(world)),
+        hardware_(hardware) {
+    const auto lock = world_->Enter();
+    nic_ = std::make_unique<Nic>(*world_, process, profile, hardware);
+  }
+
+  ~SimDevice() override {
+    CloseEverything();
+    const auto lock = world_->Enter();
+    nic_.reset();
+  }
+
+ private:
+  Result<std::shared_ptr<Endpoint>> EndpointFor(const LinkOptions& /*options*/) override {
+    std::erase_if(shared_,
+                  [](const std::weak_ptr<SimEndpoint>& endpoint) { return endpoint.expired(); });
+    if (!shared_.empty() && !shared_.back().lock()->condemned()) return {shared_.back().lock()};
+    const auto lock = world_->Enter();
+    const Result<std::shared_ptr<QueuePair>> queue_pair = nic_->CreateQueuePair();
+    if (!queue_pair.ok()) return queue_pair.status();
+    const bool shared = !limits().fences_alone;
+    const auto endpoint = std::make_shared<SimEndpoint>(*this, *world_, *nic_, *queue_pair, shared);
+    if (shared) shared_.push_back(endpoint);
+    return {endpoint};
+  }
+
+  Status OnRegister(RegionId /*region*/, const MemoryRange& memory) override {
+    const size_t bytes = memory.bytes.size();
+    if (memory.dmabuf >= 0) {
+      return {Code::kUnsupported, "the simulator cannot use dma-buf memory; register host memory"};
+    }
+    if (bytes > hardware_.max_region_bytes) {
+      return Failure(Code::kUnavailable,
+                     "a region of {} exceeds the device's limit of {}; register it in parts",
+                     FormatSize(bytes), FormatSize(hardware_.max_region_bytes));
+    }
+    if (bytes > hardware_.max_pinned_bytes - pinned_bytes_) {
+      return Failure(Code::kUnavailable,
+                     "cannot pin {} more: {} of the limit of {} are in use; raise the limit or use "
+                     "smaller slots",
+                     FormatSize(bytes), FormatSize(pinned_bytes_),
+                     FormatSize(hardware_.max_pinned_bytes));
+    }
+    pinned_bytes_ += bytes;
+    return {};
+  }
+
+  void OnDeregister(RegionId region) override { pinned_bytes_ -= memory(region).bytes.size(); }
+
+  void Reap(TimePoint /*now*/, Effort /*effort*/) override {
+    const auto lock = world_->Enter();
+    nic_->Poll(entries_);
+    for (const NicEntry& entry : entries_) {
+      switch (entry.kind) {
+        case NicEntry::Kind::kCompleted: Complete(entry.op, entry.error); break;
+        case NicEntry::Kind::kReceived: Received(entry.message); break;
+        case NicEntry::Kind::kWritten: Written(entry.notice); break;
+        case NicEntry::Kind::kLinkDown: LinkDown(entry.queue_pair->link, entry.error); break;
+        case NicEntry::Kind::kEndpointFailed: OnEndpointFailed(entry); break;
+      }
+    }
+  }
+
+  void OnEndpointFailed(const NicEntry& entry) {
+    for (const std::weak_ptr<SimEndpoint>& weak : shared_) {
+      const std::shared_ptr<SimEndpoint> endpoint = weak.lock();
+      if (endpoint != nullptr && endpoint->queue_pair() == entry.queue_pair.get())
+        Fail(*endpoint, entry.error);
+    }
+  }
+
+  Duration ArmBackEnd(TimePoint /*now*/, std::vector<int>& /*descriptors*/) override {
+    const auto lock = world_->Enter();
+    return nic_->has_news() ? Duration::zero() : world_->LongestSleep();
+  }
+
+  const std::shared_ptr<World> world_;
+  const SimHardware hardware_;
+  std::unique_ptr<Nic> nic_;
+  std::vector<std::weak_ptr<SimEndpoint>> shared_;  // The newest last.
+  std::vector<NicEntry> entries_;                   // They own the messages until the next poll.
+  size_t pinned_bytes_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Device> MakeSimDevice(std::shared_ptr<World> world, Process& process,
+                                      const SimProfile& profile, const SimHardware& hardware) {
+  return std::make_unique<SimDevice>(std::move(world), process, profile, hardware);
+}
+
+}  // namespace fenceline::internal

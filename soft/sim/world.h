@@ -1,0 +1,116 @@
+// The simulated world: a clock, a queue of things that will happen, processes, and the paths
+// between their machines. Given a seed and the same calls, it does the same every time.
+#pragma once
+
+#include <fenceline/callback.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "transport/base/clock.h"
+#include "transport/base/random.h"
+#include "transport/base/slot_map.h"
+
+namespace fenceline::internal {
+
+class Nic;
+class SimControl;
+
+struct Process {
+  uint32_t machine = 0;
+  bool paused = false;
+  bool dead = false;
+  // Its loop has something to do.
+  Callback<void()> wake;
+  Nic* nic = nullptr;
+  SimControl* control = nullptr;
+};
+
+class World {
+ public:
+  // Asked before the simulated network reads or writes a process's memory. If it says no, the
+  // access is left out, so that a broken fence is reported and does not crash the test.
+  using Observer = std::function<bool(const Process&, std::span<const std::byte>, bool is_write)>;
+
+  // In real time the engines' own threads move the world, one at a time, under its lock.
+  enum class Time : bool { kVirtual, kReal };
+
+  World(uint64_t seed, Time time) : random_(seed), real_time_(time == Time::kReal) {}
+
+  // Held by every entry from an engine. In real time it also catches up with the clock.
+  std::unique_lock<std::mutex> Enter();
+  // The longest that an engine may sleep and still move the world in time.
+  Duration LongestSleep() const { return real_time_ ? Until(now_, next_event()) : Duration::max(); }
+
+  TimePoint now() const { return now_; }
+  TimePoint next_event() const { return queue_.empty() ? kNever : queue_.front().when; }
+  Random& random() { return random_; }
+  // Runs the next event, or moves the clock to `limit` if that comes first.
+  void Advance(TimePoint limit);
+
+  void At(TimePoint when, Callback<void()> event);
+  // Runs `arrival` at `when`, or once the path is open again. Held arrivals keep their order.
+  void Carry(uint32_t from, uint32_t to, TimePoint when, Callback<void()> arrival);
+  // One direction only.
+  void Cut(uint32_t from, uint32_t to) { cut_.try_emplace({from, to}); }
+  void Mend(uint32_t from, uint32_t to);
+  void MendAll();
+  bool IsCut(uint32_t from, uint32_t to) const { return cut_.contains({from, to}); }
+
+  // Processes are never freed, so that late events can still ask whether one is dead.
+  Process& NewProcess(uint32_t machine) {
+    return processes_.emplace_back(Process{.machine = machine, .wake = {}});
+  }
+
+  void set_observer(Observer observer) { observer_ = std::move(observer); }
+  bool MayTouch(const Process& owner, std::span<const std::byte> bytes, bool is_write) const {
+    return !observer_ || bytes.empty() || observer_(owner, bytes, is_write);
+  }
+
+  // The numbers of endpoints, for each machine. The lowest free one is given out again at once.
+  std::map<std::pair<uint32_t, uint32_t>, struct QueuePair*> queue_pairs;
+  // Control-plane listeners by address.
+  std::map<std::string, Process*, std::less<>> listeners;
+  uint64_t last_channel = 0;
+  uint32_t last_port = 32767;
+
+ private:
+  struct Scheduled {
+    TimePoint when;
+    uint64_t order = 0;
+    Id<Scheduled> event;
+    // Reversed, because the standard heap puts the greatest first.
+    bool operator<(const Scheduled& other) const {
+      return std::pair(when, order) > std::pair(other.when, other.order);
+    }
+  };
+  struct Happening {
+    Callback<void()> run;
+    bool travels = false;
+    std::pair<uint32_t, uint32_t> path;
+  };
+
+  void Schedule(TimePoint when, Happening happening);
+
+  Random random_;
+  const bool real_time_;
+  std::mutex mutex_;
+  TimePoint now_ = TimePoint(std::chrono::seconds(0));
+  uint64_t next_order_ = 0;
+  std::vector<Scheduled> queue_;
+  SlotMap<Id<Scheduled>, Happening> happenings_;
+  std::map<std::pair<uint32_t, uint32_t>, std::vector<Callback<void()>>> cut_;
+  std::deque<Process> processes_;
+  Observer observer_;
+};
+
+}  // namespace fenceline::internal
