@@ -1,0 +1,264 @@
+#include "tools/bench.h"
+
+#include <fmt/core.h>
+#include <sched.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+
+#include "open.h"
+#include "tools/child.h"
+#include "transport/base/text.h"
+
+namespace fenceline::tools {
+namespace {
+
+using namespace std::chrono_literals;
+using internal::FormatSize;
+
+constexpr size_t kMaxDepth = 65536;
+constexpr size_t kMaxBytesInFlight = size_t{16} << 30;
+constexpr Duration kLongestRun = 24h * 365;
+
+Load ParseLoad(const BenchFlags& flags) {
+  // A bare number is seconds; a time with its unit is welcome too.
+  const Result<Duration> with_unit = internal::ParseDuration(flags.seconds);
+  const Result<Duration> bare = internal::ParseDuration(flags.seconds + "s");
+  const Result<Duration>& length = with_unit.ok() ? with_unit : bare;
+  if (!length.ok() || *length <= 0s || *length > kLongestRun) {
+    UsageError(fmt::format(
+        "--seconds: '{}' is not a length of time; give a number above 0, such as 2 or 0.5",
+        internal::Printable(flags.seconds, 64)));
+  }
+  const Load load{.size = Flag("--size", internal::ParseSize(flags.size)),
+                  .depth = Flag("--depth", internal::ParseCount(flags.depth)),
+                  .length = *length,
+                  .deadline = Flag("--deadline", internal::ParseDuration(flags.deadline)),
+                  .verify = flags.verify};
+  if (load.size > rpc::kMaxPayloadBytes) {
+    UsageError(
+        fmt::format("--size: the limit is {}; give less", FormatSize(rpc::kMaxPayloadBytes)));
+  }
+  if (load.depth == 0 || load.depth > kMaxDepth)
+    UsageError(fmt::format("--depth: give 1 to {}", kMaxDepth));
+  if (load.depth * load.size > kMaxBytesInFlight) {
+    UsageError(fmt::format("--depth times --size is over the limit of {}; lower one",
+                           FormatSize(kMaxBytesInFlight)));
+  }
+  if (load.deadline <= 0s || load.deadline > kLongestRun) {
+    UsageError("--deadline: give a time above 0 and under a year, such as 200ms");
+  }
+  return load;
+}
+
+// The driving side's processor, then the serving side's.
+std::optional<std::pair<size_t, size_t>> ParseCpus(const BenchFlags& flags) {
+  if (flags.cpus.empty()) return std::nullopt;
+  const size_t comma = flags.cpus.find(',');
+  if (comma == std::string::npos && flags.listen.empty() && flags.connect.empty()) {
+    UsageError("--cpus: give a processor for each side, such as 0,1");
+  }
+  const std::pair cpus(Flag("--cpus", internal::ParseCount(flags.cpus.substr(0, comma))),
+                       Flag("--cpus", internal::ParseCount(flags.cpus.substr(comma + 1))));
+  cpu_set_t allowed;
+  sched_getaffinity(0, sizeof allowed, &allowed);
+  for (const size_t cpu : {flags.listen.empty() ? cpus.first : cpus.second,
+                           flags.connect.empty() ? cpus.second : cpus.first}) {
+    if (cpu >= CPU_SETSIZE || !CPU_ISSET(cpu, &allowed)) {
+      UsageError(fmt::format(
+          "--cpus: this process may not run on processor {}; see `taskset -cp $$`", cpu));
+    }
+  }
+  return cpus;
+}
+
+// Threads that start later inherit it.
+void Pin(size_t cpu) {
+  cpu_set_t only;
+  CPU_ZERO(&only);
+  CPU_SET(cpu, &only);
+  sched_setaffinity(0, sizeof only, &only);
+}
+
+int Serve(const Workload& workload, const BenchFlags& flags, const EngineOptions& options) {
+  Engine engine = Open(flags.peer.device, options).value();
+  const InterruptScope scope(&engine);
+  const std::shared_ptr<void> serving = workload.serve(engine);
+  const std::string address = engine.Listen(flags.listen).value();
+  if (flags.as_child) {
+    fmt::print("{}\n", address);
+    std::fflush(stdout);
+  } else {
+    fmt::print(stderr, "listening on {} over {}; Ctrl-C ends it\n", address, engine.device());
+  }
+  engine.RunUntil(Interrupted);
+  Counts counters = engine.counters();
+  if (flags.as_child) {
+    fmt::print("{}\n", counters["faults_injected"]);
+  } else if (flags.json) {
+    PrintJson({{"device", engine.device()}, {"address", address}, {"counters", counters}});
+  }
+  return kExitFine;
+}
+
+// The serving side of a run that was given no address.
+class OwnPeer {
+ public:
+  OwnPeer(const Workload& workload, const BenchFlags& flags, const EngineOptions& options,
+          bool simulated) {
+    constexpr const char* kAnyPort = "127.0.0.1:0";
+    if (simulated) {
+      if (const auto cpus = ParseCpus(flags)) Pin(cpus->second);
+      engine_ = Open(flags.peer.device, options).value();
+      serving_ = workload.serve(engine_);
+      address_ = engine_.Listen(kAnyPort).value();
+      runner_.emplace(engine_);
+      return;
+    }
+    std::vector<std::string> arguments{"bench", workload.name, "--listen", kAnyPort, "--as-child"};
+    std::ranges::copy(flags.peer.ToArguments(), std::back_inserter(arguments));
+    if (!flags.cpus.empty()) arguments.push_back("--cpus=" + flags.cpus);
+    if (!options.secret.empty()) arguments.emplace_back("--secret-file=/dev/stdin");
+    child_.emplace(arguments, options.secret);
+  }
+
+  std::string AwaitAddress() {
+    if (child_) address_ = child_->ReadLine();
+    if (address_.empty()) throw Error({Code::kUnavailable, "the serving process did not start"});
+    return address_;
+  }
+
+  // Returns how many faults it injected.
+  uint64_t Stop() {
+    if (!child_) return engine_.counters()["faults_injected"];
+    child_->AskToStop();
+    const Result<uint64_t> faults = internal::ParseCount(child_->ReadLine());
+    return faults.ok() ? *faults : 0;
+  }
+
+ private:
+  std::optional<Child> child_;
+  Engine engine_;
+  std::shared_ptr<void> serving_;
+  std::optional<Runner> runner_;
+  std::string address_;
+};
+
+void Drive(Engine& engine, Driver& driver, const Load& load, Duration patience, Tally& tally) {
+  // In slices, so that Ctrl-C is heard.
+  Status ready = driver.WaitUntilReady(0s);
+  const Duration began = engine.now();
+  while (ready.code() == Code::kTimeout && !Interrupted() && engine.now() - began < patience) {
+    ShowProgress("waiting for the server");
+    ready = driver.WaitUntilReady(50ms);
+  }
+  ShowProgress({});
+  if (!ready.ok()) {
+    tally.first_failure = ready.message();
+    if (ready.code() == Code::kTimeout && !Interrupted()) {
+      tally.first_failure +=
+          fmt::format("; gave up after {}. Start the server, or raise --deadline",
+                      internal::FormatDuration(patience));
+    }
+    return;
+  }
+
+  tally.Begin(load.length);
+  driver.Start();
+  while (tally.running(Tally::Clock::now()) && !Interrupted()) {
+    engine.RunFor(std::min<Duration>(100ms, load.length - tally.elapsed()));
+    ShowProgress(fmt::format("{:.1f} s: {} succeeded, {} failed",
+                             std::chrono::duration<double>(tally.elapsed()).count(),
+                             tally.succeeded, tally.failed));
+  }
+  ShowProgress({});
+  tally.End();
+  // Each is answered by its deadline. After Ctrl-C the rest are cancelled.
+  engine.RunUntil([&] { return driver.idle() || Interrupted(); });
+  engine.RunUntil([&] { return driver.idle(); }, 100ms);
+}
+
+double Rounded(double value) { return std::round(value * 1000) / 1000; }
+
+void Report(const BenchFlags& flags, const Load& load, const std::string& device,
+            const Tally& tally, Counts counters) {
+  const double seconds = std::max(tally.Seconds(), 1e-9);
+  const double ops_per_s = static_cast<double>(tally.succeeded) / seconds;
+  const double bytes_per_s = static_cast<double>(tally.bytes) / seconds;
+  const double p50 = tally.PercentileMicroseconds(0.5);
+  const double p99 = tally.PercentileMicroseconds(0.99);
+  const double gap = std::chrono::duration<double, std::milli>(tally.LongestGap()).count();
+  if (flags.json) {
+    PrintJson({{"device", device},
+               {"started", tally.started},
+               {"succeeded", tally.succeeded},
+               {"failed", tally.failed},
+               {"wrong", tally.wrong},
+               {"rebuilds", counters["lanes_rebuilt"]},
+               {"faults_injected", counters["faults_injected"]},
+               {"ops_per_s", Rounded(ops_per_s)},
+               {"bytes_per_s", Rounded(bytes_per_s)},
+               {"p50_us", Rounded(p50)},
+               {"p99_us", Rounded(p99)},
+               {"longest_gap_ms", Rounded(gap)}});
+  } else if (tally.started > 0) {
+    fmt::print("{}, {}, depth {}, {:.1f} s\n", device, FormatSize(load.size), load.depth, seconds);
+    fmt::print("  rate     {:.0f} operations/s, {:.1f} MB/s\n", ops_per_s, bytes_per_s / 1e6);
+    fmt::print("  latency  p50 {:.2f} us, p99 {:.2f} us; longest gap {:.1f} ms\n", p50, p99, gap);
+    fmt::print("  results  {} succeeded, {} failed, {} wrong{}\n", tally.succeeded, tally.failed,
+               tally.wrong, load.verify ? "" : " (bytes not checked; see --verify)");
+    fmt::print("  faults   {} injected, {} lanes rebuilt\n", counters["faults_injected"],
+               counters["lanes_rebuilt"]);
+  }
+  std::fflush(stdout);
+  if (tally.wrong > 0) fmt::print(stderr, "error: {}\n", tally.first_wrong);
+  if (!tally.first_failure.empty()) {
+    fmt::print(stderr, "{}: {}\n", tally.succeeded == 0 ? "error" : "first failure",
+               tally.first_failure);
+  }
+}
+
+}  // namespace
+
+int RunBench(const Workload& workload, const BenchFlags& flags) {
+  const InterruptScope early;
+  const Load load = ParseLoad(flags);
+  const auto cpus = ParseCpus(flags);
+  const bool simulated = internal::ParseDeviceName(flags.peer.device).value().family == "sim";
+  if (simulated && !(flags.listen.empty() && flags.connect.empty())) {
+    UsageError(
+        "the simulator reaches no other process; leave out --listen and --connect, or use --device "
+        "tcp");
+  }
+  EngineOptions options = flags.peer.ToOptions();
+  // Two sides that spin on one processor would each wait out the other's time slice.
+  if (cpus && (cpus->first != cpus->second || flags.cpus.find(',') == std::string::npos))
+    options.spin = kForever;
+  if (!flags.listen.empty()) {
+    if (cpus) Pin(cpus->second);
+    return Serve(workload, flags, options);
+  }
+
+  std::optional<OwnPeer> peer;
+  if (flags.connect.empty()) peer.emplace(workload, flags, options, simulated);
+  if (cpus) Pin(cpus->first);
+  Engine engine = Open(flags.peer.device, options).value();
+  const InterruptScope scope(&engine);
+  const auto tally = std::make_unique<Tally>();
+  std::unique_ptr<Driver> driver =
+      workload.drive(engine, peer ? peer->AwaitAddress() : flags.connect, load, *tally);
+  // A deadline that suits one operation may be too short for a server to start in.
+  Drive(engine, *driver, load,
+        std::max<Duration>(load.deadline, peer ? 10s : std::min<Duration>(load.length, 10s)),
+        *tally);
+  Counts counters = engine.counters();
+  driver.reset();
+  const std::string device = engine.device();
+  engine.Close();
+  if (peer) counters["faults_injected"] += peer->Stop();
+  Report(flags, load, device, *tally, counters);
+  return tally->wrong > 0 || tally->succeeded == 0 ? kExitFailed : kExitFine;
+}
+
+}  // namespace fenceline::tools

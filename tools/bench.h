@@ -1,0 +1,61 @@
+// `fenceline bench`: the part that every transport shares. It checks the flags, finds or starts the
+// peer, and reports.
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "tools/command.h"
+#include "tools/tally.h"
+
+namespace fenceline::tools {
+
+// As typed.
+struct BenchFlags {
+  PeerFlags peer;
+  std::string size = "64";
+  std::string depth = "1";
+  std::string seconds = "2";
+  std::string deadline = "5s";
+  std::string cpus;
+  std::string listen;
+  std::string connect;
+  bool verify = false;
+  bool json = false;
+  bool as_child = false;  // Started by another bench, which reads our standard output.
+};
+
+struct Load {
+  size_t size = 0;
+  size_t depth = 0;
+  Duration length{};
+  Duration deadline{};
+  bool verify = false;
+};
+
+// The driving side. Destroying it cancels what is in flight.
+class Driver {
+ public:
+  virtual ~Driver() = default;
+  virtual Status WaitUntilReady(Duration timeout) = 0;
+  // Keeps `depth` operations in flight for as long as the tally is running.
+  virtual void Start() = 0;
+  virtual bool idle() const = 0;
+};
+
+struct Workload {
+  std::string name;
+  // The serving side, for as long as the result is held.
+  std::function<std::shared_ptr<void>(Engine&)> serve;
+  std::function<std::unique_ptr<Driver>(Engine&, const std::string& address, const Load&, Tally&)>
+      drive;
+};
+
+Workload RpcWorkload();
+
+int RunBench(const Workload& workload, const BenchFlags& flags);
+
+}  // namespace fenceline::tools

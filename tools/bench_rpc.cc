@@ -1,0 +1,197 @@
+// The RPC workload: each call sends `size` bytes and gets `size` bytes back.
+#include <algorithm>
+#include <vector>
+
+#include "tools/bench.h"
+#include "tools/pattern.h"
+#include "transport/base/pages.h"
+#include "transport/base/random.h"
+#include "transport/base/wire.h"
+
+namespace fenceline::tools {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = Tally::Clock;
+
+// A method of zero asks for no checks. Otherwise it has this bit and the low bits of the call's
+// seed.
+constexpr uint32_t kVerify = uint32_t{1} << 31;
+// Shorter requests are copied into the slot, as a user would have them.
+constexpr size_t kLendFromBytes = 4096;
+
+class RpcServing {
+ public:
+  explicit RpcServing(Engine& engine)
+      : server_(rpc::Server::Start(engine, {}, [this](rpc::Request request) {
+                  Serve(request);
+                }).value()) {}
+
+ private:
+  void Serve(rpc::Request& request) {
+    const Bytes data = request.data();
+    const std::span<std::byte> response =
+        request.buffer().first(std::min(data.size(), request.buffer().size()));
+    if (request.method() != 0) {
+      const bool has_seed = data.size() >= sizeof(uint64_t);
+      const uint64_t seed = has_seed ? internal::Load<uint64_t>(data.data()) : request.method();
+      if ((static_cast<uint32_t>(seed) | kVerify) != request.method() || !HasPattern(data, seed)) {
+        problem_ = "the server got wrong bytes";
+      } else if (has_seed && std::exchange(recent_[seed % recent_.size()], seed) == seed) {
+        problem_ = "the server ran a call twice";
+      }
+      // It stays, because the call that was wrong may be one that nobody waits for any more.
+      if (problem_ != nullptr) {
+        request.Fail(problem_);
+        return;
+      }
+      FillPattern(response, ~seed);
+    }
+    request.Reply(response);
+  }
+
+  std::vector<uint64_t> recent_ = std::vector<uint64_t>(65536);
+  const char* problem_ = nullptr;
+  rpc::Server server_;
+};
+
+class RpcDriver final : public Driver {
+ public:
+  RpcDriver(Engine& engine, const std::string& address, const Load& load, Tally& tally)
+      : engine_(engine), load_(load), tally_(tally), callers_(load.depth) {
+    const size_t stride = internal::RoundUp(load.size + 1, internal::kCacheLineBytes);
+    buffers_ = internal::Pages::Allocate(stride * load.depth).value();
+    memory_ = engine.Register(buffers_.bytes().data(), buffers_.bytes().size()).value();
+    for (size_t i = 0; i < load.depth; ++i) {
+      callers_[i].buffer = buffers_.bytes().subspan(i * stride, load.size);
+      FillPattern(callers_[i].buffer, kPoison);
+    }
+    rpc::ClientOptions options{
+        .shards = {address}, .request_bytes = load.size, .response_bytes = load.size};
+    // A slot is taken until its callback returns, and that callback starts the next call.
+    const auto wanted = static_cast<uint32_t>(load.depth + 1);
+    options.lanes = std::max(options.lanes, (wanted - 1) / rpc::kMaxSlotsPerLane + 1);
+    options.slots_per_lane = (wanted - 1) / options.lanes + 1;
+    options.max_queued_calls = wanted;
+    options.max_queued_bytes = SIZE_MAX;
+    client_ = rpc::Client::Connect(engine, options).value();
+  }
+
+  ~RpcDriver() override {
+    *alive_ = false;
+    client_ = {};
+    for (const Caller& caller : callers_) CheckUntouched(caller);
+  }
+
+  Status WaitUntilReady(Duration timeout) override { return client_.WaitUntilReady(timeout); }
+  bool idle() const override { return in_flight_ == 0; }
+
+  void Start() override {
+    for (Caller& caller : callers_) Call(caller, Clock::now());
+  }
+
+ private:
+  static constexpr uint64_t kPoison = 0xdeaddeaddeaddead;
+
+  struct Caller {
+    std::span<std::byte> buffer;
+    uint64_t seed = 0;
+    Clock::time_point started;
+    bool awaits_answer = false;
+  };
+
+  bool lends() const { return load_.verify || load_.size >= kLendFromBytes; }
+
+  void Call(Caller& caller, Clock::time_point now) {
+    if (!tally_.running(now)) return;
+    uint32_t method = 0;
+    if (load_.verify) {
+      CheckUntouched(caller);
+      method = static_cast<uint32_t>(++last_seed_) | kVerify;
+      caller.seed = load_.size >= sizeof(uint64_t) ? last_seed_ : method;
+      FillPattern(caller.buffer, caller.seed);
+      now = Clock::now();
+    }
+    caller.started = now;
+    caller.awaits_answer = true;
+    ++tally_.started;
+    Callback<void()> on_released;
+    if (lends()) on_released = [this, &caller] { OnReleased(caller); };
+    const Result<rpc::CallId> started = client_.Start(
+        {.method = method,
+         .request = caller.buffer,
+         .timeout = load_.deadline,
+         .memory = lends() ? &memory_ : nullptr},
+        [this, &caller, id = caller.seed](const rpc::Response& response) {
+          OnResponse(caller, id, response);
+        },
+        std::move(on_released));
+    if (started.ok()) {
+      ++in_flight_;
+      return;
+    }
+    tally_.Failed(started.status());
+    if (load_.verify) FillPattern(caller.buffer, kPoison);
+    engine_.After(10ms, [this, &caller, alive = alive_] {
+      if (*alive) Call(caller, Clock::now());
+    });
+  }
+
+  void OnResponse(Caller& caller, uint64_t seed, const rpc::Response& response) {
+    const Clock::time_point now = Clock::now();
+    if (!std::exchange(caller.awaits_answer, false) || seed != caller.seed) {
+      tally_.Wrong("a call was answered twice");
+      return;
+    }
+    if (!response.status.ok()) {
+      if (response.status.code() == Code::kHandlerFailed) tally_.Wrong(response.status.message());
+      tally_.Failed(response.status);
+    } else {
+      if (response.data.size() != load_.size ||
+          (load_.verify && !HasPattern(response.data, ~seed))) {
+        tally_.Wrong("a response had wrong bytes");
+      }
+      tally_.Succeeded(caller.started, now, 2 * load_.size);
+    }
+    if (lends()) return;
+    --in_flight_;
+    Call(caller, now);
+  }
+
+  // A late read of the poison shows on the server, and a late write shows here.
+  void OnReleased(Caller& caller) {
+    if (caller.awaits_answer) tally_.Wrong("a request was released before its answer");
+    if (load_.verify) FillPattern(caller.buffer, kPoison);
+    --in_flight_;
+    Call(caller, Clock::now());
+  }
+
+  void CheckUntouched(const Caller& caller) {
+    if (load_.verify && !HasPattern(caller.buffer, kPoison))
+      tally_.Wrong("a released buffer changed");
+  }
+
+  Engine& engine_;
+  const Load load_;
+  Tally& tally_;
+  std::vector<Caller> callers_;
+  internal::Pages buffers_;
+  Memory memory_;
+  rpc::Client client_;
+  size_t in_flight_ = 0;
+  uint64_t last_seed_ = internal::SystemRandom();
+  std::shared_ptr<bool> alive_ = std::make_shared<bool>(true);
+};
+
+}  // namespace
+
+Workload RpcWorkload() {
+  return {.name = "rpc",
+          .serve = [](Engine& engine) { return std::make_shared<RpcServing>(engine); },
+          .drive =
+              [](Engine& engine, const std::string& address, const Load& load, Tally& tally) {
+                return std::make_unique<RpcDriver>(engine, address, load, tally);
+              }};
+}
+
+}  // namespace fenceline::tools

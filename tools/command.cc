@@ -1,0 +1,106 @@
+#include "tools/command.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <array>
+#include <atomic>
+#include <cerrno>
+#include <csignal>
+#include <cstdio>
+#include <nlohmann/json.hpp>
+
+#include "transport/base/descriptor.h"
+#include "transport/base/errors.h"
+#include "transport/base/text.h"
+
+namespace fenceline::tools {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr size_t kMaxSecretBytes = size_t{64} << 10;
+
+std::atomic<bool> interrupted = false;
+std::atomic<Engine*> engine_to_wake = nullptr;
+
+void Print(const Json& json) {
+  fmt::print("{}\n", json.dump(-1, ' ', false, Json::error_handler_t::replace));
+}
+
+}  // namespace
+
+void UsageError(const std::string& message) { throw Error({Code::kInvalidArgument, message}); }
+
+Result<std::string> ReadFile(const std::string& path, size_t limit) {
+  const std::string name = internal::Printable(path);
+  const internal::Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  std::string contents;
+  std::array<char, 4096> buffer{};
+  while (file && contents.size() <= limit) {
+    const ssize_t count = read(file.get(), buffer.data(), buffer.size());
+    if (count == 0) return contents;
+    if (count < 0) break;
+    contents.append(buffer.data(), count);
+  }
+  if (contents.size() <= limit)
+    return internal::SystemFailure(fmt::format("cannot read '{}'", name), errno);
+  return internal::Failure(Code::kInvalidArgument,
+                           "'{}' is larger than the limit of {}; check the path", name,
+                           internal::FormatSize(limit));
+}
+
+EngineOptions PeerFlags::ToOptions() const {
+  EngineOptions options{.deployment = deployment,
+                        .epoch = Flag("--epoch", internal::ParseCount(epoch)),
+                        .allow_unauthenticated = allow_unauthenticated};
+  if (secret_file.empty()) return options;
+  // An editor's line end must not make two copies of one secret differ.
+  options.secret = internal::Trim(Flag("--secret-file", ReadFile(secret_file, kMaxSecretBytes)));
+  if (options.secret.empty()) {
+    UsageError("--secret-file: the file is empty; fill it with `head -c 32 /dev/urandom | base64`");
+  }
+  return options;
+}
+
+std::vector<std::string> PeerFlags::ToArguments() const {
+  std::vector<std::string> arguments{"--deployment=" + deployment, "--epoch=" + epoch};
+  if (!device.empty()) arguments.push_back("--device=" + device);
+  return arguments;
+}
+
+void PrintJson(const Fields& fields) {
+  Json json = Json::object();
+  for (const auto& [key, value] : fields) {
+    json[key] = std::visit([](const auto& plain) { return Json(plain); }, value);
+  }
+  Print(json);
+}
+
+void PrintJson(const std::vector<DeviceInfo>& devices) {
+  Json list = Json::array();
+  for (const DeviceInfo& device : devices) {
+    list.push_back({{"name", device.name}, {"usable", device.usable}, {"reason", device.reason}});
+  }
+  Print({{"devices", list}});
+}
+
+void ShowProgress(std::string_view text) {
+  static const bool terminal = isatty(STDERR_FILENO) != 0;
+  if (terminal) fmt::print(stderr, "\r\x1b[K{}", text);
+}
+
+InterruptScope::InterruptScope(Engine* engine) : outer_(engine_to_wake.exchange(engine)) {
+  struct sigaction action{};
+  action.sa_handler = [](int) {
+    interrupted = true;
+    if (Engine* waiting = engine_to_wake) waiting->Wake();
+  };
+  for (const int signal : {SIGINT, SIGTERM}) sigaction(signal, &action, nullptr);
+}
+
+InterruptScope::~InterruptScope() { engine_to_wake = outer_; }
+
+bool Interrupted() { return interrupted; }
+
+}  // namespace fenceline::tools

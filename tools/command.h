@@ -1,0 +1,70 @@
+// What the commands share: exit statuses, output, signals and the flags for meeting a peer.
+#pragma once
+
+#include <fenceline/fenceline.h>
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <variant>
+#include <vector>
+
+namespace fenceline::tools {
+
+inline constexpr int kExitFine = 0;
+inline constexpr int kExitFailed = 1;
+inline constexpr int kExitUsage = 2;
+
+// Commands throw fenceline::Error. Its code decides the exit status.
+[[noreturn]] void UsageError(const std::string& message);
+
+// The value, or an error that names the flag.
+template <typename T>
+T Flag(std::string_view name, Result<T> parsed) {
+  if (!parsed.ok()) UsageError(std::string(name) + ": " + parsed.status().message());
+  return std::move(parsed).value();
+}
+
+// Refuses a file that is larger than `limit`.
+Result<std::string> ReadFile(const std::string& path, size_t limit);
+
+// As typed.
+struct PeerFlags {
+  std::string device;
+  std::string deployment = "default";
+  std::string epoch = "1";
+  std::string secret_file;
+  bool allow_unauthenticated = false;
+
+  EngineOptions ToOptions() const;
+  // To pass them on to another process.
+  std::vector<std::string> ToArguments() const;
+};
+
+using Counts = std::map<std::string, uint64_t>;
+using Fields =
+    std::vector<std::pair<std::string, std::variant<std::string, uint64_t, double, Counts>>>;
+
+// One object, on one line of standard output.
+void PrintJson(const Fields& fields);
+void PrintJson(const std::vector<DeviceInfo>& devices);
+
+// Rewrites one line of standard error, if that is a terminal. Empty text clears it.
+void ShowProgress(std::string_view text);
+
+// From now on SIGINT and SIGTERM set Interrupted(), and wake `engine` if there is one.
+class InterruptScope {
+ public:
+  explicit InterruptScope(Engine* engine = nullptr);
+  InterruptScope(const InterruptScope&) = delete;
+  InterruptScope& operator=(const InterruptScope&) = delete;
+  ~InterruptScope();
+
+ private:
+  Engine* outer_;
+};
+bool Interrupted();
+
+}  // namespace fenceline::tools

@@ -1,0 +1,125 @@
+// The fenceline command: its flags, and the exit status for each kind of failure.
+#include <fmt/core.h>
+
+#include <CLI/CLI.hpp>
+#include <cstdio>
+
+#include "examples/embedding/demo.h"
+#include "open.h"
+#include "tools/bench.h"
+#include "tools/command.h"
+
+namespace fenceline::tools {
+namespace {
+
+void AddDeviceFlag(CLI::App& command, std::string& device) {
+  command
+      .add_option(
+          "--device", device,
+          "sim, tcp, tcp-rdm, shm, fabric:PROVIDER or auto. Default: FENCELINE_DEVICE, or tcp")
+      ->type_name("D");
+}
+
+void AddPeerFlags(CLI::App& command, PeerFlags& flags) {
+  AddDeviceFlag(command, flags.device);
+  command.add_option("--deployment", flags.deployment, "Peers must have the same")
+      ->type_name("NAME");
+  command.add_option("--epoch", flags.epoch, "A peer with an older one is refused")->type_name("N");
+  command.add_option("--secret-file", flags.secret_file, "A shared secret, needed beyond loopback")
+      ->type_name("FILE");
+  command.add_flag("--allow-unauthenticated", flags.allow_unauthenticated,
+                   "Listen beyond loopback with no secret");
+}
+
+void AddBenchFlags(CLI::App& command, BenchFlags& flags) {
+  AddPeerFlags(command, flags.peer);
+  command.add_option("--size", flags.size, "Payload of each operation, such as 4k")
+      ->type_name("BYTES");
+  command.add_option("--depth", flags.depth, "Operations in flight")->type_name("N");
+  command.add_option("--seconds", flags.seconds, "Length of the run")->type_name("S");
+  command.add_option("--deadline", flags.deadline, "Of each operation, such as 200ms")
+      ->type_name("TIME");
+  command.add_flag("--verify", flags.verify,
+                   "Check every byte, and that released buffers stay untouched");
+  command.add_option("--cpus", flags.cpus, "Pin the driving and the serving side, and spin")
+      ->type_name("A,B");
+  CLI::Option* listen = command.add_option("--listen", flags.listen, "Only serve, until signalled")
+                            ->type_name("ADDR");
+  command.add_option("--connect", flags.connect, "Only drive")->type_name("ADDR")->excludes(listen);
+  command.add_flag("--json", flags.json, "Print one JSON object");
+  command.add_flag("--as-child", flags.as_child)->group("");
+}
+
+int ShowDevices(bool json) {
+  const std::vector<DeviceInfo> devices = ListDevices();
+  if (json) {
+    PrintJson(devices);
+    return kExitFine;
+  }
+  for (const DeviceInfo& device : devices) {
+    fmt::print("{:<8} {:<10} {}\n", device.name, device.usable ? "usable" : "not usable",
+               device.reason);
+  }
+  return kExitFine;
+}
+
+// CLI11 would only say that a subcommand is required.
+void RequireCommand(const CLI::App& app, std::string_view path) {
+  if (!app.get_subcommands().empty()) return;
+  std::string names;
+  for (const CLI::App* command : app.get_subcommands({}))
+    names += (names.empty() ? "" : ", ") + command->get_name();
+  UsageError(fmt::format("`{0}` needs one of: {1}. See `{0} --help`", path, names));
+}
+
+int Run(int argc, char** argv) {
+  CLI::App app("RDMA transports that keep their promises when things break.", "fenceline");
+  app.require_subcommand(0, 1);
+  app.option_defaults()->always_capture_default()->multi_option_policy(
+      CLI::MultiOptionPolicy::TakeLast);
+
+  std::string demo_device;
+  CLI::App* demo =
+      app.add_subcommand("demo", "Kill and restart a shard of an embedding table, under load");
+  AddDeviceFlag(*demo, demo_device);
+
+  bool json = false;
+  CLI::App* devices =
+      app.add_subcommand("devices", "List what is usable here, and why the rest is not");
+  devices->add_flag("--json", json, "Print one JSON object");
+
+  BenchFlags bench_flags;
+  CLI::App* bench = app.add_subcommand("bench", "Load a transport and measure it");
+  CLI::App* bench_rpc =
+      bench->add_subcommand("rpc", "Calls that send --size bytes and get as many back");
+  AddBenchFlags(*bench_rpc, bench_flags);
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? kExitFine : kExitUsage;
+  }
+  RequireCommand(app, "fenceline");
+  if (demo->parsed()) {
+    const std::string device = internal::ParseDeviceName(demo_device).value().ToString();
+    return embedding::RunDemo(device) ? kExitFine : kExitFailed;
+  }
+  if (devices->parsed()) return ShowDevices(json);
+  RequireCommand(*bench, "fenceline bench");
+  return RunBench(RpcWorkload(), bench_flags);
+}
+
+}  // namespace
+}  // namespace fenceline::tools
+
+int main(int argc, char** argv) {
+  using namespace fenceline::tools;
+  try {
+    return Run(argc, argv);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "error: %s\n", error.what());
+    const auto* ours = dynamic_cast<const fenceline::Error*>(&error);
+    return ours != nullptr && ours->code() == fenceline::Code::kInvalidArgument ? kExitUsage
+                                                                                : kExitFailed;
+  }
+}

@@ -1,0 +1,56 @@
+#include "tools/tally.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+namespace fenceline::tools {
+
+void Tally::Begin(Clock::duration length) {
+  begin_ = last_success_ = Clock::now();
+  end_ = begin_ + length;
+}
+
+void Tally::End() { end_ = std::min(end_, Clock::now()); }
+
+void Tally::Succeeded(Clock::time_point from, Clock::time_point to, size_t payload_bytes) {
+  ++succeeded;
+  bytes += payload_bytes;
+  longest_gap_ = std::max(longest_gap_, to - last_success_);
+  last_success_ = to;
+  const auto nanoseconds = static_cast<uint64_t>(std::chrono::nanoseconds(to - from).count());
+  const int shift = std::max(0, static_cast<int>(std::bit_width(nanoseconds)) - kFineBits - 1);
+  ++latencies_[(static_cast<uint64_t>(shift) << kFineBits) + (nanoseconds >> shift)];
+}
+
+void Tally::Failed(const Status& status) {
+  if (failed++ == 0) first_failure = status.message();
+}
+
+void Tally::Wrong(std::string_view what) {
+  if (wrong++ == 0) first_wrong = what;
+}
+
+double Tally::PercentileMicroseconds(double fraction) const {
+  const double rank = std::ceil(fraction * static_cast<double>(succeeded));
+  uint64_t seen = 0;
+  for (size_t bucket = 0; bucket < latencies_.size() && succeeded > 0; ++bucket) {
+    seen += latencies_[bucket];
+    if (static_cast<double>(seen) < rank) continue;
+    const size_t shift = std::max<size_t>(bucket >> kFineBits, 1) - 1;
+    const uint64_t low = (bucket - (shift << kFineBits)) << shift;
+    const uint64_t middle = low + ((uint64_t{1} << shift) >> 1);
+    return static_cast<double>(middle) / 1e3;
+  }
+  return 0;
+}
+
+Tally::Clock::duration Tally::LongestGap() const {
+  return std::max(longest_gap_, end_ - last_success_);
+}
+
+double Tally::Seconds() const {
+  return std::chrono::duration<double>(std::max(end_, last_success_) - begin_).count();
+}
+
+}  // namespace fenceline::tools
