@@ -31,7 +31,9 @@ std::string Environment(const char* name) {
 
 // A provider that we know nothing of: connected endpoints if it has them, as they fence alone.
 Result<std::unique_ptr<Device>> OpenAnyProvider(const std::string& provider) {
-  if (provider == "shm") return OpenFabricDevice(ShmProfile());
+  // These have profiles, without which they would not keep the contract.
+  if (provider == "shm" || provider == "tcp") return OpenDevice({.family = provider, .detail = {}});
+  if (provider == "net") return OpenDevice({.family = "tcp-rdm", .detail = {}});
   Result<std::unique_ptr<Device>> device =
       OpenFabricDevice({.model = FabricProfile::Model::kConnected, .providers = {provider}});
   if (device.ok()) return device;
@@ -77,11 +79,10 @@ Result<DeviceName> ParseDeviceName(std::string_view typed) {
 }
 
 Result<std::unique_ptr<Device>> OpenDevice(const DeviceName& name) {
-  if (name.family == "tcp") return OpenFabricDevice(TcpProfile());
   if (name.family == "shm") return OpenFabricDevice(ShmProfile());
   if (name.family == "fabric") return OpenAnyProvider(name.detail);
-  if (name.family == "tcp-rdm") {
-    const Result<FabricProfile> profile = TcpRdmProfile();
+  if (name.family.starts_with("tcp")) {
+    const Result<FabricProfile> profile = name.family == "tcp" ? TcpProfile() : TcpRdmProfile();
     return profile.ok() ? OpenFabricDevice(*profile) : profile.status();
   }
   return Failure(Code::kUnsupported, "this release has no {} device; use tcp, tcp-rdm, shm or sim",

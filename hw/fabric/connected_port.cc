@@ -3,6 +3,7 @@
 #include <sys/socket.h>
 
 #include <array>
+#include <cerrno>
 #include <cstdlib>
 #include <cstring>
 #include <map>
@@ -195,6 +196,9 @@ bool ConnectedPort::ReadEvent() {
   constexpr size_t kMaxConnectionData = 256;
   alignas(fi_eq_cm_entry) std::array<char, sizeof(fi_eq_cm_entry) + kMaxConnectionData> buffer{};
   uint32_t kind = 0;
+  // 1.17 reports the end of a stream as errno, whatever that holds. An old EAGAIN would make it
+  // wait on a dead socket for ever.
+  errno = 0;
   const ssize_t size = fi_eq_read(events_.get(), &kind, buffer.data(), buffer.size(), 0);
   if (size == -FI_EAVAIL) {
     fi_eq_err_entry error{};

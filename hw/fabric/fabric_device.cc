@@ -26,7 +26,7 @@ Limits LimitsOf(const fi_info& info, const FabricProfile& profile) {
           .max_transfer_bytes = std::min(kMaxTransferBytes, info.ep_attr->max_msg_size),
           .max_segments = std::clamp<size_t>(info.tx_attr->iov_limit, 1, kFabricMaxSegments),
           .can_write = (info.caps & FI_WRITE) != 0,
-          .can_read = (info.caps & FI_READ) != 0,
+          .can_read = (info.caps & FI_READ) != 0 && !profile.reads_are_unsafe,
           .passive_target =
               !profile.manual_progress && info.domain_attr->data_progress == FI_PROGRESS_AUTO,
           .fences_alone = connected};

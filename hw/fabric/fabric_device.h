@@ -33,6 +33,10 @@ struct FabricProfile {
   bool inject_is_final = false;
   // Peers must run the same release of libfabric.
   bool release_is_protocol = false;
+  // The provider damages its other connections if one breaks during a read.
+  bool reads_are_unsafe = false;
+  // fi_trywait leaves the queue's descriptor readable. A wait set does not.
+  bool sleeps_on_wait_set = false;
   // Not zero: addresses cannot be removed safely, and an endpoint takes only this many in its life.
   size_t lifetime_addresses = 0;
   // Makes a gate for each endpoint. It is told libfabric's major version.

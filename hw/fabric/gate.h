@@ -43,12 +43,14 @@ class Gate {
 
   // Around posts to a peer.
   virtual Entry EnterPeer(Peer& peer) = 0;
-  virtual void LeavePeer(Peer& peer, bool lent_more) = 0;
+  virtual void LeavePeer(Peer& peer, size_t newly_lent) = 0;
 
   // Around progress and posting receives. Unless `insist` is set, it is kNotNow if there is no
   // news. `emptied` says that the provider has executed all that peers had queued.
   virtual Entry Enter(TimePoint now, bool insist) = 0;
   virtual void Leave(bool emptied) = 0;
+  // Once entered: how many rounds of progress are sure to execute all that peers have queued.
+  virtual size_t looks_needed() const = 0;
 
   // As Device::Arm() and Endpoint::Close().
   virtual Duration Arm(std::vector<int>& descriptors) = 0;

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cerrno>
 
 namespace fenceline::internal {
 namespace {
@@ -43,21 +44,7 @@ Result<std::unique_ptr<Queues>> Queues::Open(Adapter& adapter, std::shared_ptr<D
                                              const FabricProfile& profile) {
   auto queues = std::make_unique<Queues>(adapter, std::move(domain));
   const fi_info& info = queues->domain_->info();
-  fi_cq_attr attributes{};
-  attributes.size = kQueueEntries;
-  attributes.format = FI_CQ_FORMAT_DATA;
-  int result = -FI_ENOSYS;
-  if (!profile.make_gate) {
-    attributes.wait_obj = FI_WAIT_FD;
-    result = fi_cq_open(queues->domain_->get(), &attributes, Out(queues->queue_), nullptr);
-    if (result == 0 && fi_control(&queues->queue_->fid, FI_GETWAIT, &queues->descriptor_) != 0) {
-      queues->descriptor_ = -1;
-    }
-  }
-  if (result == -FI_ENOSYS || result == -FI_EINVAL) {
-    attributes.wait_obj = FI_WAIT_NONE;
-    result = fi_cq_open(queues->domain_->get(), &attributes, Out(queues->queue_), nullptr);
-  }
+  const int result = queues->OpenQueue(profile);
   if (result != 0) return FabricFailure("cannot open a completion queue", result);
   if (profile.inject_is_final) queues->inject_bytes_ = info.tx_attr->inject_size;
 
@@ -77,6 +64,31 @@ Result<std::unique_ptr<Queues>> Queues::Open(Adapter& adapter, std::shared_ptr<D
   return queues;
 }
 
+int Queues::OpenQueue(const FabricProfile& profile) {
+  fi_cq_attr attributes{};
+  attributes.size = kQueueEntries;
+  attributes.format = FI_CQ_FORMAT_DATA;
+  attributes.wait_obj = profile.make_gate ? FI_WAIT_NONE : FI_WAIT_FD;
+  if (profile.sleeps_on_wait_set) {
+    fi_wait_attr wait{.wait_obj = FI_WAIT_FD, .flags = 0};
+    if (const int result = fi_wait_open(domain_->fabric(), &wait, Out(wait_set_)); result != 0)
+      return result;
+    attributes.wait_obj = FI_WAIT_SET;
+    attributes.wait_set = wait_set_.get();
+  }
+  int result = fi_cq_open(domain_->get(), &attributes, Out(queue_), nullptr);
+  if (result == -FI_ENOSYS || result == -FI_EINVAL) {
+    attributes.wait_obj = FI_WAIT_NONE;
+    result = fi_cq_open(domain_->get(), &attributes, Out(queue_), nullptr);
+  }
+  if (result == 0 && attributes.wait_obj != FI_WAIT_NONE &&
+      fi_control(wait_set_ != nullptr ? &wait_set_->fid : &queue_->fid, FI_GETWAIT, &descriptor_) !=
+          0) {
+    descriptor_ = -1;
+  }
+  return result;
+}
+
 void Queues::Refill(fid_ep* receiver) {
   void* descriptor = buffers_region_ != nullptr ? fi_mr_desc(buffers_region_.get()) : nullptr;
   while (!spent_.empty() && fi_recv(receiver, spent_.back()->buffer, kFabricSendBytes, descriptor,
@@ -89,6 +101,7 @@ void Queues::Refill(fid_ep* receiver) {
 bool Queues::Read(bool drain) {
   std::array<fi_cq_data_entry, 64> entries;  // NOLINT(*-member-init): the provider fills it.
   while (true) {
+    errno = 0;  // See ConnectedPort::ReadEvent(); some providers connect from here.
     const ssize_t count = fi_cq_read(queue_.get(), entries.data(), entries.size());
     if (count == -FI_EAGAIN || count == 0) return true;
     if (count < 0) {
@@ -199,7 +212,12 @@ ssize_t Queues::PostOne(fid_ep* endpoint, fi_addr_t peer, const Work& work, OpId
 Duration Queues::Arm(std::vector<int>& descriptors, fid* also, int also_descriptor) {
   if (descriptor_ < 0) return kPollingNap;
   std::array<fid*, 2> queues{&queue_->fid, also};
-  const int result = fi_trywait(domain_->fabric(), queues.data(), also != nullptr ? 2 : 1);
+  int result = 0;
+  if (wait_set_ == nullptr) {
+    result = fi_trywait(domain_->fabric(), queues.data(), also != nullptr ? 2 : 1);
+  } else if (fi_wait(wait_set_.get(), 0) != -FI_ETIMEDOUT) {
+    result = -FI_EAGAIN;
+  }
   if (result == -FI_EAGAIN) return {};
   if (result != 0) return kPollingNap;
   descriptors.push_back(descriptor_);

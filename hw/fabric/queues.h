@@ -56,6 +56,7 @@ class Queues {
     std::byte* buffer = nullptr;  // Receives only.
   };
 
+  int OpenQueue(const FabricProfile& profile);
   ssize_t PostOne(fid_ep* endpoint, fi_addr_t peer, const Work& work, OpId op, size_t* lent);
   void OnEntry(const fi_cq_data_entry& entry);
   bool ReadError();
@@ -68,6 +69,7 @@ class Queues {
   std::vector<Context> receives_;
   std::vector<Context*> spent_;
   std::deque<Context> contexts_;  // By operation index. A deque, so that they never move.
+  Fid<fid_wait> wait_set_;
   Fid<fid_cq> queue_;
   int descriptor_ = -1;
   size_t inject_bytes_ = 0;

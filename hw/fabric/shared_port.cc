@@ -65,7 +65,9 @@ class SharedPort final : public Port, public Endpoint {
     const Gate::Entry entry = gate_ != nullptr ? gate_->Enter(now, refill) : Gate::Entry::kEntered;
     if (entry == Gate::Entry::kEntered) {
       if (refill) queues().Refill(endpoint());
-      failed_ = !queues().Read(drain);
+      // Behind a gate nothing may stay in the queue, for the next look comes only with news.
+      size_t looks = gate_ != nullptr ? gate_->looks_needed() : 1;
+      for (; looks > 0 && !failed_; --looks) failed_ = !queues().Read(drain || gate_ != nullptr);
       if (gate_ != nullptr) gate_->Leave(queues().has_receives_posted());
     }
     failed_ = failed_ || entry == Gate::Entry::kNever;
@@ -131,7 +133,7 @@ class SharedPort final : public Port, public Endpoint {
     if (entry != Gate::Entry::kEntered) return 0;
     const size_t lent_before = peer.gate->lent;
     const size_t accepted = queues().Post(endpoint(), peer.address, batch, ops, &peer.gate->lent);
-    gate_->LeavePeer(*peer.gate, peer.gate->lent > lent_before);
+    gate_->LeavePeer(*peer.gate, peer.gate->lent - lent_before);
     return accepted;
   }
 

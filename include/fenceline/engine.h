@@ -5,7 +5,8 @@
 // never inside the call that submitted the work. An exception that leaves a callback is logged.
 //
 // Lifetime. Objects may be destroyed in any order, with work in flight. That work is answered as
-// cancelled, and its memory is safe, before the destructor returns.
+// cancelled, and its memory is safe, before the destructor returns. That wait has no limit in one
+// case: memory is lent on shm to a peer that is stopped in the middle of copying it.
 #pragma once
 
 #include <fenceline/callback.h>

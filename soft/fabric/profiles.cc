@@ -4,19 +4,27 @@
 
 namespace fenceline::internal {
 
-FabricProfile TcpProfile() {
-  return {.model = FabricProfile::Model::kConnected, .providers = {"tcp"}, .manual_progress = true};
+Result<FabricProfile> TcpProfile() {
+  const Result<std::string> version = LibfabricVersion();
+  if (!version.ok()) return version.status();
+  return FabricProfile{.model = FabricProfile::Model::kConnected,
+                       .providers = {"tcp"},
+                       .manual_progress = true,
+                       // It frees the read's entry twice, in a pool that all connections share.
+                       .reads_are_unsafe = *version == "1.17"};
 }
 
 Result<FabricProfile> TcpRdmProfile() {
-  const Result<std::string> version = LibfabricVersion();
-  if (!version.ok()) return version.status();
+  Result<FabricProfile> profile = TcpProfile();
+  if (!profile.ok()) return profile;
+  profile->model = FabricProfile::Model::kShared;
   // 1.17 has the later tcp provider under the name "net". Its own needs rxm on top, whose buffers
   // cost far more memory.
-  return FabricProfile{.model = FabricProfile::Model::kShared,
-                       .providers = *version == "1.17" ? std::vector<std::string>{"net", "tcp"}
-                                                       : std::vector<std::string>{"tcp"},
-                       .manual_progress = true};
+  if (*LibfabricVersion() == "1.17") {
+    profile->providers = {"net", "tcp"};
+    profile->sleeps_on_wait_set = true;
+  }
+  return profile;
 }
 
 FabricProfile ShmProfile() {

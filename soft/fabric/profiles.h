@@ -5,7 +5,7 @@
 
 namespace fenceline::internal {
 
-FabricProfile TcpProfile();
+Result<FabricProfile> TcpProfile();
 // The code path of EFA, over TCP.
 Result<FabricProfile> TcpRdmProfile();
 FabricProfile ShmProfile();

@@ -18,6 +18,8 @@ struct GatePage {
   alignas(128) std::atomic<uint64_t> word;
   // How often the owner has executed everything that was queued.
   std::atomic<uint64_t> passes;
+  // One-sided operations that peers have queued since the last pass.
+  std::atomic<uint32_t> queued;
   // Not zero while the owner has operations that wait for some peer.
   alignas(128) std::atomic<uint32_t> waiting;
   pid_t owner;

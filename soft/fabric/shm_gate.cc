@@ -24,7 +24,7 @@ constexpr Duration kCheckInterval = 10ms;
 constexpr Duration kLongestHold = 5s;
 // How long a healthy target gets to execute our last work, before the fence costs it its endpoint.
 constexpr Duration kGraceBeforePoison = 10ms;
-// How long progress waits to pin the peers that it may lock.
+// How long progress waits to pin a peer, before it looks whether the holder is halted.
 constexpr Duration kPinPatience = 200us;
 
 // The endpoints of this process, by name. Never destroyed, as engines may close during exit.
@@ -40,11 +40,12 @@ struct Neighbours {
 
 // Sets and clears flags in one step, and wakes the owner if there is news for it.
 void Signal(const GateFiles& files, uint64_t set, uint64_t clear, uint64_t expected = 0) {
-  if (set != 0) clear |= kSleeping;
   while (!files.page().word.compare_exchange_weak(
       expected, (expected & ~clear) | set, std::memory_order_acq_rel, std::memory_order_relaxed)) {
   }
-  if ((expected & clear & kSleeping) != 0) files.Ring();
+  // Only the owner clears kSleeping: we could be halted just here, and the next peer must still
+  // ring.
+  if (set != 0 && (expected & kSleeping) != 0) files.Ring();
 }
 
 class ShmGate final : public Gate {
@@ -104,9 +105,11 @@ class ShmGate final : public Gate {
     return Entry::kNotNow;
   }
 
-  void LeavePeer(Peer& any, bool lent_more) override {
+  void LeavePeer(Peer& any, size_t newly_lent) override {
     auto& peer = static_cast<ShmPeer&>(any);
+    const bool lent_more = newly_lent > 0;
     if (lent_more) {
+      peer.files.page().queued += static_cast<uint32_t>(newly_lent);
       peer.passes_at_last_loan = peer.files.page().passes.load(std::memory_order_relaxed);
       if (awaited_.empty()) files_.page().waiting.store(1);
       if (std::ranges::count(awaited_, &peer) == 0) awaited_.push_back(&peer);
@@ -130,8 +133,12 @@ class ShmGate final : public Gate {
       return Entry::kNotNow;
     }
     must_answer_ = (seen & kAnswer) != 0;
+    queued_ = must_answer_ ? files_.page().queued.exchange(0) : 0;
     return Entry::kEntered;
   }
+
+  // A round stops, and says nothing, after an operation whose key or range is wrong.
+  size_t looks_needed() const override { return size_t{queued_} + 1; }
 
   void Leave(bool emptied) override {
     GatePage& page = files_.page();
@@ -175,7 +182,7 @@ class ShmGate final : public Gate {
 
   void End() const { files_.page().word.fetch_or(kEnded); }
 
-  // Whoever cleared the flag has rung or is about to. A late ring wakes the next sleep for nothing.
+  // A ring that comes after this wakes the next sleep for nothing, and is silenced then.
   uint64_t Disarm() {
     armed_ = false;
     files_.SilenceBell();
@@ -193,27 +200,33 @@ class ShmGate final : public Gate {
       // Unless it left just before it halted.
       return (files_.page().word.load() & kHolder) == (seen & kHolder);
     }
-    // 1.x completes in posting order across all peers, so one that is halted holds up the rest.
-    return is_libfabric_1_ && awaited_.size() > 1 &&
-           std::ranges::any_of(awaited_, [](const ShmPeer* peer) {
-             const GatePage& page = peer->files.page();
-             return page.passes.load() == peer->passes_at_last_loan &&
-                    ((page.word.load() & kEnded) != 0 || IsHalted(page.owner));
-           });
+    // 1.x completes in posting order across all peers, so one that is halted holds up the rest. A
+    // pass follows each check, and collects what that peer finished before it halted.
+    const bool held_up = is_libfabric_1_ && awaited_.size() > 1 &&
+                         std::ranges::any_of(awaited_, [](const ShmPeer* peer) {
+                           const GatePage& page = peer->files.page();
+                           return (page.word.load() & kEnded) != 0 || IsHalted(page.owner);
+                         });
+    checks_with_halted_peer_ = held_up ? checks_with_halted_peer_ + 1 : 0;
+    return checks_with_halted_peer_ >= 2;
   }
 
   // To complete an operation, 1.x tries the target's lock. Were we halted while we had it, the
-  // target would spin on it, so we hold its gate too. A gate that stays taken is passed over: its
-  // holder is probably the one that is halted.
+  // target would spin on it, so we hold its gate too, unless whoever has that gate is halted.
   bool PinAwaitedPeers(TimePoint now) {
+    const bool impatient = Until(pinning_since_, now) > kPinPatience;
     bool all = true;
     for (ShmPeer* peer : awaited_) {
+      if (peer->files.name() == name()) continue;  // Ourselves, and we are inside.
       const Entry entry = EnterPeer(*peer);
       peer->pinned = entry == Entry::kEntered;
-      all = all && entry != Entry::kNotNow;
+      if (entry != Entry::kNotNow) continue;
+      const auto holder = static_cast<pid_t>(peer->files.page().word.load() & kHolder);
+      all = all && impatient && holder != 0 && IsHalted(holder);
     }
-    pinning_since_ = all ? kNever : std::min(pinning_since_, now);
-    if (all || now - pinning_since_ > kPinPatience) return true;
+    if (std::ranges::all_of(awaited_, &ShmPeer::pinned)) pinning_since_ = kNever;
+    if (all) return true;
+    pinning_since_ = impatient ? now : std::min(pinning_since_, now);
     for (ShmPeer* peer : awaited_) {
       if (std::exchange(peer->pinned, false)) Signal(peer->files, 0, kHolder, self_);
     }
@@ -248,6 +261,8 @@ class ShmGate final : public Gate {
   std::map<std::string, std::shared_ptr<void>> kept_open_;
   bool armed_ = false;
   bool must_answer_ = false;
+  uint32_t queued_ = 0;
+  int checks_with_halted_peer_ = 0;
   TimePoint next_check_;
   TimePoint held_since_ = kNever;
   TimePoint pinning_since_ = kNever;

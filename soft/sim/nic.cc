@@ -280,7 +280,8 @@ void Nic::Land(QueuePair& target, Fragment& fragment, std::byte* base) {
       fragment.data.resize(memory.size());
       if (allowed) std::ranges::copy(memory, fragment.data.begin());
       --transfer->fragments_to_land;
-      Answer(TransferPtr(transfer), [fragment = std::move(fragment)]() mutable {
+      const TransferPtr kept = transfer;  // The fragment is about to move.
+      Answer(kept, [fragment = std::move(fragment)]() mutable {
         Transfer& read = *fragment.transfer;
         if (read.from->failed) return;
         CopyLocal(read, fragment.offset, fragment.data, true);

@@ -253,7 +253,7 @@ void Core::Release() {
   // Freeing memory that a peer can still reach would break the second promise, so it stays.
   reporter_.Log(LogLevel::kError,
                 "closing with {} lanes that the device could not fence, because a peer is stopped "
-                "inside it. Their memory is leaked; do not reuse memory that was lent to them",
+                "inside it. Their slots are leaked",
                 lanes_.size());
   // NOLINTBEGIN(bugprone-unused-return-value)
   static_cast<void>(device_.release());

@@ -13,6 +13,8 @@ namespace fenceline::internal {
 namespace {
 
 constexpr size_t kMaxBatch = 64;
+// Refusals further apart than this have nothing to do with each other.
+constexpr Duration kRefusalGap = std::chrono::milliseconds(100);
 
 }  // namespace
 
@@ -208,7 +210,9 @@ void Lane::Flush() {
       for (const Work& refused : std::span(batch).subspan(accepted)) {
         core_.posted_.Take(Core::PostedId::Unpack(refused.id));
       }
-      blocked_since_ = std::min(blocked_since_, core_.now());
+      // The streak outlasts withdrawn work, or short deadlines would hide a device that is stuck.
+      const bool streak = core_.now() - std::exchange(last_refusal_, core_.now()) < kRefusalGap;
+      blocked_since_ = streak ? std::min(blocked_since_, core_.now()) : core_.now();
       core_.blocked_.PushBack(*this);
       return;
     }

@@ -177,6 +177,7 @@ class Lane : public ListNode<Lane> {
   List<LaneOp> queue_;
   size_t outstanding_ = 0;
   TimePoint blocked_since_ = kNever;
+  TimePoint last_refusal_;
 
   Status reason_;
   bool orderly_ = false;

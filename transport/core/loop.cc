@@ -110,7 +110,7 @@ size_t Loop::Dispatch(TaskGroup* only) {
 }
 
 size_t Loop::Poll() {
-  watched_ = false;
+  if (watcher_ == std::this_thread::get_id()) watched_ = false;
   const bool nested = driving();
   if (!nested && driver_ != std::thread::id()) return 0;
   const Driver driver(*this);
@@ -118,10 +118,27 @@ size_t Loop::Poll() {
 }
 
 bool Loop::Drive(TimePoint limit, Predicate done, TaskGroup* only) {
+  if (only != nullptr && !driving() && !virtual_time_) return Assist(limit, done, *only);
   while (!done()) {
     if (driving() || driver_ == std::thread::id()) return Lead(limit, done, only);
     if (Tick() >= limit) return false;
-    Follow(limit);
+    Follow(std::min(kFollowerNap, Until(core_.now(), limit)));
+  }
+  return true;
+}
+
+// A thread that runs only some callbacks drives one round at a time. If it stayed the driver, it
+// would hold up the rest, which another thread may be waiting to run.
+bool Loop::Assist(TimePoint limit, Predicate done, TaskGroup& only) {
+  for (Duration nap = kSweepInterval; !done(); nap = std::min(nap * 2, kFollowerNap)) {
+    if (driver_ == std::thread::id()) {
+      const Driver driver(*this);
+      if (Round(&only) > 0) nap = kSweepInterval / 2;
+      if (done()) return true;
+      if (released_ && only.queued == 0) return false;
+    }
+    if (Tick() >= limit) return false;
+    Follow(std::min(nap, Until(core_.now(), limit)));
   }
   return true;
 }
@@ -157,11 +174,10 @@ bool Loop::Lead(TimePoint limit, Predicate done, TaskGroup* only) {
   }
 }
 
-void Loop::Follow(TimePoint limit) {
+void Loop::Follow(Duration nap) {
   Rouse();
   ++followers_;
-  const auto outcome =
-      progress_.wait_for(mutex_, std::min(kFollowerNap, Until(core_.now(), limit)));
+  const auto outcome = progress_.wait_for(mutex_, nap);
   --followers_;
   // A slow callback must not make this thread miss its deadline.
   if (outcome == std::cv_status::timeout && callbacks_running_ > 0) {
@@ -183,6 +199,7 @@ Duration Loop::Arm() {
   const Duration sleep = PrepareToSleep(driving() ? &nobody_ : nullptr);
   if (!virtual_time_ && !host_->Watch(descriptors_).ok()) return std::min<Duration>(sleep, 1ms);
   watched_ = true;
+  watcher_ = std::this_thread::get_id();
   return sleep;
 }
 
@@ -208,7 +225,12 @@ void Loop::Close() {
       alarm->timer.Cancel();
       core_.tasks().Push(*alarm);
     }
-    Drive(limit, Predicate([&] { return core_.fenced(); }), nullptr);
+    if (!Drive(limit, Predicate([&] { return core_.fenced(); }), nullptr) && loans_ > 0) {
+      core_.reporter().Log(LogLevel::kWarning,
+                           "closing waits for memory that was lent to a stopped peer, which the "
+                           "device cannot fence; continue or kill that peer");
+      Drive(kNever, Predicate([&] { return loans_ == 0; }), nullptr);
+    }
     // Peers need a moment to hear that we drained. Otherwise they use their device's fence.
     Drive(Later(Tick(), core_.settings().drain_timeout), Predicate([&] { return core_.idle(); }),
           nullptr);
@@ -218,8 +240,12 @@ void Loop::Close() {
   const auto finished = [&] {
     return released_ && core_.tasks().size() == 0 && (nested || callbacks_running_ == 0);
   };
-  // From a callback of the first Close(), that one is left to finish.
-  if (released_ || !nested) Drive(kNever, Predicate(finished), nullptr);
+  if (released_ || !nested) {
+    Drive(kNever, Predicate(finished), nullptr);
+  } else {
+    // From a callback of the first Close(), which is left to finish once the user's memory is safe.
+    Drive(kNever, Predicate([&] { return loans_ == 0 && core_.tasks().size() == 0; }), nullptr);
+  }
 }
 
 void Loop::LogException(const std::exception_ptr& thrown) {

@@ -81,6 +81,8 @@ class Loop {
   // Brings the core's time up to date.
   TimePoint Tick();
   List<Tenant>& tenants() { return tenants_; }
+  // How many pieces of work hold memory of the user's.
+  size_t& loans() { return loans_; }
 
   size_t Poll();
   Duration Arm();
@@ -170,7 +172,8 @@ class Loop {
   // `only` limits which callbacks run; null means all.
   bool Drive(TimePoint limit, Predicate done, TaskGroup* only);
   bool Lead(TimePoint limit, Predicate done, TaskGroup* only);
-  void Follow(TimePoint limit);
+  bool Assist(TimePoint limit, Predicate done, TaskGroup& only);
+  void Follow(Duration nap);
   size_t Round(TaskGroup* only);
   size_t Dispatch(TaskGroup* only);
   Duration PrepareToSleep(const TaskGroup* only);
@@ -194,6 +197,7 @@ class Loop {
   size_t followers_ = 0;
   size_t callbacks_running_ = 0;
   bool sleeping_ = false;
+  std::thread::id watcher_;
   bool watched_ = false;  // The user's own loop may be waiting on our descriptor.
   bool closing_ = false;
   bool released_ = false;  // The device and the control plane are gone.
@@ -201,6 +205,7 @@ class Loop {
   std::vector<int> descriptors_;
 
   List<Tenant> tenants_;
+  size_t loans_ = 0;
   TaskGroup nobody_;
   TaskGroup alarm_tasks_;
   std::list<std::shared_ptr<Alarm>> alarms_;

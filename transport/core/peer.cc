@@ -160,7 +160,9 @@ void Peer::OnHello(const Frame& hello) {
 
 void Peer::OnGreetingAnswered(const Frame& answer) {
   const bool foreign = answer.version != kProtocolVersion;
-  if (!foreign && answer.to != core_.incarnation()) {
+  // A listener that could not read our greeting does not know who we are.
+  const bool anonymous = answer.type == FrameType::kRefuse && answer.to == Incarnation{};
+  if (!foreign && !anonymous && answer.to != core_.incarnation()) {
     ++core_.counters().control_frames_stale;
     return;
   }

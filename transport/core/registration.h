@@ -35,8 +35,14 @@ class Registration {
   RegionId region() const { return region_; }
   bool Contains(Bytes part) const;
 
-  void Lend(Loan& loan) { loans_.PushBack(loan); }
-  void Return(Loan& loan) { loans_.Remove(loan); }
+  void Lend(Loan& loan) {
+    loans_.PushBack(loan);
+    ++loop_->loans();
+  }
+  void Return(Loan& loan) {
+    loans_.Remove(loan);
+    --loop_->loans();
+  }
 
   // Blocks until every loan is returned, and deregisters.
   void End();

@@ -5,6 +5,7 @@
 #include <sys/eventfd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
 #include <vector>
 
@@ -14,6 +15,8 @@
 
 namespace fenceline::internal {
 namespace {
+
+Descriptor NewEventCounter() { return Descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)); }
 
 class SystemHost final : public Host {
  public:
@@ -31,22 +34,25 @@ class SystemHost final : public Host {
     const auto seconds = std::chrono::floor<std::chrono::seconds>(timeout);
     const timespec limit{.tv_sec = seconds.count(), .tv_nsec = (timeout - seconds).count()};
     ppoll(polled_.data(), polled_.size(), timeout == Duration::max() ? nullptr : &limit, nullptr);
-    if (polled_.front().revents != 0) ForgetWakes();
+    if (polled_.front().revents != 0) Forget(wake_);
   }
 
   void Wake() override {
     const int saved = errno;  // A signal handler must leave it as it was.
     eventfd_write(wake_.get(), 1);
+    if (watching_) eventfd_write(watch_wake_.get(), 1);
     errno = saved;
   }
 
   Result<int> Watch(std::span<const int> descriptors) override {
-    if (!epoll_) {
+    if (!watching_) {
       epoll_ = Descriptor(epoll_create1(EPOLL_CLOEXEC));
-      if (!epoll_) return SystemFailure("cannot create the engine's descriptor", errno);
-      Add(wake_.get());
+      if (epoll_) watch_wake_ = NewEventCounter();
+      if (!watch_wake_) return SystemFailure("cannot create the engine's descriptor", errno);
+      Add(watch_wake_.get());
+      watching_ = true;
     }
-    ForgetWakes();
+    Forget(watch_wake_);
     for (const int fd : watched_) {
       if (std::ranges::count(descriptors, fd) == 0) {
         epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, fd, nullptr);
@@ -64,12 +70,15 @@ class SystemHost final : public Host {
     epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event);
   }
 
-  void ForgetWakes() {
+  static void Forget(const Descriptor& wakes) {
     eventfd_t count = 0;
-    eventfd_read(wake_.get(), &count);
+    eventfd_read(wakes.get(), &count);
   }
 
   Descriptor wake_;
+  // Its own, because a thread in Sleep() and one in the user's loop would clear each other's wakes.
+  Descriptor watch_wake_;
+  std::atomic<bool> watching_ = false;
   Descriptor epoll_;
   std::vector<pollfd> polled_;
   std::vector<int> watched_;
@@ -78,7 +87,7 @@ class SystemHost final : public Host {
 }  // namespace
 
 Result<std::unique_ptr<Host>> MakeSystemHost() {
-  Descriptor wake(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+  Descriptor wake = NewEventCounter();
   if (!wake) return SystemFailure("cannot create an eventfd", errno);
   return {std::make_unique<SystemHost>(std::move(wake))};
 }

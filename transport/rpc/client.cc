@@ -120,7 +120,7 @@ Result<CallRecord*> RpcClient::Start(const rpc::Call& call, TimePoint deadline) 
       queued_bytes_ += record.copy.size();
     }
     shard.queue().PushBack(record);
-    if (core().neglected()) shard.DrainSoon();
+    if (shard.SessionWithRoom() != nullptr) shard.DrainSoon();
   }
   record.deadline.Set(deadline);
   return &record;
@@ -218,12 +218,13 @@ void RpcClient::Invoke(const rpc::Call& call, rpc::Answer& answer) {
   }
   CallRecord& record = **started;
   record.blocking = true;
-  const bool finished = loop_->Drive(kNever, [&] { return record.finished(); });
+  // Closing the engine answers the call and waits for its memory, so this cannot end early.
+  FL_CHECK(loop_->Drive(kNever, [&] { return record.finished(); }));
   answer.status = record.response.status;
   answer.outcome = record.response.outcome;
   answer.data.assign(record.response.data.begin(), record.response.data.end());
   DoneReading(record);
-  if (finished) Recycle(record);
+  Recycle(record);
 }
 
 bool RpcClient::Cancel(rpc::CallId id) {

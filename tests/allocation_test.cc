@@ -1,0 +1,73 @@
+// A call allocates nothing, in us or in the provider, on either side.
+#include <atomic>
+
+#include "tests/support/rig.h"
+
+namespace {
+std::atomic<size_t> allocations = 0;
+}
+
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+#define COUNTS_ALLOCATIONS
+// NOLINTBEGIN: these are glibc's names.
+extern "C" {
+void* __libc_malloc(size_t size);
+void* __libc_calloc(size_t count, size_t size);
+void* malloc(size_t size) noexcept { return ++allocations, __libc_malloc(size); }
+void* calloc(size_t count, size_t size) noexcept {
+  return ++allocations, __libc_calloc(count, size);
+}
+}
+// NOLINTEND
+#endif
+
+namespace fenceline::test {
+namespace {
+
+class Allocation : public ::testing::TestWithParam<std::string> {};
+
+TEST_P(Allocation, NonePerCall) {
+#ifndef COUNTS_ALLOCATIONS
+  GTEST_SKIP() << "a sanitizer owns malloc";
+#endif
+  Rig rig(GetParam());
+  const EchoServer echo(rig.Start("server"));
+  Engine& engine = rig.Start("client");
+  rpc::Client client = ReadyClient(rig, engine, {.shards = {echo.address}, .slots_per_lane = 2});
+  const Runner runner(echo.engine);
+  std::string bytes = Pattern(20'000, 1);
+  const Memory memory = engine.Register(bytes.data(), bytes.size()).value();
+  EXPECT_GT(allocations, 0U);
+
+  rpc::Answer answer;
+  size_t succeeded = 0;
+  const auto work = [&](int rounds) {
+    for (int round = 0; round < rounds; ++round) {
+      // More than there are slots, so some wait in the queue.
+      for (size_t i = 0; i < 8; ++i) {
+        const rpc::Call call{.request = Bytes(bytes.data(), i % 2 == 0 ? 64 : bytes.size()),
+                             .timeout = kPatience,
+                             .memory = i == 3 ? &memory : nullptr};
+        client
+            .Start(
+                call,
+                [&](const rpc::Response& response) { succeeded += response.status.ok() ? 1 : 0; })
+            .value();
+      }
+      const size_t target = succeeded + 8;
+      client.Invoke({.request = bytes, .timeout = kPatience}, answer);
+      engine.RunUntil([&] { return succeeded >= target; }, kPatience);
+    }
+  };
+  work(300);
+  const size_t before = allocations;
+  work(1000);
+  // A pool may still reach a new peak now and then. One for each call would make 9,000.
+  EXPECT_LT(allocations - before, 20U);
+  EXPECT_EQ(succeeded, 1300U * 8);
+}
+
+INSTANTIATE_TEST_SUITE_P(Device, Allocation, ::testing::ValuesIn(RealDevices()), ParameterName);
+
+}  // namespace
+}  // namespace fenceline::test

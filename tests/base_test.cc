@@ -1,0 +1,126 @@
+// The small parts: what people type, frames, timers and callbacks.
+#include <algorithm>
+
+#include "tests/support/rig.h"
+#include "transport/base/text.h"
+#include "transport/control/address.h"
+#include "transport/core/frames.h"
+
+namespace fenceline::test {
+namespace {
+
+using namespace internal;
+
+TEST(Text, Sizes) {
+  for (const auto& [text, bytes] : std::map<std::string, uint64_t>{{"4096", 4096},
+                                                                   {"4k", 4096},
+                                                                   {"4KiB", 4096},
+                                                                   {" 4 K ", 4096},
+                                                                   {"1 MB", 1'000'000},
+                                                                   {"1m", 1 << 20},
+                                                                   {"1.5kib", 1536},
+                                                                   {"2G", 2ULL << 30},
+                                                                   {"0", 0},
+                                                                   {"64B", 64}}) {
+    EXPECT_EQ(ParseSize(text).value(), bytes) << text;
+    EXPECT_EQ(ParseSize(FormatSize(bytes)).value(), bytes);
+  }
+  for (const char* text : {"", "k", "-1", "1.5", "4 k b", "1e3", "0x10", "1..2k",
+                           "99999999999999999999", "9999999999g"}) {
+    EXPECT_THAT(ParseSize(text).status().message(), HasSubstr("such as 4096")) << text;
+  }
+}
+
+TEST(Text, Times) {
+  for (const auto& [text, time] : std::map<std::string, Duration>{{"200ms", 200ms},
+                                                                  {"2s", 2s},
+                                                                  {"0.1 S", 100ms},
+                                                                  {"50us", 50us},
+                                                                  {"2min", 120s},
+                                                                  {"0", 0s},
+                                                                  {".5s", 500ms}}) {
+    EXPECT_EQ(ParseDuration(text).value(), time) << text;
+    EXPECT_EQ(ParseDuration(FormatDuration(time)).value(), time);
+  }
+  for (const char* text : {"", "200", "-1s", "s", "1 fortnight", "99999999999h"})
+    EXPECT_FALSE(ParseDuration(text).ok()) << text;
+}
+
+TEST(Text, Addresses) {
+  EXPECT_EQ(ParseAddress("[fe80::1%eth0]:80")->host, "fe80::1%eth0");
+  EXPECT_EQ(ParseAddress("node-7.example:65535")->port, 65535);
+  for (const char* text : {"", "host", ":80", "host:", "host:65536", "host:-1", "::1:80", "[::1]",
+                           "a b:1", "tcp://a:1"}) {
+    EXPECT_THAT(ParseAddress(text).status().message(), HasSubstr("write host:port")) << text;
+  }
+}
+
+TEST(Open, NamesTheNearestDeviceAndTheBadOption) {
+  EXPECT_THAT(Open("tpc").status().message(), HasSubstr("did you mean 'tcp'"));
+  EXPECT_THAT(Open("fabric").status().message(), HasSubstr("fabric:PROVIDER"));
+  EXPECT_THAT(Open("fabric:nonesuch").status().message(), HasSubstr("no provider 'nonesuch'"));
+  EXPECT_THAT(Open("sim:warp").status().message(), HasSubstr("rc, srd"));
+  EXPECT_THAT(Open("sim", {.peer_timeout = 0s}).status().message(), HasSubstr("peer_timeout"));
+  EXPECT_THAT(
+      Open("sim", {.configuration = {{"key", std::string(40'000, 'x')}}}).status().message(),
+      HasSubstr("digest"));
+  EXPECT_EQ(Open(" TCP_RDM ")->device(), "tcp-rdm");
+  EXPECT_EQ(Open("auto")->device(), "tcp");
+}
+
+TEST(Frames, KeepTheirLayoutAndRejectEveryTruncation) {
+  std::string bytes;
+  EncodeFrame({.type = FrameType::kLaneClose,
+               .from = Incarnation{0x0102},
+               .to = Incarnation{3},
+               .epoch = Epoch{4},
+               .code = Code::kClosed,
+               .reason = "bye",
+               .lane = Generation{5},
+               .drain = Drain::kDirty},
+              bytes);
+  using namespace std::string_literals;
+  EXPECT_EQ(
+      bytes,
+      "\1\0\25\2\1\0\0\0\0\0\0\3\0\0\0\0\0\0\0\4\0\0\0\0\0\0\0\5\0\0\0\0\0\0\0\2\12\3\0\0\0bye"s);
+  EXPECT_EQ(DecodeFrame(bytes).value_or(Frame()).reason, "bye");
+  for (size_t size = 0; size < bytes.size(); ++size)
+    EXPECT_FALSE(DecodeFrame(bytes.substr(0, size)));
+}
+
+TEST(Timers, ExpireByTimeAndThenInTheOrderTheyWereSet) {
+  TimerQueue queue;
+  Random random(1);
+  std::deque<Timer> timers;
+  std::vector<std::pair<uint64_t, int>> expected;
+  std::vector<std::pair<uint64_t, int>> expired;
+  for (int i = 0; i < 500; ++i) {
+    const uint64_t when = random.Below(40);
+    timers.emplace_back(queue, [&expired, when, i] { expired.emplace_back(when, i); })
+        .Set(TimePoint(Duration(when)));
+    if (i % 3 != 0) expected.emplace_back(when, i);
+  }
+  for (int i = 0; i < 500; i += 3) timers[i].Cancel();
+  queue.Expire(TimePoint(1s));
+  std::ranges::sort(expected);
+  EXPECT_EQ(expired, expected);
+}
+
+TEST(Callback, OwnsSmallAndLargeCaptures) {
+  const auto token = std::make_shared<int>(0);
+  {
+    Callback<void(int)> small = [token](int step) { *token += step; };
+    Callback<void(int)> large = [token, padding = std::array<int, 50>{1}](int step) {
+      *token += step * padding[0];
+    };
+    std::swap(small, large);
+    small(1);
+    large(2);
+    EXPECT_EQ(token.use_count(), 3);
+  }
+  EXPECT_EQ(*token, 3);
+  EXPECT_EQ(token.use_count(), 1);
+}
+
+}  // namespace
+}  // namespace fenceline::test

@@ -1,0 +1,175 @@
+// The fenceline command and the documents, as scripts and readers rely on them.
+#include <csignal>
+#include <nlohmann/json.hpp>
+
+#include "tests/support/process.h"
+#include "tests/support/rig.h"
+
+namespace fenceline::test {
+namespace {
+
+using Json = nlohmann::json;
+using Words = std::vector<std::string>;
+
+Words Command(Words words) {
+  words.insert(words.begin(), "tools/fenceline");
+  return words;
+}
+
+Process::Ended Fenceline(const Words& words, const Words& environment = {}) {
+  return Process(Command(words), environment).Wait();
+}
+
+std::string ListeningAddress(const Process& server) {
+  const std::string line = server.FirstLine(true);
+  const size_t start = line.find("127.0.0.1");
+  return line.substr(start, line.find(' ', start) - start);
+}
+
+class OnDevice : public ::testing::TestWithParam<std::string> {};
+
+TEST_P(OnDevice, BenchPrintsOneObjectWithEveryKey) {
+  for (const char* size : {"0", "64", "300k"}) {
+    const Process::Ended run =
+        Fenceline({"bench", "rpc", "--device", GetParam(), "--size", size, "--depth", "5",
+                   "--seconds", "0.2", "--deadline", "1min", "--verify", "--json"});
+    ASSERT_EQ(run.status, 0) << run.err;
+    const Json result = Json::parse(run.out);
+    EXPECT_EQ(result.at("device"), GetParam());
+    EXPECT_EQ(result.at("started"), result.at("succeeded"));
+    for (const char* key : {"failed", "wrong", "rebuilds", "faults_injected"})
+      EXPECT_EQ(result.at(key), 0) << key;
+    for (const char* key : {"succeeded", "ops_per_s", "p50_us", "p99_us", "longest_gap_ms"})
+      EXPECT_GT(result.at(key), 0) << key;
+    EXPECT_EQ(result.at("bytes_per_s") == 0, size == std::string("0"));
+  }
+}
+
+TEST_P(OnDevice, TheDemoTellsItsStory) {
+  const Process::Ended run = Fenceline({"demo", "--device", GetParam()});
+  EXPECT_EQ(run.status, 0) << run.err;
+  for (const char* line : {"lost", "is back as a new process", "lane rebuilt", " 0 wrong"})
+    EXPECT_THAT(run.out, HasSubstr(line));
+  if (GetParam() != "sim") {
+    EXPECT_THAT(run.out, HasSubstr("is fenced"));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Device, OnDevice, ::testing::Values("sim", "tcp", "tcp-rdm", "shm"),
+                         ParameterName);
+
+TEST(Command, ListenServesManyClientsAndRefusesTheWrongOnes) {
+  const std::string secret = TemporaryFile("secret", "a secret of some length\n");
+  Process server(Command(
+      {"bench", "rpc", "--listen", "127.0.0.1:0", "--epoch", "2", "--secret-file", secret}));
+  const auto client = [&, address = ListeningAddress(server)](const char* epoch, const char* size) {
+    return Command({"bench", "rpc", "--connect", address, "--epoch", epoch, "--secret-file", secret,
+                    "--size", size, "--seconds", "0.2", "--deadline", "1min", "--verify",
+                    "--json"});
+  };
+  Process first(client("2", "64"));
+  Process second(client("2", "2 MB"));
+  EXPECT_EQ(first.Wait().status, 0);
+  EXPECT_EQ(second.Wait().status, 0);
+  const Process::Ended older = Process(client("1", "64")).Wait();
+  EXPECT_EQ(older.status, 1);
+  EXPECT_THAT(older.err, HasSubstr("epoch 1 is older"));
+  EXPECT_EQ(Json::parse(older.out).at("succeeded"), 0);
+  server.Signal(SIGINT);
+  EXPECT_EQ(server.Wait().status, 0);
+}
+
+TEST(Command, BenchFindsWrongBytes) {
+  Engine engine = Open("tcp").value();
+  const EchoServer echo(engine);  // Bench expects another pattern than the request's.
+  const Runner runner(engine);
+  const Process::Ended run = Fenceline(
+      {"bench", "rpc", "--connect", echo.address, "--seconds", "0.1", "--verify", "--json"});
+  EXPECT_EQ(run.status, 1);
+  EXPECT_GT(Json::parse(run.out).at("wrong"), 0);
+}
+
+TEST(Command, CtrlCEndsARunWithItsFigures) {
+  Engine engine = Open("tcp").value();
+  const EchoServer echo(engine);
+  Process bench(
+      Command({"bench", "rpc", "--connect", echo.address, "--seconds", "3600", "--json"}));
+  ASSERT_TRUE(engine.RunUntil([&] { return echo.served > 10; }, kPatience));
+  const Runner runner(engine);
+  bench.Signal(SIGINT);
+  const Process::Ended run = bench.Wait();
+  EXPECT_EQ(run.status, 0);
+  const Json result = Json::parse(run.out);
+  EXPECT_EQ(result.at("started"),
+            result.at("succeeded").get<int>() + result.at("failed").get<int>());
+}
+
+TEST(Command, WrongUsageNamesTheFlagAndExitsWithTwo) {
+  for (const auto& [flags, words] :
+       std::map<Words, std::string>{{{"--size", "4x"}, "--size"},
+                                    {{"--size", "2g"}, "limit is 1 GiB"},
+                                    {{"--depth", "0"}, "--depth"},
+                                    {{"--depth", "-3"}, "--depth"},
+                                    {{"--seconds", "nan"}, "--seconds"},
+                                    {{"--deadline", "200"}, "such as"},
+                                    {{"--cpus", "0,9999"}, "processor 9999"},
+                                    {{"--device", "smh"}, "did you mean"},
+                                    {{"--connect", "nowhere"}, "host:port"},
+                                    {{"--listen", "0.0.0.0:0"}, "--secret-file"},
+                                    {{"--secret-file", "/nonexistent"}, "cannot read"},
+                                    {{"--secret-file", "/dev/zero"}, "larger than"},
+                                    {{"--listen", "a:1", "--connect", "b:1"}, "excludes"},
+                                    {{"--no-such-flag"}, "--no-such-flag"}}) {
+    Words command{"bench", "rpc", "--json"};
+    command.insert(command.end(), flags.begin(), flags.end());
+    const Process::Ended run = Fenceline(command);
+    EXPECT_EQ(run.status, 2) << flags[0];
+    EXPECT_THAT(run.err, HasSubstr(words));
+    EXPECT_EQ(run.out, "");
+  }
+  EXPECT_EQ(Fenceline({}).status, 2);
+  EXPECT_THAT(Fenceline({"bench", "rpc"}, {"FENCELINE_LOG=loud", "FENCELINE_DEVICE=sim"}).err,
+              HasSubstr("FENCELINE_LOG"));
+}
+
+TEST(Command, DevicesSaysWhatIsUsableAndWhyTheRestIsNot) {
+  const auto devices = [](const Words& environment) {
+    const Process::Ended run = Fenceline({"devices", "--json"}, environment);
+    EXPECT_EQ(run.status, 0);
+    std::map<std::string, Json> by_name;
+    const Json result = Json::parse(run.out);
+    for (const Json& device : result.at("devices")) by_name[device.at("name")] = device;
+    return by_name;
+  };
+  auto here = devices({});
+  for (const char* name : {"sim", "tcp", "tcp-rdm", "shm"})
+    EXPECT_EQ(here[name].at("usable"), true) << name;
+  auto bare = devices({"FENCELINE_LIBFABRIC=/nonexistent"});
+  EXPECT_EQ(bare["sim"].at("usable"), true);
+  EXPECT_EQ(bare["tcp"].at("usable"), false);
+  EXPECT_THAT(bare["tcp"].at("reason").get<std::string>(), HasSubstr("install it"));
+}
+
+TEST(Command, TheSimulatorNeverLoadsLibfabric) {
+  const Process::Ended run =
+      Fenceline({"bench", "rpc", "--seconds", "0.1"}, {"FENCELINE_DEVICE=sim", "LD_DEBUG=files"});
+  EXPECT_EQ(run.status, 0);
+  EXPECT_THAT(run.err, HasSubstr("libc.so"));
+  EXPECT_EQ(run.err.find("libfabric.so"), std::string::npos);
+}
+
+TEST(Documents, TheReadmeShowsTheExampleThatRuns) {
+  EXPECT_THAT(Contents("README.md"), HasSubstr("```cpp\n" + Contents("examples/hello.cc") + "```"));
+  const Process::Ended run = Process({"examples/hello"}).Wait();
+  EXPECT_EQ(run.out, "hello, world\n");
+  EXPECT_EQ(run.err, "");
+}
+
+TEST(Documents, EveryCounterIsExplained) {
+  const std::string page = Contents("docs/operating.md");
+  for (const auto& [name, value] : Open("sim")->counters())
+    EXPECT_THAT(page, HasSubstr("`" + name + "`"));
+}
+
+}  // namespace
+}  // namespace fenceline::test

@@ -1,0 +1,400 @@
+// The contract of transport/device.h. Every device runs all of it. Where a provider is known to
+// deviate, the test is skipped with the reason.
+#include <poll.h>
+
+#include <algorithm>
+#include <csignal>
+#include <cstring>
+
+#include "tests/support/bare.h"
+
+namespace fenceline::test {
+namespace {
+
+constexpr size_t kMiB = size_t{1} << 20;
+
+constexpr const char* kNoReads = "the device offers no reads, as tcp does not on libfabric 1.17";
+
+bool IsZero(std::string_view bytes) {
+  static const std::string zeros(kMiB, '\0');
+  for (; !bytes.empty(); bytes.remove_prefix(std::min(kMiB, bytes.size()))) {
+    if (!zeros.starts_with(bytes.substr(0, kMiB))) return false;
+  }
+  return true;
+}
+
+Segment Filled(Side& side, size_t bytes, int value) {
+  const Segment segment = side.Allocate(bytes);
+  std::memset(segment.data, value, bytes);
+  return segment;
+}
+
+class Conformance : public BareDevices {
+ protected:
+  void SetUp() override {
+    BareDevices::SetUp();
+    a = &NewSide();
+    b = &NewSide();
+    link = Connect(*a, *b);
+  }
+
+  const Limits& limits() const { return a->device->limits(); }
+
+  void Fence(Side& side, GrantId grant) {
+    side.device->Revoke(grant, Quiet::kNo);
+    ASSERT_TRUE(RunUntil([&] { return side.revoked.contains(grant); }));
+  }
+
+  void CloseAndWait(Side& side, LinkId id, Quiet quiet = Quiet::kNo) {
+    side.Close(id, quiet);
+    ASSERT_TRUE(RunUntil([&] { return side.closed.contains(id); }));
+  }
+
+  // Runs until the first byte of `target` has landed, unless the device would move all of it in
+  // that same poll. shm's one copy cannot be interrupted, so there the fence comes just before it.
+  bool RunIntoTheMiddleOf(const Segment& target) {
+    if (limits().provider.starts_with("shm")) return false;
+    EXPECT_TRUE(RunUntil([&] { return target.data[0] != std::byte{0}; }));
+    return true;
+  }
+
+  Side* a = nullptr;
+  Side* b = nullptr;
+  Link link;
+};
+
+TEST_P(Conformance, MessagesOfEverySizeArriveWholeInBothDirections) {
+  for (const size_t size : {size_t{1}, size_t{64}, size_t{200}, limits().max_send_bytes}) {
+    const std::string text = Pattern(size, size);
+    EXPECT_EQ(Await(*a, Send(*a, link.dialler, text)), WorkError::kNone);
+    EXPECT_EQ(Await(*b, Send(*b, link.acceptor, text)), WorkError::kNone);
+    ASSERT_TRUE(RunUntil([&] { return !a->messages.empty() && !b->messages.empty(); }));
+    EXPECT_THAT(std::exchange(a->messages, {}), ::testing::ElementsAre(text));
+    EXPECT_THAT(std::exchange(b->messages, {}), ::testing::ElementsAre(text));
+  }
+}
+
+TEST_P(Conformance, MoreMessagesThanReceiveBuffersAllArriveOnce) {
+  b->polls = false;
+  std::multiset<std::string> sent;
+  for (int i = 0; i < 3000; ++i) {
+    const Segment segment = a->Allocate(*sent.insert(std::to_string(i)));
+    const Work work{.link = link.dialler, .local = {&segment, 1}};
+    if (a->TryPost(work) != 0) continue;
+    b->polls = true;
+    Post(*a, work);
+  }
+  b->polls = true;
+  ASSERT_TRUE(
+      RunUntil([&] { return b->messages.size() >= sent.size() && a->outstanding.empty(); }));
+  EXPECT_EQ(std::multiset(b->messages.begin(), b->messages.end()), sent);
+}
+
+// Providers count remote addresses from zero or from the target's pointer.
+TEST_P(Conformance, AddressesAreRelativeToTheGrant) {
+  const Segment whole = b->Allocate(8192);
+  const Granted grant = b->Grant(link.acceptor, {whole.data + 1000, 5000, whole.region});
+  const RemoteKey at{.address = grant.key.address + 24, .key = grant.key.key};
+  EXPECT_EQ(Await(*a, Write(*a, link.dialler, a->Allocate("placed"), at)), WorkError::kNone);
+  EXPECT_EQ(Text(whole), std::string(1024, '\0') + "placed" + std::string(8192 - 1030, '\0'));
+}
+
+TEST_P(Conformance, GatheredWritesAndScatteredReadsKeepTheirOrder) {
+  std::vector<Segment> pieces;
+  std::vector<Segment> copies;
+  std::string joined;
+  for (size_t i = 0; i < limits().max_segments; ++i) {
+    pieces.push_back(a->Allocate(Pattern(70'001 + i, i)));
+    copies.push_back(a->Allocate(pieces.back().bytes));
+    joined += Text(pieces.back());
+  }
+  const Segment target = b->Allocate(joined.size());
+  Work work{.opcode = Opcode::kWrite,
+            .link = link.dialler,
+            .local = pieces,
+            .remote = b->Grant(link.acceptor, target).key};
+  EXPECT_EQ(Await(*a, Post(*a, work)), WorkError::kNone);
+  EXPECT_TRUE(Text(target) == joined);
+  if (!limits().can_read) GTEST_SKIP() << kNoReads;
+  work.opcode = Opcode::kRead;
+  work.local = copies;
+  EXPECT_EQ(Await(*a, Post(*a, work)), WorkError::kNone);
+  for (size_t i = 0; i < pieces.size(); ++i) EXPECT_TRUE(Text(copies[i]) == Text(pieces[i]));
+}
+
+TEST_P(Conformance, ANoticeHasAll32BitsAndFollowsItsBytes) {
+  for (const size_t size : {size_t{8}, 4 * kMiB}) {
+    const Segment source = a->Allocate(Pattern(size, 3));
+    const Segment target = b->Allocate(size);
+    Post(*a, {.opcode = Opcode::kWrite,
+              .has_notice = true,
+              .notice = 0xfedcba98,
+              .link = link.dialler,
+              .local = {&source, 1},
+              .remote = b->Grant(link.acceptor, target).key});
+    ASSERT_TRUE(RunUntil([&] { return !b->notices.empty(); }));
+    EXPECT_THAT(std::exchange(b->notices, {}), ::testing::ElementsAre(0xfedcba98));
+    EXPECT_TRUE(Text(target) == Text(source));
+  }
+}
+
+// Left to their defaults, tcp and shm report success for a write that the target has not seen.
+TEST_P(Conformance, AWriteSucceedsOnlyOnceItIsPlaced) {
+  for (const size_t size : {size_t{8}, size_t{100'000}}) {
+    const Segment source = a->Allocate(Pattern(size, 4));
+    const Segment target = b->Allocate(size);
+    b->polls = false;
+    const uint64_t id = Write(*a, link.dialler, source, b->Grant(link.acceptor, target).key);
+    if (limits().passive_target) {
+      Await(*a, id);
+    } else {
+      Linger();
+      EXPECT_FALSE(a->completed.contains(id));
+      EXPECT_TRUE(IsZero(Text(target))) << "the target did not poll, and is not said to be passive";
+      b->polls = true;
+    }
+    EXPECT_EQ(Await(*a, id), WorkError::kNone);
+    EXPECT_TRUE(Text(target) == Text(source));
+  }
+}
+
+class Forbidden : public Conformance {
+ protected:
+  // shm 1.17 never completes such a write, so it has until the link closes.
+  void ExpectWriteIsRefused(const Segment& target, RemoteKey key, size_t bytes) {
+    const uint64_t id = Write(*a, link.dialler, Filled(*a, bytes, 1), key);
+    Linger();
+    CloseAndWait(*a, link.dialler);
+    EXPECT_TRUE(IsZero(Text(target)));
+    if (limits().provider.starts_with("shm rdm 2") && a->completed.at(id) == WorkError::kNone) {
+      GTEST_SKIP() << "no byte landed, but libfabric 2's shm reports success for a refused write";
+    }
+    EXPECT_NE(a->completed.at(id), WorkError::kNone);
+  }
+};
+
+TEST_P(Forbidden, AWriteWithAWrongKey) {
+  const Segment target = b->Allocate(8192);
+  RemoteKey key = b->Grant(link.acceptor, target).key;
+  key.key ^= 0x55;
+  ExpectWriteIsRefused(target, key, 64);
+}
+
+TEST_P(Forbidden, AWritePastTheEndOfTheGrant) {
+  const Segment target = b->Allocate(16384);
+  ExpectWriteIsRefused(target, b->Grant(link.acceptor, {target.data, 8192, target.region}).key,
+                       8193);
+}
+
+TEST_P(Forbidden, AWriteToAGrantForReading) {
+  const Segment target = b->Allocate(8192);
+  ExpectWriteIsRefused(target, b->Grant(link.acceptor, target, Rights::kRead).key, 8192);
+}
+
+// shm has a path on which the initiator writes straight into the target, and checks no key.
+TEST_P(Forbidden, AWriteAfterAQuietRevoke) {
+  const Segment target = b->Allocate(8192);
+  const Granted grant = b->Grant(link.acceptor, target);
+  b->device->Revoke(grant.id, Quiet::kYes);
+  ASSERT_TRUE(RunUntil([&] { return b->revoked.contains(grant.id); }));
+  EXPECT_TRUE(b->down.empty());
+  ExpectWriteIsRefused(target, grant.key, 8192);
+}
+
+// Closing the region alone lets all the rest land, and the write succeed.
+TEST_P(Conformance, NoByteChangesAfterARevokeInTheMiddleOfA64MiBWrite) {
+  const Segment target = b->Allocate(64 * kMiB);
+  const Granted grant = b->Grant(link.acceptor, target);
+  const uint64_t id = Write(*a, link.dialler, Filled(*a, target.bytes, 1), grant.key);
+  const bool in_the_middle = RunIntoTheMiddleOf(target);
+  Fence(*b, grant.id);
+  if (in_the_middle) {
+    EXPECT_EQ(target.data[target.bytes - 1], std::byte{0})
+        << "the write had finished, so this proves nothing";
+  }
+  std::memset(target.data, 0, target.bytes);
+  Linger();
+  CloseAndWait(*a, link.dialler);
+  Linger();
+  EXPECT_TRUE(IsZero(Text(target)));
+  EXPECT_NE(a->completed.at(id), WorkError::kNone);
+}
+
+TEST_P(Conformance, NoByteIsReadAfterARevokeInTheMiddleOfARead) {
+  if (!limits().can_read) GTEST_SKIP() << kNoReads;
+
+  const Segment source = Filled(*b, 64 * kMiB, 1);
+  const Segment target = a->Allocate(source.bytes);
+  const Granted grant = b->Grant(link.acceptor, source);
+  Read(*a, link.dialler, target, grant.key);
+  RunIntoTheMiddleOf(target);
+  Fence(*b, grant.id);
+  std::memset(source.data, 2, source.bytes);
+  Linger();
+  CloseAndWait(*a, link.dialler);
+  EXPECT_EQ(Text(target).find('\2'), std::string_view::npos);
+}
+
+// No action of the initiator recalls a write. Only the owner's fence does.
+TEST_P(Conformance, AWriteThatOutlivesItsInitiatorIsStoppedByTheOwner) {
+  const Segment source = Filled(*a, 200'000, 1);
+  const Segment target = b->Allocate(source.bytes);
+  const Granted grant = b->Grant(link.acceptor, target);
+  b->polls = false;
+  Post(*a, {.opcode = Opcode::kWrite,
+            .has_notice = true,
+            .link = link.dialler,
+            .local = {&source, 1},
+            .remote = grant.key});
+  CloseAndWait(*a, link.dialler);
+  b->polls = true;
+  Fence(*b, grant.id);
+  std::memset(target.data, 0, target.bytes);
+  b->notices.clear();
+  Linger();
+  EXPECT_TRUE(IsZero(Text(target)));
+  EXPECT_TRUE(b->notices.empty());
+}
+
+// With cross-memory attach, shm's target reads the source when it gets round to it.
+TEST_P(Conformance, ASourceIsNotReadAfterItsLinkClosed) {
+  const Segment source = Filled(*a, 8 * kMiB, 1);
+  const Segment target = b->Allocate(source.bytes);
+  b->polls = false;
+  Write(*a, link.dialler, source, b->Grant(link.acceptor, target).key);
+  CloseAndWait(*a, link.dialler);
+  std::memset(source.data, 2, source.bytes);
+  b->polls = true;
+  Linger();
+  EXPECT_EQ(Text(target).find('\2'), std::string_view::npos);
+}
+
+TEST_P(Conformance, AReadDoesNotLandAfterItsLinkClosed) {
+  if (!limits().can_read) GTEST_SKIP() << kNoReads;
+
+  const Segment target = a->Allocate(8 * kMiB);
+  b->polls = false;
+  Read(*a, link.dialler, target, b->Grant(link.acceptor, Filled(*b, target.bytes, 1)).key);
+  CloseAndWait(*a, link.dialler);
+  std::memset(target.data, 0, target.bytes);
+  b->polls = true;
+  Linger();
+  EXPECT_TRUE(IsZero(Text(target)));
+}
+
+// A dead peer gives no error, or "try again" for ever; in one process, bare shm crashes.
+TEST_P(Conformance, WorkForAPeerThatIsGoneCompletesByTheClose) {
+  const RemoteKey key = b->Grant(link.acceptor, b->Allocate(kMiB)).key;
+  const Segment source = Filled(*a, kMiB, 1);
+  const Work write{
+      .opcode = Opcode::kWrite, .link = link.dialler, .local = {&source, 1}, .remote = key};
+  a->completed.clear();
+  Post(*a, write);
+  b->device.reset();
+  int tries = 0;
+  EXPECT_TRUE(RunUntil([&] { return a->TryPost(write), ++tries == 50; }));
+  CloseAndWait(*a, link.dialler);
+  EXPECT_TRUE(a->outstanding.empty());
+  EXPECT_FALSE(a->completed.empty());
+  for (const auto& [id, error] : a->completed) EXPECT_NE(error, WorkError::kNone);
+}
+
+// An address vector gives a removed entry's number to the next peer, with the old work still going.
+TEST_P(Conformance, TheNextPeerGetsNothingThatWasMeantForTheLast) {
+  for (const Quiet quiet : {Quiet::kYes, Quiet::kNo}) {
+    Side& old_peer = NewSide();
+    const Link old_link = Connect(*a, old_peer);
+    if (quiet == Quiet::kNo) {
+      old_peer.polls = false;
+      Write(*a, old_link.dialler, Filled(*a, kMiB, 1),
+            old_peer.Grant(old_link.acceptor, old_peer.Allocate(kMiB)).key);
+      Send(*a, old_link.dialler, "for the old peer");
+    }
+    CloseAndWait(*a, old_link.dialler, quiet);
+    old_peer.polls = true;
+
+    Side& next = NewSide();
+    const Link next_link = Connect(*a, next);
+    EXPECT_NE(next_link.dialler, old_link.dialler);
+    Send(*a, next_link.dialler, "for the next peer");
+    Linger();
+    EXPECT_THAT(next.messages, ::testing::ElementsAre("for the next peer"));
+    EXPECT_THAT(old_peer.messages, ::testing::Not(::testing::Contains("for the next peer")));
+  }
+}
+
+TEST_P(Conformance, AQuietCloseLeavesOtherLinksToTheSamePeerAlone) {
+  const Link second = Connect(*a, *b);
+  CloseAndWait(*a, link.dialler, Quiet::kYes);
+  CloseAndWait(*b, link.acceptor, Quiet::kYes);
+  EXPECT_EQ(Await(*a, Send(*a, second.dialler, "still here")), WorkError::kNone);
+  EXPECT_TRUE(RunUntil([&] { return !b->messages.empty(); }));
+  EXPECT_TRUE(a->expiring.empty() && b->expiring.empty());
+}
+
+TEST_P(Conformance, AFenceLetsOtherLinksFinishAndNewOnesOpen) {
+  Side& c = NewSide();
+  const Link other = Connect(c, *b);
+  b->closes_expiring_links = false;
+  const Granted grant = b->Grant(link.acceptor, b->Allocate(4096));
+  b->device->Revoke(grant.id, Quiet::kNo);
+  Linger();
+  EXPECT_EQ(b->revoked.contains(grant.id), limits().fences_alone);
+  EXPECT_EQ(b->expiring.contains(other.acceptor), !limits().fences_alone);
+  const Link fresh = Connect(c, *b);
+  const auto works = [&](const Link& used) {
+    const RemoteKey key = b->Grant(used.acceptor, b->Allocate(64)).key;
+    return Await(c, Write(c, used.dialler, c.Allocate("data"), key)) == WorkError::kNone;
+  };
+  EXPECT_TRUE(works(other));
+
+  CloseAndWait(*b, other.acceptor, Quiet::kYes);
+  EXPECT_TRUE(RunUntil([&] { return b->revoked.contains(grant.id); }));
+  EXPECT_TRUE(works(fresh));
+}
+
+TEST_P(Conformance, AMalformedAddressIsAnError) {
+  const LinkId id = a->device->OpenLink({.dials = true, .local_host = "127.0.0.1"}).value().id;
+  for (const char* address : {"", "x", "../../etc/passwd-and-more"}) {
+    EXPECT_FALSE(a->device->Connect(id, address).ok()) << address;
+  }
+  CloseAndWait(*a, id, Quiet::kYes);
+  EXPECT_EQ(Await(*a, Send(*a, link.dialler, "unharmed")), WorkError::kNone);
+}
+
+TEST_P(Conformance, ASleeperIsWokenByAnArrival) {
+  if (simulated()) GTEST_SKIP() << "the simulator wakes its engine directly, and has no descriptor";
+  std::vector<int> descriptors;
+  Duration sleep{};
+  ASSERT_TRUE(RunUntil([&] {
+    descriptors.clear();
+    return (sleep = b->device->Arm(Now(), descriptors)) > 0s;
+  }));
+  if (descriptors.empty()) {
+    EXPECT_LE(sleep, 10ms);
+    return;
+  }
+  b->polls = false;
+  Send(*a, link.dialler, "wake up");
+  std::vector<pollfd> polled;
+  polled.reserve(descriptors.size());
+  for (const int fd : descriptors) polled.push_back({.fd = fd, .events = POLLIN});
+  EXPECT_TRUE(RunUntil([&] { return poll(polled.data(), polled.size(), 0) > 0; }));
+}
+
+// Installed before any provider has loaded.
+void OwnHandler(int /*signal*/) {}
+const bool kHandlerInstalled = std::signal(SIGINT, OwnHandler) != SIG_ERR;
+
+TEST_P(Conformance, TheApplicationKeepsItsSignalHandlers) {
+  struct sigaction action{};
+  ASSERT_TRUE(kHandlerInstalled);
+  sigaction(SIGINT, nullptr, &action);
+  EXPECT_EQ(action.sa_handler, &OwnHandler);
+}
+
+INSTANTIATE_TEST_SUITE_P(Device, Conformance, ::testing::ValuesIn(AllDevices()), ParameterName);
+INSTANTIATE_TEST_SUITE_P(Device, Forbidden, ::testing::ValuesIn(AllDevices()), ParameterName);
+
+}  // namespace
+}  // namespace fenceline::test

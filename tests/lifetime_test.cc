@@ -1,0 +1,148 @@
+// Destroying things with work in flight.
+#include <algorithm>
+#include <stdexcept>
+
+#include "tests/support/rig.h"
+
+namespace fenceline::test {
+namespace {
+
+class Lifetime : public ::testing::TestWithParam<std::string> {
+ protected:
+  Rig rig{GetParam()};
+};
+
+// Field failure F18.
+TEST_P(Lifetime, EveryOrderOfDestructionAnswersAndReleasesEveryCall) {
+  std::array order{0, 1, 2, 3, 4, 5};
+  // All 720 orders in virtual time. A real device waits out real timeouts, and takes every 53rd.
+  const int stride = rig.cluster() != nullptr ? 1 : 53;
+  for (int turn = 0; turn == 0 || std::ranges::next_permutation(order).found; ++turn) {
+    if (turn % stride != 0) continue;
+    SCOPED_TRACE(::testing::PrintToString(order));
+    Rig pair(GetParam(), turn);
+    EchoServer echo(pair.Start("server"));
+    Engine& engine = pair.Start("client");
+    const rpc::ClientOptions options{.shards = {echo.address},
+                                     .lanes = 1,
+                                     .slots_per_lane = 3,
+                                     .request_bytes = 40'000,
+                                     .response_bytes = 40'000};
+    rpc::Client client = ReadyClient(pair, engine, options);
+    auto buffer = std::make_unique<std::array<char, 40'000>>();
+    Memory memory = engine.Register(buffer.get(), buffer->size()).value();
+
+    // One on the server, two on the wire, and one that waits for a slot.
+    std::vector calls{Track(client, {.method = EchoServer::kHold, .timeout = kForever})};
+    ASSERT_TRUE(pair.RunUntil([&] { return !echo.held.empty(); }));
+    for (int i = 0; i < 3; ++i) {
+      calls.push_back(Track(client, {.method = EchoServer::kHold,
+                                     .request = *buffer,
+                                     .timeout = kForever,
+                                     .memory = &memory}));
+    }
+    const auto expect_all_finished = [&] {
+      for (const auto& call : calls) {
+        EXPECT_EQ(call->releases, 1);
+        EXPECT_FALSE(call->status.ok());
+      }
+      if (order[0] <= 1) {
+        EXPECT_EQ(calls.back()->status.code(), Code::kCancelled);
+      }
+    };
+    const std::array<std::function<void()>, 6> destroy{
+        [&] { engine = {}, expect_all_finished(); },
+        [&] { client = {}, expect_all_finished(); },
+        [&] { memory = {}, buffer.reset(); },
+        [&] { echo.engine.Close(), echo.engine.Close(); },
+        [&] { echo.server = {}; },
+        [&] { echo.held.clear(); },
+    };
+    for (const int step : order) destroy.at(step)();
+  }
+}
+
+TEST_P(Lifetime, GatheredMemoryCanGoWhileItsClientIsStalled) {
+  EchoServer echo(rig.Start("server"));
+  Engine& engine = rig.Start("client");
+  rpc::Client client =
+      ReadyClient(rig, engine, {.shards = {echo.address}, .response_bytes = 32 << 20});
+  const auto call = Track(client, {.method = EchoServer::kHold, .timeout = kPatience});
+  ASSERT_TRUE(rig.RunUntil([&] { return !echo.held.empty(); }));
+  rig.Pause(engine);
+
+  std::string table(32 << 20, 'a');
+  Memory memory = echo.engine.Register(table.data(), table.size()).value();
+  const Bytes all(table);
+  bool released = false;
+  ASSERT_TRUE(echo.held.front().Gather(memory, {&all, 1}, [&] { released = true; }).ok());
+  memory = {};
+  std::ranges::fill(table, 'b');
+  rig.Resume(engine);
+  EXPECT_EQ(Finish(rig, call).data.find('b'), std::string::npos);
+  EXPECT_TRUE(rig.RunUntil([&] { return released; }));
+}
+
+TEST_P(Lifetime, ACallbackMayDestroyItsOwnClientServerOrEngine) {
+  for (const bool whole_engine : {false, true}) {
+    Engine& server_engine = rig.Start("server");
+    rpc::Server server;
+    const auto handler = [&, token = std::make_shared<int>(7)](rpc::Request request) {
+      request.Reply("last words");
+      whole_engine ? void(server_engine = {}) : void(server = {});
+      EXPECT_EQ(*token, 7);
+    };
+    server = rpc::Server::Start(server_engine, {}, handler).value();
+    Engine& engine = rig.Start("client");
+    rpc::Client client = ReadyClient(
+        rig, engine,
+        {.shards = {server_engine.Listen("127.0.0.1:0").value()}, .lanes = 1, .slots_per_lane = 1});
+
+    std::shared_ptr<Tracked> waiting;
+    bool released = false;
+    const auto on_response = [&](const rpc::Response& response) {
+      const std::string before(response.data.text());
+      whole_engine ? void(engine = {}) : void(client = {});
+      EXPECT_EQ(waiting->releases, 1);
+      EXPECT_EQ(response.data.text(), before);
+    };
+    client.Start({.timeout = kPatience}, on_response, [&] { released = true; }).value();
+    waiting = Track(client, {.timeout = kForever});
+    EXPECT_TRUE(rig.RunUntil([&] { return released; }));
+  }
+}
+
+TEST_P(Lifetime, WhatOutlivesItsEngineSaysSo) {
+  EchoServer echo(rig.Start("server"));
+  Engine& engine = rig.Start("client");
+  rpc::Client client = ReadyClient(rig, engine, {.shards = {echo.address}});
+  bool alarm_ran = false;
+  engine.After(1h, [&] { alarm_ran = true; });
+  engine.Close();
+  EXPECT_FALSE(alarm_ran);
+  EXPECT_EQ(client.Invoke({}).status.code(), Code::kClosed);
+  EXPECT_EQ(client.Submit({}).get().status.code(), Code::kClosed);
+  EXPECT_EQ(engine.Listen("127.0.0.1:0").status().code(), Code::kClosed);
+  EXPECT_FALSE(engine.RunUntil([] { return false; }));
+  EXPECT_EQ(rpc::Client().Invoke({}).status.code(), Code::kClosed);
+}
+
+TEST_P(Lifetime, AHandlerThatThrowsFailsItsCallAndIsLogged) {
+  std::string log;
+  Engine& server_engine =
+      rig.Start("server", {.log_level = LogLevel::kError,
+                           .on_log = [&](LogLevel, std::string_view line) { log += line; }});
+  const rpc::Server server = rpc::Server::Start(server_engine, {}, [](rpc::Request) {
+                               throw std::runtime_error("out of rows");
+                             }).value();
+  rpc::Client client = ReadyClient(rig, rig.Start("client"),
+                                   {.shards = {server_engine.Listen("127.0.0.1:0").value()}});
+  EXPECT_EQ(Finish(rig, Track(client, {.timeout = kPatience})).status.code(), Code::kHandlerFailed);
+  ASSERT_TRUE(rig.RunUntil([&] { return !log.empty(); }));
+  EXPECT_THAT(log, HasSubstr("out of rows"));
+}
+
+INSTANTIATE_TEST_SUITE_P(Device, Lifetime, ::testing::ValuesIn(AllDevices()), ParameterName);
+
+}  // namespace
+}  // namespace fenceline::test
