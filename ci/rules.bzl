@@ -1,6 +1,8 @@
 """The native C++ rules, with the project's warnings."""
 
 _COPTS = [
+    # Lets the compiler inline within a file, although the code is position-independent.
+    "-fno-semantic-interposition",
     "-Wall",
     "-Wextra",
     "-Woverloaded-virtual",

@@ -236,7 +236,7 @@ void Adapter::FlushClosedEndpoints() {
   }
 }
 
-Duration Adapter::Arm(TimePoint now, std::vector<int>& descriptors) {
+Duration Adapter::Arm(TimePoint now, Waits& descriptors) {
   const size_t closable =
       std::ranges::count_if(condemned_, [](const std::shared_ptr<Endpoint>& endpoint) {
         return endpoint->links_at_work_ == 0 && !endpoint->close_was_tried_;

@@ -71,7 +71,7 @@ class Adapter : public Device {
   void CloseLink(LinkId id, Quiet quiet) final;
   size_t Post(std::span<const Work> batch) final;
   std::span<const DeviceEvent> Poll(TimePoint now, bool sweep) final;
-  Duration Arm(TimePoint now, std::vector<int>& descriptors) final;
+  Duration Arm(TimePoint now, Waits& descriptors) final;
 
   // For the back end, at any time. What comes late or twice is ignored.
   void Complete(OpId id, WorkError error, int vendor_code = 0);
@@ -103,7 +103,7 @@ class Adapter : public Device {
   };
   // Takes back the receive buffers that the last call reported, and reports what has happened.
   virtual void Reap(TimePoint now, Effort effort) = 0;
-  virtual Duration ArmBackEnd(TimePoint now, std::vector<int>& descriptors) = 0;
+  virtual Duration ArmBackEnd(TimePoint now, Waits& descriptors) = 0;
 
  private:
   struct Link {

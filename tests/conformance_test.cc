@@ -306,9 +306,9 @@ TEST_P(Conformance, TheNextPeerGetsNothingThatWasMeantForTheLast) {
     const Link old_link = Connect(*a, old_peer);
     if (quiet == Quiet::kNo) {
       old_peer.polls = false;
+      Send(*a, old_link.dialler, "for the old peer");
       Write(*a, old_link.dialler, Filled(*a, kMiB, 1),
             old_peer.Grant(old_link.acceptor, old_peer.Allocate(kMiB)).key);
-      Send(*a, old_link.dialler, "for the old peer");
     }
     CloseAndWait(*a, old_link.dialler, quiet);
     old_peer.polls = true;
@@ -364,7 +364,7 @@ TEST_P(Conformance, AMalformedAddressIsAnError) {
 
 TEST_P(Conformance, ASleeperIsWokenByAnArrival) {
   if (simulated()) GTEST_SKIP() << "the simulator wakes its engine directly, and has no descriptor";
-  std::vector<int> descriptors;
+  Waits descriptors;
   Duration sleep{};
   ASSERT_TRUE(RunUntil([&] {
     descriptors.clear();
@@ -376,10 +376,7 @@ TEST_P(Conformance, ASleeperIsWokenByAnArrival) {
   }
   b->polls = false;
   Send(*a, link.dialler, "wake up");
-  std::vector<pollfd> polled;
-  polled.reserve(descriptors.size());
-  for (const int fd : descriptors) polled.push_back({.fd = fd, .events = POLLIN});
-  EXPECT_TRUE(RunUntil([&] { return poll(polled.data(), polled.size(), 0) > 0; }));
+  EXPECT_TRUE(RunUntil([&] { return poll(descriptors.data(), descriptors.size(), 0) > 0; }));
 }
 
 // Installed before any provider has loaded.

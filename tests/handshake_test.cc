@@ -163,7 +163,7 @@ class Tamperer final : public internal::ControlPlane {
   internal::ChannelId Dial(std::string_view address) override { return inner_->Dial(address); }
   void Close(internal::ChannelId channel) override { inner_->Close(channel); }
   void Poll(internal::TimePoint now, Sink& sink) override { inner_->Poll(now, sink); }
-  Duration Arm(internal::TimePoint now, std::vector<int>& fds) override {
+  Duration Arm(internal::TimePoint now, internal::Waits& fds) override {
     return inner_->Arm(now, fds);
   }
 

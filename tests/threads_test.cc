@@ -117,7 +117,7 @@ TEST_P(Threads, AnApplicationThatSleepsStillServesThroughItsRunner) {
 
 TEST_P(Threads, AUsersOwnLoopIsWokenByTheNetworkAndByOtherThreads) {
   std::atomic<int> answers = 0;
-  std::jthread caller([&] {
+  const std::jthread caller([&] {
     for (int i = 0; i < 20; ++i) {
       while (answers < i) std::this_thread::sleep_for(1ms);
       const auto on_response = [&](const rpc::Response& response) {

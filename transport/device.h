@@ -24,6 +24,7 @@
 
 #include "transport/base/clock.h"
 #include "transport/base/slot_map.h"
+#include "transport/base/waits.h"
 
 namespace fenceline::internal {
 
@@ -179,7 +180,7 @@ class Device {
 
   // Prepares to sleep: appends the descriptors that become readable when there is work, and
   // returns the longest safe sleep. Zero means poll again first.
-  virtual Duration Arm(TimePoint now, std::vector<int>& descriptors) = 0;
+  virtual Duration Arm(TimePoint now, Waits& descriptors) = 0;
 };
 
 }  // namespace fenceline::internal

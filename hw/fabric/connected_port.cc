@@ -29,7 +29,7 @@ class ConnectedPort final : public Port {
   bool finished() const override { return ruined_ && connections_.empty(); }
   void ForgetRegion(RegionId region) override { domain().Forget(region); }
   void Reap(TimePoint now, bool sweep, bool drain) override;
-  Duration Arm(std::vector<int>& descriptors) override {
+  Duration Arm(Waits& descriptors) override {
     return queues_->Arm(descriptors, &events_->fid, events_descriptor_);
   }
 

@@ -96,7 +96,7 @@ class FabricDevice final : public Adapter {
     }
   }
 
-  Duration ArmBackEnd(TimePoint /*now*/, std::vector<int>& descriptors) override {
+  Duration ArmBackEnd(TimePoint /*now*/, Waits& descriptors) override {
     Duration sleep = Duration::max();
     for (const OpenPort& open : ports_) sleep = std::min(sleep, open.port->Arm(descriptors));
     return sleep;

@@ -21,6 +21,14 @@ struct FabricProfile {
     kShared,     // One endpoint and an address vector.
   };
 
+  enum class Sleep : uint8_t {
+    kOnDescriptor,
+    // On the provider's own sockets. Its epoll set would add a fifth to every round trip.
+    kOnSockets,
+    // For a provider whose fi_trywait leaves the descriptor readable.
+    kOnWaitSet,
+  };
+
   Model model = Model::kConnected;
   // The first that exists is used.
   std::vector<std::string> providers;
@@ -35,8 +43,7 @@ struct FabricProfile {
   bool release_is_protocol = false;
   // The provider damages its other connections if one breaks during a read.
   bool reads_are_unsafe = false;
-  // fi_trywait leaves the queue's descriptor readable. A wait set does not.
-  bool sleeps_on_wait_set = false;
+  Sleep sleep = Sleep::kOnDescriptor;
   // Not zero: addresses cannot be removed safely, and an endpoint takes only this many in its life.
   size_t lifetime_addresses = 0;
   // Makes a gate for each endpoint. It is told libfabric's major version.

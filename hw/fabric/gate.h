@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "transport/base/clock.h"
+#include "transport/base/waits.h"
 
 namespace fenceline::internal {
 
@@ -49,11 +50,12 @@ class Gate {
   // news. `emptied` says that the provider has executed all that peers had queued.
   virtual Entry Enter(TimePoint now, bool insist) = 0;
   virtual void Leave(bool emptied) = 0;
-  // Once entered: how many rounds of progress are sure to execute all that peers have queued.
+  // Once entered: how often to drain the queue, to be sure that all one-sided work is executed and
+  // reported. Zero if there is none, and so no error entry that could cut a batch short.
   virtual size_t looks_needed() const = 0;
 
   // As Device::Arm() and Endpoint::Close().
-  virtual Duration Arm(std::vector<int>& descriptors) = 0;
+  virtual Duration Arm(Waits& descriptors) = 0;
   virtual bool Close(TimePoint now) = 0;
 };
 

@@ -7,6 +7,17 @@
 
 #include "transport/base/errors.h"
 
+#ifdef __SANITIZE_ADDRESS__
+// Provider net of 1.17 leaks a few KiB for each endpoint. Our own handles to libfabric are all
+// RAII.
+extern "C" __attribute__((weak)) const char* __lsan_default_suppressions() {
+  return "leak:libfabric.so";
+}
+extern "C" __attribute__((weak)) const char* __lsan_default_options() {
+  return "print_suppressions=0";
+}
+#endif
+
 namespace fenceline::internal {
 namespace {
 

@@ -20,7 +20,7 @@ class Port {
   virtual void ForgetRegion(RegionId region) = 0;
 
   virtual void Reap(TimePoint now, bool sweep, bool drain) = 0;
-  virtual Duration Arm(std::vector<int>& descriptors) = 0;
+  virtual Duration Arm(Waits& descriptors) = 0;
 };
 
 // An endpoint for each link; one event queue, listener and receive context for all.

@@ -69,7 +69,8 @@ int Queues::OpenQueue(const FabricProfile& profile) {
   attributes.size = kQueueEntries;
   attributes.format = FI_CQ_FORMAT_DATA;
   attributes.wait_obj = profile.make_gate ? FI_WAIT_NONE : FI_WAIT_FD;
-  if (profile.sleeps_on_wait_set) {
+  if (profile.sleep == FabricProfile::Sleep::kOnSockets) attributes.wait_obj = FI_WAIT_POLLFD;
+  if (profile.sleep == FabricProfile::Sleep::kOnWaitSet) {
     fi_wait_attr wait{.wait_obj = FI_WAIT_FD, .flags = 0};
     if (const int result = fi_wait_open(domain_->fabric(), &wait, Out(wait_set_)); result != 0)
       return result;
@@ -81,7 +82,8 @@ int Queues::OpenQueue(const FabricProfile& profile) {
     attributes.wait_obj = FI_WAIT_NONE;
     result = fi_cq_open(domain_->get(), &attributes, Out(queue_), nullptr);
   }
-  if (result == 0 && attributes.wait_obj != FI_WAIT_NONE &&
+  has_sockets_ = attributes.wait_obj == FI_WAIT_POLLFD;
+  if (result == 0 && attributes.wait_obj != FI_WAIT_NONE && !has_sockets_ &&
       fi_control(wait_set_ != nullptr ? &wait_set_->fid : &queue_->fid, FI_GETWAIT, &descriptor_) !=
           0) {
     descriptor_ = -1;
@@ -209,8 +211,23 @@ ssize_t Queues::PostOne(fid_ep* endpoint, fi_addr_t peer, const Work& work, OpId
   return result;
 }
 
-Duration Queues::Arm(std::vector<int>& descriptors, fid* also, int also_descriptor) {
-  if (descriptor_ < 0) return kPollingNap;
+bool Queues::AppendSockets(Waits& descriptors) {
+  const size_t before = descriptors.size();
+  // With no room it only says how many there are.
+  fi_wait_pollfd sockets{};
+  fi_control(&queue_->fid, FI_GETWAIT, &sockets);
+  descriptors.resize(before + sockets.nfds);
+  sockets.fd = descriptors.data() + before;
+  const bool listed = fi_control(&queue_->fid, FI_GETWAIT, &sockets) == 0;
+  descriptors.resize(before + (listed ? sockets.nfds : 0));
+  // The first tells the provider's own blocking wait that the list changed. Only that wait clears
+  // it.
+  if (descriptors.size() > before) descriptors[before].fd = -1;
+  return listed;
+}
+
+Duration Queues::Arm(Waits& descriptors, fid* also, int also_descriptor) {
+  if (descriptor_ < 0 && !has_sockets_) return kPollingNap;
   std::array<fid*, 2> queues{&queue_->fid, also};
   int result = 0;
   if (wait_set_ == nullptr) {
@@ -219,9 +236,9 @@ Duration Queues::Arm(std::vector<int>& descriptors, fid* also, int also_descript
     result = -FI_EAGAIN;
   }
   if (result == -FI_EAGAIN) return {};
-  if (result != 0) return kPollingNap;
-  descriptors.push_back(descriptor_);
-  if (also != nullptr) descriptors.push_back(also_descriptor);
+  if (result != 0 || (has_sockets_ && !AppendSockets(descriptors))) return kPollingNap;
+  if (!has_sockets_) descriptors.push_back(Readable(descriptor_));
+  if (also != nullptr) descriptors.push_back(Readable(also_descriptor));
   if (!wants_refill()) return Duration::max();
   return has_refused_refill_ ? kPollingNap : Duration::zero();
 }

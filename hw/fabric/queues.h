@@ -30,8 +30,8 @@ class Queues {
   Domain& domain() const { return *domain_; }
   fid& completion_queue() const { return queue_->fid; }
 
-  // Buffers go back in batches, which keeps that work out of most round trips.
-  bool wants_refill() const { return spent_.size() >= receives_.size() / 8; }
+  // A buffer goes back in the poll after its arrival, while the reply is on its way.
+  bool wants_refill() const { return !spent_.empty(); }
   bool has_receives_posted() const { return spent_.size() < receives_.size(); }
   // Only before Read(): the buffers of its arrivals are in use until the next poll.
   void Refill(fid_ep* receiver);
@@ -45,7 +45,7 @@ class Queues {
               std::span<const OpId> ops, size_t* lent);
 
   // As Device::Arm(). `also` is another queue of this fabric to sleep on, with its descriptor.
-  Duration Arm(std::vector<int>& descriptors, fid* also = nullptr, int also_descriptor = -1);
+  Duration Arm(Waits& descriptors, fid* also = nullptr, int also_descriptor = -1);
 
  private:
   // Lent to the provider with an operation. The provider may write to `scratch`.
@@ -60,6 +60,7 @@ class Queues {
   ssize_t PostOne(fid_ep* endpoint, fi_addr_t peer, const Work& work, OpId op, size_t* lent);
   void OnEntry(const fi_cq_data_entry& entry);
   bool ReadError();
+  bool AppendSockets(Waits& descriptors);
   void Finish(Context& context, WorkError error, int vendor_code);
 
   Adapter& adapter_;
@@ -72,6 +73,7 @@ class Queues {
   Fid<fid_wait> wait_set_;
   Fid<fid_cq> queue_;
   int descriptor_ = -1;
+  bool has_sockets_ = false;
   size_t inject_bytes_ = 0;
   bool has_refused_refill_ = false;
 };

@@ -66,15 +66,16 @@ class SharedPort final : public Port, public Endpoint {
     if (entry == Gate::Entry::kEntered) {
       if (refill) queues().Refill(endpoint());
       // Behind a gate nothing may stay in the queue, for the next look comes only with news.
-      size_t looks = gate_ != nullptr ? gate_->looks_needed() : 1;
-      for (; looks > 0 && !failed_; --looks) failed_ = !queues().Read(drain || gate_ != nullptr);
+      size_t looks = gate_ != nullptr ? gate_->looks_needed() : 0;
+      failed_ = !queues().Read(drain);
+      for (; looks > 0 && !failed_; --looks) failed_ = !queues().Read(true);
       if (gate_ != nullptr) gate_->Leave(queues().has_receives_posted());
     }
     failed_ = failed_ || entry == Gate::Entry::kNever;
     if (failed_) adapter_.Fail(*this, WorkError::kUnreachable);
   }
 
-  Duration Arm(std::vector<int>& descriptors) override {
+  Duration Arm(Waits& descriptors) override {
     if (finished() || failed_) return Duration::max();
     if (gate_ == nullptr) return queues().Arm(descriptors);
     return queues().wants_refill() ? Duration::zero() : gate_->Arm(descriptors);

@@ -11,7 +11,9 @@ Result<FabricProfile> TcpProfile() {
                        .providers = {"tcp"},
                        .manual_progress = true,
                        // It frees the read's entry twice, in a pool that all connections share.
-                       .reads_are_unsafe = *version == "1.17"};
+                       .reads_are_unsafe = *version == "1.17",
+                       .sleep = *version == "1.17" ? FabricProfile::Sleep::kOnSockets
+                                                   : FabricProfile::Sleep::kOnDescriptor};
 }
 
 Result<FabricProfile> TcpRdmProfile() {
@@ -22,7 +24,7 @@ Result<FabricProfile> TcpRdmProfile() {
   // cost far more memory.
   if (*LibfabricVersion() == "1.17") {
     profile->providers = {"net", "tcp"};
-    profile->sleeps_on_wait_set = true;
+    profile->sleep = FabricProfile::Sleep::kOnWaitSet;
   }
   return profile;
 }

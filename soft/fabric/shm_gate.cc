@@ -119,14 +119,26 @@ class ShmGate final : public Gate {
 
   Entry Enter(TimePoint now, bool insist) override {
     std::atomic<uint64_t>& word = files_.page().word;
-    uint64_t seen = word.load(std::memory_order_acquire);
-    if (armed_) seen = Disarm();
-    if ((seen & kEnded) != 0) return Entry::kNever;
-    const bool check = (!awaited_.empty() || (seen & kHolder) != 0) && now >= next_check_;
-    if (check && IsStuck(now, seen)) return Entry::kNever;
-    if ((seen & kHolder) != 0 || ((seen & kNews) == 0 && !insist && !check)) return Entry::kNotNow;
-    if (!word.compare_exchange_strong(seen, self_, std::memory_order_acquire))
+    if (armed_) Disarm();
+    // The usual case, tried blind: a look first would fetch the cache line once to read it and then
+    // again to write it.
+    uint64_t seen = kNews;
+    const bool entered = word.compare_exchange_strong(seen, self_, std::memory_order_acquire);
+    if (!entered) {
+      if ((seen & kEnded) != 0) return Entry::kNever;
+      insist = insist || (seen & kNews) != 0;
+    }
+    if ((!awaited_.empty() || (seen & kHolder) != 0) && now >= next_check_) {
+      if (IsStuck(now, seen)) {
+        if (entered) word.fetch_and(~kHolder);
+        return Entry::kNever;
+      }
+      insist = true;
+    }
+    if (!entered && (!insist || (seen & kHolder) != 0 ||
+                     !word.compare_exchange_strong(seen, self_, std::memory_order_acquire))) {
       return Entry::kNotNow;
+    }
     held_since_ = kNever;
     if (is_libfabric_1_ && !awaited_.empty() && !PinAwaitedPeers(now)) {
       Signal(files_, kNews | (seen & kAnswer), kHolder, self_);
@@ -138,7 +150,7 @@ class ShmGate final : public Gate {
   }
 
   // A round stops, and says nothing, after an operation whose key or range is wrong.
-  size_t looks_needed() const override { return size_t{queued_} + 1; }
+  size_t looks_needed() const override { return queued_ + (awaited_.empty() ? 0 : 1); }
 
   void Leave(bool emptied) override {
     GatePage& page = files_.page();
@@ -153,12 +165,12 @@ class ShmGate final : public Gate {
     }
   }
 
-  Duration Arm(std::vector<int>& descriptors) override {
+  Duration Arm(Waits& descriptors) override {
     armed_ = true;
     const uint64_t seen = files_.page().word.fetch_or(kSleeping);
     const bool held = (seen & kHolder) != 0;
     if ((seen & kEnded) != 0 || ((seen & kNews) != 0 && !held)) return {};
-    descriptors.push_back(files_.bell());
+    descriptors.push_back(Readable(files_.bell()));
     // A holder that only pinned us brings no news, and so does not ring.
     if (held) return (seen & kNews) != 0 ? 200us : kCheckInterval;
     return awaited_.empty() ? Duration::max() : kCheckInterval;
@@ -183,10 +195,10 @@ class ShmGate final : public Gate {
   void End() const { files_.page().word.fetch_or(kEnded); }
 
   // A ring that comes after this wakes the next sleep for nothing, and is silenced then.
-  uint64_t Disarm() {
+  void Disarm() {
     armed_ = false;
     files_.SilenceBell();
-    return files_.page().word.fetch_and(~kSleeping) & ~kSleeping;
+    files_.page().word.fetch_and(~kSleeping);
   }
 
   bool IsStuck(TimePoint now, uint64_t seen) {
@@ -246,7 +258,7 @@ class ShmGate final : public Gate {
 
   // The target copies during the pass that finds the command, and never later.
   static bool MayTouchUs(const ShmPeer& peer, bool poison) {
-    GatePage& page = peer.files.page();
+    const GatePage& page = peer.files.page();
     if (page.passes.load() != peer.passes_at_last_loan || peer.files.OwnerIsGone()) return false;
     if (poison) Signal(peer.files, kEnded | kNews, 0);
     const uint64_t seen = page.word.load();

@@ -23,11 +23,11 @@ class SimCluster::NodeHost final : public Host {
   TimePoint Now() override { return Later(cluster_->world_->now(), node_.clock_ahead); }
   uint64_t Random() override { return cluster_->world_->random().Next(); }
   bool has_virtual_time() const override { return true; }
-  void Sleep(Duration timeout, std::span<const int> /*descriptors*/) override {
+  void Sleep(Duration timeout, const Waits& /*descriptors*/) override {
     cluster_->Sleep(node_, timeout);
   }
   void Wake() override { node_.process.wake(); }
-  Result<int> Watch(std::span<const int> /*descriptors*/) override {
+  Result<int> Watch(const Waits& /*descriptors*/) override {
     return Status(Code::kUnsupported,
                   "an engine of a simulated cluster has no descriptor; run the cluster");
   }

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "transport/base/errors.h"
+#include "transport/base/pages.h"
 
 namespace fenceline::internal {
 namespace {
@@ -275,10 +276,10 @@ void Nic::Land(QueuePair& target, Fragment& fragment, std::byte* base) {
       if (allowed && !CopyLocal(*transfer, fragment.offset, memory, opcode == Opcode::kRead))
         return;
     } else if (opcode == Opcode::kWrite) {
-      if (allowed) std::ranges::copy(fragment.data, memory.begin());
+      if (allowed) CopyBytes(fragment.data, memory.data());
     } else {
       fragment.data.resize(memory.size());
-      if (allowed) std::ranges::copy(memory, fragment.data.begin());
+      if (allowed) CopyBytes(memory, fragment.data.data());
       --transfer->fragments_to_land;
       const TransferPtr kept = transfer;  // The fragment is about to move.
       Answer(kept, [fragment = std::move(fragment)]() mutable {
@@ -311,18 +312,17 @@ void Nic::Answer(const TransferPtr& transfer, Callback<void()> at_initiator) {
 }
 
 void Nic::Complete(const TransferPtr& transfer, WorkError error) {
-  const TransferPtr keep = transfer;  // The argument may be the entry that is erased below.
-  Nic* nic = keep->from->nic;
-  if (nic == nullptr || std::exchange(keep->completed, true)) return;
-  nic->in_flight_.erase(keep->serial);
-  --keep->from->outstanding;
+  Nic* nic = transfer->from->nic;
+  if (nic == nullptr || std::exchange(transfer->completed, true)) return;
+  nic->in_flight_.erase(transfer->serial);
+  --transfer->from->outstanding;
   ++nic->unread_completions_;
   nic->Push({.kind = NicEntry::Kind::kCompleted,
-             .queue_pair = keep->from,
-             .op = keep->op,
+             .queue_pair = transfer->from,
+             .op = transfer->op,
              .error = error});
   if (error == WorkError::kNone || error == WorkError::kFlushed) return;
-  if (nic->profile_.error_breaks_link) nic->Break(*keep->from, error);
+  if (nic->profile_.error_breaks_link) nic->Break(*transfer->from, error);
   if (!nic->profile_.error_spreads) return;
   for (const auto& [number, other] : nic->queue_pairs_) {
     if (other->outstanding > 0) nic->Break(*other, WorkError::kFlushed);

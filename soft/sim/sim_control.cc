@@ -150,7 +150,7 @@ void SimControl::Poll(TimePoint /*now*/, Sink& sink) {
   reading_.clear();
 }
 
-Duration SimControl::Arm(TimePoint /*now*/, std::vector<int>& /*descriptors*/) {
+Duration SimControl::Arm(TimePoint /*now*/, Waits& /*descriptors*/) {
   const auto lock = world_->Enter();
   return inbox_.empty() ? world_->LongestSleep() : Duration::zero();
 }

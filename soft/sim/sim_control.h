@@ -24,7 +24,7 @@ class SimControl final : public ControlPlane {
   void Send(ChannelId channel, std::string_view frame) override;
   void Close(ChannelId channel) override;
   void Poll(TimePoint now, Sink& sink) override;
-  Duration Arm(TimePoint now, std::vector<int>& descriptors) override;
+  Duration Arm(TimePoint now, Waits& descriptors) override;
 
   // What the kernel does for a process that dies. The caller holds World::Enter().
   void CloseAll();

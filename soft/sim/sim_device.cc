@@ -175,7 +175,7 @@ class SimDevice final : public Adapter {
     }
   }
 
-  Duration ArmBackEnd(TimePoint /*now*/, std::vector<int>& /*descriptors*/) override {
+  Duration ArmBackEnd(TimePoint /*now*/, Waits& /*descriptors*/) override {
     const auto lock = world_->Enter();
     return nic_->has_news() ? Duration::zero() : world_->LongestSleep();
   }

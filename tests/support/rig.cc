@@ -15,7 +15,7 @@ std::vector<std::string> Devices(bool simulated, const char* defaults) {
   const char* chosen = secure_getenv("FENCELINE_TEST_DEVICES");
   std::istringstream words(chosen != nullptr ? chosen : defaults);
   std::vector<std::string> devices;
-  for (std::string word; words >> word;) {
+  for (std::string word; std::getline(words, word, ',');) {
     if (word.starts_with("sim") == simulated) devices.push_back(word);
   }
   return devices;
@@ -23,9 +23,9 @@ std::vector<std::string> Devices(bool simulated, const char* defaults) {
 
 }  // namespace
 
-std::vector<std::string> RealDevices() { return Devices(false, "tcp tcp-rdm shm"); }
+std::vector<std::string> RealDevices() { return Devices(false, "tcp,tcp-rdm,shm"); }
 std::vector<std::string> SimDevices() {
-  return Devices(true, "sim:rc sim:srd sim:dc sim:tcp sim:shm");
+  return Devices(true, "sim:rc,sim:srd,sim:dc,sim:tcp,sim:shm");
 }
 
 std::vector<std::string> AllDevices() {

@@ -21,7 +21,7 @@ using ::testing::HasSubstr;
 // Only a broken run waits this long, so no test depends on the machine's speed.
 inline constexpr Duration kPatience = 60s;
 
-// FENCELINE_TEST_DEVICES, separated by spaces, replaces both lists.
+// FENCELINE_TEST_DEVICES, separated by commas, replaces both lists.
 std::vector<std::string> RealDevices();
 std::vector<std::string> SimDevices();
 std::vector<std::string> AllDevices();

@@ -3,6 +3,7 @@
 #include <fenceline/status.h>
 
 #include <cstddef>
+#include <cstring>
 #include <span>
 
 namespace fenceline::internal {
@@ -10,6 +11,11 @@ namespace fenceline::internal {
 inline constexpr size_t kCacheLineBytes = 64;
 
 constexpr size_t RoundUp(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
+
+// GCC 12 compiles std::ranges::copy of bytes to a loop over single bytes.
+inline void CopyBytes(std::span<const std::byte> from, std::byte* to) {
+  if (!from.empty()) std::memcpy(to, from.data(), from.size());
+}
 
 // Zeroed memory, aligned to a cache line. A large block costs only the pages that are touched.
 class Pages {

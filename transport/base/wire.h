@@ -91,14 +91,13 @@ class Reader {
 template <typename... Fields>
 std::string Encode(const Fields&... fields) {
   std::string out;
-  Writer writer(out);
-  writer(fields...);
+  Writer{out}(fields...);
   return out;
 }
 
 template <typename... Fields>
 bool Decode(std::string_view in, Fields&... fields) {
-  Reader reader(in);
+  Reader reader(in);  // NOLINT(misc-const-correctness): it misses the call in a template.
   reader(fields...);
   return reader.complete();
 }

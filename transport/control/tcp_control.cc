@@ -140,8 +140,8 @@ class TcpControl final : public ControlPlane {
     ReportEnded(sink);
   }
 
-  Duration Arm(TimePoint now, std::vector<int>& descriptors) override {
-    descriptors.push_back(epoll_.get());
+  Duration Arm(TimePoint now, Waits& descriptors) override {
+    descriptors.push_back(Readable(epoll_.get()));
     if (!ended_.empty()) return {};
     const TimePoint next =
         std::min(resume_accepting_, strangers_.empty() ? kNever : StrangerDeadline());

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "transport/base/clock.h"
+#include "transport/base/waits.h"
 
 namespace fenceline::internal {
 
@@ -56,7 +57,7 @@ class ControlPlane {
 
   virtual void Poll(TimePoint now, Sink& sink) = 0;
   // As Device::Arm().
-  virtual Duration Arm(TimePoint now, std::vector<int>& descriptors) = 0;
+  virtual Duration Arm(TimePoint now, Waits& descriptors) = 0;
 };
 
 }  // namespace fenceline::internal

@@ -60,7 +60,7 @@ size_t Core::Pump(TimePoint now, bool sweep) {
   return work;
 }
 
-Duration Core::Arm(std::vector<int>& descriptors) {
+Duration Core::Arm(Waits& descriptors) {
   if (!dead_lanes_.empty() || !dead_peers_.empty()) return {};
   Duration sleep = std::min({Until(now_, timers_.next()), control_->Arm(now_, descriptors),
                              device_->Arm(now_, descriptors)});

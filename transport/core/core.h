@@ -52,7 +52,7 @@ class Core final : private ControlPlane::Sink {
   // the control plane and connection events.
   size_t Pump(TimePoint now, bool sweep);
   // As Device::Arm(), for everything.
-  Duration Arm(std::vector<int>& descriptors);
+  Duration Arm(Waits& descriptors);
   void SetTime(TimePoint now) { now_ = now; }
 
   Status AdvanceEpoch(Epoch epoch);

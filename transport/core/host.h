@@ -6,6 +6,7 @@
 #include <span>
 
 #include "transport/base/clock.h"
+#include "transport/base/waits.h"
 
 namespace fenceline::internal {
 
@@ -20,13 +21,13 @@ class Host {
   virtual bool has_virtual_time() const = 0;
 
   // Returns when a descriptor is readable, after Wake(), after `timeout`, or early.
-  virtual void Sleep(Duration timeout, std::span<const int> descriptors) = 0;
+  virtual void Sleep(Duration timeout, const Waits& descriptors) = 0;
   // From any thread or a signal handler. A wake that comes before the sleep ends that sleep.
   virtual void Wake() = 0;
 
   // For users' own loops: forgets earlier wakes, and returns one descriptor that is readable when
   // Sleep() would return. It is the same descriptor each time.
-  virtual Result<int> Watch(std::span<const int> descriptors) = 0;
+  virtual Result<int> Watch(const Waits& descriptors) = 0;
 };
 
 }  // namespace fenceline::internal

@@ -263,7 +263,7 @@ void Lane::Speak() {
   bool repeat = peer_ != nullptr;
   if (state_ == State::kOpening || (state_ == State::kConnecting && !dials_)) {
     Send({.type = dials_ ? FrameType::kLaneOpen : FrameType::kLaneAccept,
-          .floor = dials_ ? peer_->OldestOpeningLane() : Generation{},
+          .floor = dials_ && peer_ != nullptr ? peer_->OldestOpeningLane() : Generation{},
           .service = service_,
           .sender = {.index = id_.index, .generation = generation_},
           .max_send_bytes = static_cast<uint32_t>(max_send_bytes_),

@@ -12,6 +12,9 @@ using namespace std::chrono_literals;
 
 // The control plane costs a system call to read, which a spinning loop cannot afford every round.
 constexpr Duration kSweepInterval = 100us;
+// Reading the clock takes longer than a look at shared memory, so a spin looks several times for
+// each.
+constexpr int kLooksPerSpin = 8;
 // How soon a waiting thread notices that the driver is stuck in a callback.
 constexpr Duration kFollowerNap = 10ms;
 
@@ -84,13 +87,14 @@ TimePoint Loop::Tick() {
   return core_.now();
 }
 
-size_t Loop::Round(TaskGroup* only) {
+size_t Loop::Round(TaskGroup* only, int looks) {
   size_t work = 0;
   if (!released_) {
     const TimePoint now = host_->Now();
     const bool sweep = virtual_time_ || now >= next_sweep_;
     if (sweep) next_sweep_ = now + kSweepInterval;
     work = core_.Pump(now, sweep);
+    while (work == 0 && --looks > 0) work = core_.Pump(now, false);
   }
   if (core_.tasks().size() > 0) work += Dispatch(only);
   if (work > 0 && followers_ > 0) progress_.notify_all();
@@ -147,13 +151,14 @@ bool Loop::Lead(TimePoint limit, Predicate done, TaskGroup* only) {
   const Driver driver(*this);
   const Duration spin = virtual_time_ ? Duration::zero() : core_.settings().spin;
   TimePoint last_work = core_.now();
-  while (true) {
-    const size_t work = Round(only);
+  for (bool spinning = false;;) {
+    const size_t work = Round(only, spinning ? kLooksPerSpin : 1);
     if (done()) return true;
     if (released_ && (only != nullptr ? only->queued : core_.tasks().size()) == 0) return false;
     if (core_.now() >= limit) return false;
     if (work > 0) last_work = core_.now();
-    if (work > 0 || core_.now() - last_work < spin) {
+    spinning = core_.now() - last_work < spin;
+    if (work > 0 || spinning) {
       mutex_.Yield();
       continue;
     }
@@ -163,7 +168,7 @@ bool Loop::Lead(TimePoint limit, Predicate done, TaskGroup* only) {
       continue;
     }
     // Ours alone while we sleep: another thread may call Arm().
-    std::vector<int> descriptors = std::move(descriptors_);
+    Waits descriptors = std::move(descriptors_);
     sleeping_ = true;
     {
       const Unlock unlock(*this);

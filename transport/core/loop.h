@@ -174,7 +174,7 @@ class Loop {
   bool Lead(TimePoint limit, Predicate done, TaskGroup* only);
   bool Assist(TimePoint limit, Predicate done, TaskGroup& only);
   void Follow(Duration nap);
-  size_t Round(TaskGroup* only);
+  size_t Round(TaskGroup* only, int looks = 1);
   size_t Dispatch(TaskGroup* only);
   Duration PrepareToSleep(const TaskGroup* only);
   void Rouse() {
@@ -202,7 +202,7 @@ class Loop {
   bool closing_ = false;
   bool released_ = false;  // The device and the control plane are gone.
   TimePoint next_sweep_;
-  std::vector<int> descriptors_;
+  Waits descriptors_;
 
   List<Tenant> tenants_;
   size_t loans_ = 0;

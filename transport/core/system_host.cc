@@ -28,9 +28,9 @@ class SystemHost final : public Host {
 
   // Not through an epoll set of our own: one that holds a provider's set taxes each of its packets,
   // also while we spin.
-  void Sleep(Duration timeout, std::span<const int> descriptors) override {
-    polled_.assign(1, {.fd = wake_.get(), .events = POLLIN, .revents = 0});
-    for (const int fd : descriptors) polled_.push_back({.fd = fd, .events = POLLIN, .revents = 0});
+  void Sleep(Duration timeout, const Waits& descriptors) override {
+    polled_.assign(1, Readable(wake_.get()));
+    polled_.insert(polled_.end(), descriptors.begin(), descriptors.end());
     const auto seconds = std::chrono::floor<std::chrono::seconds>(timeout);
     const timespec limit{.tv_sec = seconds.count(), .tv_nsec = (timeout - seconds).count()};
     ppoll(polled_.data(), polled_.size(), timeout == Duration::max() ? nullptr : &limit, nullptr);
@@ -44,30 +44,33 @@ class SystemHost final : public Host {
     errno = saved;
   }
 
-  Result<int> Watch(std::span<const int> descriptors) override {
+  Result<int> Watch(const Waits& descriptors) override {
     if (!watching_) {
       epoll_ = Descriptor(epoll_create1(EPOLL_CLOEXEC));
       if (epoll_) watch_wake_ = NewEventCounter();
       if (!watch_wake_) return SystemFailure("cannot create the engine's descriptor", errno);
-      Add(watch_wake_.get());
+      Add(Readable(watch_wake_.get()));
       watching_ = true;
     }
     Forget(watch_wake_);
-    for (const int fd : watched_) {
-      if (std::ranges::count(descriptors, fd) == 0) {
-        epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, fd, nullptr);
-      }
+    for (const pollfd& old : watched_) {
+      const auto same = [&](const pollfd& wait) {
+        return wait.fd == old.fd && wait.events == old.events;
+      };
+      if (std::ranges::none_of(descriptors, same))
+        epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, old.fd, nullptr);
     }
     // All of them, every time: a number that we know may have been closed and given out again.
-    for (const int fd : descriptors) Add(fd);
-    watched_.assign(descriptors.begin(), descriptors.end());
+    for (const pollfd& wait : descriptors) Add(wait);
+    watched_ = descriptors;
     return epoll_.get();
   }
 
  private:
-  void Add(int fd) {
-    epoll_event event{.events = EPOLLIN, .data = {}};
-    epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event);
+  void Add(const pollfd& wait) {
+    static_assert(POLLIN == EPOLLIN && POLLOUT == EPOLLOUT);
+    epoll_event event{.events = static_cast<uint32_t>(wait.events), .data = {}};
+    epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, wait.fd, &event);
   }
 
   static void Forget(const Descriptor& wakes) {
@@ -80,8 +83,8 @@ class SystemHost final : public Host {
   Descriptor watch_wake_;
   std::atomic<bool> watching_ = false;
   Descriptor epoll_;
-  std::vector<pollfd> polled_;
-  std::vector<int> watched_;
+  Waits polled_;
+  Waits watched_;
 };
 
 }  // namespace

@@ -57,7 +57,7 @@ void ClientSession::Launch(CallRecord& call) {
                           .bytes = static_cast<uint32_t>(call.request.size()),
                           .sequence = ++slot.sequence};
   if (call.memory == nullptr) {
-    std::ranges::copy(call.request, outbox(call.slot).begin());
+    CopyBytes(call.request, outbox(call.slot).data());
     Send(header);
   } else if (!Send(header, call.memory->region(), {&call.request, 1}, 0)) {
     client_->Release(call);

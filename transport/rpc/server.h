@@ -47,6 +47,7 @@ class ServerSession final : public SlotChannel,
     std::shared_ptr<ServerSession> keep_alive;  // While the task is queued.
     State state = State::kIdle;
     SlotHeader request;
+    TimePoint arrived_at;
     Registration* memory = nullptr;  // Set while gathered pieces are lent.
     Callback<void()> on_released;
   };
@@ -58,6 +59,7 @@ class ServerSession final : public SlotChannel,
   void OnInbound(const SlotHeader& header) override;
   void OnSent(uint32_t index) override;
 
+  void OnOverdueTimer();
   void Schedule(Slot& slot);
   void Dispatch(Slot& slot);
   // Ends the request, and returns its response's header, unless the lane has broken.
@@ -71,6 +73,7 @@ class ServerSession final : public SlotChannel,
   size_t reserved_bytes_ = 0;
   std::deque<Slot> slots_;
   bool broken_ = false;
+  Timer overdue_timer_;
 };
 
 class RpcServer final : public Service,

@@ -8,7 +8,9 @@
 namespace fenceline::internal {
 
 ServerSession::ServerSession(std::shared_ptr<RpcServer> server)
-    : SlotChannel(server->loop().core()), server_(std::move(server)) {}
+    : SlotChannel(server->loop().core()),
+      server_(std::move(server)),
+      overdue_timer_(core().timers(), [this] { OnOverdueTimer(); }) {}
 
 ServerSession::~ServerSession() { server_->reserved_bytes_ -= reserved_bytes_; }
 
@@ -42,7 +44,27 @@ void ServerSession::OnInbound(const SlotHeader& header) {
   slot.state = Slot::State::kArrived;
   slot.request = header;
   // The client may have had our last response before we saw it complete. Its outbox is still lent.
-  if (!sending(header.slot)) Schedule(slot);
+  slot.arrived_at = core().now();
+  if (!sending(header.slot)) {
+    Schedule(slot);
+  } else if (!overdue_timer_.pending()) {
+    overdue_timer_.Set(Later(core().now(), core().settings().drain_timeout));
+  }
+}
+
+// The next request proves that the last response arrived. If its completion is lost, only a new
+// generation frees the slot, and the client should not have to wait for its deadline to learn that.
+void ServerSession::OnOverdueTimer() {
+  TimePoint next = kNever;
+  for (uint32_t index = 0; index < slots_.size(); ++index) {
+    if (slots_[index].state != Slot::State::kArrived || !sending(index)) continue;
+    next = std::min(next, Later(slots_[index].arrived_at, core().settings().drain_timeout));
+  }
+  if (next > core().now()) {
+    overdue_timer_.Set(next);
+  } else {
+    lane().Break({Code::kInterrupted, "a response that had arrived never completed"});
+  }
 }
 
 void ServerSession::OnSent(uint32_t index) {
@@ -168,6 +190,7 @@ void ServerSession::Slot::Recall() {
 
 void ServerSession::OnBroken(const Status& /*reason*/) {
   broken_ = true;
+  overdue_timer_.Cancel();
   if (linked()) server_->sessions_.Remove(*this);
   for (Slot& slot : slots_) {
     if (slot.state != Slot::State::kArrived) continue;
