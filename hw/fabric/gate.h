@@ -22,6 +22,8 @@ class Gate {
     virtual ~Peer() = default;
     // Operations to this peer whose buffers the provider holds. The endpoint keeps the count.
     size_t lent = 0;
+    // What to insert into the address vector.
+    std::string address;
   };
 
   enum class Entry : uint8_t {

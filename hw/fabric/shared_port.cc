@@ -186,7 +186,8 @@ class SharedPort final : public Port, public Endpoint {
           "the peer's data address is malformed, or of another family; reach it without a proxy"};
     }
     // The slack ends a string, and keeps a false family from making the provider read past the end.
-    const std::string padded = *peer.name + std::string(sizeof(sockaddr_storage), '\0');
+    const std::string padded = (gate_ != nullptr ? peer.gate->address : *peer.name) +
+                               std::string(sizeof(sockaddr_storage), '\0');
     Status status;
     if (peer.address == FI_ADDR_NOTAVAIL) {
       const int inserted =

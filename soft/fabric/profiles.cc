@@ -36,9 +36,9 @@ FabricProfile ShmProfile() {
           .avoid_virtual_addresses = true,
           .inject_is_final = true,
           .release_is_protocol = true,
-          // The provider has 256 places. In 1.17 a place that is used again keeps its old peer's
-          // number.
-          .lifetime_addresses = 256,
+          // The provider has 256 places, and a peer in our own process may take two. In 1.17 a
+          // place that is used again keeps its old peer's number.
+          .lifetime_addresses = 128,
           .make_gate = MakeShmGate,
           .remedy = "give /dev/shm more room (in Docker, --shm-size=1g), "};
 }

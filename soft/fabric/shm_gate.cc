@@ -71,13 +71,17 @@ class ShmGate final : public Gate {
     if (!files.ok()) return files.status();
     Neighbours& neighbours = Neighbours::Get();
     const std::scoped_lock lock(neighbours.mutex);
-    if (const auto found = neighbours.endpoints.find(name); found != neighbours.endpoints.end()) {
-      kept_open_.try_emplace(found->first, found->second.lock());
-    }
+    const auto neighbour = neighbours.endpoints.find(name);
+    const bool is_neighbour = neighbour != neighbours.endpoints.end();
+    if (is_neighbour) kept_open_.try_emplace(neighbour->first, neighbour->second.lock());
     if ((files->page().word.load() & kEnded) != 0) {
       return Status(Code::kUnavailable, "the peer's endpoint has closed");
     }
-    return &peers_.emplace_back(std::move(*files));
+    ShmPeer& peer = peers_.emplace_back(std::move(*files));
+    // 2.x takes a short cut to a name of its own process, and then crashes on that peer's first
+    // write. With a slash the name is the same file, and not one that it knows.
+    peer.address = (is_neighbour && !is_libfabric_1_ ? "/" : "") + std::string(name);
+    return &peer;
   }
 
   void Remove(Peer& peer) override {
