@@ -5,9 +5,11 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdio>
 #include <cstdlib>
 #include <utility>
 
+#include "fault/decorate.h"
 #include "hw/fabric/fabric_device.h"
 #include "soft/fabric/profiles.h"
 #include "soft/sim/real_time.h"
@@ -111,6 +113,22 @@ Result<Parts> OpenParts(const DeviceName& name, const EngineOptions& options) {
 
 namespace {
 
+Result<Plan> ChoosePlan(const EngineOptions& options) {
+  if (options.faults) return LoadPlan(*options.faults);
+  Result<Plan> plan = LoadPlan(Environment("FENCELINE_FAULTS"));
+  if (!plan.ok())
+    return Status(plan.status().code(), "FENCELINE_FAULTS: " + plan.status().message());
+  // Whatever the log level: a variable that was left set must not pass for a failing network.
+  if (!plan->rules.empty()) {
+    std::string rules = ToString(plan->rules);
+    rules.pop_back();
+    std::ranges::replace(rules, '\n', ';');
+    std::fprintf(stderr, "fenceline: injecting faults from FENCELINE_FAULTS: %s\n",
+                 Printable(rules).c_str());
+  }
+  return plan;
+}
+
 // Opening a link opens the provider's endpoints and queues, which is where most set-ups fail.
 Result<std::string> Probe(std::string_view text) {
   const DeviceName name = ParseDeviceName(text).value();
@@ -136,8 +154,15 @@ Result<Engine> Open(std::string_view device, EngineOptions options) {
       return Status(level.status().code(), "FENCELINE_LOG: " + level.status().message());
     options.log_level = *level;
   }
+  const Result<internal::Plan> plan = internal::ChoosePlan(options);
+  if (!plan.ok()) return plan.status();
   Result<internal::Parts> parts = internal::OpenParts(*name, options);
   if (!parts.ok()) return parts.status();
+  if (!plan->rules.empty()) {
+    Decorate(*parts, *plan, [](const std::string& violation) {
+      std::fprintf(stderr, "fenceline error: %s\n", violation.c_str());
+    });
+  }
   return internal::Assemble(std::move(*parts), options);
 }
 

@@ -45,6 +45,22 @@ TEST_P(OnDevice, BenchPrintsOneObjectWithEveryKey) {
   }
 }
 
+TEST_P(OnDevice, NothingIsWrongUnderFaults) {
+  for (const char* size : {"64", "100k"}) {
+    const Process::Ended run =
+        Fenceline({"bench", "rpc", "--device", GetParam(), "--size", size, "--depth", "8",
+                   "--seconds", "1", "--verify", "--json", "--faults",
+                   "completion-error every=50; av-remove after=20 every=70; peer-rebuild after=20 "
+                   "rate=0.01"});
+    ASSERT_EQ(run.status, 0) << run.err;
+    const Json result = Json::parse(run.out);
+    EXPECT_EQ(result.at("wrong"), 0);
+    EXPECT_EQ(result.at("started"),
+              result.at("succeeded").get<int>() + result.at("failed").get<int>());
+    for (const char* key : {"faults_injected", "rebuilds"}) EXPECT_GT(result.at(key), 0) << key;
+  }
+}
+
 TEST_P(OnDevice, TheDemoTellsItsStory) {
   const Process::Ended run = Fenceline({"demo", "--device", GetParam()});
   EXPECT_EQ(run.status, 0) << run.err;
@@ -77,6 +93,70 @@ TEST(Command, ListenServesManyClientsAndRefusesTheWrongOnes) {
   EXPECT_EQ(Json::parse(older.out).at("succeeded"), 0);
   server.Signal(SIGINT);
   EXPECT_EQ(server.Wait().status, 0);
+}
+
+TEST(Command, FaultsFromTheEnvironmentAreAnnounced) {
+  const Process::Ended run = Fenceline({"bench", "rpc", "--seconds", "0.2", "--json"},
+                                       {"FENCELINE_FAULTS=delay after=0", "FENCELINE_LOG=off"});
+  EXPECT_EQ(run.err, "fenceline: injecting faults from FENCELINE_FAULTS: delay after=0\n");
+  EXPECT_EQ(Json::parse(run.out).at("faults_injected"), 1);
+}
+
+TEST(Command, ASeedGivesTheSameTraceInEveryProcess) {
+  const auto chaos = [](const char* first_seed, const Words& environment) {
+    const Process::Ended run =
+        Fenceline({"chaos", "--seeds", "200", "--first-seed", first_seed, "--json"}, environment);
+    EXPECT_EQ(run.status, 0) << run.err;
+    Json result = Json::parse(run.out);
+    EXPECT_EQ(result.at("scenarios"), 200);
+    EXPECT_EQ(result.at("violations"), 0);
+    EXPECT_EQ(result.erase("scenarios_per_s"), 1U);
+    return result;
+  };
+  const Json first = chaos("1", {});
+  EXPECT_GT(first.at("counters").at("faults_injected"), 0);
+  // With other addresses from the heap, and other bytes in fresh memory.
+  EXPECT_EQ(chaos("1", {"MALLOC_PERTURB_=77", "MALLOC_MMAP_THRESHOLD_=2048"}), first);
+  EXPECT_NE(chaos("2", {}).at("trace_hash"), first.at("trace_hash"));
+}
+
+TEST(Command, ReplayTellsTheStoryAndWritesATrace) {
+  const std::string scenario = "property_tests/scenarios/f10-lost-acknowledgement.scenario";
+  const std::string trace = TemporaryFile("trace.json", "");
+  const Process::Ended run = Fenceline({"replay", scenario, "--trace", trace});
+  EXPECT_EQ(run.status, 0);
+  for (const char* words :
+       {"fault: lost-ack", "call 2 fails (outcome unknown)", "lane fenced", "0 violations"}) {
+    EXPECT_THAT(run.out, HasSubstr(words));
+  }
+  std::map<std::string, int> phases;
+  const Json events = Json::parse(Contents(trace)).at("traceEvents");
+  for (const Json& event : events) ++phases[event.at("ph")];
+  EXPECT_GT(phases["b"], 0);
+  EXPECT_EQ(phases["b"], phases["e"]);
+  EXPECT_THAT(run.out, HasSubstr(Json::parse(Fenceline({"replay", scenario, "--json"}).out)
+                                     .at("trace_hash")
+                                     .get<std::string>()));
+}
+
+TEST(Command, ReplayExitsWithOneForAViolationAndTwoForABadFile) {
+  const auto replay = [](const std::string& text) {
+    return Fenceline({"replay", TemporaryFile("scenario", text), "--json"});
+  };
+  const Process::Ended unmet = replay("scenario version=1; expect counter=lanes-broken min=1");
+  EXPECT_EQ(unmet.status, 1);
+  EXPECT_EQ(Json::parse(unmet.out).at("violations"), 1);
+  for (const auto& [text, words] : std::map<std::string, std::string>{
+           {"", "starts with the line 'scenario version=1'"},
+           {"scenario version=2\nword-from-the-future", "use a newer release"},
+           {"scenario version=1\ncrahs node=1",
+            "line 2: 'crahs' is not a kind of line; did you mean 'crash'?"},
+           {"scenario version=1\ncall node=4", "give 1 to 3"},
+           {"scenario version=1\ncall to=2", "serves no shard"}}) {
+    const Process::Ended run = replay(text);
+    EXPECT_EQ(run.status, 2);
+    EXPECT_THAT(run.err, HasSubstr(words));
+  }
 }
 
 TEST(Command, BenchFindsWrongBytes) {
@@ -119,6 +199,7 @@ TEST(Command, WrongUsageNamesTheFlagAndExitsWithTwo) {
                                     {{"--secret-file", "/nonexistent"}, "cannot read"},
                                     {{"--secret-file", "/dev/zero"}, "larger than"},
                                     {{"--listen", "a:1", "--connect", "b:1"}, "excludes"},
+                                    {{"--faults", "dealy at=1s"}, "line 1"},
                                     {{"--no-such-flag"}, "--no-such-flag"}}) {
     Words command{"bench", "rpc", "--json"};
     command.insert(command.end(), flags.begin(), flags.end());

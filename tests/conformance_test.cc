@@ -390,8 +390,17 @@ TEST_P(Conformance, TheApplicationKeepsItsSignalHandlers) {
   EXPECT_EQ(action.sa_handler, &OwnHandler);
 }
 
-INSTANTIATE_TEST_SUITE_P(Device, Conformance, ::testing::ValuesIn(AllDevices()), ParameterName);
-INSTANTIATE_TEST_SUITE_P(Device, Forbidden, ::testing::ValuesIn(AllDevices()), ParameterName);
+std::vector<std::string> BareAndDecorated() {
+  std::vector<std::string> devices = AllDevices();
+  for (const std::string& device : AllDevices()) {
+    if (device == "sim:srd" || device == "tcp") devices.push_back(device + std::string(kDecorated));
+  }
+  return devices;
+}
+
+INSTANTIATE_TEST_SUITE_P(Device, Conformance, ::testing::ValuesIn(BareAndDecorated()),
+                         ParameterName);
+INSTANTIATE_TEST_SUITE_P(Device, Forbidden, ::testing::ValuesIn(BareAndDecorated()), ParameterName);
 
 }  // namespace
 }  // namespace fenceline::test

@@ -1,4 +1,5 @@
 // Who may connect, what the others are told, and how lanes come back.
+#include "fault/control_decorator.h"
 #include "tests/support/rig.h"
 #include "transport/core/frames.h"
 #include "transport/core/lane_keeper.h"
@@ -137,7 +138,7 @@ TEST_P(Handshake, AClientThatDidNotDriveItsLoopLosesNoCall) {
 INSTANTIATE_TEST_SUITE_P(Device, Handshake, ::testing::ValuesIn(AllDevices()), ParameterName);
 
 // Passes each frame that an engine sends to `tamper`, which sends what it likes and when.
-class Tamperer final : public internal::ControlPlane {
+class Tamperer final : public internal::ControlDecorator {
  public:
   using Tamper =
       std::function<void(const std::string& frame, const std::function<void(std::string)>& send)>;
@@ -148,28 +149,19 @@ class Tamperer final : public internal::ControlPlane {
     };
   }
 
-  Tamperer(std::shared_ptr<ControlPlane> inner, Tamper tamper)
-      : inner_(std::move(inner)), tamper_(std::move(tamper)) {}
+  Tamperer(std::unique_ptr<ControlPlane> inner, Tamper tamper)
+      : ControlDecorator(std::move(inner)), tamper_(std::move(tamper)) {}
 
   void Send(internal::ChannelId channel, std::string_view frame) override {
-    tamper_(std::string(frame), [inner = std::weak_ptr(inner_), channel](const std::string& bytes) {
-      if (const auto alive = inner.lock()) alive->Send(channel, bytes);
-    });
-  }
-  Result<std::string> Listen(std::string_view address) override { return inner_->Listen(address); }
-  Status CheckAddress(std::string_view address) const override {
-    return inner_->CheckAddress(address);
-  }
-  internal::ChannelId Dial(std::string_view address) override { return inner_->Dial(address); }
-  void Close(internal::ChannelId channel) override { inner_->Close(channel); }
-  void Poll(internal::TimePoint now, Sink& sink) override { inner_->Poll(now, sink); }
-  Duration Arm(internal::TimePoint now, internal::Waits& fds) override {
-    return inner_->Arm(now, fds);
+    tamper_(std::string(frame),
+            [this, alive = std::weak_ptr(alive_), channel](const std::string& bytes) {
+              if (!alive.expired()) ControlDecorator::Send(channel, bytes);
+            });
   }
 
  private:
-  std::shared_ptr<ControlPlane> inner_;
   Tamper tamper_;
+  std::shared_ptr<bool> alive_ = std::make_shared<bool>(true);
 };
 
 class SimHandshake : public Handshake {};

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstdio>
 
+#include "fault/plan.h"
 #include "open.h"
 #include "tools/child.h"
 #include "transport/base/text.h"
@@ -19,21 +20,11 @@ using internal::FormatSize;
 
 constexpr size_t kMaxDepth = 65536;
 constexpr size_t kMaxBytesInFlight = size_t{16} << 30;
-constexpr Duration kLongestRun = 24h * 365;
 
 Load ParseLoad(const BenchFlags& flags) {
-  // A bare number is seconds; a time with its unit is welcome too.
-  const Result<Duration> with_unit = internal::ParseDuration(flags.seconds);
-  const Result<Duration> bare = internal::ParseDuration(flags.seconds + "s");
-  const Result<Duration>& length = with_unit.ok() ? with_unit : bare;
-  if (!length.ok() || *length <= 0s || *length > kLongestRun) {
-    UsageError(fmt::format(
-        "--seconds: '{}' is not a length of time; give a number above 0, such as 2 or 0.5",
-        internal::Printable(flags.seconds, 64)));
-  }
   const Load load{.size = Flag("--size", internal::ParseSize(flags.size)),
                   .depth = Flag("--depth", internal::ParseCount(flags.depth)),
-                  .length = *length,
+                  .length = ParseSeconds(flags.seconds),
                   .deadline = Flag("--deadline", internal::ParseDuration(flags.deadline)),
                   .verify = flags.verify};
   if (load.size > rpc::kMaxPayloadBytes) {
@@ -93,11 +84,8 @@ int Serve(const Workload& workload, const BenchFlags& flags, const EngineOptions
     fmt::print(stderr, "listening on {} over {}; Ctrl-C ends it\n", address, engine.device());
   }
   engine.RunUntil(Interrupted);
-  Counts counters = engine.counters();
-  if (flags.as_child) {
-    fmt::print("{}\n", counters["faults_injected"]);
-  } else if (flags.json) {
-    PrintJson({{"device", engine.device()}, {"address", address}, {"counters", counters}});
+  if (flags.json) {
+    PrintJson({{"device", engine.device()}, {"address", address}, {"counters", engine.counters()}});
   }
   return kExitFine;
 }
@@ -110,7 +98,9 @@ class OwnPeer {
     constexpr const char* kAnyPort = "127.0.0.1:0";
     if (simulated) {
       if (const auto cpus = ParseCpus(flags)) Pin(cpus->second);
-      engine_ = Open(flags.peer.device, options).value();
+      EngineOptions sound = options;
+      sound.faults = "";
+      engine_ = Open(flags.peer.device, sound).value();
       serving_ = workload.serve(engine_);
       address_ = engine_.Listen(kAnyPort).value();
       runner_.emplace(engine_);
@@ -127,14 +117,6 @@ class OwnPeer {
     if (child_) address_ = child_->ReadLine();
     if (address_.empty()) throw Error({Code::kUnavailable, "the serving process did not start"});
     return address_;
-  }
-
-  // Returns how many faults it injected.
-  uint64_t Stop() {
-    if (!child_) return engine_.counters()["faults_injected"];
-    child_->AskToStop();
-    const Result<uint64_t> faults = internal::ParseCount(child_->ReadLine());
-    return faults.ok() ? *faults : 0;
   }
 
  private:
@@ -232,6 +214,8 @@ int RunBench(const Workload& workload, const BenchFlags& flags) {
         "tcp");
   }
   EngineOptions options = flags.peer.ToOptions();
+  // Before a peer is started. A file is read only here, as it may be a pipe.
+  if (options.faults) options.faults = internal::LoadPlan(*options.faults).value().ToString();
   // Two sides that spin on one processor would each wait out the other's time slice.
   if (cpus && (cpus->first != cpus->second || flags.cpus.find(',') == std::string::npos))
     options.spin = kForever;
@@ -256,7 +240,9 @@ int RunBench(const Workload& workload, const BenchFlags& flags) {
   driver.reset();
   const std::string device = engine.device();
   engine.Close();
-  if (peer) counters["faults_injected"] += peer->Stop();
+  for (uint64_t left = counters["contract_violations"]; left > 0; --left) {
+    tally->Wrong("the device contract was broken; see above");
+  }
   Report(flags, load, device, *tally, counters);
   return tally->wrong > 0 || tally->succeeded == 0 ? kExitFailed : kExitFine;
 }

@@ -3,8 +3,8 @@
 #include <vector>
 
 #include "tools/bench.h"
-#include "tools/pattern.h"
 #include "transport/base/pages.h"
+#include "transport/base/pattern.h"
 #include "transport/base/random.h"
 #include "transport/base/wire.h"
 
@@ -13,6 +13,8 @@ namespace {
 
 using namespace std::chrono_literals;
 using Clock = Tally::Clock;
+using internal::FillPattern;
+using internal::HasPattern;
 
 // A method of zero asks for no checks. Otherwise it has this bit and the low bits of the call's
 // seed.

@@ -46,7 +46,8 @@ Child::Child(const std::vector<std::string>& arguments, std::string_view input) 
 }
 
 Child::~Child() {
-  AskToStop();
+  kill(process_, SIGTERM);
+  kill(process_, SIGCONT);  // Someone may have stopped it, to see what happens.
   while (waitpid(process_, nullptr, 0) < 0 && errno == EINTR) {
   }
 }
@@ -59,11 +60,6 @@ std::string Child::ReadLine() {
     if (count == 1 && letter != '\n') line += letter;
   }
   return line;
-}
-
-void Child::AskToStop() const {
-  kill(process_, SIGTERM);
-  kill(process_, SIGCONT);  // Someone may have stopped it, to see what happens.
 }
 
 }  // namespace fenceline::tools

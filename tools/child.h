@@ -21,7 +21,6 @@ class Child {
 
   // The next line of its standard output, or nothing once it has ended.
   std::string ReadLine();
-  void AskToStop() const;
 
  private:
   pid_t process_ = -1;

@@ -1,17 +1,14 @@
 #include "tools/command.h"
 
-#include <fcntl.h>
 #include <unistd.h>
 
-#include <array>
 #include <atomic>
-#include <cerrno>
 #include <csignal>
 #include <cstdio>
 #include <nlohmann/json.hpp>
 
-#include "transport/base/descriptor.h"
 #include "transport/base/errors.h"
+#include "transport/base/files.h"
 #include "transport/base/text.h"
 
 namespace fenceline::tools {
@@ -32,31 +29,25 @@ void Print(const Json& json) {
 
 void UsageError(const std::string& message) { throw Error({Code::kInvalidArgument, message}); }
 
-Result<std::string> ReadFile(const std::string& path, size_t limit) {
-  const std::string name = internal::Printable(path);
-  const internal::Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  std::string contents;
-  std::array<char, 4096> buffer{};
-  while (file && contents.size() <= limit) {
-    const ssize_t count = read(file.get(), buffer.data(), buffer.size());
-    if (count == 0) return contents;
-    if (count < 0) break;
-    contents.append(buffer.data(), count);
-  }
-  if (contents.size() <= limit)
-    return internal::SystemFailure(fmt::format("cannot read '{}'", name), errno);
-  return internal::Failure(Code::kInvalidArgument,
-                           "'{}' is larger than the limit of {}; check the path", name,
-                           internal::FormatSize(limit));
+Duration ParseSeconds(const std::string& typed) {
+  // A bare number is seconds; a time with its unit is welcome too.
+  const Result<Duration> with_unit = internal::ParseDuration(typed);
+  const Result<Duration> length = with_unit.ok() ? with_unit : internal::ParseDuration(typed + "s");
+  if (length.ok() && *length > Duration::zero() && *length <= kLongestRun) return *length;
+  UsageError(fmt::format(
+      "--seconds: '{}' is not a length of time; give a number above 0, such as 2 or 0.5",
+      internal::Printable(typed, 64)));
 }
 
 EngineOptions PeerFlags::ToOptions() const {
   EngineOptions options{.deployment = deployment,
                         .epoch = Flag("--epoch", internal::ParseCount(epoch)),
                         .allow_unauthenticated = allow_unauthenticated};
+  if (faults) options.faults = faults;
   if (secret_file.empty()) return options;
   // An editor's line end must not make two copies of one secret differ.
-  options.secret = internal::Trim(Flag("--secret-file", ReadFile(secret_file, kMaxSecretBytes)));
+  options.secret =
+      internal::Trim(Flag("--secret-file", internal::ReadFile(secret_file, kMaxSecretBytes)));
   if (options.secret.empty()) {
     UsageError("--secret-file: the file is empty; fill it with `head -c 32 /dev/urandom | base64`");
   }
@@ -64,7 +55,8 @@ EngineOptions PeerFlags::ToOptions() const {
 }
 
 std::vector<std::string> PeerFlags::ToArguments() const {
-  std::vector<std::string> arguments{"--deployment=" + deployment, "--epoch=" + epoch};
+  std::vector<std::string> arguments{"--deployment=" + deployment, "--epoch=" + epoch, "--faults",
+                                     ""};
   if (!device.empty()) arguments.push_back("--device=" + device);
   return arguments;
 }

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -27,8 +28,10 @@ T Flag(std::string_view name, Result<T> parsed) {
   return std::move(parsed).value();
 }
 
-// Refuses a file that is larger than `limit`.
-Result<std::string> ReadFile(const std::string& path, size_t limit);
+inline constexpr Duration kLongestRun = std::chrono::hours(24 * 365);
+
+// The value of --seconds.
+Duration ParseSeconds(const std::string& typed);
 
 // As typed.
 struct PeerFlags {
@@ -37,9 +40,10 @@ struct PeerFlags {
   std::string epoch = "1";
   std::string secret_file;
   bool allow_unauthenticated = false;
+  std::optional<std::string> faults;
 
   EngineOptions ToOptions() const;
-  // To pass them on to another process.
+  // For a peer process. The faults stay with this one.
   std::vector<std::string> ToArguments() const;
 };
 

@@ -7,6 +7,7 @@
 #include "examples/embedding/demo.h"
 #include "open.h"
 #include "tools/bench.h"
+#include "tools/chaos.h"
 #include "tools/command.h"
 
 namespace fenceline::tools {
@@ -22,6 +23,11 @@ void AddDeviceFlag(CLI::App& command, std::string& device) {
 
 void AddPeerFlags(CLI::App& command, PeerFlags& flags) {
   AddDeviceFlag(command, flags.device);
+  command
+      .add_option_function<std::string>(
+          "--faults", [&flags](const std::string& plan) { flags.faults = plan; },
+          "A fault plan, or its file, for this side. Default: FENCELINE_FAULTS")
+      ->type_name("PLAN");
   command.add_option("--deployment", flags.deployment, "Peers must have the same")
       ->type_name("NAME");
   command.add_option("--epoch", flags.epoch, "A peer with an older one is refused")->type_name("N");
@@ -48,6 +54,31 @@ void AddBenchFlags(CLI::App& command, BenchFlags& flags) {
   command.add_option("--connect", flags.connect, "Only drive")->type_name("ADDR")->excludes(listen);
   command.add_flag("--json", flags.json, "Print one JSON object");
   command.add_flag("--as-child", flags.as_child)->group("");
+}
+
+void AddChaosFlags(CLI::App& command, ChaosFlags& flags) {
+  command.add_option("--transport", flags.transport, "rpc. Default: all")->type_name("T");
+  command.add_option("--profile", flags.profile, "rc, srd, dc, tcp or shm. Default: all")
+      ->type_name("P");
+  CLI::Option* seeds =
+      command.add_option("--seeds", flags.seeds, "How many scenarios. Default: 1000")
+          ->type_name("N");
+  command.add_option("--seconds", flags.seconds, "Or for how long")
+      ->type_name("S")
+      ->excludes(seeds);
+  command.add_option("--first-seed", flags.first_seed, "Where to start")->type_name("K");
+  command
+      .add_option("--save", flags.save,
+                  "Where to save a failure. Default: a new file in this folder")
+      ->type_name("FILE");
+  command.add_flag("--json", flags.json, "Print one JSON object");
+}
+
+void AddReplayFlags(CLI::App& command, ReplayFlags& flags) {
+  command.add_option("FILE", flags.file, "A saved scenario")->required()->type_name("");
+  command.add_option("--trace", flags.trace, "Write a trace that Perfetto opens")
+      ->type_name("OUT.json");
+  command.add_flag("--json", flags.json, "Print one JSON object");
 }
 
 int ShowDevices(bool json) {
@@ -94,6 +125,15 @@ int Run(int argc, char** argv) {
       bench->add_subcommand("rpc", "Calls that send --size bytes and get as many back");
   AddBenchFlags(*bench_rpc, bench_flags);
 
+  ChaosFlags chaos_flags;
+  CLI::App* chaos = app.add_subcommand(
+      "chaos", "Run random scenarios on the simulator; shrink and save a failure");
+  AddChaosFlags(*chaos, chaos_flags);
+
+  ReplayFlags replay_flags;
+  CLI::App* replay = app.add_subcommand("replay", "Run a saved scenario and tell its story");
+  AddReplayFlags(*replay, replay_flags);
+
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
@@ -104,6 +144,8 @@ int Run(int argc, char** argv) {
     const std::string device = internal::ParseDeviceName(demo_device).value().ToString();
     return embedding::RunDemo(device) ? kExitFine : kExitFailed;
   }
+  if (chaos->parsed()) return RunChaos(chaos_flags);
+  if (replay->parsed()) return RunReplay(replay_flags);
   if (devices->parsed()) return ShowDevices(json);
   RequireCommand(*bench, "fenceline bench");
   return RunBench(RpcWorkload(), bench_flags);

@@ -76,6 +76,8 @@ struct LinkOptions {
   // The numeric address of the interface that reaches the peer. Devices that run over IP bind to
   // it, so data is exposed no further than the control plane is.
   std::string_view local_host;
+  // The same for all links to one peer.
+  uint64_t peer = 0;
 };
 
 struct OpenedLink {

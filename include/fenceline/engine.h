@@ -72,6 +72,9 @@ struct EngineOptions {
   // How long the loop polls after its last work before it sleeps. kForever never sleeps.
   Duration spin = std::chrono::microseconds(50);
 
+  // A fault plan, or the name of its file; see docs/faults.md. The default is FENCELINE_FAULTS.
+  std::optional<std::string> faults = {};
+
   // The default is FENCELINE_LOG, or else kWarning.
   std::optional<LogLevel> log_level = {};
   // The default writes to standard error.

@@ -84,6 +84,12 @@ void SimCluster::Resume(Engine& engine) {
   process.wake();
 }
 
+void SimCluster::ResumeAll() {
+  for (const Node& node : nodes_) {
+    if (std::exchange(node.process.paused, false)) node.process.wake();
+  }
+}
+
 void SimCluster::Crash(Engine& engine) {
   Process& process = NodeOf(engine).process;
   process.dead = true;

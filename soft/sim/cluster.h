@@ -33,6 +33,7 @@ class SimCluster : public std::enable_shared_from_this<SimCluster> {
   // Its loop stops; its card goes on. A blocking call on it resumes it.
   void Pause(Engine& engine) { NodeOf(engine).process.paused = true; }
   void Resume(Engine& engine);
+  void ResumeAll();
   // Its endpoints and connections vanish, with no goodbye. Its objects still have to be destroyed,
   // which takes none of the cluster's time.
   void Crash(Engine& engine);

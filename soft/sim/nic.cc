@@ -26,6 +26,7 @@ struct Nic::Transfer {
   Work work;
   std::vector<Segment> local;
   OpId op;
+  TimePoint posted;
   uint64_t serial = 0;
   size_t bytes = 0;
   size_t fragments_to_land = 0;
@@ -126,6 +127,7 @@ bool Nic::Post(const std::shared_ptr<QueuePair>& from, const SimAddress& to, con
                                           .work = work,
                                           .local = {work.local.begin(), work.local.end()},
                                           .op = op,
+                                          .posted = world_.now(),
                                           .serial = ++last_transfer_});
   for (const Segment& segment : work.local) transfer->bytes += segment.bytes;
   in_flight_[transfer->serial] = transfer;
@@ -138,7 +140,7 @@ bool Nic::Post(const std::shared_ptr<QueuePair>& from, const SimAddress& to, con
     Complete(transfer, from->failed ? WorkError::kFlushed : WorkError::kLength);
     return true;
   }
-  const size_t fragments = std::max<size_t>(1, (transfer->bytes + mtu - 1) / mtu);
+  const size_t fragments = transfer->bytes == 0 ? 1 : (transfer->bytes - 1) / mtu + 1;
   transfer->fragments_to_land = transfer->fragments_to_return = fragments;
   for (size_t offset = 0; offset < fragments * mtu; offset += mtu) {
     const size_t bytes = std::min(mtu, transfer->bytes - offset);
@@ -172,7 +174,7 @@ bool Nic::CopyLocal(const Transfer& transfer, size_t offset, std::span<std::byte
                                       std::min(segment.bytes - skipped, bytes.size()));
     offset -= skipped;
     if (memory.empty()) continue;
-    if (transfer.world.MayTouch(nic->process_, memory, to_memory)) {
+    if (transfer.world.MayTouch({nic->process_, memory, to_memory, false, transfer.posted})) {
       std::memcpy(to_memory ? memory.data() : bytes.data(),
                   to_memory ? bytes.data() : memory.data(), memory.size());
     }
@@ -271,7 +273,8 @@ void Nic::Land(QueuePair& target, Fragment& fragment, std::byte* base) {
   const Opcode opcode = transfer->work.opcode;
   if (opcode != Opcode::kSend) {
     const std::span<std::byte> memory(base + fragment.offset, fragment.bytes);
-    const bool allowed = world_.MayTouch(process_, memory, opcode == Opcode::kWrite);
+    const bool allowed =
+        world_.MayTouch({process_, memory, opcode == Opcode::kWrite, true, transfer->posted});
     if (profile_.target_copies) {
       if (allowed && !CopyLocal(*transfer, fragment.offset, memory, opcode == Opcode::kRead))
         return;

@@ -44,6 +44,28 @@ constexpr auto kProfiles = std::to_array<SimProfile>({
 
 std::span<const SimProfile> SimProfiles() { return kProfiles; }
 
+Status CheckHardware(const SimHardware& hardware) {
+  const auto is_time = [](Duration time) {
+    return time > Duration::zero() && time <= std::chrono::hours(1);
+  };
+  for (const auto& [holds, rule] : {
+           std::pair(is_time(hardware.latency) && is_time(hardware.retry_time),
+                     "latency and retry_time must be above 0, and at most 1h"),
+           std::pair(hardware.bytes_per_second >= 1000, "bytes_per_second must be at least 1000"),
+           std::pair(std::min(hardware.mtu_bytes, hardware.max_transfer_bytes) >= 256 &&
+                         hardware.max_transfer_bytes <= (size_t{1} << 31),
+                     "mtu_bytes and max_transfer_bytes must be at least 256, and the latter at "
+                     "most 2 GiB"),
+           std::pair(std::min({hardware.queue_depth, hardware.completion_entries,
+                               hardware.receive_buffers}) > 0,
+                     "queue_depth, completion_entries and receive_buffers must be at least 1"),
+       }) {
+    if (!holds)
+      return Failure(Code::kInvalidArgument, "the simulated hardware cannot work: {}", rule);
+  }
+  return {};
+}
+
 Result<SimProfile> FindSimProfile(std::string_view name) {
   const auto* found = std::ranges::find(kProfiles, Lowercase(name), &SimProfile::name);
   if (found != kProfiles.end()) return *found;

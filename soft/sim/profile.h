@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fenceline/sim.h>
 #include <fenceline/status.h>
 
 #include <cstddef>
@@ -51,20 +52,7 @@ struct SimProfile {
 std::span<const SimProfile> SimProfiles();
 Result<SimProfile> FindSimProfile(std::string_view name);
 
-// The hardware that a simulated machine has. Exceeding a limit fails as it would on a real device.
-struct SimHardware {
-  Duration latency = std::chrono::microseconds(2);
-  double bytes_per_second = 12.5e9;
-  // A message is one packet, so this also bounds messages. Unequal machines use the smaller one.
-  size_t mtu_bytes = 65536;
-  Duration retry_time = std::chrono::milliseconds(50);
-  size_t queue_depth = 256;          // Of one endpoint.
-  size_t completion_entries = 4096;  // Of the device.
-  size_t receive_buffers = 256;      // Between two polls.
-  size_t max_endpoints = 65536;
-  size_t max_transfer_bytes = size_t{1} << 30;
-  size_t max_region_bytes = SIZE_MAX;
-  size_t max_pinned_bytes = SIZE_MAX;
-};
+using SimHardware = sim::Hardware;
+Status CheckHardware(const SimHardware& hardware);
 
 }  // namespace fenceline::internal

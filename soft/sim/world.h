@@ -35,11 +35,19 @@ struct Process {
   SimControl* control = nullptr;
 };
 
+struct MemoryAccess {
+  const Process& owner;
+  std::span<const std::byte> bytes;
+  bool is_write = false;
+  bool by_peer = false;  // Through a key. Otherwise it is the owner's own operation.
+  TimePoint posted;
+};
+
 class World {
  public:
   // Asked before the simulated network reads or writes a process's memory. If it says no, the
   // access is left out, so that a broken fence is reported and does not crash the test.
-  using Observer = std::function<bool(const Process&, std::span<const std::byte>, bool is_write)>;
+  using Observer = std::function<bool(const MemoryAccess&)>;
 
   // In real time the engines' own threads move the world, one at a time, under its lock.
   enum class Time : bool { kVirtual, kReal };
@@ -72,8 +80,8 @@ class World {
   }
 
   void set_observer(Observer observer) { observer_ = std::move(observer); }
-  bool MayTouch(const Process& owner, std::span<const std::byte> bytes, bool is_write) const {
-    return !observer_ || bytes.empty() || observer_(owner, bytes, is_write);
+  bool MayTouch(const MemoryAccess& access) const {
+    return !observer_ || access.bytes.empty() || observer_(access);
   }
 
   // The numbers of endpoints, for each machine. The lowest free one is given out again at once.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "fault/checker.h"
+#include "fault/faulty_device.h"
 #include "open.h"
 #include "soft/sim/sim_device.h"
 
@@ -46,12 +48,23 @@ void BareDevices::SetUp() {
 
 Side& BareDevices::NewSide() {
   Side& side = sides_.emplace_back();
+  const std::string name = GetParam().substr(0, GetParam().find(kDecorated));
   if (simulated()) {
     Process& process = world_->NewProcess(static_cast<uint32_t>(sides_.size()));
     process.wake = [] {};
-    side.device = MakeSimDevice(world_, process, FindSimProfile(GetParam().substr(4)).value(), {});
+    side.device = MakeSimDevice(world_, process, FindSimProfile(name.substr(4)).value(), {});
   } else {
-    side.device = OpenDevice(ParseDeviceName(GetParam()).value()).value();
+    side.device = OpenDevice(ParseDeviceName(name).value()).value();
+  }
+  // With faults that break nothing, so that every test still holds.
+  if (GetParam().ends_with(kDecorated)) {
+    const auto injector = std::make_shared<Injector>(1);
+    const Plan plan =
+        ParsePlan("partial-post every=3; reorder every=5; delay every=7 for=100us").value();
+    for (const Line& rule : plan.rules) injector->Add(rule, Now());
+    side.device =
+        std::make_unique<Checker>(MakeFaultyDevice(std::move(side.device), injector),
+                                  [](const std::string& violation) { ADD_FAILURE() << violation; });
   }
   return side;
 }

@@ -15,6 +15,9 @@ namespace fenceline::test {
 
 using namespace internal;
 
+// Ends the name of a device that is to have the contract checker and the fault decorator on top.
+inline constexpr std::string_view kDecorated = "+faults";
+
 // One device, and everything that it has reported.
 struct Side {
   // Registered, zeroed memory. It outlives the device.

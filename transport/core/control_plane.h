@@ -19,7 +19,7 @@ enum class ChannelId : uint64_t {};
 inline constexpr size_t kMaxFrameBytes = size_t{64} << 10;
 
 // Carries small frames between engines: handshakes, heartbeats and fences. A frame arrives whole,
-// on the channel that it was sent on, but may be lost, late, repeated or out of order. A channel is
+// but may be lost, late, repeated or out of order, or come by a later channel. A channel is
 // reported only after its peer has proved the secret.
 class ControlPlane {
  public:

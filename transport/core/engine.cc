@@ -123,12 +123,9 @@ Duration Engine::now() const {
 std::string Engine::device() const { return loop_ != nullptr ? loop_->device_name() : ""; }
 
 std::map<std::string, uint64_t> Engine::counters() const {
-  std::map<std::string, uint64_t> counters;
-  if (loop_ == nullptr) return counters;
+  if (loop_ == nullptr) return {};
   const Loop::QuietLock lock(*loop_);
-  loop_->core().counters().ForEach(
-      [&](const char* name, uint64_t value) { counters[name] = value; });
-  return counters;
+  return loop_->AllCounters();
 }
 
 }  // namespace fenceline

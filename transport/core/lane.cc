@@ -27,7 +27,8 @@ Lane::Lane(Core& core, LaneId id, Generation generation, Peer& peer, std::shared
       peer_incarnation_(peer.incarnation()),
       dials_(peer.dialled()),
       user_(std::move(user)),
-      max_send_bytes_(core.limits().max_send_bytes),
+      // So that what fits a message never needs splitting, whichever way it goes.
+      max_send_bytes_(std::min(core.limits().max_send_bytes, core.limits().max_transfer_bytes)),
       timer_(core.timers(), [this] { OnTimer(); }) {}
 
 Status Lane::Dial(LaneKeeper& keeper, std::string_view service) {
@@ -58,8 +59,8 @@ Status Lane::Accept(const Frame& open) {
 }
 
 Status Lane::OpenLocalEnd(std::string_view peer_terms) {
-  Result<OpenedLink> link =
-      core_.device().OpenLink({.dials = dials_, .local_host = peer_->local_host()});
+  Result<OpenedLink> link = core_.device().OpenLink(
+      {.dials = dials_, .local_host = peer_->local_host(), .peer = peer_->identity()});
   if (!link.ok()) return link.status();
   link_ = link->id;
   link_address_ = std::move(link->address);

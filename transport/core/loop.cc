@@ -79,8 +79,16 @@ Loop::Loop(Parts parts, const EngineOptions& options, Settings settings)
     : device_name_(std::move(parts.device_name)),
       host_(std::move(parts.host)),
       virtual_time_(host_->has_virtual_time()),
+      add_counters_(std::move(parts.add_counters)),
       core_(options, std::move(settings), std::move(parts.device), std::move(parts.control),
             host_->Random(), host_->Now()) {}
+
+std::map<std::string, uint64_t> Loop::AllCounters() {
+  std::map<std::string, uint64_t> counters;
+  core_.counters().ForEach([&](const char* name, uint64_t value) { counters[name] = value; });
+  if (add_counters_) add_counters_(counters);
+  return counters;
+}
 
 TimePoint Loop::Tick() {
   core_.SetTime(host_->Now());

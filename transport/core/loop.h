@@ -28,6 +28,8 @@ struct Parts {
   std::unique_ptr<Host> host;
   std::unique_ptr<Device> device;
   std::unique_ptr<ControlPlane> control;
+  // Adds the counters of decorators, if there are any.
+  std::function<void(std::map<std::string, uint64_t>&)> add_counters = {};
 };
 
 Result<Engine> Assemble(Parts parts, const EngineOptions& options);
@@ -84,6 +86,7 @@ class Loop {
   // How many pieces of work hold memory of the user's.
   size_t& loans() { return loans_; }
 
+  std::map<std::string, uint64_t> AllCounters();
   size_t Poll();
   Duration Arm();
   Result<int> Watch();
@@ -189,6 +192,7 @@ class Loop {
   const std::string device_name_;
   const std::unique_ptr<Host> host_;
   const bool virtual_time_;
+  const decltype(Parts::add_counters) add_counters_;
   Core core_;
 
   Mutex mutex_;

@@ -61,6 +61,8 @@ class Peer {
   const std::string& name() const { return name_; }
   const std::string& local_host() const { return local_host_; }
   Incarnation incarnation() const { return incarnation_; }
+  // Outlasts a connection: the address that we dial, or the process that dials us.
+  uint64_t identity() const { return dialled_ ? id_.Pack() : Number(incarnation_); }
 
  private:
   enum class State : uint8_t { kResting, kDialling, kGreeting, kUp, kGone };

@@ -1,4 +1,4 @@
-// Bytes for --verify, which differ for every seed and every position.
+// Bytes for checked runs, which differ for every seed and every position.
 #pragma once
 
 #include <algorithm>
@@ -7,7 +7,7 @@
 #include <cstring>
 #include <span>
 
-namespace fenceline::tools {
+namespace fenceline::internal {
 
 // The first word is the seed itself, so a receiver can tell which pattern to expect.
 inline uint64_t PatternWord(uint64_t seed, size_t index) {
@@ -37,4 +37,4 @@ inline bool HasPattern(std::span<const std::byte> bytes, uint64_t seed) {
          (bytes.size() % 8 == 0 || std::memcmp(&bytes[words * 8], &last, bytes.size() % 8) == 0);
 }
 
-}  // namespace fenceline::tools
+}  // namespace fenceline::internal

@@ -1,0 +1,71 @@
+#include "fault/chaos/witness.h"
+
+#include "transport/base/errors.h"
+
+namespace fenceline::internal {
+
+const char* Witness::StaleName(const DataHeader& header, Epoch epoch) const {
+  if (header.incarnation != incarnation_) return "incarnation";
+  if (header.epoch != epoch) return "epoch";
+  for (const auto& [id, channel] : channels_) {
+    for (const auto& [name, lane] : channel.lanes) {
+      if (lane.open && lane.generation == header.lane.generation) return nullptr;
+    }
+  }
+  return "generation";
+}
+
+void Witness::Send(ChannelId id, std::string_view bytes) {
+  const std::optional<Frame> frame = DecodeFrame(bytes);
+  if (!frame) {
+    report_("it sent a control frame that does not decode");
+  } else if (frame->type == FrameType::kWelcome) {
+    Channel& channel = channels_[id];
+    if (!std::exchange(channel.welcomed, true) && channel.greeted_with != frame->epoch) {
+      report_(fmt::format("in epoch {} it welcomed a peer of epoch {}", Number(frame->epoch),
+                          Number(channel.greeted_with)));
+    }
+  } else if (frame->type >= FrameType::kLaneOpen) {
+    incarnation_ = frame->from;
+    NoteLane(channels_[id], *frame);
+  }
+  ControlDecorator::Send(id, bytes);
+}
+
+void Witness::NoteLane(Channel& channel, const Frame& frame) {
+  const auto known = channel.lanes.find(frame.lane);
+  if (frame.type == FrameType::kLaneClose && known != channel.lanes.end())
+    known->second.open = false;
+  if (frame.type != FrameType::kLaneOpen && frame.type != FrameType::kLaneAccept) return;
+  const Generation generation = frame.sender.generation;
+  if (known != channel.lanes.end()) {
+    if (!known->second.open || known->second.generation != generation) {
+      report_(fmt::format("generation {} came back after it had ended", Number(frame.lane)));
+    }
+    return;
+  }
+  if (generation <= newest_) {
+    report_(
+        fmt::format("generations went back from {} to {}", Number(newest_), Number(generation)));
+  }
+  newest_ = generation;
+  channel.lanes[frame.lane] = {.generation = generation};
+}
+
+void Witness::OnFrame(ChannelId channel, std::string_view bytes) {
+  const std::optional<Frame> frame = DecodeFrame(bytes);
+  if (frame && frame->type == FrameType::kHello) channels_[channel].greeted_with = frame->epoch;
+  ControlDecorator::OnFrame(channel, bytes);
+}
+
+void Witness::Close(ChannelId channel) {
+  channels_.erase(channel);
+  ControlDecorator::Close(channel);
+}
+
+void Witness::OnClosed(ChannelId channel, const Status& reason) {
+  channels_.erase(channel);
+  ControlDecorator::OnClosed(channel, reason);
+}
+
+}  // namespace fenceline::internal

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <memory>
+#include <utility>
+
+#include "transport/core/control_plane.h"
+
+namespace fenceline::internal {
+
+// Passes everything on, in both directions. Override what you want to see or change.
+class ControlDecorator : public ControlPlane, protected ControlPlane::Sink {
+ public:
+  explicit ControlDecorator(std::unique_ptr<ControlPlane> inner) : inner_(std::move(inner)) {}
+
+  Result<std::string> Listen(std::string_view address) override { return inner_->Listen(address); }
+  Status CheckAddress(std::string_view address) const override {
+    return inner_->CheckAddress(address);
+  }
+  ChannelId Dial(std::string_view address) override { return inner_->Dial(address); }
+  void Send(ChannelId channel, std::string_view frame) override { inner_->Send(channel, frame); }
+  void Close(ChannelId channel) override { inner_->Close(channel); }
+  void Poll(TimePoint now, ControlPlane::Sink& sink) override {
+    sink_ = &sink;
+    inner_->Poll(now, *this);
+  }
+  Duration Arm(TimePoint now, Waits& descriptors) override { return inner_->Arm(now, descriptors); }
+
+ protected:
+  void OnDialled(ChannelId channel, const Ends& ends) override { sink_->OnDialled(channel, ends); }
+  void OnAccepted(ChannelId channel, const Ends& ends) override {
+    sink_->OnAccepted(channel, ends);
+  }
+  void OnFrame(ChannelId channel, std::string_view frame) override {
+    sink_->OnFrame(channel, frame);
+  }
+  void OnClosed(ChannelId channel, const Status& reason) override {
+    sink_->OnClosed(channel, reason);
+  }
+  void OnStranger(std::string_view remote, const Status& reason) override {
+    sink_->OnStranger(remote, reason);
+  }
+
+ private:
+  const std::unique_ptr<ControlPlane> inner_;
+  ControlPlane::Sink* sink_ = nullptr;
+};
+
+}  // namespace fenceline::internal

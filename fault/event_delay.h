@@ -1,0 +1,37 @@
+#pragma once
+
+#include <algorithm>
+#include <span>
+#include <vector>
+
+#include "transport/device.h"
+
+namespace fenceline::internal {
+
+// Holds device events back, without breaking the two orders that the contract promises: a link's
+// completions come before its closing, and no notice comes after a revoke.
+class EventDelay {
+ public:
+  // A message is copied if it has to wait.
+  void Push(const DeviceEvent& event, TimePoint due = {});
+  // Nothing comes out before then.
+  void StallUntil(TimePoint until) { stalled_until_ = std::max(stalled_until_, until); }
+
+  // What is due, in the order that it was pushed. Valid until the next call.
+  std::span<const DeviceEvent> Release(TimePoint now);
+  TimePoint next() const;
+
+ private:
+  struct Held {
+    DeviceEvent event;
+    TimePoint due;
+    std::vector<std::byte> message;
+  };
+
+  std::vector<Held> held_;
+  std::vector<Held> released_;
+  std::vector<DeviceEvent> events_;
+  TimePoint stalled_until_;
+};
+
+}  // namespace fenceline::internal

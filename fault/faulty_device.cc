@@ -1,0 +1,298 @@
+#include "fault/faulty_device.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "fault/event_delay.h"
+
+namespace fenceline::internal {
+namespace {
+
+class FaultyDevice final : public Device {
+ public:
+  FaultyDevice(std::unique_ptr<Device> inner, std::shared_ptr<Injector> injector)
+      : inner_(std::move(inner)), injector_(std::move(injector)) {}
+
+  const Limits& limits() const override { return inner_->limits(); }
+
+  Result<RegionId> Register(const MemoryRange& memory) override {
+    if (Refuses(Fault::kRegistrationError)) return Injected("cannot register memory");
+    return inner_->Register(memory);
+  }
+
+  void Deregister(RegionId region) override { inner_->Deregister(region); }
+
+  Result<Granted> Grant(LinkId link, RegionId region, std::span<std::byte> bytes,
+                        Rights rights) override {
+    if (links_.at(link).down) return Injected("the link is down");
+    if (Refuses(Fault::kRegistrationError)) return Injected("cannot grant memory");
+    return inner_->Grant(link, region, bytes, rights);
+  }
+
+  void Revoke(GrantId grant, Quiet quiet) override { inner_->Revoke(grant, quiet); }
+
+  Result<OpenedLink> OpenLink(const LinkOptions& options) override {
+    if (now_ < port_down_until_) return Injected("the port is down");
+    if (Refuses(Fault::kResourceError)) return Injected("cannot create an endpoint");
+    Result<OpenedLink> link = inner_->OpenLink(options);
+    if (link.ok())
+      links_[link->id].peer = peers_.try_emplace(options.peer, peers_.size() + 1).first->second;
+    return link;
+  }
+
+  Status Connect(LinkId link, std::string_view remote_address) override {
+    if (links_.at(link).down) return Injected("the link is down");
+    if (Refuses(Fault::kResourceError)) return Injected("cannot connect");
+    return inner_->Connect(link, remote_address);
+  }
+
+  void CloseLink(LinkId id, Quiet quiet) override {
+    Link& link = links_.at(id);
+    link.closing = link.down = true;
+    CloseInner(id, link, quiet);
+    MaybeReportClosed(id);
+  }
+
+  size_t Post(std::span<const Work> batch) override {
+    size_t accepted = 0;
+    while (accepted < batch.size() && PostOne(batch[accepted])) ++accepted;
+    return accepted;
+  }
+
+  std::span<const DeviceEvent> Poll(TimePoint now, bool sweep) override {
+    now_ = now;
+    strikes_.clear();
+    injector_->DrawDue(
+        now, [this](uint64_t peer) { return static_cast<bool>(AnyLink(peer)); }, strikes_);
+    for (const Strike& strike : strikes_) {
+      if (const LinkId link = AnyLink(strike.peer)) StrikeLink(strike, link);
+    }
+    for (const DeviceEvent& event : inner_->Poll(now, sweep)) OnEvent(event);
+    const std::span<const DeviceEvent> events = delay_.Release(now);
+    for (const DeviceEvent& event : events) {
+      // On a connected device the first error ends the connection.
+      const bool breaks = event.kind == Kind::kCompleted && event.error != WorkError::kNone &&
+                          limits().fences_alone;
+      if (breaks && links_.contains(event.link)) Sever(event.link, event.error);
+    }
+    return events;
+  }
+
+  Duration Arm(TimePoint now, Waits& descriptors) override {
+    return std::min(inner_->Arm(now, descriptors),
+                    Until(now, std::min(delay_.next(), injector_->NextDue(now))));
+  }
+
+ private:
+  using Kind = DeviceEvent::Kind;
+  using Moment = Strike::Moment;
+
+  struct Link {
+    uint64_t peer = 0;
+    bool up = false;
+    bool down = false;     // As our caller sees it.
+    bool closing = false;  // By our caller.
+    bool inner_closing = false;
+    bool inner_closed = false;
+    bool inner_failed = false;
+    size_t inner_outstanding = 0;
+    // Its address was removed, so completions vanish, until the close makes them up.
+    bool removed = false;
+    std::vector<uint64_t> vanished;
+    TimePoint refuses_until;
+    // What was drawn for the operation that is being offered, which may take several tries.
+    bool has_drawn = false;
+    bool refuses_once = false;
+    std::optional<Strike> fate;
+  };
+
+  struct Op {
+    uint64_t id = 0;
+    std::optional<Strike> fate;
+    bool reported = false;
+  };
+
+  static Status Injected(const char* what) {
+    return {Code::kUnavailable, std::string(what) + " (an injected fault)"};
+  }
+
+  // A resource error strikes every kind of creating call; a registration error only its own.
+  bool Refuses(Fault first) {
+    std::vector<Strike> strikes;
+    injector_->Draw(first, Fault::kResourceError, 0, now_, strikes);
+    return !strikes.empty();
+  }
+
+  LinkId AnyLink(uint64_t peer) const {
+    const auto found = std::ranges::find_if(links_, [&](const auto& entry) {
+      return entry.second.up && !entry.second.down && (peer == 0 || entry.second.peer == peer);
+    });
+    return found == links_.end() ? LinkId() : found->first;
+  }
+
+  bool PostOne(const Work& work) {
+    Link& link = links_.at(work.link);
+    strikes_.clear();
+    if (!link.down && !std::exchange(link.has_drawn, true)) {
+      injector_->Draw(Fault::kCompletionError, Fault::kPortDown, link.peer, now_, strikes_);
+      for (const Strike& strike : strikes_) StrikeOperation(strike, link);
+    }
+    const bool refused =
+        !link.down && (std::exchange(link.refuses_once, false) || now_ < link.refuses_until);
+    const bool accepted = !refused && Execute(work, link);
+    // After the post, so that they find work in flight.
+    for (const Strike& strike : strikes_) StrikeLink(strike, work.link);
+    if (!accepted) return false;
+    link.has_drawn = false;
+    link.fate.reset();
+    return true;
+  }
+
+  void StrikeOperation(Strike strike, Link& link) {
+    if (strike.moment == Moment::kAny)
+      strike.moment = static_cast<Moment>(1 + injector_->random().Below(3));
+    switch (strike.fault) {
+      case Fault::kCompletionError:
+      case Fault::kLostAck: link.fate = strike; break;
+      case Fault::kDelay: delay_.StallUntil(Later(now_, strike.duration)); break;
+      case Fault::kReorder: reorder_by_ = strike.duration; break;
+      case Fault::kDuplicate: duplicate_after_ = strike.duration; break;
+      case Fault::kPartialPost: link.refuses_once = true; break;
+      case Fault::kTryAgain: link.refuses_until = Later(now_, strike.duration); break;
+      default: break;
+    }
+  }
+
+  bool Execute(Work work, Link& link) {
+    const bool fails = link.fate && link.fate->fault == Fault::kCompletionError;
+    const Moment moment = fails ? link.fate->moment : Moment::kAny;
+    if (moment == Moment::kFlush) Sever(work.link, link.fate->status);
+    if (link.down || moment == Moment::kBefore) {
+      Complete(work.link, work.id, link.down ? WorkError::kFlushed : link.fate->status);
+      return true;
+    }
+    const uint64_t id = work.id;
+    work.id =
+        ops_.Insert({.id = id, .fate = link.fate, .reported = moment == Moment::kDuring}).Pack();
+    if (inner_->Post({&work, 1}) == 0) {
+      ops_.Take(Id<Op>::Unpack(work.id));
+      return false;
+    }
+    ++link.inner_outstanding;
+    if (moment == Moment::kDuring) Complete(work.link, id, link.fate->status);
+    return true;
+  }
+
+  void StrikeLink(const Strike& strike, LinkId id) {
+    Link& link = links_.at(id);
+    if (strike.fault == Fault::kLinkDown) Sever(id, WorkError::kRetryExceeded);
+    if (strike.fault == Fault::kAvRemove) {
+      link.removed = true;
+      ReportDown(id, link, WorkError::kUnreachable);
+      MaybeFreeAddress(id, link);
+    }
+    if (strike.fault == Fault::kPortDown) port_down_until_ = Later(now_, strike.duration);
+    if (strike.fault != Fault::kPortDown && strike.fault != Fault::kPeerRebuild) return;
+    for (const auto& [other, state] : links_) {
+      if (strike.fault == Fault::kPortDown || state.peer == link.peer)
+        Sever(other, WorkError::kUnreachable);
+    }
+  }
+
+  // The entry really goes, so that the next peer gets its number. Work that is in flight lands
+  // first.
+  void MaybeFreeAddress(LinkId id, Link& link) {
+    if (link.inner_outstanding == 0)
+      CloseInner(id, link, link.inner_failed ? Quiet::kNo : Quiet::kYes);
+  }
+
+  void Sever(LinkId id, WorkError error) {
+    Link& link = links_.at(id);
+    ReportDown(id, link, error);
+    CloseInner(id, link, Quiet::kNo);
+  }
+
+  void ReportDown(LinkId id, Link& link, WorkError error) {
+    if (!std::exchange(link.down, true))
+      delay_.Push({.kind = Kind::kLinkDown, .error = error, .link = id});
+  }
+
+  void CloseInner(LinkId id, Link& link, Quiet quiet) {
+    if (!std::exchange(link.inner_closing, true)) inner_->CloseLink(id, quiet);
+  }
+
+  void Complete(LinkId link, uint64_t id, WorkError error, TimePoint due = {}) {
+    delay_.Push({.kind = Kind::kCompleted, .error = error, .link = link, .id = id}, due);
+  }
+
+  void MaybeReportClosed(LinkId id) {
+    const Link& link = links_.at(id);
+    if (!link.closing || !link.inner_closed) return;
+    for (const uint64_t op : link.vanished) Complete(id, op, WorkError::kFlushed);
+    delay_.Push({.kind = Kind::kLinkClosed, .link = id});
+    links_.erase(id);
+  }
+
+  void OnEvent(const DeviceEvent& event) {
+    switch (event.kind) {
+      case Kind::kCompleted: OnCompleted(event); return;
+      case Kind::kReceived:
+        if (duplicate_after_ > Duration::zero())
+          delay_.Push(event, Later(now_, std::exchange(duplicate_after_, {})));
+        [[fallthrough]];
+      case Kind::kWritten: delay_.Push(event, Later(now_, std::exchange(reorder_by_, {}))); return;
+      case Kind::kRevoked: delay_.Push(event); return;
+      case Kind::kLinkClosed:
+        links_.at(event.link).inner_closed = true;
+        MaybeReportClosed(event.link);
+        return;
+      case Kind::kLinkUp:
+      case Kind::kLinkDown:
+      case Kind::kLinkExpiring: break;
+    }
+    Link& link = links_.at(event.link);
+    if (!link.down) delay_.Push(event);
+    link.up = link.up || event.kind == Kind::kLinkUp;
+    link.down = link.down || event.kind == Kind::kLinkDown;
+  }
+
+  void OnCompleted(DeviceEvent event) {
+    const Op op = ops_.Take(Id<Op>::Unpack(event.id));
+    Link& link = links_.at(event.link);
+    --link.inner_outstanding;
+    link.inner_failed = link.inner_failed || event.error != WorkError::kNone;
+    if (link.removed) MaybeFreeAddress(event.link, link);
+    if (op.reported) return;
+    if (link.removed) {
+      link.vanished.push_back(op.id);
+    } else if (op.fate && event.error == WorkError::kNone) {
+      Complete(event.link, op.id, op.fate->status, Later(now_, op.fate->duration));
+    } else {
+      event.id = op.id;
+      delay_.Push(event, Later(now_, std::exchange(reorder_by_, {})));
+    }
+  }
+
+  const std::unique_ptr<Device> inner_;
+  const std::shared_ptr<Injector> injector_;
+  TimePoint now_;
+  std::map<uint64_t, uint64_t> peers_;  // Their numbers, from 1, in the order of first contact.
+  std::map<LinkId, Link> links_;
+  // Our own ids go down, because an operation may be reported while the device still has it.
+  SlotMap<Id<Op>, Op> ops_;
+  EventDelay delay_;
+  std::vector<Strike> strikes_;
+  TimePoint port_down_until_;
+  Duration reorder_by_{};       // For the next completion or arrival.
+  Duration duplicate_after_{};  // For the next message.
+};
+
+}  // namespace
+
+std::unique_ptr<Device> MakeFaultyDevice(std::unique_ptr<Device> inner,
+                                         std::shared_ptr<Injector> injector) {
+  return std::make_unique<FaultyDevice>(std::move(inner), std::move(injector));
+}
+
+}  // namespace fenceline::internal

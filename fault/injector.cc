@@ -1,0 +1,77 @@
+#include "fault/injector.h"
+
+#include <algorithm>
+
+namespace fenceline::internal {
+
+void Injector::Add(const Line& line, TimePoint now) {
+  std::erase_if(rules_, [](const Rule& rule) { return rule.spent; });
+  Rule rule{.line = line,
+            .strike = {.fault = FaultOf(line).value()},
+            .from = Later(now, line.Time("at")),
+            .after = line.Get("after"),
+            .every = line.Get("every")};
+  if (line.Has("rate")) rule.rate = static_cast<double>(line.Get("rate")) / kCertain;
+  for (const KeySpec& key : line.kind().keys) {
+    if (key.name == "for") rule.strike.duration = line.Time("for");
+    if (key.name == "peer") rule.strike.peer = line.Get("peer");
+    if (key.name == "status") rule.strike.status = static_cast<WorkError>(line.Get("status") + 1);
+    if (key.name == "when") rule.strike.moment = static_cast<Strike::Moment>(line.Get("when"));
+  }
+  rule.is_timed = rule.strike.fault >= Fault::kAvRemove && rule.strike.fault <= Fault::kPortDown &&
+                  !line.Has("after") && !line.Has("every") && !line.Has("rate");
+  rules_.push_back(rule);
+}
+
+void Injector::Draw(Fault first, Fault last, uint64_t peer, TimePoint now,
+                    std::vector<Strike>& strikes) {
+  for (Rule& rule : rules_) {
+    const Strike& strike = rule.strike;
+    if (rule.spent || strike.fault < first || strike.fault > last || now < rule.from ||
+        (strike.peer != 0 && strike.peer != peer) || ++rule.occasions <= rule.after) {
+      continue;
+    }
+    if (rule.every != 0 && (rule.occasions - rule.after) % rule.every != 0) continue;
+    if (rule.rate >= 0 && !random_.Chance(rule.rate)) continue;
+    Fire(rule, strikes);
+  }
+}
+
+void Injector::DrawDue(TimePoint now, const std::function<bool(uint64_t)>& has_link,
+                       std::vector<Strike>& strikes) {
+  for (Rule& rule : rules_) {
+    if (rule.is_timed && !rule.spent && now >= rule.from && has_link(rule.strike.peer))
+      Fire(rule, strikes);
+  }
+}
+
+TimePoint Injector::NextDue(TimePoint now) const {
+  TimePoint next = kNever;
+  for (const Rule& rule : rules_) {
+    if (rule.is_timed && !rule.spent && rule.from > now) next = std::min(next, rule.from);
+  }
+  return next;
+}
+
+void Injector::Fire(Rule& rule, std::vector<Strike>& strikes) {
+  rule.spent = rule.every == 0 && rule.rate < 0;
+  ++counts_[static_cast<size_t>(rule.strike.fault)];
+  strikes.push_back(rule.strike);
+  if (listener_) listener_(rule.line);
+}
+
+void Injector::AddCounters(std::map<std::string, uint64_t>& counters) const {
+  for (size_t fault = 0; fault < kFaultKinds; ++fault) {
+    counters["faults_injected"] += counts_[fault];
+    if (counts_[fault] > 0) counters[CounterName(static_cast<Fault>(fault))] += counts_[fault];
+  }
+}
+
+std::string CounterName(Fault fault) {
+  std::string name =
+      "fault_" + std::string(FaultKinds(Dialect::kPlan)[static_cast<size_t>(fault)].name);
+  std::ranges::replace(name, '-', '_');
+  return name;
+}
+
+}  // namespace fenceline::internal

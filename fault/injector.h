@@ -1,0 +1,75 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "fault/plan.h"
+#include "transport/device.h"
+
+namespace fenceline::internal {
+
+// A rule that has fired.
+struct Strike {
+  enum class Moment : uint8_t { kAny, kBefore, kDuring, kAfter, kFlush };
+
+  Fault fault = Fault::kCompletionError;
+  WorkError status = WorkError::kRetryExceeded;
+  Moment moment = Moment::kAny;
+  Duration duration{};
+  uint64_t peer = 0;  // Zero for any.
+};
+
+// Decides when the rules of one engine fire, and counts. The two decorators share it.
+class Injector {
+ public:
+  explicit Injector(uint64_t seed) : random_(seed) {}
+
+  // Its triggers count from `now`.
+  void Add(const Line& rule, TimePoint now);
+  void Clear() { rules_.clear(); }
+  // Told of each strike.
+  void set_listener(std::function<void(const Line& rule)> listener) {
+    listener_ = std::move(listener);
+  }
+
+  // Counts one occasion for each rule from `first` to `last`, and appends those that fire.
+  void Draw(Fault first, Fault last, uint64_t peer, TimePoint now, std::vector<Strike>& strikes);
+  // Rules that strike a link at a time, and wait for no operation. They fire once `has_link` says
+  // that there is one to their peer.
+  void DrawDue(TimePoint now, const std::function<bool(uint64_t)>& has_link,
+               std::vector<Strike>& strikes);
+  TimePoint NextDue(TimePoint now) const;
+
+  Random& random() { return random_; }
+  // "faults_injected", and "fault_KIND" for each kind that has fired.
+  void AddCounters(std::map<std::string, uint64_t>& counters) const;
+  uint64_t count(Fault fault) const { return counts_[static_cast<size_t>(fault)]; }
+
+ private:
+  struct Rule {
+    Line line;
+    Strike strike;
+    TimePoint from;
+    uint64_t after = 0;
+    uint64_t every = 0;
+    double rate = -1;
+    bool is_timed = false;
+    uint64_t occasions = 0;
+    bool spent = false;
+  };
+
+  void Fire(Rule& rule, std::vector<Strike>& strikes);
+
+  Random random_;
+  std::vector<Rule> rules_;
+  std::array<uint64_t, kFaultKinds> counts_{};
+  std::function<void(const Line&)> listener_;
+};
+
+std::string CounterName(Fault fault);
+
+}  // namespace fenceline::internal

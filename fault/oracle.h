@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "fault/checker.h"
+#include "soft/sim/world.h"
+
+namespace fenceline::internal {
+
+// Knows who may touch each byte, and is asked before every access of the simulated network. It
+// learns from the checkers' books and from the application, and never from the fences themselves.
+class Oracle {
+ public:
+  // The checker must live for as long as the process has a card.
+  void Watch(const Process& process, const Checker& checker, std::string machine);
+  void Forbid(std::span<const std::byte> bytes);
+  void Allow(std::span<const std::byte> bytes);
+
+  bool Permits(const MemoryAccess& access);
+
+  // Collects every kind of violation, so that there is one list. It keeps the first hundred.
+  void Report(std::string violation);
+  const std::vector<std::string>& violations() const { return violations_; }
+  void set_listener(std::function<void(const std::string&)> listener) {
+    listener_ = std::move(listener);
+  }
+
+ private:
+  struct Watched {
+    const Checker* checker = nullptr;
+    std::string machine;
+  };
+
+  bool IsForbidden(std::span<const std::byte> bytes) const;
+
+  std::map<const Process*, Watched> processes_;  // For look-up only.
+  std::map<uintptr_t, size_t> forbidden_;        // By start.
+  size_t longest_forbidden_ = 0;
+  std::vector<std::string> violations_;
+  std::function<void(const std::string&)> listener_;
+};
+
+}  // namespace fenceline::internal

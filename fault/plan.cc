@@ -1,0 +1,182 @@
+#include "fault/plan.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+
+#include "transport/base/check.h"
+#include "transport/base/errors.h"
+#include "transport/base/files.h"
+#include "transport/base/text.h"
+
+namespace fenceline::internal {
+namespace {
+
+using namespace std::chrono_literals;
+using KeyType = KeySpec::Type;
+
+// In the order of WorkError, from kFlushed.
+constexpr auto kStatuses = std::to_array<std::string_view>(
+    {"flushed", "retry-exceeded", "receiver-not-ready", "remote-access", "local-protection",
+     "length", "unreachable", "other"});
+constexpr auto kMoments =
+    std::to_array<std::string_view>({"any", "before", "during", "after", "flush"});
+
+KeySpec For(Duration fallback) {
+  return {.name = "for",
+          .type = KeyType::kTime,
+          .fallback = static_cast<uint64_t>(fallback.count()),
+          .min = 1};
+}
+
+std::vector<KindSpec> MakeKinds(Dialect dialect) {
+  const KeySpec peer{.name = "peer"};
+  const KeySpec status{.name = "status", .type = KeyType::kWord, .fallback = 1, .words = kStatuses};
+  const KeySpec when{.name = "when", .type = KeyType::kWord, .words = kMoments};
+  std::vector<KindSpec> kinds{
+      {"completion-error", {status, when, peer}},
+      {"lost-ack", {For(1ms), peer}},
+      {"delay", {For(1ms), peer}},
+      {"reorder", {For(100us), peer}},
+      {"duplicate", {For(10us), peer}},
+      {"partial-post", {peer}},
+      {"try-again", {For(Duration::max()), peer}},
+      {"av-remove", {peer}},
+      {"peer-rebuild", {peer}},
+      {"link-down", {peer}},
+      {"port-down", {For(10ms)}},
+      {"registration-error", {}},
+      {"resource-error", {}},
+      {"control-drop", {}},
+      {"control-delay", {For(10ms)}},
+      {"control-duplicate", {For(10ms)}},
+      {"control-reorder", {For(10ms)}},
+  };
+  FL_CHECK(kinds.size() == kFaultKinds);
+  for (KindSpec& kind : kinds) {
+    kind.keys.insert(kind.keys.begin(), {{.name = "at", .type = KeyType::kTime},
+                                         {.name = "after"},
+                                         {.name = "every", .min = 1},
+                                         {.name = "rate", .type = KeyType::kProbability}});
+    if (dialect == Dialect::kScenario)
+      kind.keys.insert(kind.keys.begin(), {.name = "node", .fallback = 1, .min = 1});
+  }
+  return kinds;
+}
+
+}  // namespace
+
+std::span<const KindSpec> FaultKinds(Dialect dialect) {
+  // Never destroyed: lines point to them, and an engine may close during exit.
+  static const auto* const kinds =
+      new std::array{MakeKinds(Dialect::kPlan), MakeKinds(Dialect::kScenario)};
+  return kinds->at(dialect == Dialect::kPlan ? 0 : 1);
+}
+
+const KindSpec& SeedKind() {
+  static const KindSpec kind{"seed", {{.name = ""}}};
+  return kind;
+}
+
+std::optional<Fault> FaultOf(const Line& line) {
+  const std::span<const KindSpec> kinds = FaultKinds(Dialect::kPlan);
+  const auto found = std::ranges::find(kinds, line.kind().name, &KindSpec::name);
+  if (found == kinds.end()) return std::nullopt;
+  return static_cast<Fault>(found - kinds.begin());
+}
+
+Status CheckRule(const Line& rule) {
+  if (rule.Has("every") && rule.Has("rate"))
+    return rule.Error("every and rate are both given; keep one");
+  if (rule.Has("at") || rule.Has("after") || rule.Has("every") || rule.Has("rate")) return {};
+  return rule.Error(
+      fmt::format("{} has no trigger; add at=TIME, after=N, every=N or rate=P", rule.kind().name));
+}
+
+std::string Plan::ToString() const {
+  return fmt::format("seed {}\n{}", seed, internal::ToString(rules));
+}
+
+Result<Plan> ParsePlan(std::string_view text) {
+  std::vector<const KindSpec*> vocabulary{&SeedKind()};
+  for (const KindSpec& kind : FaultKinds(Dialect::kPlan)) vocabulary.push_back(&kind);
+  const Result<std::vector<Line>> lines = ParseLines(text, vocabulary, kMaxRules + 2);
+  if (!lines.ok()) return lines.status();
+  Plan plan;
+  bool has_seed = false;
+  for (const Line& line : *lines) {
+    if (line.Is("seed")) {
+      if (std::exchange(has_seed, true)) return line.Error("the seed is given twice; keep one");
+      plan.seed = line.Get("");
+      continue;
+    }
+    if (Status status = CheckRule(line); !status.ok()) return status;
+    if (plan.rules.size() == kMaxRules) {
+      return line.Error(fmt::format("a plan has at most {} rules; use every= or rate=", kMaxRules));
+    }
+    plan.rules.push_back(line);
+  }
+  return plan;
+}
+
+Result<Plan> LoadPlan(const std::string& text_or_path) {
+  const bool exists = access(text_or_path.c_str(), F_OK) == 0;
+  // Every rule has an '='. Without one, a '/' or a '.' can only be meant as a path.
+  const bool is_path = exists || (text_or_path.find_first_of("=#") == std::string::npos &&
+                                  text_or_path.find_first_of("/.") != std::string::npos);
+  const Result<std::string> text = is_path ? ReadFile(text_or_path, kMaxTextBytes) : text_or_path;
+  if (!text.ok()) return Failure(Code::kInvalidArgument, "fault plan: {}", text.status().message());
+  Result<Plan> plan = ParsePlan(*text);
+  if (plan.ok()) return plan;
+  return Failure(Code::kInvalidArgument, "fault plan{}, {}",
+                 is_path ? " " + Printable(text_or_path) : "", plan.status().message());
+}
+
+Line RandomRule(Random& random, Dialect dialect, Duration scale) {
+  const auto time = [&] {
+    return scale / 50 * static_cast<int64_t>(1 + random.Below(random.Chance(0.2) ? 250 : 25));
+  };
+  // Completion errors have the most forms, so they are drawn more often.
+  Line rule(FaultKinds(dialect)[random.Chance(0.15) ? 0 : random.Below(kFaultKinds)]);
+  const Fault fault = *FaultOf(rule);
+  switch (random.Below(6)) {
+    case 0: rule.Set("at", time()); break;
+    case 1: rule.Set("every", 3 + random.Below(20)); break;
+    case 2: rule.Set("rate", (1 + random.Below(20)) * (kCertain / 100)); break;
+    default: rule.Set("after", random.Below(fault >= Fault::kControlDrop ? 12 : 5));
+  }
+  if (fault == Fault::kCompletionError) {
+    rule.Set("status", random.Below(kStatuses.size()))
+        .Set("when", 1 + random.Below(kMoments.size() - 1));
+  }
+  for (const KeySpec& key : rule.kind().keys) {
+    if (key.name == "for" && (fault != Fault::kTryAgain || random.Chance(0.7)))
+      rule.Set("for", time());
+    if (key.name == "peer" && random.Chance(0.2)) rule.Set("peer", 1 + random.Below(2));
+  }
+  return rule;
+}
+
+std::vector<Line> PlainerLines(const Line& line) {
+  std::vector<Line> plainer;
+  if (line.Has("every") || line.Has("rate")) {
+    for (const uint64_t after : {0, 1, 2, 3, 5, 8}) {
+      plainer.push_back(Line(line).Unset("every").Unset("rate").Set("after", after));
+    }
+  }
+  for (const KeySpec& key : line.kind().keys) {
+    if (!line.Has(key.name) || key.name == "node" || key.name == "to") continue;
+    const Line without = Line(line).Unset(key.name);
+    if (!key.name.empty() && (!FaultOf(line) || CheckRule(without).ok()))
+      plainer.push_back(without);
+    const uint64_t half = line.Get(key.name) / 2;
+    const bool is_amount = key.type == KeyType::kSize || key.name == "after";
+    if (is_amount && line.Get(key.name) > 0 && half >= key.min)
+      plainer.push_back(Line(line).Set(key.name, half));
+  }
+  return plainer;
+}
+
+}  // namespace fenceline::internal

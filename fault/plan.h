@@ -1,0 +1,69 @@
+// Fault plans: which faults exist, and their rules as text. docs/faults.md is the reference.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "fault/language.h"
+#include "transport/base/random.h"
+
+namespace fenceline::internal {
+
+enum class Fault : uint8_t {
+  // These strike one operation.
+  kCompletionError,
+  kLostAck,
+  kDelay,
+  kReorder,
+  kDuplicate,
+  kPartialPost,
+  kTryAgain,
+  // These strike a link, with an operation or at a time.
+  kAvRemove,
+  kPeerRebuild,
+  kLinkDown,
+  kPortDown,
+  // These strike a call that creates something.
+  kRegistrationError,
+  kResourceError,
+  // These strike a control frame.
+  kControlDrop,
+  kControlDelay,
+  kControlDuplicate,
+  kControlReorder,
+};
+
+inline constexpr size_t kFaultKinds = static_cast<size_t>(Fault::kControlReorder) + 1;
+inline constexpr size_t kMaxRules = 10'000;
+
+// In the order of Fault. Scenarios' rules also have the key "node".
+enum class Dialect : bool { kPlan, kScenario };
+std::span<const KindSpec> FaultKinds(Dialect dialect);
+const KindSpec& SeedKind();
+
+// What the line injects, if it is a rule.
+std::optional<Fault> FaultOf(const Line& line);
+Status CheckRule(const Line& rule);
+
+struct Plan {
+  uint64_t seed = 0;
+  std::vector<Line> rules;
+
+  std::string ToString() const;
+};
+
+Result<Plan> ParsePlan(std::string_view text);
+// From the file of that name if there is one, and otherwise from the text itself.
+Result<Plan> LoadPlan(const std::string& text_or_path);
+
+// Any rule, with times of about `scale`, that is likely to strike within some tens of operations.
+Line RandomRule(Random& random, Dialect dialect, Duration scale);
+
+// Lines that are a little plainer than `line`, for shrinking.
+std::vector<Line> PlainerLines(const Line& line);
+
+}  // namespace fenceline::internal

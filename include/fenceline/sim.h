@@ -1,0 +1,127 @@
+// A simulated cluster for testing your own code: your engines in virtual time, on a hostile
+// network, watched by an oracle. The same seed and the same calls give the same run.
+// docs/testing.md is the guide.
+//
+// A cluster and all that is built on its engines belong to one thread. Time passes only while the
+// cluster runs, which it also does whenever one of its engines blocks.
+#pragma once
+
+#include <fenceline/bytes.h>
+#include <fenceline/engine.h>
+#include <fenceline/status.h>
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace fenceline::internal {
+class Stage;
+}
+
+namespace fenceline::sim {
+
+// A machine's network card. Exceeding a limit fails as it would on a real one.
+struct Hardware {
+  Duration latency = std::chrono::microseconds(2);
+  double bytes_per_second = 12.5e9;
+  // Data moves in fragments of this size, and a message must fit in one. At least 256. Unequal
+  // machines use the smaller.
+  size_t mtu_bytes = 65536;
+  // How long the card tries to reach a silent peer.
+  Duration retry_time = std::chrono::milliseconds(50);
+  size_t queue_depth = 256;          // Of one endpoint.
+  size_t completion_entries = 4096;  // Of the card.
+  size_t receive_buffers = 256;      // Arrivals between two polls.
+  size_t max_endpoints = 65536;
+  size_t max_transfer_bytes = size_t{1} << 30;
+  size_t max_region_bytes = SIZE_MAX;
+  size_t max_pinned_bytes = SIZE_MAX;
+};
+
+struct ClusterOptions {
+  uint64_t seed = 1;
+  std::string profile = "rc";  // rc, srd, dc, tcp or shm.
+  // A fault plan for every engine, besides any in its own options.
+  std::string faults = {};
+  Hardware hardware = {};
+};
+
+class Cluster {
+ public:
+  static Result<Cluster> Create(const ClusterOptions& options = {});
+
+  // Starts a process on a machine, which exists from its first mention. It may listen at any
+  // "host:port". It logs nothing unless `options` ask for it.
+  Result<Engine> Start(std::string_view machine, EngineOptions options = {},
+                       const std::optional<Hardware>& hardware = {});
+
+  // These fail for an engine that is closed, or not of this cluster.
+
+  // Adds a plan's rules. Their triggers count from now.
+  Status Inject(Engine& engine, std::string_view plan);
+  // Its loop stops, and its card goes on. A blocking call on it resumes it.
+  Status Pause(Engine& engine);
+  Status Resume(Engine& engine);
+  // Its endpoints and connections vanish, with no goodbye. Destroy its objects as usual.
+  Status Crash(Engine& engine);
+  // The regions, grants, links and operations that it holds of its device.
+  Result<size_t> LiveResources(Engine& engine);
+
+  // One direction of the path between two machines. What is sent meanwhile arrives when it is
+  // mended.
+  void Cut(std::string_view from, std::string_view to);
+  void Mend(std::string_view from, std::string_view to);
+  // Mends every path, resumes every engine and ends every fault rule.
+  void Heal();
+
+  // Returns whether `done` became true within `timeout` of virtual time.
+  bool RunUntil(const std::function<bool()>& done, Duration timeout);
+  void RunFor(Duration duration);
+  Duration now() const;
+
+  // The oracle is asked before every access that the network makes. It knows what the library has
+  // lent. These tell it what your code thinks is its own again, until Allow() with the same start.
+  void Forbid(Bytes bytes);
+  void Allow(Bytes bytes);
+  // Accesses that the oracle refused, and breaches of the device contract.
+  const std::vector<std::string>& violations() const;
+
+ private:
+  Cluster() = default;
+  std::shared_ptr<internal::Stage> stage_;
+  Hardware hardware_;
+  std::string faults_;
+};
+
+// Returns what is wrong, or nothing. An exception or a violation also fails it.
+using Test = std::function<std::string(Cluster&)>;
+
+struct SearchOptions {
+  uint64_t first_seed = 1;
+  uint64_t seeds = 1000;
+  std::vector<std::string> profiles = {"rc", "srd", "dc", "tcp", "shm"};
+  // Each run has a random plan of up to this many rules, whose times are of about `fault_time`.
+  size_t max_rules = 6;
+  Duration fault_time = std::chrono::milliseconds(10);
+  Hardware hardware = {};
+};
+
+struct Failure {
+  // Creating a cluster from these and running the test fails in the same way.
+  ClusterOptions options;
+  std::string problem;
+
+  std::string ToString() const;
+};
+
+// Runs `test` on one cluster after another. At the first failure it shrinks the plan, until no rule
+// can go or be made plainer. The test must take all its randomness and time from the cluster.
+Result<std::optional<Failure>> Search(const SearchOptions& options, const Test& test);
+
+}  // namespace fenceline::sim

@@ -1,0 +1,27 @@
+// Fault plans and scenarios: what parses must print, and parse again to the same.
+#include "fault/chaos/scenario.h"
+#include "fault/injector.h"
+#include "transport/base/check.h"
+
+namespace fenceline::internal {
+
+extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
+  const std::string_view text(data, size);
+  if (const Result<Plan> plan = ParsePlan(text); plan.ok()) {
+    FL_CHECK(ParsePlan(plan->ToString()).value().ToString() == plan->ToString());
+    Injector injector(plan->seed);
+    const TimePoint now(std::chrono::hours(1));
+    for (const Line& rule : plan->rules) injector.Add(rule, now);
+    std::vector<Strike> strikes;
+    injector.Draw(Fault::kCompletionError, Fault::kControlReorder, 1, now, strikes);
+    FL_CHECK(strikes.size() <= plan->rules.size());
+  } else {
+    FL_CHECK(plan.status().message().starts_with("line "));
+  }
+  if (const Result<Scenario> scenario = ParseScenario(text); scenario.ok()) {
+    FL_CHECK(ParseScenario(scenario->ToString()).value().ToString() == scenario->ToString());
+  }
+  return 0;
+}
+
+}  // namespace fenceline::internal

@@ -1,0 +1,80 @@
+// A live server and client in a simulated cluster, with a call in flight, for the fuzzers to feed.
+#pragma once
+
+#include <fenceline/rpc.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <deque>
+
+#include "fault/stage.h"
+
+namespace fenceline::internal {
+
+class Victim {
+ public:
+  // `wrap` is put on the server's engine, or on the client's.
+  Victim(bool feed_the_server, const Stage::Wrap& wrap)
+      : server_engine_(Start("server", feed_the_server ? wrap : Stage::Wrap())),
+        client_engine_(Start("client", feed_the_server ? Stage::Wrap() : wrap)),
+        incarnation_(
+            Access::loop(feed_the_server ? server_engine_ : client_engine_)->core().incarnation()) {
+    const auto handler = [this](rpc::Request request) {
+      request.method() == 1 ? held_.push_back(std::move(request))
+                            : void(request.Reply(request.data()));
+    };
+    server_ =
+        rpc::Server::Start(server_engine_, {.max_slot_memory_bytes = 1 << 20}, handler).value();
+    client_ =
+        rpc::Client::Connect(client_engine_, {.shards = {server_engine_.Listen("server:1").value()},
+                                              .lanes = 1,
+                                              .slots_per_lane = 3,
+                                              .request_bytes = 600,
+                                              .response_bytes = 600})
+            .value();
+    client_.Start({.method = 1}, [this](const rpc::Response&) { ++answers_; }).value();
+    stage_.RunUntil([&] { return !held_.empty(); }, std::chrono::milliseconds(5));
+  }
+
+  // Whatever was fed, no rule was broken, and the call has one answer.
+  ~Victim() {
+    stage_.RunFor(std::chrono::milliseconds(2));
+    client_ = {};
+    for (const std::string& violation : stage_.oracle().violations())
+      std::fprintf(stderr, "%s\n", violation.c_str());
+    if (answers_ != 1 || !stage_.oracle().violations().empty()) std::abort();
+  }
+
+  // Of the engine that is fed.
+  Incarnation incarnation() const { return incarnation_; }
+
+  void Step() {
+    server_engine_.Wake();
+    client_engine_.Wake();
+    stage_.RunFor(std::chrono::microseconds(30));
+  }
+
+ private:
+  Engine Start(const char* machine, const Stage::Wrap& wrap) {
+    return stage_.Start(machine, {.log_level = LogLevel::kOff}, {.mtu_bytes = 512}, {}, wrap)
+        .value();
+  }
+
+  Stage stage_{1, FindSimProfile("srd").value()};
+  Engine server_engine_;
+  Engine client_engine_;
+  Incarnation incarnation_;
+  int answers_ = 0;
+  std::deque<rpc::Request> held_;
+  rpc::Server server_;
+  rpc::Client client_;
+};
+
+// Splits off a piece whose length is in its first byte.
+inline std::string_view NextPiece(std::string_view& input) {
+  const std::string_view piece = input.substr(1, static_cast<unsigned char>(input.front()));
+  input.remove_prefix(1 + piece.size());
+  return piece;
+}
+
+}  // namespace fenceline::internal

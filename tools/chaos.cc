@@ -1,0 +1,204 @@
+#include "tools/chaos.h"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <csignal>
+#include <filesystem>
+
+#include "fault/chaos/harness.h"
+#include "tools/command.h"
+#include "transport/base/files.h"
+#include "transport/base/text.h"
+
+namespace fenceline::tools {
+namespace {
+
+using internal::Scenario;
+using internal::TransportSpec;
+
+constexpr uint64_t kDefaultSeeds = 1000;
+
+std::vector<const TransportSpec*> ChooseTransports(const std::string& typed) {
+  const std::string name = internal::Lowercase(internal::Trim(typed));
+  std::vector<const TransportSpec*> chosen;
+  std::string names;
+  for (const TransportSpec* transport : internal::Transports()) {
+    if (name.empty() || name == "all" || name == transport->name) chosen.push_back(transport);
+    names += fmt::format("{}{}", names.empty() ? "" : ", ", transport->name);
+  }
+  if (!chosen.empty()) return chosen;
+  UsageError(fmt::format("--transport: this release has no transport '{}'; it has {}",
+                         internal::Printable(typed, 64), names));
+}
+
+std::string ShellQuoted(const std::string& path) {
+  const auto plain = [](unsigned char c) {
+    return std::isalnum(c) != 0 ||
+           std::string_view("/._-").find(static_cast<char>(c)) != std::string_view::npos;
+  };
+  std::string quoted = path.starts_with('-') ? "./" : "";
+  if (std::ranges::all_of(path, plain)) return quoted + path;
+  for (const char letter : path)
+    quoted += letter == '\'' ? std::string("'\\''") : std::string(1, letter);
+  return "'" + quoted + "'";
+}
+
+// A failed internal check ends the process, so the scenario cannot be shrunk. Its seed must not be
+// lost.
+class CrashNote {
+ public:
+  CrashNote() {
+    struct sigaction action{};
+    action.sa_flags = SA_RESETHAND;
+    action.sa_handler = [](int signal) {
+      [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, text_.data(), size_);
+      raise(signal);
+    };
+    for (const int signal : {SIGABRT, SIGSEGV, SIGBUS}) sigaction(signal, &action, nullptr);
+  }
+
+  static void Set(const Scenario& scenario) {
+    size_ = fmt::format_to_n(text_.data(), text_.size(),
+                             "a scenario crashed; repeat it with: fenceline chaos --transport {} "
+                             "--profile {} --first-seed {} --seeds 1\n",
+                             scenario.transport->name, scenario.profile.name, scenario.seed)
+                .size;
+  }
+
+ private:
+  static inline std::array<char, 256> text_{};
+  static inline size_t size_ = 0;
+};
+
+// Returns the file's path, or nothing if it could not be written.
+std::string ShrinkAndSave(const Scenario& found, const std::string& wanted_path) {
+  const Scenario shrunk = internal::ShrinkScenario(found);
+  const std::string violation = internal::RunScenario(shrunk).violations.front();
+  const std::string text =
+      fmt::format("# {}\n{}", internal::Printable(violation), shrunk.ToString());
+  fmt::print(stderr, "seed {} breaks a promise. Shrunk from {} steps to {}:\n\n{}\n", found.seed,
+             found.steps.size(), shrunk.steps.size(), text);
+  std::string path = wanted_path;
+  std::error_code error;
+  // An earlier file may have been edited by hand, so a name of our choosing never replaces one.
+  for (int copy = 1; wanted_path.empty() && (path.empty() || std::filesystem::exists(path, error));
+       ++copy) {
+    path = fmt::format("chaos-{}-{}{}.scenario", found.transport->name, found.seed,
+                       copy == 1 ? "" : fmt::format("-{}", copy));
+  }
+  if (const Status saved = internal::WriteFile(path, text); !saved.ok()) {
+    fmt::print(stderr, "error: {}; copy the scenario from above\n", saved.message());
+    return {};
+  }
+  fmt::print(stderr, "Saved. To see its story:\n  fenceline replay {}\n", ShellQuoted(path));
+  return path;
+}
+
+struct Totals {
+  uint64_t scenarios = 0;
+  uint64_t violations = 0;
+  uint64_t hash = 0;
+  double seconds = 0;
+  Counts counters;
+  std::string saved;
+};
+
+void ReportTotals(Totals totals, bool json) {
+  // What a gauge reads at the end of a process says nothing.
+  for (const char* gauge :
+       {"peers_connected", "lanes_open", "registered_bytes", "quarantined_bytes"})
+    totals.counters.erase(gauge);
+  for (size_t fault = 0; fault < internal::kFaultKinds; ++fault) {
+    totals.counters.try_emplace(CounterName(static_cast<internal::Fault>(fault)));
+  }
+  const double rate =
+      std::round(static_cast<double>(totals.scenarios) / std::max(totals.seconds, 1e-9) * 10) / 10;
+  const std::string hash = fmt::format("{:016x}", totals.hash);
+  if (json) {
+    Fields fields{{"scenarios", totals.scenarios},
+                  {"violations", totals.violations},
+                  {"scenarios_per_s", rate},
+                  {"trace_hash", hash},
+                  {"counters", totals.counters}};
+    if (!totals.saved.empty()) fields.emplace_back("saved", totals.saved);
+    PrintJson(fields);
+    return;
+  }
+  for (const auto& [name, count] : totals.counters) fmt::print("  {:<26}{:>12}\n", name, count);
+  fmt::print("{} scenarios, {} violations, {:.0f} a second, trace hash {}\n", totals.scenarios,
+             totals.violations, rate, hash);
+}
+
+}  // namespace
+
+int RunChaos(const ChaosFlags& flags) {
+  const std::vector<const TransportSpec*> transports = ChooseTransports(flags.transport);
+  std::optional<internal::SimProfile> profile;
+  if (!flags.profile.empty()) profile = Flag("--profile", internal::FindSimProfile(flags.profile));
+  const uint64_t first_seed = Flag("--first-seed", internal::ParseCount(flags.first_seed));
+  const Duration length = flags.seconds.empty() ? kForever : ParseSeconds(flags.seconds);
+  uint64_t seeds = flags.seconds.empty() ? kDefaultSeeds : UINT64_MAX;
+  if (!flags.seeds.empty()) seeds = Flag("--seeds", internal::ParseCount(flags.seeds));
+  if (seeds == 0) UsageError("--seeds: give at least 1");
+
+  const InterruptScope interrupts;
+  const CrashNote crash_note;
+  Totals totals;
+  std::optional<Scenario> failing;
+  const auto start = std::chrono::steady_clock::now();
+  for (Duration elapsed{};
+       totals.scenarios < seeds && elapsed < length && !failing && !Interrupted();) {
+    const uint64_t seed = first_seed + totals.scenarios;
+    const Scenario scenario =
+        DrawScenario(seed, *transports[seed % transports.size()], profile ? &*profile : nullptr);
+    CrashNote::Set(scenario);
+    const internal::RunResult result = RunScenario(scenario);
+    totals.hash = totals.scenarios++ == 0 ? result.trace.hash()
+                                          : internal::Mix(totals.hash, {result.trace.hash()});
+    for (const auto& [name, count] : result.counters) totals.counters[name] += count;
+    if (!result.violations.empty()) failing = scenario;
+    elapsed = std::chrono::steady_clock::now() - start;
+    totals.seconds = std::chrono::duration<double>(elapsed).count();
+    if (totals.scenarios % 256 == 0)
+      ShowProgress(fmt::format("{} scenarios in {:.0f} s", totals.scenarios, totals.seconds));
+  }
+  ShowProgress({});
+  if (failing) {
+    totals.violations = 1;
+    totals.saved = ShrinkAndSave(*failing, flags.save);
+  }
+  ReportTotals(totals, flags.json);
+  return failing ? kExitFailed : kExitFine;
+}
+
+int RunReplay(const ReplayFlags& flags) {
+  const std::string text = Flag("replay", internal::ReadFile(flags.file, internal::kMaxTextBytes));
+  const Scenario scenario = Flag(internal::Printable(flags.file), internal::ParseScenario(text));
+  std::error_code error;
+  if (std::filesystem::equivalent(flags.file, flags.trace, error))
+    UsageError("--trace: that is the scenario itself; name another file");
+  const internal::RunResult result = RunScenario(scenario, {.keep_words = true});
+  if (!flags.trace.empty()) {
+    if (const Status saved = internal::WriteFile(flags.trace, result.trace.Json()); !saved.ok())
+      UsageError("--trace: " + saved.message());
+  }
+  const std::string hash = fmt::format("{:016x}", result.trace.hash());
+  if (flags.json) {
+    PrintJson({{"violations", uint64_t{result.violations.size()}}, {"trace_hash", hash}});
+    for (const std::string& violation : result.violations)
+      fmt::print(stderr, "violation: {}\n", violation);
+  } else {
+    fmt::print("{} on {} nodes, profile {}, seed {}\n\n{}\n{} violations, trace hash {}\n",
+               scenario.transport->name, scenario.nodes, scenario.profile.name, scenario.seed,
+               result.trace.Story(), result.violations.size(), hash);
+    if (!flags.trace.empty())
+      fmt::print("The trace is in {}. Open it in Perfetto.\n", ShellQuoted(flags.trace));
+  }
+  return result.violations.empty() ? kExitFine : kExitFailed;
+}
+
+}  // namespace fenceline::tools
