@@ -58,10 +58,11 @@ bool Checker::IsLent(std::span<const std::byte> bytes, bool is_write) const {
 }
 
 // An operation that is older than the grant was meant for whatever had these addresses before.
-bool Checker::IsGranted(std::span<const std::byte> bytes, bool is_write, TimePoint posted) const {
+bool Checker::IsGranted(std::span<const std::byte> bytes, bool is_write, std::string_view initiator,
+                        TimePoint posted) const {
   return std::ranges::any_of(grants_, [&](const auto& entry) {
     const GrantRecord& grant = entry.second;
-    return grant.since <= posted &&
+    return grant.since <= posted && *grant.peer == initiator &&
            Allows(grant.rights, is_write ? Rights::kWrite : Rights::kRead) &&
            Within(bytes, grant.range.data, grant.range.bytes);
   });
@@ -90,7 +91,11 @@ Result<Granted> Checker::Grant(LinkId link, RegionId region, std::span<std::byte
   if (!IsOpen(link) || !IsRegistered(range)) return Unchecked();
   Result<Granted> granted = inner_->Grant(link, region, bytes, rights);
   if (granted.ok()) {
-    Inner(grants_.emplace(granted->id, GrantRecord{.range = range, .rights = rights, .since = now_})
+    Inner(grants_
+              .emplace(granted->id, GrantRecord{.range = range,
+                                                .rights = rights,
+                                                .since = clock_(),
+                                                .peer = links_[link].peer})
               .second,
           "gave out a live grant's id");
   }
@@ -112,7 +117,9 @@ Result<OpenedLink> Checker::OpenLink(const LinkOptions& options) {
 }
 
 Status Checker::Connect(LinkId link, std::string_view remote_address) {
-  return IsOpen(link) ? inner_->Connect(link, remote_address) : Unchecked();
+  if (!IsOpen(link)) return Unchecked();
+  *links_[link].peer = remote_address;
+  return inner_->Connect(link, remote_address);
 }
 
 void Checker::CloseLink(LinkId id, Quiet quiet) {
@@ -159,7 +166,6 @@ size_t Checker::Post(std::span<const Work> batch) {
 }
 
 std::span<const DeviceEvent> Checker::Poll(TimePoint now, bool sweep) {
-  now_ = now;
   events_.clear();
   for (const DeviceEvent& event : inner_->Poll(now, sweep)) {
     if (Note(event)) events_.push_back(event);

@@ -17,17 +17,20 @@ class Checker final : public Device {
   using Report = std::function<void(const std::string& violation)>;
 
   // A call that would corrupt the device is reported, and not passed on.
-  Checker(std::unique_ptr<Device> inner, Report report)
-      : inner_(std::move(inner)), report_(std::move(report)) {}
+  Checker(
+      std::unique_ptr<Device> inner, Report report,
+      std::function<TimePoint()> clock = [] { return TimePoint(); })
+      : inner_(std::move(inner)), report_(std::move(report)), clock_(std::move(clock)) {}
 
   // Told of each operation that the device accepts.
   void set_post_listener(std::function<void(const Work&)> listener) {
     on_post_ = std::move(listener);
   }
 
-  // Whether the contract lets the network touch these bytes now: as the target of an operation that
-  // was posted at `posted`, or as the local buffer of one of ours.
-  bool IsGranted(std::span<const std::byte> bytes, bool is_write, TimePoint posted) const;
+  // Whether the contract lets the network touch these bytes now: for an operation that the endpoint
+  // at `initiator` posted at `posted`, or as the local buffer of one of ours.
+  bool IsGranted(std::span<const std::byte> bytes, bool is_write, std::string_view initiator,
+                 TimePoint posted) const;
   bool IsLent(std::span<const std::byte> bytes, bool is_write) const;
 
   // Regions, grants, links and operations.
@@ -58,12 +61,15 @@ class Checker final : public Device {
     bool up = false;
     bool closing = false;
     size_t outstanding = 0;
+    std::shared_ptr<std::string> peer = std::make_shared<std::string>();
     std::vector<Loan> failed;  // Lent until the link has closed.
   };
   struct GrantRecord {
     Segment range;
     Rights rights = Rights::kRead;
     TimePoint since;
+    // The address that its link is connected to. It may outlive the link.
+    std::shared_ptr<std::string> peer;
     bool revoking = false;
   };
 
@@ -80,8 +86,9 @@ class Checker final : public Device {
 
   const std::unique_ptr<Device> inner_;
   const Report report_;
+  const std::function<TimePoint()> clock_;
   std::function<void(const Work&)> on_post_;
-  TimePoint now_;
+
   std::map<RegionId, std::span<std::byte>> regions_;
   std::map<GrantId, GrantRecord> grants_;
   std::map<LinkId, Link> links_;

@@ -2,6 +2,16 @@
 
 namespace fenceline::internal {
 
+namespace {
+
+bool IsStalled(const DeviceEvent& event) {
+  using Kind = DeviceEvent::Kind;
+  return event.kind == Kind::kCompleted || event.kind == Kind::kReceived ||
+         event.kind == Kind::kWritten;
+}
+
+}  // namespace
+
 void EventDelay::Push(const DeviceEvent& event, TimePoint due) {
   using Kind = DeviceEvent::Kind;
   if (event.kind == Kind::kLinkClosed || event.kind == Kind::kRevoked) {
@@ -11,14 +21,19 @@ void EventDelay::Push(const DeviceEvent& event, TimePoint due) {
       if (must_precede) held.due = std::min(held.due, due);
     }
   }
-  held_.push_back({.event = event, .due = due, .message = {}});
+  held_.push_back({.event = event,
+                   .due = IsStalled(event) ? std::max(due, stalled_until_) : due,
+                   .message = {}});
 }
+
+void EventDelay::StallUntil(TimePoint until) { stalled_until_ = std::max(stalled_until_, until); }
 
 std::span<const DeviceEvent> EventDelay::Release(TimePoint now) {
   released_.clear();
   events_.clear();
+  if (held_.empty()) return {};
   std::erase_if(held_, [&](Held& held) {
-    if (now >= std::max(held.due, stalled_until_)) {
+    if (now >= held.due) {
       events_.push_back(held.event);
       released_.push_back(std::move(held));
       return true;
@@ -34,7 +49,7 @@ std::span<const DeviceEvent> EventDelay::Release(TimePoint now) {
 
 TimePoint EventDelay::next() const {
   TimePoint next = kNever;
-  for (const Held& held : held_) next = std::min(next, std::max(held.due, stalled_until_));
+  for (const Held& held : held_) next = std::min(next, held.due);
   return next;
 }
 

@@ -14,8 +14,8 @@ class EventDelay {
  public:
   // A message is copied if it has to wait.
   void Push(const DeviceEvent& event, TimePoint due = {});
-  // Nothing comes out before then.
-  void StallUntil(TimePoint until) { stalled_until_ = std::max(stalled_until_, until); }
+  // Holds the completions and arrivals that are pushed from now on. A fence is never held up.
+  void StallUntil(TimePoint until);
 
   // What is due, in the order that it was pushed. Valid until the next call.
   std::span<const DeviceEvent> Release(TimePoint now);

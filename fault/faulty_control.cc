@@ -15,7 +15,7 @@ class FaultyControl final : public ControlDecorator {
 
   void Send(ChannelId channel, std::string_view frame) override {
     strikes_.clear();
-    injector_->Draw(Fault::kControlDrop, Fault::kControlReorder, 0, now_, strikes_);
+    injector_->Draw(Fault::kControlDrop, Fault::kControlReorder, 0, strikes_);
     bool send_now = true;
     for (const Strike& strike : strikes_)
       send_now = send_now && strike.fault == Fault::kControlDuplicate;
@@ -28,7 +28,7 @@ class FaultyControl final : public ControlDecorator {
       held_.push_back({.channel = channel,
                        .dialled = dialled_.contains(channel) && dialled_[channel],
                        .frame = std::string(frame),
-                       .due = Later(now_, strike.duration),
+                       .due = Later(injector_->Now(), strike.duration),
                        .waits_for_next = strike.fault == Fault::kControlReorder});
     }
   }
@@ -39,7 +39,6 @@ class FaultyControl final : public ControlDecorator {
   }
 
   void Poll(TimePoint now, ControlPlane::Sink& sink) override {
-    now_ = now;
     Release([&](const Held& held) { return held.due <= now; });
     ControlDecorator::Poll(now, sink);
   }
@@ -87,7 +86,7 @@ class FaultyControl final : public ControlDecorator {
   }
 
   const std::shared_ptr<Injector> injector_;
-  TimePoint now_;
+
   std::map<ChannelId, bool> dialled_;  // The open channels.
   std::vector<Held> held_;
   std::vector<Strike> strikes_;

@@ -33,7 +33,7 @@ class FaultyDevice final : public Device {
   void Revoke(GrantId grant, Quiet quiet) override { inner_->Revoke(grant, quiet); }
 
   Result<OpenedLink> OpenLink(const LinkOptions& options) override {
-    if (now_ < port_down_until_) return Injected("the port is down");
+    if (injector_->Now() < port_down_until_) return Injected("the port is down");
     if (Refuses(Fault::kResourceError)) return Injected("cannot create an endpoint");
     Result<OpenedLink> link = inner_->OpenLink(options);
     if (link.ok())
@@ -55,6 +55,7 @@ class FaultyDevice final : public Device {
   }
 
   size_t Post(std::span<const Work> batch) override {
+    now_ = injector_->Now();
     size_t accepted = 0;
     while (accepted < batch.size() && PostOne(batch[accepted])) ++accepted;
     return accepted;
@@ -63,8 +64,9 @@ class FaultyDevice final : public Device {
   std::span<const DeviceEvent> Poll(TimePoint now, bool sweep) override {
     now_ = now;
     strikes_.clear();
-    injector_->DrawDue(
-        now, [this](uint64_t peer) { return static_cast<bool>(AnyLink(peer)); }, strikes_);
+    if (injector_->has_rules())
+      injector_->DrawDue(
+          now, [this](uint64_t peer) { return static_cast<bool>(AnyLink(peer)); }, strikes_);
     for (const Strike& strike : strikes_) {
       if (const LinkId link = AnyLink(strike.peer)) StrikeLink(strike, link);
     }
@@ -120,7 +122,7 @@ class FaultyDevice final : public Device {
   // A resource error strikes every kind of creating call; a registration error only its own.
   bool Refuses(Fault first) {
     std::vector<Strike> strikes;
-    injector_->Draw(first, Fault::kResourceError, 0, now_, strikes);
+    injector_->Draw(first, Fault::kResourceError, 0, strikes);
     return !strikes.empty();
   }
 
@@ -135,7 +137,7 @@ class FaultyDevice final : public Device {
     Link& link = links_.at(work.link);
     strikes_.clear();
     if (!link.down && !std::exchange(link.has_drawn, true)) {
-      injector_->Draw(Fault::kCompletionError, Fault::kPortDown, link.peer, now_, strikes_);
+      injector_->Draw(Fault::kCompletionError, Fault::kPortDown, link.peer, strikes_);
       for (const Strike& strike : strikes_) StrikeOperation(strike, link);
     }
     const bool refused =
@@ -165,6 +167,10 @@ class FaultyDevice final : public Device {
   }
 
   bool Execute(Work work, Link& link) {
+    if (link.removed) {
+      link.vanished.push_back(work.id);
+      return true;
+    }
     const bool fails = link.fate && link.fate->fault == Fault::kCompletionError;
     const Moment moment = fails ? link.fate->moment : Moment::kAny;
     if (moment == Moment::kFlush) Sever(work.link, link.fate->status);
@@ -187,9 +193,11 @@ class FaultyDevice final : public Device {
   void StrikeLink(const Strike& strike, LinkId id) {
     Link& link = links_.at(id);
     if (strike.fault == Fault::kLinkDown) Sever(id, WorkError::kRetryExceeded);
-    if (strike.fault == Fault::kAvRemove) {
-      link.removed = true;
-      ReportDown(id, link, WorkError::kUnreachable);
+    if (strike.fault == Fault::kAvRemove && !link.down && !std::exchange(link.removed, true)) {
+      // Not at once, or the fence would replace the endpoint before its entry could be used again.
+      delay_.Push({.kind = Kind::kLinkDown, .error = WorkError::kUnreachable, .link = id},
+                  Later(now_, strike.duration));
+      link.down = true;
       MaybeFreeAddress(id, link);
     }
     if (strike.fault == Fault::kPortDown) port_down_until_ = Later(now_, strike.duration);

@@ -4,11 +4,11 @@
 
 namespace fenceline::internal {
 
-void Injector::Add(const Line& line, TimePoint now) {
+void Injector::Add(const Line& line) {
   std::erase_if(rules_, [](const Rule& rule) { return rule.spent; });
   Rule rule{.line = line,
             .strike = {.fault = FaultOf(line).value()},
-            .from = Later(now, line.Time("at")),
+            .from = Later(Now(), line.Time("at")),
             .after = line.Get("after"),
             .every = line.Get("every")};
   if (line.Has("rate")) rule.rate = static_cast<double>(line.Get("rate")) / kCertain;
@@ -23,8 +23,8 @@ void Injector::Add(const Line& line, TimePoint now) {
   rules_.push_back(rule);
 }
 
-void Injector::Draw(Fault first, Fault last, uint64_t peer, TimePoint now,
-                    std::vector<Strike>& strikes) {
+void Injector::Draw(Fault first, Fault last, uint64_t peer, std::vector<Strike>& strikes) {
+  const TimePoint now = rules_.empty() ? TimePoint() : Now();
   for (Rule& rule : rules_) {
     const Strike& strike = rule.strike;
     if (rule.spent || strike.fault < first || strike.fault > last || now < rule.from ||
@@ -61,8 +61,9 @@ void Injector::Fire(Rule& rule, std::vector<Strike>& strikes) {
 }
 
 void Injector::AddCounters(std::map<std::string, uint64_t>& counters) const {
+  uint64_t& total = counters["faults_injected"];
   for (size_t fault = 0; fault < kFaultKinds; ++fault) {
-    counters["faults_injected"] += counts_[fault];
+    total += counts_[fault];
     if (counts_[fault] > 0) counters[CounterName(static_cast<Fault>(fault))] += counts_[fault];
   }
 }

@@ -26,10 +26,15 @@ struct Strike {
 // Decides when the rules of one engine fire, and counts. The two decorators share it.
 class Injector {
  public:
-  explicit Injector(uint64_t seed) : random_(seed) {}
+  using Clock = std::function<TimePoint()>;
 
-  // Its triggers count from `now`.
-  void Add(const Line& rule, TimePoint now);
+  // It has the host's clock because a post may come long after the last poll.
+  Injector(uint64_t seed, Clock clock) : random_(seed), clock_(std::move(clock)) {}
+  TimePoint Now() const { return clock_(); }
+
+  // Its triggers count from now.
+  void Add(const Line& rule);
+  bool has_rules() const { return !rules_.empty(); }
   void Clear() { rules_.clear(); }
   // Told of each strike.
   void set_listener(std::function<void(const Line& rule)> listener) {
@@ -37,7 +42,7 @@ class Injector {
   }
 
   // Counts one occasion for each rule from `first` to `last`, and appends those that fire.
-  void Draw(Fault first, Fault last, uint64_t peer, TimePoint now, std::vector<Strike>& strikes);
+  void Draw(Fault first, Fault last, uint64_t peer, std::vector<Strike>& strikes);
   // Rules that strike a link at a time, and wait for no operation. They fire once `has_link` says
   // that there is one to their peer.
   void DrawDue(TimePoint now, const std::function<bool(uint64_t)>& has_link,
@@ -47,7 +52,6 @@ class Injector {
   Random& random() { return random_; }
   // "faults_injected", and "fault_KIND" for each kind that has fired.
   void AddCounters(std::map<std::string, uint64_t>& counters) const;
-  uint64_t count(Fault fault) const { return counts_[static_cast<size_t>(fault)]; }
 
  private:
   struct Rule {
@@ -65,6 +69,7 @@ class Injector {
   void Fire(Rule& rule, std::vector<Strike>& strikes);
 
   Random random_;
+  Clock clock_;
   std::vector<Rule> rules_;
   std::array<uint64_t, kFaultKinds> counts_{};
   std::function<void(const Line&)> listener_;

@@ -171,7 +171,11 @@ std::string FromUtf16(std::string_view bytes) {
 }  // namespace
 
 size_t Line::IndexOf(std::string_view key) const {
-  const auto found = std::ranges::find(kind_->keys, key, &KeySpec::name);
+  // A run looks up thousands of keys, and most differ in their first letter.
+  const auto found = std::ranges::find_if(kind_->keys, [&](const KeySpec& spec) {
+    return spec.name.size() == key.size() &&
+           (key.empty() || (spec.name[0] == key[0] && spec.name == key));
+  });
   return found == kind_->keys.end() ? kMaxKeys : found - kind_->keys.begin();
 }
 

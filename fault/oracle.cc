@@ -36,13 +36,14 @@ bool Oracle::IsForbidden(std::span<const std::byte> bytes) const {
 
 bool Oracle::Permits(const MemoryAccess& access) {
   const Watched& owner = processes_.at(&access.owner);
+  const bool by_peer = !access.initiator.empty();
   const char* problem = nullptr;
   if (IsForbidden(access.bytes)) {
     problem = "which the application had been given back";
-  } else if (access.by_peer &&
-             !owner.checker->IsGranted(access.bytes, access.is_write, access.posted)) {
-    problem = "for a peer whose grant had ended";
-  } else if (!access.by_peer && !owner.checker->IsLent(access.bytes, access.is_write)) {
+  } else if (by_peer && !owner.checker->IsGranted(access.bytes, access.is_write, access.initiator,
+                                                  access.posted)) {
+    problem = "for a peer that had no grant, or no longer";
+  } else if (!by_peer && !owner.checker->IsLent(access.bytes, access.is_write)) {
     problem = "for an operation that had ended";
   }
   if (problem == nullptr) return true;

@@ -43,7 +43,7 @@ std::vector<KindSpec> MakeKinds(Dialect dialect) {
       {"duplicate", {For(10us), peer}},
       {"partial-post", {peer}},
       {"try-again", {For(Duration::max()), peer}},
-      {"av-remove", {peer}},
+      {"av-remove", {For(1ms), peer}},
       {"peer-rebuild", {peer}},
       {"link-down", {peer}},
       {"port-down", {For(10ms)}},

@@ -19,6 +19,8 @@ std::string ProblemOf(const ClusterOptions& options, const Test& test) {
     problem = test(cluster);
   } catch (const std::exception& error) {
     problem = std::string("the test threw: ") + error.what();
+  } catch (...) {
+    problem = "the test threw";
   }
   return cluster.violations().empty() ? problem : cluster.violations().front();
 }

@@ -50,7 +50,7 @@ const Decorators* Stage::Find(Engine& engine) {
 }
 
 void Stage::Inject(Engine& engine, const Line& rule) {
-  Find(engine)->injector->Add(rule, now());
+  Find(engine)->injector->Add(rule);
   engine.Wake();
 }
 

@@ -42,7 +42,8 @@ void Check(int cases, const Property& property) {
     params.seed = 1;
     params.maxSuccess = cases;
   }
-  const rc::detail::TestResult result = rc::detail::checkTestable(property, {}, params);
+  const rc::detail::TestResult result =
+      rc::detail::checkTestable(property, rc::detail::TestMetadata(), params);
   std::ostringstream message;
   rc::detail::printResultMessage(result, message);
   EXPECT_TRUE(result.is<rc::detail::SuccessResult>()) << message.str();

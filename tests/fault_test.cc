@@ -53,13 +53,14 @@ TEST(Plan, AnErrorGivesTheLineTheCauseAndTheNearestWord) {
 TEST(Plan, TriggersFireWhenTheySay) {
   // An operation to peer 1 each millisecond, numbered from 1.
   const auto strikes = [](const std::string& trigger) {
-    internal::Injector injector(1);
-    injector.Add(ParsePlan("delay " + trigger)->rules.front(), {});
+    internal::TimePoint now;
+    internal::Injector injector(1, [&] { return now; });
+    injector.Add(ParsePlan("delay " + trigger)->rules.front());
     std::vector<int> struck;
     for (int operation = 1; operation <= 10; ++operation) {
       std::vector<internal::Strike> drawn;
-      injector.Draw(internal::Fault::kDelay, internal::Fault::kDelay, 1,
-                    internal::TimePoint(operation * 1ms), drawn);
+      now += 1ms;
+      injector.Draw(internal::Fault::kDelay, internal::Fault::kDelay, 1, drawn);
       if (!drawn.empty()) struck.push_back(operation);
     }
     return struck;
@@ -139,7 +140,9 @@ TEST(Checker, CatchesTheTransportAndTheDevice) {
   EXPECT_EQ(report(Kind::kLinkUp), "");
   EXPECT_THAT(post(1, 0, 17), HasSubstr("more than the device's limits"));
   EXPECT_THAT(post(1, 30, 8), HasSubstr("outside its registered region"));
-  EXPECT_EQ(post(1, 0, 8) + post(2, 0, 8) + report(Kind::kCompleted, 2), "");
+  EXPECT_EQ(post(1, 0, 8), "");
+  EXPECT_EQ(post(2, 0, 8), "");
+  EXPECT_EQ(report(Kind::kCompleted, 2), "");
   EXPECT_THAT(post(1, 0, 8), HasSubstr("the id of an operation in flight"));
   EXPECT_THAT(report(Kind::kCompleted, 2), HasSubstr("the device completed an operation twice"));
   EXPECT_THAT(report(Kind::kRevoked), HasSubstr("not asked for"));
@@ -173,7 +176,7 @@ TEST(Cluster, TheOracleCatchesAnApplicationThatTakesItsBufferBackEarly) {
   pair.cluster.Forbid(request);
   ASSERT_TRUE(pair.cluster.RunUntil([&] { return call->releases > 0; }, 1s));
   EXPECT_THAT(pair.cluster.violations().at(0),
-              HasSubstr("read 65536 bytes on client, which the application had been given back"));
+              HasSubstr("bytes on client, which the application had been given back"));
 }
 
 TEST(Cluster, TimeFollowsLatencyAndBandwidth) {

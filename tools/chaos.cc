@@ -108,6 +108,8 @@ struct Totals {
 };
 
 void ReportTotals(Totals totals, bool json) {
+  internal::Counters().ForEach(
+      [&](const char* name, uint64_t /*zero*/) { totals.counters.try_emplace(name); });
   // What a gauge reads at the end of a process says nothing.
   for (const char* gauge :
        {"peers_connected", "lanes_open", "registered_bytes", "quarantined_bytes"})

@@ -22,6 +22,7 @@ class StepDrawer {
   StepDrawer(Random& random, Scenario& scenario) : random_(random), scenario_(scenario) {
     for (uint64_t& weight : weights_) weight = OneOf<uint64_t>(random, {0, 0, 1, 2, 4});
     weights_[kFault] = OneOf<uint64_t>(random, {0, 3, 6, 12});
+    weights_[kAmbush] /= 2;
     weights_[kWork] = 52;
     weights_[kWait] = 30;
   }
@@ -29,7 +30,7 @@ class StepDrawer {
   void Draw(size_t count) {
     // Mostly the lanes get time to open. Otherwise the troubles meet the handshakes.
     if (random_.Chance(0.7)) {
-      for (uint32_t i = 0; i < scenario_.nodes; ++i) DrawOne(kWork);
+      DrawWork(scenario_.nodes);
       Add(Line(StepKind("wait")).Set("for", 300us));
     }
     uint64_t total = 0;
@@ -47,7 +48,7 @@ class StepDrawer {
   }
 
  private:
-  enum Sort : uint8_t { kWork, kWait, kFault, kPause, kCrash, kCut, kEpoch, kSorts };
+  enum Sort : uint8_t { kWork, kWait, kFault, kPause, kCrash, kCut, kEpoch, kAmbush, kSorts };
 
   void Add(const Line& step) { scenario_.steps.push_back(step); }
   uint64_t AnyNode() { return 1 + random_.Below(scenario_.nodes); }
@@ -92,12 +93,40 @@ class StepDrawer {
         UndoLater(On("mend", node).Set("to", other));
         break;
       }
+      case kAmbush: DrawAmbush(); break;
       default:
         Add(On("epoch", node).Set("value", ++epoch_));
         for (uint64_t other = 1; other <= scenario_.nodes; ++other) {
           if (other != node) UndoLater(On("epoch", other).Set("value", epoch_));
         }
     }
+  }
+
+  void DrawWork(uint64_t count) {
+    for (; count > 0; --count) DrawOne(kWork);
+  }
+
+  // Packets are held on one path while their destination changes under them and takes up work with
+  // others. Then they arrive. Independent steps would rarely line up like that.
+  void DrawAmbush() {
+    const uint64_t target = random_.Chance(0.7) ? 1 : AnyNode();
+    const uint64_t sender = (target + random_.Below(scenario_.nodes - 1)) % scenario_.nodes + 1;
+    Add(On("cut", sender).Set("to", target));
+    DrawWork(2 + random_.Below(3));
+    Add(Line(StepKind("wait")).Set("for", 10us));
+    if (random_.Chance(0.5)) {
+      Add(On("restart", target));
+    } else {
+      const Fault fault = OneOf(random_, {Fault::kLinkDown, Fault::kPeerRebuild, Fault::kPortDown});
+      Line rule(FaultKinds(Dialect::kScenario)[static_cast<size_t>(fault)]);
+      if (fault == Fault::kPortDown) rule.Set("for", 1us);
+      Add(rule.Set("node", target).Set("at", 0));
+    }
+    DrawWork(2);
+    Add(Line(StepKind("wait")).Set("for", OneOf<Duration>(random_, {300us, 1500us})));
+    DrawWork(2);
+    Add(On("mend", sender).Set("to", target));
+    Add(Line(StepKind("wait")).Set("for", 10us));
   }
 
   Random& random_;

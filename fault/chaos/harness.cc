@@ -67,6 +67,9 @@ RunResult Harness::Run() && {
   // A crash takes none of the cluster's time, and nothing is left that could go wrong.
   for (Node& node : nodes_) EndProcess(node, true);
   workload_->CheckAtEnd();
+  counters_.ForEach([&](const char* name, uint64_t value) {
+    if (value > 0) result_.counters[name] = value;
+  });
   if (!failed()) CheckExpectations();
   stage_.oracle().set_listener({});
   result_.violations = stage_.oracle().violations();
@@ -108,6 +111,7 @@ void Harness::Watch(Node& node, Parts& parts, const Decorators& decorators) {
         Violate(fmt::format("on {}, {}", node.machine, what));
       });
   node.witness = witness.get();
+  node.injector = decorators.injector;
   parts.control = std::move(witness);
   decorators.checker->set_post_listener(
       [this, &node](const Work& work) { workload_->OnPost(node, work); });
@@ -118,10 +122,18 @@ void Harness::Watch(Node& node, Parts& parts, const Decorators& decorators) {
 
 void Harness::EndProcess(Node& node, bool crash) {
   if (!node.alive) return;
-  for (const auto& [name, value] : node.engine.counters()) result_.counters[name] += value;
+  const Core& core = Access::loop(node.engine)->core();
+  const auto count = [&] {
+    counters_ += core.counters();
+    node.injector->AddCounters(result_.counters);
+  };
   node.alive = false;
+  if (crash) count();
   crash ? stage_.Crash(node.engine) : stage_.SetPaused(node.engine, false);
   workload_->OnStop(node);
+  node.engine.Close();
+  if (!crash) count();
+  if (!core.fenced()) Violate(node.machine + " ended with memory that it could not fence");
   node.engine = {};
 }
 

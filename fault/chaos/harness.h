@@ -22,7 +22,7 @@ struct RunOptions {
 
 struct RunResult {
   std::vector<std::string> violations;
-  // Summed over every process that there was.
+  // Summed over every process that there was. Those that stayed at zero may be missing.
   std::map<std::string, uint64_t> counters;
   Trace trace;
 };
@@ -42,6 +42,7 @@ struct Node {
   // While it is alive.
   Engine engine;
   const Witness* witness = nullptr;
+  std::shared_ptr<const Injector> injector;
 };
 
 // What a workload may use.
@@ -81,6 +82,7 @@ class Harness {
   Stage stage_;
   const TimePoint start_;
   Random random_;
+  Counters counters_;  // Of the processes that have ended.
   std::set<std::pair<uint32_t, uint32_t>> cuts_;
   std::deque<Node> nodes_;
   std::unique_ptr<Workload> workload_;

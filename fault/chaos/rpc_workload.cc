@@ -33,6 +33,7 @@ struct CallState {
   size_t reply = 0;
   std::string_view handler;
   rpc::CallId id{};
+  TimePoint deadline;
   LentBuffer request;
   LentBuffer gathered;
   std::optional<DataHeader> sent_to;
@@ -189,6 +190,7 @@ class RpcWorkload final : public Workload {
       --unfinished_;
     };
     ++unfinished_;
+    call.deadline = Later(harness_.stage().now(), timeout);
     const Result<rpc::CallId> started = ClientOf(node).Start(
         {.shard = call.server->number - 1,
          .method = call.number,
@@ -202,6 +204,7 @@ class RpcWorkload final : public Workload {
       return;
     }
     call.id = *started;
+    if (!call.request.lent) FillPattern(call.request.bytes, kPoisonSeed);
     // Timers fire in order, so this holds on a paused node and on a slow machine too.
     node.engine.After(timeout, [this, &call] {
       if (call.answers == 0) Violate(call, "had no answer at its deadline");
@@ -223,10 +226,18 @@ class RpcWorkload final : public Workload {
     if (call.said_not_run && call.runs > 0) Violate(call, "was answered 'not run', but had run");
     if (response.outcome == rpc::Outcome::kRan && call.runs == 0)
       Violate(call, "got a response, but had not run");
-    if (status.ok() &&
-        (response.data.size() != call.reply || !HasPattern(response.data, ~uint64_t{call.number}) ||
-         call.handler == "fail" || call.handler == "drop")) {
+    if (response.outcome == rpc::Outcome::kRan &&
+        status.ok() == (call.handler == "fail" || call.handler == "drop")) {
+      Violate(call, "got another result than its handler gave");
+    }
+    if (status.ok() && (response.data.size() != call.reply ||
+                        !HasPattern(response.data, ~uint64_t{call.number}))) {
       Violate(call, "succeeded with the wrong bytes");
+    }
+    // A crashed process has a clock of its own.
+    if (status.code() == Code::kTimeout && call.caller->alive &&
+        harness_.stage().now() < call.deadline) {
+      Violate(call, "timed out before its deadline");
     }
   }
 
@@ -281,6 +292,7 @@ class RpcWorkload final : public Workload {
       status.ok() ? void(++unfinished_) : TakeBack(call, buffer);
     } else {
       status = request.Reply(buffer.bytes);
+      FillPattern(buffer.bytes, kPoisonSeed);
     }
     if (call.handler != "later") return;
     harness_.Note(node.number, Trace::Sort::kWork, 0,

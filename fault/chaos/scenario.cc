@@ -129,6 +129,9 @@ Status CheckSteps(const Scenario& scenario) {
     if (step.Is("expect") && (!step.Has("counter") || (!step.Has("min") && !step.Has("max")))) {
       return step.Error("expect needs counter=NAME, and min=N or max=N");
     }
+    if (FaultOf(step) && step.Has("for") && step.Time("for") > kLongestScenario / 2) {
+      return step.Error("a fault lasts at most 30s here; give less");
+    }
     if (step.Is("wait") && (length += step.Time("for")) > kLongestScenario) {
       return step.Error(
           "the waits add up to more than 60s; peers time out after 12ms here, so use shorter ones");

@@ -1,8 +1,19 @@
 #include "fault/chaos/witness.h"
 
+#include <algorithm>
+
 #include "transport/base/errors.h"
 
 namespace fenceline::internal {
+
+namespace {
+
+// Most frames are of no interest, and are not worth decoding.
+bool IsOneOf(std::string_view frame, std::initializer_list<FrameType> types) {
+  return std::ranges::count(types, static_cast<FrameType>(frame.at(sizeof kProtocolVersion))) > 0;
+}
+
+}  // namespace
 
 const char* Witness::StaleName(const DataHeader& header, Epoch epoch) const {
   if (header.incarnation != incarnation_) return "incarnation";
@@ -16,7 +27,9 @@ const char* Witness::StaleName(const DataHeader& header, Epoch epoch) const {
 }
 
 void Witness::Send(ChannelId id, std::string_view bytes) {
-  const std::optional<Frame> frame = DecodeFrame(bytes);
+  const bool matters = IsOneOf(bytes, {FrameType::kWelcome, FrameType::kLaneOpen,
+                                       FrameType::kLaneAccept, FrameType::kLaneClose});
+  const std::optional<Frame> frame = matters ? DecodeFrame(bytes) : Frame();
   if (!frame) {
     report_("it sent a control frame that does not decode");
   } else if (frame->type == FrameType::kWelcome) {
@@ -53,8 +66,8 @@ void Witness::NoteLane(Channel& channel, const Frame& frame) {
 }
 
 void Witness::OnFrame(ChannelId channel, std::string_view bytes) {
-  const std::optional<Frame> frame = DecodeFrame(bytes);
-  if (frame && frame->type == FrameType::kHello) channels_[channel].greeted_with = frame->epoch;
+  if (IsOneOf(bytes, {FrameType::kHello}))
+    channels_[channel].greeted_with = DecodeFrame(bytes).value().epoch;
   ControlDecorator::OnFrame(channel, bytes);
 }
 

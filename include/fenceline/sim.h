@@ -77,7 +77,8 @@ class Cluster {
   // mended.
   void Cut(std::string_view from, std::string_view to);
   void Mend(std::string_view from, std::string_view to);
-  // Mends every path, resumes every engine and ends every fault rule.
+  // Mends every path, resumes every engine and ends every fault rule. A fault that has struck, such
+  // as a delay, runs its course.
   void Heal();
 
   // Returns whether `done` became true within `timeout` of virtual time.

@@ -9,11 +9,10 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   const std::string_view text(data, size);
   if (const Result<Plan> plan = ParsePlan(text); plan.ok()) {
     FL_CHECK(ParsePlan(plan->ToString()).value().ToString() == plan->ToString());
-    Injector injector(plan->seed);
-    const TimePoint now(std::chrono::hours(1));
-    for (const Line& rule : plan->rules) injector.Add(rule, now);
+    Injector injector(plan->seed, [] { return TimePoint(std::chrono::hours(1)); });
+    for (const Line& rule : plan->rules) injector.Add(rule);
     std::vector<Strike> strikes;
-    injector.Draw(Fault::kCompletionError, Fault::kControlReorder, 1, now, strikes);
+    injector.Draw(Fault::kCompletionError, Fault::kControlReorder, 1, strikes);
     FL_CHECK(strikes.size() <= plan->rules.size());
   } else {
     FL_CHECK(plan.status().message().starts_with("line "));

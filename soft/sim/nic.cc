@@ -5,6 +5,7 @@
 
 #include "transport/base/errors.h"
 #include "transport/base/pages.h"
+#include "transport/base/wire.h"
 
 namespace fenceline::internal {
 namespace {
@@ -73,6 +74,8 @@ Result<std::shared_ptr<QueuePair>> Nic::CreateQueuePair() {
                          .number = number,
                          .nonce = world_.random().Next(),
                          .mtu_bytes = hardware_.mtu_bytes};
+  const SimAddress& address = queue_pair->address;
+  queue_pair->name = Encode(address.machine, address.number, address.nonce, address.mtu_bytes);
   world_.queue_pairs[{process_.machine, number}] = queue_pair.get();
   queue_pairs_[number] = queue_pair;
   return queue_pair;
@@ -174,7 +177,7 @@ bool Nic::CopyLocal(const Transfer& transfer, size_t offset, std::span<std::byte
                                       std::min(segment.bytes - skipped, bytes.size()));
     offset -= skipped;
     if (memory.empty()) continue;
-    if (transfer.world.MayTouch({nic->process_, memory, to_memory, false, transfer.posted})) {
+    if (transfer.world.MayTouch({nic->process_, memory, to_memory, {}, transfer.posted})) {
       std::memcpy(to_memory ? memory.data() : bytes.data(),
                   to_memory ? bytes.data() : memory.data(), memory.size());
     }
@@ -273,8 +276,8 @@ void Nic::Land(QueuePair& target, Fragment& fragment, std::byte* base) {
   const Opcode opcode = transfer->work.opcode;
   if (opcode != Opcode::kSend) {
     const std::span<std::byte> memory(base + fragment.offset, fragment.bytes);
-    const bool allowed =
-        world_.MayTouch({process_, memory, opcode == Opcode::kWrite, true, transfer->posted});
+    const bool allowed = world_.MayTouch(
+        {process_, memory, opcode == Opcode::kWrite, transfer->from->name, transfer->posted});
     if (profile_.target_copies) {
       if (allowed && !CopyLocal(*transfer, fragment.offset, memory, opcode == Opcode::kRead))
         return;

@@ -27,6 +27,7 @@ struct SimAddress {
 struct QueuePair {
   Nic* nic = nullptr;  // Null once it is destroyed.
   SimAddress address;
+  std::string name;  // The address, as links exchange it.
   bool failed = false;
   size_t outstanding = 0;
   // Connected profiles only.

@@ -42,8 +42,7 @@ class SimEndpoint final : public Endpoint {
   Result<std::string> Attach(LinkId link, const LinkOptions& /*options*/) override {
     const auto lock = world_.Enter();
     if (!shared_) queue_pair_->link = link;
-    const SimAddress& address = queue_pair_->address;
-    return Encode(address.machine, address.number, address.nonce, address.mtu_bytes);
+    return queue_pair_->name;
   }
 
   Status Connect(LinkId link, std::string_view remote_address) override {

@@ -39,7 +39,8 @@ struct MemoryAccess {
   const Process& owner;
   std::span<const std::byte> bytes;
   bool is_write = false;
-  bool by_peer = false;  // Through a key. Otherwise it is the owner's own operation.
+  // The link address of the peer that comes through a key. Empty for the owner's own operation.
+  std::string_view initiator;
   TimePoint posted;
 };
 

@@ -58,10 +58,10 @@ Side& BareDevices::NewSide() {
   }
   // With faults that break nothing, so that every test still holds.
   if (GetParam().ends_with(kDecorated)) {
-    const auto injector = std::make_shared<Injector>(1);
+    const auto injector = std::make_shared<Injector>(1, [this] { return Now(); });
     const Plan plan =
         ParsePlan("partial-post every=3; reorder every=5; delay every=7 for=100us").value();
-    for (const Line& rule : plan.rules) injector->Add(rule, Now());
+    for (const Line& rule : plan.rules) injector->Add(rule);
     side.device =
         std::make_unique<Checker>(MakeFaultyDevice(std::move(side.device), injector),
                                   [](const std::string& violation) { ADD_FAILURE() << violation; });

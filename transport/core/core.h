@@ -79,6 +79,7 @@ class Core final : private ControlPlane::Sink {
   Device& device() { return *device_; }
   ControlPlane& control() { return *control_; }
   Counters& counters() { return counters_; }
+  const Counters& counters() const { return counters_; }
   TimerQueue& timers() { return timers_; }
   TaskQueue& tasks() { return tasks_; }
   Reporter& reporter() { return reporter_; }

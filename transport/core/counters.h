@@ -44,6 +44,13 @@ struct Counters {
   FL_COUNTERS(FL_DECLARE)
 #undef FL_DECLARE
 
+  Counters& operator+=(const Counters& other) {
+#define FL_ADD(name) name += other.name;
+    FL_COUNTERS(FL_ADD)
+#undef FL_ADD
+    return *this;
+  }
+
   template <typename Visit>
   void ForEach(Visit visit) const {
 #define FL_VISIT(name) visit(#name, name);
