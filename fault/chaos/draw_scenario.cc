@@ -66,7 +66,7 @@ class StepDrawer {
   Duration AnyWait() {
     const Duration longest = random_.Chance(0.45)   ? 10us
                              : random_.Chance(0.7)  ? 250us
-                             : random_.Chance(0.95) ? 1500us
+                             : random_.Chance(0.97) ? 1000us
                                                     : kScenarioPeerTimeout * 5 / 4;
     return 1us * static_cast<int64_t>(1 + random_.Below(longest / 1us));
   }

@@ -109,7 +109,7 @@ Status CheckVersion(std::string_view text) {
   if (!first.ok() || first->empty() || !first->front().Has("version")) {
     return Failure(Code::kInvalidArgument,
                    "{}a scenario starts with the line 'scenario version={}'",
-                   first.ok() ? "" : first.status().message() + " - ", kScenarioVersion);
+                   first.ok() ? "" : first.status().message() + " In any case, ", kScenarioVersion);
   }
   const uint64_t version = first->front().Get("version");
   if (version == kScenarioVersion) return {};

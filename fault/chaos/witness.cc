@@ -27,6 +27,7 @@ const char* Witness::StaleName(const DataHeader& header, Epoch epoch) const {
 }
 
 void Witness::Send(ChannelId id, std::string_view bytes) {
+  if (hearing_stale_frame_) report_("it answered a control frame of another incarnation or epoch");
   const bool matters = IsOneOf(bytes, {FrameType::kWelcome, FrameType::kLaneOpen,
                                        FrameType::kLaneAccept, FrameType::kLaneClose});
   const std::optional<Frame> frame = matters ? DecodeFrame(bytes) : Frame();
@@ -40,6 +41,8 @@ void Witness::Send(ChannelId id, std::string_view bytes) {
     }
   } else if (frame->type >= FrameType::kLaneOpen) {
     incarnation_ = frame->from;
+    channels_[id].peer = frame->to;
+    channels_[id].epoch = frame->epoch;
     NoteLane(channels_[id], *frame);
   }
   ControlDecorator::Send(id, bytes);
@@ -68,7 +71,15 @@ void Witness::NoteLane(Channel& channel, const Frame& frame) {
 void Witness::OnFrame(ChannelId channel, std::string_view bytes) {
   if (IsOneOf(bytes, {FrameType::kHello}))
     channels_[channel].greeted_with = DecodeFrame(bytes).value().epoch;
+  if (IsOneOf(bytes, {FrameType::kLaneOpen, FrameType::kLaneAccept, FrameType::kLaneClose})) {
+    const Frame frame = DecodeFrame(bytes).value();
+    const Channel& known = channels_[channel];
+    hearing_stale_frame_ =
+        known.peer != Incarnation{} &&
+        (frame.from != known.peer || frame.to != incarnation_ || frame.epoch != known.epoch);
+  }
   ControlDecorator::OnFrame(channel, bytes);
+  hearing_stale_frame_ = false;
 }
 
 void Witness::Close(ChannelId channel) {

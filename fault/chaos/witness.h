@@ -30,6 +30,9 @@ class Witness final : public ControlDecorator {
   struct Channel {
     Epoch greeted_with{};
     bool welcomed = false;
+    // As our own lane frames name them.
+    Incarnation peer{};
+    Epoch epoch{};
     std::map<Generation, LaneEnd> lanes;  // By the dialler's generation.
   };
 
@@ -40,6 +43,7 @@ class Witness final : public ControlDecorator {
   const std::function<void(const std::string&)> report_;
   Incarnation incarnation_{};
   Generation newest_{};
+  bool hearing_stale_frame_ = false;
   std::map<ChannelId, Channel> channels_;
 };
 

@@ -108,7 +108,8 @@ void SimCluster::TakeTurn(Node& node) {
   // Further up the stack its callbacks may be running. Then this moves only its network.
   const Loop::QuietLock lock(*loop);
   loop->Poll();
-  Schedule(node, Later(world_->now(), std::max(loop->Arm(), kRoundTime)));
+  // This also drops the wakes that the round itself caused.
+  node.turn.Set(Later(world_->now(), std::max(loop->Arm(), kRoundTime)));
 }
 
 bool SimCluster::Step(TimePoint limit) {
