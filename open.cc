@@ -116,8 +116,9 @@ namespace {
 Result<Plan> ChoosePlan(const EngineOptions& options) {
   if (options.faults) return LoadPlan(*options.faults);
   Result<Plan> plan = LoadPlan(Environment("FENCELINE_FAULTS"));
-  if (!plan.ok())
+  if (!plan.ok()) {
     return Status(plan.status().code(), "FENCELINE_FAULTS: " + plan.status().message());
+  }
   // Whatever the log level: a variable that was left set must not pass for a failing network.
   if (!plan->rules.empty()) {
     std::string rules = ToString(plan->rules);
@@ -150,8 +151,9 @@ Result<Engine> Open(std::string_view device, EngineOptions options) {
   if (const std::string text = internal::Environment("FENCELINE_LOG");
       !options.log_level && !text.empty()) {
     const Result<LogLevel> level = internal::ParseLogLevel(text);
-    if (!level.ok())
+    if (!level.ok()) {
       return Status(level.status().code(), "FENCELINE_LOG: " + level.status().message());
+    }
     options.log_level = *level;
   }
   const Result<internal::Plan> plan = internal::ChoosePlan(options);

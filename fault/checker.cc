@@ -70,8 +70,9 @@ bool Checker::IsGranted(std::span<const std::byte> bytes, bool is_write, std::st
 
 Result<RegionId> Checker::Register(const MemoryRange& memory) {
   Result<RegionId> region = inner_->Register(memory);
-  if (region.ok())
+  if (region.ok()) {
     Inner(regions_.emplace(*region, memory.bytes).second, "gave out a live region's id");
+  }
   return region;
 }
 
@@ -81,8 +82,9 @@ void Checker::Deregister(RegionId region) {
       std::ranges::any_of(grants_,
                           [&](const auto& grant) { return grant.second.range.region == region; });
   Transport(!in_use, "deregistered memory that was still lent or granted");
-  if (Transport(regions_.erase(region) == 1, "deregistered a region twice"))
+  if (Transport(regions_.erase(region) == 1, "deregistered a region twice")) {
     inner_->Deregister(region);
+  }
 }
 
 Result<Granted> Checker::Grant(LinkId link, RegionId region, std::span<std::byte> bytes,
@@ -153,8 +155,9 @@ size_t Checker::Post(std::span<const Work> batch) {
   batch = {batch.begin(),
            std::ranges::find_if_not(batch, [&](const Work& work) { return IsValid(work); })};
   size_t accepted = batch.empty() ? 0 : inner_->Post(batch);
-  if (!Inner(accepted <= batch.size(), "accepted more than it was offered"))
+  if (!Inner(accepted <= batch.size(), "accepted more than it was offered")) {
     accepted = batch.size();
+  }
   for (const Work& work : batch.first(accepted)) {
     ops_[work.id] = {.segments = {work.local.begin(), work.local.end()},
                      .is_destination = work.opcode == Opcode::kRead,
@@ -180,8 +183,9 @@ bool Checker::Note(const DeviceEvent& event) {
     return Inner(event.message.size() <= limits().max_send_bytes,
                  "delivered a message beyond its limit");
   }
-  if (event.kind == Kind::kWritten)
+  if (event.kind == Kind::kWritten) {
     return Inner(!grants_.empty(), "announced a write when nothing was granted");
+  }
   if (event.kind == Kind::kRevoked) {
     const auto grant = grants_.find(event.grant);
     return Inner(grant != grants_.end() && grant->second.revoking,
@@ -190,8 +194,9 @@ bool Checker::Note(const DeviceEvent& event) {
   }
   const auto link = links_.find(event.link);
   if (!Inner(link != links_.end(), "spoke of a link after it had closed")) return false;
-  if (event.kind == Kind::kLinkUp)
+  if (event.kind == Kind::kLinkUp) {
     return Inner(!std::exchange(link->second.up, true), "brought a link up twice");
+  }
   if (event.kind != Kind::kLinkClosed) return true;
   return Inner(link->second.closing, "closed a link unasked") &&
          Inner(link->second.outstanding == 0, "closed a link while it owed a completion") &&

@@ -15,8 +15,9 @@ Decorators Decorate(Parts& parts, const Plan& plan, Checker::Report report) {
     report(text);
   };
   // The decorator relies on the contract too, so a real device gets a checker of its own.
-  if (!parts.host->has_virtual_time())
+  if (!parts.host->has_virtual_time()) {
     parts.device = std::make_unique<Checker>(std::move(parts.device), count);
+  }
   auto checker =
       std::make_unique<Checker>(MakeFaultyDevice(std::move(parts.device), injector), count, clock);
   Decorators decorators{.injector = injector, .checker = checker.get()};

@@ -17,8 +17,9 @@ class FaultyControl final : public ControlDecorator {
     strikes_.clear();
     injector_->Draw(Fault::kControlDrop, Fault::kControlReorder, 0, strikes_);
     bool send_now = true;
-    for (const Strike& strike : strikes_)
+    for (const Strike& strike : strikes_) {
       send_now = send_now && strike.fault == Fault::kControlDuplicate;
+    }
     if (send_now) {
       ControlDecorator::Send(channel, frame);
       Release([&](const Held& held) { return held.waits_for_next && held.channel == channel; });

@@ -36,8 +36,9 @@ class FaultyDevice final : public Device {
     if (injector_->Now() < port_down_until_) return Injected("the port is down");
     if (Refuses(Fault::kResourceError)) return Injected("cannot create an endpoint");
     Result<OpenedLink> link = inner_->OpenLink(options);
-    if (link.ok())
+    if (link.ok()) {
       links_[link->id].peer = peers_.try_emplace(options.peer, peers_.size() + 1).first->second;
+    }
     return link;
   }
 
@@ -64,9 +65,10 @@ class FaultyDevice final : public Device {
   std::span<const DeviceEvent> Poll(TimePoint now, bool sweep) override {
     now_ = now;
     strikes_.clear();
-    if (injector_->has_rules())
+    if (injector_->has_rules()) {
       injector_->DrawDue(
           now, [this](uint64_t peer) { return static_cast<bool>(AnyLink(peer)); }, strikes_);
+    }
     for (const Strike& strike : strikes_) {
       if (const LinkId link = AnyLink(strike.peer)) StrikeLink(strike, link);
     }
@@ -152,8 +154,9 @@ class FaultyDevice final : public Device {
   }
 
   void StrikeOperation(Strike strike, Link& link) {
-    if (strike.moment == Moment::kAny)
+    if (strike.moment == Moment::kAny) {
       strike.moment = static_cast<Moment>(1 + injector_->random().Below(3));
+    }
     switch (strike.fault) {
       case Fault::kCompletionError:
       case Fault::kLostAck: link.fate = strike; break;
@@ -203,16 +206,18 @@ class FaultyDevice final : public Device {
     if (strike.fault == Fault::kPortDown) port_down_until_ = Later(now_, strike.duration);
     if (strike.fault != Fault::kPortDown && strike.fault != Fault::kPeerRebuild) return;
     for (const auto& [other, state] : links_) {
-      if (strike.fault == Fault::kPortDown || state.peer == link.peer)
+      if (strike.fault == Fault::kPortDown || state.peer == link.peer) {
         Sever(other, WorkError::kUnreachable);
+      }
     }
   }
 
   // The entry really goes, so that the next peer gets its number. Work that is in flight lands
   // first.
   void MaybeFreeAddress(LinkId id, Link& link) {
-    if (link.inner_outstanding == 0)
+    if (link.inner_outstanding == 0) {
       CloseInner(id, link, link.inner_failed ? Quiet::kNo : Quiet::kYes);
+    }
   }
 
   void Sever(LinkId id, WorkError error) {
@@ -222,8 +227,9 @@ class FaultyDevice final : public Device {
   }
 
   void ReportDown(LinkId id, Link& link, WorkError error) {
-    if (!std::exchange(link.down, true))
+    if (!std::exchange(link.down, true)) {
       delay_.Push({.kind = Kind::kLinkDown, .error = error, .link = id});
+    }
   }
 
   void CloseInner(LinkId id, Link& link, Quiet quiet) {
@@ -246,8 +252,9 @@ class FaultyDevice final : public Device {
     switch (event.kind) {
       case Kind::kCompleted: OnCompleted(event); return;
       case Kind::kReceived:
-        if (duplicate_after_ > Duration::zero())
+        if (duplicate_after_ > Duration::zero()) {
           delay_.Push(event, Later(now_, std::exchange(duplicate_after_, {})));
+        }
         [[fallthrough]];
       case Kind::kWritten: delay_.Push(event, Later(now_, std::exchange(reorder_by_, {}))); return;
       case Kind::kRevoked: delay_.Push(event); return;

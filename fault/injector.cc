@@ -40,8 +40,9 @@ void Injector::Draw(Fault first, Fault last, uint64_t peer, std::vector<Strike>&
 void Injector::DrawDue(TimePoint now, const std::function<bool(uint64_t)>& has_link,
                        std::vector<Strike>& strikes) {
   for (Rule& rule : rules_) {
-    if (rule.is_timed && !rule.spent && now >= rule.from && has_link(rule.strike.peer))
+    if (rule.is_timed && !rule.spent && now >= rule.from && has_link(rule.strike.peer)) {
       Fire(rule, strikes);
+    }
   }
 }
 

@@ -25,8 +25,9 @@ std::string Hyphenated(std::string_view word) {
 
 Status Unknown(std::string_view what, std::string_view typed,
                std::span<const std::string_view> words) {
-  if (words.empty())
+  if (words.empty()) {
     return Invalid(fmt::format("'{}' is not {}; it takes none", Printable(typed, 64), what));
+  }
   return Invalid(fmt::format("'{}' is not {}; did you mean '{}'?", Printable(typed, 64), what,
                              Nearest(typed, words)));
 }
@@ -110,8 +111,9 @@ Status ParsePairs(Line& line, std::string_view rest) {
     size_t end = rest.find('=');
     if (end != std::string_view::npos) end = Trim(rest.substr(0, end)).find_last_of(kBlank) + 1;
     end = std::min(end, rest.size());
-    if (Status status = SetFromText(line, name, Trim(rest.substr(0, end))); !status.ok())
+    if (Status status = SetFromText(line, name, Trim(rest.substr(0, end))); !status.ok()) {
       return status;
+    }
     rest = rest.substr(end);
   }
   return {};

@@ -60,8 +60,9 @@ std::vector<KindSpec> MakeKinds(Dialect dialect) {
                                          {.name = "after"},
                                          {.name = "every", .min = 1},
                                          {.name = "rate", .type = KeyType::kProbability}});
-    if (dialect == Dialect::kScenario)
+    if (dialect == Dialect::kScenario) {
       kind.keys.insert(kind.keys.begin(), {.name = "node", .fallback = 1, .min = 1});
+    }
   }
   return kinds;
 }
@@ -88,8 +89,9 @@ std::optional<Fault> FaultOf(const Line& line) {
 }
 
 Status CheckRule(const Line& rule) {
-  if (rule.Has("every") && rule.Has("rate"))
+  if (rule.Has("every") && rule.Has("rate")) {
     return rule.Error("every and rate are both given; keep one");
+  }
   if (rule.Has("at") || rule.Has("after") || rule.Has("every") || rule.Has("rate")) return {};
   return rule.Error(
       fmt::format("{} has no trigger; add at=TIME, after=N, every=N or rate=P", rule.kind().name));
@@ -152,8 +154,9 @@ Line RandomRule(Random& random, Dialect dialect, Duration scale) {
         .Set("when", 1 + random.Below(kMoments.size() - 1));
   }
   for (const KeySpec& key : rule.kind().keys) {
-    if (key.name == "for" && (fault != Fault::kTryAgain || random.Chance(0.7)))
+    if (key.name == "for" && (fault != Fault::kTryAgain || random.Chance(0.7))) {
       rule.Set("for", time());
+    }
     if (key.name == "peer" && random.Chance(0.2)) rule.Set("peer", 1 + random.Below(2));
   }
   return rule;
@@ -169,12 +172,14 @@ std::vector<Line> PlainerLines(const Line& line) {
   for (const KeySpec& key : line.kind().keys) {
     if (!line.Has(key.name) || key.name == "node" || key.name == "to") continue;
     const Line without = Line(line).Unset(key.name);
-    if (!key.name.empty() && (!FaultOf(line) || CheckRule(without).ok()))
+    if (!key.name.empty() && (!FaultOf(line) || CheckRule(without).ok())) {
       plainer.push_back(without);
+    }
     const uint64_t half = line.Get(key.name) / 2;
     const bool is_amount = key.type == KeyType::kSize || key.name == "after";
-    if (is_amount && line.Get(key.name) > 0 && half >= key.min)
+    if (is_amount && line.Get(key.name) > 0 && half >= key.min) {
       plainer.push_back(Line(line).Set(key.name, half));
+    }
   }
   return plainer;
 }

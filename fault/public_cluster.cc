@@ -41,8 +41,9 @@ Result<Cluster> Cluster::Create(const ClusterOptions& options) {
 
 Result<Engine> Cluster::Start(std::string_view machine, EngineOptions options,
                               const std::optional<Hardware>& hardware) {
-  if (Status status = internal::CheckHardware(hardware.value_or(hardware_)); !status.ok())
+  if (Status status = internal::CheckHardware(hardware.value_or(hardware_)); !status.ok()) {
     return status;
+  }
   // Each engine draws its own numbers, so that a rate does not strike them all in step.
   internal::Plan plan{.seed = stage_->cluster()->world().random().Next(), .rules = {}};
   for (const std::string& text : {faults_, options.faults.value_or("")}) {
@@ -145,8 +146,9 @@ Result<std::optional<Failure>> Search(const SearchOptions& search, const Test& t
     if (problem_with(rules).empty()) continue;
     rules = Shrink(rules, [&](const auto& tried) { return !problem_with(tried).empty(); });
     std::string problem = problem_with(rules);
-    if (problem.empty())
+    if (problem.empty()) {
       problem = "the test failed, then passed on the same cluster: it is not deterministic";
+    }
     return std::optional(Failure{.options = options, .problem = problem});
   }
   return std::optional<Failure>();

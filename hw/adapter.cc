@@ -127,8 +127,9 @@ size_t Adapter::PostToLink(std::span<const Work> batch) {
   Link& link = links_[batch.front().link];
   FL_CHECK(!link.closing && (link.up || link.down));
   batch_ops_.clear();
-  for (const Work& work : batch)
+  for (const Work& work : batch) {
     batch_ops_.push_back(ops_.Insert({.link = work.link, .id = work.id}));
+  }
   link.outstanding += batch.size();
   if (link.down) {
     for (const OpId op : batch_ops_) Complete(op, WorkError::kFlushed);
@@ -212,8 +213,9 @@ void Adapter::TearDown(TimePoint now, bool sweep) {
   for (const GrantId grant : finished_grants_) grants_.Take(grant);
   Reap(now, Effort::kDrain);
   if (work_is_left) FlushClosedEndpoints();
-  for (const GrantId grant : finished_grants_)
+  for (const GrantId grant : finished_grants_) {
     events_.push_back({.kind = Kind::kRevoked, .grant = grant});
+  }
   for (const LinkId link : finished_links_) {
     links_.Take(link);
     events_.push_back({.kind = Kind::kLinkClosed, .link = link});

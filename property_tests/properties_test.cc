@@ -99,8 +99,9 @@ GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(OnRealDevice);
 TEST(Coverage, EveryFaultStrikesAndEveryFenceFires) {
   std::map<std::string, uint64_t> counters;
   for (uint64_t seed = 1; seed <= 2000; ++seed) {
-    for (const auto& [name, count] : RunScenario(DrawScenario(seed, RpcTransport())).counters)
+    for (const auto& [name, count] : RunScenario(DrawScenario(seed, RpcTransport())).counters) {
       counters[name] += count;
+    }
   }
   for (size_t fault = 0; fault < kFaultKinds; ++fault) {
     EXPECT_GT(counters[CounterName(static_cast<Fault>(fault))], 0U)

@@ -13,8 +13,9 @@ constexpr const char* kFolder = "property_tests/scenarios/";
 
 std::vector<std::string> ScenarioNames() {
   std::vector<std::string> names;
-  for (const auto& entry : std::filesystem::directory_iterator(kFolder))
+  for (const auto& entry : std::filesystem::directory_iterator(kFolder)) {
     names.push_back(entry.path().stem());
+  }
   std::ranges::sort(names);
   return names;
 }

@@ -42,8 +42,9 @@ TEST(Text, Times) {
     EXPECT_EQ(ParseDuration(text).value(), time) << text;
     EXPECT_EQ(ParseDuration(FormatDuration(time)).value(), time);
   }
-  for (const char* text : {"", "200", "-1s", "s", "1 fortnight", "99999999999h"})
+  for (const char* text : {"", "200", "-1s", "s", "1 fortnight", "99999999999h"}) {
     EXPECT_FALSE(ParseDuration(text).ok()) << text;
+  }
 }
 
 TEST(Text, Addresses) {
@@ -84,8 +85,9 @@ TEST(Frames, KeepTheirLayoutAndRejectEveryTruncation) {
       bytes,
       "\1\0\25\2\1\0\0\0\0\0\0\3\0\0\0\0\0\0\0\4\0\0\0\0\0\0\0\5\0\0\0\0\0\0\0\2\12\3\0\0\0bye"s);
   EXPECT_EQ(DecodeFrame(bytes).value_or(Frame()).reason, "bye");
-  for (size_t size = 0; size < bytes.size(); ++size)
+  for (size_t size = 0; size < bytes.size(); ++size) {
     EXPECT_FALSE(DecodeFrame(bytes.substr(0, size)));
+  }
 }
 
 TEST(Timers, ExpireByTimeAndThenInTheOrderTheyWereSet) {

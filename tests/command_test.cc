@@ -37,10 +37,12 @@ TEST_P(OnDevice, BenchPrintsOneObjectWithEveryKey) {
     const Json result = Json::parse(run.out);
     EXPECT_EQ(result.at("device"), GetParam());
     EXPECT_EQ(result.at("started"), result.at("succeeded"));
-    for (const char* key : {"failed", "wrong", "rebuilds", "faults_injected"})
+    for (const char* key : {"failed", "wrong", "rebuilds", "faults_injected"}) {
       EXPECT_EQ(result.at(key), 0) << key;
-    for (const char* key : {"succeeded", "ops_per_s", "p50_us", "p99_us", "longest_gap_ms"})
+    }
+    for (const char* key : {"succeeded", "ops_per_s", "p50_us", "p99_us", "longest_gap_ms"}) {
       EXPECT_GT(result.at(key), 0) << key;
+    }
     EXPECT_EQ(result.at("bytes_per_s") == 0, size == std::string("0"));
   }
 }
@@ -64,8 +66,9 @@ TEST_P(OnDevice, NothingIsWrongUnderFaults) {
 TEST_P(OnDevice, TheDemoTellsItsStory) {
   const Process::Ended run = Fenceline({"demo", "--device", GetParam()});
   EXPECT_EQ(run.status, 0) << run.err;
-  for (const char* line : {"lost", "is back as a new process", "lane rebuilt", " 0 wrong"})
+  for (const char* line : {"lost", "is back as a new process", "lane rebuilt", " 0 wrong"}) {
     EXPECT_THAT(run.out, HasSubstr(line));
+  }
   if (GetParam() != "sim") {
     EXPECT_THAT(run.out, HasSubstr("is fenced"));
   }
@@ -223,8 +226,9 @@ TEST(Command, DevicesSaysWhatIsUsableAndWhyTheRestIsNot) {
     return by_name;
   };
   auto here = devices({});
-  for (const char* name : {"sim", "tcp", "tcp-rdm", "shm"})
+  for (const char* name : {"sim", "tcp", "tcp-rdm", "shm"}) {
     EXPECT_EQ(here[name].at("usable"), true) << name;
+  }
   auto bare = devices({"FENCELINE_LIBFABRIC=/nonexistent"});
   EXPECT_EQ(bare["sim"].at("usable"), true);
   EXPECT_EQ(bare["tcp"].at("usable"), false);
@@ -248,8 +252,9 @@ TEST(Documents, TheReadmeShowsTheExampleThatRuns) {
 
 TEST(Documents, EveryCounterIsExplained) {
   const std::string page = Contents("docs/operating.md");
-  for (const auto& [name, value] : Open("sim")->counters())
+  for (const auto& [name, value] : Open("sim")->counters()) {
     EXPECT_THAT(page, HasSubstr("`" + name + "`"));
+  }
 }
 
 }  // namespace

@@ -209,8 +209,9 @@ TEST(Cluster, UnequalMtusAgreeOnTheSmaller) {
   Simulated pair({});
   Engine narrow = pair.cluster.Start("narrow", {}, sim::Hardware{.mtu_bytes = 1024}).value();
   rpc::Client client = rpc::Client::Connect(narrow, {.shards = {pair.echo.address}}).value();
-  for (const size_t size : {1, 1025, 1 << 20})
+  for (const size_t size : {1, 1025, 1 << 20}) {
     EXPECT_TRUE(client.Invoke({.request = Pattern(size, 1)}).text() == Pattern(size, 1));
+  }
 }
 
 TEST(Cluster, MisuseIsAnError) {

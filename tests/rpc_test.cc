@@ -86,8 +86,9 @@ TEST_P(Rpc, ManyClientsReachTheRightShards) {
         Track(clients[i % 4],
               {.shard = i % 3 == 0 ? 0U : 1U, .request = payload(i), .timeout = kPatience}));
   }
-  for (size_t i = 0; i < calls.size(); ++i)
+  for (size_t i = 0; i < calls.size(); ++i) {
     EXPECT_TRUE(Finish(rig, calls[i]).data == payload(i)) << i;
+  }
   EXPECT_EQ(first.served, 100U);
   EXPECT_EQ(second.served, 200U);
 }
@@ -256,8 +257,9 @@ TEST_P(Rpc, ALentRequestIsNotReadAfterItIsReleased) {
   rig.Resume(echo.engine);
   rig.RunFor(300ms);
   EXPECT_EQ(Call(client, {.request = "after"}).data, "after");
-  for (const rpc::Request& held : echo.held)
+  for (const rpc::Request& held : echo.held) {
     EXPECT_EQ(held.data().text().find('b'), std::string_view::npos);
+  }
 }
 
 TEST_P(Rpc, BadCallsAreRefusedWithTheRemedy) {

@@ -136,8 +136,9 @@ TEST_P(Signals, CallsToAStoppedOrDeadServerAreAnsweredAlsoIfNeverPosted) {
     }));
     std::vector<std::shared_ptr<Tracked>> calls;
     calls.reserve(40);
-    for (uint64_t i = 0; i < 40; ++i)
+    for (uint64_t i = 0; i < 40; ++i) {
       calls.push_back(Track(client, {.request = Pattern(1 << 20, i), .timeout = 200ms}));
+    }
     // Timers fire in order, so this says "by the deadline" without asking how fast the machine is.
     bool checked = false;
     engine.After(200ms, [&] {

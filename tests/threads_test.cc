@@ -48,8 +48,9 @@ TEST_P(Threads, WorkersAnswerLaterAndFuturesBecomeReady) {
     futures.push_back(client.Submit(
         {.method = EchoServer::kHold, .request = Pattern(i * 200, i), .timeout = kPatience}));
   }
-  for (size_t i = 0; i < futures.size(); ++i)
+  for (size_t i = 0; i < futures.size(); ++i) {
     EXPECT_TRUE(futures[i].get().text() == Pattern(i * 200, i));
+  }
 }
 
 TEST_P(Threads, BlockingCallsShareAnEngineWithOrWithoutARunnerAndWaitOutBackPressure) {

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
+#include <cstdlib>
 
 #include "fault/plan.h"
 #include "open.h"
@@ -31,8 +32,9 @@ Load ParseLoad(const BenchFlags& flags) {
     UsageError(
         fmt::format("--size: the limit is {}; give less", FormatSize(rpc::kMaxPayloadBytes)));
   }
-  if (load.depth == 0 || load.depth > kMaxDepth)
+  if (load.depth == 0 || load.depth > kMaxDepth) {
     UsageError(fmt::format("--depth: give 1 to {}", kMaxDepth));
+  }
   if (load.depth * load.size > kMaxBytesInFlight) {
     UsageError(fmt::format("--depth times --size is over the limit of {}; lower one",
                            FormatSize(kMaxBytesInFlight)));
@@ -157,8 +159,10 @@ void Drive(Engine& engine, Driver& driver, const Load& load, Duration patience, 
   ShowProgress({});
   tally.End();
   // Each is answered by its deadline. After Ctrl-C the rest are cancelled.
-  engine.RunUntil([&] { return driver.idle() || Interrupted(); });
-  engine.RunUntil([&] { return driver.idle(); }, 100ms);
+  engine.RunUntil([&] { return driver.idle() || Interrupted(); }, load.deadline);
+  if (engine.RunUntil([&] { return driver.idle(); }, 100ms)) return;
+  driver.CancelAll();
+  engine.RunUntil([&] { return driver.idle(); }, 2s);
 }
 
 double Rounded(double value) { return std::round(value * 1000) / 1000; }
@@ -217,8 +221,9 @@ int RunBench(const Workload& workload, const BenchFlags& flags) {
   // Before a peer is started. A file is read only here, as it may be a pipe.
   if (options.faults) options.faults = internal::LoadPlan(*options.faults).value().ToString();
   // Two sides that spin on one processor would each wait out the other's time slice.
-  if (cpus && (cpus->first != cpus->second || flags.cpus.find(',') == std::string::npos))
+  if (cpus && (cpus->first != cpus->second || flags.cpus.find(',') == std::string::npos)) {
     options.spin = kForever;
+  }
   if (!flags.listen.empty()) {
     if (cpus) Pin(cpus->second);
     return Serve(workload, flags, options);
@@ -237,14 +242,19 @@ int RunBench(const Workload& workload, const BenchFlags& flags) {
         std::max<Duration>(load.deadline, peer ? 10s : std::min<Duration>(load.length, 10s)),
         *tally);
   Counts counters = engine.counters();
-  driver.reset();
-  const std::string device = engine.device();
-  engine.Close();
+  // Destroying the driver would wait for its memory for as long as the server stays stopped.
+  const bool held_up = !driver->idle();
+  if (!held_up) driver.reset();
   for (uint64_t left = counters["contract_violations"]; left > 0; --left) {
     tally->Wrong("the device contract was broken; see above");
   }
-  Report(flags, load, device, *tally, counters);
-  return tally->wrong > 0 || tally->succeeded == 0 ? kExitFailed : kExitFine;
+  Report(flags, load, engine.device(), *tally, counters);
+  const int status = tally->wrong > 0 || tally->succeeded == 0 ? kExitFailed : kExitFine;
+  if (!held_up) return status;
+  fmt::print(stderr,
+             "note: the server is stopped while it copies a request, which stays in quarantine\n");
+  peer.reset();
+  std::_Exit(status);
 }
 
 }  // namespace fenceline::tools

@@ -36,13 +36,15 @@ struct Load {
   bool verify = false;
 };
 
-// The driving side. Destroying it cancels what is in flight.
+// The driving side.
 class Driver {
  public:
   virtual ~Driver() = default;
   virtual Status WaitUntilReady(Duration timeout) = 0;
   // Keeps `depth` operations in flight for as long as the tally is running.
   virtual void Start() = 0;
+  virtual void CancelAll() = 0;
+  // Every operation is answered, and its memory released.
   virtual bool idle() const = 0;
 };
 

@@ -88,6 +88,10 @@ class RpcDriver final : public Driver {
   Status WaitUntilReady(Duration timeout) override { return client_.WaitUntilReady(timeout); }
   bool idle() const override { return in_flight_ == 0; }
 
+  void CancelAll() override {
+    for (const Caller& caller : callers_) client_.Cancel(caller.id);
+  }
+
   void Start() override {
     for (Caller& caller : callers_) Call(caller, Clock::now());
   }
@@ -97,6 +101,7 @@ class RpcDriver final : public Driver {
 
   struct Caller {
     std::span<std::byte> buffer;
+    rpc::CallId id{};
     uint64_t seed = 0;
     Clock::time_point started;
     bool awaits_answer = false;
@@ -129,6 +134,7 @@ class RpcDriver final : public Driver {
         },
         std::move(on_released));
     if (started.ok()) {
+      caller.id = *started;
       ++in_flight_;
       return;
     }
@@ -169,8 +175,9 @@ class RpcDriver final : public Driver {
   }
 
   void CheckUntouched(const Caller& caller) {
-    if (load_.verify && !HasPattern(caller.buffer, kPoison))
+    if (load_.verify && !HasPattern(caller.buffer, kPoison)) {
       tally_.Wrong("a released buffer changed");
+    }
   }
 
   Engine& engine_;

@@ -42,8 +42,9 @@ std::string ShellQuoted(const std::string& path) {
   };
   std::string quoted = path.starts_with('-') ? "./" : "";
   if (std::ranges::all_of(path, plain)) return quoted + path;
-  for (const char letter : path)
+  for (const char letter : path) {
     quoted += letter == '\'' ? std::string("'\\''") : std::string(1, letter);
+  }
   return "'" + quoted + "'";
 }
 
@@ -165,8 +166,9 @@ int RunChaos(const ChaosFlags& flags) {
     if (!result.violations.empty()) failing = scenario;
     elapsed = std::chrono::steady_clock::now() - start;
     totals.seconds = std::chrono::duration<double>(elapsed).count();
-    if (totals.scenarios % 256 == 0)
+    if (totals.scenarios % 256 == 0) {
       ShowProgress(fmt::format("{} scenarios in {:.0f} s", totals.scenarios, totals.seconds));
+    }
   }
   ShowProgress({});
   if (failing) {
@@ -181,24 +183,28 @@ int RunReplay(const ReplayFlags& flags) {
   const std::string text = Flag("replay", internal::ReadFile(flags.file, internal::kMaxTextBytes));
   const Scenario scenario = Flag(internal::Printable(flags.file), internal::ParseScenario(text));
   std::error_code error;
-  if (std::filesystem::equivalent(flags.file, flags.trace, error))
+  if (std::filesystem::equivalent(flags.file, flags.trace, error)) {
     UsageError("--trace: that is the scenario itself; name another file");
+  }
   const internal::RunResult result = RunScenario(scenario, {.keep_words = true});
   if (!flags.trace.empty()) {
-    if (const Status saved = internal::WriteFile(flags.trace, result.trace.Json()); !saved.ok())
+    if (const Status saved = internal::WriteFile(flags.trace, result.trace.Json()); !saved.ok()) {
       UsageError("--trace: " + saved.message());
+    }
   }
   const std::string hash = fmt::format("{:016x}", result.trace.hash());
   if (flags.json) {
     PrintJson({{"violations", uint64_t{result.violations.size()}}, {"trace_hash", hash}});
-    for (const std::string& violation : result.violations)
+    for (const std::string& violation : result.violations) {
       fmt::print(stderr, "violation: {}\n", violation);
+    }
   } else {
     fmt::print("{} on {} nodes, profile {}, seed {}\n\n{}\n{} violations, trace hash {}\n",
                scenario.transport->name, scenario.nodes, scenario.profile.name, scenario.seed,
                result.trace.Story(), result.violations.size(), hash);
-    if (!flags.trace.empty())
+    if (!flags.trace.empty()) {
       fmt::print("The trace is in {}. Open it in Perfetto.\n", ShellQuoted(flags.trace));
+    }
   }
   return result.violations.empty() ? kExitFine : kExitFailed;
 }

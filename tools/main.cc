@@ -98,8 +98,9 @@ int ShowDevices(bool json) {
 void RequireCommand(const CLI::App& app, std::string_view path) {
   if (!app.get_subcommands().empty()) return;
   std::string names;
-  for (const CLI::App* command : app.get_subcommands({}))
+  for (const CLI::App* command : app.get_subcommands({})) {
     names += (names.empty() ? "" : ", ") + command->get_name();
+  }
   UsageError(fmt::format("`{0}` needs one of: {1}. See `{0} --help`", path, names));
 }
 

@@ -144,8 +144,9 @@ bool RunDemo(const std::string& device) {
   if (shared == MAP_FAILED) throw std::bad_alloc();
   Board& board = *new (shared) Board;
   const bool threads = device.starts_with("sim");
-  if (threads)
+  if (threads) {
     board.Say("demo", "the simulator lives in one process, so threads stand in for processes");
+  }
   const auto checked = [&] { return (board.rounds[0] + board.rounds[1]) * kBatch; };
 
   std::array<std::optional<Worker>, kShards> shards;

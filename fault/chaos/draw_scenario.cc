@@ -41,8 +41,9 @@ class StepDrawer {
         continue;
       }
       size_t sort = 0;
-      for (uint64_t left = random_.Below(total); left >= weights_[sort]; ++sort)
+      for (uint64_t left = random_.Below(total); left >= weights_[sort]; ++sort) {
         left -= weights_[sort];
+      }
       DrawOne(static_cast<Sort>(sort));
     }
   }
@@ -58,8 +59,9 @@ class StepDrawer {
 
   // Some troubles are never undone, and last until the healing.
   void UndoLater(const Line& step) {
-    if (random_.Chance(0.92))
+    if (random_.Chance(0.92)) {
       undos_.emplace(scenario_.steps.size() + random_.Below(random_.Chance(0.3) ? 30 : 8), step);
+    }
   }
 
   // Mostly the time of a few packets; now and then that of a drain, or of a lost peer.

@@ -184,8 +184,9 @@ void Harness::Heal() {
        [] { return std::string("the faults end, and the living nodes are healed"); });
   stage_.EndFaults();
   for (const auto& [from, to] : cuts_) {
-    if (nodes_[from - 1].alive && nodes_[to - 1].alive)
+    if (nodes_[from - 1].alive && nodes_[to - 1].alive) {
       stage_.SetCut(nodes_[from - 1].machine, nodes_[to - 1].machine, false);
+    }
   }
   const uint64_t epoch = std::ranges::max_element(nodes_, {}, &Node::epoch)->epoch;
   for (Node& node : nodes_) {
@@ -201,17 +202,20 @@ void Harness::CheckRecovery() {
   Duration limit = real_ ? 60s : kScenarioPeerTimeout * 20;
   for (const Line& step : scenario_.steps) {
     for (const char* key : {"for", "timeout"}) {
-      if (step.Has(key) && !step.Is("wait"))
+      if (step.Has(key) && !step.Is("wait")) {
         limit = std::max<Duration>(limit, std::min<Duration>(step.Time(key), 30s) * 2);
+      }
     }
   }
   const auto too_slow = [&](std::string_view what) {
     if (!failed()) Violate(fmt::format("{} after healing, {}", FormatDuration(limit), what));
   };
-  if (!workload_->FinishWork(limit))
+  if (!workload_->FinishWork(limit)) {
     too_slow("work was still unanswered, or its memory not released");
-  if (!failed() && !workload_->UseEverything(limit))
+  }
+  if (!failed() && !workload_->UseEverything(limit)) {
     too_slow("the living nodes could not use all their slots");
+  }
   if (failed()) return;
 
   std::vector<const Checker*> checkers;
@@ -232,8 +236,9 @@ void Harness::CheckRecovery() {
                checkers, [](const Checker* checker) { return checker->live_resources() == 0; }) &&
            std::ranges::all_of(nodes_, is_idle);
   };
-  if (!stage_.RunUntil(all_returned, limit))
+  if (!stage_.RunUntil(all_returned, limit)) {
     too_slow("lanes, peers or device resources had not been returned");
+  }
 }
 
 void Harness::CheckExpectations() {

@@ -32,8 +32,9 @@ Line DrawRpcStep(Random& random, uint32_t nodes, const Line& setup) {
       random.Chance(0.03) ? 1 + random.Below(nodes) : shards + 1 + random.Below(nodes - shards);
   const uint64_t pick = random.Below(100);
   if (pick < 15) return Line(kinds[kAnswer]).Set("node", server);
-  if (pick < 21)
+  if (pick < 21) {
     return Line(kinds[kCancel]).Set("node", client).Set("by", random.Chance(0.2) ? 1 : 0);
+  }
   if (pick < 22) return Line(kinds[kDisconnect]).Set("node", client);
 
   const auto size = [&] {
@@ -41,11 +42,13 @@ Line DrawRpcStep(Random& random, uint32_t nodes, const Line& setup) {
   };
   Line call(kinds[kCall]);
   call.Set("node", client).Set("to", server).Set("size", size()).Set("reply", size());
-  if (random.Chance(0.5))
+  if (random.Chance(0.5)) {
     call.Set("timeout", kMicrosecond * random.Below(random.Chance(0.3) ? 30 : 1500));
+  }
   if (random.Chance(0.3)) call.SetWord("lend", "yes");
-  if (random.Chance(0.4))
+  if (random.Chance(0.4)) {
     call.Set("handler", random.Chance(0.85) ? 1 + random.Below(2) : 3 + random.Below(2));
+  }
   return call;
 }
 

@@ -124,8 +124,9 @@ class RpcWorkload final : public Workload {
     for (const CallState& call : calls_) {
       for (const LentBuffer* buffer : {&call.request, &call.gathered}) {
         if (buffer->lent && buffer->releases == 0) Violate(call, "never released its memory");
-        if (buffer->lent && !HasPattern(buffer->bytes, kPoisonSeed))
+        if (buffer->lent && !HasPattern(buffer->bytes, kPoisonSeed)) {
           Violate(call, "changed a buffer after releasing it");
+        }
       }
     }
   }
@@ -151,8 +152,9 @@ class RpcWorkload final : public Workload {
                                .request_bytes = setup_.Get("slot-size"),
                                .response_bytes = setup_.Get("slot-size")};
     options.max_queued_calls = options.lanes * options.slots_per_lane + 4;
-    for (size_t shard = 0; shard < setup_.Get("shards"); ++shard)
+    for (size_t shard = 0; shard < setup_.Get("shards"); ++shard) {
       options.shards.push_back(harness_.nodes()[shard].address);
+    }
     return client.emplace(rpc::Client::Connect(node.engine, options).value());
   }
 
@@ -224,8 +226,9 @@ class RpcWorkload final : public Workload {
     call.said_not_run = response.outcome == rpc::Outcome::kNotRun;
     if (++call.answers > 1) Violate(call, "was answered twice");
     if (call.said_not_run && call.runs > 0) Violate(call, "was answered 'not run', but had run");
-    if (response.outcome == rpc::Outcome::kRan && call.runs == 0)
+    if (response.outcome == rpc::Outcome::kRan && call.runs == 0) {
       Violate(call, "got a response, but had not run");
+    }
     if (response.outcome == rpc::Outcome::kRan &&
         status.ok() == (call.handler == "fail" || call.handler == "drop")) {
       Violate(call, "got another result than its handler gave");
@@ -253,8 +256,9 @@ class RpcWorkload final : public Workload {
     });
     if (++call.runs > 1) Violate(call, "ran twice");
     if (call.said_not_run) Violate(call, "ran after it was answered 'not run'");
-    if (call.server != &node || !call.sent_to)
+    if (call.server != &node || !call.sent_to) {
       Violate(call, "ran on a node that it was not sent to");
+    }
     if (const char* stale =
             call.sent_to ? node.witness->StaleName(*call.sent_to, Epoch{node.epoch}) : nullptr) {
       Violate(call, fmt::format("ran, although it was sent to an old {}", stale));

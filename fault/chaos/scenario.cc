@@ -33,8 +33,9 @@ struct Vocabulary {
   Vocabulary() {
     for (const TransportSpec* transport : Transports()) transports.push_back(transport->name);
     for (const SimProfile& profile : SimProfiles()) profiles.push_back(profile.name);
-    for (size_t fault = 0; fault < kFaultKinds; ++fault)
+    for (size_t fault = 0; fault < kFaultKinds; ++fault) {
       fault_counters[fault] = CounterName(static_cast<Fault>(fault));
+    }
     counters.assign(fault_counters.begin(), fault_counters.end());
     Counters().ForEach([&](const char* name, uint64_t /*value*/) { counters.emplace_back(name); });
 
@@ -180,16 +181,18 @@ Result<Scenario> ParseScenario(std::string_view text) {
   if (Status status = CheckVersion(text); !status.ok()) return status;
   Result<std::vector<Line>> lines = ParseLines(text, AllKinds(), kMaxSteps + 1);
   if (!lines.ok()) return lines.status();
-  if (lines->size() > kMaxSteps)
+  if (lines->size() > kMaxSteps) {
     return lines->back().Error(fmt::format("a scenario has at most {} lines", kMaxSteps));
+  }
 
   Status twice;
   const auto take = [&](const KindSpec& kind) {
     Line taken(kind);
     std::erase_if(*lines, [&](const Line& line) {
       if (&line.kind() != &kind) return false;
-      if (std::exchange(taken, line).number() != 0)
+      if (std::exchange(taken, line).number() != 0) {
         twice = line.Error(fmt::format("{} is given twice; keep one", kind.name));
+      }
       return true;
     });
     return taken;

@@ -50,8 +50,9 @@ void Witness::Send(ChannelId id, std::string_view bytes) {
 
 void Witness::NoteLane(Channel& channel, const Frame& frame) {
   const auto known = channel.lanes.find(frame.lane);
-  if (frame.type == FrameType::kLaneClose && known != channel.lanes.end())
+  if (frame.type == FrameType::kLaneClose && known != channel.lanes.end()) {
     known->second.open = false;
+  }
   if (frame.type != FrameType::kLaneOpen && frame.type != FrameType::kLaneAccept) return;
   const Generation generation = frame.sender.generation;
   if (known != channel.lanes.end()) {
@@ -69,8 +70,9 @@ void Witness::NoteLane(Channel& channel, const Frame& frame) {
 }
 
 void Witness::OnFrame(ChannelId channel, std::string_view bytes) {
-  if (IsOneOf(bytes, {FrameType::kHello}))
+  if (IsOneOf(bytes, {FrameType::kHello})) {
     channels_[channel].greeted_with = DecodeFrame(bytes).value().epoch;
+  }
   if (IsOneOf(bytes, {FrameType::kLaneOpen, FrameType::kLaneAccept, FrameType::kLaneClose})) {
     const Frame frame = DecodeFrame(bytes).value();
     const Channel& known = channels_[channel];

@@ -183,8 +183,9 @@ void ConnectedPort::Reap(TimePoint /*now*/, bool sweep, bool drain) {
   while (sweep && ReadEvent()) {
   }
   if (queues_->Read(drain) || std::exchange(ruined_, true)) return;
-  for (const auto& [token, connection] : connections_)
+  for (const auto& [token, connection] : connections_) {
     adapter_.Fail(*connection, WorkError::kOther);
+  }
 }
 
 Connection* ConnectedPort::Find(const fid* endpoint) const {

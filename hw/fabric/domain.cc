@@ -105,8 +105,9 @@ Result<std::shared_ptr<Domain>> Domain::Open(Info info) {
   auto domain = std::make_shared<Domain>();
   domain->info_ = std::move(info);
   int result = LoadLibfabric()->fabric(domain->info_->fabric_attr, Out(domain->fabric_), nullptr);
-  if (result == 0)
+  if (result == 0) {
     result = fi_domain(domain->fabric(), domain->info_.get(), Out(domain->domain_), nullptr);
+  }
   if (result != 0) return FabricFailure("cannot open a libfabric domain", result);
   return domain;
 }

@@ -72,8 +72,9 @@ int Queues::OpenQueue(const FabricProfile& profile) {
   if (profile.sleep == FabricProfile::Sleep::kOnSockets) attributes.wait_obj = FI_WAIT_POLLFD;
   if (profile.sleep == FabricProfile::Sleep::kOnWaitSet) {
     fi_wait_attr wait{.wait_obj = FI_WAIT_FD, .flags = 0};
-    if (const int result = fi_wait_open(domain_->fabric(), &wait, Out(wait_set_)); result != 0)
+    if (const int result = fi_wait_open(domain_->fabric(), &wait, Out(wait_set_)); result != 0) {
       return result;
+    }
     attributes.wait_obj = FI_WAIT_SET;
     attributes.wait_set = wait_set_.get();
   }

@@ -162,15 +162,17 @@ class SharedPort final : public Port, public Endpoint {
     fi_av_attr attributes{};
     attributes.type = FI_AV_TABLE;
     int result = fi_av_open(domain.get(), &attributes, Out(objects_->addresses), nullptr);
-    if (result == 0)
+    if (result == 0) {
       result = fi_endpoint(domain.get(), &domain.info(), Out(objects_->endpoint), nullptr);
+    }
     if (result == 0 && gate_ != nullptr) {
       std::string name = gate_->name();
       result = fi_setname(&endpoint()->fid, name.data(), name.size() + 1);
     }
     if (result == 0) result = fi_ep_bind(endpoint(), &objects_->addresses->fid, 0);
-    if (result == 0)
+    if (result == 0) {
       result = fi_ep_bind(endpoint(), &queues().completion_queue(), FI_TRANSMIT | FI_RECV);
+    }
     return result == 0 ? fi_enable(endpoint()) : result;
   }
 

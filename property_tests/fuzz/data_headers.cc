@@ -78,8 +78,9 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   const DataHeader header{.incarnation = victim.incarnation(),
                           .epoch = Epoch{1},
                           .lane = {.index = 0, .generation = Generation{1}}};
-  for (input.remove_prefix(1); !input.empty(); victim.Step())
+  for (input.remove_prefix(1); !input.empty(); victim.Step()) {
     feeder->Feed(NextPiece(input), header);
+  }
   return 0;
 }
 

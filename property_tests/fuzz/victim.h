@@ -40,8 +40,9 @@ class Victim {
   ~Victim() {
     stage_.RunFor(std::chrono::milliseconds(2));
     client_ = {};
-    for (const std::string& violation : stage_.oracle().violations())
+    for (const std::string& violation : stage_.oracle().violations()) {
       std::fprintf(stderr, "%s\n", violation.c_str());
+    }
     if (answers_ != 1 || !stage_.oracle().violations().empty()) std::abort();
   }
 

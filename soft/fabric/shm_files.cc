@@ -63,8 +63,9 @@ Result<GateFiles> GateFiles::Create() {
 }
 
 Result<GateFiles> GateFiles::Open(std::string_view name) {
-  if (!IsOurKindOfName(name))
+  if (!IsOurKindOfName(name)) {
     return Status(Code::kUnavailable, "the peer's shm address is malformed");
+  }
   GateFiles files{std::string(name)};
   files.file_ = Descriptor(open(PathOf(name, kGate).c_str(), kOpenFlags));
   if (files.file_) files.bell_ = Descriptor(open(PathOf(name, kBell).c_str(), kOpenFlags));

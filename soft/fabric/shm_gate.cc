@@ -158,8 +158,9 @@ class ShmGate final : public Gate {
 
   void Leave(bool emptied) override {
     GatePage& page = files_.page();
-    if (emptied)
+    if (emptied) {
       page.passes.store(page.passes.load(std::memory_order_relaxed) + 1, std::memory_order_release);
+    }
     page.word.fetch_and(~kHolder, std::memory_order_release);
     if (!awaited_.empty()) ReviewAwaitedPeers();
     if (!must_answer_ && emptied) return;

@@ -202,8 +202,9 @@ void Nic::Depart(const TransferPtr& transfer, size_t offset, size_t bytes) {
   const bool no_answer = world.IsCut(from.address.machine, transfer->to.machine) ||
                          world.IsCut(transfer->to.machine, from.address.machine);
   // The initiator gives up on it, yet the packet is only delayed, and may still land.
-  if (no_answer && transfer->profile.silence == SimProfile::Silence::kRetriesRunOut)
+  if (no_answer && transfer->profile.silence == SimProfile::Silence::kRetriesRunOut) {
     OnSilence(transfer);
+  }
   world.Carry(from.address.machine, transfer->to.machine, from.nic->ArrivalTime(from.last_arrival),
               [fragment = std::move(fragment)]() mutable { Arrive(std::move(fragment)); });
   if (opcode == Opcode::kSend && transfer->profile.send_completes_early) {
@@ -279,8 +280,9 @@ void Nic::Land(QueuePair& target, Fragment& fragment, std::byte* base) {
     const bool allowed = world_.MayTouch(
         {process_, memory, opcode == Opcode::kWrite, transfer->from->name, transfer->posted});
     if (profile_.target_copies) {
-      if (allowed && !CopyLocal(*transfer, fragment.offset, memory, opcode == Opcode::kRead))
+      if (allowed && !CopyLocal(*transfer, fragment.offset, memory, opcode == Opcode::kRead)) {
         return;
+      }
     } else if (opcode == Opcode::kWrite) {
       if (allowed) CopyBytes(fragment.data, memory.data());
     } else {
@@ -362,8 +364,9 @@ void Nic::Poison(const Transfer& transfer) {
     return;
   }
   world_.At(world_.now(), [&world = world_, to = transfer.to] {
-    if (QueuePair* target = Find(world, to, false))
+    if (QueuePair* target = Find(world, to, false)) {
       target->nic->Break(*target, WorkError::kUnreachable);
+    }
   });
 }
 

@@ -60,8 +60,9 @@ Status CheckHardware(const SimHardware& hardware) {
                                hardware.receive_buffers}) > 0,
                      "queue_depth, completion_entries and receive_buffers must be at least 1"),
        }) {
-    if (!holds)
+    if (!holds) {
       return Failure(Code::kInvalidArgument, "the simulated hardware cannot work: {}", rule);
+    }
   }
   return {};
 }

@@ -71,8 +71,9 @@ class SimEndpoint final : public Endpoint {
     if (queue_pair_->nic == nullptr) return 0;  // The process has crashed.
     const SimAddress& to = peers_.at(batch.front().link);
     size_t accepted = 0;
-    while (accepted < batch.size() && nic_.Post(queue_pair_, to, batch[accepted], ops[accepted]))
+    while (accepted < batch.size() && nic_.Post(queue_pair_, to, batch[accepted], ops[accepted])) {
       ++accepted;
+    }
     return accepted;
   }
 
@@ -169,8 +170,9 @@ class SimDevice final : public Adapter {
   void OnEndpointFailed(const NicEntry& entry) {
     for (const std::weak_ptr<SimEndpoint>& weak : shared_) {
       const std::shared_ptr<SimEndpoint> endpoint = weak.lock();
-      if (endpoint != nullptr && endpoint->queue_pair() == entry.queue_pair.get())
+      if (endpoint != nullptr && endpoint->queue_pair() == entry.queue_pair.get()) {
         Fail(*endpoint, entry.error);
+      }
     }
   }
 

@@ -150,8 +150,9 @@ void BareDevices::Poll(Side& side) const {
         break;
       case Kind::kLinkClosed:
         EXPECT_TRUE(side.closed.insert(event.link).second);
-        for (const auto& [id, link] : side.outstanding)
+        for (const auto& [id, link] : side.outstanding) {
           EXPECT_NE(link, event.link) << "a completion is owed";
+        }
         break;
       case Kind::kRevoked: EXPECT_TRUE(side.revoked.insert(event.grant).second); break;
     }

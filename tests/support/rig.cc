@@ -69,11 +69,13 @@ Rig::~Rig() {
 Engine& Rig::Start(const std::string& machine, EngineOptions options,
                    const internal::SimHardware& hardware, const internal::SimCluster::Wrap& wrap) {
   Node& node = nodes_.emplace_back();
-  if (!options.log_level)
+  if (!options.log_level) {
     options.log_level =
         secure_getenv("FENCELINE_LOG") != nullptr ? LogLevel::kDebug : LogLevel::kOff;
-  if (!options.on_event)
+  }
+  if (!options.on_event) {
     options.on_event = [&node](const Event& event) { node.events.push_back(event); };
+  }
   node.engine = (cluster_ != nullptr ? cluster_->Start(machine, options, hardware, wrap)
                                      : Open(device_, options))
                     .value();

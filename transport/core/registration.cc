@@ -30,8 +30,9 @@ void Registration::End() {
   loop_->Finish(no_callbacks, Later(loop_->Tick(), loop_->core().settings().drain_timeout),
                 returned);
   std::vector<Loan*> loans;
-  for (Loan* loan = loans_.front(); loan != nullptr; loan = loans_.Next(*loan))
+  for (Loan* loan = loans_.front(); loan != nullptr; loan = loans_.Next(*loan)) {
     loans.push_back(loan);
+  }
   for (Loan* loan : loans) {
     if (loan->linked()) loan->Recall();
   }

@@ -51,8 +51,9 @@ void Reporter::Report(LogLevel level, Event::Kind kind, std::string_view peer, u
     if (!detail.empty()) text += fmt::format(": {}", detail);
     Write(level, std::move(text));
   }
-  if (on_event_)
+  if (on_event_) {
     Queue(Event{kind, std::string(peer), incarnation, generation, std::string(detail)});
+  }
 }
 
 void Reporter::Write(LogLevel level, std::string text) {

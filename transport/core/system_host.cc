@@ -57,8 +57,9 @@ class SystemHost final : public Host {
       const auto same = [&](const pollfd& wait) {
         return wait.fd == old.fd && wait.events == old.events;
       };
-      if (std::ranges::none_of(descriptors, same))
+      if (std::ranges::none_of(descriptors, same)) {
         epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, old.fd, nullptr);
+      }
     }
     // All of them, every time: a number that we know may have been closed and given out again.
     for (const pollfd& wait : descriptors) Add(wait);

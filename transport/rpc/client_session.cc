@@ -120,8 +120,9 @@ void ClientSession::Review(uint32_t index) {
     slot.in_doubt_since = kNever;
   } else if (!awaited && slot.in_doubt_since == kNever) {
     slot.in_doubt_since = core().now();
-    if (!doubt_timer_.pending())
+    if (!doubt_timer_.pending()) {
       doubt_timer_.Set(Later(core().now(), core().settings().drain_timeout));
+    }
   }
   if (slot.taken && !in_use && !slot.reading) {
     slot.taken = false;

@@ -32,8 +32,9 @@ Status Shard::Describe(Code code, std::string_view what) const {
 
 Status Shard::Problem(Code code, std::string_view prefix) const {
   std::string_view cause = problem_.message();
-  if (problem_.ok())
+  if (problem_.ok()) {
     cause = ready_lanes() > 0 ? "every slot was in use" : "its lanes were being rebuilt";
+  }
   return Describe(code, fmt::format("{}{}", prefix, cause));
 }
 

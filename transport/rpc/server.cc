@@ -45,8 +45,9 @@ Status RpcServer::Admit(const SlotTerms& terms) const {
   };
   const size_t max_request = std::min(options_.max_request_bytes, rpc::kMaxPayloadBytes);
   const size_t max_response = std::min(options_.max_response_bytes, rpc::kMaxPayloadBytes);
-  if (terms.request_bytes > max_request)
+  if (terms.request_bytes > max_request) {
     return too_large("request_bytes", terms.request_bytes, max_request);
+  }
   if (terms.response_bytes > max_response) {
     return too_large("response_bytes", terms.response_bytes, max_response);
   }

@@ -129,8 +129,9 @@ Status ServerSession::SendOutbox(uint32_t index, size_t bytes, bool failed) {
 Status ServerSession::Reply(uint32_t index, Bytes response) {
   if (response.size() > terms_.response_bytes) return Reject(index, TooLarge(response.size()));
   std::byte* box = outbox(index).data();
-  if (response.data() != box && !response.empty())
+  if (response.data() != box && !response.empty()) {
     std::memmove(box, response.data(), response.size());
+  }
   return SendOutbox(index, response.size(), false);
 }
 
