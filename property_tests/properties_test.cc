@@ -12,6 +12,7 @@
 
 namespace fenceline::internal {
 
+// NOLINTNEXTLINE(misc-use-internal-linkage): rapidcheck finds it by argument-dependent look-up.
 void showValue(const Scenario& scenario, std::ostream& out) { out << scenario.ToString(); }
 
 namespace {
@@ -32,7 +33,7 @@ rc::Gen<Scenario> AnyScenario(const SimProfile* profile) {
   const auto draw = [profile](uint64_t seed) {
     return DrawScenario(seed, *Transports()[seed % Transports().size()], profile);
   };
-  return rc::gen::shrink(rc::gen::map(seeds, draw), SmallerScenarios);
+  return rc::gen::shrink(rc::gen::map(seeds, draw), &SmallerScenarios);
 }
 
 template <typename Property>

@@ -48,12 +48,12 @@ TEST_P(OnDevice, BenchPrintsOneObjectWithEveryKey) {
 }
 
 TEST_P(OnDevice, NothingIsWrongUnderFaults) {
+  const char* plan =
+      "completion-error every=50; av-remove after=20 every=70; peer-rebuild after=20 rate=0.01";
   for (const char* size : {"64", "100k"}) {
     const Process::Ended run =
         Fenceline({"bench", "rpc", "--device", GetParam(), "--size", size, "--depth", "8",
-                   "--seconds", "1", "--verify", "--json", "--faults",
-                   "completion-error every=50; av-remove after=20 every=70; peer-rebuild after=20 "
-                   "rate=0.01"});
+                   "--seconds", "1", "--verify", "--json", "--faults", plan});
     ASSERT_EQ(run.status, 0) << run.err;
     const Json result = Json::parse(run.out);
     EXPECT_EQ(result.at("wrong"), 0);

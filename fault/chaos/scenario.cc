@@ -133,7 +133,8 @@ Status CheckSteps(const Scenario& scenario) {
     if (FaultOf(step) && step.Has("for") && step.Time("for") > kLongestScenario / 2) {
       return step.Error("a fault lasts at most 30s here; give less");
     }
-    if (step.Is("wait") && (length += step.Time("for")) > kLongestScenario) {
+    if (step.Is("wait")) length += step.Time("for");
+    if (length > kLongestScenario) {
       return step.Error(
           "the waits add up to more than 60s; peers time out after 12ms here, so use shorter ones");
     }
