@@ -11,6 +11,7 @@
 
 #include "fault/decorate.h"
 #include "hw/fabric/fabric_device.h"
+#include "hw/verbs/verbs_device.h"
 #include "soft/fabric/profiles.h"
 #include "soft/sim/real_time.h"
 #include "transport/base/errors.h"
@@ -40,6 +41,14 @@ Result<std::unique_ptr<Device>> OpenAnyProvider(const std::string& provider) {
       OpenFabricDevice({.model = FabricProfile::Model::kConnected, .providers = {provider}});
   if (device.ok()) return device;
   return OpenFabricDevice({.model = FabricProfile::Model::kShared, .providers = {provider}});
+}
+
+// shm is faster than tcp, but reaches no other machine.
+DeviceName BestDevice() {
+  for (const DeviceInfo& info : ListVerbsDevices()) {
+    if (info.usable && info.name != "verbs") return ParseDeviceName(info.name).value();
+  }
+  return {.family = "tcp", .detail = {}};
 }
 
 }  // namespace
@@ -75,19 +84,24 @@ Result<DeviceName> ParseDeviceName(std::string_view typed) {
     return Failure(Code::kInvalidArgument, "{}'{}' is not a device; write '{}'", source,
                    Printable(text, 64), plain ? name.family : "fabric:PROVIDER");
   }
-  // shm is faster, but reaches no other machine.
-  if (name.family == "auto") name.family = "tcp";
+  if (name.family == "auto") return BestDevice();
+  if (name.family == "verbs") {
+    const Status status = VerbsSettings::Parse(name.detail).status();
+    if (!status.ok()) return Failure(status.code(), "{}verbs: {}", source, status.message());
+  }
   return name;
 }
 
 Result<std::unique_ptr<Device>> OpenDevice(const DeviceName& name) {
   if (name.family == "shm") return OpenFabricDevice(ShmProfile());
+  if (name.family == "verbs") return OpenVerbsDevice(VerbsSettings::Parse(name.detail).value());
   if (name.family == "fabric") return OpenAnyProvider(name.detail);
   if (name.family.starts_with("tcp")) {
     const Result<FabricProfile> profile = name.family == "tcp" ? TcpProfile() : TcpRdmProfile();
     return profile.ok() ? OpenFabricDevice(*profile) : profile.status();
   }
-  return Failure(Code::kUnsupported, "this release has no {} device; use tcp, tcp-rdm, shm or sim",
+  return Failure(Code::kUnsupported,
+                 "this release has no {} device; `fenceline devices` lists the others",
                  name.family);
 }
 
@@ -170,12 +184,13 @@ Result<Engine> Open(std::string_view device, EngineOptions options) {
 
 std::vector<DeviceInfo> ListDevices() {
   std::vector<DeviceInfo> devices;
-  for (const char* name : {"sim", "tcp", "tcp-rdm", "shm", "verbs", "dc", "efa"}) {
+  for (const char* name : {"sim", "tcp", "tcp-rdm", "shm", "dc", "efa"}) {
     const Result<std::string> probe = internal::Probe(name);
     devices.push_back({.name = name,
                        .usable = probe.ok(),
                        .reason = probe.ok() ? *probe : probe.status().message()});
   }
+  std::ranges::move(internal::ListVerbsDevices(), std::back_inserter(devices));
   return devices;
 }
 

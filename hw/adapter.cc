@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "transport/base/errors.h"
+#include "transport/base/text.h"
+
 namespace fenceline::internal {
 namespace {
 
@@ -31,6 +34,11 @@ Result<Granted> Adapter::Grant(LinkId link, RegionId region, std::span<std::byte
                                Rights rights) {
   const std::shared_ptr<Endpoint> endpoint = links_[link].endpoint;
   if (endpoint->closed_ || links_[link].down) return LinkIsDown();
+  if (bytes.size() > limits_.max_grant_bytes) {
+    return Failure(Code::kUnavailable,
+                   "one key for {} exceeds the device's limit of {}; use smaller slots or buffers",
+                   FormatSize(bytes.size()), FormatSize(limits_.max_grant_bytes));
+  }
   Result<std::unique_ptr<Key>> key = endpoint->Expose(region, bytes, rights);
   if (!key.ok()) return key.status();
   const RemoteKey remote = (*key)->remote();
@@ -65,7 +73,8 @@ Result<OpenedLink> Adapter::OpenLink(const LinkOptions& options) {
   }
   endpoint.links_[id] = false;
   ++endpoint.links_at_work_;
-  return OpenedLink{.id = id, .address = std::move(*address)};
+  return OpenedLink{
+      .id = id, .address = std::move(*address), .comes_up_alone = endpoint.comes_up_alone()};
 }
 
 Status Adapter::Connect(LinkId id, std::string_view remote_address) {
@@ -174,6 +183,7 @@ void Adapter::LinkDown(LinkId id, WorkError error, int vendor_code) {
 }
 
 std::span<const DeviceEvent> Adapter::Poll(TimePoint now, bool sweep) {
+  TakeBackBuffers();
   if (condemned_.empty() && finished_links_.empty() && finished_grants_.empty()) {
     Reap(now, sweep ? Effort::kSweep : Effort::kQuick);
   } else {

@@ -34,6 +34,7 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   // Returns the link's address.
   virtual Result<std::string> Attach(LinkId link, const LinkOptions& options) = 0;
   virtual Status Connect(LinkId link, std::string_view remote_address) = 0;
+  virtual bool comes_up_alone() const { return false; }
   // Forgets a link that has nothing in flight.
   virtual void Detach(LinkId link) = 0;
   virtual Result<std::unique_ptr<Key>> Expose(RegionId region, std::span<std::byte> bytes,
@@ -101,7 +102,9 @@ class Adapter : public Device {
     kSweep,  // Connection events too.
     kDrain,  // Until every queue is empty, so that nothing of a closed endpoint surfaces later.
   };
-  // Takes back the receive buffers that the last call reported, and reports what has happened.
+  // Starts each poll, for a back end whose Endpoint::Close() may report arrivals.
+  virtual void TakeBackBuffers() {}
+  // Takes back the receive buffers that the last poll reported, and reports what has happened.
   virtual void Reap(TimePoint now, Effort effort) = 0;
   virtual Duration ArmBackEnd(TimePoint now, Waits& descriptors) = 0;
 

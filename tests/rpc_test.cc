@@ -245,7 +245,7 @@ TEST_P(Rpc, GathersRowsFromRegisteredMemory) {
 }
 
 TEST_P(Rpc, ALentRequestIsNotReadAfterItIsReleased) {
-  rpc::Client client = Connect({.request_bytes = 32 << 20});
+  rpc::Client client = Connect({.lanes = 1, .slots_per_lane = 1, .request_bytes = 32 << 20});
   Call(client, {});
   std::string request(32 << 20, 'a');
   const Memory memory = engine.Register(request.data(), request.size()).value();

@@ -73,6 +73,7 @@ void PrintJson(const std::vector<DeviceInfo>& devices) {
   Json list = Json::array();
   for (const DeviceInfo& device : devices) {
     list.push_back({{"name", device.name}, {"usable", device.usable}, {"reason", device.reason}});
+    for (const auto& [key, value] : device.details) list.back()[key] = value;
   }
   Print({{"devices", list}});
 }

@@ -15,9 +15,9 @@ namespace {
 
 void AddDeviceFlag(CLI::App& command, std::string& device) {
   command
-      .add_option(
-          "--device", device,
-          "sim, tcp, tcp-rdm, shm, fabric:PROVIDER or auto. Default: FENCELINE_DEVICE, or tcp")
+      .add_option("--device", device,
+                  "sim, tcp, tcp-rdm, shm, verbs[:NAME], fabric:PROVIDER or auto. Default: "
+                  "FENCELINE_DEVICE, or tcp")
       ->type_name("D");
 }
 
@@ -87,9 +87,14 @@ int ShowDevices(bool json) {
     PrintJson(devices);
     return kExitFine;
   }
+  size_t width = 0;
+  for (const DeviceInfo& device : devices) width = std::max(width, device.name.size());
   for (const DeviceInfo& device : devices) {
-    fmt::print("{:<8} {:<10} {}\n", device.name, device.usable ? "usable" : "not usable",
+    fmt::print("{:<{}}  {:<10}  {}\n", device.name, width, device.usable ? "usable" : "not usable",
                device.reason);
+    for (const auto& [key, value] : device.details) {
+      fmt::print("{:<{}}  {:<10}  {}\n", "", width, key, value);
+    }
   }
   return kExitFine;
 }

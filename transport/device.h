@@ -36,21 +36,42 @@ struct Limits {
   // Names the wire protocol. Two devices can talk only if theirs are equal.
   std::string provider;
   size_t max_send_bytes = 0;
-  size_t max_transfer_bytes = 0;  // Of one read or write.
-  size_t max_segments = 0;        // Of one operation.
+  size_t max_transfer_bytes = 0;      // Of one read or write.
+  size_t max_segments = 0;            // Of one operation.
+  size_t max_grant_bytes = SIZE_MAX;  // A region may be larger.
   bool can_write = false;
   bool can_read = false;
   // One-sided operations land although the target does not poll.
   bool passive_target = false;
   // One link can be fenced without closing any other. See kLinkExpiring.
   bool fences_alone = false;
+  // Where each rail's NIC is attached, or -1.
+  std::vector<int> rail_numa_nodes = {-1};
 };
 
-// Host memory, or with `dmabuf` set a mapping of that descriptor which starts at `dmabuf_offset`.
+// A device should have receive buffers for this many arrivals of each link. Beyond them a sender
+// may have to wait.
+inline constexpr size_t kArrivalsPerLink = 32;
+
+// Host memory, or with `dmabuf` set the addresses that stand for that descriptor's bytes from
+// `dmabuf_offset` on.
 struct MemoryRange {
+  bool is_host() const { return dmabuf < 0 && gpu < 0; }
+  MemoryRange Part(std::span<std::byte> part) const {
+    MemoryRange range = *this;
+    range.bytes = part;
+    range.dmabuf_offset += part.data() - bytes.data();
+    return range;
+  }
+
   std::span<std::byte> bytes;
   int dmabuf = -1;
   uint64_t dmabuf_offset = 0;
+  int gpu = -1;  // The CUDA device that holds it.
+  bool read_only = false;
+  // It is large and lasts, so its grants may share one key with all rights. Revoking one of them as
+  // quiet then withdraws nothing. The fence works as ever.
+  bool is_pool = false;
 };
 
 enum class Rights : uint8_t { kRead = 1, kWrite = 2, kReadWrite = 3 };
@@ -83,6 +104,9 @@ struct LinkOptions {
 struct OpenedLink {
   LinkId id;
   std::string address;  // Opaque. The other end passes it to Connect().
+  // It comes up with no help from the other end, and loses what arrives before that. So an end that
+  // does not dial gives out its address only then.
+  bool comes_up_alone = false;
 };
 
 // Whether the caller knows that nothing is in flight, nor can land late, in either direction.

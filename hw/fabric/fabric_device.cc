@@ -78,8 +78,8 @@ class FabricDevice final : public Adapter {
   }
 
   Status OnRegister(RegionId /*region*/, const MemoryRange& memory) override {
-    if (memory.dmabuf < 0) return {};
-    return Failure(Code::kUnsupported, "{} cannot use dma-buf memory; register host memory",
+    if (memory.is_host()) return {};
+    return Failure(Code::kUnsupported, "{} cannot use GPU or dma-buf memory; register host memory",
                    provider_);
   }
 

@@ -1,10 +1,8 @@
 #include "hw/fabric/library.h"
 
-#include <dlfcn.h>
-
 #include <cerrno>
-#include <cstdlib>
 
+#include "hw/shared_library.h"
 #include "transport/base/errors.h"
 
 #ifdef __SANITIZE_ADDRESS__
@@ -24,33 +22,20 @@ namespace {
 constexpr uint32_t kOldestVersion = FI_VERSION(1, 17);
 
 Result<Libfabric> Load() {
-  const char* named = secure_getenv("FENCELINE_LIBFABRIC");
-  const char* path = named != nullptr && *named != '\0' ? named : "libfabric.so.1";
   const SignalKeeper keeper(SignalKeeper::Defaults::kRestore);
-  void* handle = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-  if (handle == nullptr) {
-    return Failure(
-        Code::kUnsupported,
-        "cannot load libfabric ({}); install it (Debian: libfabric1), or give its path in "
-        "FENCELINE_LIBFABRIC",
-        dlerror());  // NOLINT(concurrency-mt-unsafe): per thread in glibc.
-  }
+  SharedLibrary file({.library = "libfabric",
+                      .soname = "libfabric.so.1",
+                      .variable = "FENCELINE_LIBFABRIC",
+                      .package = "libfabric1"});
   Libfabric library;
   decltype(&::fi_version) version = nullptr;
-  const char* missing = nullptr;
-  const auto find = [&]<typename Function>(Function*& function, const char* name) {
-    function = reinterpret_cast<Function*>(dlsym(handle, name));
-    if (function == nullptr) missing = name;
-  };
-  find(library.getinfo, "fi_getinfo");
-  find(library.freeinfo, "fi_freeinfo");
-  find(library.dupinfo, "fi_dupinfo");
-  find(library.fabric, "fi_fabric");
-  find(library.strerror, "fi_strerror");
-  find(version, "fi_version");
-  if (missing != nullptr) {
-    return Failure(Code::kUnsupported, "{} has no {}; check that it is libfabric", path, missing);
-  }
+  file.Find(library.getinfo, "fi_getinfo");
+  file.Find(library.freeinfo, "fi_freeinfo");
+  file.Find(library.dupinfo, "fi_dupinfo");
+  file.Find(library.fabric, "fi_fabric");
+  file.Find(library.strerror, "fi_strerror");
+  file.Find(version, "fi_version");
+  if (!file.status().ok()) return file.status();
   library.version = version();
   if (library.version < kOldestVersion) {
     return Failure(Code::kUnsupported, "libfabric {} is too old; install 1.17 or later",

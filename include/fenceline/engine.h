@@ -7,6 +7,9 @@
 // Lifetime. Objects may be destroyed in any order, with work in flight. That work is answered as
 // cancelled, and its memory is safe, before the destructor returns. That wait has no limit in one
 // case: memory is lent on shm to a peer that is stopped in the middle of copying it.
+//
+// Fork. A child may destroy what it inherited, which runs no callback and leaves the parent alone.
+// All other calls on such objects fail with kClosed. It may open engines of its own.
 #pragma once
 
 #include <fenceline/callback.h>
@@ -82,7 +85,18 @@ struct EngineOptions {
   std::function<void(const Event&)> on_event = {};
 };
 
-// Memory that the device may read with no copy. The bytes stay the caller's, and must outlive
+struct MemoryOptions {
+  // The device only reads it, so it may be mapped for reading only.
+  bool read_only = false;
+  // For memory that the processor cannot touch, which only batch transfer takes: the CUDA device
+  // that holds it, and a dma-buf that has its bytes from `dmabuf_offset` on. Either may be left out
+  // if the NIC's driver can do without. Keep the descriptor open for as long as the Memory.
+  int gpu = -1;
+  int dmabuf = -1;
+  uint64_t dmabuf_offset = 0;
+};
+
+// Memory that the device may use with no copy. The bytes stay the caller's, and must outlive
 // this handle.
 class Memory {
  public:
@@ -111,7 +125,7 @@ class Engine {
   // Accepts peers at "host:port" or "[v6]:port". Returns the address, with port 0 filled in.
   Result<std::string> Listen(std::string_view address);
 
-  Result<Memory> Register(void* data, size_t bytes);
+  Result<Memory> Register(void* data, size_t bytes, const MemoryOptions& options = {});
 
   // Starts a newer term. Every lane is fenced, and peers of an older epoch are refused from now on.
   Status AdvanceEpoch(uint64_t epoch);

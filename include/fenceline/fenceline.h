@@ -11,22 +11,26 @@
 
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 namespace fenceline {
 
-// Opens an engine on "tcp", "tcp-rdm", "shm", "sim", "fabric:PROVIDER" or "auto". An empty name
-// means FENCELINE_DEVICE, or else "tcp". There is no fallback: a device that is missing is an
-// error. Engines on "sim" reach each other within one process.
+// Opens an engine on "tcp", "tcp-rdm", "shm", "sim", "verbs[:NAME]", "fabric:PROVIDER" or "auto".
+// An empty name means FENCELINE_DEVICE, or else "tcp". There is no fallback: a device that is
+// missing is an error. Engines on "sim" reach each other within one process.
 Result<Engine> Open(std::string_view device = {}, EngineOptions options = {});
 
 struct DeviceInfo {
   std::string name;
   bool usable = false;
   std::string reason;  // What it runs on, or why it cannot run and the remedy.
+  // Of a NIC's port, as far as they are known: state, link_layer, rate, mtu, numa_node, lid, gid,
+  // gid_index and gid_reason.
+  std::vector<std::pair<std::string, std::string>> details = {};
 };
 
-// Tries each device. This loads libfabric.
+// Tries each device, and each port of each NIC. This loads libfabric and libibverbs.
 std::vector<DeviceInfo> ListDevices();
 
 }  // namespace fenceline

@@ -38,9 +38,11 @@ struct Hardware {
   size_t queue_depth = 256;          // Of one endpoint.
   size_t completion_entries = 4096;  // Of the card.
   size_t receive_buffers = 256;      // Arrivals between two polls.
+  // Otherwise a message that finds no buffer fails, as with rnr-retries=0 on verbs.
+  bool waits_for_receiver = true;
   size_t max_endpoints = 65536;
   size_t max_transfer_bytes = size_t{1} << 30;
-  size_t max_region_bytes = SIZE_MAX;
+  size_t max_region_bytes = SIZE_MAX;  // Under one key. Larger memory is split.
   size_t max_pinned_bytes = SIZE_MAX;
 };
 

@@ -22,6 +22,7 @@ struct Nic::Transfer {
   World& world;
   const SimProfile profile;
   const Duration retry_time;
+  const bool waits_for_receiver;
   std::shared_ptr<QueuePair> from;
   SimAddress to;
   Work work;
@@ -125,6 +126,7 @@ bool Nic::Post(const std::shared_ptr<QueuePair>& from, const SimAddress& to, con
       std::make_shared<Transfer>(Transfer{.world = world_,
                                           .profile = profile_,
                                           .retry_time = hardware_.retry_time,
+                                          .waits_for_receiver = hardware_.waits_for_receiver,
                                           .from = from,
                                           .to = to,
                                           .work = work,
@@ -235,8 +237,13 @@ void Nic::Arrive(Fragment fragment) {
   }
   Nic& nic = *target->nic;
   const bool needs_buffer = is_send || transfer.work.has_notice;
-  const bool must_wait = (!nic.polling_ && !transfer.profile.passive_target) ||
-                         (needs_buffer && nic.unread_arrivals_ >= nic.hardware_.receive_buffers) ||
+  const bool not_ready = needs_buffer && nic.unread_arrivals_ >= nic.hardware_.receive_buffers;
+  if (not_ready && !transfer.waits_for_receiver && !transfer.refused) {
+    Refuse(fragment.transfer, WorkError::kReceiverNotReady);
+  }
+  // A connection executes nothing that follows what it has refused.
+  if (transfer.refused || transfer.from->refused) return;
+  const bool must_wait = (!nic.polling_ && !transfer.profile.passive_target) || not_ready ||
                          (transfer.profile.ordered && !nic.unpolled_.empty());
   if (must_wait) {
     nic.unpolled_.emplace_back(
@@ -244,17 +251,22 @@ void Nic::Arrive(Fragment fragment) {
     nic.process_.wake();
     return;
   }
-  if (transfer.refused) return;
-  std::byte* base = is_send ? nullptr : nic.Translate(transfer);
-  if (is_send || base != nullptr) {
+  // No key is checked for no bytes.
+  const bool needs_key = !is_send && transfer.bytes > 0;
+  std::byte* base = needs_key ? nic.Translate(transfer) : nullptr;
+  if (!needs_key || base != nullptr) {
     nic.Land(*target, fragment, base);
     return;
   }
-  transfer.refused = true;
-  if (transfer.profile.silence == SimProfile::Silence::kNothing) return;
-  Answer(fragment.transfer,
-         [transfer = fragment.transfer] { Complete(transfer, WorkError::kRemoteAccess); });
+  Refuse(fragment.transfer, WorkError::kRemoteAccess);
   if (transfer.profile.error_breaks_link) nic.Break(*target, WorkError::kRemoteAccess);
+}
+
+void Nic::Refuse(const TransferPtr& transfer, WorkError error) {
+  transfer->refused = true;
+  transfer->from->refused = transfer->profile.error_breaks_link;
+  if (transfer->profile.silence == SimProfile::Silence::kNothing) return;
+  Answer(transfer, [transfer, error] { Complete(transfer, error); });
 }
 
 std::byte* Nic::Translate(Transfer& transfer) {

@@ -29,6 +29,7 @@ struct QueuePair {
   SimAddress address;
   std::string name;  // The address, as links exchange it.
   bool failed = false;
+  bool refused = false;  // By its peer. The news is on its way.
   size_t outstanding = 0;
   // Connected profiles only.
   LinkId link;
@@ -90,6 +91,7 @@ class Nic {
   // The target's side.
   struct Fragment;
   static void Arrive(Fragment fragment);
+  static void Refuse(const TransferPtr& transfer, WorkError error);
   std::byte* Translate(Transfer& transfer);
   void Land(QueuePair& target, Fragment& fragment, std::byte* base);
   static void Answer(const TransferPtr& transfer, Callback<void()> at_initiator);

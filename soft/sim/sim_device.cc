@@ -100,6 +100,7 @@ class SimDevice final : public Adapter {
                  .max_send_bytes = std::min(profile.max_send_bytes, hardware.mtu_bytes),
                  .max_transfer_bytes = hardware.max_transfer_bytes,
                  .max_segments = profile.max_segments,
+                 .max_grant_bytes = hardware.max_region_bytes,
                  .can_write = true,
                  .can_read = true,
                  .passive_target = profile.passive_target,
@@ -132,13 +133,9 @@ class SimDevice final : public Adapter {
 
   Status OnRegister(RegionId /*region*/, const MemoryRange& memory) override {
     const size_t bytes = memory.bytes.size();
-    if (memory.dmabuf >= 0) {
-      return {Code::kUnsupported, "the simulator cannot use dma-buf memory; register host memory"};
-    }
-    if (bytes > hardware_.max_region_bytes) {
-      return Failure(Code::kUnavailable,
-                     "a region of {} exceeds the device's limit of {}; register it in parts",
-                     FormatSize(bytes), FormatSize(hardware_.max_region_bytes));
+    if (!memory.is_host()) {
+      return {Code::kUnsupported,
+              "the simulator cannot use GPU or dma-buf memory; register host memory"};
     }
     if (bytes > hardware_.max_pinned_bytes - pinned_bytes_) {
       return Failure(Code::kUnavailable,

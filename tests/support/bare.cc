@@ -42,19 +42,33 @@ std::string_view Text(const Segment& segment) {
   return {reinterpret_cast<const char*>(segment.data), segment.bytes};
 }
 
+bool IsZero(std::string_view bytes) {
+  static const std::string zeros(size_t{1} << 20, '\0');
+  for (; !bytes.empty(); bytes.remove_prefix(std::min(zeros.size(), bytes.size()))) {
+    if (!zeros.starts_with(bytes.substr(0, zeros.size()))) return false;
+  }
+  return true;
+}
+
+Segment Filled(Side& side, size_t bytes, int value) {
+  const Segment segment = side.Allocate(bytes);
+  std::memset(segment.data, value, bytes);
+  return segment;
+}
+
 void BareDevices::SetUp() {
   if (GetParam().starts_with("sim:")) world_ = std::make_shared<World>(1, World::Time::kVirtual);
 }
 
-Side& BareDevices::NewSide() {
+Side& BareDevices::NewSide(std::string_view settings, const SimHardware& hardware) {
   Side& side = sides_.emplace_back();
   const std::string name = GetParam().substr(0, GetParam().find(kDecorated));
   if (simulated()) {
     Process& process = world_->NewProcess(static_cast<uint32_t>(sides_.size()));
     process.wake = [] {};
-    side.device = MakeSimDevice(world_, process, FindSimProfile(name.substr(4)).value(), {});
+    side.device = MakeSimDevice(world_, process, FindSimProfile(name.substr(4)).value(), hardware);
   } else {
-    side.device = OpenDevice(ParseDeviceName(name).value()).value();
+    side.device = OpenDevice(ParseDeviceName(name + std::string(settings)).value()).value();
   }
   // With faults that break nothing, so that every test still holds.
   if (GetParam().ends_with(kDecorated)) {
@@ -75,6 +89,7 @@ BareDevices::Link BareDevices::Connect(Side& dialler, Side& acceptor) {
   const OpenedLink far =
       acceptor.device->OpenLink({.dials = false, .local_host = "127.0.0.1"}).value();
   EXPECT_EQ(acceptor.device->Connect(far.id, near.address).message(), "");
+  EXPECT_TRUE(RunUntil([&] { return !far.comes_up_alone || acceptor.up.contains(far.id); }));
   EXPECT_EQ(dialler.device->Connect(near.id, far.address).message(), "");
   EXPECT_TRUE(
       RunUntil([&] { return dialler.up.contains(near.id) && acceptor.up.contains(far.id); }));
@@ -111,6 +126,16 @@ uint64_t BareDevices::Read(Side& side, LinkId link, const Segment& to, RemoteKey
 WorkError BareDevices::Await(Side& side, uint64_t id) {
   EXPECT_TRUE(RunUntil([&] { return side.completed.contains(id); }));
   return side.completed.contains(id) ? side.completed[id] : WorkError::kOther;
+}
+
+void BareDevices::Fence(Side& side, GrantId grant) {
+  side.device->Revoke(grant, Quiet::kNo);
+  ASSERT_TRUE(RunUntil([&] { return side.revoked.contains(grant); }));
+}
+
+void BareDevices::CloseAndWait(Side& side, LinkId id, Quiet quiet) {
+  side.Close(id, quiet);
+  ASSERT_TRUE(RunUntil([&] { return side.closed.contains(id); }));
 }
 
 TimePoint BareDevices::Now() const {

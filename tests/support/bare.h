@@ -44,6 +44,8 @@ struct Side {
 };
 
 std::string_view Text(const Segment& segment);
+bool IsZero(std::string_view bytes);
+Segment Filled(Side& side, size_t bytes, int value);
 
 class BareDevices : public ::testing::TestWithParam<std::string> {
  protected:
@@ -53,7 +55,8 @@ class BareDevices : public ::testing::TestWithParam<std::string> {
   };
 
   void SetUp() override;
-  Side& NewSide();
+  // `settings` follow a real device's name, and `hardware` is a simulated one's.
+  Side& NewSide(std::string_view settings = {}, const SimHardware& hardware = {});
   Link Connect(Side& dialler, Side& acceptor);
   // Tries until the device accepts.
   uint64_t Post(Side& side, const Work& work);
@@ -61,6 +64,8 @@ class BareDevices : public ::testing::TestWithParam<std::string> {
   uint64_t Write(Side& side, LinkId link, const Segment& from, RemoteKey to);
   uint64_t Read(Side& side, LinkId link, const Segment& to, RemoteKey from);
   WorkError Await(Side& side, uint64_t id);
+  void Fence(Side& side, GrantId grant);
+  void CloseAndWait(Side& side, LinkId id, Quiet quiet = Quiet::kNo);
 
   [[nodiscard]] bool RunUntil(const std::function<bool()>& done, Duration timeout = kPatience);
   // Long enough for anything that is going to happen late.

@@ -1,6 +1,7 @@
 #include "transport/base/pages.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <cstdlib>
@@ -21,7 +22,8 @@ constexpr size_t kMapFromBytes = size_t{256} << 10;
 Result<Pages> Pages::Allocate(size_t bytes) {
   void* data = nullptr;
   if (bytes < kMapFromBytes) {
-    data = std::aligned_alloc(kCacheLineBytes, RoundUp(bytes, kCacheLineBytes));
+    static const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+    data = std::aligned_alloc(page, RoundUp(bytes, page));
     if (data != nullptr) std::memset(data, 0, bytes);
   } else {
     data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE,

@@ -17,7 +17,8 @@ inline void CopyBytes(std::span<const std::byte> from, std::byte* to) {
   if (!from.empty()) std::memcpy(to, from.data(), from.size());
 }
 
-// Zeroed memory, aligned to a cache line. A large block costs only the pages that are touched.
+// Zeroed memory that shares no page with anything else, because old kernels take registered pages
+// away from a forked child. A large block costs only the pages that are touched.
 class Pages {
  public:
   static Result<Pages> Allocate(size_t bytes);

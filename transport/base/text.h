@@ -8,6 +8,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "transport/base/clock.h"
 
@@ -15,6 +16,8 @@ namespace fenceline::internal {
 
 std::string Lowercase(std::string_view text);
 std::string_view Trim(std::string_view text);
+// Empty text has no parts.
+std::vector<std::string_view> Split(std::string_view text, char separator);
 
 // For text from a peer or a user: control characters become \xNN, and it is cut at `limit` bytes.
 std::string Printable(std::string_view text, size_t limit = 1024);

@@ -26,11 +26,13 @@ Engine& Engine::operator=(Engine&& other) noexcept {
   return *this;
 }
 
-Engine::~Engine() { Close(); }
+Engine::~Engine() {
+  if (loop_ != nullptr && !loop_->LeakIfInherited(loop_)) Close();
+}
 
 void Engine::Close() {
   const std::shared_ptr<Loop> loop = loop_;
-  if (loop == nullptr) return;
+  if (loop == nullptr || loop->inherited()) return;
   const Loop::Lock lock(*loop);
   loop->Close();
 }
@@ -42,15 +44,20 @@ Result<std::string> Engine::Listen(std::string_view address) {
   return loop_->core().control().Listen(address);
 }
 
-Result<Memory> Engine::Register(void* data, size_t bytes) {
+Result<Memory> Engine::Register(void* data, size_t bytes, const MemoryOptions& options) {
   if (loop_ == nullptr) return EngineClosed();
   if (data == nullptr || bytes == 0) {
     return Status(Code::kInvalidArgument, "there is nothing to register; give at least one byte");
   }
   const Loop::Lock lock(*loop_);
   if (loop_->closed()) return EngineClosed();
-  const std::span range(static_cast<std::byte*>(data), bytes);
-  const Result<internal::RegionId> region = loop_->core().Register({.bytes = range});
+  const internal::MemoryRange range{.bytes = {static_cast<std::byte*>(data), bytes},
+                                    .dmabuf = options.dmabuf,
+                                    .dmabuf_offset = options.dmabuf_offset,
+                                    .gpu = options.gpu,
+                                    .read_only = options.read_only,
+                                    .is_pool = true};
+  const Result<internal::RegionId> region = loop_->core().Register(range);
   if (!region.ok()) return region.status();
   Memory memory;
   internal::Access::registration(memory) =
@@ -74,7 +81,7 @@ void Engine::After(Duration delay, Callback<void()> callback) {
 
 bool Engine::RunUntil(const std::function<bool()>& done, Duration timeout) {
   const std::shared_ptr<Loop> loop = loop_;
-  if (loop == nullptr) return done();
+  if (loop == nullptr || loop->inherited()) return done();
   const Loop::Lock lock(*loop);
   bool result = false;
   loop->Drive(internal::Later(loop->Tick(), timeout), [&] {
@@ -99,19 +106,19 @@ void Engine::Wake() {
 
 size_t Engine::Poll() {
   const std::shared_ptr<Loop> loop = loop_;
-  if (loop == nullptr) return 0;
+  if (loop == nullptr || loop->inherited()) return 0;
   const Loop::Lock lock(*loop);
   return loop->Poll();
 }
 
 Duration Engine::Arm() {
-  if (loop_ == nullptr) return kForever;
+  if (loop_ == nullptr || loop_->inherited()) return kForever;
   const Loop::QuietLock lock(*loop_);
   return loop_->Arm();
 }
 
 Result<int> Engine::descriptor() {
-  if (loop_ == nullptr) return EngineClosed();
+  if (loop_ == nullptr || loop_->inherited()) return EngineClosed();
   const Loop::Lock lock(*loop_);
   return loop_->Watch();
 }

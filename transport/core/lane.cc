@@ -63,6 +63,7 @@ Status Lane::OpenLocalEnd(std::string_view peer_terms) {
       {.dials = dials_, .local_host = peer_->local_host(), .peer = peer_->identity()});
   if (!link.ok()) return link.status();
   link_ = link->id;
+  accepts_once_up_ = link->comes_up_alone && !dials_;
   link_address_ = std::move(link->address);
   core_.links_[link_] = this;
 
@@ -147,6 +148,7 @@ void Lane::MaybeReady() {
 void Lane::OnLinkEvent(const DeviceEvent& event) {
   if (event.kind == DeviceEvent::Kind::kLinkUp) {
     link_up_ = true;
+    if (accepts_once_up_ && state_ == State::kConnecting) SpeakAfresh();
     MaybeReady();
   } else if (event.kind == DeviceEvent::Kind::kLinkExpiring) {
     Retire(Later(core_.now(), core_.settings().patience));
@@ -262,7 +264,8 @@ void Lane::SpeakAfresh() {
 
 void Lane::Speak() {
   bool repeat = peer_ != nullptr;
-  if (state_ == State::kOpening || (state_ == State::kConnecting && !dials_)) {
+  if (state_ == State::kOpening ||
+      (state_ == State::kConnecting && !dials_ && (link_up_ || !accepts_once_up_))) {
     Send({.type = dials_ ? FrameType::kLaneOpen : FrameType::kLaneAccept,
           .floor = dials_ && peer_ != nullptr ? peer_->OldestOpeningLane() : Generation{},
           .service = service_,

@@ -169,6 +169,7 @@ class Lane : public ListNode<Lane> {
   std::string link_address_;
   std::string terms_;
   bool link_up_ = false;
+  bool accepts_once_up_ = false;
   bool peer_ready_ = false;
   bool was_ready_ = false;
   bool carried_traffic_ = false;

@@ -1,5 +1,7 @@
 #include "transport/core/loop.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -83,6 +85,20 @@ Loop::Loop(Parts parts, const EngineOptions& options, Settings settings)
       core_(options, std::move(settings), std::move(parts.device), std::move(parts.control),
             host_->Random(), host_->Now()) {}
 
+uint32_t Loop::CountForks() {
+  [[maybe_unused]] static const int once = pthread_atfork(nullptr, nullptr, [] { ++forks_; });
+  return forks_;
+}
+
+bool Loop::LeakIfInherited(const std::shared_ptr<void>& state) const {
+  if (!inherited()) return false;
+  static auto* const leaked = new std::vector<std::shared_ptr<void>>();
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  leaked->push_back(state);
+  return true;
+}
+
 std::map<std::string, uint64_t> Loop::AllCounters() {
   std::map<std::string, uint64_t> counters;
   core_.counters().ForEach([&](const char* name, uint64_t value) { counters[name] = value; });
@@ -130,6 +146,7 @@ size_t Loop::Poll() {
 }
 
 bool Loop::Drive(TimePoint limit, Predicate done, TaskGroup* only) {
+  if (inherited()) return false;
   if (only != nullptr && !driving() && !virtual_time_) return Assist(limit, done, *only);
   while (!done()) {
     if (driving() || driver_ == std::thread::id()) return Lead(limit, done, only);
@@ -222,7 +239,7 @@ Result<int> Loop::Watch() {
 }
 
 void Loop::After(Duration delay, Callback<void()>& callback) {
-  if (closing_ || !callback) return;
+  if (closed() || !callback) return;
   Alarm& alarm = *alarms_.emplace_back(std::make_shared<Alarm>(*this, std::move(callback)));
   alarm.position = std::prev(alarms_.end());
   alarm.timer.Set(Later(Tick(), delay));
@@ -271,6 +288,8 @@ void Loop::LogException(const std::exception_ptr& thrown) {
   }
 }
 
-Status EngineClosed() { return {Code::kClosed, "the engine is closed; open a new one"}; }
+Status EngineClosed() {
+  return {Code::kClosed, "the engine is closed, or was inherited through fork; open a new one"};
+}
 
 }  // namespace fenceline::internal

@@ -49,10 +49,15 @@ class Loop {
   // For entries from user code that give the loop nothing to do.
   class QuietLock {
    public:
-    explicit QuietLock(Loop& loop) : loop_(loop) { loop.mutex_.lock(); }
+    // After a fork, a thread that the child lacks may hold the mutex.
+    explicit QuietLock(Loop& loop) : loop_(loop) {
+      if (!loop.inherited()) loop.mutex_.lock();
+    }
     QuietLock(const QuietLock&) = delete;
     QuietLock& operator=(const QuietLock&) = delete;
-    ~QuietLock() { loop_.mutex_.unlock(); }
+    ~QuietLock() {
+      if (!loop_.inherited()) loop_.mutex_.unlock();
+    }
 
    private:
     Loop& loop_;
@@ -74,12 +79,17 @@ class Loop {
   // These need no lock.
   const std::string& device_name() const { return device_name_; }
   Host& host() { return *host_; }
+  // This process is a fork of the one that opened the engine. The device and the connections are
+  // the parent's, so nothing may be done with them, nor undone.
+  bool inherited() const { return forks_at_opening_ != forks_; }
+  // For a handle's destructor, which has nothing more to do if this returns true.
+  bool LeakIfInherited(const std::shared_ptr<void>& state) const;
 
   // All of the rest need the lock.
 
   Core& core() { return core_; }
   // True from the moment that closing starts.
-  bool closed() const { return closing_; }
+  bool closed() const { return closing_ || inherited(); }
   // Brings the core's time up to date.
   TimePoint Tick();
   List<Tenant>& tenants() { return tenants_; }
@@ -189,6 +199,10 @@ class Loop {
   }
   void LogException(const std::exception_ptr& thrown);
 
+  static uint32_t CountForks();
+
+  static inline uint32_t forks_ = 0;  // Written only in a new child, which has one thread.
+  const uint32_t forks_at_opening_ = CountForks();
   const std::string device_name_;
   const std::unique_ptr<Host> host_;
   const bool virtual_time_;

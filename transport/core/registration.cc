@@ -16,10 +16,17 @@ Result<Registration*> Registration::Of(const Memory& memory, const Loop& loop) {
   return registration;
 }
 
+Result<Registration*> Registration::OfHost(const Memory& memory, const Loop& loop) {
+  Result<Registration*> registration = Of(memory, loop);
+  if (!registration.ok() || (*registration)->range_.is_host()) return registration;
+  return Status(Code::kInvalidArgument,
+                "only batch transfer takes GPU or dma-buf memory; give host memory here");
+}
+
 bool Registration::Contains(Bytes part) const {
   const uintptr_t offset =
-      reinterpret_cast<uintptr_t>(part.data()) - reinterpret_cast<uintptr_t>(bytes_.data());
-  return part.empty() || (offset <= bytes_.size() && part.size() <= bytes_.size() - offset);
+      reinterpret_cast<uintptr_t>(part.data()) - reinterpret_cast<uintptr_t>(bytes().data());
+  return part.empty() || (offset <= bytes().size() && part.size() <= bytes().size() - offset);
 }
 
 void Registration::End() {
@@ -37,7 +44,7 @@ void Registration::End() {
     if (loan->linked()) loan->Recall();
   }
   loop_->Finish(no_callbacks, kNever, returned);
-  loop_->core().Deregister(region_, bytes_.size());
+  loop_->core().Deregister(region_, bytes().size());
 }
 
 }  // namespace internal
@@ -49,7 +56,7 @@ Memory& Memory::operator=(Memory&& other) noexcept {
 }
 
 Memory::~Memory() {
-  if (registration_ == nullptr) return;
+  if (registration_ == nullptr || registration_->loop().LeakIfInherited(registration_)) return;
   const internal::Loop::Lock lock(registration_->loop());
   registration_->End();
 }

@@ -24,14 +24,17 @@ class Loan : public ListNode<Loan> {
 // What a Memory handle refers to. All but the accessors need the loop's lock.
 class Registration {
  public:
-  Registration(std::shared_ptr<Loop> loop, std::span<std::byte> bytes, RegionId region)
-      : loop_(std::move(loop)), bytes_(bytes), region_(region) {}
+  Registration(std::shared_ptr<Loop> loop, const MemoryRange& range, RegionId region)
+      : loop_(std::move(loop)), range_(range), region_(region) {}
 
   // The registration behind `memory`, if it is registered with `loop`.
   static Result<Registration*> Of(const Memory& memory, const Loop& loop);
+  // The same, for a transport that may copy from it.
+  static Result<Registration*> OfHost(const Memory& memory, const Loop& loop);
 
   Loop& loop() const { return *loop_; }
-  std::span<std::byte> bytes() const { return bytes_; }
+  const MemoryRange& range() const { return range_; }
+  std::span<std::byte> bytes() const { return range_.bytes; }
   RegionId region() const { return region_; }
   bool Contains(Bytes part) const;
 
@@ -49,7 +52,7 @@ class Registration {
 
  private:
   const std::shared_ptr<Loop> loop_;
-  const std::span<std::byte> bytes_;
+  const MemoryRange range_;
   const RegionId region_;
   List<Loan> loans_;
   bool ending_ = false;

@@ -33,6 +33,11 @@ class Runner::Thread {
   }
 
   ~Thread() {
+    // The thread is the parent's, and can be neither joined nor detached.
+    if (loop_->inherited()) {
+      loop_->LeakIfInherited(std::make_shared<std::thread>(std::move(thread_)));
+      return;
+    }
     {
       const Loop::Lock lock(*loop_);
       *stop_ = true;
@@ -52,7 +57,8 @@ class Runner::Thread {
 
 Runner::Runner(Engine& engine) {
   const std::shared_ptr<Loop>& loop = internal::Access::loop(engine);
-  if (loop != nullptr && !loop->host().has_virtual_time()) thread_ = std::make_unique<Thread>(loop);
+  if (loop == nullptr || loop->host().has_virtual_time() || loop->inherited()) return;
+  thread_ = std::make_unique<Thread>(loop);
 }
 
 Runner::Runner(Runner&& other) noexcept = default;

@@ -66,7 +66,7 @@ Status RpcClient::Validate(const rpc::Call& call) const {
                    call.request.size(), options_.request_bytes);
   }
   if (call.memory != nullptr) {
-    const Result<Registration*> memory = Registration::Of(*call.memory, *loop_);
+    const Result<Registration*> memory = Registration::OfHost(*call.memory, *loop_);
     if (!memory.ok()) return memory.status();
     if (!(*memory)->Contains(call.request)) {
       return {Code::kInvalidArgument,

@@ -11,7 +11,14 @@ namespace {
 using internal::Loop;
 using internal::RpcClient;
 
-Status NoClient() { return {Code::kClosed, "this Client is empty; use Client::Connect()"}; }
+bool IsUsable(const std::shared_ptr<RpcClient>& client) {
+  return client != nullptr && !client->loop().inherited();
+}
+
+Status NoClient() {
+  return {Code::kClosed,
+          "this Client is empty, or was inherited through fork; use Client::Connect()"};
+}
 
 }  // namespace
 
@@ -43,7 +50,7 @@ Client& Client::operator=(Client&& other) noexcept {
 }
 
 Client::~Client() {
-  if (client_ == nullptr) return;
+  if (client_ == nullptr || client_->loop().LeakIfInherited(client_)) return;
   const Loop::Lock lock(client_->loop());
   client_->Shutdown();
   client_->loop().Finish(client_->tasks(), internal::kNever, [&] { return !client_->has_loans(); });
@@ -51,7 +58,7 @@ Client::~Client() {
 
 Result<CallId> Client::Start(const Call& call, Callback<void(const Response&)> on_response,
                              Callback<void()> on_released) {
-  if (client_ == nullptr) return NoClient();
+  if (!IsUsable(client_)) return NoClient();
   if (!on_response) return Status(Code::kInvalidArgument, "on_response is empty; give a callback");
   const Loop::Lock lock(client_->loop());
   const auto started = client_->Start(call, internal::Later(client_->loop().Tick(), call.timeout));
@@ -63,7 +70,7 @@ Result<CallId> Client::Start(const Call& call, Callback<void(const Response&)> o
 }
 
 bool Client::Cancel(CallId id) {
-  if (client_ == nullptr) return false;
+  if (!IsUsable(client_)) return false;
   const Loop::Lock lock(client_->loop());
   return client_->Cancel(id);
 }
@@ -77,7 +84,7 @@ Answer Client::Invoke(const Call& call) {
 void Client::Invoke(const Call& call, Answer& answer) {
   // Our own reference: a callback that runs meanwhile may destroy this Client.
   const std::shared_ptr<RpcClient> client = client_;
-  if (client == nullptr) {
+  if (!IsUsable(client)) {
     answer = {.status = NoClient(), .data = {}};
     return;
   }
@@ -106,7 +113,7 @@ std::future<Answer> Client::Submit(const Call& call) {
 
 Status Client::WaitUntilReady(Duration timeout) {
   const std::shared_ptr<RpcClient> client = client_;
-  if (client == nullptr) return NoClient();
+  if (!IsUsable(client)) return NoClient();
   const Loop::Lock lock(client->loop());
   return client->WaitUntilReady(timeout);
 }

@@ -115,7 +115,7 @@ Server& Server::operator=(Server&& other) noexcept {
 }
 
 Server::~Server() {
-  if (server_ == nullptr) return;
+  if (server_ == nullptr || server_->loop().LeakIfInherited(server_)) return;
   const internal::Loop::Lock lock(server_->loop());
   server_->End();
 }

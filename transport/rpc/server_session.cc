@@ -118,6 +118,7 @@ Result<SlotHeader> ServerSession::Conclude(uint32_t index, size_t bytes) {
 }
 
 Status ServerSession::SendOutbox(uint32_t index, size_t bytes, bool failed) {
+  if (server_->loop().LeakIfInherited(shared_from_this())) return EngineClosed();
   const Loop::Lock lock(server_->loop());
   Result<SlotHeader> header = Conclude(index, bytes);
   if (!header.ok()) return header.status();
@@ -143,8 +144,9 @@ Status ServerSession::Fail(uint32_t index, std::string_view message) {
 
 Status ServerSession::Gather(uint32_t index, const Memory& memory, std::span<const Bytes> pieces,
                              Callback<void()>& on_released) {
+  if (server_->loop().LeakIfInherited(shared_from_this())) return EngineClosed();
   const Loop::Lock lock(server_->loop());
-  const Result<Registration*> registration = Registration::Of(memory, server_->loop());
+  const Result<Registration*> registration = Registration::OfHost(memory, server_->loop());
   Status status = registration.status();
   size_t bytes = 0;
   for (size_t i = 0; i < pieces.size() && status.ok(); ++i) {

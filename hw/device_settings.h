@@ -1,0 +1,26 @@
+// What may follow a hardware device's family: "NAME", "KEY=VALUE", or both, joined by colons.
+#pragma once
+
+#include <fenceline/status.h>
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace fenceline::internal {
+
+struct SettingSpec {
+  std::string_view key;
+  std::optional<uint64_t>* value = nullptr;
+  uint64_t min = 0;
+  uint64_t max = 0;
+  bool is_size = false;
+};
+
+// Fills in the values that are given, and returns the name, which may be empty.
+Result<std::string> ParseDeviceSettings(std::string_view detail,
+                                        std::span<const SettingSpec> specs);
+
+}  // namespace fenceline::internal

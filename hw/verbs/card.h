@@ -1,0 +1,108 @@
+// What the queue pairs of one port share: a completion queue, a receive queue and the NIC's events.
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <unordered_map>
+#include <vector>
+
+#include "hw/adapter.h"
+#include "hw/verbs/regions.h"
+#include "hw/verbs/survey.h"
+#include "transport/base/pages.h"
+
+namespace fenceline::internal {
+
+class Connection;
+
+class Card {
+ public:
+  // What the NIC can do, as far as we use it.
+  struct Shape {
+    size_t message_bytes = 0;
+    size_t max_region_bytes = 0;
+    uint32_t send_depth = 0;
+    uint32_t max_segments = 0;
+    uint32_t inline_bytes = 0;
+    uint8_t reads_served = 0;
+    uint8_t reads_started = 0;
+  };
+
+  // `settings` name a NIC and a port. Messages have up to `message_bytes`.
+  static Result<std::shared_ptr<Card>> Open(const VerbsSettings& settings, size_t message_bytes);
+
+  const VerbsSettings& settings() const { return settings_; }
+  const Shape& shape() const { return shape_; }
+  Regions& regions() { return *regions_; }
+  Result<PortState> QueryPort() const;
+  // A fatal event has ruined it. Close its connections, and open another.
+  bool failed() const { return failed_; }
+
+  // For connections. The number starts every work id, and no two connections have the same.
+  Result<Owned<ibv_qp>> CreateQueuePair(Connection* owner);
+  uint32_t Join(Connection& connection);
+  void Leave(uint32_t number) { connections_.erase(number); }
+  // How many more operations a connection with `in_flight` may post, so that the completion queue
+  // cannot overrun even if every one of them is flushed.
+  size_t Allowance(size_t in_flight) const;
+  void Spend(size_t entries) { entries_spent_ += entries; }
+  void Refund(size_t entries) { entries_spent_ -= entries; }
+  // How long to wait for a failed queue pair to say that it has let go of its receive buffers.
+  Duration LastReceiveWait() const;
+  void NoteNoLastReceive() { ++last_receives_missed_; }
+
+  // Posts the buffers of the arrivals that were reported, which must no longer be in use.
+  void Refill();
+  // As Adapter::Reap().
+  void Reap(Adapter& adapter, bool sweep, bool drain);
+  void Drain(Adapter& adapter) {
+    while (ReadCompletions(adapter)) {
+    }
+  }
+  void ReadEvents();
+  Duration Arm(Waits& descriptors);
+
+  // Scratch space for a chain of posts.
+  std::vector<ibv_send_wr> requests;
+  std::vector<ibv_sge> segments;
+
+ private:
+  struct Chunk {
+    Pages memory;
+    Owned<ibv_mr> key;
+  };
+
+  Status OpenQueues(const ibv_device_attr& device);
+  Status FindInlineSize();
+  Status AddReceiveBuffers();
+  ibv_sge ReceiveBuffer(uint32_t index) const;
+  bool ReadCompletions(Adapter& adapter);
+  void OnCompletion(Adapter& adapter, const ibv_wc& entry);
+  void OnEvent(const ibv_async_event& event);
+  // Takes down the connections whose port or address has gone.
+  void CheckPort();
+
+  VerbsSettings settings_;
+  Shape shape_;
+  std::shared_ptr<ProtectionDomain> domain_;
+  std::optional<Regions> regions_;
+  std::vector<Chunk> chunks_;
+  Owned<ibv_comp_channel> channel_;
+  Owned<ibv_cq> completions_;
+  Owned<ibv_srq> receives_;
+
+  size_t receive_capacity_ = 0;
+  std::vector<uint32_t> spent_;  // Receive buffers that are ours.
+  size_t send_entries_ = 0;
+  size_t entries_spent_ = 0;
+  std::unordered_map<uint32_t, Connection*> connections_;
+  uint32_t last_number_ = 0;
+  bool armed_ = false;
+  bool must_poll_ = false;  // Before a sleep.
+  bool failed_ = false;
+  bool port_changed_ = false;
+  bool last_receive_seen_ = false;
+  size_t last_receives_missed_ = 0;
+};
+
+}  // namespace fenceline::internal

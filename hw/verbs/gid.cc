@@ -1,0 +1,75 @@
+#include "hw/verbs/gid.h"
+
+#include <arpa/inet.h>
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "transport/base/errors.h"
+
+namespace fenceline::internal {
+namespace {
+
+// Lower is better.
+std::pair<int, std::string_view> Rank(const Gid& gid) {
+  if (gid.type == GidType::kInfiniBand) return {0, "the port's own, as InfiniBand routes by LID"};
+  if (gid.type == GidType::kRoceV1) {
+    return {gid.is_link_local() ? 5 : 4, "RoCE v1, as the port has no v2 entry; it is not routed"};
+  }
+  if (gid.is_link_local()) return {3, "link-local RoCE v2, as the port has no routable address"};
+  return gid.is_ipv4() ? std::pair(1, "routable RoCE v2 over IPv4")
+                       : std::pair(2, "routable RoCE v2 over IPv6");
+}
+
+// An unused InfiniBand entry keeps the subnet's prefix.
+bool IsEmpty(const Gid& gid) {
+  const size_t first = gid.type == GidType::kInfiniBand || gid.is_link_local() ? 8 : 0;
+  return std::all_of(gid.bytes.begin() + first, gid.bytes.end(), [](uint8_t b) { return b == 0; });
+}
+
+}  // namespace
+
+std::string_view ToString(GidType type) {
+  if (type == GidType::kInfiniBand) return "InfiniBand";
+  return type == GidType::kRoceV1 ? "RoCE v1" : "RoCE v2";
+}
+
+bool Gid::is_ipv4() const {
+  constexpr std::array<uint8_t, 12> kMapped{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff};
+  return std::equal(kMapped.begin(), kMapped.end(), bytes.begin());
+}
+
+bool Gid::is_link_local() const {
+  if (is_ipv4()) return bytes[12] == 169 && bytes[13] == 254;
+  return bytes[0] == 0xfe && (bytes[1] & 0xc0) == 0x80;
+}
+
+std::string Gid::ToString() const {
+  std::array<char, INET6_ADDRSTRLEN> text{};
+  inet_ntop(AF_INET6, bytes.data(), text.data(), text.size());
+  return text.data();
+}
+
+Result<GidChoice> ChooseGid(std::span<const Gid> table, std::optional<uint32_t> wanted) {
+  std::vector<Gid> usable;
+  std::ranges::remove_copy_if(table, std::back_inserter(usable), IsEmpty);
+  if (usable.empty()) {
+    return Status(Code::kUnavailable,
+                  "the port has no GID; give its network interface an address with `ip address`");
+  }
+  if (!wanted) {
+    const Gid best = std::ranges::min(
+        usable, {}, [](const Gid& gid) { return std::pair(Rank(gid).first, gid.index); });
+    return GidChoice{.gid = best, .reason = Rank(best).second};
+  }
+  std::string indexes;
+  for (const Gid& gid : usable) {
+    if (gid.index == *wanted) return GidChoice{.gid = gid, .reason = "set by gid="};
+    indexes += fmt::format("{}{}", indexes.empty() ? "" : ", ", gid.index);
+  }
+  return Failure(Code::kUnavailable, "GID index {} is empty; leave gid= out, or give one of {}",
+                 *wanted, indexes);
+}
+
+}  // namespace fenceline::internal

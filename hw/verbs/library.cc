@@ -1,0 +1,71 @@
+#include "hw/verbs/library.h"
+
+#include <linux/capability.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+
+#include "hw/shared_library.h"
+#include "transport/base/errors.h"
+#include "transport/base/text.h"
+
+namespace fenceline::internal {
+namespace {
+
+Result<Libibverbs> LoadVerbs() {
+  SharedLibrary file({.library = "libibverbs",
+                      .soname = "libibverbs.so.1",
+                      .variable = "FENCELINE_LIBIBVERBS",
+                      .package = "libibverbs1 and ibverbs-providers"});
+  Libibverbs library;
+#define FL_FIND(name) file.Find(library.name, "ibv_" #name);
+  FL_VERBS_FUNCTIONS(FL_FIND)
+#undef FL_FIND
+  file.Find(library.query_port, "ibv_query_port");
+  file.Find(library.query_gid_table, "_ibv_query_gid_table");
+  file.FindOptional(library.reg_dmabuf_mr, "ibv_reg_dmabuf_mr");
+  if (!file.status().ok()) return file.status();
+
+  // It fails only if the application has registered memory already, and then the choice was its
+  // own.
+  decltype(&::ibv_is_fork_initialized) fork_status = nullptr;
+  file.FindOptional(fork_status, "ibv_is_fork_initialized");
+  if (fork_status == nullptr || fork_status() == IBV_FORK_DISABLED) library.fork_init();
+  return library;
+}
+
+bool MayLockAnyAmount() {
+  __user_cap_header_struct header{.version = _LINUX_CAPABILITY_VERSION_3, .pid = 0};
+  std::array<__user_cap_data_struct, _LINUX_CAPABILITY_U32S_3> sets{};
+  return syscall(SYS_capget, &header, sets.data()) == 0 &&
+         (sets[0].effective & (1U << CAP_IPC_LOCK)) != 0;
+}
+
+}  // namespace
+
+const Result<Libibverbs>& LoadLibibverbs() {
+  // Never destroyed: an engine with static storage may close after this would have been.
+  static const auto* const library = new Result<Libibverbs>(LoadVerbs());
+  return *library;
+}
+
+size_t LockedMemoryLimit() {
+  rlimit limit{};
+  const bool limited = getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
+  return limited && !MayLockAnyAmount() ? limit.rlim_cur : SIZE_MAX;
+}
+
+Status PinFailure(std::string_view what, size_t bytes, int error) {
+  Status failure = SystemFailure(what, error);
+  const size_t limit = LockedMemoryLimit();
+  if ((error != ENOMEM && error != EPERM) || limit == SIZE_MAX) return failure;
+  return {Code::kUnavailable,
+          fmt::format("{}. It needs {} more of locked memory, and the limit is {}; {}",
+                      failure.message(), FormatSize(bytes), FormatSize(limit), kMemlockRemedy),
+          error};
+}
+
+}  // namespace fenceline::internal

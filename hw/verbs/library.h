@@ -1,0 +1,77 @@
+// libibverbs, loaded when first asked for. The data path is inline in its header, and calls through
+// the context, so it needs no symbol.
+#pragma once
+
+#include <fenceline/status.h>
+#include <infiniband/verbs.h>
+
+#include <cstddef>
+#include <memory>
+#include <string_view>
+
+namespace fenceline::internal {
+
+#define FL_VERBS_FUNCTIONS(X) \
+  X(get_device_list)          \
+  X(free_device_list)         \
+  X(open_device)              \
+  X(close_device)             \
+  X(query_device)             \
+  X(get_async_event)          \
+  X(ack_async_event)          \
+  X(alloc_pd)                 \
+  X(dealloc_pd)               \
+  X(reg_mr_iova2)             \
+  X(dereg_mr)                 \
+  X(create_comp_channel)      \
+  X(destroy_comp_channel)     \
+  X(create_cq)                \
+  X(destroy_cq)               \
+  X(get_cq_event)             \
+  X(ack_cq_events)            \
+  X(create_srq)               \
+  X(destroy_srq)              \
+  X(create_qp)                \
+  X(modify_qp)                \
+  X(destroy_qp)               \
+  X(fork_init)
+
+struct Libibverbs {
+  // NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a member's name.
+#define FL_DECLARE(name) decltype(&::ibv_##name) name = nullptr;
+  FL_VERBS_FUNCTIONS(FL_DECLARE)
+#undef FL_DECLARE
+  // It fills the structure only as far as `flags`.
+  int (*query_port)(ibv_context*, uint8_t, ibv_port_attr*) = nullptr;
+  decltype(&::_ibv_query_gid_table) query_gid_table = nullptr;
+  // Null in releases that lack it.
+  decltype(&::ibv_reg_dmabuf_mr) reg_dmabuf_mr = nullptr;
+};
+
+// Loads FENCELINE_LIBIBVERBS, or else libibverbs.so.1, once, and makes it safe to fork.
+const Result<Libibverbs>& LoadLibibverbs();
+// Once it is loaded.
+inline const Libibverbs& Ibv() { return *LoadLibibverbs(); }
+
+struct VerbsDeleter {
+  void operator()(ibv_device** list) const { Ibv().free_device_list(list); }
+  void operator()(ibv_context* context) const { Ibv().close_device(context); }
+  void operator()(ibv_pd* domain) const { Ibv().dealloc_pd(domain); }
+  void operator()(ibv_mr* region) const { Ibv().dereg_mr(region); }
+  void operator()(ibv_comp_channel* channel) const { Ibv().destroy_comp_channel(channel); }
+  void operator()(ibv_cq* queue) const { Ibv().destroy_cq(queue); }
+  void operator()(ibv_srq* queue) const { Ibv().destroy_srq(queue); }
+  void operator()(ibv_qp* pair) const { Ibv().destroy_qp(pair); }
+};
+template <typename Object>
+using Owned = std::unique_ptr<Object, VerbsDeleter>;
+
+// For a call that pins `bytes`. Where the limit on locked memory may be the cause, it says so.
+Status PinFailure(std::string_view what, size_t bytes, int error);
+// Unlimited is SIZE_MAX.
+size_t LockedMemoryLimit();
+inline constexpr std::string_view kMemlockRemedy =
+    "raise it with `ulimit -l unlimited`, LimitMEMLOCK=infinity in systemd, or --ulimit memlock=-1 "
+    "in Docker";
+
+}  // namespace fenceline::internal

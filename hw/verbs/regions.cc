@@ -1,0 +1,90 @@
+#include "hw/verbs/regions.h"
+
+#include <cerrno>
+
+#include "transport/base/errors.h"
+#include "transport/base/text.h"
+
+namespace fenceline::internal {
+namespace {
+
+class VerbsKey final : public Key {
+ public:
+  VerbsKey(RemoteKey remote, std::shared_ptr<ProtectionDomain> domain, Owned<ibv_mr> own)
+      : remote_(remote), domain_(std::move(domain)), own_(std::move(own)) {}
+  RemoteKey remote() const override { return remote_; }
+
+ private:
+  const RemoteKey remote_;
+  const std::shared_ptr<ProtectionDomain> domain_;
+  const Owned<ibv_mr> own_;  // Null for a pool's key.
+};
+
+unsigned RemoteAccess(Rights rights) {
+  return (Allows(rights, Rights::kRead) ? IBV_ACCESS_REMOTE_READ : 0) |
+         (Allows(rights, Rights::kWrite) ? IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_LOCAL_WRITE : 0);
+}
+
+}  // namespace
+
+// Relaxed ordering is safe throughout: nothing polls memory, and a completion at the target makes
+// the earlier writes of its queue pair visible. A kernel that lacks the flag ignores it.
+Result<Owned<ibv_mr>> ProtectionDomain::Register(const MemoryRange& memory, unsigned access) const {
+  const size_t bytes = memory.bytes.size();
+  const auto address = reinterpret_cast<uintptr_t>(memory.bytes.data());
+  access |= IBV_ACCESS_RELAXED_ORDERING;
+  Owned<ibv_mr> region;
+  errno = EOPNOTSUPP;
+  if (memory.dmabuf < 0) {
+    region.reset(Ibv().reg_mr_iova2(domain.get(), memory.bytes.data(), bytes, address, access));
+  } else if (Ibv().reg_dmabuf_mr != nullptr) {
+    region.reset(Ibv().reg_dmabuf_mr(domain.get(), memory.dmabuf_offset, bytes, address,
+                                     memory.dmabuf, static_cast<int>(access)));
+  }
+  if (region != nullptr) return region;
+  const int error = errno;
+  const std::string_view nic = context->device->name;
+  if (memory.dmabuf >= 0 && (error == EOPNOTSUPP || error == EPROTONOSUPPORT)) {
+    return Failure(Code::kUnsupported, "{} cannot use dma-buf memory; register host memory", nic);
+  }
+  if (error == EFAULT) {
+    return Failure(
+        Code::kInvalidArgument,
+        "{} cannot pin that memory. If it is a GPU's, give its dma-buf or load the GPU's "
+        "peer-memory module; if it is mapped for reading only, set read_only",
+        nic);
+  }
+  return PinFailure(fmt::format("cannot register {} with {}", FormatSize(bytes), nic), bytes,
+                    error);
+}
+
+Status Regions::Add(RegionId id, const MemoryRange& memory) {
+  unsigned access = memory.read_only ? 0 : IBV_ACCESS_LOCAL_WRITE;
+  if (memory.is_pool) access |= RemoteAccess(memory.read_only ? Rights::kRead : Rights::kReadWrite);
+  Region region{.windows = Windows(memory, max_region_bytes_), .keys = {}};
+  for (size_t window = 0; window < region.windows.count(); ++window) {
+    Result<Owned<ibv_mr>> key = domain_->Register(region.windows[window], access);
+    if (!key.ok()) return key.status();
+    region.keys.push_back(std::move(*key));
+  }
+  if (regions_.size() <= id.index) regions_.resize(id.index + 1);
+  regions_[id.index] = std::move(region);
+  return {};
+}
+
+Result<std::unique_ptr<Key>> Regions::Expose(RegionId id, std::span<std::byte> bytes,
+                                             Rights rights) {
+  const Region& region = regions_[id.index];
+  RemoteKey remote{.address = reinterpret_cast<uintptr_t>(bytes.data())};
+  if (region.windows.whole().is_pool) {
+    remote.key = region.keys[region.windows.IndexOf(bytes.data())]->rkey;
+    return {std::make_unique<VerbsKey>(remote, nullptr, nullptr)};
+  }
+  Result<Owned<ibv_mr>> own =
+      domain_->Register(region.windows.whole().Part(bytes), RemoteAccess(rights));
+  if (!own.ok()) return own.status();
+  remote.key = (*own)->rkey;
+  return {std::make_unique<VerbsKey>(remote, domain_, std::move(*own))};
+}
+
+}  // namespace fenceline::internal

@@ -1,0 +1,41 @@
+#include <array>
+
+#include "hw/device_settings.h"
+#include "hw/verbs/verbs_device.h"
+
+namespace fenceline::internal {
+
+Result<VerbsSettings> VerbsSettings::Parse(std::string_view detail) {
+  std::optional<uint64_t> port;
+  std::optional<uint64_t> gid;
+  std::optional<uint64_t> level;
+  std::optional<uint64_t> traffic_class;
+  std::optional<uint64_t> timeout;
+  std::optional<uint64_t> retries;
+  std::optional<uint64_t> rnr_retries;
+  std::optional<uint64_t> max_region;
+  const auto specs = std::to_array<SettingSpec>({
+      {"port", &port, 1, 255},
+      {"gid", &gid, 0, 255},
+      {"sl", &level, 0, 15},
+      {"tc", &traffic_class, 0, 255},
+      {"timeout", &timeout, 1, 31},  // Zero would mean never.
+      {"retries", &retries, 0, 7},
+      {"rnr-retries", &rnr_retries, 0, 7},
+      {"max-region", &max_region, uint64_t{1} << 20, uint64_t{1} << 62, true},
+  });
+  Result<std::string> name = ParseDeviceSettings(detail, specs);
+  if (!name.ok()) return name.status();
+  return VerbsSettings{.nic = std::move(*name),
+                       .port = port,
+                       .gid_index = gid,
+                       .service_level = static_cast<uint8_t>(level.value_or(0)),
+                       .traffic_class = static_cast<uint8_t>(traffic_class.value_or(0)),
+                       .timeout = static_cast<uint8_t>(timeout.value_or(14)),
+                       // Not 7, which soft-RoCE takes for "for ever".
+                       .retries = static_cast<uint8_t>(retries.value_or(6)),
+                       .rnr_retries = static_cast<uint8_t>(rnr_retries.value_or(7)),
+                       .max_region_bytes = max_region.value_or(SIZE_MAX)};
+}
+
+}  // namespace fenceline::internal

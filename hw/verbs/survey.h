@@ -1,0 +1,42 @@
+// Finding NICs, and saying why one cannot be used.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "hw/verbs/gid.h"
+#include "hw/verbs/library.h"
+#include "hw/verbs/verbs_device.h"
+
+namespace fenceline::internal {
+
+// A port that is active and has an address. Ask again before each use: both may change.
+struct PortState {
+  ibv_port_attr attributes{};
+  GidChoice chosen;
+
+  size_t mtu_bytes() const { return size_t{128} << attributes.active_mtu; }
+};
+
+Result<PortState> QueryPort(ibv_context& context, uint8_t port, std::optional<uint32_t> gid_index);
+
+Result<Owned<ibv_context>> OpenNic(const std::string& name);
+
+struct SurveyedPort {
+  std::string nic;
+  uint8_t port = 1;
+  int numa_node = -1;
+  ibv_port_attr attributes{};  // Zero if the NIC did not open.
+  Result<PortState> state = Status();
+
+  // As Open() takes it.
+  std::string name() const;
+};
+
+// The ports that `settings` allow, best first, and the NICs that only sysfs knows.
+Result<std::vector<SurveyedPort>> SurveyPorts(const VerbsSettings& settings);
+
+DeviceInfo Describe(const SurveyedPort& port);
+
+}  // namespace fenceline::internal

@@ -1,0 +1,40 @@
+// The verbs adapter: reliable connections, on InfiniBand, RoCE and soft-RoCE. It names no verbs
+// type.
+#pragma once
+
+#include <fenceline/fenceline.h>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "transport/device.h"
+
+namespace fenceline::internal {
+
+// docs/verbs.md explains each.
+struct VerbsSettings {
+  // From what follows "verbs:".
+  static Result<VerbsSettings> Parse(std::string_view detail);
+
+  std::string nic;  // Empty means the best.
+  std::optional<uint8_t> port;
+  std::optional<uint32_t> gid_index;
+  uint8_t service_level = 0;
+  uint8_t traffic_class = 0;
+  uint8_t timeout = 0;
+  uint8_t retries = 0;
+  uint8_t rnr_retries = 0;
+  size_t max_region_bytes = 0;
+};
+
+// Loads libibverbs.
+Result<std::unique_ptr<Device>> OpenVerbsDevice(const VerbsSettings& settings);
+
+// "verbs", and then each port of each NIC, usable or not.
+std::vector<DeviceInfo> ListVerbsDevices();
+
+}  // namespace fenceline::internal
