@@ -10,7 +10,9 @@
 #include <utility>
 
 #include "fault/decorate.h"
+#include "hw/fabric/efa.h"
 #include "hw/fabric/fabric_device.h"
+#include "hw/rails.h"
 #include "hw/verbs/verbs_device.h"
 #include "soft/fabric/profiles.h"
 #include "soft/sim/real_time.h"
@@ -32,69 +34,25 @@ std::string Environment(const char* name) {
   return std::string(Trim(value != nullptr ? value : ""));
 }
 
+Result<std::unique_ptr<Device>> OpenRail(const RailName& name);
+
 // A provider that we know nothing of: connected endpoints if it has them, as they fence alone.
 Result<std::unique_ptr<Device>> OpenAnyProvider(const std::string& provider) {
   // These have profiles, without which they would not keep the contract.
-  if (provider == "shm" || provider == "tcp") return OpenDevice({.family = provider, .detail = {}});
-  if (provider == "net") return OpenDevice({.family = "tcp-rdm", .detail = {}});
+  if (provider == "shm" || provider == "tcp" || provider == "efa") {
+    return OpenRail({.family = provider, .detail = {}});
+  }
+  if (provider == "net") return OpenRail({.family = "tcp-rdm", .detail = {}});
   Result<std::unique_ptr<Device>> device =
       OpenFabricDevice({.model = FabricProfile::Model::kConnected, .providers = {provider}});
   if (device.ok()) return device;
   return OpenFabricDevice({.model = FabricProfile::Model::kShared, .providers = {provider}});
 }
 
-// shm is faster than tcp, but reaches no other machine.
-DeviceName BestDevice() {
-  for (const DeviceInfo& info : ListVerbsDevices()) {
-    if (info.usable && info.name != "verbs") return ParseDeviceName(info.name).value();
-  }
-  return {.family = "tcp", .detail = {}};
-}
-
-}  // namespace
-
-std::string DeviceName::ToString() const { return detail.empty() ? family : family + ":" + detail; }
-
-Result<DeviceName> ParseDeviceName(std::string_view typed) {
-  std::string text(Trim(typed));
-  const char* source = "";
-  if (text.empty()) {
-    text = Environment("FENCELINE_DEVICE");
-    source = "FENCELINE_DEVICE: ";
-  }
-  if (text.empty()) text = "tcp";
-  if (text.find(',') != std::string::npos) {
-    return Failure(Code::kUnsupported,
-                   "{}'{}' names several rails, and an engine has one; name one device", source,
-                   Printable(text, 64));
-  }
-  const size_t colon = text.find(':');
-  DeviceName name{.family = Lowercase(text.substr(0, colon)),
-                  .detail = colon == std::string::npos ? "" : text.substr(colon + 1)};
-  std::ranges::replace(name.family, '_', '-');
-  const std::string_view nearest = Nearest(name.family, kFamilies);
-  if (nearest != name.family) {
-    return Failure(Code::kInvalidArgument,
-                   "{}there is no device '{}'; did you mean '{}'? `fenceline devices` lists them",
-                   source, Printable(text, 64), nearest);
-  }
-  const bool plain =
-      name.family == "auto" || name.family == "shm" || name.family.starts_with("tcp");
-  if (plain ? !name.detail.empty() : name.family == "fabric" && name.detail.empty()) {
-    return Failure(Code::kInvalidArgument, "{}'{}' is not a device; write '{}'", source,
-                   Printable(text, 64), plain ? name.family : "fabric:PROVIDER");
-  }
-  if (name.family == "auto") return BestDevice();
-  if (name.family == "verbs") {
-    const Status status = VerbsSettings::Parse(name.detail).status();
-    if (!status.ok()) return Failure(status.code(), "{}verbs: {}", source, status.message());
-  }
-  return name;
-}
-
-Result<std::unique_ptr<Device>> OpenDevice(const DeviceName& name) {
+Result<std::unique_ptr<Device>> OpenRail(const RailName& name) {
   if (name.family == "shm") return OpenFabricDevice(ShmProfile());
   if (name.family == "verbs") return OpenVerbsDevice(VerbsSettings::Parse(name.detail).value());
+  if (name.family == "efa") return OpenFabricDevice(EfaProfile(name.detail).value());
   if (name.family == "fabric") return OpenAnyProvider(name.detail);
   if (name.family.starts_with("tcp")) {
     const Result<FabricProfile> profile = name.family == "tcp" ? TcpProfile() : TcpRdmProfile();
@@ -105,15 +63,97 @@ Result<std::unique_ptr<Device>> OpenDevice(const DeviceName& name) {
                  name.family);
 }
 
+// shm is faster than tcp, but reaches no other machine.
+std::string BestDevice() {
+  for (const DeviceInfo& info : ListVerbsDevices()) {
+    if (info.usable && info.name != "verbs") return info.name;
+  }
+  return OpenRail({.family = "efa", .detail = {}}).ok() ? "efa" : "tcp";
+}
+
+Result<RailName> ParseRailName(std::string_view text) {
+  const size_t colon = text.find(':');
+  RailName name{.family = Lowercase(text.substr(0, colon)),
+                .detail = std::string(colon == std::string::npos ? "" : text.substr(colon + 1))};
+  std::ranges::replace(name.family, '_', '-');
+  const std::string_view nearest = Nearest(name.family, kFamilies);
+  if (nearest != name.family) {
+    return Failure(Code::kInvalidArgument,
+                   "there is no device '{}'; did you mean '{}'? `fenceline devices` lists them",
+                   Printable(text, 64), nearest);
+  }
+  const bool plain =
+      name.family == "auto" || name.family == "shm" || name.family.starts_with("tcp");
+  if (plain ? !name.detail.empty() : name.family == "fabric" && name.detail.empty()) {
+    return Failure(Code::kInvalidArgument, "'{}' is not a device; write '{}'", Printable(text, 64),
+                   plain ? name.family : "fabric:PROVIDER");
+  }
+  if (name.family == "auto") return ParseRailName(BestDevice());
+  Status status;
+  if (name.family == "verbs") status = VerbsSettings::Parse(name.detail).status();
+  if (name.family == "efa") status = EfaProfile(name.detail).status();
+  if (status.ok()) return name;
+  return Failure(status.code(), "{}: {}", name.family, status.message());
+}
+
+Result<DeviceName> ParseRails(std::string_view text) {
+  const std::vector<std::string_view> words = Split(text, ',');
+  if (words.size() > kMaxRails) {
+    return Failure(Code::kInvalidArgument, "{} rails are named; give at most {}", words.size(),
+                   kMaxRails);
+  }
+  DeviceName name;
+  for (const std::string_view word : words) {
+    Result<RailName> rail = ParseRailName(Trim(word));
+    if (!rail.ok()) return rail.status();
+    name.rails.push_back(*rail);
+    if ((name.simulated() || rail->family == "sim") && name.rails.front() != *rail) {
+      return Status(Code::kInvalidArgument,
+                    "a simulated rail goes only with its like; write it as 'sim,sim'");
+    }
+  }
+  return name;
+}
+
+}  // namespace
+
+std::string DeviceName::ToString() const {
+  std::string text;
+  for (const RailName& rail : rails) {
+    text +=
+        (text.empty() ? "" : ",") + rail.family + (rail.detail.empty() ? "" : ":") + rail.detail;
+  }
+  return text;
+}
+
+Result<DeviceName> ParseDeviceName(std::string_view typed) {
+  if (!Trim(typed).empty()) return ParseRails(typed);
+  const std::string text = Environment("FENCELINE_DEVICE");
+  Result<DeviceName> name = ParseRails(text.empty() ? "tcp" : text);
+  if (name.ok()) return name;
+  return Status(name.status().code(), "FENCELINE_DEVICE: " + name.status().message());
+}
+
+Result<std::unique_ptr<Device>> OpenDevice(const DeviceName& name) {
+  std::vector<std::unique_ptr<Device>> rails;
+  for (const RailName& rail : name.rails) {
+    Result<std::unique_ptr<Device>> device = OpenRail(rail);
+    if (!device.ok()) return device;
+    rails.push_back(std::move(*device));
+  }
+  return JoinRails(std::move(rails));
+}
+
 Result<Parts> OpenParts(const DeviceName& name, const EngineOptions& options) {
   Result<std::unique_ptr<Host>> host = MakeSystemHost();
   if (!host.ok()) return host.status();
   Parts parts{
       .device_name = name.ToString(), .host = std::move(*host), .device = {}, .control = {}};
-  if (name.family == "sim") {
-    const Result<SimProfile> profile = FindSimProfile(name.detail.empty() ? "rc" : name.detail);
+  if (name.simulated()) {
+    const std::string& detail = name.rails.front().detail;
+    const Result<SimProfile> profile = FindSimProfile(detail.empty() ? "rc" : detail);
     if (!profile.ok()) return profile.status();
-    JoinRealTimeWorld(parts, *profile, options);
+    JoinRealTimeWorld(parts, *profile, name.rails.size(), options);
     return parts;
   }
   Result<std::unique_ptr<ControlPlane>> control = MakeTcpControl(options);
@@ -147,7 +187,7 @@ Result<Plan> ChoosePlan(const EngineOptions& options) {
 // Opening a link opens the provider's endpoints and queues, which is where most set-ups fail.
 Result<std::string> Probe(std::string_view text) {
   const DeviceName name = ParseDeviceName(text).value();
-  if (name.family == "sim") return std::string("simulated; engines must be in one process");
+  if (name.simulated()) return std::string("simulated; engines must be in one process");
   const Result<std::unique_ptr<Device>> device = OpenDevice(name);
   if (!device.ok()) return device.status();
   const Result<OpenedLink> link = (*device)->OpenLink({.dials = false, .local_host = "127.0.0.1"});

@@ -6,16 +6,24 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "transport/core/loop.h"
 
 namespace fenceline::internal {
 
 // "family" or "family:detail".
-struct DeviceName {
+struct RailName {
   std::string family;
   std::string detail;
 
+  bool operator==(const RailName&) const = default;
+};
+
+struct DeviceName {
+  std::vector<RailName> rails;
+
+  bool simulated() const { return rails.front().family == "sim"; }
   std::string ToString() const;
 };
 

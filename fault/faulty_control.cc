@@ -15,7 +15,7 @@ class FaultyControl final : public ControlDecorator {
 
   void Send(ChannelId channel, std::string_view frame) override {
     strikes_.clear();
-    injector_->Draw(Fault::kControlDrop, Fault::kControlReorder, 0, strikes_);
+    injector_->Draw(Fault::kControlDrop, Fault::kControlReorder, {}, strikes_);
     bool send_now = true;
     for (const Strike& strike : strikes_) {
       send_now = send_now && strike.fault == Fault::kControlDuplicate;

@@ -33,12 +33,14 @@ class FaultyDevice final : public Device {
   void Revoke(GrantId grant, Quiet quiet) override { inner_->Revoke(grant, quiet); }
 
   Result<OpenedLink> OpenLink(const LinkOptions& options) override {
-    if (injector_->Now() < port_down_until_) return Injected("the port is down");
+    const LinkPlace place{.peer = peers_.try_emplace(options.peer, peers_.size() + 1).first->second,
+                          .rail = options.rail + 1U};
+    if (injector_->Now() < std::max(port_down_until_[0], port_down_until_[place.rail])) {
+      return Injected("the port is down");
+    }
     if (Refuses(Fault::kResourceError)) return Injected("cannot create an endpoint");
     Result<OpenedLink> link = inner_->OpenLink(options);
-    if (link.ok()) {
-      links_[link->id].peer = peers_.try_emplace(options.peer, peers_.size() + 1).first->second;
-    }
+    if (link.ok()) links_[link->id].place = place;
     return link;
   }
 
@@ -67,10 +69,10 @@ class FaultyDevice final : public Device {
     strikes_.clear();
     if (injector_->has_rules()) {
       injector_->DrawDue(
-          now, [this](uint64_t peer) { return static_cast<bool>(AnyLink(peer)); }, strikes_);
+          now, [this](LinkPlace place) { return static_cast<bool>(AnyLink(place)); }, strikes_);
     }
     for (const Strike& strike : strikes_) {
-      if (const LinkId link = AnyLink(strike.peer)) StrikeLink(strike, link);
+      if (const LinkId link = AnyLink(strike.place)) StrikeLink(strike, link);
     }
     for (const DeviceEvent& event : inner_->Poll(now, sweep)) OnEvent(event);
     const std::span<const DeviceEvent> events = delay_.Release(now);
@@ -93,7 +95,7 @@ class FaultyDevice final : public Device {
   using Moment = Strike::Moment;
 
   struct Link {
-    uint64_t peer = 0;
+    LinkPlace place;
     bool up = false;
     bool down = false;     // As our caller sees it.
     bool closing = false;  // By our caller.
@@ -124,13 +126,13 @@ class FaultyDevice final : public Device {
   // A resource error strikes every kind of creating call; a registration error only its own.
   bool Refuses(Fault first) {
     std::vector<Strike> strikes;
-    injector_->Draw(first, Fault::kResourceError, 0, strikes);
+    injector_->Draw(first, Fault::kResourceError, {}, strikes);
     return !strikes.empty();
   }
 
-  LinkId AnyLink(uint64_t peer) const {
+  LinkId AnyLink(LinkPlace place) const {
     const auto found = std::ranges::find_if(links_, [&](const auto& entry) {
-      return entry.second.up && !entry.second.down && (peer == 0 || entry.second.peer == peer);
+      return entry.second.up && !entry.second.down && place.Includes(entry.second.place);
     });
     return found == links_.end() ? LinkId() : found->first;
   }
@@ -139,7 +141,7 @@ class FaultyDevice final : public Device {
     Link& link = links_.at(work.link);
     strikes_.clear();
     if (!link.down && !std::exchange(link.has_drawn, true)) {
-      injector_->Draw(Fault::kCompletionError, Fault::kPortDown, link.peer, strikes_);
+      injector_->Draw(Fault::kCompletionError, Fault::kPortDown, link.place, strikes_);
       for (const Strike& strike : strikes_) StrikeOperation(strike, link);
     }
     const bool refused =
@@ -203,12 +205,14 @@ class FaultyDevice final : public Device {
       link.down = true;
       MaybeFreeAddress(id, link);
     }
-    if (strike.fault == Fault::kPortDown) port_down_until_ = Later(now_, strike.duration);
+    if (strike.fault == Fault::kPortDown) {
+      port_down_until_[strike.place.rail] = Later(now_, strike.duration);
+    }
     if (strike.fault != Fault::kPortDown && strike.fault != Fault::kPeerRebuild) return;
+    const LinkPlace struck{.peer = strike.fault == Fault::kPortDown ? 0 : link.place.peer,
+                           .rail = strike.place.rail};
     for (const auto& [other, state] : links_) {
-      if (strike.fault == Fault::kPortDown || state.peer == link.peer) {
-        Sever(other, WorkError::kUnreachable);
-      }
+      if (struck.Includes(state.place)) Sever(other, WorkError::kUnreachable);
     }
   }
 
@@ -298,9 +302,9 @@ class FaultyDevice final : public Device {
   SlotMap<Id<Op>, Op> ops_;
   EventDelay delay_;
   std::vector<Strike> strikes_;
-  TimePoint port_down_until_;
-  Duration reorder_by_{};       // For the next completion or arrival.
-  Duration duplicate_after_{};  // For the next message.
+  std::array<TimePoint, kMaxRails + 1> port_down_until_;  // For all rails, then for each.
+  Duration reorder_by_{};                                 // For the next completion or arrival.
+  Duration duplicate_after_{};                            // For the next message.
 };
 
 }  // namespace

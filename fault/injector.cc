@@ -14,7 +14,8 @@ void Injector::Add(const Line& line) {
   if (line.Has("rate")) rule.rate = static_cast<double>(line.Get("rate")) / kCertain;
   for (const KeySpec& key : line.kind().keys) {
     if (key.name == "for") rule.strike.duration = line.Time("for");
-    if (key.name == "peer") rule.strike.peer = line.Get("peer");
+    if (key.name == "peer") rule.strike.place.peer = line.Get("peer");
+    if (key.name == "rail") rule.strike.place.rail = line.Get("rail");
     if (key.name == "status") rule.strike.status = static_cast<WorkError>(line.Get("status") + 1);
     if (key.name == "when") rule.strike.moment = static_cast<Strike::Moment>(line.Get("when"));
   }
@@ -23,12 +24,12 @@ void Injector::Add(const Line& line) {
   rules_.push_back(rule);
 }
 
-void Injector::Draw(Fault first, Fault last, uint64_t peer, std::vector<Strike>& strikes) {
+void Injector::Draw(Fault first, Fault last, LinkPlace link, std::vector<Strike>& strikes) {
   const TimePoint now = rules_.empty() ? TimePoint() : Now();
   for (Rule& rule : rules_) {
     const Strike& strike = rule.strike;
     if (rule.spent || strike.fault < first || strike.fault > last || now < rule.from ||
-        (strike.peer != 0 && strike.peer != peer) || ++rule.occasions <= rule.after) {
+        !strike.place.Includes(link) || ++rule.occasions <= rule.after) {
       continue;
     }
     if (rule.every != 0 && (rule.occasions - rule.after) % rule.every != 0) continue;
@@ -37,10 +38,10 @@ void Injector::Draw(Fault first, Fault last, uint64_t peer, std::vector<Strike>&
   }
 }
 
-void Injector::DrawDue(TimePoint now, const std::function<bool(uint64_t)>& has_link,
+void Injector::DrawDue(TimePoint now, const std::function<bool(LinkPlace)>& has_link,
                        std::vector<Strike>& strikes) {
   for (Rule& rule : rules_) {
-    if (rule.is_timed && !rule.spent && now >= rule.from && has_link(rule.strike.peer)) {
+    if (rule.is_timed && !rule.spent && now >= rule.from && has_link(rule.strike.place)) {
       Fire(rule, strikes);
     }
   }

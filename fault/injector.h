@@ -12,6 +12,16 @@
 
 namespace fenceline::internal {
 
+// Which links a rule strikes, or which link is at hand. Both count from 1, and zero means any.
+struct LinkPlace {
+  bool Includes(const LinkPlace& link) const {
+    return (peer == 0 || peer == link.peer) && (rail == 0 || rail == link.rail);
+  }
+
+  uint64_t peer = 0;
+  uint64_t rail = 0;
+};
+
 // A rule that has fired.
 struct Strike {
   enum class Moment : uint8_t { kAny, kBefore, kDuring, kAfter, kFlush };
@@ -20,7 +30,7 @@ struct Strike {
   WorkError status = WorkError::kRetryExceeded;
   Moment moment = Moment::kAny;
   Duration duration{};
-  uint64_t peer = 0;  // Zero for any.
+  LinkPlace place = {};
 };
 
 // Decides when the rules of one engine fire, and counts. The two decorators share it.
@@ -42,10 +52,10 @@ class Injector {
   }
 
   // Counts one occasion for each rule from `first` to `last`, and appends those that fire.
-  void Draw(Fault first, Fault last, uint64_t peer, std::vector<Strike>& strikes);
+  void Draw(Fault first, Fault last, LinkPlace link, std::vector<Strike>& strikes);
   // Rules that strike a link at a time, and wait for no operation. They fire once `has_link` says
-  // that there is one to their peer.
-  void DrawDue(TimePoint now, const std::function<bool(uint64_t)>& has_link,
+  // that there is one in their place.
+  void DrawDue(TimePoint now, const std::function<bool(LinkPlace)>& has_link,
                std::vector<Strike>& strikes);
   TimePoint NextDue(TimePoint now) const;
 

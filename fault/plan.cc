@@ -10,6 +10,7 @@
 #include "transport/base/errors.h"
 #include "transport/base/files.h"
 #include "transport/base/text.h"
+#include "transport/device.h"
 
 namespace fenceline::internal {
 namespace {
@@ -56,6 +57,9 @@ std::vector<KindSpec> MakeKinds(Dialect dialect) {
   };
   FL_CHECK(kinds.size() == kFaultKinds);
   for (KindSpec& kind : kinds) {
+    if (&kind <= &kinds[static_cast<size_t>(Fault::kPortDown)]) {
+      kind.keys.push_back({.name = "rail", .max = kMaxRails});
+    }
     kind.keys.insert(kind.keys.begin(), {{.name = "at", .type = KeyType::kTime},
                                          {.name = "after"},
                                          {.name = "every", .min = 1},

@@ -27,6 +27,16 @@ class Key {
   virtual RemoteKey remote() const = 0;
 };
 
+// A key that something else keeps alive.
+class BorrowedKey final : public Key {
+ public:
+  explicit BorrowedKey(RemoteKey remote) : remote_(remote) {}
+  RemoteKey remote() const override { return remote_; }
+
+ private:
+  const RemoteKey remote_;
+};
+
 class Endpoint : public std::enable_shared_from_this<Endpoint> {
  public:
   virtual ~Endpoint() = default;

@@ -24,6 +24,13 @@ Status ParseSetting(std::string_view word, std::span<const SettingSpec> specs) {
     return Failure(Code::kInvalidArgument, "{} is given twice; keep one", key);
   }
   const std::string_view text = Trim(word.substr(equals + 1));
+  if (!spec->words.empty()) {
+    const std::string_view nearest = Nearest(Lowercase(text), spec->words);
+    *spec->value = std::ranges::find(spec->words, nearest) - spec->words.begin();
+    if (nearest == Lowercase(text)) return {};
+    return Failure(Code::kInvalidArgument, "{} is '{}'; did you mean '{}'?", key,
+                   Printable(text, 64), nearest);
+  }
   const Result<uint64_t> value = spec->is_size ? ParseSize(text) : ParseCount(text);
   if (!value.ok() || *value < spec->min || *value > spec->max) {
     return Failure(Code::kInvalidArgument, "{} is '{}'; set it from {} to {}", key,

@@ -17,6 +17,7 @@ struct SettingSpec {
   uint64_t min = 0;
   uint64_t max = 0;
   bool is_size = false;
+  std::span<const std::string_view> words = {};  // If there are any, the value is the index of one.
 };
 
 // Fills in the values that are given, and returns the name, which may be empty.

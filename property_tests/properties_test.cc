@@ -100,18 +100,24 @@ GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(OnRealDevice);
 TEST(Coverage, EveryFaultStrikesAndEveryFenceFires) {
   std::map<std::string, uint64_t> counters;
   for (uint64_t seed = 1; seed <= 2000; ++seed) {
-    for (const auto& [name, count] : RunScenario(DrawScenario(seed, RpcTransport())).counters) {
-      counters[name] += count;
+    for (const TransportSpec* transport : Transports()) {
+      if (seed > 500 && transport != &RpcTransport()) continue;
+      for (const auto& [name, count] : RunScenario(DrawScenario(seed, *transport)).counters) {
+        counters[name] += count;
+      }
     }
   }
   for (size_t fault = 0; fault < kFaultKinds; ++fault) {
     EXPECT_GT(counters[CounterName(static_cast<Fault>(fault))], 0U)
         << CounterName(static_cast<Fault>(fault));
   }
-  for (const char* fence : {"stale_incarnation", "stale_epoch", "stale_generation",
-                            "control_frames_stale", "lane_opens_stale", "handshakes_refused",
-                            "fences_by_drain", "fences_by_device", "rpc_responses_refused",
-                            "rpc_responses_late", "rpc_requests_dropped", "rpc_stale_sequence"}) {
+  for (const char* fence :
+       {"stale_incarnation", "stale_epoch", "stale_generation", "control_frames_stale",
+        "lane_opens_stale", "handshakes_refused", "fences_by_drain", "fences_by_device",
+        "rpc_responses_refused", "rpc_responses_late", "rpc_requests_dropped", "rpc_stale_sequence",
+        "messages_repeated", "transfer_slices_retried", "transfer_stale_refused",
+        "transfer_take_backs_fenced", "transfer_notifications_repeated",
+        "transfer_peers_evicted"}) {
     EXPECT_GT(counters[fence], 0U) << fence;
   }
 }

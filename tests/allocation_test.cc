@@ -1,7 +1,7 @@
 // A call allocates nothing, in us or in the provider, on either side.
 #include <atomic>
 
-#include "tests/support/rig.h"
+#include "tests/support/transfer_pair.h"
 
 namespace {
 std::atomic<size_t> allocations = 0;
@@ -65,6 +65,29 @@ TEST_P(Allocation, NonePerCall) {
   // A pool may still reach a new peak now and then. One for each call would make 9,000.
   EXPECT_LT(allocations - before, 20U);
   EXPECT_EQ(succeeded, 1300U * 8);
+}
+
+TEST_P(Allocation, NonePerBlock) {
+#ifndef COUNTS_ALLOCATIONS
+  GTEST_SKIP() << "a sanitizer owns malloc";
+#endif
+  Rig rig(GetParam());
+  PoolAgent to(rig.Start("target"), std::string(1 << 20, '.'));
+  PoolAgent from(rig.Start("initiator"), Pattern(1 << 20, 1));
+  const transfer::Segment pool = from.agent.Open(to.address, "pool").value();
+  std::vector<transfer::Block> blocks;
+  for (uint64_t at = 0; at < 1 << 20; at += 1024) blocks.push_back({at, at, 512});
+  const auto work = [&](int rounds) {
+    for (int round = 0; round < rounds; ++round) {
+      const transfer::Op op = round % 2 == 0 ? transfer::Op::kWrite : transfer::Op::kRead;
+      EXPECT_TRUE(Finish(rig, Move(from, pool, blocks, {.op = op})).status.ok());
+    }
+  };
+  work(10);
+  const size_t before = allocations;
+  work(20);
+  // The test itself makes a few for each batch. One for each block would make 20,000.
+  EXPECT_LT(allocations - before, 300U);
 }
 
 INSTANTIATE_TEST_SUITE_P(Device, Allocation, ::testing::ValuesIn(RealDevices()), ParameterName);

@@ -1,30 +1,10 @@
 // The fenceline command and the documents, as scripts and readers rely on them.
 #include <csignal>
-#include <nlohmann/json.hpp>
 
-#include "tests/support/process.h"
-#include "tests/support/rig.h"
+#include "tests/support/command.h"
 
 namespace fenceline::test {
 namespace {
-
-using Json = nlohmann::json;
-using Words = std::vector<std::string>;
-
-Words Command(Words words) {
-  words.insert(words.begin(), "tools/fenceline");
-  return words;
-}
-
-Process::Ended Fenceline(const Words& words, const Words& environment = {}) {
-  return Process(Command(words), environment).Wait();
-}
-
-std::string ListeningAddress(const Process& server) {
-  const std::string line = server.FirstLine(true);
-  const size_t start = line.find("127.0.0.1");
-  return line.substr(start, line.find(' ', start) - start);
-}
 
 class OnDevice : public ::testing::TestWithParam<std::string> {};
 
@@ -229,6 +209,9 @@ TEST(Command, DevicesSaysWhatIsUsableAndWhyTheRestIsNot) {
   for (const char* name : {"sim", "tcp", "tcp-rdm", "shm"}) {
     EXPECT_EQ(here[name].at("usable"), true) << name;
   }
+  if (here["efa"].at("usable") == false) {
+    EXPECT_THAT(here["efa"].at("reason").get<std::string>(), HasSubstr("such"));
+  }
   auto bare = devices({"FENCELINE_LIBFABRIC=/nonexistent"});
   EXPECT_EQ(bare["sim"].at("usable"), true);
   EXPECT_EQ(bare["tcp"].at("usable"), false);
@@ -248,6 +231,12 @@ TEST(Documents, TheReadmeShowsTheExampleThatRuns) {
   const Process::Ended run = Process({"examples/hello"}).Wait();
   EXPECT_EQ(run.out, "hello, world\n");
   EXPECT_EQ(run.err, "");
+}
+
+TEST(Documents, TheKvCacheExampleReusesThePagesOfAnAbortedRequest) {
+  const Process::Ended run = Process({"examples/kv_cache"}).Wait();
+  EXPECT_EQ(run.status, 0) << run.err;
+  EXPECT_THAT(run.out, HasSubstr("request B has 512 pages, and 0 are A's"));
 }
 
 TEST(Documents, EveryCounterIsExplained) {

@@ -153,7 +153,7 @@ TEST_F(Rxe, AGidThatReturnsAtAnotherIndexIsFoundAgain) {
 // Field failure F33.
 TEST_F(Rxe, APortIsUsedAgainWhetherItsEventIsLastOfAHundredOrLost) {
   for (const bool lost : {false, true}) {
-    const auto device = internal::OpenDevice({.family = "verbs", .detail = "near"}).value();
+    const auto device = internal::OpenDevice({{{"verbs", "near"}}}).value();
     const auto now = [] { return std::chrono::steady_clock::now(); };
     internal::Waits waits;
     while (device->Arm(now(), waits) == 0s) device->Poll(now(), true);

@@ -22,12 +22,12 @@ using internal::FormatSize;
 constexpr size_t kMaxDepth = 65536;
 constexpr size_t kMaxBytesInFlight = size_t{16} << 30;
 
-Load ParseLoad(const BenchFlags& flags) {
-  const Load load{.size = Flag("--size", internal::ParseSize(flags.size)),
-                  .depth = Flag("--depth", internal::ParseCount(flags.depth)),
-                  .length = ParseSeconds(flags.seconds),
-                  .deadline = Flag("--deadline", internal::ParseDuration(flags.deadline)),
-                  .verify = flags.verify};
+Load ParseLoad(const Workload& workload, const BenchFlags& flags) {
+  Load load{.size = Flag("--size", internal::ParseSize(flags.size)),
+            .depth = Flag("--depth", internal::ParseCount(flags.depth)),
+            .length = ParseSeconds(flags.seconds),
+            .deadline = Flag("--deadline", internal::ParseDuration(flags.deadline)),
+            .verify = flags.verify};
   if (load.size > rpc::kMaxPayloadBytes) {
     UsageError(
         fmt::format("--size: the limit is {}; give less", FormatSize(rpc::kMaxPayloadBytes)));
@@ -42,6 +42,7 @@ Load ParseLoad(const BenchFlags& flags) {
   if (load.deadline <= 0s || load.deadline > kLongestRun) {
     UsageError("--deadline: give a time above 0 and under a year, such as 200ms");
   }
+  if (workload.parse) workload.parse(flags, load);
   return load;
 }
 
@@ -209,9 +210,9 @@ void Report(const BenchFlags& flags, const Load& load, const std::string& device
 
 int RunBench(const Workload& workload, const BenchFlags& flags) {
   const InterruptScope early;
-  const Load load = ParseLoad(flags);
+  const Load load = ParseLoad(workload, flags);
   const auto cpus = ParseCpus(flags);
-  const bool simulated = internal::ParseDeviceName(flags.peer.device).value().family == "sim";
+  const bool simulated = internal::ParseDeviceName(flags.peer.device).value().simulated();
   if (simulated && !(flags.listen.empty() && flags.connect.empty())) {
     UsageError(
         "the simulator reaches no other process; leave out --listen and --connect, or use --device "
@@ -252,7 +253,7 @@ int RunBench(const Workload& workload, const BenchFlags& flags) {
   const int status = tally->wrong > 0 || tally->succeeded == 0 ? kExitFailed : kExitFine;
   if (!held_up) return status;
   fmt::print(stderr,
-             "note: the server is stopped while it copies a request, which stays in quarantine\n");
+             "note: the server is stopped while it copies our memory, which stays in quarantine\n");
   peer.reset();
   std::_Exit(status);
 }

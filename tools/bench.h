@@ -23,6 +23,9 @@ struct BenchFlags {
   std::string cpus;
   std::string listen;
   std::string connect;
+  std::string op = "write";
+  std::string batch = "1";
+  std::string pool;
   bool verify = false;
   bool json = false;
   bool as_child = false;  // Started by another bench, which reads our standard output.
@@ -34,6 +37,10 @@ struct Load {
   Duration length{};
   Duration deadline{};
   bool verify = false;
+  // Transfers only.
+  transfer::Op op = transfer::Op::kWrite;
+  size_t batch = 1;
+  size_t pool = 0;
 };
 
 // The driving side.
@@ -50,6 +57,8 @@ class Driver {
 
 struct Workload {
   std::string name;
+  // Reads the flags that only it has, and checks the whole.
+  std::function<void(const BenchFlags&, Load&)> parse = {};
   // The serving side, for as long as the result is held.
   std::function<std::shared_ptr<void>(Engine&)> serve;
   std::function<std::unique_ptr<Driver>(Engine&, const std::string& address, const Load&, Tally&)>
@@ -57,6 +66,7 @@ struct Workload {
 };
 
 Workload RpcWorkload();
+Workload TransferWorkload();
 
 int RunBench(const Workload& workload, const BenchFlags& flags);
 

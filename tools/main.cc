@@ -16,7 +16,8 @@ namespace {
 void AddDeviceFlag(CLI::App& command, std::string& device) {
   command
       .add_option("--device", device,
-                  "sim, tcp, tcp-rdm, shm, verbs[:NAME], fabric:PROVIDER or auto. Default: "
+                  "sim, tcp, tcp-rdm, shm, verbs[:NAME], efa[:NAME], fabric:PROVIDER or auto; "
+                  "several, with commas, are rails. Default: "
                   "FENCELINE_DEVICE, or tcp")
       ->type_name("D");
 }
@@ -56,8 +57,17 @@ void AddBenchFlags(CLI::App& command, BenchFlags& flags) {
   command.add_flag("--as-child", flags.as_child)->group("");
 }
 
+void AddTransferFlags(CLI::App& command, BenchFlags& flags) {
+  command.add_option("--op", flags.op, "write or read")->type_name("OP");
+  command.add_option("--batch", flags.batch, "Blocks in each batch, no two adjacent")
+      ->type_name("N");
+  command.add_option("--pool", flags.pool, "The memory that blocks are drawn from, on each side")
+      ->type_name("BYTES");
+}
+
 void AddChaosFlags(CLI::App& command, ChaosFlags& flags) {
-  command.add_option("--transport", flags.transport, "rpc. Default: all")->type_name("T");
+  command.add_option("--transport", flags.transport, "rpc or transfer. Default: all")
+      ->type_name("T");
   command.add_option("--profile", flags.profile, "rc, srd, dc, tcp or shm. Default: all")
       ->type_name("P");
   CLI::Option* seeds =
@@ -130,6 +140,10 @@ int Run(int argc, char** argv) {
   CLI::App* bench_rpc =
       bench->add_subcommand("rpc", "Calls that send --size bytes and get as many back");
   AddBenchFlags(*bench_rpc, bench_flags);
+  CLI::App* bench_transfer =
+      bench->add_subcommand("transfer", "Batches of one-sided writes or reads of --size bytes");
+  AddBenchFlags(*bench_transfer, bench_flags);
+  AddTransferFlags(*bench_transfer, bench_flags);
 
   ChaosFlags chaos_flags;
   CLI::App* chaos = app.add_subcommand(
@@ -154,7 +168,7 @@ int Run(int argc, char** argv) {
   if (replay->parsed()) return RunReplay(replay_flags);
   if (devices->parsed()) return ShowDevices(json);
   RequireCommand(*bench, "fenceline bench");
-  return RunBench(RpcWorkload(), bench_flags);
+  return RunBench(bench_transfer->parsed() ? TransferWorkload() : RpcWorkload(), bench_flags);
 }
 
 }  // namespace

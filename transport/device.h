@@ -32,7 +32,11 @@ using LinkId = Id<struct LinkTag>;
 using RegionId = Id<struct RegionTag>;
 using GrantId = Id<struct GrantTag>;
 
+inline constexpr size_t kMaxRails = 64;
+
 struct Limits {
+  size_t rails() const { return rail_numa_nodes.size(); }
+
   // Names the wire protocol. Two devices can talk only if theirs are equal.
   std::string provider;
   size_t max_send_bytes = 0;
@@ -99,6 +103,7 @@ struct LinkOptions {
   std::string_view local_host;
   // The same for all links to one peer.
   uint64_t peer = 0;
+  uint32_t rail = 0;
 };
 
 struct OpenedLink {

@@ -80,7 +80,14 @@ class StepDrawer {
         Add(scenario_.transport->draw_step(random_, scenario_.nodes, scenario_.setup));
         break;
       case kWait: Add(Line(StepKind("wait")).Set("for", AnyWait())); break;
-      case kFault: Add(RandomRule(random_, Dialect::kScenario, 1ms).Set("node", node)); break;
+      case kFault: {
+        Line rule = RandomRule(random_, Dialect::kScenario, 1ms).Set("node", node);
+        if (FaultOf(rule) <= Fault::kPortDown && scenario_.hardware.Has("rails")) {
+          rule.Set("rail", random_.Below(3));
+        }
+        Add(rule);
+        break;
+      }
       case kPause:
         Add(On("pause", node));
         UndoLater(On("resume", node));
@@ -147,6 +154,8 @@ Line DrawHardware(Random& random) {
   if (random.Chance(0.1)) hardware.Set("completions", 12);
   if (random.Chance(0.2)) hardware.Set("receives", OneOf<uint64_t>(random, {1, 3}));
   if (random.Chance(0.2)) hardware.Set("transfer", 1024);
+  if (random.Chance(0.25)) hardware.Set("rails", 2);
+  if (random.Chance(0.25)) hardware.SetWord("reads", "no");
   return hardware;
 }
 

@@ -9,9 +9,7 @@ namespace {
 
 constexpr auto kHandlers =
     std::to_array<std::string_view>({"now", "later", "gather", "fail", "drop"});
-constexpr auto kNoOrYes = std::to_array<std::string_view>({"no", "yes"});
 constexpr auto kCancelBy = std::to_array<std::string_view>({"id", "memory"});
-constexpr uint64_t kMicrosecond = 1000;
 constexpr uint64_t kLargestSlot = uint64_t{1} << 20;
 
 enum RpcStep : uint8_t { kCall, kAnswer, kCancel, kDisconnect };

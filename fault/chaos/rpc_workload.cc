@@ -12,7 +12,6 @@
 namespace fenceline::internal {
 namespace {
 
-constexpr uint64_t kPoisonSeed = 0xdeaddeaddeaddead;
 // Where a request's method lies, which here is the number of the call.
 constexpr size_t kMethodOffset = DataHeader::kBytes + 4;
 

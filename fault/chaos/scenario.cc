@@ -60,7 +60,10 @@ struct Vocabulary {
                   .fallback = uint64_t{1} << 30,
                   .min = kMinSendBytes,
                   .max = uint64_t{1} << 30},
-          limit("region", UINT64_MAX, Value::kSize), limit("pinned", UINT64_MAX, Value::kSize)}},
+          limit("region", UINT64_MAX, Value::kSize, kMinSendBytes),
+          limit("pinned", UINT64_MAX, Value::kSize),
+          KeySpec{.name = "rails", .fallback = 1, .min = 1, .max = kMaxRails},
+          KeySpec{.name = "reads", .type = Value::kWord, .fallback = 1, .words = kNoOrYes}}},
         {"wait", {TimeKey("for", 200us, 0s, kLongestScenario)}},
         {"pause", {node}},
         {"resume", {node}},
@@ -148,7 +151,7 @@ Status CheckSteps(const Scenario& scenario) {
 }  // namespace
 
 std::span<const TransportSpec* const> Transports() {
-  static const std::array transports{&RpcTransport()};
+  static const std::array transports{&RpcTransport(), &TransferTransport()};
   return transports;
 }
 
@@ -168,7 +171,9 @@ SimHardware Scenario::Hardware() const {
           .max_endpoints = hardware.Get("endpoints"),
           .max_transfer_bytes = hardware.Get("transfer"),
           .max_region_bytes = hardware.Get("region"),
-          .max_pinned_bytes = hardware.Get("pinned")};
+          .max_pinned_bytes = hardware.Get("pinned"),
+          .can_read = hardware.Word("reads") == "yes",
+          .rails = hardware.Get("rails")};
 }
 
 std::string Scenario::ToString() const {

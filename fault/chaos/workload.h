@@ -27,7 +27,7 @@ class Workload {
   // A step of the transport's own, on a node that is running.
   virtual void Apply(Node& node, const Line& step) = 0;
   // The node's device took an operation.
-  virtual void OnPost(Node& node, const Work& work) = 0;
+  virtual void OnPost(Node& /*node*/, const Work& /*work*/) {}
 
   // After healing, in this order. Each returns whether it came about within `limit`.
   virtual bool FinishWork(Duration limit) = 0;
@@ -39,6 +39,11 @@ class Workload {
   // When every process has ended.
   virtual void CheckAtEnd() = 0;
 };
+
+// For workloads and their steps.
+inline constexpr auto kNoOrYes = std::to_array<std::string_view>({"no", "yes"});
+inline constexpr uint64_t kMicrosecond = 1000;
+inline constexpr uint64_t kPoisonSeed = 0xdeaddeaddeaddead;
 
 struct TransportSpec {
   std::string_view name;
@@ -53,6 +58,7 @@ struct TransportSpec {
 };
 
 const TransportSpec& RpcTransport();
+const TransportSpec& TransferTransport();
 
 // Every transport that has joined.
 std::span<const TransportSpec* const> Transports();

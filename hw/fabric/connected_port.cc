@@ -106,9 +106,9 @@ class Connection final : public Endpoint {
 
   void Detach(LinkId /*link*/) override {}
 
-  Result<std::unique_ptr<Key>> Expose(RegionId /*region*/, std::span<std::byte> bytes,
+  Result<std::unique_ptr<Key>> Expose(RegionId region, std::span<std::byte> bytes,
                                       Rights rights) override {
-    return port_.domain().Expose(bytes, rights);
+    return port_.domain().Expose(port_.adapter_.memory(region).Part(bytes), rights);
   }
 
   size_t Post(std::span<const Work> batch, std::span<const OpId> ops) override {

@@ -6,12 +6,23 @@
 #include <algorithm>
 #include <cstring>
 
+#include "hw/windows.h"
 #include "transport/base/errors.h"
 #include "transport/base/random.h"
 #include "transport/base/text.h"
 
 namespace fenceline::internal {
 namespace {
+
+// These came with 1.20, and the headers that we build with may be older.
+constexpr uint32_t kDmabufVersion = FI_VERSION(1, 20);
+constexpr uint64_t kRegisterDmabuf = uint64_t{1} << 40;
+struct DmabufRange {
+  int descriptor = -1;
+  uint64_t offset = 0;
+  size_t bytes = 0;
+  void* base = nullptr;  // The address of the descriptor's first byte.
+};
 
 class FabricKey final : public Key {
  public:
@@ -50,6 +61,15 @@ Info Hints(const FabricProfile& profile, std::string_view provider) {
   } else {
     hints->ep_attr->type = FI_EP_RDM;
   }
+  if (profile.nic) {
+    hints->fabric_attr->name = strdup(profile.nic->fabric.c_str());
+    if (!profile.nic->name.empty()) {
+      hints->domain_attr->name = strdup((profile.nic->name + profile.nic->domain_suffix).c_str());
+    }
+    // Without FI_REMOTE_COMM alone it opens provider shm too, and then cannot sleep.
+    hints->caps |= FI_HMEM | FI_REMOTE_COMM;
+    hints->domain_attr->mr_mode |= FI_MR_HMEM;
+  }
   return hints;
 }
 
@@ -58,13 +78,24 @@ Info Hints(const FabricProfile& profile, std::string_view provider) {
 Result<Info> FindProvider(const FabricProfile& profile, std::string_view provider,
                           std::string_view local_host) {
   const Libfabric& library = *LoadLibfabric();
-  const uint32_t api =
-      std::min<uint32_t>(library.version, FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION));
+  // To a program that asks for less than 1.18, EFA offers no RDMA on most machines.
+  const uint32_t api = std::min<uint32_t>(
+      library.version,
+      profile.nic ? kDmabufVersion : FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION));
   const std::string node(local_host);
   const Info hints = Hints(profile, provider);
   fi_info* first = nullptr;
-  const int result = library.getinfo(api, node.empty() ? nullptr : node.c_str(), nullptr,
-                                     node.empty() ? 0 : FI_SOURCE, hints.get(), &first);
+  const auto ask = [&] {
+    return library.getinfo(api, node.empty() ? nullptr : node.c_str(), nullptr,
+                           node.empty() ? 0 : FI_SOURCE, hints.get(), &first);
+  };
+  int result = ask();
+  // A machine with no accelerator.
+  if (result == -FI_ENODATA && (hints->caps & FI_HMEM) != 0) {
+    hints->caps &= ~FI_HMEM;
+    hints->domain_attr->mr_mode &= ~FI_MR_HMEM;
+    result = ask();
+  }
   if (result != 0) {
     return FabricFailure(fmt::format("provider {} has no endpoint on '{}'", provider, node),
                          result);
@@ -101,9 +132,10 @@ Result<std::string> NameOf(fid& object) {
   return name;
 }
 
-Result<std::shared_ptr<Domain>> Domain::Open(Info info) {
+Result<std::shared_ptr<Domain>> Domain::Open(Info info, size_t max_region_bytes) {
   auto domain = std::make_shared<Domain>();
   domain->info_ = std::move(info);
+  domain->max_region_bytes_ = max_region_bytes;
   int result = LoadLibfabric()->fabric(domain->info_->fabric_attr, Out(domain->fabric_), nullptr);
   if (result == 0) {
     result = fi_domain(domain->fabric(), domain->info_.get(), Out(domain->domain_), nullptr);
@@ -112,43 +144,60 @@ Result<std::shared_ptr<Domain>> Domain::Open(Info info) {
   return domain;
 }
 
-Result<Fid<fid_mr>> Domain::Register(std::span<std::byte> bytes, uint64_t access) {
+Result<Fid<fid_mr>> Domain::Register(const MemoryRange& memory, uint64_t access) {
+  const std::span<std::byte> bytes = memory.bytes;
+  const iovec range{.iov_base = bytes.data(), .iov_len = bytes.size()};
+  const DmabufRange dmabuf{.descriptor = memory.dmabuf,
+                           .offset = memory.dmabuf_offset,
+                           .bytes = bytes.size(),
+                           .base = bytes.data() - (memory.dmabuf < 0 ? 0 : memory.dmabuf_offset)};
+  Padded<fi_mr_attr> attributes;
+  attributes.mr_iov = memory.dmabuf < 0 ? &range : reinterpret_cast<const iovec*>(&dmabuf);
+  attributes.iov_count = 1;
+  attributes.access = access;
+  attributes.iface = memory.gpu < 0 ? FI_HMEM_SYSTEM : FI_HMEM_CUDA;
+  attributes.device.cuda = std::max(memory.gpu, 0);
   // Where the choice is ours, a key is random: an old one must not come back, nor be guessed.
   const size_t key_bits = std::clamp<size_t>(info_->domain_attr->mr_key_size, 1, 8) * 8;
   Fid<fid_mr> region;
   int result = -FI_ENOKEY;
   for (int tries = 0; tries < 8 && result == -FI_ENOKEY; ++tries) {
-    const uint64_t key = SystemRandom() >> (64 - std::min<size_t>(key_bits, 63));
-    result = fi_mr_reg(get(), bytes.data(), bytes.size(), access, 0, key, 0, Out(region), nullptr);
+    attributes.requested_key = SystemRandom() >> (64 - std::min<size_t>(key_bits, 63));
+    result =
+        fi_mr_regattr(get(), &attributes, memory.dmabuf < 0 ? 0 : kRegisterDmabuf, Out(region));
   }
   if (result == 0) return region;
   const Status failure = FabricFailure("cannot register " + FormatSize(bytes.size()), result);
-  if (result != -FI_ENOMEM) return failure;
-  return Status(failure.code(), failure.message() + "; check `ulimit -l`", failure.vendor_code());
+  const char* remedy = result == -FI_ENOMEM ? "; check `ulimit -l`"
+                       : memory.is_host()   ? ""
+                                          : "; GPU memory needs a libfabric of 1.20 or later with "
+                                            "CUDA, and dma-buf or a peer-memory module";
+  return Status(failure.code(), failure.message() + remedy, failure.vendor_code());
 }
 
-Result<std::unique_ptr<Key>> Domain::Expose(std::span<std::byte> bytes, Rights rights) {
+Result<std::unique_ptr<Key>> Domain::Expose(const MemoryRange& memory, Rights rights) {
   Result<Fid<fid_mr>> region =
-      Register(bytes, (Allows(rights, Rights::kRead) ? FI_REMOTE_READ : 0) |
-                          (Allows(rights, Rights::kWrite) ? FI_REMOTE_WRITE : 0));
+      Register(memory, (Allows(rights, Rights::kRead) ? FI_REMOTE_READ : 0) |
+                           (Allows(rights, Rights::kWrite) ? FI_REMOTE_WRITE : 0));
   if (!region.ok()) return region.status();
   const bool by_address = (info_->domain_attr->mr_mode & FI_MR_VIRT_ADDR) != 0;
-  return {std::make_unique<FabricKey>(shared_from_this(), std::move(*region),
-                                      by_address ? reinterpret_cast<uintptr_t>(bytes.data()) : 0)};
+  const uint64_t address = by_address ? reinterpret_cast<uintptr_t>(memory.bytes.data()) : 0;
+  return {std::make_unique<FabricKey>(shared_from_this(), std::move(*region), address)};
 }
 
-Result<Fid<fid_mr>> Domain::RegisterLocal(std::span<std::byte> bytes) {
-  return Register(bytes, FI_SEND | FI_RECV | FI_READ | FI_WRITE);
+Result<Fid<fid_mr>> Domain::RegisterLocal(const MemoryRange& memory) {
+  return Register(memory, FI_SEND | FI_WRITE | (memory.read_only ? 0 : FI_RECV | FI_READ));
 }
 
-Result<void*> Domain::Describe(RegionId region, std::span<std::byte> bytes) {
-  auto found = local_.find(region);
-  if (found == local_.end()) {
-    Result<Fid<fid_mr>> registered = RegisterLocal(bytes);
-    if (!registered.ok()) return registered.status();
-    found = local_.emplace(region, std::move(*registered)).first;
+Result<void*> Domain::Describe(RegionId region, const MemoryRange& memory, const std::byte* start) {
+  const Windows windows(memory, max_region_bytes_);
+  std::vector<Fid<fid_mr>>& keys = local_[region];
+  while (keys.size() < windows.count()) {
+    Result<Fid<fid_mr>> key = RegisterLocal(windows[keys.size()]);
+    if (!key.ok()) return key.status();
+    keys.push_back(std::move(*key));
   }
-  return fi_mr_desc(found->second.get());
+  return fi_mr_desc(keys[windows.IndexOf(start)].get());
 }
 
 }  // namespace fenceline::internal

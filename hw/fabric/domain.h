@@ -26,27 +26,30 @@ Result<std::string> NameOf(fid& object);
 // A fabric and a domain, and memory registration by the provider's rules.
 class Domain : public std::enable_shared_from_this<Domain> {
  public:
-  static Result<std::shared_ptr<Domain>> Open(Info info);
+  static Result<std::shared_ptr<Domain>> Open(Info info, size_t max_region_bytes);
 
   fi_info& info() const { return *info_; }
   fid_fabric* fabric() const { return fabric_.get(); }
   fid_domain* get() const { return domain_.get(); }
 
-  Result<std::unique_ptr<Key>> Expose(std::span<std::byte> bytes, Rights rights);
+  Result<std::unique_ptr<Key>> Expose(const MemoryRange& memory, Rights rights);
 
-  bool needs_descriptors() const { return (info_->domain_attr->mr_mode & FI_MR_LOCAL) != 0; }
-  Result<Fid<fid_mr>> RegisterLocal(std::span<std::byte> bytes);
-  // A region's descriptor, registered here on first use.
-  Result<void*> Describe(RegionId region, std::span<std::byte> bytes);
+  bool needs_descriptors() const {
+    return (info_->domain_attr->mr_mode & (FI_MR_LOCAL | FI_MR_HMEM)) != 0;
+  }
+  Result<Fid<fid_mr>> RegisterLocal(const MemoryRange& memory);
+  // The descriptor for the bytes from `start` on. Their region is registered here on first use.
+  Result<void*> Describe(RegionId region, const MemoryRange& memory, const std::byte* start);
   void Forget(RegionId region) { local_.erase(region); }
 
  private:
-  Result<Fid<fid_mr>> Register(std::span<std::byte> bytes, uint64_t access);
+  Result<Fid<fid_mr>> Register(const MemoryRange& memory, uint64_t access);
 
   Info info_;
   Fid<fid_fabric> fabric_;
   Fid<fid_domain> domain_;
-  std::map<RegionId, Fid<fid_mr>> local_;
+  size_t max_region_bytes_ = SIZE_MAX;
+  std::map<RegionId, std::vector<Fid<fid_mr>>> local_;  // A key for each window.
 };
 
 }  // namespace fenceline::internal

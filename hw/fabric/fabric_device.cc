@@ -7,6 +7,8 @@
 #include "hw/fabric/domain.h"
 #include "hw/fabric/port.h"
 #include "hw/fabric/queues.h"
+#include "hw/numa.h"
+#include "hw/windows.h"
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
 
@@ -19,17 +21,25 @@ constexpr size_t kMaxTransferBytes = size_t{1} << 30;
 Limits LimitsOf(const fi_info& info, const FabricProfile& profile) {
   const bool connected = profile.model == FabricProfile::Model::kConnected;
   std::string provider =
-      fmt::format("{} {}", info.fabric_attr->prov_name, connected ? "msg" : "rdm");
+      fmt::format("{} {}", profile.nic ? profile.nic->fabric : info.fabric_attr->prov_name,
+                  connected ? "msg" : "rdm");
+  const size_t reach = profile.nic ? Windows::Reach(profile.nic->max_region_bytes) : SIZE_MAX;
+  // EFA may refuse a gathered write after it has posted a part, which then has no completion.
+  const size_t width = profile.nic ? 1 : kFabricMaxSegments;
+  const std::string_view domain = profile.nic ? info.domain_attr->name : "";
   if (profile.release_is_protocol) provider += " " + LoadLibfabric()->VersionText();
   return {.provider = provider,
           .max_send_bytes = std::min(kFabricSendBytes, info.ep_attr->max_msg_size),
-          .max_transfer_bytes = std::min(kMaxTransferBytes, info.ep_attr->max_msg_size),
-          .max_segments = std::clamp<size_t>(info.tx_attr->iov_limit, 1, kFabricMaxSegments),
+          .max_transfer_bytes = std::min({kMaxTransferBytes, info.ep_attr->max_msg_size, reach}),
+          .max_segments = std::clamp<size_t>(info.tx_attr->iov_limit, 1, width),
+          .max_grant_bytes = reach,
           .can_write = (info.caps & FI_WRITE) != 0,
           .can_read = (info.caps & FI_READ) != 0 && !profile.reads_are_unsafe,
           .passive_target =
               !profile.manual_progress && info.domain_attr->data_progress == FI_PROGRESS_AUTO,
-          .fences_alone = connected};
+          .fences_alone = connected,
+          .rail_numa_nodes = {
+              profile.nic ? NumaNodeOfNic(std::string(domain.substr(0, domain.rfind('-')))) : -1}};
 }
 
 class FabricDevice final : public Adapter {
@@ -38,7 +48,8 @@ class FabricDevice final : public Adapter {
       : Adapter(LimitsOf(info, profile)),
         profile_(std::move(profile)),
         provider_(info.fabric_attr->prov_name),
-        binds_to_host_(HasIpAddresses(info)) {}
+        binds_to_host_(HasIpAddresses(info)),
+        takes_gpu_memory_((info.caps & FI_HMEM) != 0 && profile_.nic) {}
 
   ~FabricDevice() override { CloseEverything(); }
 
@@ -54,9 +65,7 @@ class FabricDevice final : public Adapter {
       if (open.host != host) continue;
       if (std::shared_ptr<Endpoint> endpoint = open.port->EndpointForNewLink()) return endpoint;
     }
-    const Result<const fi_info*> info = InfoFor(host);
-    if (!info.ok()) return info.status();
-    Result<std::shared_ptr<Domain>> domain = Domain::Open(Info(LoadLibfabric()->dupinfo(*info)));
+    Result<std::shared_ptr<Domain>> domain = DomainFor(host);
     if (!domain.ok()) return domain.status();
     const auto open =
         profile_.model == FabricProfile::Model::kConnected ? OpenConnectedPort : OpenSharedPort;
@@ -64,6 +73,18 @@ class FabricDevice final : public Adapter {
     if (!port.ok()) return port.status();
     ports_.push_back({.host = std::string(host), .port = *port});
     return (*port)->EndpointForNewLink();
+  }
+
+  // A soft provider gives each port its own, so that a port's keys end with it.
+  Result<std::shared_ptr<Domain>> DomainFor(std::string_view host) {
+    if (nic_domain_ != nullptr) return nic_domain_;
+    const Result<const fi_info*> info = InfoFor(host);
+    if (!info.ok()) return info.status();
+    Result<std::shared_ptr<Domain>> domain =
+        Domain::Open(Info(LoadLibfabric()->dupinfo(*info)),
+                     profile_.nic ? profile_.nic->max_region_bytes : SIZE_MAX);
+    if (domain.ok() && profile_.nic) nic_domain_ = *domain;
+    return domain;
   }
 
   // Asking takes milliseconds, which every rebuild of a shared endpoint would pay.
@@ -77,14 +98,22 @@ class FabricDevice final : public Adapter {
     return cached.get();
   }
 
-  Status OnRegister(RegionId /*region*/, const MemoryRange& memory) override {
-    if (memory.is_host()) return {};
-    return Failure(Code::kUnsupported, "{} cannot use GPU or dma-buf memory; register host memory",
-                   provider_);
+  Status OnRegister(RegionId region, const MemoryRange& memory) override {
+    if (!memory.is_host() && !takes_gpu_memory_) {
+      return Failure(Code::kUnsupported,
+                     "{} cannot use GPU or dma-buf memory here; register host memory", provider_);
+    }
+    if (!profile_.nic) return {};
+    const Result<std::shared_ptr<Domain>> domain = DomainFor({});
+    if (!domain.ok()) return domain.status();
+    Status status = (*domain)->Describe(region, memory, memory.bytes.data()).status();
+    if (!status.ok()) (*domain)->Forget(region);
+    return status;
   }
 
   void OnDeregister(RegionId region) override {
     for (const OpenPort& open : ports_) open.port->ForgetRegion(region);
+    if (nic_domain_ != nullptr) nic_domain_->Forget(region);
   }
 
   void Reap(TimePoint now, Effort effort) override {
@@ -105,6 +134,8 @@ class FabricDevice final : public Adapter {
   const FabricProfile profile_;
   const std::string provider_;
   const bool binds_to_host_;
+  const bool takes_gpu_memory_;
+  std::shared_ptr<Domain> nic_domain_;
   std::map<std::string, Info> infos_;  // By local host.
   std::vector<OpenPort> ports_;
 };
@@ -114,6 +145,13 @@ class FabricDevice final : public Adapter {
 Result<std::unique_ptr<Device>> OpenFabricDevice(FabricProfile profile) {
   const Result<Libfabric>& library = LoadLibfabric();
   if (!library.ok()) return library.status();
+  if (profile.nic && library->version < FI_VERSION(1, 18)) {
+    return Failure(
+        Code::kUnsupported,
+        "{} needs such a NIC and libfabric 1.18 or later, and this is {}; install a newer "
+        "one, or give its path in FENCELINE_LIBFABRIC",
+        profile.nic->fabric, library->VersionText());
+  }
   for (const std::string& provider : profile.providers) {
     // Providers start on first use.
     const SignalKeeper keeper(SignalKeeper::Defaults::kRestore);

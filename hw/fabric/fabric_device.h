@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -29,6 +30,15 @@ struct FabricProfile {
     kOnWaitSet,
   };
 
+  // For a provider that drives a NIC. One domain then serves all endpoints, memory is pinned when
+  // it is registered and may be a GPU's, and libfabric must be 1.18 or later.
+  struct Nic {
+    std::string fabric;
+    std::string name;           // Empty means the first.
+    std::string domain_suffix;  // Turns the name into its domain's.
+    size_t max_region_bytes = 0;
+  };
+
   Model model = Model::kConnected;
   // The first that exists is used.
   std::vector<std::string> providers;
@@ -50,6 +60,10 @@ struct FabricProfile {
   std::function<Result<std::unique_ptr<Gate>>(unsigned)> make_gate = {};
   // What to try if no provider is found.
   std::string remedy = {};
+  std::optional<Nic> nic = {};
+  // Neighbouring writes may go as one operation, which saves a system call and an acknowledgement
+  // for each.
+  bool joins_writes = false;
 };
 
 // Loads libfabric. Endpoints are opened with the first link.

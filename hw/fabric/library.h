@@ -31,6 +31,13 @@ const Result<Libfabric>& LoadLibfabric();
 // "WHAT: libfabric's words", for a negative return value. The library must be loaded.
 Status FabricFailure(std::string_view what, int64_t result);
 
+// A zeroed structure, with room for the fields that a newer library reads or writes at its end.
+template <typename Structure>
+struct Padded : Structure {
+  Padded() : Structure{} {}
+  std::array<uint64_t, 8> later_fields{};
+};
+
 struct InfoDeleter {
   void operator()(fi_info* info) const { LoadLibfabric()->freeinfo(info); }
 };

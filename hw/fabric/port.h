@@ -27,7 +27,7 @@ class Port {
 Result<std::shared_ptr<Port>> OpenConnectedPort(Adapter& adapter, std::shared_ptr<Domain> domain,
                                                 const FabricProfile& profile);
 
-// One endpoint and an address vector. It has the domain to itself, so its keys end with it.
+// One endpoint and an address vector.
 Result<std::shared_ptr<Port>> OpenSharedPort(Adapter& adapter, std::shared_ptr<Domain> domain,
                                              const FabricProfile& profile);
 

@@ -14,6 +14,8 @@ constexpr size_t kReceiveBuffers = 256;
 // Off the page size, so that the buffers' first lines do not share one cache set.
 constexpr size_t kBufferStride = kFabricSendBytes + kCacheLineBytes;
 constexpr size_t kQueueEntries = 4096;
+// Joining longer writes saves nothing, and delays the first one's completion.
+constexpr size_t kLongestJoinedBytes = size_t{128} << 10;
 // For a provider that cannot wake us.
 constexpr Duration kPollingNap = std::chrono::milliseconds(1);
 
@@ -47,13 +49,18 @@ Result<std::unique_ptr<Queues>> Queues::Open(Adapter& adapter, std::shared_ptr<D
   const int result = queues->OpenQueue(profile);
   if (result != 0) return FabricFailure("cannot open a completion queue", result);
   if (profile.inject_is_final) queues->inject_bytes_ = info.tx_attr->inject_size;
+  if (profile.joins_writes) {
+    queues->max_joined_ =
+        std::min({kMaxJoined, info.tx_attr->iov_limit, info.tx_attr->rma_iov_limit});
+  }
 
   queues->receives_.resize(std::min(kReceiveBuffers, info.rx_attr->size));
   Result<Pages> buffers = Pages::Allocate(queues->receives_.size() * kBufferStride);
   if (!buffers.ok()) return buffers.status();
   queues->buffers_ = std::move(*buffers);
   if (queues->domain_->needs_descriptors()) {
-    Result<Fid<fid_mr>> region = queues->domain_->RegisterLocal(queues->buffers_.bytes());
+    Result<Fid<fid_mr>> region =
+        queues->domain_->RegisterLocal({.bytes = queues->buffers_.bytes()});
     if (!region.ok()) return region.status();
     queues->buffers_region_ = std::move(*region);
   }
@@ -66,7 +73,11 @@ Result<std::unique_ptr<Queues>> Queues::Open(Adapter& adapter, std::shared_ptr<D
 
 int Queues::OpenQueue(const FabricProfile& profile) {
   fi_cq_attr attributes{};
-  attributes.size = kQueueEntries;
+  // EFA has no guard against an overrun.
+  const fi_info& info = domain_->info();
+  attributes.size =
+      profile.nic ? info.tx_attr->size + info.rx_attr->size + kQueueEntries : kQueueEntries;
+  retires_contexts_ = profile.nic.has_value();
   attributes.format = FI_CQ_FORMAT_DATA;
   attributes.wait_obj = profile.make_gate ? FI_WAIT_NONE : FI_WAIT_FD;
   if (profile.sleep == FabricProfile::Sleep::kOnSockets) attributes.wait_obj = FI_WAIT_POLLFD;
@@ -130,7 +141,7 @@ void Queues::OnEntry(const fi_cq_data_entry& entry) {
 }
 
 bool Queues::ReadError() {
-  fi_cq_err_entry entry{};
+  Padded<fi_cq_err_entry> entry;
   const ssize_t count = fi_cq_readerr(queue_.get(), &entry, 0);
   if (count <= 0) return count == -FI_EAGAIN;
   if (entry.op_context != nullptr) {
@@ -145,59 +156,85 @@ void Queues::Finish(Context& context, WorkError error, int vendor_code) {
     return;
   }
   if (context.lent != nullptr) --*std::exchange(context.lent, nullptr);
-  adapter_.Complete(context.op, error, vendor_code);
+  const auto ops = std::exchange(context.ops, {});
+  if (retires_contexts_ && error != WorkError::kNone && ops.front()) {
+    retired_.push_back(std::move(contexts_[ops.front().index]));
+  }
+  for (const OpId op : ops) {
+    if (op) adapter_.Complete(op, error, vendor_code);
+  }
 }
 
 size_t Queues::Post(fid_ep* endpoint, fi_addr_t peer, std::span<const Work> batch,
                     std::span<const OpId> ops, size_t* lent) {
-  for (size_t i = 0; i < batch.size(); ++i) {
-    const ssize_t result = PostOne(endpoint, peer, batch[i], ops[i], lent);
-    if (result == -FI_EAGAIN) return i;
+  for (size_t first = 0, count = 0; first < batch.size(); first += count) {
+    count = Joinable(batch.subspan(first));
+    const std::span<const OpId> joined = ops.subspan(first, count);
+    const ssize_t result = PostOne(endpoint, peer, batch.subspan(first, count), joined, lent);
+    if (result == -FI_EAGAIN) return first;
     const int error = static_cast<int>(-result);
-    if (result != 0) adapter_.Complete(ops[i], Classify(error), error);
+    for (size_t i = 0; i < count && result != 0; ++i) {
+      adapter_.Complete(joined[i], Classify(error), error);
+    }
   }
   return batch.size();
 }
 
-ssize_t Queues::PostOne(fid_ep* endpoint, fi_addr_t peer, const Work& work, OpId op, size_t* lent) {
-  const size_t count = work.local.size();
-  if (work.opcode == Opcode::kSend && count == 1 && work.local[0].bytes <= inject_bytes_ &&
-      inject_bytes_ > 0) {
+size_t Queues::Joinable(std::span<const Work> batch) const {
+  const auto is_plain = [](const Work& work) {
+    return work.opcode == Opcode::kWrite && !work.has_notice && work.local.size() == 1 &&
+           work.local[0].bytes > 0 && work.local[0].bytes <= kLongestJoinedBytes;
+  };
+  size_t count = 0;
+  while (count < std::min(max_joined_, batch.size()) && is_plain(batch[count])) ++count;
+  return std::max<size_t>(count, 1);
+}
+
+ssize_t Queues::PostOne(fid_ep* endpoint, fi_addr_t peer, std::span<const Work> joined,
+                        std::span<const OpId> ops, size_t* lent) {
+  const Work& work = joined.front();
+  if (work.opcode == Opcode::kSend && work.local.size() == 1 &&
+      work.local[0].bytes <= inject_bytes_ && inject_bytes_ > 0) {
     const ssize_t result = fi_inject(endpoint, work.local[0].data, work.local[0].bytes, peer);
-    if (result == 0) adapter_.Complete(op, WorkError::kNone);
+    if (result == 0) adapter_.Complete(ops.front(), WorkError::kNone);
     return result;
   }
 
-  FL_CHECK(count <= kFabricMaxSegments);
+  FL_CHECK(work.local.size() <= kFabricMaxSegments);
   std::array<iovec, kFabricMaxSegments> pieces;       // NOLINT(*-member-init): filled below.
   std::array<void*, kFabricMaxSegments> descriptors;  // NOLINT(*-member-init)
-  size_t bytes = 0;
-  for (size_t i = 0; i < count; ++i) {
-    const Segment& segment = work.local[i];
-    pieces[i] = {.iov_base = segment.data, .iov_len = segment.bytes};
-    descriptors[i] = nullptr;
-    bytes += segment.bytes;
-    if (!domain_->needs_descriptors()) continue;
-    const Result<void*> descriptor =
-        domain_->Describe(segment.region, adapter_.memory(segment.region).bytes);
-    if (!descriptor.ok()) return -descriptor.status().vendor_code();
-    descriptors[i] = *descriptor;
+  std::array<fi_rma_iov, kMaxJoined> targets;         // NOLINT(*-member-init)
+  size_t count = 0;
+  for (size_t i = 0; i < joined.size(); ++i) {
+    targets[i] = {.addr = joined[i].remote.address, .len = 0, .key = joined[i].remote.key};
+    for (const Segment& segment : joined[i].local) {
+      targets[i].len += segment.bytes;
+      pieces[count] = {.iov_base = segment.data, .iov_len = segment.bytes};
+      descriptors[count++] = nullptr;
+      if (!domain_->needs_descriptors()) continue;
+      const Result<void*> descriptor =
+          domain_->Describe(segment.region, adapter_.memory(segment.region), segment.data);
+      if (!descriptor.ok()) return -descriptor.status().vendor_code();
+      descriptors[count - 1] = *descriptor;
+    }
   }
-  if (contexts_.size() <= op.index) contexts_.resize(op.index + 1);
-  Context& context = contexts_[op.index];
-  context.op = op;
+  if (contexts_.size() <= ops.front().index) contexts_.resize(ops.front().index + 1);
+  std::unique_ptr<Context>& owned = contexts_[ops.front().index];
+  if (owned == nullptr) owned = std::make_unique<Context>();
+  Context& context = *owned;
+  context.ops = {};
+  std::ranges::copy(ops, context.ops.begin());
 
   ssize_t result = 0;
   if (work.opcode == Opcode::kSend) {
     result = fi_sendv(endpoint, pieces.data(), descriptors.data(), count, peer, &context);
   } else {
-    const fi_rma_iov target{.addr = work.remote.address, .len = bytes, .key = work.remote.key};
     const fi_msg_rma message{.msg_iov = pieces.data(),
                              .desc = descriptors.data(),
                              .iov_count = count,
                              .addr = peer,
-                             .rma_iov = &target,
-                             .rma_iov_count = 1,
+                             .rma_iov = targets.data(),
+                             .rma_iov_count = joined.size(),
                              .context = &context,
                              .data = work.notice};
     // By default a write succeeds once it is handed to the socket, even with a wrong key.

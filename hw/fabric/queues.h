@@ -3,7 +3,7 @@
 
 #include <rdma/fi_endpoint.h>
 
-#include <deque>
+#include <array>
 #include <memory>
 #include <vector>
 
@@ -48,16 +48,21 @@ class Queues {
   Duration Arm(Waits& descriptors, fid* also = nullptr, int also_descriptor = -1);
 
  private:
+  static constexpr size_t kMaxJoined = 4;
+
   // Lent to the provider with an operation. The provider may write to `scratch`.
   struct Context {
     fi_context2 scratch{};
-    OpId op;
+    std::array<OpId, kMaxJoined> ops{};
     size_t* lent = nullptr;
     std::byte* buffer = nullptr;  // Receives only.
   };
 
   int OpenQueue(const FabricProfile& profile);
-  ssize_t PostOne(fid_ep* endpoint, fi_addr_t peer, const Work& work, OpId op, size_t* lent);
+  size_t Joinable(std::span<const Work> batch) const;
+  // `joined` is one piece of work, or several writes of one segment each.
+  ssize_t PostOne(fid_ep* endpoint, fi_addr_t peer, std::span<const Work> joined,
+                  std::span<const OpId> ops, size_t* lent);
   void OnEntry(const fi_cq_data_entry& entry);
   bool ReadError();
   bool AppendSockets(Waits& descriptors);
@@ -69,12 +74,17 @@ class Queues {
   Fid<fid_mr> buffers_region_;
   std::vector<Context> receives_;
   std::vector<Context*> spent_;
-  std::deque<Context> contexts_;  // By operation index. A deque, so that they never move.
+  std::vector<std::unique_ptr<Context>> contexts_;  // By operation index.
+  // EFA may complete an operation again after its failure, so those contexts are never reused. A
+  // failure ends the endpoint, and these with it.
+  std::vector<std::unique_ptr<Context>> retired_;
+  bool retires_contexts_ = false;
   Fid<fid_wait> wait_set_;
   Fid<fid_cq> queue_;
   int descriptor_ = -1;
   bool has_sockets_ = false;
   size_t inject_bytes_ = 0;
+  size_t max_joined_ = 1;
   bool has_refused_refill_ = false;
 };
 

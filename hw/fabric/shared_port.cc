@@ -4,6 +4,7 @@
 
 #include <map>
 #include <string>
+#include <tuple>
 
 #include "hw/fabric/port.h"
 #include "hw/fabric/queues.h"
@@ -11,13 +12,14 @@
 namespace fenceline::internal {
 namespace {
 
-// Where addresses cannot be removed, each one of a peer that has left keeps that peer's shared
-// memory allocated. After this many the endpoint is replaced.
-constexpr size_t kMaxUnusedAddresses = 32;
+// Where addresses cannot be removed, each one of a peer that has left holds resources, such as that
+// peer's shared memory. When they are this part of all that it takes, the endpoint is replaced.
+constexpr size_t kUnusedShare = 4;
 
 // The provider's objects, in an order that closes correctly.
 struct Objects {
   std::unique_ptr<Queues> queues;
+  Fid<fid_eq> errors;  // Those of no operation. With nowhere to put one, EFA aborts.
   Fid<fid_av> addresses;
   Fid<fid_ep> endpoint;
 };
@@ -56,10 +58,12 @@ class SharedPort final : public Port, public Endpoint {
   bool finished() const override { return objects_ == nullptr; }
 
   void ForgetRegion(RegionId region) override {
+    std::erase_if(pool_keys_,
+                  [&](const auto& entry) { return std::get<0>(entry.first) == region; });
     if (!finished()) queues().domain().Forget(region);
   }
 
-  void Reap(TimePoint now, bool /*sweep*/, bool drain) override {
+  void Reap(TimePoint now, bool sweep, bool drain) override {
     if (finished() || failed_) return;
     const bool refill = queues().wants_refill();
     const Gate::Entry entry = gate_ != nullptr ? gate_->Enter(now, refill) : Gate::Entry::kEntered;
@@ -70,6 +74,11 @@ class SharedPort final : public Port, public Endpoint {
       failed_ = !queues().Read(drain);
       for (; looks > 0 && !failed_; --looks) failed_ = !queues().Read(true);
       if (gate_ != nullptr) gate_->Leave(queues().has_receives_posted());
+    }
+    for (Padded<fi_eq_err_entry> error; sweep && objects_->errors != nullptr &&
+                                        fi_eq_readerr(objects_->errors.get(), &error, 0) > 0;
+         error = {}) {
+      adapter_.Condemn(*this);
     }
     failed_ = failed_ || entry == Gate::Entry::kNever;
     if (failed_) adapter_.Fail(*this, WorkError::kUnreachable);
@@ -114,14 +123,22 @@ class SharedPort final : public Port, public Endpoint {
     if (profile_.lifetime_addresses == 0) {
       fi_av_remove(objects_->addresses.get(), &peer->address, 1, 0);
       peers_.erase(peers_.find(*peer->name));
-    } else if (peers_.size() - peers_in_use_ > kMaxUnusedAddresses) {
+    } else if (peers_.size() - peers_in_use_ > profile_.lifetime_addresses / kUnusedShare) {
       adapter_.Condemn(*this);
     }
   }
 
-  Result<std::unique_ptr<Key>> Expose(RegionId /*region*/, std::span<std::byte> bytes,
+  Result<std::unique_ptr<Key>> Expose(RegionId region, std::span<std::byte> bytes,
                                       Rights rights) override {
-    return queues().domain().Expose(bytes, rights);
+    const MemoryRange memory = adapter_.memory(region).Part(bytes);
+    if (!memory.is_pool) return queues().domain().Expose(memory, rights);
+    std::unique_ptr<Key>& key = pool_keys_[{region, bytes.data(), bytes.size(), rights}];
+    if (key == nullptr) {
+      Result<std::unique_ptr<Key>> made = queues().domain().Expose(memory, rights);
+      if (!made.ok()) return made;
+      key = std::move(*made);
+    }
+    return {std::make_unique<BorrowedKey>(key->remote())};
   }
 
   size_t Post(std::span<const Work> batch, std::span<const OpId> ops) override {
@@ -141,6 +158,7 @@ class SharedPort final : public Port, public Endpoint {
   bool Close(TimePoint now) override {
     const bool safe = gate_ == nullptr || gate_->Close(now);
     objects_ = nullptr;
+    pool_keys_.clear();
     if (safe) gate_ = nullptr;
     return safe;
   }
@@ -168,6 +186,16 @@ class SharedPort final : public Port, public Endpoint {
     if (result == 0 && gate_ != nullptr) {
       std::string name = gate_->name();
       result = fi_setname(&endpoint()->fid, name.data(), name.size() + 1);
+    }
+    if (result == 0 && profile_.nic) {
+      // Its shortcut to peers on this machine is provider shm, with none of our gate's protection.
+      constexpr int kSharedMemoryPermitted = 11;
+      const bool permitted = false;
+      fi_setopt(&endpoint()->fid, FI_OPT_ENDPOINT, kSharedMemoryPermitted, &permitted,
+                sizeof permitted);
+      fi_eq_attr queue{};
+      result = fi_eq_open(domain.fabric(), &queue, Out(objects_->errors), nullptr);
+      if (result == 0) result = fi_ep_bind(endpoint(), &objects_->errors->fid, 0);
     }
     if (result == 0) result = fi_ep_bind(endpoint(), &objects_->addresses->fid, 0);
     if (result == 0) {
@@ -212,6 +240,9 @@ class SharedPort final : public Port, public Endpoint {
   Adapter& adapter_;
   const FabricProfile& profile_;
   std::unique_ptr<Gate> gate_;
+  // All peers share them, so a pool is pinned once for each endpoint. They end with it, because
+  // EFA's queue pair numbers recur, and it is the key that is sure to stop a late write.
+  std::map<std::tuple<RegionId, std::byte*, size_t, Rights>, std::unique_ptr<Key>> pool_keys_;
   std::shared_ptr<Objects> objects_;
   std::string name_;
   std::map<std::string, Peer> peers_;

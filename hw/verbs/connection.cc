@@ -76,6 +76,7 @@ Result<std::shared_ptr<Endpoint>> Connection::Open(Adapter& adapter, std::shared
   ibv_qp_attr attributes{};
   attributes.qp_state = IBV_QPS_INIT;
   attributes.port_num = *its_card.settings().port;
+  attributes.pkey_index = its_card.settings().partition_index;
   attributes.qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
   const int error =
       Ibv().modify_qp(pair->get(), &attributes,

@@ -17,7 +17,7 @@ class VerbsKey final : public Key {
  private:
   const RemoteKey remote_;
   const std::shared_ptr<ProtectionDomain> domain_;
-  const Owned<ibv_mr> own_;  // Null for a pool's key.
+  const Owned<ibv_mr> own_;
 };
 
 unsigned RemoteAccess(Rights rights) {
@@ -78,7 +78,7 @@ Result<std::unique_ptr<Key>> Regions::Expose(RegionId id, std::span<std::byte> b
   RemoteKey remote{.address = reinterpret_cast<uintptr_t>(bytes.data())};
   if (region.windows.whole().is_pool) {
     remote.key = region.keys[region.windows.IndexOf(bytes.data())]->rkey;
-    return {std::make_unique<VerbsKey>(remote, nullptr, nullptr)};
+    return {std::make_unique<BorrowedKey>(remote)};
   }
   Result<Owned<ibv_mr>> own =
       domain_->Register(region.windows.whole().Part(bytes), RemoteAccess(rights));

@@ -8,6 +8,7 @@ namespace fenceline::internal {
 Result<VerbsSettings> VerbsSettings::Parse(std::string_view detail) {
   std::optional<uint64_t> port;
   std::optional<uint64_t> gid;
+  std::optional<uint64_t> partition;
   std::optional<uint64_t> level;
   std::optional<uint64_t> traffic_class;
   std::optional<uint64_t> timeout;
@@ -17,6 +18,7 @@ Result<VerbsSettings> VerbsSettings::Parse(std::string_view detail) {
   const auto specs = std::to_array<SettingSpec>({
       {"port", &port, 1, 255},
       {"gid", &gid, 0, 255},
+      {"pkey", &partition, 0, 65535},
       {"sl", &level, 0, 15},
       {"tc", &traffic_class, 0, 255},
       {"timeout", &timeout, 1, 31},  // Zero would mean never.
@@ -29,6 +31,7 @@ Result<VerbsSettings> VerbsSettings::Parse(std::string_view detail) {
   return VerbsSettings{.nic = std::move(*name),
                        .port = port,
                        .gid_index = gid,
+                       .partition_index = static_cast<uint16_t>(partition.value_or(0)),
                        .service_level = static_cast<uint8_t>(level.value_or(0)),
                        .traffic_class = static_cast<uint8_t>(traffic_class.value_or(0)),
                        .timeout = static_cast<uint8_t>(timeout.value_or(14)),

@@ -23,6 +23,7 @@ struct VerbsSettings {
   std::string nic;  // Empty means the best.
   std::optional<uint8_t> port;
   std::optional<uint32_t> gid_index;
+  uint16_t partition_index = 0;
   uint8_t service_level = 0;
   uint8_t traffic_class = 0;
   uint8_t timeout = 0;

@@ -94,6 +94,8 @@ struct MemoryOptions {
   int gpu = -1;
   int dmabuf = -1;
   uint64_t dmabuf_offset = 0;
+  // Transfers prefer the rails on this NUMA node. The default is where its first page lies.
+  int numa_node = -1;
 };
 
 // Memory that the device may use with no copy. The bytes stay the caller's, and must outlive

@@ -8,6 +8,7 @@
 #include <fenceline/rpc.h>
 #include <fenceline/runner.h>
 #include <fenceline/status.h>
+#include <fenceline/transfer.h>
 
 #include <string>
 #include <string_view>
@@ -16,9 +17,10 @@
 
 namespace fenceline {
 
-// Opens an engine on "tcp", "tcp-rdm", "shm", "sim", "verbs[:NAME]", "fabric:PROVIDER" or "auto".
-// An empty name means FENCELINE_DEVICE, or else "tcp". There is no fallback: a device that is
-// missing is an error. Engines on "sim" reach each other within one process.
+// Opens an engine on "tcp", "tcp-rdm", "shm", "sim", "verbs[:NAME]", "efa[:NAME]",
+// "fabric:PROVIDER" or "auto". Names joined by commas are its rails. An empty name means
+// FENCELINE_DEVICE, or else "tcp". There is no fallback: a device that is missing is an error.
+// Engines on "sim" reach each other within one process.
 Result<Engine> Open(std::string_view device = {}, EngineOptions options = {});
 
 struct DeviceInfo {

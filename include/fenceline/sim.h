@@ -44,6 +44,11 @@ struct Hardware {
   size_t max_transfer_bytes = size_t{1} << 30;
   size_t max_region_bytes = SIZE_MAX;  // Under one key. Larger memory is split.
   size_t max_pinned_bytes = SIZE_MAX;
+  bool can_write = true;
+  bool can_read = true;
+  // How many such cards it has, up to 64. They are spread evenly over the NUMA nodes, in order.
+  size_t rails = 1;
+  size_t numa_nodes = 1;
 };
 
 struct ClusterOptions {

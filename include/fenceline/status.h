@@ -23,6 +23,7 @@ enum class Code : uint8_t {
   kInterrupted = 8,      // The lane broke. It is being rebuilt; new work waits for that.
   kHandlerFailed = 9,    // The peer's application reported an error.
   kClosed = 10,          // The object or its engine is gone.
+  kStale = 11,           // The peer has restarted, or has taken its memory back. Open it again.
 };
 
 std::string_view ToString(Code code);

@@ -13,7 +13,8 @@ Result<FabricProfile> TcpProfile() {
                        // It frees the read's entry twice, in a pool that all connections share.
                        .reads_are_unsafe = *version == "1.17",
                        .sleep = *version == "1.17" ? FabricProfile::Sleep::kOnSockets
-                                                   : FabricProfile::Sleep::kOnDescriptor};
+                                                   : FabricProfile::Sleep::kOnDescriptor,
+                       .joins_writes = true};
 }
 
 Result<FabricProfile> TcpRdmProfile() {

@@ -93,7 +93,7 @@ void SimCluster::ResumeAll() {
 void SimCluster::Crash(Engine& engine) {
   Process& process = NodeOf(engine).process;
   process.dead = true;
-  if (process.nic != nullptr) process.nic->DestroyAll();
+  for (Nic* nic : process.nics) nic->DestroyAll();
   if (process.control != nullptr) process.control->CloseAll();
 }
 

@@ -48,12 +48,12 @@ struct Nic::Fragment {
 
 Nic::Nic(World& world, Process& process, const SimProfile& profile, const SimHardware& hardware)
     : world_(world), process_(process), profile_(profile), hardware_(hardware) {
-  process.nic = this;
+  process.nics.push_back(this);
 }
 
 Nic::~Nic() {
   DestroyAll();
-  process_.nic = nullptr;
+  std::erase(process_.nics, this);
 }
 
 Result<std::shared_ptr<QueuePair>> Nic::CreateQueuePair() {
@@ -63,7 +63,7 @@ Result<std::shared_ptr<QueuePair>> Nic::CreateQueuePair() {
                    "the device has all of its {} endpoints in use; use fewer lanes",
                    hardware_.max_endpoints);
   }
-  uint32_t number = 1;
+  uint32_t& number = world_.lowest_free_number.try_emplace(process_.machine, 1).first->second;
   for (auto used = world_.queue_pairs.lower_bound({process_.machine, number});
        used != world_.queue_pairs.end() && used->first == std::pair(process_.machine, number);
        ++used) {
@@ -86,6 +86,8 @@ void Nic::Destroy(QueuePair& queue_pair) {
   if (queue_pair.nic == nullptr) return;
   const std::shared_ptr<QueuePair> keep = queue_pairs_.extract(queue_pair.address.number).mapped();
   world_.queue_pairs.erase({process_.machine, queue_pair.address.number});
+  uint32_t& lowest = world_.lowest_free_number[process_.machine];
+  lowest = std::min(lowest, queue_pair.address.number);
   queue_pair.failed = true;
   const size_t first_flush = entries_.size();
   Flush(&queue_pair);

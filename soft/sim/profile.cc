@@ -5,6 +5,7 @@
 
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
+#include "transport/device.h"
 
 namespace fenceline::internal {
 namespace {
@@ -59,6 +60,9 @@ Status CheckHardware(const SimHardware& hardware) {
            std::pair(std::min({hardware.queue_depth, hardware.completion_entries,
                                hardware.receive_buffers}) > 0,
                      "queue_depth, completion_entries and receive_buffers must be at least 1"),
+           std::pair(hardware.max_region_bytes >= 256, "max_region_bytes must be at least 256"),
+           std::pair(hardware.rails >= 1 && hardware.rails <= kMaxRails && hardware.numa_nodes >= 1,
+                     "rails must be from 1 to 64, and numa_nodes at least 1"),
        }) {
     if (!holds) {
       return Failure(Code::kInvalidArgument, "the simulated hardware cannot work: {}", rule);

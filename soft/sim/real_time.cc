@@ -18,7 +18,8 @@ std::shared_ptr<World> SharedWorld() {
 
 }  // namespace
 
-void JoinRealTimeWorld(Parts& parts, const SimProfile& profile, const EngineOptions& options) {
+void JoinRealTimeWorld(Parts& parts, const SimProfile& profile, size_t rails,
+                       const EngineOptions& options) {
   static std::atomic<uint32_t> machines = 0;
   const uint32_t machine = ++machines;
   const std::shared_ptr<World> world = SharedWorld();
@@ -29,7 +30,7 @@ void JoinRealTimeWorld(Parts& parts, const SimProfile& profile, const EngineOpti
     // The host outlives the device and the control plane, and only they cause wakes.
     process->wake = [host = parts.host.get()] { host->Wake(); };
   }
-  const SimHardware hardware;
+  const SimHardware hardware{.rails = rails};
   parts.device = MakeSimDevice(world, *process, profile, hardware);
   parts.control = std::make_unique<SimControl>(world, *process, fmt::format("sim-{}", machine),
                                                options.secret, hardware.latency);

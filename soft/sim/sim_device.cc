@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "hw/adapter.h"
+#include "hw/rails.h"
 #include "soft/sim/nic.h"
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
@@ -95,16 +96,17 @@ class SimEndpoint final : public Endpoint {
 class SimDevice final : public Adapter {
  public:
   SimDevice(std::shared_ptr<World> world, Process& process, const SimProfile& profile,
-            const SimHardware& hardware)
+            const SimHardware& hardware, int numa_node)
       : Adapter({.provider = fmt::format("sim {}", profile.name),
                  .max_send_bytes = std::min(profile.max_send_bytes, hardware.mtu_bytes),
                  .max_transfer_bytes = hardware.max_transfer_bytes,
                  .max_segments = profile.max_segments,
                  .max_grant_bytes = hardware.max_region_bytes,
-                 .can_write = true,
-                 .can_read = true,
+                 .can_write = hardware.can_write,
+                 .can_read = hardware.can_read,
                  .passive_target = profile.passive_target,
-                 .fences_alone = !profile.shared_endpoint}),
+                 .fences_alone = !profile.shared_endpoint,
+                 .rail_numa_nodes = {numa_node}}),
         world_(std::move(world)),
         hardware_(hardware) {
     const auto lock = world_->Enter();
@@ -188,9 +190,15 @@ class SimDevice final : public Adapter {
 
 }  // namespace
 
-std::unique_ptr<Device> MakeSimDevice(std::shared_ptr<World> world, Process& process,
+std::unique_ptr<Device> MakeSimDevice(const std::shared_ptr<World>& world, Process& process,
                                       const SimProfile& profile, const SimHardware& hardware) {
-  return std::make_unique<SimDevice>(std::move(world), process, profile, hardware);
+  std::vector<std::unique_ptr<Device>> rails;
+  rails.reserve(hardware.rails);
+  for (size_t rail = 0; rail < hardware.rails; ++rail) {
+    const auto node = static_cast<int>(rail * hardware.numa_nodes / hardware.rails);
+    rails.push_back(std::make_unique<SimDevice>(world, process, profile, hardware, node));
+  }
+  return JoinRails(std::move(rails));
 }
 
 }  // namespace fenceline::internal

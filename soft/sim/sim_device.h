@@ -9,7 +9,7 @@
 namespace fenceline::internal {
 
 // A device on a simulated card of `process`. It fences with the same code as the real adapters.
-std::unique_ptr<Device> MakeSimDevice(std::shared_ptr<World> world, Process& process,
+std::unique_ptr<Device> MakeSimDevice(const std::shared_ptr<World>& world, Process& process,
                                       const SimProfile& profile, const SimHardware& hardware);
 
 }  // namespace fenceline::internal

@@ -31,7 +31,7 @@ struct Process {
   bool dead = false;
   // Its loop has something to do.
   Callback<void()> wake;
-  Nic* nic = nullptr;
+  std::vector<Nic*> nics = {};
   SimControl* control = nullptr;
 };
 
@@ -87,6 +87,8 @@ class World {
 
   // The numbers of endpoints, for each machine. The lowest free one is given out again at once.
   std::map<std::pair<uint32_t, uint32_t>, struct QueuePair*> queue_pairs;
+  // For each machine, a number below which none is free.
+  std::map<uint32_t, uint32_t> lowest_free_number;
   // Control-plane listeners by address.
   std::map<std::string, Process*, std::less<>> listeners;
   uint64_t last_channel = 0;

@@ -22,6 +22,7 @@ std::string_view ToString(Code code) {
     case Code::kInterrupted: return "interrupted";
     case Code::kHandlerFailed: return "handler failed";
     case Code::kClosed: return "closed";
+    case Code::kStale: return "stale";
   }
   return "unknown";
 }

@@ -92,9 +92,7 @@ void Core::Route(const DeviceEvent& event) {
         ++counters_.stale_generation;
       }
       return;
-    case Kind::kRevoked:
-      if (auto entry = grants_.extract(event.grant)) entry.mapped()->OnFenceEvent();
-      return;
+    case Kind::kRevoked: OnRevoked(event.grant); return;
     case Kind::kLinkClosed:
       if (auto entry = links_.extract(event.link)) entry.mapped()->OnFenceEvent();
       return;
@@ -104,6 +102,14 @@ void Core::Route(const DeviceEvent& event) {
       if (Lane* lane = Lookup(links_, event.link)) lane->OnLinkEvent(event);
       return;
   }
+}
+
+void Core::OnRevoked(GrantId grant) {
+  const auto entry = grants_.extract(grant);
+  if (!entry) return;
+  const auto region = regions_.find(entry.mapped().region);
+  if (region != regions_.end()) region->second.grants.erase(grant);
+  entry.mapped().lane->OnRevoked(grant);
 }
 
 Lane* Core::OpenLaneAt(uint32_t index) {
@@ -215,13 +221,19 @@ Status Core::AddService(const std::string& name, Service& service) {
 
 Result<RegionId> Core::Register(const MemoryRange& memory) {
   Result<RegionId> region = device_->Register(memory);
-  if (region.ok()) counters_.registered_bytes += memory.bytes.size();
+  if (!region.ok()) return region;
+  counters_.registered_bytes += memory.bytes.size();
+  regions_[*region].bytes = memory.bytes;
   return region;
 }
 
-void Core::Deregister(RegionId region, size_t bytes) {
-  counters_.registered_bytes -= bytes;
+void Core::Deregister(RegionId region) {
+  counters_.registered_bytes -= regions_.extract(region).mapped().bytes.size();
   if (device_ != nullptr) device_->Deregister(region);
+}
+
+void Core::Ungrant(RegionId region) {
+  for (const GrantId grant : regions_.at(region).grants) grants_.at(grant).lane->Ungrant(grant);
 }
 
 Status Core::AdvanceEpoch(Epoch epoch) {

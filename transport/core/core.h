@@ -11,6 +11,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -67,7 +68,11 @@ class Core final : private ControlPlane::Sink {
   Status AddService(const std::string& name, Service& service);
   void RemoveService(const std::string& name) { services_.erase(name); }
   Result<RegionId> Register(const MemoryRange& memory);
-  void Deregister(RegionId region, size_t bytes);
+  // No lane may have a grant on it.
+  void Deregister(RegionId region);
+  // Revokes the grants on a region that nothing uses any more, and breaks no lane for it.
+  void Ungrant(RegionId region);
+  bool granted(RegionId region) const { return !regions_.at(region).grants.empty(); }
 
   TimePoint now() const { return now_; }
   // The loop has not run for so long that peers may have dropped our lanes without our knowing.
@@ -95,6 +100,14 @@ class Core final : private ControlPlane::Sink {
     LaneOp* op = nullptr;
   };
   using PostedId = Id<Posted>;
+  struct Region {
+    std::span<std::byte> bytes;
+    std::set<GrantId> grants;
+  };
+  struct GrantOwner {
+    Lane* lane = nullptr;
+    RegionId region;
+  };
 
   void OnDialled(ChannelId channel, const ControlPlane::Ends& ends) override;
   void OnAccepted(ChannelId channel, const ControlPlane::Ends& ends) override;
@@ -103,6 +116,7 @@ class Core final : private ControlPlane::Sink {
   void OnStranger(std::string_view remote, const Status& reason) override;
 
   void Route(const DeviceEvent& event);
+  void OnRevoked(GrantId grant);
   Lane* OpenLaneAt(uint32_t index);
   // The lane that a data header names, or null, counted, if the header is stale.
   Lane* Admit(const std::byte* header);
@@ -139,8 +153,10 @@ class Core final : private ControlPlane::Sink {
 
   SlotMap<LaneId, std::unique_ptr<Lane>> lanes_;
   uint64_t last_generation_ = 0;
+  uint32_t keepers_made_ = 0;
   std::map<LinkId, Lane*> links_;
-  std::map<GrantId, Lane*> grants_;
+  std::map<RegionId, Region> regions_;
+  std::map<GrantId, GrantOwner> grants_;
   SlotMap<PostedId, Posted> posted_;
   List<Lane> blocked_;  // The device did not take all of their work.
 

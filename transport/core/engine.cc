@@ -59,9 +59,13 @@ Result<Memory> Engine::Register(void* data, size_t bytes, const MemoryOptions& o
                                     .is_pool = true};
   const Result<internal::RegionId> region = loop_->core().Register(range);
   if (!region.ok()) return region.status();
+  int node = options.numa_node;
+  if (node < 0 && range.is_host() && loop_->core().limits().rails() > 1) {
+    node = loop_->host().NumaNodeOf(data);
+  }
   Memory memory;
   internal::Access::registration(memory) =
-      std::make_shared<internal::Registration>(loop_, range, *region);
+      std::make_shared<internal::Registration>(loop_, range, *region, node);
   return memory;
 }
 

@@ -17,7 +17,7 @@ bool Layout(Codec& fields, AnyFrame& f) {
     case FrameType::kGoodbye: return true;
     case FrameType::kLaneOpen:
       fields(f.lane, f.sender.index, f.sender.generation, f.max_send_bytes, f.link_address, f.terms,
-             f.floor, f.service);
+             f.floor, f.service, f.rail);
       return true;
     case FrameType::kLaneAccept:
       fields(f.lane, f.sender.index, f.sender.generation, f.max_send_bytes, f.link_address,

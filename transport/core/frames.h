@@ -70,6 +70,7 @@ struct Frame {
   // kLaneOpen: the dialler has finished opening every lane below this.
   Generation floor{};
   std::string_view service = {};
+  uint8_t rail = 0;
   // kLaneOpen, kLaneAccept
   LaneAddress sender = {};
   uint32_t max_send_bytes = 0;

@@ -17,6 +17,8 @@ class Host {
 
   virtual TimePoint Now() = 0;
   virtual uint64_t Random() = 0;
+  // -1 if that is not known.
+  virtual int NumaNodeOf(void* /*address*/) { return -1; }
   // Virtual time passes only in Sleep(), so spinning would never end.
   virtual bool has_virtual_time() const = 0;
 

@@ -1,4 +1,4 @@
-// A lane's opening and its data path. lane_closing.cc has its end.
+// A lane's opening and its data path. lane_grants.cc has its memory, and lane_closing.cc its end.
 #include "transport/core/lane.h"
 
 #include <algorithm>
@@ -31,8 +31,9 @@ Lane::Lane(Core& core, LaneId id, Generation generation, Peer& peer, std::shared
       max_send_bytes_(std::min(core.limits().max_send_bytes, core.limits().max_transfer_bytes)),
       timer_(core.timers(), [this] { OnTimer(); }) {}
 
-Status Lane::Dial(LaneKeeper& keeper, std::string_view service) {
+Status Lane::Dial(LaneKeeper& keeper, std::string_view service, uint32_t rail) {
   name_ = generation_;
+  rail_ = rail;
   service_ = service;
   Status status = OpenLocalEnd({});
   if (!status.ok()) {
@@ -47,6 +48,7 @@ Status Lane::Dial(LaneKeeper& keeper, std::string_view service) {
 
 Status Lane::Accept(const Frame& open) {
   name_ = open.lane;
+  rail_ = open.rail % core_.limits().rails();
   Status status = OpenLocalEnd(open.terms);
   if (status.ok()) status = ConnectTo(open);
   if (!status.ok()) {
@@ -59,8 +61,10 @@ Status Lane::Accept(const Frame& open) {
 }
 
 Status Lane::OpenLocalEnd(std::string_view peer_terms) {
-  Result<OpenedLink> link = core_.device().OpenLink(
-      {.dials = dials_, .local_host = peer_->local_host(), .peer = peer_->identity()});
+  Result<OpenedLink> link = core_.device().OpenLink({.dials = dials_,
+                                                     .local_host = peer_->local_host(),
+                                                     .peer = peer_->identity(),
+                                                     .rail = rail_});
   if (!link.ok()) return link.status();
   link_ = link->id;
   accepts_once_up_ = link->comes_up_alone && !dials_;
@@ -78,16 +82,6 @@ Status Lane::ConnectTo(const Frame& frame) {
   Status status = core_.device().Connect(link_, frame.link_address);
   if (status.ok()) state_ = State::kConnecting;
   return status;
-}
-
-Result<RemoteKey> Lane::Grant(RegionId region, std::span<std::byte> bytes, Rights rights) {
-  FL_CHECK(state_ <= State::kReady);
-  const Result<Granted> granted = core_.device().Grant(link_, region, bytes, rights);
-  if (!granted.ok()) return granted.status();
-  grants_.push_back(granted->id);
-  granted_bytes_ += bytes.size();
-  core_.grants_[granted->id] = this;
-  return granted->key;
 }
 
 void Lane::OnFrame(const Frame& frame) {
@@ -181,12 +175,8 @@ bool Lane::Admits(const std::byte* header) {
 }
 
 void Lane::Submit(std::span<LaneOp> ops) {
-  FL_CHECK(state_ <= State::kReady);
-  for (LaneOp& op : ops) {
-    op.posted = false;
-    queue_.PushBack(op);
-  }
-  if (!linked()) Flush();
+  for (LaneOp& op : ops) Enqueue(op);
+  Push();
 }
 
 void Lane::Withdraw(LaneOp& op) {
@@ -269,6 +259,7 @@ void Lane::Speak() {
     Send({.type = dials_ ? FrameType::kLaneOpen : FrameType::kLaneAccept,
           .floor = dials_ && peer_ != nullptr ? peer_->OldestOpeningLane() : Generation{},
           .service = service_,
+          .rail = static_cast<uint8_t>(rail_),
           .sender = {.index = id_.index, .generation = generation_},
           .max_send_bytes = static_cast<uint32_t>(max_send_bytes_),
           .link_address = link_address_,

@@ -11,6 +11,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -75,8 +76,23 @@ class Lane : public ListNode<Lane> {
 
   // Lends `bytes` to the peer until OnFenced().
   Result<RemoteKey> Grant(RegionId region, std::span<std::byte> bytes, Rights rights);
+  // The key to `part`, from a grant that the lane has, or else from a new one for as much of its
+  // region as one key can cover. That lasts until OnFenced() or Core::Ungrant().
+  Result<RemoteKey> KeyTo(const Segment& part, Rights rights);
+  // What a key that the peer has sent stands for, if it was granted over this lane.
+  std::optional<Segment> Resolve(RemoteKey key, size_t bytes, Rights rights) const;
+
   // Posts in order, now or when the lane and the device are ready.
   void Submit(std::span<LaneOp> ops);
+  // The same in two steps, so that many operations share a doorbell.
+  void Enqueue(LaneOp& op) {
+    FL_CHECK(state_ <= State::kReady);
+    op.posted = false;
+    queue_.PushBack(op);
+  }
+  void Push() {
+    if (!linked()) Flush();
+  }
   // Takes back an operation that was not posted yet.
   void Withdraw(LaneOp& op);
 
@@ -93,12 +109,13 @@ class Lane : public ListNode<Lane> {
   void Break(const Status& reason);
 
   Generation generation() const { return generation_; }
+  Incarnation peer_incarnation() const { return peer_incarnation_; }
   const std::string& peer_name() const { return peer_name_; }
 
   // For the core, peers and keepers.
 
   // On failure the lane closes itself.
-  Status Dial(LaneKeeper& keeper, std::string_view service);
+  Status Dial(LaneKeeper& keeper, std::string_view service, uint32_t rail);
   Status Accept(const Frame& open);
   void OnFrame(const Frame& frame);
   void OnPeerLost(const Status& reason);
@@ -109,6 +126,8 @@ class Lane : public ListNode<Lane> {
   void OnCompleted(LaneOp& op, const DeviceEvent& event);
   void OnLinkEvent(const DeviceEvent& event);
   void OnFenceEvent();
+  void Ungrant(GrantId id);
+  void OnRevoked(GrantId id);
   void RetryPosting();
 
   bool opening() const { return state_ == State::kOpening; }
@@ -123,6 +142,14 @@ class Lane : public ListNode<Lane> {
     kDraining,  // Broken or closed. Waiting for both ends to fall quiet.
     kFencing,   // Waiting for the device.
     kFenced,    // Waiting for the peer to acknowledge our last word.
+  };
+
+  struct GrantRecord {
+    GrantId id;
+    Segment range;
+    Rights rights = Rights::kRead;
+    RemoteKey key;
+    bool revoking = false;
   };
 
   // lane.cc: opening and carrying.
@@ -163,7 +190,8 @@ class Lane : public ListNode<Lane> {
   DataHeader remote_;
   size_t max_send_bytes_;
   LinkId link_;
-  std::vector<GrantId> grants_;
+  uint32_t rail_ = 0;
+  std::vector<GrantRecord> grants_;  // Until they are revoked.
   size_t granted_bytes_ = 0;
   std::string service_;
   std::string link_address_;

@@ -95,7 +95,9 @@ void Lane::Fence(Quiet quiet) {
   deadline_ = kNever;
   ++(quiet == Quiet::kYes ? core_.counters().fences_by_drain : core_.counters().fences_by_device);
   fence_events_left_ = grants_.size() + 1;
-  for (const GrantId grant : grants_) core_.device().Revoke(grant, quiet);
+  for (const GrantRecord& grant : grants_) {
+    if (!grant.revoking) core_.device().Revoke(grant.id, quiet);
+  }
   if (link_) {
     core_.device().CloseLink(link_, quiet);
   } else {

@@ -6,11 +6,14 @@
 
 namespace fenceline::internal {
 
-LaneKeeper::LaneKeeper(Core& core, const std::string& address, std::string service, Owner& owner)
+LaneKeeper::LaneKeeper(Core& core, const std::string& address, std::string service, Owner& owner,
+                       std::optional<uint32_t> rail)
     : core_(core),
       peer_(core.DialledPeer(address)),
       service_(std::move(service)),
       owner_(owner),
+      rail_(rail),
+      turn_(core.keepers_made_++),
       timer_(core.timers(), [this] { Open(); }) {
   peer_.AddKeeper(*this);
   timer_.Set(core.now());
@@ -21,16 +24,20 @@ LaneKeeper::~LaneKeeper() {
   peer_.RemoveKeeper(*this);
 }
 
+void LaneKeeper::Retry() { timer_.Set(core_.now()); }
+
 void LaneKeeper::OnPeerUp() {
   backoff_ = {};
+  has_failed_ = false;
   owner_.OnNoLane({Code::kUnavailable, "the peer answered, but has not opened a lane yet"});
   timer_.Set(core_.now());
 }
 
 void LaneKeeper::Open() {
-  if (lane_ != nullptr || !peer_.up()) return;
+  if (lane_ != nullptr || !peer_.up() || !owner_.MayOpen()) return;
+  const uint32_t rail = rail_.value_or(turn_++ % core_.limits().rails());
   const Result<Lane*> lane = core_.NewLane(peer_, owner_.NewLaneUser());
-  const Status status = lane.ok() ? (*lane)->Dial(*this, service_) : lane.status();
+  const Status status = lane.ok() ? (*lane)->Dial(*this, service_, rail) : lane.status();
   if (status.ok()) {
     lane_ = *lane;
   } else {
@@ -43,6 +50,7 @@ bool LaneKeeper::OnLaneReady() { return std::exchange(was_ready_, true); }
 // A lane that worked is replaced at once, however often that happens. Only futile tries back off.
 void LaneKeeper::OnLaneGone(const Status& reason, bool carried_traffic) {
   lane_ = nullptr;
+  has_failed_ = !reason.ok();
   if (carried_traffic) backoff_ = {};
   timer_.Set(Later(core_.now(), NextPause(backoff_, core_.settings().max_backoff, core_.random())));
   if (reason.ok()) return;

@@ -3,6 +3,7 @@
 #include <fenceline/status.h>
 
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "transport/base/list.h"
@@ -20,14 +21,22 @@ class LaneKeeper : public ListNode<LaneKeeper> {
     virtual std::shared_ptr<LaneUser> NewLaneUser() = 0;
     // Why there is no lane. The keeper goes on trying, also after kRefused.
     virtual void OnNoLane(const Status& reason) = 0;
+    // If not, the keeper waits for Retry().
+    virtual bool MayOpen() { return true; }
 
    protected:
     ~Owner() = default;
   };
 
-  LaneKeeper(Core& core, const std::string& address, std::string service, Owner& owner);
+  // With no `rail` it takes them in turn, and so leaves one that fails.
+  LaneKeeper(Core& core, const std::string& address, std::string service, Owner& owner,
+             std::optional<uint32_t> rail = {});
   // Leaves the present lane open; its user closes it.
   ~LaneKeeper();
+
+  void Retry();
+  // Its last try at a lane, since the peer came up.
+  bool has_failed() const { return has_failed_; }
 
   void OnPeerUp();
   void OnPeerDown(const Status& reason) { owner_.OnNoLane(reason); }
@@ -42,7 +51,10 @@ class LaneKeeper : public ListNode<LaneKeeper> {
   Peer& peer_;
   const std::string service_;
   Owner& owner_;
+  const std::optional<uint32_t> rail_;
+  uint32_t turn_;
   Lane* lane_ = nullptr;
+  bool has_failed_ = false;
   bool was_ready_ = false;
   Duration backoff_{};
   Timer timer_;

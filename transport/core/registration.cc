@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <utility>
-#include <vector>
 
 namespace fenceline {
 namespace internal {
@@ -34,17 +33,24 @@ void Registration::End() {
   TaskGroup no_callbacks;
   const auto returned = [&] { return loans_.empty(); };
   // A recall may break a lane that others use, and most loans end by themselves in a moment.
-  loop_->Finish(no_callbacks, Later(loop_->Tick(), loop_->core().settings().drain_timeout),
-                returned);
-  std::vector<Loan*> loans;
-  for (Loan* loan = loans_.front(); loan != nullptr; loan = loans_.Next(*loan)) {
-    loans.push_back(loan);
-  }
-  for (Loan* loan : loans) {
-    if (loan->linked()) loan->Recall();
-  }
+  const TimePoint grace = Later(loop_->Tick(), loop_->core().settings().drain_timeout);
+  Recall(false);
+  loop_->Finish(no_callbacks, grace, returned);
+  Recall(true);
   loop_->Finish(no_callbacks, kNever, returned);
-  loop_->core().Deregister(region_, bytes().size());
+  Core& core = loop_->core();
+  core.Ungrant(region_);
+  loop_->Finish(no_callbacks, kNever, [&] { return !core.granted(region_); });
+  core.Deregister(region_);
+}
+
+// A recall may return any loan, and free it.
+void Registration::Recall(bool all) {
+  for (size_t left = loans_.size(); left > 0 && !loans_.empty(); --left) {
+    Loan& loan = *loans_.PopFront();
+    loans_.PushBack(loan);
+    if (all || !loan.ends_by_itself()) loan.Recall();
+  }
 }
 
 }  // namespace internal

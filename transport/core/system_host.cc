@@ -1,8 +1,10 @@
 #include "transport/core/system_host.h"
 
+#include <linux/mempolicy.h>
 #include <poll.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/syscall.h>
 
 #include <algorithm>
 #include <atomic>
@@ -24,6 +26,11 @@ class SystemHost final : public Host {
 
   TimePoint Now() override { return std::chrono::steady_clock::now(); }
   uint64_t Random() override { return SystemRandom(); }
+  int NumaNodeOf(void* address) override {
+    int node = -1;
+    syscall(SYS_get_mempolicy, &node, nullptr, 0, address, MPOL_F_NODE | MPOL_F_ADDR);
+    return node;
+  }
   bool has_virtual_time() const override { return false; }
 
   // Not through an epoll set of our own: one that holds a provider's set taxes each of its packets,

@@ -69,7 +69,7 @@ Result<RemoteKey> SlotChannel::Allocate(Lane& lane, const SlotTerms& terms, End 
 }
 
 void SlotChannel::Deregister() {
-  if (region_) core_.Deregister(region_, memory_.bytes().size());
+  if (region_) core_.Deregister(region_);
   lane_ = nullptr;
   for (Transfer& transfer : transfers_) transfer.pending = 0;
 }

@@ -1,0 +1,198 @@
+// Batch transfer: one-sided reads and writes between registered memory, over one rail or many, and
+// a sure word on when an aborted transfer has stopped touching memory. docs/transfer.md is the
+// guide; <fenceline/engine.h> has the rules on threads.
+#pragma once
+
+#include <fenceline/bytes.h>
+#include <fenceline/callback.h>
+#include <fenceline/engine.h>
+#include <fenceline/status.h>
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace fenceline::internal {
+class TransferAgent;
+class Exposed;
+struct BatchPlan;
+struct SegmentState;
+}  // namespace fenceline::internal
+
+namespace fenceline::transfer {
+
+inline constexpr size_t kMaxBlocks = size_t{1} << 24;  // Of a batch, and pages of a loan.
+inline constexpr size_t kMaxNotificationBytes = size_t{64} << 10;
+inline constexpr size_t kMaxNameBytes = 255;
+
+enum class Op : uint8_t { kWrite, kRead };
+// What peers may do.
+enum class Access : uint8_t { kRead = 1, kWrite = 2, kReadWrite = 3 };
+
+// `local` counts from the start of the batch's memory, and `remote` from the start of its segment.
+struct Block {
+  uint64_t local = 0;
+  uint64_t remote = 0;
+  uint64_t bytes = 0;
+};
+
+// One block for each pair of page numbers. The lists must be equally long.
+Result<std::vector<Block>> Pages(size_t page_bytes, std::span<const uint32_t> local,
+                                 std::span<const uint32_t> remote);
+
+// Memory of ours that peers may reach: a named segment, or pages that are lent for one request.
+class Exposure {
+ public:
+  Exposure() = default;
+  Exposure(Exposure&& other) noexcept = default;
+  Exposure& operator=(Exposure&& other) noexcept;
+  // Takes the memory back, and returns once it is safe to reuse.
+  ~Exposure();
+
+  // What a peer passes to Agent::Open(): the segment's name, or the ticket for lent pages.
+  const std::string& name() const;
+
+  // Stops the peers that use it, and fences those that do not answer. `on_safe` then runs exactly
+  // once, also if this object or its agent is destroyed first, and from then on no peer touches the
+  // memory through it. If this fails, `on_safe` is not called.
+  Status TakeBack(Callback<void()> on_safe);
+
+ private:
+  friend class Agent;
+  std::shared_ptr<internal::Exposed> exposed_;
+};
+
+// A peer's exposure. From its first use it stands for that one exposure of that one process: if the
+// peer restarts or takes it back, batches fail with kStale, and never reach what came after.
+class Segment {
+ public:
+  Segment() = default;
+  Segment(Segment&& other) noexcept = default;
+  Segment& operator=(Segment&& other) noexcept;
+  // Cancels its batches. They are answered as usual.
+  ~Segment();
+
+  // Connects every rail ahead of the first batch, and blocks until each is ready or has failed. One
+  // that is ready is enough for success. With a timeout of zero it only starts that, and asks.
+  Status WaitUntilReady(Duration timeout);
+  // Known for a ticket, and otherwise once the peer has answered.
+  std::optional<uint64_t> size() const;
+
+ private:
+  friend class Agent;
+  friend class internal::TransferAgent;
+  std::shared_ptr<internal::TransferAgent> agent_;
+  std::shared_ptr<internal::SegmentState> state_;
+};
+
+struct Batch {
+  Op op = Op::kWrite;
+  // The blocks' bytes in it are lent until the batch is done.
+  const Memory* memory = nullptr;
+  const Segment* segment = nullptr;
+  // Copied. They move in any order, so their destinations should not overlap.
+  std::span<const Block> blocks = {};
+  // Counts from submission, and covers connecting and retries.
+  Duration timeout = std::chrono::seconds(10);
+  // Copied. The peer's on_notification gets it, at most once, after all blocks have moved.
+  std::optional<Bytes> notify = {};
+};
+
+// A batch that is checked and copied once, to be submitted any number of times.
+class Prepared {
+ private:
+  friend class Agent;
+  std::shared_ptr<const internal::BatchPlan> plan_;
+};
+
+enum class Fate : uint8_t {
+  kDone,
+  kNotStarted,  // Its destination is untouched, and stays so.
+  kUnknown,     // Any part of it may have arrived.
+};
+
+struct Report {
+  Status status;
+  std::vector<Fate> blocks;
+  Fate notification = Fate::kNotStarted;
+  // False if a write may still land, because the peer could not be asked. Its TakeBack() settles
+  // it.
+  bool peer_is_quiet = true;
+};
+
+// Valid until the callback returns.
+struct Notification {
+  std::string_view exposure;  // Its name().
+  Bytes payload;
+};
+
+enum class BatchId : uint64_t {};
+
+struct AgentOptions {
+  // Agents reach those with the same name. Each agent of one engine needs its own.
+  std::string service = "transfer";
+  // Blocks are cut into slices of at most this size. Zero means 1 MiB, or with several rails 256
+  // KiB.
+  size_t slice_bytes = 0;
+  // How often a slice is tried again after its link has failed.
+  uint32_t retries = 8;
+  // Links that this agent opens: one for each rail of each peer. At the limit, the peer that has
+  // been idle for longest loses its links. Every idle peer does after `idle_timeout`.
+  size_t max_links = 1024;
+  Duration idle_timeout = std::chrono::minutes(1);
+  // Beyond this many unfinished batches it pushes back with kBusy.
+  size_t max_batches = 65536;
+  std::function<void(const Notification&)> on_notification = {};
+};
+
+// Both sides of batch transfer. To be reached, its engine must listen and be driven, as by a
+// Runner.
+class Agent {
+ public:
+  static Result<Agent> Start(Engine& engine, AgentOptions options = {});
+
+  Agent() = default;
+  Agent(Agent&& other) noexcept = default;
+  Agent& operator=(Agent&& other) noexcept;
+  // Cancels every batch and takes back every exposure. Their callbacks have run when it returns.
+  ~Agent();
+
+  // Names `part` of `memory`, or all of it if that is empty. Destroying the Memory takes it back.
+  Result<Exposure> Expose(std::string_view name, const Memory& memory,
+                          Access access = Access::kReadWrite, Bytes part = {});
+  // Lends those pages of `memory`. Whoever has the ticket sees them as one segment, in this order.
+  Result<Exposure> Lend(const Memory& memory, size_t page_bytes, std::span<const uint32_t> pages,
+                        Access access = Access::kWrite);
+
+  // Returns at once. The peer is dialled when it is first needed, and a name that it has not
+  // exposed yet is waited for.
+  Result<Segment> Open(std::string_view address, std::string_view name);
+
+  // Starts a batch. If that fails nothing moves, and neither callback is called. Otherwise
+  // `on_done` runs exactly once, when the network has let go of the batch's memory. A batch that
+  // fails first gets `on_failure`, by its deadline, although its memory may have to wait for a
+  // fence.
+  Result<BatchId> Submit(const Batch& batch, Callback<void(const Report&)> on_done,
+                         Callback<void(const Status&)> on_failure = {});
+  Result<Prepared> Prepare(const Batch& batch);
+  Result<BatchId> Submit(const Prepared& batch, Callback<void(const Report&)> on_done,
+                         Callback<void(const Status&)> on_failure = {});
+
+  // Fails the batch with kCancelled. Returns false if it has failed or finished already.
+  bool Cancel(BatchId id);
+
+  // Blocks until the batch is done, and drives the loop if no other thread does.
+  Report Run(const Batch& batch);
+
+ private:
+  std::shared_ptr<internal::TransferAgent> agent_;
+};
+
+}  // namespace fenceline::transfer

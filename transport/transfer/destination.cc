@@ -1,0 +1,316 @@
+#include "transport/transfer/destination.h"
+
+#include <algorithm>
+
+#include "transport/base/errors.h"
+#include "transport/transfer/agent.h"
+
+namespace fenceline::internal {
+
+Destination::Destination(TransferAgent& agent, std::string address)
+    : agent_(agent),
+      address_(std::move(address)),
+      sender_(agent.NewName()),
+      pump_timer_(agent.core().timers(), [this] { Pump(); }),
+      idle_timer_(agent.core().timers(), [this] { Disconnect(); }) {
+  for (uint32_t index = 0; index < agent.core().limits().rails(); ++index) {
+    rails_.emplace_back(*this, index);
+  }
+}
+
+Status Destination::Describe(Code code, std::string_view what) const {
+  return Failure(code, "{}: {}", address_, what);
+}
+
+std::string Destination::WhyWaiting(const SegmentState& segment) const {
+  if (AnySession() != nullptr) {
+    return segment.waiting_for.ok() ? "it was still under way" : segment.waiting_for.message();
+  }
+  if (ListNode<WaitingTag>::linked()) return "every link was in use; raise max_links";
+  return problem_.ok() ? "the peer has not answered" : problem_.message();
+}
+
+OutboundSession* Destination::AnySession() const {
+  const auto found =
+      std::ranges::find_if(rails_, [](auto& rail) { return rail.session != nullptr; });
+  return found == rails_.end() ? nullptr : found->session;
+}
+
+void Destination::End(SegmentState& segment, const Status& reason) {
+  if (std::exchange(segment.destination, nullptr) == nullptr) return;
+  segment.ended = Describe(reason.code(), reason.message());
+  for (BatchRecord* next = segment.batches.front(); next != nullptr;) {
+    BatchRecord& batch = *std::exchange(next, segment.batches.Next(*next));
+    // The peer may be taking its memory back because it was notified, with the answer on another
+    // rail.
+    if (reason.code() != Code::kStale || !batch.awaits_notifications_answer()) batch.Fail(reason);
+  }
+  for (auto* session = sessions_.front(); session != nullptr; session = sessions_.Next(*session)) {
+    session->Unbind(segment);
+  }
+  --segments_;
+  agent_.Tidy(*this);
+}
+
+void Destination::Enter() {
+  if (users_++ > 0) return;
+  idle_timer_.Cancel();
+  agent_.links().OnBusy(*this);
+  for (Rail& rail : rails_) {
+    if (rail.keeper) continue;
+    rail.has_failed = false;
+    rail.keeper.emplace(agent_.core(), address_, agent_.options().service, rail, rail.index);
+  }
+}
+
+void Destination::Leave() {
+  if (--users_ > 0 || agent_.closed()) return;
+  idle_timer_.Set(Later(agent_.core().now(), agent_.options().idle_timeout));
+  agent_.links().OnIdle(*this);
+}
+
+Status Destination::Readiness(const std::shared_ptr<SegmentState>& segment) {
+  size_t ready = 0;
+  size_t awaited = 0;
+  for (const Rail& rail : rails_) {
+    if (rail.session != nullptr && rail.session->Bind(segment) != nullptr) {
+      ++ready;
+    } else if (rail.session != nullptr || !(rail.has_failed || ListNode<WaitingTag>::linked())) {
+      ++awaited;
+    }
+  }
+  if (ready > 0 && awaited == 0) return {};
+  if (AnySession() == nullptr && problem_.code() == Code::kRefused) {
+    return Describe(Code::kRefused, problem_.message());
+  }
+  return Describe(Code::kTimeout, "not ready: " + WhyWaiting(*segment));
+}
+
+void Destination::Add(BatchRecord& batch) {
+  Enter();
+  Queue(batch);
+}
+
+void Destination::Queue(BatchRecord& batch) {
+  if (!batch.queued()) queue_.PushBack(batch);
+  PumpSoon();
+}
+
+void Destination::Remove(BatchRecord& batch) {
+  if (batch.queued()) queue_.Remove(batch);
+  if (batch.notification_serial != 0) unanswered_notifications_.erase(batch.notification_serial);
+  Leave();
+}
+
+void Destination::Withdraw(BatchRecord& batch) {
+  if (batch.queued()) queue_.Remove(batch);
+  for (auto* session = sessions_.front(); session != nullptr; session = sessions_.Next(*session)) {
+    session->Withdraw(batch);
+  }
+  PumpSoon();
+}
+
+void Destination::Fence(const BatchRecord& batch) {
+  for (auto* session = sessions_.front(); session != nullptr; session = sessions_.Next(*session)) {
+    if (session->Carries(batch)) {
+      session->Break({Code::kInterrupted, "the lane was fenced to take back a batch's memory"});
+    }
+  }
+}
+
+void Destination::Abandon(const BatchRecord* batch) {
+  for (auto& [token, doubts] : doubts_) {
+    for (Slice* next = doubts.slices.front(); next != nullptr;) {
+      Slice& slice = *std::exchange(next, doubts.slices.Next(*next));
+      if (batch != nullptr && slice.batch != batch) continue;
+      doubts.slices.Remove(slice);
+      slice.batch->OnSliceAbandoned(slice);
+    }
+  }
+  std::erase_if(doubts_, [](const auto& entry) { return entry.second.slices.empty(); });
+}
+
+void Destination::PumpSoon() {
+  if (!pump_timer_.pending() && !agent_.closed()) pump_timer_.Set(agent_.core().now());
+}
+
+void Destination::Pump() {
+  if (!doubts_.empty()) AskAboutDoubts();
+  const auto has_room = [](const Rail& rail) { return rail.session && rail.session->has_room(); };
+  // A lane that breaks meanwhile may finish any batch, so none is remembered across a step.
+  for (size_t passed = 0; passed < queue_.size() && std::ranges::any_of(rails_, has_room);) {
+    BatchRecord& batch = *queue_.front();
+    const bool started = Advance(batch);
+    if (!batch.queued()) continue;
+    if (!started && !std::ranges::any_of(rails_, has_room)) break;
+    queue_.Remove(batch);
+    if (started) {
+      batch.Review();
+    } else {
+      queue_.PushBack(batch);
+      ++passed;
+    }
+  }
+  for (const Rail& rail : rails_) {
+    if (rail.session != nullptr) rail.session->Push();
+  }
+}
+
+// The rail with the least in flight, of those on the memory's own NUMA node if one is up.
+std::pair<OutboundSession*, Binding*> Destination::Choose(const BatchRecord& batch) {
+  const int node = batch.plan().memory->numa_node();
+  const std::vector<int>& nodes = agent_.core().limits().rail_numa_nodes;
+  const auto is_near = [&](const Rail& rail) {
+    return rail.session && rail.session->has_answered() && nodes[rail.index] == node;
+  };
+  const bool only_near = node >= 0 && std::ranges::any_of(rails_, is_near);
+  std::pair<OutboundSession*, Binding*> best;
+  for (const Rail& rail : rails_) {
+    if (rail.session == nullptr) continue;
+    Binding* binding = rail.session->Bind(batch.plan().segment);
+    if (binding == nullptr || (only_near && !is_near(rail)) || !rail.session->has_room()) continue;
+    if (best.first == nullptr || rail.session->bytes_in_flight() < best.first->bytes_in_flight()) {
+      best = {rail.session, binding};
+    }
+  }
+  return best;
+}
+
+bool Destination::Advance(BatchRecord& batch) {
+  do {
+    const auto [session, binding] = Choose(batch);
+    if (session == nullptr) return false;
+    if (!std::exchange(batch.checked, true)) {
+      if (const Status status = batch.plan().CheckRemote(); !status.ok()) batch.Fail(status);
+    }
+    if (batch.failed()) return true;
+    if (batch.has_slices_to_start()) {
+      batch.unflushed_rails |= uint64_t{1} << session->rail();
+      session->Launch(batch.Cut(*binding));
+    } else if (batch.awaits_notifying()) {
+      StartNotifying(batch, *session, *binding);
+    }
+  } while (batch.has_slices_to_start());
+  return true;
+}
+
+// A write's completion does not say that the peer's processor can see its bytes. An arrival on the
+// same rail does, so the other rails are flushed first.
+void Destination::StartNotifying(BatchRecord& batch, OutboundSession& session,
+                                 const Binding& binding) {
+  for (const Rail& rail : rails_) {
+    const bool unflushed = (batch.unflushed_rails >> rail.index & 1) != 0;
+    if (unflushed && rail.session != nullptr && rail.session != &session)
+      rail.session->Flush(batch);
+  }
+  batch.unflushed_rails &= uint64_t{1} << session.rail();
+  if (batch.answers_awaited > 0) return;
+  if (batch.notification_serial == 0) {
+    unanswered_notifications_.insert(batch.notification_serial = ++last_notification_);
+  }
+  session.Notify(batch, binding, *unanswered_notifications_.begin());
+}
+
+void Destination::Doubt(uint64_t token, uint64_t peer, Slice& slice, const Status& reason) {
+  if (agent_.closed()) {
+    slice.batch->OnSliceAbandoned(slice);
+    return;
+  }
+  Doubts& doubts = doubts_[token];
+  if (doubts.slices.empty()) {
+    doubts.peer = peer;
+    doubts.reason = reason;
+  }
+  doubts.slices.PushBack(slice);
+  PumpSoon();
+}
+
+// On every rail, as any of them may be silent.
+void Destination::AskAboutDoubts() {
+  for (const auto& [token, doubts] : doubts_) {
+    for (const Rail& rail : rails_) {
+      if (rail.session == nullptr) continue;
+      if (rail.session->peer_agent() == doubts.peer) {
+        rail.session->AskForFence(token);
+        continue;
+      }
+      // A new agent cannot speak for the old one. Binding there fails the batches as stale.
+      for (Slice* slice = doubts.slices.front(); slice != nullptr;
+           slice = doubts.slices.Next(*slice)) {
+        const std::shared_ptr<SegmentState>& segment = slice->batch->plan().segment;
+        if (segment->ended.ok()) rail.session->Bind(segment);
+      }
+    }
+  }
+}
+
+void Destination::OnPeerFenced(uint64_t token) {
+  const auto entry = doubts_.extract(token);
+  while (Slice* slice = entry ? entry.mapped().slices.PopFront() : nullptr) {
+    slice->batch->OnSliceReturned(*slice, entry.mapped().reason);
+  }
+}
+
+void Destination::Disconnect() {
+  Abandon(nullptr);
+  idle_timer_.Cancel();
+  pump_timer_.Cancel();
+  agent_.links().Forget(*this);
+  for (Rail& rail : rails_) rail.keeper.reset();
+  problem_ = {};
+  for (auto* session = sessions_.front(); session != nullptr; session = sessions_.Next(*session)) {
+    session->Close();
+  }
+  agent_.Tidy(*this);
+}
+
+void Destination::RetryOpening() {
+  for (Rail& rail : rails_) {
+    if (rail.keeper) rail.keeper->Retry();
+  }
+}
+
+void Destination::OnReady(OutboundSession& session) {
+  Rail& rail = rails_[session.rail()];
+  rail.session = &session;
+  rail.has_failed = false;
+  problem_ = {};
+  PumpSoon();
+}
+
+void Destination::OnUnready(const OutboundSession& session) {
+  Rail& rail = rails_[session.rail()];
+  if (rail.session == &session) rail.session = nullptr;
+  PumpSoon();
+}
+
+// An idle peer that has gone is not dialled again until it is needed.
+void Destination::OnEnded() {
+  if (idle_timer_.pending() && AnySession() == nullptr) idle_timer_.Set(agent_.core().now());
+}
+
+void Destination::OnFenced(OutboundSession& session) {
+  sessions_.Remove(session);
+  agent_.Tidy(*this);
+}
+
+void Destination::FailQueued(const Status& reason) {
+  while (!queue_.empty()) queue_.front()->Fail(reason);
+}
+
+std::shared_ptr<LaneUser> Destination::Rail::NewLaneUser() {
+  return std::make_shared<OutboundSession>(destination.agent_.shared_from_this(), destination,
+                                           index);
+}
+
+bool Destination::Rail::MayOpen() { return destination.agent_.links().MayOpen(destination); }
+
+void Destination::Rail::OnNoLane(const Status& reason) {
+  has_failed = keeper && keeper->has_failed();
+  destination.problem_ = reason;
+  if (reason.code() == Code::kRefused && destination.AnySession() == nullptr) {
+    destination.FailQueued(reason);
+  }
+}
+
+}  // namespace fenceline::internal

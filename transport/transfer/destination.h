@@ -1,0 +1,213 @@
+// The side of batch transfer that posts: one peer, its rails, and the batches that go to it.
+#pragma once
+
+#include <algorithm>
+#include <deque>
+#include <map>
+#include <memory>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "transport/channel/channel.h"
+#include "transport/core/lane_keeper.h"
+#include "transport/transfer/batch.h"
+#include "transport/transfer/protocol.h"
+
+namespace fenceline::internal {
+
+// The peer's leave to use one segment on one lane generation.
+struct Binding {
+  struct Piece {
+    uint64_t start = 0;
+    uint64_t end = 0;
+    RemoteKey key;
+  };
+
+  bool ready() const { return !pieces.empty(); }
+  const Piece& PieceAt(uint64_t offset) const {
+    if (pieces.size() == 1) return pieces.front();
+    return *std::ranges::upper_bound(pieces, offset, {}, &Piece::end);
+  }
+
+  uint64_t id = 0;
+  std::shared_ptr<SegmentState> segment;
+  std::vector<Piece> pieces;
+  size_t in_flight = 0;
+  bool answered = false;
+};
+
+// One lane generation to the peer, on one rail.
+class OutboundSession final : public Channel, public ListNode<OutboundSession> {
+ public:
+  OutboundSession(std::shared_ptr<TransferAgent> agent, Destination& destination, uint32_t rail);
+
+  uint32_t rail() const { return rail_; }
+  uint64_t peer_agent() const { return peer_agent_; }
+  bool has_answered() const { return has_answered_; }
+  size_t bytes_in_flight() const { return bytes_in_flight_; }
+  bool has_room() const;
+
+  // Asks for the segment's binding if it has none. Null until that is ready.
+  Binding* Bind(const std::shared_ptr<SegmentState>& segment);
+  // Gives up the bindings of a segment that has ended, as they fall quiet.
+  void Unbind(const SegmentState& segment);
+  // Push() posts what was launched.
+  void Launch(Slice& slice);
+  void Push() { lane().Push(); }
+  void AskForFence(uint64_t token);
+  void Flush(BatchRecord& batch);
+  void Notify(BatchRecord& batch, const Binding& binding, uint64_t floor);
+
+  // Takes back those of a batch's slices that the device has not taken.
+  void Withdraw(const BatchRecord& batch);
+  bool Carries(const BatchRecord& batch) const;
+
+ private:
+  struct Question {
+    Id<BatchRecord> batch;
+    bool is_notification = false;
+  };
+
+  Result<std::string> Open(Lane& lane, std::string_view peer_terms) override;
+  Status OnAccepted(std::string_view peer_terms) override;
+  void OnChannelReady() override;
+  void OnRetiring() override;
+  bool OnRecord(uint8_t kind, std::string_view body) override;
+  void OnDone(LaneOp& op) override;
+  void OnEnded(const Status& reason) override;
+  void OnSafe() override;
+
+  bool OnBound(std::string_view body);
+  bool OnNotBound(std::string_view body);
+  void OnSeen(bool welcome);
+  void Land(Slice& slice);
+  void MaybeRelease(Binding& binding);
+  void StopTakingSlices();
+  bool busy() const {
+    return !slices_.empty() || !questions_.empty() || !fences_asked_.empty() ||
+           unanswered_binds_ > 0;
+  }
+  // Before work is added.
+  void ExpectProgress();
+  void OnStallTimer();
+
+  const std::shared_ptr<TransferAgent> agent_;
+  Destination& destination_;
+  const uint32_t rail_;
+  const uint64_t token_;
+  Incarnation peer_{};
+  uint64_t peer_agent_ = 0;
+  bool has_answered_ = false;
+  std::set<uint64_t> fences_asked_;
+  std::map<uint64_t, Binding> bindings_;
+  uint64_t last_binding_ = 0;
+  size_t unanswered_binds_ = 0;
+  List<Slice> slices_;
+  size_t bytes_in_flight_ = 0;
+  std::deque<Question> questions_;
+  bool retiring_ = false;
+  Status reason_;
+  TimePoint last_progress_;
+  Timer stall_timer_;
+};
+
+struct IdleTag;
+struct WaitingTag;
+
+class Destination final : public ListNode<IdleTag>, public ListNode<WaitingTag> {
+ public:
+  Destination(TransferAgent& agent, std::string address);
+
+  const std::string& address() const { return address_; }
+  uint64_t sender() const { return sender_; }
+  Status Describe(Code code, std::string_view what) const;
+  std::string WhyWaiting(const SegmentState& segment) const;
+  bool BelongsTo(const TransferAgent& agent) const { return &agent == &agent_; }
+  bool unused() const { return segments_ + users_ + sessions_.size() == 0 && !rails_[0].keeper; }
+
+  // For segments.
+  void AddSegment() { ++segments_; }
+  // Fails its batches, and takes it off this destination.
+  void End(SegmentState& segment, const Status& reason);
+  // Connects, and keeps the peer from being idle until the matching Leave().
+  void Enter();
+  void Leave();
+  // Binds on every rail. kTimeout means not yet.
+  Status Readiness(const std::shared_ptr<SegmentState>& segment);
+
+  // For batches.
+  void Add(BatchRecord& batch);
+  void Queue(BatchRecord& batch);
+  void Remove(BatchRecord& batch);
+  // The steps that end a failed one.
+  void Withdraw(BatchRecord& batch);
+  void Fence(const BatchRecord& batch);
+  void Abandon(const BatchRecord* batch);  // Null means all.
+
+  // Starts all that can start.
+  void Pump();
+  void PumpSoon();
+
+  // For the agent.
+  void Disconnect();
+  void RetryOpening();
+
+  // For sessions.
+  void OnOpened(OutboundSession& session) { sessions_.PushBack(session); }
+  bool TakesSlices(const OutboundSession& session) const {
+    return rails_[session.rail()].session == &session;
+  }
+  void OnReady(OutboundSession& session);
+  void OnUnready(const OutboundSession& session);
+  void OnEnded();
+  void OnFenced(OutboundSession& session);
+  // A failed write may land until the peer has fenced the lane with this token.
+  void Doubt(uint64_t token, uint64_t peer, Slice& slice, const Status& reason);
+  void OnPeerFenced(uint64_t token);
+
+ private:
+  struct Rail final : LaneKeeper::Owner {
+    Rail(Destination& destination, uint32_t index) : destination(destination), index(index) {}
+    std::shared_ptr<LaneUser> NewLaneUser() override;
+    void OnNoLane(const Status& reason) override;
+    bool MayOpen() override;
+
+    Destination& destination;
+    const uint32_t index;
+    std::optional<LaneKeeper> keeper;
+    OutboundSession* session = nullptr;  // It takes slices.
+    bool has_failed = false;
+  };
+
+  struct Doubts {
+    uint64_t peer = 0;  // Its agent.
+    Status reason;
+    List<Slice> slices;
+  };
+
+  OutboundSession* AnySession() const;
+  std::pair<OutboundSession*, Binding*> Choose(const BatchRecord& batch);
+  // Returns whether the batch has started all that it can.
+  bool Advance(BatchRecord& batch);
+  void StartNotifying(BatchRecord& batch, OutboundSession& session, const Binding& binding);
+  void AskAboutDoubts();
+  void FailQueued(const Status& reason);
+
+  TransferAgent& agent_;
+  const std::string address_;
+  const uint64_t sender_;
+  std::deque<Rail> rails_;
+  List<OutboundSession> sessions_;  // Until they are fenced.
+  List<BatchRecord> queue_;
+  std::map<uint64_t, Doubts> doubts_;
+  std::set<uint64_t> unanswered_notifications_;
+  uint64_t last_notification_ = 0;
+  size_t segments_ = 0;
+  size_t users_ = 0;
+  Status problem_;
+  Timer pump_timer_;
+  Timer idle_timer_;
+};
+
+}  // namespace fenceline::internal

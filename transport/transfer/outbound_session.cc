@@ -1,0 +1,295 @@
+#include <algorithm>
+
+#include "transport/base/errors.h"
+#include "transport/base/text.h"
+#include "transport/transfer/agent.h"
+
+namespace fenceline::internal {
+namespace {
+
+// Enough to keep a rail full, and little enough that a peer that says stop need not wait long.
+constexpr size_t kSlicesInFlight = 256;
+constexpr size_t kWholeSlicesInFlight = 16;
+
+}  // namespace
+
+OutboundSession::OutboundSession(std::shared_ptr<TransferAgent> agent, Destination& destination,
+                                 uint32_t rail)
+    : Channel(agent->core()),
+      agent_(std::move(agent)),
+      destination_(destination),
+      rail_(rail),
+      token_(agent_->NewName()),
+      stall_timer_(core().timers(), [this] { OnStallTimer(); }) {}
+
+Result<std::string> OutboundSession::Open(Lane& lane, std::string_view /*peer_terms*/) {
+  peer_ = lane.peer_incarnation();
+  destination_.OnOpened(*this);
+  agent_->links().OnOpened();
+  if (Status status = OpenChannel(lane, kTransferMessageBytes); !status.ok()) return status;
+  return Encode(kTransferTerms, token_, destination_.sender());
+}
+
+Status OutboundSession::OnAccepted(std::string_view peer_terms) {
+  std::string_view protocol;
+  if (Decode(peer_terms, protocol, peer_agent_) && protocol == kTransferTerms) return {};
+  return {Code::kRefused, "that service is not batch transfer; check the service name"};
+}
+
+void OutboundSession::OnChannelReady() { destination_.OnReady(*this); }
+
+bool OutboundSession::has_room() const {
+  return slices_.size() < kSlicesInFlight &&
+         bytes_in_flight_ < kWholeSlicesInFlight * agent_->slice_bytes();
+}
+
+Binding* OutboundSession::Bind(const std::shared_ptr<SegmentState>& segment) {
+  Binding*& binding = segment->bindings[rail_];
+  if (binding != nullptr) return binding->ready() ? binding : nullptr;
+  ExpectProgress();
+  ++unanswered_binds_;
+  binding = &bindings_[++last_binding_];
+  binding->id = last_binding_;
+  binding->segment = segment;
+  const Ticket& ticket = segment->ticket;
+  Tell(TransferRecord::kBind, binding->id, ticket.incarnation, ticket.exposure, segment->digest,
+       ticket.exposure == 0 ? std::string_view(segment->name) : std::string_view());
+  return nullptr;
+}
+
+void OutboundSession::Unbind(const SegmentState& segment) {
+  if (destination_.TakesSlices(*this)) {
+    if (Binding* binding = segment.bindings[rail_]) MaybeRelease(*binding);
+    return;
+  }
+  const auto found = std::ranges::find(
+      bindings_, &segment, [](const auto& entry) { return entry.second.segment.get(); });
+  if (found != bindings_.end()) MaybeRelease(found->second);
+}
+
+void OutboundSession::MaybeRelease(Binding& binding) {
+  if (binding.segment->ended.ok() || binding.in_flight > 0 || !live()) return;
+  if (!binding.answered) --unanswered_binds_;
+  if (Binding*& current = binding.segment->bindings[rail_]; current == &binding) current = nullptr;
+  Tell(TransferRecord::kRelease, binding.id);
+  bindings_.erase(uint64_t{binding.id});
+}
+
+bool OutboundSession::OnRecord(uint8_t kind, std::string_view body) {
+  last_progress_ = core().now();
+  has_answered_ = true;
+  uint64_t number = 0;
+  uint8_t welcome = 0;
+  switch (static_cast<TransferRecord>(kind)) {
+    case TransferRecord::kBound: return OnBound(body);
+    case TransferRecord::kNotBound: return OnNotBound(body);
+    case TransferRecord::kStop:
+      if (!Decode(body, number)) return false;
+      if (const auto found = bindings_.find(number); found != bindings_.end()) {
+        destination_.End(*std::shared_ptr(found->second.segment), TakenBack());
+      }
+      return true;
+    case TransferRecord::kFenced:
+      if (!Decode(body, number)) return false;
+      fences_asked_.erase(number);
+      destination_.OnPeerFenced(number);
+      return true;
+    case TransferRecord::kSeen:
+      if (!Decode(body, welcome) || questions_.empty()) return false;
+      OnSeen(welcome != 0);
+      return true;
+    default: return false;
+  }
+}
+
+bool OutboundSession::OnBound(std::string_view body) {
+  uint64_t id = 0;
+  uint64_t exposure = 0;
+  Rights rights{};
+  std::string_view keys;
+  if (!Decode(body, id, exposure, rights, keys) || exposure == 0) return false;
+  std::vector<Binding::Piece> pieces;
+  for (Reader reader(keys); !reader.complete();) {
+    Binding::Piece piece{.start = pieces.empty() ? 0 : pieces.back().end, .key = {}};
+    reader(piece.end, piece.key.address, piece.key.key);
+    piece.end += piece.start;
+    if (!reader.ok() || piece.end <= piece.start) return false;
+    pieces.push_back(piece);
+  }
+  const auto found = bindings_.find(id);
+  if (found == bindings_.end()) return true;  // Released meanwhile.
+  Binding& binding = found->second;
+  const std::shared_ptr<SegmentState> segment = binding.segment;
+  Ticket& ticket = segment->ticket;
+  if (pieces.empty() || binding.ready() ||
+      (!ticket.pages.empty() &&
+       std::ranges::max(ticket.pages) >= pieces.back().end / ticket.page_bytes)) {
+    return false;
+  }
+  if (!std::exchange(binding.answered, true)) --unanswered_binds_;
+  // Two rails may have asked by name, before and after a change.
+  if (ticket.exposure != 0 && (ticket.exposure != exposure || ticket.incarnation != peer_)) {
+    destination_.End(*segment, {Code::kStale, "the peer has replaced the segment; open it again"});
+    return true;
+  }
+  ticket.incarnation = peer_;
+  ticket.exposure = exposure;
+  if (!segment->size) segment->size = pieces.back().end;
+  if (ticket.pages.empty() && segment->size != pieces.back().end) return false;
+  segment->rights = rights;
+  segment->waiting_for = {};
+  binding.pieces = std::move(pieces);
+  destination_.PumpSoon();
+  return true;
+}
+
+bool OutboundSession::OnNotBound(std::string_view body) {
+  uint64_t id = 0;
+  Code code{};
+  std::string_view why;
+  if (!Decode(body, id, code, why) || code == Code::kOk || code > Code::kStale) return false;
+  const auto found = bindings_.find(id);
+  if (found == bindings_.end()) return true;
+  if (!std::exchange(found->second.answered, true)) --unanswered_binds_;
+  const std::shared_ptr<SegmentState> segment = found->second.segment;
+  if (code == Code::kUnavailable) {
+    segment->waiting_for = {code, Printable(why)};
+  } else {
+    destination_.End(*segment, {code, Printable(why)});
+  }
+  return true;
+}
+
+void OutboundSession::Launch(Slice& slice) {
+  ExpectProgress();
+  slices_.PushBack(slice);
+  bytes_in_flight_ += slice.local.bytes;
+  ++slice.binding->in_flight;
+  Start(slice);
+}
+
+void OutboundSession::Land(Slice& slice) {
+  slices_.Remove(slice);
+  bytes_in_flight_ -= slice.local.bytes;
+  if (--slice.binding->in_flight == 0) MaybeRelease(*slice.binding);
+}
+
+void OutboundSession::OnDone(LaneOp& op) {
+  auto& slice = static_cast<Slice&>(op);
+  last_progress_ = core().now();
+  Land(slice);
+  slice.batch->OnSliceDone(slice);
+  destination_.PumpSoon();
+  if (retiring_) OnRetiring();
+}
+
+void OutboundSession::AskForFence(uint64_t token) {
+  ExpectProgress();
+  if (fences_asked_.insert(token).second) Tell(TransferRecord::kFence, token);
+}
+
+void OutboundSession::Flush(BatchRecord& batch) {
+  ExpectProgress();
+  questions_.push_back({.batch = batch.id, .is_notification = false});
+  ++batch.answers_awaited;
+  Tell(TransferRecord::kFlush);
+}
+
+void OutboundSession::Notify(BatchRecord& batch, const Binding& binding, uint64_t floor) {
+  ExpectProgress();
+  questions_.push_back({.batch = batch.id, .is_notification = true});
+  ++batch.answers_awaited;
+  batch.report.notification = transfer::Fate::kUnknown;
+  Tell(TransferRecord::kNotify, binding.id, batch.notification_serial, floor, batch.plan().payload);
+}
+
+// An unwelcome notification follows a kStop, so the review fails its batch.
+void OutboundSession::OnSeen(bool welcome) {
+  const Question question = questions_.front();
+  questions_.pop_front();
+  if (BatchRecord* batch = agent_->Find(question.batch)) {
+    --batch->answers_awaited;
+    if (question.is_notification && welcome) batch->report.notification = transfer::Fate::kDone;
+    batch->Review();
+  }
+  if (retiring_ && live()) OnRetiring();
+}
+
+void OutboundSession::Withdraw(const BatchRecord& batch) {
+  for (Slice* next = slices_.front(); next != nullptr && live();) {
+    Slice& slice = *std::exchange(next, slices_.Next(*next));
+    if (slice.batch != &batch || slice.posted) continue;
+    lane().Withdraw(slice);
+    Land(slice);
+    slice.batch->OnSliceReturned(slice, {});
+  }
+}
+
+bool OutboundSession::Carries(const BatchRecord& batch) const {
+  for (Slice* slice = slices_.front(); slice != nullptr; slice = slices_.Next(*slice)) {
+    if (slice->batch == &batch) return true;
+  }
+  return false;
+}
+
+void OutboundSession::ExpectProgress() {
+  if (busy()) return;
+  last_progress_ = core().now();
+  if (!stall_timer_.pending()) stall_timer_.Set(Later(core().now(), agent_->stall_timeout()));
+}
+
+// A NIC may say nothing of a dead path.
+void OutboundSession::OnStallTimer() {
+  const TimePoint due = Later(last_progress_, agent_->stall_timeout());
+  if (!busy()) {
+    if (retiring_) Close();
+  } else if (core().now() < due) {
+    stall_timer_.Set(due);
+  } else {
+    Break({Code::kInterrupted, "nothing moved for " + FormatDuration(agent_->stall_timeout())});
+  }
+}
+
+void OutboundSession::StopTakingSlices() {
+  for (auto& entry : bindings_) {
+    Binding*& current = entry.second.segment->bindings[rail_];
+    if (current == &entry.second) current = nullptr;
+  }
+  destination_.OnUnready(*this);
+}
+
+void OutboundSession::OnRetiring() {
+  if (!std::exchange(retiring_, true)) StopTakingSlices();
+  if (slices_.empty() && questions_.empty()) Close();
+}
+
+void OutboundSession::OnEnded(const Status& reason) {
+  reason_ = reason;
+  stall_timer_.Cancel();
+  agent_->links().OnEnded();
+  StopTakingSlices();
+  for (Slice* next = slices_.front(); next != nullptr;) {
+    Slice& slice = *std::exchange(next, slices_.Next(*next));
+    if (slice.posted) continue;
+    Land(slice);
+    slice.batch->OnSliceReturned(slice, reason);
+  }
+  while (!questions_.empty()) OnSeen(false);
+  destination_.OnEnded();
+}
+
+// Our own fence has stopped the reads. Only the peer's stops the writes.
+void OutboundSession::OnSafe() {
+  while (Slice* slice = slices_.front()) {
+    Land(*slice);
+    if (slice->work.opcode == Opcode::kRead) {
+      slice->batch->OnSliceReturned(*slice, reason_);
+    } else {
+      destination_.Doubt(token_, peer_agent_, *slice, reason_);
+    }
+  }
+  agent_->links().OnFenced();
+  destination_.OnFenced(*this);
+}
+
+}  // namespace fenceline::internal

@@ -1,0 +1,28 @@
+// The records of batch transfer. docs/protocol.md has their fields.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+namespace fenceline::internal {
+
+inline constexpr std::string_view kTransferTerms = "transfer 1";
+inline constexpr size_t kTransferMessageBytes = 1024;
+
+enum class TransferRecord : uint8_t {
+  // From the initiator.
+  kBind = 1,     // Asks for the keys to an exposure, for this lane generation.
+  kRelease = 2,  // It has nothing in flight under that binding, and never will again.
+  kFence = 3,    // Asks to be told when another lane of its own can reach nothing any more.
+  kFlush = 4,
+  kNotify = 5,
+  // From the target.
+  kBound = 16,
+  kNotBound = 17,
+  kStop = 18,  // Asks for kRelease.
+  kFenced = 19,
+  kSeen = 20,  // Answers each kFlush and kNotify, in order.
+};
+
+}  // namespace fenceline::internal
