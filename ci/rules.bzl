@@ -12,8 +12,28 @@ _COPTS = [
     "//conditions:default": [],
 })
 
-def fl_library(name, **kwargs):
-    native.cc_library(name = name, copts = _COPTS, **kwargs)  # buildifier: disable=native-cc
+def fl_library(name, srcs = [], **kwargs):
+    """A library. For a sanitizer its sources are compiled as one, which takes a third of the time."""
+    native.genrule(
+        name = name + "_joined",
+        outs = [name + "_joined.cc"],
+        cmd = "printf '%s\\n' {} >$@".format(" ".join([
+            "'#include \"./{}/{}\"'".format(native.package_name(), source)
+            for source in srcs
+        ])),
+        tags = ["manual"],
+    )
+    native.cc_library(
+        # buildifier: disable=native-cc
+        name = name,
+        srcs = select({
+            "//ci:joined": [name + "_joined.cc"] if srcs else [],
+            "//conditions:default": srcs,
+        }),
+        textual_hdrs = select({"//ci:joined": srcs, "//conditions:default": []}),
+        copts = _COPTS + select({"//ci:joined": ["-Wno-subobject-linkage"], "//conditions:default": []}),
+        **kwargs
+    )
 
 def fl_binary(name, **kwargs):
     native.cc_binary(name = name, copts = _COPTS, **kwargs)  # buildifier: disable=native-cc

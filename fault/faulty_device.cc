@@ -110,6 +110,7 @@ class FaultyDevice final : public Device {
     // What was drawn for the operation that is being offered, which may take several tries.
     bool has_drawn = false;
     bool refuses_once = false;
+    bool corrupts = false;  // Its next read.
     std::optional<Strike> fate;
   };
 
@@ -117,6 +118,7 @@ class FaultyDevice final : public Device {
     uint64_t id = 0;
     std::optional<Strike> fate;
     bool reported = false;
+    std::byte* to_corrupt = nullptr;
   };
 
   static Status Injected(const char* what) {
@@ -162,6 +164,7 @@ class FaultyDevice final : public Device {
     switch (strike.fault) {
       case Fault::kCompletionError:
       case Fault::kLostAck: link.fate = strike; break;
+      case Fault::kCorrupt: link.corrupts = true; break;
       case Fault::kDelay: delay_.StallUntil(Later(now_, strike.duration)); break;
       case Fault::kReorder: reorder_by_ = strike.duration; break;
       case Fault::kDuplicate: duplicate_after_ = strike.duration; break;
@@ -191,6 +194,11 @@ class FaultyDevice final : public Device {
       return false;
     }
     ++link.inner_outstanding;
+    if (work.opcode == Opcode::kRead && !work.local.empty() && work.local[0].bytes > 0 &&
+        std::exchange(link.corrupts, false)) {
+      ops_[Id<Op>::Unpack(work.id)].to_corrupt =
+          work.local[0].data + injector_->random().Below(work.local[0].bytes);
+    }
     if (moment == Moment::kDuring) Complete(work.link, id, link.fate->status);
     return true;
   }
@@ -283,6 +291,7 @@ class FaultyDevice final : public Device {
     link.inner_failed = link.inner_failed || event.error != WorkError::kNone;
     if (link.removed) MaybeFreeAddress(event.link, link);
     if (op.reported) return;
+    if (op.to_corrupt != nullptr) *op.to_corrupt ^= std::byte{1};
     if (link.removed) {
       link.vanished.push_back(op.id);
     } else if (op.fate && event.error == WorkError::kNone) {

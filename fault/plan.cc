@@ -44,6 +44,7 @@ std::vector<KindSpec> MakeKinds(Dialect dialect) {
       {"duplicate", {For(10us), peer}},
       {"partial-post", {peer}},
       {"try-again", {For(Duration::max()), peer}},
+      {"corrupt", {peer}},
       {"av-remove", {For(1ms), peer}},
       {"peer-rebuild", {peer}},
       {"link-down", {peer}},
@@ -145,7 +146,8 @@ Line RandomRule(Random& random, Dialect dialect, Duration scale) {
     return scale / 50 * static_cast<int64_t>(1 + random.Below(random.Chance(0.2) ? 250 : 25));
   };
   // Completion errors have the most forms, so they are drawn more often.
-  Line rule(FaultKinds(dialect)[random.Chance(0.15) ? 0 : random.Below(kFaultKinds)]);
+  const size_t drawn = random.Chance(0.15) ? 0 : random.Below(kFaultKinds);
+  Line rule(FaultKinds(dialect)[drawn == static_cast<size_t>(Fault::kCorrupt) ? 0 : drawn]);
   const Fault fault = *FaultOf(rule);
   switch (random.Below(6)) {
     case 0: rule.Set("at", time()); break;

@@ -22,6 +22,7 @@ enum class Fault : uint8_t {
   kDuplicate,
   kPartialPost,
   kTryAgain,
+  kCorrupt,
   // These strike a link, with an operation or at a time.
   kAvRemove,
   kPeerRebuild,
@@ -60,7 +61,8 @@ Result<Plan> ParsePlan(std::string_view text);
 // From the file of that name if there is one, and otherwise from the text itself.
 Result<Plan> LoadPlan(const std::string& text_or_path);
 
-// Any rule, with times of about `scale`, that is likely to strike within some tens of operations.
+// Any rule but corrupt, which only streaming survives, with times of about `scale`, that is likely
+// to strike within some tens of operations.
 Line RandomRule(Random& random, Dialect dialect, Duration scale);
 
 // Lines that are a little plainer than `line`, for shrinking.

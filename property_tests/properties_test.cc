@@ -111,13 +111,27 @@ TEST(Coverage, EveryFaultStrikesAndEveryFenceFires) {
     EXPECT_GT(counters[CounterName(static_cast<Fault>(fault))], 0U)
         << CounterName(static_cast<Fault>(fault));
   }
-  for (const char* fence :
-       {"stale_incarnation", "stale_epoch", "stale_generation", "control_frames_stale",
-        "lane_opens_stale", "handshakes_refused", "fences_by_drain", "fences_by_device",
-        "rpc_responses_refused", "rpc_responses_late", "rpc_requests_dropped", "rpc_stale_sequence",
-        "messages_repeated", "transfer_slices_retried", "transfer_stale_refused",
-        "transfer_take_backs_fenced", "transfer_notifications_repeated",
-        "transfer_peers_evicted"}) {
+  for (const char* fence : {"stale_incarnation",
+                            "stale_epoch",
+                            "stale_generation",
+                            "control_frames_stale",
+                            "lane_opens_stale",
+                            "handshakes_refused",
+                            "fences_by_drain",
+                            "fences_by_device",
+                            "rpc_responses_refused",
+                            "rpc_responses_late",
+                            "rpc_requests_dropped",
+                            "rpc_stale_sequence",
+                            "messages_repeated",
+                            "transfer_slices_retried",
+                            "transfer_stale_refused",
+                            "transfer_take_backs_fenced",
+                            "transfer_notifications_repeated",
+                            "transfer_peers_evicted",
+                            "messaging_gaps",
+                            "stream_chunks_bad",
+                            "stream_chunks_repeated"}) {
     EXPECT_GT(counters[fence], 0U) << fence;
   }
 }

@@ -90,6 +90,34 @@ TEST_P(Allocation, NonePerBlock) {
   EXPECT_LT(allocations - before, 300U);
 }
 
+TEST_P(Allocation, NonePerMessage) {
+#ifndef COUNTS_ALLOCATIONS
+  GTEST_SKIP() << "a sanitizer owns malloc";
+#endif
+  Rig rig(GetParam());
+  Engine& host = rig.Start("receiver");
+  uint64_t received = 0;
+  messaging::Connection far;
+  const messaging::Listener listener =
+      messaging::Listener::Start(host, {}, [&](messaging::Request request) {
+        far = request.Accept({.on_message = [&](const auto& /*message*/) { ++received; }}).value();
+      }).value();
+  messaging::Connection near =
+      messaging::Connection::Connect(rig.Start("sender"), host.Listen("127.0.0.1:0").value(), {})
+          .value();
+  const std::string payload = Pattern(64, 1);
+  const auto work = [&](uint64_t count) {
+    EXPECT_TRUE(rig.RunUntil([&, end = received + count] {
+      while (count > 0 && near.Coalesce({.data = payload}).ok()) --count;
+      return received == end;
+    }));
+  };
+  work(300'000);
+  const size_t before = allocations;
+  work(300'000);
+  EXPECT_LT(allocations - before, 300U);
+}
+
 INSTANTIATE_TEST_SUITE_P(Device, Allocation, ::testing::ValuesIn(RealDevices()), ParameterName);
 
 }  // namespace

@@ -35,7 +35,9 @@ class Bench : public ::testing::TestWithParam<std::string> {
 
   static std::vector<Words> Workloads() {
     return {{"transfer", "--op", "write", "--size", "20k", "--batch", "9", "--depth", "4"},
-            {"transfer", "--op", "read", "--size", "20k", "--batch", "9", "--depth", "4"}};
+            {"transfer", "--op", "read", "--size", "20k", "--batch", "9", "--depth", "4"},
+            {"messages", "--size", "100", "--depth", "4096"},
+            {"messages", "--size", "20k", "--mode", "zero-copy", "--depth", "8"}};
   }
 
   // Until the process has done that much more work, however slow the machine is.
@@ -87,7 +89,8 @@ TEST_P(Bench, EitherSideMayBeStoppedKilledOrRestarted) {
     ListeningAddress(*server);
     LetWork(*server);
     driver.Signal(SIGINT);
-    EXPECT_GT(Checked(driver.Wait()).at("rebuilds"), 0);
+    const Json result = Checked(driver.Wait());
+    EXPECT_GT(result.at("rebuilds").get<int>() + result.at("failed").get<int>(), 0);
   }
 }
 

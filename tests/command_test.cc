@@ -239,6 +239,14 @@ TEST(Documents, TheKvCacheExampleReusesThePagesOfAnAbortedRequest) {
   EXPECT_THAT(run.out, HasSubstr("request B has 512 pages, and 0 are A's"));
 }
 
+TEST(Documents, TheReadoutExampleLosesNothingForItsRecorder) {
+  const Process::Ended run = Process({"examples/readout"}).Wait();
+  EXPECT_EQ(run.status, 0) << run.err;
+  for (const char* words : {"recorder: 200000 fragments, 0 dropped", "monitor: ", "display: "}) {
+    EXPECT_THAT(run.out, HasSubstr(words));
+  }
+}
+
 TEST(Documents, EveryCounterIsExplained) {
   const std::string page = Contents("docs/operating.md");
   for (const auto& [name, value] : Open("sim")->counters()) {

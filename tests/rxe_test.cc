@@ -236,6 +236,32 @@ TEST_F(Rxe, ALowMemlockLimitIsNamedWithTheNeedAndTheRemedyAndNothingLeaks) {
   EXPECT_LE(StatusField(client.pid(), "VmPin"), 1100U) << "KiB: only the receive buffers";
 }
 
+TEST_F(Rxe, TheOtherWorkloadsAreRightUnderFaultsAndOnTwoRails) {
+  const std::string flags =
+      " --verify --seconds 3 --deadline 30s --faults 'completion-error every=150'";
+  for (const char* workload :
+       {"transfer --size 20k --batch 9 --depth 2 --device verbs:near,verbs:rxe0",
+        "transfer --size 20k --batch 9 --depth 2 --op read --device verbs",
+        "messages --size 1000 --depth 256 --device verbs"}) {
+    EXPECT_THAT(Shell("tools/fenceline bench " + std::string(workload) + flags),
+                HasSubstr(" 0 wrong"));
+  }
+}
+
+TEST_F(Rxe, ACheckpointResumesUnderFaultsAfterItsSenderWasKilled) {
+  EXPECT_THAT(
+      Shell(R"sh(
+      run="$PWD/tools/fenceline"; cd "$(mktemp -d)"; head -c 30M /dev/urandom >weights
+      "$run" receive to --listen 127.0.0.1:7000 --device verbs:far --faults 'corrupt every=20' &
+      send="send weights --to 127.0.0.1:7000 --device verbs:near --faults"
+      "$run" $send 'delay every=4 for=100ms' & sender=$!
+      until [ "$(du -sk to 2>/dev/null | cut -f1)" -gt 12000 ] 2>/dev/null; do sleep 0.1; done
+      kill -KILL $sender
+      "$run" $send 'completion-error every=25'
+      wait; cmp weights to/weights; rm -r weights to)sh"),
+      ::testing::ContainsRegex("sent 1 file, 31457280 bytes, of which (1?[0-9]{7}|2[0-9]{7}|0) "));
+}
+
 TEST_F(Rxe, MemoryThatIsLargerThanTheNicsLimitIsSplit) {
   StartServer();
   engine = Open("verbs:near:max-region=1m").value();

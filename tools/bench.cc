@@ -24,7 +24,7 @@ constexpr size_t kMaxBytesInFlight = size_t{16} << 30;
 
 Load ParseLoad(const Workload& workload, const BenchFlags& flags) {
   Load load{.size = Flag("--size", internal::ParseSize(flags.size)),
-            .depth = Flag("--depth", internal::ParseCount(flags.depth)),
+            .depth = Flag("--depth", internal::ParseCount(flags.depth.empty() ? "1" : flags.depth)),
             .length = ParseSeconds(flags.seconds),
             .deadline = Flag("--deadline", internal::ParseDuration(flags.deadline)),
             .verify = flags.verify};

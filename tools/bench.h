@@ -17,7 +17,7 @@ namespace fenceline::tools {
 struct BenchFlags {
   PeerFlags peer;
   std::string size = "64";
-  std::string depth = "1";
+  std::string depth;
   std::string seconds = "2";
   std::string deadline = "5s";
   std::string cpus;
@@ -26,10 +26,13 @@ struct BenchFlags {
   std::string op = "write";
   std::string batch = "1";
   std::string pool;
+  std::string mode = "coalesced";
   bool verify = false;
   bool json = false;
   bool as_child = false;  // Started by another bench, which reads our standard output.
 };
+
+enum class SendMode : uint8_t { kCoalesced, kCopied, kZeroCopy };
 
 struct Load {
   size_t size = 0;
@@ -41,6 +44,8 @@ struct Load {
   transfer::Op op = transfer::Op::kWrite;
   size_t batch = 1;
   size_t pool = 0;
+  // Messages only.
+  SendMode mode = SendMode::kCoalesced;
 };
 
 // The driving side.
@@ -67,6 +72,7 @@ struct Workload {
 
 Workload RpcWorkload();
 Workload TransferWorkload();
+Workload MessagesWorkload();
 
 int RunBench(const Workload& workload, const BenchFlags& flags);
 

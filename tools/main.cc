@@ -8,6 +8,7 @@
 #include "open.h"
 #include "tools/bench.h"
 #include "tools/chaos.h"
+#include "tools/checkpoint/checkpoint.h"
 #include "tools/command.h"
 
 namespace fenceline::tools {
@@ -42,7 +43,9 @@ void AddBenchFlags(CLI::App& command, BenchFlags& flags) {
   AddPeerFlags(command, flags.peer);
   command.add_option("--size", flags.size, "Payload of each operation, such as 4k")
       ->type_name("BYTES");
-  command.add_option("--depth", flags.depth, "Operations in flight")->type_name("N");
+  command
+      .add_option("--depth", flags.depth, "Operations in flight. Default: 1, or 4 MiB of messages")
+      ->type_name("N");
   command.add_option("--seconds", flags.seconds, "Length of the run")->type_name("S");
   command.add_option("--deadline", flags.deadline, "Of each operation, such as 200ms")
       ->type_name("TIME");
@@ -65,8 +68,43 @@ void AddTransferFlags(CLI::App& command, BenchFlags& flags) {
       ->type_name("BYTES");
 }
 
+void AddWorkloads(CLI::App& bench, BenchFlags& flags) {
+  const auto add = [&](const char* name, const char* what) -> CLI::App& {
+    CLI::App& command = *bench.add_subcommand(name, what);
+    AddBenchFlags(command, flags);
+    return command;
+  };
+  add("rpc", "Calls that send --size bytes and get as many back");
+  AddTransferFlags(add("transfer", "Batches of one-sided writes or reads of --size bytes"), flags);
+  add("messages", "A stream of messages of --size bytes")
+      .add_option("--mode", flags.mode, "coalesced, copied or zero-copy")
+      ->type_name("M");
+}
+
+void AddCheckpointFlags(CLI::App& command, CheckpointFlags& flags, const char* address_flag) {
+  AddPeerFlags(command, flags.peer);
+  command.add_option(address_flag, flags.address, "The receiver's address")
+      ->required()
+      ->type_name("ADDR");
+  command.add_option("--deadline", flags.deadline, "How long to wait for the other side")
+      ->type_name("TIME");
+  command.add_flag("--json", flags.json, "Print one JSON object");
+}
+
+void AddSendFlags(CLI::App& command, CheckpointFlags& flags) {
+  command.add_option("PATH", flags.paths, "Files, folders and links; - is standard input")
+      ->required()
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
+      ->type_name("")
+      ->default_str("");
+  AddCheckpointFlags(command, flags, "--to");
+  command.add_option("--name", flags.name, "What standard input arrives as")->type_name("NAME");
+}
+
 void AddChaosFlags(CLI::App& command, ChaosFlags& flags) {
-  command.add_option("--transport", flags.transport, "rpc or transfer. Default: all")
+  command
+      .add_option("--transport", flags.transport,
+                  "rpc, transfer, messaging or stream. Default: all")
       ->type_name("T");
   command.add_option("--profile", flags.profile, "rc, srd, dc, tcp or shm. Default: all")
       ->type_name("P");
@@ -137,13 +175,7 @@ int Run(int argc, char** argv) {
 
   BenchFlags bench_flags;
   CLI::App* bench = app.add_subcommand("bench", "Load a transport and measure it");
-  CLI::App* bench_rpc =
-      bench->add_subcommand("rpc", "Calls that send --size bytes and get as many back");
-  AddBenchFlags(*bench_rpc, bench_flags);
-  CLI::App* bench_transfer =
-      bench->add_subcommand("transfer", "Batches of one-sided writes or reads of --size bytes");
-  AddBenchFlags(*bench_transfer, bench_flags);
-  AddTransferFlags(*bench_transfer, bench_flags);
+  AddWorkloads(*bench, bench_flags);
 
   ChaosFlags chaos_flags;
   CLI::App* chaos = app.add_subcommand(
@@ -153,6 +185,15 @@ int Run(int argc, char** argv) {
   ReplayFlags replay_flags;
   CLI::App* replay = app.add_subcommand("replay", "Run a saved scenario and tell its story");
   AddReplayFlags(*replay, replay_flags);
+
+  CheckpointFlags send_flags{.deadline = "1min"};
+  CLI::App* send = app.add_subcommand("send", "Send a checkpoint, or what is missing of it");
+  AddSendFlags(*send, send_flags);
+
+  CheckpointFlags receive_flags{.deadline = "10min", .paths = {""}};
+  CLI::App* receive = app.add_subcommand("receive", "Receive one checkpoint");
+  receive->add_option("DIR", receive_flags.paths[0], "Where it arrives")->required()->type_name("");
+  AddCheckpointFlags(*receive, receive_flags, "--listen");
 
   try {
     app.parse(argc, argv);
@@ -164,11 +205,14 @@ int Run(int argc, char** argv) {
     const std::string device = internal::ParseDeviceName(demo_device).value().ToString();
     return embedding::RunDemo(device) ? kExitFine : kExitFailed;
   }
+  if (send->parsed()) return RunSend(send_flags);
+  if (receive->parsed()) return RunReceive(receive_flags);
   if (chaos->parsed()) return RunChaos(chaos_flags);
   if (replay->parsed()) return RunReplay(replay_flags);
   if (devices->parsed()) return ShowDevices(json);
   RequireCommand(*bench, "fenceline bench");
-  return RunBench(bench_transfer->parsed() ? TransferWorkload() : RpcWorkload(), bench_flags);
+  if (bench->got_subcommand("transfer")) return RunBench(TransferWorkload(), bench_flags);
+  return RunBench(bench->got_subcommand("rpc") ? RpcWorkload() : MessagesWorkload(), bench_flags);
 }
 
 }  // namespace

@@ -13,18 +13,20 @@ void Tally::Begin(Clock::duration length) {
 
 void Tally::End() { end_ = std::min(end_, Clock::now()); }
 
-void Tally::Succeeded(Clock::time_point from, Clock::time_point to, size_t payload_bytes) {
-  ++succeeded;
-  bytes += payload_bytes;
+void Tally::Succeeded(Clock::time_point from, Clock::time_point to, size_t payload_bytes,
+                      uint64_t count) {
+  succeeded += count;
+  bytes += payload_bytes * count;
   longest_gap_ = std::max(longest_gap_, to - last_success_);
   last_success_ = to;
   const auto nanoseconds = static_cast<uint64_t>(std::chrono::nanoseconds(to - from).count());
   const int shift = std::max(0, static_cast<int>(std::bit_width(nanoseconds)) - kFineBits - 1);
-  ++latencies_[(static_cast<uint64_t>(shift) << kFineBits) + (nanoseconds >> shift)];
+  latencies_[(static_cast<uint64_t>(shift) << kFineBits) + (nanoseconds >> shift)] += count;
 }
 
-void Tally::Failed(const Status& status) {
-  if (failed++ == 0) first_failure = status.message();
+void Tally::Failed(const Status& status, uint64_t count) {
+  if (failed == 0) first_failure = status.message();
+  failed += count;
 }
 
 void Tally::Wrong(std::string_view what) {

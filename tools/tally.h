@@ -20,8 +20,9 @@ class Tally {
   bool running(Clock::time_point now) const { return now < end_; }
   Clock::duration elapsed() const { return std::min(Clock::now(), end_) - begin_; }
 
-  void Succeeded(Clock::time_point from, Clock::time_point to, size_t payload_bytes);
-  void Failed(const Status& status);
+  void Succeeded(Clock::time_point from, Clock::time_point to, size_t payload_bytes,
+                 uint64_t count = 1);
+  void Failed(const Status& status, uint64_t count = 1);
   void Wrong(std::string_view what);
 
   // Within 1% of the true value.

@@ -123,12 +123,23 @@ Status CheckVersion(std::string_view text) {
 }
 
 Status CheckSteps(const Scenario& scenario) {
+  const auto check = [&](const Line& line) {
+    const auto own = scenario.transport->check;
+    return own != nullptr ? own(line, scenario.nodes, scenario.setup) : Status();
+  };
   Duration length{};
   for (const Line& step : scenario.steps) {
     for (const char* key : {"node", "to"}) {
       if (!step.Has(key) || step.Get(key) <= scenario.nodes) continue;
       return step.Error(fmt::format("{}={} is not in the cluster; give 1 to {}", key, step.Get(key),
                                     scenario.nodes));
+    }
+    const auto is_steps_kind = [&](const KindSpec& kind) { return &kind == &step.kind(); };
+    if (!FaultOf(step) && std::ranges::none_of(Words().kinds, is_steps_kind) &&
+        std::ranges::none_of(scenario.transport->steps, is_steps_kind)) {
+      return step.Error(
+          fmt::format("{} is not a step of {}; name its transport in the cluster line",
+                      step.kind().name, scenario.transport->name));
     }
     if (step.Is("expect") && (!step.Has("counter") || (!step.Has("min") && !step.Has("max")))) {
       return step.Error("expect needs counter=NAME, and min=N or max=N");
@@ -141,17 +152,17 @@ Status CheckSteps(const Scenario& scenario) {
       return step.Error(
           "the waits add up to more than 60s; peers time out after 12ms here, so use shorter ones");
     }
-    Status status = FaultOf(step) ? CheckRule(step)
-                                  : scenario.transport->check(step, scenario.nodes, scenario.setup);
+    Status status = FaultOf(step) ? CheckRule(step) : check(step);
     if (!status.ok()) return status;
   }
-  return scenario.transport->check(scenario.setup, scenario.nodes, scenario.setup);
+  return check(scenario.setup);
 }
 
 }  // namespace
 
 std::span<const TransportSpec* const> Transports() {
-  static const std::array transports{&RpcTransport(), &TransferTransport()};
+  static const std::array transports{&RpcTransport(), &TransferTransport(), &MessagingTransport(),
+                                     &StreamTransport()};
   return transports;
 }
 

@@ -69,8 +69,6 @@ TransportSpec MakeTransferTransport() {
                 {"new-agent", {node}}},
       .draw_setup = DrawTransferSetup,
       .draw_step = DrawTransferStep,
-      .check = [](const Line& /*line*/, uint32_t /*nodes*/,
-                  const Line& /*setup*/) { return Status(); },
       .make = MakeTransferWorkload};
 }
 

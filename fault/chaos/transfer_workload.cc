@@ -105,7 +105,8 @@ class TransferWorkload final : public Workload {
     for (const BatchState& batch : batches_) {
       if (!HasPattern(batch.local, kPoisonSeed))
         Violate(batch, "changed its memory after it was done");
-      if (batch.report.notification == Fate::kDone && batch.notifications == 0 && !batch.lender->dropped) {
+      if (batch.report.notification == Fate::kDone && batch.notifications == 0 &&
+          !batch.lender->dropped) {
         Violate(batch, "was said to have notified its peer, and had not");
       }
     }

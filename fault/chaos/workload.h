@@ -53,12 +53,15 @@ struct TransportSpec {
 
   Line (*draw_setup)(Random& random, uint32_t nodes);
   Line (*draw_step)(Random& random, uint32_t nodes, const Line& setup);
-  Status (*check)(const Line& line, uint32_t nodes, const Line& setup);
+  // May be null.
+  Status (*check)(const Line& line, uint32_t nodes, const Line& setup) = nullptr;
   std::unique_ptr<Workload> (*make)(Harness& harness, const Line& setup);
 };
 
 const TransportSpec& RpcTransport();
 const TransportSpec& TransferTransport();
+const TransportSpec& MessagingTransport();
+const TransportSpec& StreamTransport();
 
 // Every transport that has joined.
 std::span<const TransportSpec* const> Transports();

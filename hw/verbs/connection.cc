@@ -8,6 +8,7 @@
 
 #include "transport/base/errors.h"
 #include "transport/base/random.h"
+#include "transport/base/signals.h"
 #include "transport/base/wire.h"
 
 namespace fenceline::internal {
@@ -159,6 +160,7 @@ Status Connection::Connect(LinkId /*link*/, std::string_view remote_address) {
   // On RoCE the kernel looks for the peer's Ethernet address, for a second or more if it is gone.
   // Other peers must not wait for that.
   try {
+    const SignalsBlocked blocked;
     transition_ = std::async(std::launch::async, MakeReady, pair_.get(), PathTo(peer));
   } catch (const std::system_error& error) {
     return SystemFailure("cannot start a thread", error.code().value());

@@ -5,9 +5,12 @@
 #include <fenceline/bytes.h>
 #include <fenceline/callback.h>
 #include <fenceline/engine.h>
+#include <fenceline/messaging.h>
+#include <fenceline/pubsub.h>
 #include <fenceline/rpc.h>
 #include <fenceline/runner.h>
 #include <fenceline/status.h>
+#include <fenceline/stream.h>
 #include <fenceline/transfer.h>
 
 #include <string>

@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 
 #include <csignal>
@@ -77,10 +78,12 @@ std::string Process::FirstLine(bool of_err) const {
 
 Process::Ended Process::Wait() {
   int status = 0;
-  waitpid(std::exchange(pid_, -1), &status, 0);
+  rusage usage{};
+  wait4(std::exchange(pid_, -1), &status, 0, &usage);
   return {.status = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status),
           .out = out(),
-          .err = err()};
+          .err = err(),
+          .peak_resident_kib = static_cast<uint64_t>(usage.ru_maxrss)};
 }
 
 std::string Contents(const std::string& path) {

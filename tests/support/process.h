@@ -16,6 +16,7 @@ class Process {
     int status = 0;  // The exit status, or 128 plus the signal.
     std::string out;
     std::string err;
+    uint64_t peak_resident_kib = 0;
   };
 
   // `environment` has NAME=VALUE entries to add.

@@ -30,7 +30,9 @@ std::string_view ToString(Code code) {
 namespace internal {
 
 Status SystemFailure(std::string_view what, int error) {
-  const char* remedy = error == EMFILE ? "; raise the limit with `ulimit -n`" : "";
+  const char* remedy = error == EMFILE                      ? "; raise the limit with `ulimit -n`"
+                       : error == ENOSPC || error == EDQUOT ? "; free some space"
+                                                            : "";
   return {Code::kUnavailable,
           fmt::format("{}: {}{}", what, std::generic_category().message(error), remedy), error};
 }

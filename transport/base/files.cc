@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 
@@ -37,6 +38,28 @@ Status WriteFile(const std::string& path, std::string_view contents) {
   }
   const int error = errno;
   return SystemFailure(fmt::format("cannot write '{}'", Printable(path)), error);
+}
+
+bool WriteAt(int file, uint64_t offset, std::span<const std::byte> bytes) {
+  for (size_t done = 0; done < bytes.size();) {
+    const ssize_t count =
+        pwrite(file, &bytes[done], bytes.size() - done, static_cast<off_t>(offset + done));
+    if (count < 0 && errno != EINTR) return false;
+    done += std::max<ssize_t>(count, 0);
+  }
+  return true;
+}
+
+ptrdiff_t ReadAt(int file, uint64_t offset, std::span<std::byte> into) {
+  size_t done = 0;
+  while (done < into.size()) {
+    const ssize_t count =
+        pread(file, &into[done], into.size() - done, static_cast<off_t>(offset + done));
+    if (count == 0) break;
+    if (count < 0 && errno != EINTR) return count;
+    done += std::max<ssize_t>(count, 0);
+  }
+  return static_cast<ptrdiff_t>(done);
 }
 
 }  // namespace fenceline::internal

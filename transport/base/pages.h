@@ -29,6 +29,7 @@ class Pages {
   ~Pages();
 
   std::span<std::byte> bytes() const { return bytes_; }
+  void Leak() { bytes_ = {}; }
 
  private:
   std::span<std::byte> bytes_;

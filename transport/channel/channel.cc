@@ -44,8 +44,8 @@ Status Channel::OpenChannel(Lane& lane, size_t message_bytes) {
   return {};
 }
 
-void Channel::Close() {
-  if (live()) lane_->Close();
+void Channel::Close(std::string_view last_word) {
+  if (live()) lane_->Close(last_word);
 }
 
 void Channel::Break(const Status& reason) {

@@ -24,7 +24,7 @@ class Channel : public LaneUser {
   // It has opened, and has not ended.
   bool live() const { return lane_ != nullptr && !ended_; }
   // These do nothing unless it is live.
-  void Close();
+  void Close(std::string_view last_word = {});
   void Break(const Status& reason);
 
   // Queues a record, which is lost if the lane ends first. Records of one round share messages. The

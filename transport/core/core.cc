@@ -43,7 +43,12 @@ Core::Core(const EngineOptions& options, Settings settings, std::unique_ptr<Devi
       last_pump_(now),
       reporter_(options, settings_.log_level, tasks_, reports_, counters_) {}
 
-Core::~Core() = default;
+// Whatever still has a grant could not be fenced; see Release().
+Core::~Core() {
+  for (auto& entry : regions_) {
+    if (!entry.second.grants.empty()) entry.second.disposed.Leak();
+  }
+}
 
 // The control plane comes first and timers last. After this process was paused, that reads the
 // heartbeats which came meanwhile before it judges their senders silent.
@@ -108,7 +113,11 @@ void Core::OnRevoked(GrantId grant) {
   const auto entry = grants_.extract(grant);
   if (!entry) return;
   const auto region = regions_.find(entry.mapped().region);
-  if (region != regions_.end()) region->second.grants.erase(grant);
+  if (region != regions_.end()) {
+    region->second.grants.erase(grant);
+    if (region->second.grants.empty() && !region->second.disposed.bytes().empty())
+      Deregister(region->first);
+  }
   entry.mapped().lane->OnRevoked(grant);
 }
 
@@ -228,8 +237,14 @@ Result<RegionId> Core::Register(const MemoryRange& memory) {
 }
 
 void Core::Deregister(RegionId region) {
-  counters_.registered_bytes -= regions_.extract(region).mapped().bytes.size();
+  const auto entry = regions_.extract(region);
+  counters_.registered_bytes -= entry.mapped().bytes.size();
   if (device_ != nullptr) device_->Deregister(region);
+}
+
+void Core::Dispose(RegionId region, Pages pages) {
+  regions_.at(region).disposed = std::move(pages);
+  granted(region) ? Ungrant(region) : Deregister(region);
 }
 
 void Core::Ungrant(RegionId region) {

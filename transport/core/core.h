@@ -17,6 +17,7 @@
 #include <vector>
 
 #include "transport/base/list.h"
+#include "transport/base/pages.h"
 #include "transport/base/random.h"
 #include "transport/core/control_plane.h"
 #include "transport/core/counters.h"
@@ -72,6 +73,8 @@ class Core final : private ControlPlane::Sink {
   void Deregister(RegionId region);
   // Revokes the grants on a region that nothing uses any more, and breaks no lane for it.
   void Ungrant(RegionId region);
+  // Ungrants it, and when no lane has a grant left deregisters and frees it.
+  void Dispose(RegionId region, Pages pages);
   bool granted(RegionId region) const { return !regions_.at(region).grants.empty(); }
 
   TimePoint now() const { return now_; }
@@ -103,6 +106,7 @@ class Core final : private ControlPlane::Sink {
   struct Region {
     std::span<std::byte> bytes;
     std::set<GrantId> grants;
+    Pages disposed;
   };
   struct GrantOwner {
     Lane* lane = nullptr;

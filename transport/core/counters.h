@@ -42,6 +42,11 @@ namespace fenceline::internal {
   X(transfer_take_backs_fenced)      \
   X(transfer_notifications_repeated) \
   X(transfer_peers_evicted)          \
+  X(messaging_gaps)                  \
+  X(messaging_dropped)               \
+  X(stream_chunks_pulled)            \
+  X(stream_chunks_bad)               \
+  X(stream_chunks_repeated)          \
   X(peers_connected)                 \
   X(lanes_open)                      \
   X(registered_bytes)                \

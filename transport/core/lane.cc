@@ -269,7 +269,7 @@ void Lane::Speak() {
   } else if (state_ >= State::kDraining && !acknowledged_) {
     Send({.type = FrameType::kLaneClose,
           .code = orderly_ ? Code::kClosed : Code::kInterrupted,
-          .reason = reason_.message(),
+          .reason = orderly_ ? last_word_ : reason_.message(),
           .drain = mine_});
   } else {
     repeat = false;

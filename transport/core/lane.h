@@ -104,8 +104,10 @@ class Lane : public ListNode<Lane> {
 
   // Asks for a new generation, and lets this one finish its work.
   void Retire() { Retire(kNever); }
-  // An orderly end. Both do nothing on a lane that has already ended.
-  void Close();
+  // An orderly end. Both do nothing on a lane that has already ended. The peer's OnBroken() finds
+  // `last_word` in peers_last_word(), unless its end has broken first.
+  void Close(std::string_view last_word = {});
+  std::string_view peers_last_word() const { return peers_last_word_; }
   void Break(const Status& reason);
 
   Generation generation() const { return generation_; }
@@ -209,6 +211,8 @@ class Lane : public ListNode<Lane> {
   TimePoint last_refusal_;
 
   Status reason_;
+  std::string last_word_;
+  std::string peers_last_word_;
   bool orderly_ = false;
   bool failed_ = false;  // An operation or the link failed, so bytes may land late.
   Drain mine_ = Drain::kPending;

@@ -23,8 +23,10 @@ void Lane::Retire(TimePoint deadline) {
   if (dials_) user_->OnRetiring();
 }
 
-void Lane::Close() {
-  if (state_ <= State::kReady) End({Code::kInterrupted, "the lane was closed"}, true);
+void Lane::Close(std::string_view last_word) {
+  if (state_ > State::kReady) return;
+  last_word_ = last_word;
+  End({Code::kInterrupted, "the lane was closed"}, true);
 }
 
 void Lane::Break(const Status& reason) { End(reason, false); }
@@ -41,6 +43,7 @@ void Lane::OnCloseFrame(const Frame& frame) {
   if (theirs_ == Drain::kPending) theirs_ = frame.drain;
   if (state_ <= State::kReady) {
     const bool orderly = frame.code == Code::kClosed;
+    if (orderly) peers_last_word_ = frame.reason;
     End({Code::kInterrupted, orderly ? "the peer closed the lane"
                                      : "the peer broke the lane: " + Printable(frame.reason)},
         orderly);

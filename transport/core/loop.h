@@ -120,6 +120,15 @@ class Loop {
     Drive(limit, Predicate(finished), &group);
   }
 
+  // Wakes the driver, as the end of a Lock does.
+  void Rouse() {
+    // A simulated cluster polls only the engines that ask for it.
+    if (sleeping_ || watched_ || virtual_time_) {
+      sleeping_ = watched_ = false;
+      host_->Wake();
+    }
+  }
+
   // Runs user code, with the lock released.
   template <typename Function>
   void CallUser(TaskGroup& group, const Function& function) {
@@ -190,13 +199,6 @@ class Loop {
   size_t Round(TaskGroup* only, int looks = 1);
   size_t Dispatch(TaskGroup* only);
   Duration PrepareToSleep(const TaskGroup* only);
-  void Rouse() {
-    // A simulated cluster polls only the engines that ask for it.
-    if (sleeping_ || watched_ || virtual_time_) {
-      sleeping_ = watched_ = false;
-      host_->Wake();
-    }
-  }
   void LogException(const std::exception_ptr& thrown);
 
   static uint32_t CountForks();

@@ -1,10 +1,10 @@
 #include <fenceline/runner.h>
 #include <pthread.h>
 
-#include <csignal>
 #include <thread>
 #include <utility>
 
+#include "transport/base/signals.h"
 #include "transport/core/loop.h"
 
 namespace fenceline {
@@ -14,17 +14,7 @@ using internal::Loop;
 class Runner::Thread {
  public:
   explicit Thread(std::shared_ptr<Loop> loop) : loop_(std::move(loop)) {
-    // A new thread inherits the mask. Faults stay unblocked: they belong to the thread that has
-    // them.
-    sigset_t blocked;
-    sigset_t before;
-    sigfillset(&blocked);
-    for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGPROF}) {
-      sigdelset(&blocked, fault);
-    }
-    pthread_sigmask(SIG_BLOCK, &blocked, &before);
-    const auto restore = [](sigset_t* mask) { pthread_sigmask(SIG_SETMASK, mask, nullptr); };
-    const std::unique_ptr<sigset_t, decltype(restore)> restorer(&before, restore);
+    const internal::SignalsBlocked blocked;
     thread_ = std::thread([loop = loop_, stop = stop_] {
       pthread_setname_np(pthread_self(), "fenceline");
       const Loop::Lock lock(*loop);

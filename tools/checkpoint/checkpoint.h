@@ -1,0 +1,25 @@
+// `fenceline send` and `fenceline receive`. docs/stream.md has the protocol and the record of
+// progress.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "tools/command.h"
+
+namespace fenceline::tools {
+
+// As typed.
+struct CheckpointFlags {
+  PeerFlags peer;
+  std::string address;
+  std::string deadline;
+  std::vector<std::string> paths;  // For receive, its one folder.
+  std::string name = "stdin";
+  bool json = false;
+};
+
+int RunSend(const CheckpointFlags& flags);
+int RunReceive(const CheckpointFlags& flags);
+
+}  // namespace fenceline::tools

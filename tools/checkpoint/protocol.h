@@ -1,0 +1,72 @@
+// A checkpoint moves in batches of entries. Slot RPC carries the entries and the verdicts, and one
+// stream for each batch carries its files' bytes, end to end, so that small files share chunks.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "tools/checkpoint/checkpoint.h"
+
+namespace fenceline::tools {
+
+// The names carry the version.
+inline constexpr const char* kCheckpointService = "checkpoint 1";
+inline constexpr const char* kCheckpointData = "checkpoint 1 data";
+inline constexpr const char* kPartialFolder = ".fenceline-partial";
+
+inline constexpr size_t kCheckpointCallBytes = size_t{256} << 10;
+inline constexpr size_t kMaxBatchEntries = 1024;
+inline constexpr size_t kMaxPathBytes = 4095;
+// What is compared, to find what is missing.
+inline constexpr size_t kBlockBytes = size_t{1} << 20;
+inline constexpr uint64_t kMaxDigestsPerCall = 32;
+// Of standard input, which has a batch to itself.
+inline constexpr uint64_t kUnknownSize = stream::kMaxStreamBytes;
+
+// Each request starts with the sender's name and a serial number, and is answered as before if it
+// comes again.
+enum class CheckpointCall : uint32_t { kHello = 1, kBatch, kDigests, kCommit, kFinish, kAbort };
+// Each response starts with one.
+enum class Verdict : uint8_t { kDone, kStartOver, kBusy };
+
+// A folder comes twice: before what it holds, and after, when it gets its permissions.
+enum class EntryKind : uint8_t { kFile, kLink, kFolder, kFolderEnd };
+
+struct Entry {
+  EntryKind kind = EntryKind::kFile;
+  uint32_t mode = 0;
+  uint64_t size = 0;
+  std::string path;
+  std::string target = {};  // Of a link.
+};
+
+// What the receiver already has under a file's name.
+struct Held {
+  uint64_t bytes = 0;
+  uint8_t is_whole =
+      0;  // The file itself, and not a partial one. It counts only if all of it matches.
+};
+
+using Digest = std::array<uint64_t, 2>;
+Digest DigestOf(Bytes bytes);
+
+struct Progress {
+  // Prints the result.
+  void Report(const char* verb, bool json) const;
+  // `total` may be zero, for unknown.
+  void Show(uint64_t total) const;
+
+  std::atomic<uint64_t> files = 0;
+  std::atomic<uint64_t> bytes = 0;
+  std::atomic<uint64_t> bytes_sent = 0;
+};
+
+Duration ParseDeadline(const CheckpointFlags& flags);
+Engine OpenForCheckpoint(const CheckpointFlags& flags);
+// Throws "cannot VERB 'PATH': errno's words".
+[[noreturn]] void FileError(std::string_view verb, std::string_view path);
+
+}  // namespace fenceline::tools

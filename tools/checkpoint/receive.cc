@@ -1,0 +1,236 @@
+// The runner's thread takes calls and streams, I/O threads write, and the main thread does the
+// rest.
+#include <condition_variable>
+#include <csignal>
+#include <deque>
+#include <mutex>
+
+#include "tools/checkpoint/folder.h"
+#include "transport/base/errors.h"
+#include "transport/base/text.h"
+#include "transport/base/wire.h"
+
+namespace fenceline::tools {
+namespace {
+
+using namespace std::chrono_literals;
+
+std::string Answered(Verdict verdict) { return internal::Encode(verdict); }
+
+class Receiving {
+ public:
+  Receiving(Engine& engine, Folder& folder, Progress& progress)
+      : engine_(engine),
+        folder_(folder),
+        progress_(progress),
+        // A slow disk needs no more than one writer to keep it busy, and two contend for one file.
+        receiver_(stream::Receiver::Start(
+                      engine, {.service = kCheckpointData, .io_threads = 1, .timeout = kForever},
+                      [this](stream::Incoming incoming) { OnStream(incoming); })
+                      .value()),
+        server_(rpc::Server::Start(engine,
+                                   {.service = kCheckpointService,
+                                    .max_request_bytes = kCheckpointCallBytes,
+                                    .max_response_bytes = kCheckpointCallBytes},
+                                   [this](rpc::Request request) {
+                                     const std::scoped_lock lock(queue_mutex_);
+                                     requests_.push_back(std::move(request));
+                                     arrived_.notify_one();
+                                   })
+                    .value()) {}
+
+  // Until the checkpoint is whole. A failure is thrown, once the sender has had time to hear of it.
+  void Serve(Duration deadline) {
+    Duration last_seen = engine_.now();
+    for (Duration leave_at = kForever; engine_.now() < leave_at && !Interrupted();) {
+      ServeOne();
+      progress_.Show(0);
+      const bool ended = finished_ || failure_;
+      if (Peers() > 0) last_seen = engine_.now();
+      if (ended) leave_at = Peers() == 0 ? 0s : std::min<Duration>(leave_at, engine_.now() + 3s);
+      if (!ended && engine_.now() - last_seen > deadline) {
+        failure_ = fmt::format("no sender for {}; start `fenceline send`, or raise --deadline",
+                               internal::FormatDuration(deadline));
+      }
+    }
+    ShowProgress({});
+    if (finished_) return;
+    throw Error({Code::kUnavailable,
+                 failure_.value_or("interrupted; run both again to send what is missing")});
+  }
+
+ private:
+  uint64_t Peers() const { return engine_.counters().at("peers_connected"); }
+
+  void ServeOne() {
+    std::unique_lock lock(queue_mutex_);
+    if (!arrived_.wait_for(lock, finished_ ? 2ms : 100ms, [&] { return !requests_.empty(); }))
+      return;
+    rpc::Request request = std::move(requests_.front());
+    requests_.pop_front();
+    lock.unlock();
+    const auto call = static_cast<CheckpointCall>(request.method());
+    internal::Reader body(request.data().text());
+    uint64_t sender = 0;
+    uint64_t serial = 0;
+    body(sender, serial);
+    if (sender != sender_) {
+      // One that was killed is gone at once, and leaves the way free.
+      const bool busy = finished_ || (sender_ && Peers() > 1);
+      if (call != CheckpointCall::kHello || busy) {
+        request.Reply(
+            Answered(call == CheckpointCall::kHello ? Verdict::kBusy : Verdict::kStartOver));
+        return;
+      }
+      sender_ = sender;
+      serial_ = 0;
+    }
+    try {
+      if (serial > serial_ && !failure_)
+        answer_ = Answered(Verdict::kDone) + Do(call, serial, body);
+      serial_ = std::max(serial_, serial);
+    } catch (const Error& error) {
+      failure_ = error.what();
+    }
+    failure_&& call != CheckpointCall::kAbort ? request.Fail(*failure_) : request.Reply(answer_);
+  }
+
+  std::string Do(CheckpointCall call, uint64_t serial, internal::Reader& body) {
+    if (call == CheckpointCall::kDigests) {
+      uint32_t entry = 0;
+      uint64_t block = 0;
+      body(entry, block);
+      return folder_.Digests(entry, block);
+    }
+    // Whatever is still being written for an older batch ends before the folder goes on.
+    const bool stream_was_whole = Expect({});
+    std::string_view words;
+    switch (call) {
+      case CheckpointCall::kHello:
+        progress_.files = progress_.bytes = committed_bytes_ = 0;
+        return {};
+      case CheckpointCall::kBatch: return Begin(serial, body);
+      case CheckpointCall::kCommit:
+        if (!stream_was_whole) break;
+        Commit(body);
+        return {};
+      case CheckpointCall::kFinish: finished_ = true; return {};
+      case CheckpointCall::kAbort:
+        body(words);
+        throw Error({Code::kCancelled,
+                     write_failure_.value_or("the sender: " +
+                                             internal::Printable(words, 2 * kMaxPathBytes))});
+      default: break;
+    }
+    throw Error(
+        {Code::kRefused, "the sender broke the protocol; use the same release on both sides"});
+  }
+
+  // Returns whether the last stream had ended whole.
+  bool Expect(std::string stream) {
+    const std::scoped_lock lock(batch_mutex_);
+    stream_ = std::move(stream);
+    return std::exchange(stream_is_whole_, false);
+  }
+
+  std::string Begin(uint64_t serial, internal::Reader& body) {
+    std::vector<Entry> entries;
+    while (!body.complete()) {
+      Entry entry;
+      std::string_view path;
+      std::string_view target;
+      body(entry.kind, entry.mode, entry.size, path, target);
+      if (!body.ok() || entries.size() == kMaxBatchEntries)
+        throw Error({Code::kRefused, "the sender's batch is malformed"});
+      entry.path = path;
+      entry.target = target;
+      entries.push_back(std::move(entry));
+    }
+    std::string answer;
+    for (const Held& held : folder_.Begin(std::move(entries)))
+      internal::Writer{answer}(held.bytes, held.is_whole);
+    Expect(internal::Encode(*sender_, serial));
+    return answer;
+  }
+
+  void Commit(internal::Reader& body) {
+    std::vector<Folder::Outcome> outcomes;
+    while (body.ok() && !body.complete()) {
+      Folder::Outcome& outcome = outcomes.emplace_back();
+      body(outcome.size, outcome.unchanged);
+      committed_bytes_ += outcome.size;
+    }
+    folder_.Commit(outcomes);
+    progress_.files += outcomes.size();
+    progress_.bytes = committed_bytes_;
+  }
+
+  // A stream of any batch but the present one is stale, as when we have restarted under its sender.
+  void OnStream(stream::Incoming& incoming) {
+    const Status stale(Code::kStale, "the receiver has restarted");
+    const auto write = [this, stale, name = incoming.name()](uint64_t offset, Bytes bytes) {
+      const std::scoped_lock lock(batch_mutex_);
+      if (stream_.empty() || name != stream_) return stale;
+      try {
+        folder_.Write(offset, bytes);
+      } catch (const Error& error) {
+        write_failure_ = error.what();
+        return Status(Code::kHandlerFailed, "the receiver: " + *write_failure_);
+      }
+      progress_.bytes += bytes.size();
+      progress_.bytes_sent += bytes.size();
+      return Status();
+    };
+    const auto finish = [this, stale, name = incoming.name()](const Result<uint64_t>& size) {
+      const std::scoped_lock lock(batch_mutex_);
+      if (stream_.empty() || name != stream_) return stale;
+      stream_is_whole_ = size.ok();
+      return Status();
+    };
+    incoming.Consume({.write = write, .finish = finish});
+  }
+
+  Engine& engine_;
+  Folder& folder_;
+  Progress& progress_;
+
+  std::mutex queue_mutex_;
+  std::condition_variable arrived_;
+  std::deque<rpc::Request> requests_;
+
+  std::mutex batch_mutex_;
+  std::string stream_;  // The name of the one that may write.
+  bool stream_is_whole_ = false;
+  std::optional<std::string> write_failure_;
+
+  std::optional<uint64_t> sender_;
+  uint64_t serial_ = 0;
+  std::string answer_;
+  uint64_t committed_bytes_ = 0;
+  bool finished_ = false;
+  std::optional<std::string> failure_;
+
+  stream::Receiver receiver_;
+  rpc::Server server_;
+};
+
+}  // namespace
+
+int RunReceive(const CheckpointFlags& flags) {
+  const InterruptScope interrupts;
+  // A limit on the size of files then gives an error, as a full disk does.
+  static_cast<void>(std::signal(SIGXFSZ, SIG_IGN));
+  const Duration deadline = ParseDeadline(flags);
+  Progress progress;
+  Engine engine = OpenForCheckpoint(flags);
+  const std::string address = engine.Listen(flags.address).value();
+  Folder folder(flags.paths.front());
+  Receiving receiving(engine, folder, progress);
+  const Runner runner(engine);
+  fmt::print(stderr, "listening on {} over {}\n", address, engine.device());
+  receiving.Serve(deadline);
+  progress.Report("received", flags.json);
+  return kExitFine;
+}
+
+}  // namespace fenceline::tools

@@ -1,0 +1,110 @@
+// The sending half of a connection: parcels, from their first message until the peer has delivered
+// them and no lane can read them any more.
+#pragma once
+
+#include <array>
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include "transport/channel/buffer_pool.h"
+#include "transport/core/registration.h"
+#include "transport/messaging/protocol.h"
+
+namespace fenceline::internal {
+
+class MessageConnection;
+
+struct Parcel final : Loan {
+  void Recall() override;
+
+  MessageConnection* connection = nullptr;
+  uint64_t first_message = 0;
+  size_t bytes = 0;
+  BufferPool::Buffer buffer;
+  bool is_large = false;
+  // With no copy, the header travels in the offer.
+  Registration* memory = nullptr;
+  std::array<std::byte, MessageHeader::kBytes> header{};
+  uint64_t key = 0;
+  TimePoint deadline;
+
+  std::vector<Segment> pieces;
+  size_t writes = 0;  // That some lane may still be doing.
+  bool delivered = false;
+};
+
+class Outbox {
+ public:
+  struct Returned {
+    uint64_t key = 0;
+    bool delivered = false;
+  };
+
+  explicit Outbox(MessageConnection& connection);
+  Status Open(uint64_t first_parcel);
+
+  bool HasRoom(size_t payload, bool copied) const;
+  // These need HasRoom().
+  Status Append(const MessageHeader& header, Bytes payload) {
+    const size_t room = MessageHeader::Room(payload.size());
+    if (filling_ == nullptr || room > buffer_bytes_ - filling_->bytes) {
+      return AppendToNewParcel(header, payload);
+    }
+    std::byte* at = filling_->buffer.data() + filling_->bytes;
+    header.StoreAt(at);
+    CopyBytes(payload, at + MessageHeader::kBytes);
+    filling_->bytes += room;
+    ++messages_;
+    return {};
+  }
+  void Lend(const MessageHeader& header, Registration& memory, std::span<const Bytes> pieces,
+            uint64_t key, TimePoint deadline);
+  // Whether the buffer that is filling has room, which is the common case.
+  bool Fits(size_t payload) const {
+    return filling_ != nullptr && MessageHeader::Room(payload) <= buffer_bytes_ - filling_->bytes;
+  }
+  bool filling() const { return filling_ != nullptr; }
+  // Ends the buffer that is filling, unless it is the last: that one may as well fill up.
+  void SealIfSpare();
+
+  // Parcels by number: those from first() up to end() are sealed and not released.
+  Parcel& operator[](uint64_t number) { return parcels_[number % kParcelWindow]; }
+  uint64_t first() const { return first_; }
+  uint64_t end() const { return end_; }
+  // Those below this are delivered, or given up.
+  uint64_t settled() const { return settled_; }
+  uint64_t FirstMessageOf(uint64_t number) const;
+  uint64_t messages() const { return messages_; }
+  TimePoint NextDeadline() const;
+
+  // Everything below `number`.
+  void Settle(uint64_t number, bool delivered);
+  void GiveUpAll();
+  // Frees what is settled and safe, in order.
+  void Release();
+  bool empty() const { return first_ == end_ && filling_ == nullptr; }
+  bool lends() const { return loans_ > 0; }
+  void DropBuffers() { pool_ = nullptr; }
+
+  std::deque<Returned> returned;  // Keys for on_sent.
+
+ private:
+  Status AppendToNewParcel(const MessageHeader& header, Bytes payload);
+  Parcel& Begin();
+  void Seal();
+
+  MessageConnection& connection_;
+  std::shared_ptr<BufferPool> pool_;
+  size_t buffer_bytes_ = 0;
+  std::array<Parcel, kParcelWindow> parcels_;
+  uint64_t first_ = 0;
+  uint64_t settled_ = 0;
+  uint64_t end_ = 0;
+  Parcel* filling_ = nullptr;  // It is number end().
+  uint64_t messages_ = 0;
+  size_t loans_ = 0;
+  bool has_large_ = false;
+};
+
+}  // namespace fenceline::internal

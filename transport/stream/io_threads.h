@@ -1,0 +1,31 @@
+#pragma once
+
+#include <fenceline/callback.h>
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace fenceline::internal {
+
+// Runs jobs that may block, so that the loop does not.
+class IoThreads {
+ public:
+  explicit IoThreads(size_t count);
+  // Finishes the jobs that it has.
+  ~IoThreads();
+
+  void Run(Callback<void()> job);
+
+ private:
+  void Work(const std::stop_token& stop);
+
+  std::mutex mutex_;
+  std::condition_variable_any wake_;
+  std::deque<Callback<void()>> jobs_;
+  std::vector<std::jthread> threads_;
+};
+
+}  // namespace fenceline::internal
