@@ -179,6 +179,21 @@ TEST_P(Stream, AFailureOnEitherSideReachesTheOther) {
               HasSubstr("1 to 4096 chunks"));
 }
 
+TEST_P(Stream, AReceiverMayLeaveAsSoonAsItHasReadTheEnd) {
+  if (rig.cluster() == nullptr)
+    GTEST_SKIP() << "it waits only a moment, which a real machine may miss";
+  Start();
+  stream::Writer writer = source.Open("last").value();
+  writer.Append("words");
+  std::optional<Status> closed;
+  writer.Close([&](const Status& status) { closed = status; });
+  stream::Reader reader = Take("last").Read().value();
+  EXPECT_EQ(Read(reader, 100), "words");
+  receiver = {};
+  ASSERT_TRUE(closed.has_value());
+  EXPECT_EQ(closed->message(), "");
+}
+
 INSTANTIATE_TEST_SUITE_P(Device, Stream, ::testing::ValuesIn(AllDevices()), ParameterName);
 
 TEST(StreamFaults, ABadChunkIsPulledAgain) {

@@ -155,14 +155,13 @@ class MessagesDriver final : public Driver {
   }
 
   // The last message of each burst is a mark, and stands for the latency of all.
-  void Fill() {
-    for (auto now = Tally::Clock::now(); *alive_ && tally_.running(now);
-         now = Tally::Clock::now()) {
-      if (unsent_.empty() && !PrepareBurst()) break;
+    void Fill() {
+    while (*alive_) {
+      const Tally::Clock::time_point now = Tally::Clock::now();
+      if (unsent_.empty() && !(tally_.running(now) && PrepareBurst())) break;
       if (!SendBurst()) return;
       marks_.emplace_back(next_, now);
     }
-    if (*alive_ && !unsent_.empty() && !tally_.running(Tally::Clock::now())) SendBurst();
     connection_.Flush();
   }
 

@@ -239,11 +239,12 @@ void Folder::Commit(const std::vector<Outcome>& outcomes) {
     in_place[files_[i].entry] = whole;
     const Descriptor file = OpenFile(files_[i], whole);
     if ((!whole && ftruncate(file.get(), static_cast<off_t>(outcomes[i].size)) != 0) ||
-        fchmod(file.get(), entry.mode) != 0 || (sync_each && fsync(file.get()) != 0)) {
+        fchmod(file.get(), entry.mode) != 0) {
       FileError("write", entry.path);
     }
+    if (sync_each && fsync(file.get()) != 0) OnSyncFailed(entry.path);
   }
-  if (!sync_each && syncfs(partials_.get()) != 0) FileError("sync", path_);
+  if (!sync_each && syncfs(partials_.get()) != 0) OnSyncFailed(path_);
   for (size_t i = 0; i < entries_.size(); ++i) {
     if (!in_place[i]) Publish(entries_[i], sync_each);
     if (sync_each && fsync(Place(entries_[i]).first) != 0)
@@ -252,6 +253,14 @@ void Folder::Commit(const std::vector<Outcome>& outcomes) {
   if (!sync_each && syncfs(root_.get()) != 0) FileError("sync", path_);
   entries_.clear();
   files_.clear();
+}
+
+// The kernel says it only once, and keeps the lost pages in its cache, where they would match.
+void Folder::OnSyncFailed(std::string_view path) const {
+  const int error = errno;
+  for (const File& file : files_) unlinkat(partials_.get(), file.partial.c_str(), 0);
+  errno = error;
+  FileError("sync", path);
 }
 
 void Folder::Publish(const Entry& entry, bool sync_each) {

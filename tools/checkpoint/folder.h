@@ -48,6 +48,7 @@ class Folder {
   void MakeFolder(const Entry& entry);
   Held Inspect(const Entry& entry, const std::string& partial);
   internal::Descriptor OpenFile(const File& file, bool whole);
+  [[noreturn]] void OnSyncFailed(std::string_view path) const;
   void Publish(const Entry& entry, bool sync_each);
 
   const std::string path_;

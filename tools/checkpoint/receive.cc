@@ -23,9 +23,9 @@ class Receiving {
       : engine_(engine),
         folder_(folder),
         progress_(progress),
-        // A slow disk needs no more than one writer to keep it busy, and two contend for one file.
+        // Two threads would only contend for one file.
         receiver_(stream::Receiver::Start(
-                      engine, {.service = kCheckpointData, .io_threads = 1, .timeout = kForever},
+                      engine, {.service = kCheckpointData, .chunks = 16, .io_threads = 1},
                       [this](stream::Incoming incoming) { OnStream(incoming); })
                       .value()),
         server_(rpc::Server::Start(engine,

@@ -96,11 +96,17 @@ class Sending {
 
   std::string Ask(CheckpointCall call, std::string_view body) {
     const std::string request = internal::Encode(name_, ++serial_) + std::string(body);
-    for (const Duration end = engine_.now() + deadline_;; std::this_thread::sleep_for(20ms)) {
+    for (Duration end = engine_.now() + deadline_;; std::this_thread::sleep_for(20ms)) {
       const rpc::Answer answer = client_.Invoke({.method = static_cast<uint32_t>(call),
                                                  .request = request,
                                                  .timeout = end - engine_.now()});
       if (answer.status.code() == Code::kInterrupted) continue;
+      // A sync takes as long as the disk does.
+      if (answer.status.code() == Code::kTimeout && call == CheckpointCall::kCommit &&
+          engine_.counters().at("peers_connected") > 0) {
+        end = engine_.now() + deadline_;
+        continue;
+      }
       if (answer.status.code() == Code::kTimeout) {
         throw Error(Failure(Code::kTimeout,
                             "no answer for {}; start `fenceline receive`, or raise --deadline ({})",

@@ -10,6 +10,8 @@ Status CallSink(const Function& function, const Args&... args) try {
   return function ? function(args...) : Status();
 } catch (const std::exception& error) {
   return {Code::kHandlerFailed, std::string("the sink threw: ") + error.what()};
+} catch (...) {
+  return {Code::kHandlerFailed, "the sink threw something that is not an exception"};
 }
 
 }  // namespace

@@ -64,7 +64,7 @@ void Inflow::End(const Status& reason) {
   while (!sessions_.empty()) sessions_.back()->Close();
   for (const auto& entry : std::exchange(streams_, {})) {
     entry.second->Detach();
-    entry.second->Fail(reason);
+    if (!entry.second->whole()) entry.second->Fail(reason);
   }
   if (std::exchange(pool_, nullptr) != nullptr)
     receiver_.pool_bytes -= receiver_.options().chunks * chunk_bytes_;
@@ -150,6 +150,11 @@ void Inflow::PumpSoon() {
 }
 
 void Inflow::Pump() {
+  const auto is_for_sink = [&](const Offer& offer) {
+    const auto found = streams_.find(offer.stream);
+    return found != streams_.end() && found->second->wants_chunks() && !found->second->has_reader();
+  };
+  if (pool_->available() == 0 && std::ranges::any_of(offers_, is_for_sink)) Unblock();
   for (auto next = offers_.begin(); next != offers_.end();) {
     const InStream* stream = Wanting(*next);
     if (stream != nullptr && (!stream->wants_chunks() || pool_->available() == 0)) {
@@ -175,6 +180,12 @@ void Inflow::OnPulled(const Offer& offer, BufferPool::Buffer buffer) {
   }
   offer.session->Tell(StreamRecord::kTaken, offer.chunk);
   PumpSoon();
+}
+
+bool Inflow::owes_result() const {
+  return !sessions_.empty() && std::ranges::any_of(streams_, [](const auto& entry) {
+    return entry.second->result() || (entry.second->whole() && !entry.second->has_reader());
+  });
 }
 
 // On every lane, as the source waits on only one of them.
@@ -296,6 +307,11 @@ void StreamReceiver::Shutdown() {
 }
 
 void StreamReceiver::End() {
+  // An application may leave as soon as it has its stream, and the source must still hear of that.
+  loop_->Finish(tasks_, Later(loop_->Tick(), 2 * core().settings().drain_timeout), [&] {
+    return std::ranges::none_of(inflows_,
+                                [](const auto& entry) { return entry.second->owes_result(); });
+  });
   Shutdown();
   // Jobs for the loop are done below, and those for threads by their destructor.
   for (bool more = true; more; more = unfinished_sinks > 0) {

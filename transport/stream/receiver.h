@@ -39,6 +39,9 @@ class InStream : public std::enable_shared_from_this<InStream> {
   const std::optional<Status>& result() const { return result_; }
   void OnChunk(uint64_t offset, size_t bytes, BufferPool::Buffer buffer);
   void OnEnd(uint64_t chunks, uint64_t size, const Status& status);
+  // Its consumer has, or will get, every byte.
+  bool whole() const { return answered_ && size_.has_value(); }
+  bool has_reader() const { return waiting_.has_value(); }
   void Detach() { inflow_ = nullptr; }
   // Frees the chunks that wait for its reader.
   void Spill();
@@ -88,9 +91,12 @@ class Inflow : public std::enable_shared_from_this<Inflow> {
   // The bytes are checked.
   void OnPulled(const Offer& offer, BufferPool::Buffer buffer);
 
+  // Whether its source, if it is there, has yet to hear of a stream that has ended.
+  bool owes_result() const;
   void TellResult(uint64_t stream, const Status& result);
   void PumpSoon();
-  // For a reader that lacks its next byte: if chunks that came early fill the pool, they move out.
+  // For a reader that lacks its next byte, and for a sink: if chunks that came early fill the pool,
+  // they move out.
   void Unblock();
 
  private:

@@ -77,6 +77,12 @@ void StreamSource::Shutdown() {
 }
 
 void StreamSource::End() {
+  // So that the receiver hears why a stream was aborted.
+  loop_->Finish(tasks_, Later(loop_->Tick(), core().settings().drain_timeout), [&] {
+    return sessions_.empty() || std::ranges::none_of(streams_, [](const auto& entry) {
+             return entry.second->result_.has_value();
+           });
+  });
   Shutdown();
   loop_->Finish(tasks_, kNever, [] { return true; });
 }

@@ -20,7 +20,10 @@ void WaitingRoom::Add(uint64_t offset, size_t bytes, BufferPool::Buffer buffer) 
 
 void WaitingRoom::DropWhatIsRead() {
   while (!pieces_.empty() && pieces_.begin()->first + pieces_.begin()->second.bytes <= position_) {
-    pieces_.erase(pieces_.begin());
+    const Piece piece = std::move(pieces_.extract(pieces_.begin()).mapped());
+    if (piece.buffer) continue;
+    fallocate(file_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
+              static_cast<off_t>(piece.file_offset), static_cast<off_t>(piece.bytes));
   }
   std::erase_if(unspilled_, [&](uint64_t offset) { return !pieces_.contains(offset); });
   if (pieces_.empty()) file_bytes_ = 0;
