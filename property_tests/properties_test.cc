@@ -87,7 +87,8 @@ TEST_P(OnRealDevice, EveryScenarioKeepsThePromisesAndRecovers) {
   Check(15, [&] {
     RunResult result = RunScenario(*rc::gen::noShrink(AnyScenario(nullptr)), options);
     faults += result.counters["faults_injected"];
-    if (!result.violations.empty()) RC_FAIL(result.trace.Story());
+    // Not through rapidcheck, which would run it again for the message, and may see it pass.
+    EXPECT_THAT(result.violations, ::testing::IsEmpty()) << result.trace.Story();
   });
   EXPECT_GT(faults, 0U);
 }

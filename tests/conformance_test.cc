@@ -134,6 +134,33 @@ TEST_P(Conformance, AWriteSucceedsOnlyOnceItIsPlaced) {
   }
 }
 
+// A device may join neighbouring writes, and have only the last acknowledged.
+TEST_P(Conformance, NoWriteOfABatchSucceedsBeforeItIsPlaced) {
+  const Segment source = a->Allocate(Pattern(4000, 5));
+  const Segment target = b->Allocate(source.bytes);
+  const RemoteKey key = b->Grant(link.acceptor, target).key;
+  std::vector<Segment> pieces;
+  for (size_t at = 0; at < source.bytes; at += 100)
+    pieces.push_back({source.data + at, 100, source.region});
+  std::vector<Work> batch;
+  for (const Segment& piece : pieces) {
+    batch.push_back({.opcode = Opcode::kWrite,
+                     .link = link.dialler,
+                     .id = ++a->last_id,
+                     .local = {&piece, 1},
+                     .remote = {key.address + (piece.data - source.data), key.key}});
+    a->outstanding[a->last_id] = link.dialler;
+  }
+  b->polls = limits().passive_target;
+  std::span<const Work> rest = batch;
+  ASSERT_TRUE(RunUntil([&] { return (rest = rest.subspan(a->device->Post(rest))).empty(); }));
+  Linger();
+  EXPECT_TRUE(b->polls || a->outstanding.size() == batch.size());
+  b->polls = true;
+  for (const Work& work : batch) EXPECT_EQ(Await(*a, work.id), WorkError::kNone);
+  EXPECT_TRUE(Text(target) == Text(source));
+}
+
 class Forbidden : public Conformance {
  protected:
   // shm 1.17 never completes such a write, so it has until the link closes.

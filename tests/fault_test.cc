@@ -60,7 +60,7 @@ TEST(Plan, TriggersFireWhenTheySay) {
     for (int operation = 1; operation <= 10; ++operation) {
       std::vector<internal::Strike> drawn;
       now += 1ms;
-      injector.Draw(internal::Fault::kDelay, internal::Fault::kDelay, 1, drawn);
+      injector.Draw(internal::Fault::kDelay, internal::Fault::kDelay, {.peer = 1}, drawn);
       if (!drawn.empty()) struck.push_back(operation);
     }
     return struck;

@@ -92,8 +92,9 @@ class Rxe : public ::testing::Test {
 };
 
 TEST_F(Rxe, CallsSurviveLossAndDelay) {
-  Shell("for end in near far; do tc qdisc add dev $end root netem loss 0.5% delay 2ms 1ms; done");
+  Shell("for end in near far; do tc qdisc add dev $end root netem loss 1% delay 2ms; done");
   StartLoad();
+  ASSERT_TRUE(engine.RunUntil([&] { return load->bytes > 8'000'000; }, kPatience));
   for (const char* end : {"near", "far"}) {
     const nlohmann::json queue =
         nlohmann::json::parse(Shell(std::string("tc -json -s qdisc show dev ") + end)).at(0);

@@ -155,7 +155,7 @@ class MessagesDriver final : public Driver {
   }
 
   // The last message of each burst is a mark, and stands for the latency of all.
-    void Fill() {
+  void Fill() {
     while (*alive_) {
       const Tally::Clock::time_point now = Tally::Clock::now();
       if (unsent_.empty() && !(tally_.running(now) && PrepareBurst())) break;

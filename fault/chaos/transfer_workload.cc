@@ -19,7 +19,6 @@ struct PoolProcess {
   std::vector<uint32_t> free;
   Memory memory;
   transfer::Agent agent;
-  bool dropped = false;  // With the notifications that were waiting.
 };
 
 struct BatchState {
@@ -105,8 +104,7 @@ class TransferWorkload final : public Workload {
     for (const BatchState& batch : batches_) {
       if (!HasPattern(batch.local, kPoisonSeed))
         Violate(batch, "changed its memory after it was done");
-      if (batch.report.notification == Fate::kDone && batch.notifications == 0 &&
-          !batch.lender->dropped) {
+      if (batch.report.notification == Fate::kDone && batch.notifications == 0) {
         Violate(batch, "was said to have notified its peer, and had not");
       }
     }
@@ -271,7 +269,7 @@ class TransferWorkload final : public Workload {
         Violate(batch, "notified its peer before its bytes had landed");
       }
     }
-    TakeBack(batch);
+    if (batch.number % 2 == 0) TakeBack(batch);
   }
 
   void TakeBack(BatchState& batch) {
@@ -302,7 +300,6 @@ class TransferWorkload final : public Workload {
     PoolProcess* process = current_[node.number - 1];
     if (process == nullptr) return;
     process->memory = {};
-    process->dropped = true;
     for (const BatchState& batch : batches_) {
       for (size_t i = 0; i < batch.pages.size() && batch.lender == process; ++i) {
         oracle().Forbid(Page(process->bytes, batch.pages[i]));

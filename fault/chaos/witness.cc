@@ -61,11 +61,14 @@ void Witness::NoteLane(Channel& channel, const Frame& frame) {
     }
     return;
   }
-  if (generation <= newest_) {
+  // A lane may be accepted only once its link is up, and so after younger ones.
+  const Generation before =
+      frame.type == FrameType::kLaneOpen ? newest_ : channel.newest_when_asked[frame.lane];
+  if (generation <= before || !generations_.insert(generation).second) {
     report_(
         fmt::format("generations went back from {} to {}", Number(newest_), Number(generation)));
   }
-  newest_ = generation;
+  newest_ = std::max(newest_, generation);
   channel.lanes[frame.lane] = {.generation = generation};
 }
 
@@ -75,7 +78,9 @@ void Witness::OnFrame(ChannelId channel, std::string_view bytes) {
   }
   if (IsOneOf(bytes, {FrameType::kLaneOpen, FrameType::kLaneAccept, FrameType::kLaneClose})) {
     const Frame frame = DecodeFrame(bytes).value();
-    const Channel& known = channels_[channel];
+    Channel& known = channels_[channel];
+    if (frame.type == FrameType::kLaneOpen)
+      known.newest_when_asked.try_emplace(frame.lane, newest_);
     hearing_stale_frame_ =
         known.peer != Incarnation{} &&
         (frame.from != known.peer || frame.to != incarnation_ || frame.epoch != known.epoch);

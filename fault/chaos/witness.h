@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <map>
+#include <set>
 #include <string>
 
 #include "fault/control_decorator.h"
@@ -34,6 +35,7 @@ class Witness final : public ControlDecorator {
     Incarnation peer{};
     Epoch epoch{};
     std::map<Generation, LaneEnd> lanes;  // By the dialler's generation.
+    std::map<Generation, Generation> newest_when_asked;
   };
 
   void OnFrame(ChannelId channel, std::string_view bytes) override;
@@ -43,6 +45,7 @@ class Witness final : public ControlDecorator {
   const std::function<void(const std::string&)> report_;
   Incarnation incarnation_{};
   Generation newest_{};
+  std::set<Generation> generations_;
   bool hearing_stale_frame_ = false;
   std::map<ChannelId, Channel> channels_;
 };

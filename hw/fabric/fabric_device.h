@@ -64,6 +64,9 @@ struct FabricProfile {
   // Neighbouring writes may go as one operation, which saves a system call and an acknowledgement
   // for each.
   bool joins_writes = false;
+  // A connection places its writes in order and never says "try again", so in a run of them only
+  // the last needs an acknowledgement.
+  bool acknowledges_runs = false;
 };
 
 // Loads libfabric. Endpoints are opened with the first link.

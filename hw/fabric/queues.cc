@@ -19,6 +19,11 @@ constexpr size_t kLongestJoinedBytes = size_t{128} << 10;
 // For a provider that cannot wake us.
 constexpr Duration kPollingNap = std::chrono::milliseconds(1);
 
+bool IsPlainWrite(const Work& work) {
+  return work.opcode == Opcode::kWrite && !work.has_notice && work.local.size() == 1 &&
+         work.local[0].bytes > 0 && work.local[0].bytes <= kLongestJoinedBytes;
+}
+
 }  // namespace
 
 WorkError Classify(int fabric_error) {
@@ -49,6 +54,7 @@ Result<std::unique_ptr<Queues>> Queues::Open(Adapter& adapter, std::shared_ptr<D
   const int result = queues->OpenQueue(profile);
   if (result != 0) return FabricFailure("cannot open a completion queue", result);
   if (profile.inject_is_final) queues->inject_bytes_ = info.tx_attr->inject_size;
+  queues->acknowledges_runs_ = profile.acknowledges_runs;
   if (profile.joins_writes) {
     queues->max_joined_ =
         std::min({kMaxJoined, info.tx_attr->iov_limit, info.tx_attr->rma_iov_limit});
@@ -156,41 +162,40 @@ void Queues::Finish(Context& context, WorkError error, int vendor_code) {
     return;
   }
   if (context.lent != nullptr) --*std::exchange(context.lent, nullptr);
-  const auto ops = std::exchange(context.ops, {});
-  if (retires_contexts_ && error != WorkError::kNone && ops.front()) {
-    retired_.push_back(std::move(contexts_[ops.front().index]));
+  if (retires_contexts_ && error != WorkError::kNone && !context.ops.empty()) {
+    retired_.push_back(std::move(contexts_[context.ops.front().index]));
   }
-  for (const OpId op : ops) {
-    if (op) adapter_.Complete(op, error, vendor_code);
-  }
+  for (const OpId op : context.ops) adapter_.Complete(op, error, vendor_code);
+  context.ops.clear();
 }
 
 size_t Queues::Post(fid_ep* endpoint, fi_addr_t peer, std::span<const Work> batch,
                     std::span<const OpId> ops, size_t* lent) {
-  for (size_t first = 0, count = 0; first < batch.size(); first += count) {
-    count = Joinable(batch.subspan(first));
-    const std::span<const OpId> joined = ops.subspan(first, count);
-    const ssize_t result = PostOne(endpoint, peer, batch.subspan(first, count), joined, lent);
-    if (result == -FI_EAGAIN) return first;
-    const int error = static_cast<int>(-result);
-    for (size_t i = 0; i < count && result != 0; ++i) {
-      adapter_.Complete(joined[i], Classify(error), error);
+  size_t run = 0;  // Where the operations start that no posted one speaks for yet.
+  for (size_t first = 0, end = 0; first < batch.size(); first = end) {
+    end = first + Joinable(batch.subspan(first));
+    const bool goes_on = acknowledges_runs_ && end < batch.size() && IsPlainWrite(batch[first]) &&
+                         IsPlainWrite(batch[end]);
+    const std::span<const OpId> due = ops.subspan(run, end - run);
+    const ssize_t result = PostOne(endpoint, peer, batch.subspan(first, end - first), ops[first],
+                                   goes_on ? std::span<const OpId>() : due, lent);
+    if (result == -FI_EAGAIN && run == first) return first;
+    if (result != 0) {
+      const int error = static_cast<int>(-result);
+      for (const OpId op : due) adapter_.Complete(op, Classify(error), error);
     }
+    if (result != 0 || !goes_on) run = end;
   }
   return batch.size();
 }
 
 size_t Queues::Joinable(std::span<const Work> batch) const {
-  const auto is_plain = [](const Work& work) {
-    return work.opcode == Opcode::kWrite && !work.has_notice && work.local.size() == 1 &&
-           work.local[0].bytes > 0 && work.local[0].bytes <= kLongestJoinedBytes;
-  };
   size_t count = 0;
-  while (count < std::min(max_joined_, batch.size()) && is_plain(batch[count])) ++count;
+  while (count < std::min(max_joined_, batch.size()) && IsPlainWrite(batch[count])) ++count;
   return std::max<size_t>(count, 1);
 }
 
-ssize_t Queues::PostOne(fid_ep* endpoint, fi_addr_t peer, std::span<const Work> joined,
+ssize_t Queues::PostOne(fid_ep* endpoint, fi_addr_t peer, std::span<const Work> joined, OpId own,
                         std::span<const OpId> ops, size_t* lent) {
   const Work& work = joined.front();
   if (work.opcode == Opcode::kSend && work.local.size() == 1 &&
@@ -218,12 +223,11 @@ ssize_t Queues::PostOne(fid_ep* endpoint, fi_addr_t peer, std::span<const Work> 
       descriptors[count - 1] = *descriptor;
     }
   }
-  if (contexts_.size() <= ops.front().index) contexts_.resize(ops.front().index + 1);
-  std::unique_ptr<Context>& owned = contexts_[ops.front().index];
+  if (contexts_.size() <= own.index) contexts_.resize(own.index + 1);
+  std::unique_ptr<Context>& owned = contexts_[own.index];
   if (owned == nullptr) owned = std::make_unique<Context>();
   Context& context = *owned;
-  context.ops = {};
-  std::ranges::copy(ops, context.ops.begin());
+  context.ops.assign(ops.begin(), ops.end());
 
   ssize_t result = 0;
   if (work.opcode == Opcode::kSend) {
@@ -241,7 +245,7 @@ ssize_t Queues::PostOne(fid_ep* endpoint, fi_addr_t peer, std::span<const Work> 
     result = work.opcode == Opcode::kRead
                  ? fi_readmsg(endpoint, &message, FI_COMPLETION)
                  : fi_writemsg(endpoint, &message,
-                               FI_COMPLETION | FI_DELIVERY_COMPLETE |
+                               FI_COMPLETION | (ops.empty() ? 0 : FI_DELIVERY_COMPLETE) |
                                    (work.has_notice ? FI_REMOTE_CQ_DATA : 0));
   }
   context.lent = result == 0 ? lent : nullptr;

@@ -3,7 +3,6 @@
 
 #include <rdma/fi_endpoint.h>
 
-#include <array>
 #include <memory>
 #include <vector>
 
@@ -53,15 +52,16 @@ class Queues {
   // Lent to the provider with an operation. The provider may write to `scratch`.
   struct Context {
     fi_context2 scratch{};
-    std::array<OpId, kMaxJoined> ops{};
+    std::vector<OpId> ops = {};  // Those that its completion speaks for.
     size_t* lent = nullptr;
     std::byte* buffer = nullptr;  // Receives only.
   };
 
   int OpenQueue(const FabricProfile& profile);
   size_t Joinable(std::span<const Work> batch) const;
-  // `joined` is one piece of work, or several writes of one segment each.
-  ssize_t PostOne(fid_ep* endpoint, fi_addr_t peer, std::span<const Work> joined,
+  // `joined` is one piece of work, or several writes of one segment each. `own` is its first
+  // operation. With no `ops` to complete, a write asks for no acknowledgement.
+  ssize_t PostOne(fid_ep* endpoint, fi_addr_t peer, std::span<const Work> joined, OpId own,
                   std::span<const OpId> ops, size_t* lent);
   void OnEntry(const fi_cq_data_entry& entry);
   bool ReadError();
@@ -85,6 +85,7 @@ class Queues {
   bool has_sockets_ = false;
   size_t inject_bytes_ = 0;
   size_t max_joined_ = 1;
+  bool acknowledges_runs_ = false;
   bool has_refused_refill_ = false;
 };
 

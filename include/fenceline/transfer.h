@@ -101,7 +101,8 @@ struct Batch {
   std::span<const Block> blocks = {};
   // Counts from submission, and covers connecting and retries.
   Duration timeout = std::chrono::seconds(10);
-  // Copied. The peer's on_notification gets it, at most once, after all blocks have moved.
+  // Copied. The peer's on_notification gets it, at most once, after all blocks have moved. The
+  // batch is done when that has returned.
   std::optional<Bytes> notify = {};
 };
 

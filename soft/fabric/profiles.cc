@@ -14,13 +14,15 @@ Result<FabricProfile> TcpProfile() {
                        .reads_are_unsafe = *version == "1.17",
                        .sleep = *version == "1.17" ? FabricProfile::Sleep::kOnSockets
                                                    : FabricProfile::Sleep::kOnDescriptor,
-                       .joins_writes = true};
+                       .joins_writes = true,
+                       .acknowledges_runs = *version == "1.17"};
 }
 
 Result<FabricProfile> TcpRdmProfile() {
   Result<FabricProfile> profile = TcpProfile();
   if (!profile.ok()) return profile;
   profile->model = FabricProfile::Model::kShared;
+  profile->acknowledges_runs = false;
   // 1.17 has the later tcp provider under the name "net". Its own needs rxm on top, whose buffers
   // cost far more memory.
   if (*LibfabricVersion() == "1.17") {

@@ -30,6 +30,7 @@ class Load {
 
   uint64_t succeeded = 0;
   uint64_t failed = 0;
+  uint64_t bytes = 0;  // Of the responses.
 
  private:
   static constexpr size_t kLarge = 200'000;
@@ -43,6 +44,7 @@ class Load {
     const auto on_response = [this, request](const rpc::Response& response) {
       EXPECT_NE(response.status.code(), Code::kHandlerFailed) << response.status.message();
       EXPECT_TRUE(!response.status.ok() || response.data.text() == *request);
+      bytes += response.data.size();
       ++(response.status.ok() ? succeeded : failed);
     };
     client_

@@ -26,8 +26,9 @@ Exposed::Exposed(std::shared_ptr<TransferAgent> agent, Registration& memory, Ter
 }
 
 void Exposed::Recall() {
-  std::erase_if(agent_->target().notifications_,
-                [&](const auto& note) { return note.exposure == terms_.id; });
+  for (Target::Note& note : agent_->target().notifications_) {
+    if (note.exposure == terms_.id) note = {.session = note.session, .welcome = false};
+  }
   End();
 }
 
@@ -171,29 +172,33 @@ std::shared_ptr<LaneUser> Target::NewLaneUser() {
   return std::make_shared<InboundSession>(agent_.shared_from_this(), *this);
 }
 
-void Target::Notify(Sender& sender, uint64_t serial, uint64_t floor, const Exposed& exposed,
-                    std::string_view payload) {
+bool Target::IsNew(Sender& sender, uint64_t serial, uint64_t floor) {
   sender.floor = std::max(sender.floor, floor);
   sender.seen.erase(sender.seen.begin(), sender.seen.lower_bound(sender.floor));
-  if (serial < sender.floor || !sender.seen.insert(serial).second) {
-    ++agent_.core().counters().transfer_notifications_repeated;
-  } else if (agent_.on_notification() != nullptr) {
-    notifications_.push_back({exposed.terms().id, exposed.terms().name, std::string(payload)});
-    agent_.core().tasks().Push(*this);
-  }
+  if (serial >= sender.floor && sender.seen.insert(serial).second) return true;
+  ++agent_.core().counters().transfer_notifications_repeated;
+  return false;
+}
+
+void Target::Queue(Note note) {
+  notifications_.push_back(std::move(note));
+  agent_.core().tasks().Push(*this);
 }
 
 // All that are due, so that none comes after the word that its pages are safe.
 void Target::Run(Loop& loop) {
   const std::shared_ptr<TransferAgent> agent = agent_.shared_from_this();
   for (size_t due = notifications_.size(); due > 0 && !notifications_.empty(); --due) {
-    const auto next = std::move(notifications_.front());
+    const Note next = std::move(notifications_.front());
     notifications_.pop_front();
-    auto callback = agent->on_notification();
-    if (callback == nullptr) continue;
-    loop.CallUser(agent->tasks(), [&] {
-      (*std::exchange(callback, {}))({.exposure = next.name, .payload = next.payload});
-    });
+    if (auto callback = next.exposure != 0 ? agent->on_notification() : nullptr) {
+      loop.CallUser(agent->tasks(), [&] {
+        (*std::exchange(callback, {}))({.exposure = next.name, .payload = next.payload});
+      });
+    }
+    const auto found = sessions_.find(next.session);
+    if (found != sessions_.end())
+      found->second->Tell(TransferRecord::kSeen, static_cast<uint8_t>(next.welcome));
   }
 }
 
@@ -229,7 +234,7 @@ bool InboundSession::OnRecord(uint8_t kind, std::string_view body) {
     case TransferRecord::kBind: return OnBind(body);
     case TransferRecord::kNotify: return OnNotify(body);
     // Its arrival is all that it is for: that makes this lane's earlier writes visible.
-    case TransferRecord::kFlush: Tell(TransferRecord::kSeen, uint8_t{1}); return body.empty();
+    case TransferRecord::kFlush: target_.Queue({.session = token_}); return body.empty();
     case TransferRecord::kFence:
       if (!Decode(body, number) || number == token_) return false;
       OnFence(number);
@@ -329,8 +334,11 @@ bool InboundSession::OnNotify(std::string_view body) {
     return false;
   }
   const Exposed& exposed = *bindings_[binding];
-  if (!exposed.ending()) target_.Notify(target_.senders_[sender_], serial, floor, exposed, payload);
-  Tell(TransferRecord::kSeen, static_cast<uint8_t>(!exposed.ending()));
+  if (!exposed.ending() && target_.IsNew(target_.senders_[sender_], serial, floor)) {
+    target_.Queue({token_, true, exposed.terms().id, exposed.terms().name, std::string(payload)});
+  } else {
+    target_.Queue({.session = token_, .welcome = !exposed.ending()});
+  }
   return true;
 }
 

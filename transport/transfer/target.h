@@ -89,18 +89,22 @@ class Target final : public Service, private Task {
     uint64_t departure = 0;
   };
 
+  // A notification or a flush, which is answered in its turn. The answer follows the callback,
+  // because the initiator may then write to the same bytes again.
   struct Note {
-    uint64_t exposure = 0;
-    std::string name;
-    std::string payload;
+    uint64_t session = 0;
+    bool welcome = true;
+    uint64_t exposure = 0;  // Zero if there is nothing to deliver.
+    std::string name = {};
+    std::string payload = {};
   };
 
   std::shared_ptr<LaneUser> NewLaneUser() override;
   void Run(Loop& loop) override;
   Result<Registration*> Check(const Memory& memory, transfer::Access access) const;
   std::shared_ptr<Exposed> Add(Registration& memory, Exposed::Terms terms);
-  void Notify(Sender& sender, uint64_t serial, uint64_t floor, const Exposed& exposed,
-              std::string_view payload);
+  bool IsNew(Sender& sender, uint64_t serial, uint64_t floor);
+  void Queue(Note note);
   void OnSenderLeft(uint64_t sender);
 
   TransferAgent& agent_;
