@@ -1,11 +1,11 @@
 // Testing your own retry logic against the simulator. The application is a bank that takes
-// deposits. Its first client has a planted bug, which the search finds and shrinks to one fault
-// rule.
+// deposits. Its first client has a planted bug, which the search finds and shrinks to the fault
+// rules that matter.
 #include <fenceline/fenceline.h>
 #include <fenceline/sim.h>
+#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include <algorithm>
 #include <iostream>
 #include <set>
 #include <string>
@@ -63,7 +63,16 @@ TEST(Deposits, TheSearchFindsTheDoubleDepositAndShrinksIt) {
   const std::optional<sim::Failure> failure = sim::Search({}, test).value();
   ASSERT_TRUE(failure.has_value());
   std::cout << failure->ToString();
-  EXPECT_EQ(std::ranges::count(failure->options.faults, '\n'), 1);
+
+  // Each rule that is left is needed.
+  const std::string& plan = failure->options.faults;
+  ASSERT_THAT(plan, testing::EndsWith("\n"));
+  for (size_t line = 0; line < plan.size(); line = plan.find('\n', line) + 1) {
+    sim::ClusterOptions fewer = failure->options;
+    fewer.faults.erase(line, plan.find('\n', line) + 1 - line);
+    sim::Cluster cluster = sim::Cluster::Create(fewer).value();
+    EXPECT_EQ(test(cluster), "");
+  }
 
   // The same options give the same failure, for a debugger or a regression test.
   sim::Cluster again = sim::Cluster::Create(failure->options).value();

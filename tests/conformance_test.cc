@@ -153,10 +153,15 @@ TEST_P(Conformance, NoWriteOfABatchSucceedsBeforeItIsPlaced) {
   }
   b->polls = limits().passive_target;
   std::span<const Work> rest = batch;
-  ASSERT_TRUE(RunUntil([&] { return (rest = rest.subspan(a->device->Post(rest))).empty(); }));
+  // A device may take only some while its target does not poll.
+  rest = rest.subspan(a->device->Post(rest));
   Linger();
   EXPECT_TRUE(b->polls || a->outstanding.size() == batch.size());
   b->polls = true;
+  ASSERT_TRUE(RunUntil([&] {
+    if (!rest.empty()) rest = rest.subspan(a->device->Post(rest));
+    return rest.empty();
+  }));
   for (const Work& work : batch) EXPECT_EQ(Await(*a, work.id), WorkError::kNone);
   EXPECT_TRUE(Text(target) == Text(source));
 }

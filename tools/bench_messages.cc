@@ -121,7 +121,12 @@ class MessagesDriver final : public Driver {
     first_of_connection_ = next_;
     messaging::Handlers handlers{
         .on_established = [this] { established_ = true; },
-        .on_refused = [this](const Status& status) { refusal_ = status; },
+        .on_refused =
+            [this](const Status& status) {
+              refusal_ = status;
+              // A later connection ends like this if its first sends time out before it is made.
+              if (established_) OnClosed(status);
+            },
         .on_message = [this](const Message& answer) { OnAnswer(answer); },
         .on_sent = [this](uint64_t key, const Status& /*status*/) { OnReturned(key); },
         .on_writable = [this] { Fill(); },

@@ -179,12 +179,17 @@ Result<std::vector<SurveyedPort>> SurveyPorts(const VerbsSettings& settings) {
   }
   std::vector<SurveyedPort> ports;
   for (const auto& entry : nics) SurveyNic(entry.first, settings, ports);
-  std::ranges::stable_sort(ports, std::greater(), [](const SurveyedPort& port) {
+  // Equals keep the order of their names.
+  std::multimap<std::tuple<bool, bool, double>, SurveyedPort, std::greater<>> ranked;
+  for (SurveyedPort& port : ports) {
     const bool usable = port.state.ok();
     const bool routable =
         usable && !(IsEthernet(port.attributes) && port.state->chosen.gid.is_link_local());
-    return std::tuple(usable, routable, usable ? GigabitsPerSecond(port.attributes) : 0);
-  });
+    const double rate = usable ? GigabitsPerSecond(port.attributes) : 0;
+    ranked.emplace(std::tuple(usable, routable, rate), std::move(port));
+  }
+  ports.clear();
+  for (auto& entry : ranked) ports.push_back(std::move(entry.second));
   return ports;
 }
 

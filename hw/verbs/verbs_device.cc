@@ -121,7 +121,7 @@ std::vector<DeviceInfo> ListVerbsDevices() {
   std::vector<DeviceInfo> list{
       {.name = "verbs", .usable = false, .reason = "none of its NICs is usable; see each"}};
   for (SurveyedPort& port : *ports) {
-    if (Status status = OpenPort(settings, port).status(); !status.ok()) port.state = status;
+    if (const Status status = OpenPort(settings, port).status(); !status.ok()) port.state = status;
     DeviceInfo info = Describe(port);
     if (info.usable && LockedMemoryLimit() < kComfortableMemlock) {
       info.reason += fmt::format(", but only {} of memory may be locked; {}",

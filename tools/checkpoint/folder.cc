@@ -81,10 +81,14 @@ Folder::Folder(const std::string& path) : path_(path) {
 void Folder::OpenPartialFolder() {
   if (mkdirat(root_.get(), kPartialFolder, 0700) != 0 && errno != EEXIST)
     FileError("write in", path_);
-  partials_ = Descriptor(openat(root_.get(), kPartialFolder, kFolderFlags));
-  version_ = Descriptor(
-      partials_ ? openat(partials_.get(), "version", O_RDWR | O_CREAT | kFileFlags, 0600) : -1);
-  if (!version_ && errno != ENOENT) FileError("use", path_ + "/" + kPartialFolder);
+  const int partials = openat(root_.get(), kPartialFolder, kFolderFlags);
+  const int version =
+      partials >= 0 ? openat(partials, "version", O_RDWR | O_CREAT | kFileFlags, 0600) : -1;
+  const int error = version < 0 ? errno : 0;
+  partials_ = Descriptor(partials);
+  version_ = Descriptor(version);
+  errno = error;
+  if (!version_ && error != ENOENT) FileError("use", path_ + "/" + kPartialFolder);
   if (version_) LockRange(version_.get(), F_RDLCK, 0, 1, F_OFD_SETLKW);
 }
 

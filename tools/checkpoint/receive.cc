@@ -167,10 +167,10 @@ class Receiving {
 
   // A stream of any batch but the present one is stale, as when we have restarted under its sender.
   void OnStream(stream::Incoming& incoming) {
-    const Status stale(Code::kStale, "the receiver has restarted");
+    const auto stale = [] { return Status(Code::kStale, "the receiver has restarted"); };
     const auto write = [this, stale, name = incoming.name()](uint64_t offset, Bytes bytes) {
       const std::scoped_lock lock(batch_mutex_);
-      if (stream_.empty() || name != stream_) return stale;
+      if (stream_.empty() || name != stream_) return stale();
       try {
         folder_.Write(offset, bytes);
       } catch (const Error& error) {
@@ -183,7 +183,7 @@ class Receiving {
     };
     const auto finish = [this, stale, name = incoming.name()](const Result<uint64_t>& size) {
       const std::scoped_lock lock(batch_mutex_);
-      if (stream_.empty() || name != stream_) return stale;
+      if (stream_.empty() || name != stream_) return stale();
       stream_is_whole_ = size.ok();
       return Status();
     };

@@ -98,7 +98,7 @@ void InStream::MaybeFinishSink() {
 }
 
 void InStream::Spill() {
-  if (Status status = waiting_ ? waiting_->Spill() : Status(); !status.ok()) Fail(status);
+  if (const Status status = waiting_ ? waiting_->Spill() : Status(); !status.ok()) Fail(status);
 }
 
 Result<size_t> InStream::Read(std::span<std::byte> into, Duration timeout) {
