@@ -68,8 +68,8 @@ bool Decode(const std::string& device, int address_pipe, pid_t prefill) {
       std::exchange(asking, {})->Reply(request);
   };
 
-  std::vector<uint32_t> pages;  // Every other one, as an allocator might have them free.
-  for (uint32_t page = 0; page < kPages; ++page) pages.push_back(2 * page);
+  std::vector<uint32_t> pages(kPages);  // Every other one, as an allocator might have them free.
+  for (uint32_t page = 0; page < kPages; ++page) pages[page] = 2 * page;
   const auto count = [&](char letter) { return std::ranges::count(cache, letter) / kPageBytes; };
 
   transfer::Exposure loan = agent.Lend(memory, kPageBytes, pages).value();

@@ -12,7 +12,7 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
     Injector injector(plan->seed, [] { return TimePoint(std::chrono::hours(1)); });
     for (const Line& rule : plan->rules) injector.Add(rule);
     std::vector<Strike> strikes;
-    injector.Draw(Fault::kCompletionError, Fault::kControlReorder, 1, strikes);
+    injector.Draw(Fault::kCompletionError, Fault::kControlReorder, {.peer = 1}, strikes);
     FL_CHECK(strikes.size() <= plan->rules.size());
   } else {
     FL_CHECK(plan.status().message().starts_with("line "));
