@@ -10,6 +10,7 @@
 #include "tools/chaos.h"
 #include "tools/checkpoint/checkpoint.h"
 #include "tools/command.h"
+#include "tools/exec.h"
 
 namespace fenceline::tools {
 namespace {
@@ -129,6 +130,29 @@ void AddReplayFlags(CLI::App& command, ReplayFlags& flags) {
   command.add_flag("--json", flags.json, "Print one JSON object");
 }
 
+void AddExecFlags(CLI::App& command, nic::Choices& flags, std::vector<std::string>& program) {
+  command.add_option("--nic", flags.nic, "roce, ib, mlx5 or efa")->type_name("KIND");
+  command.add_option("--nics", flags.nics, "How many")->type_name("N");
+  command.add_option("--fabric", flags.fabric, "Processes that name the same one reach each other")
+      ->type_name("NAME");
+  command.add_option("--faults", flags.faults, "A fault plan, or its file")->type_name("PLAN");
+  command.add_flag("--no-ptrace", flags.no_ptrace, "Work as where ptrace is not allowed");
+  command.add_option("PROGRAM", program, "With its arguments, after --")
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
+      ->type_name("")
+      ->default_str("");
+  command.positionals_at_end();
+}
+
+// CLI11 would take some of the program's arguments for lists or for commands of ours.
+std::vector<std::string> CutProgram(int& argc, char** argv) {
+  const std::vector<std::string> words(argv, argv + argc);
+  const auto dashes = std::ranges::find(words, "--");
+  if (argc < 2 || words[1] != "exec" || dashes == words.end()) return {};
+  argc = static_cast<int>(dashes - words.begin());
+  return {dashes + 1, words.end()};
+}
+
 int ShowDevices(bool json) {
   const std::vector<DeviceInfo> devices = ListDevices();
   if (json) {
@@ -195,6 +219,12 @@ int Run(int argc, char** argv) {
   receive->add_option("DIR", receive_flags.paths[0], "Where it arrives")->required()->type_name("");
   AddCheckpointFlags(*receive, receive_flags, "--listen");
 
+  nic::Choices exec_flags;
+  std::vector<std::string> program;
+  CLI::App* exec = app.add_subcommand("exec", "Run an unmodified verbs program on virtual NICs");
+  AddExecFlags(*exec, exec_flags, program);
+  const std::vector<std::string> after_dashes = CutProgram(argc, argv);
+
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
@@ -205,6 +235,8 @@ int Run(int argc, char** argv) {
     const std::string device = internal::ParseDeviceName(demo_device).value().ToString();
     return embedding::RunDemo(device) ? kExitFine : kExitFailed;
   }
+  program.insert(program.end(), after_dashes.begin(), after_dashes.end());
+  if (exec->parsed()) return RunExec(exec_flags, program);
   if (send->parsed()) return RunSend(send_flags);
   if (receive->parsed()) return RunReceive(receive_flags);
   if (chaos->parsed()) return RunChaos(chaos_flags);

@@ -7,6 +7,8 @@
 #include "transport/base/pages.h"
 #include "transport/base/wire.h"
 
+#include "soft/access_rules.h"
+
 namespace fenceline::internal {
 namespace {
 
@@ -253,8 +255,7 @@ void Nic::Arrive(Fragment fragment) {
     nic.process_.wake();
     return;
   }
-  // No key is checked for no bytes.
-  const bool needs_key = !is_send && transfer.bytes > 0;
+  const bool needs_key = !is_send && NeedsKey(transfer.bytes);
   std::byte* base = needs_key ? nic.Translate(transfer) : nullptr;
   if (!needs_key || base != nullptr) {
     nic.Land(*target, fragment, base);
@@ -278,8 +279,8 @@ std::byte* Nic::Translate(Transfer& transfer) {
   if (key == keys_.end()) return nullptr;
   const std::span<std::byte> granted = key->second.bytes;
   const Rights needed = transfer.work.opcode == Opcode::kRead ? Rights::kRead : Rights::kWrite;
-  if (!Allows(key->second.rights, needed) || remote.address > granted.size() ||
-      transfer.bytes > granted.size() - remote.address) {
+  if (!Allows(key->second.rights, needed) ||
+      !KeyCovers(0, granted.size(), remote.address, transfer.bytes)) {
     return nullptr;
   }
   transfer.translated = granted.data() + remote.address;

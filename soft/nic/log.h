@@ -1,0 +1,48 @@
+// The reasons that a real NIC keeps to itself. Lines go to standard error.
+#pragma once
+
+#include <fmt/core.h>
+
+#include <cerrno>
+#include <string_view>
+#include <utility>
+
+namespace fenceline::nic {
+
+// Whether FENCELINE_LOG is set, and not to off.
+bool Explains();
+// Unless FENCELINE_LOG is off.
+void Say(std::string_view line);
+
+template <typename... Args>
+void Explain(fmt::format_string<Args...> format, Args&&... args) {
+  if (Explains()) Say(fmt::format(format, std::forward<Args>(args)...));
+}
+
+// The result of a call that failed, whether it returns an error number or a pointer.
+struct Refused {
+  operator int() const { return errno = error; }
+  template <typename Object>
+  operator Object*() const {
+    errno = error;
+    return nullptr;
+  }
+  // For a call that returns -1.
+  int MinusOne() const {
+    errno = error;
+    return -1;
+  }
+
+  int error = 0;
+};
+
+template <typename... Args>
+Refused Refuse(int error, fmt::format_string<Args...> format, Args&&... args) {
+  Explain(format, std::forward<Args>(args)...);
+  return {error};
+}
+
+// What real NICs do and this one does not. It is said once, also with no logging asked for.
+Refused Unsupported(std::string_view what);
+
+}  // namespace fenceline::nic

@@ -1,0 +1,205 @@
+// The books of a process's NICs. progress.cc has their work.
+#include "soft/nic/machine.h"
+
+#include <bit>
+#include <thread>
+
+#include "soft/nic/direct.h"
+#include "soft/nic/queue_pair.h"
+#include "transport/base/errors.h"
+#include "transport/base/signals.h"
+
+namespace fenceline::nic {
+namespace {
+
+// NOLINTBEGIN(*-non-const-global-variables)
+std::mutex starting;
+Machine* running = nullptr;
+// NOLINTEND(*-non-const-global-variables)
+
+void HoldForLife(pthread_mutex_t& mutex) {
+  pthread_mutexattr_t attributes;
+  pthread_mutexattr_init(&attributes);
+  pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
+  pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
+  pthread_mutex_init(&mutex, &attributes);
+  pthread_mutex_lock(&mutex);
+}
+
+}  // namespace
+
+const Result<Settings>& ProcessSettings() {
+  static const auto* const settings = [] {
+    const auto* parsed = new Result<Settings>(Settings::Parse(Choices::FromEnvironment()));
+    if (!parsed->ok()) Say(parsed->status().message());
+    return parsed;
+  }();
+  return *settings;
+}
+
+Machine::Machine(const Settings& settings)
+    : settings_(settings),
+      fabric_(settings),
+      keys_(fabric_),
+      faults_(*this, settings.plan),
+      random_(settings.plan.seed),
+      by_index_(settings.profile.max_pairs()) {}
+
+Result<Machine*> Machine::OfProcess() {
+  [[maybe_unused]] static const bool handled = (HandleForks(), true);
+  const std::lock_guard guard(starting);
+  if (running != nullptr) return running;
+  std::unique_ptr<Machine> machine(new Machine(*ProcessSettings()));
+  if (Status status = machine->Start(); !status.ok()) return status;
+  return running = machine.release();
+}
+
+Status Machine::Start() {
+  if (Status status = fabric_.Join(); !status.ok()) return status;
+  kick_ = Descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+  if (!kick_) return internal::SystemFailure("cannot make an event descriptor", errno);
+  try {
+    const internal::SignalsBlocked blocked;
+    std::thread([this] {
+      pthread_setname_np(pthread_self(), "fenceline-nic");
+      HoldForLife(tables().alive);
+      RunThread();
+    }).detach();
+  } catch (const std::system_error& error) {
+    return internal::SystemFailure("cannot start a thread", error.code().value());
+  }
+  return {};
+}
+
+// A child that kept the sockets would hide its parent's death from the peers.
+void Machine::HandleForks() {
+  const auto before = [] {
+    starting.lock();
+    if (running != nullptr) running->Lock();
+  };
+  const auto in_parent = [] {
+    if (running != nullptr) running->lock_.unlock();
+    starting.unlock();
+  };
+  const auto in_child = [] {
+    if (Machine* machine = std::exchange(running, nullptr)) {
+      machine->abandoned_ = true;
+      machine->waiters_ = 0;
+      machine->kick_ = {};
+      machine->fabric_.Abandon();
+      machine->lock_.unlock();
+    }
+    starting.unlock();
+  };
+  pthread_atfork(before, in_parent, in_child);
+}
+
+Refused Machine::RefuseInChild() {
+  return Refuse(EIO, "the device was opened before a fork; open it again in the child");
+}
+
+int Machine::RefuseCreation(internal::Fault kind) {
+  if (abandoned_) return RefuseInChild();
+  return faults_.RefusesCreation(kind) ? Refuse(ENOMEM, "a call fails: the fault plan says so") : 0;
+}
+
+// EFA's own status, which is all that libfabric looks at.
+uint32_t Machine::VendorCode(ibv_wc_status status) const {
+  if (!profile().is_efa()) return 0;
+  switch (status) {
+    case IBV_WC_SUCCESS: return 0;
+    case IBV_WC_WR_FLUSH_ERR: return 1;
+    case IBV_WC_LOC_QP_OP_ERR: return 4;
+    case IBV_WC_LOC_PROT_ERR: return 5;
+    case IBV_WC_LOC_LEN_ERR: return 6;
+    case IBV_WC_REM_ACCESS_ERR: return 7;
+    case IBV_WC_REM_ABORT_ERR: return 8;
+    case IBV_WC_REM_INV_RD_REQ_ERR: return 9;
+    case IBV_WC_RNR_RETRY_EXC_ERR: return 10;
+    case IBV_WC_REM_INV_REQ_ERR: return 11;
+    case IBV_WC_RESP_TIMEOUT_ERR: return 13;
+    case IBV_WC_REM_OP_ERR: return 14;
+    default: return 12;
+  }
+}
+
+void Machine::Raise(ibv_context* context, const ibv_async_event& event) const {
+  if (!abandoned_) Context::Of(context).async.Push(event);
+}
+
+void Machine::DropEvents(ibv_context* context, const void* object) const {
+  if (abandoned_) return;
+  Context::Of(context).async.Drop([&](const ibv_async_event& event) {
+    return event.event_type != IBV_EVENT_PORT_ERR && event.event_type != IBV_EVENT_PORT_ACTIVE &&
+           std::bit_cast<const void*>(event.element) == object;
+  });
+}
+
+void Machine::SetPort(int nic, bool up) {
+  if (IsDown(nic) != up) return;
+  tables().ports_down ^= uint64_t{1} << nic;
+  for (Context* context : contexts_) {
+    if (context->nic != nic) continue;
+    Raise(&context->context, {.element = {.port_num = kOnlyPort},
+                              .event_type = up ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR});
+  }
+}
+
+uint32_t Machine::NewDomain() {
+  if (free_domains_.empty()) return last_domain_ + 1 < kMaxDomains ? ++last_domain_ : 0;
+  const uint32_t domain = free_domains_.front();
+  free_domains_.pop_front();
+  return domain;
+}
+
+// Numbers come round again, as on a real NIC, but not at once.
+uint32_t Machine::Enlist(QueuePair& pair) {
+  if (enlisted_.size() == by_index_.size()) return 0;
+  do {
+    last_index_ = (last_index_ + 1) % by_index_.size();
+  } while (by_index_[last_index_] != nullptr);
+  by_index_[last_index_] = &pair;
+  enlisted_.push_back(&pair);
+  return fabric_.slot() << profile().index_bits | last_index_;
+}
+
+void Machine::Dismiss(QueuePair& pair) {
+  by_index_[pair.number() % by_index_.size()] = nullptr;
+  std::erase(enlisted_, &pair);
+  std::erase(active_, &pair);
+}
+
+QueuePair* Machine::FindPair(uint32_t number) const {
+  return SlotOf(number) == fabric_.slot() ? by_index_[number % by_index_.size()] : nullptr;
+}
+
+void Machine::Connect(QueuePair& pair) {
+  faults_.PlaceOf(pair, pair.attributes.dest_qp_num);
+  fabric_.Reach(SlotOf(pair.attributes.dest_qp_num));
+}
+
+void Machine::Activate(QueuePair& pair) {
+  if (!std::exchange(pair.is_active, true)) active_.push_back(&pair);
+}
+
+void Machine::Lock() {
+  if (lock_.try_lock()) return;
+  ++waiters_;
+  lock_.lock();
+  --waiters_;
+}
+
+void Entered::AwaitAcknowledgements(std::string_view call, uint32_t given,
+                                    const uint32_t& acknowledged) {
+  const auto done = [&] { return static_cast<int32_t>(given - acknowledged) <= 0; };
+  if (machine_.abandoned_ || done()) return;
+  Explain("{} waits until {} more of its events are acknowledged", call, given - acknowledged);
+  machine_.acknowledged_.wait(lock_, done);
+}
+
+void Entered::Acknowledge(uint32_t& acknowledged, unsigned count) {
+  acknowledged += count;
+  if (!machine_.abandoned_) machine_.acknowledged_.notify_all();
+}
+
+}  // namespace fenceline::nic

@@ -1,0 +1,148 @@
+// All the virtual NICs of one process. One lock guards them and every object made on them.
+//
+// Whoever posts or polls does the NICs' work. A thread does it when the application does not.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <set>
+#include <vector>
+
+#include "soft/nic/fabric.h"
+#include "soft/nic/faults.h"
+#include "soft/nic/keys.h"
+#include "soft/nic/log.h"
+#include "soft/nic/objects.h"
+
+namespace fenceline::nic {
+
+class QueuePair;
+
+// From the environment, once. A problem is said then.
+const Result<Settings>& ProcessSettings();
+
+class Machine {
+ public:
+  // Starts it at the first call. It is never destroyed, because a program may exit at any time.
+  static Result<Machine*> OfProcess();
+  static TimePoint Now() { return std::chrono::steady_clock::now(); }
+
+  const Settings& settings() const { return settings_; }
+  const Profile& profile() const { return settings_.profile; }
+  Fabric& fabric() { return fabric_; }
+  Tables& tables() const { return fabric_.tables(); }
+  Keys& keys() { return keys_; }
+  Faults& faults() { return faults_; }
+  internal::Random& random() { return random_; }
+  uint64_t NextSerial() { return ++serial_; }
+  uint32_t VendorCode(ibv_wc_status status) const;
+
+  // It came through a fork. Its objects can only be destroyed.
+  bool abandoned() const { return abandoned_; }
+  static Refused RefuseInChild();
+  // Returns an error number, or zero.
+  int RefuseCreation(internal::Fault kind);
+
+  std::set<Context*>& contexts() { return contexts_; }
+  void Raise(ibv_context* context, const ibv_async_event& event) const;
+  // Those that were not fetched yet.
+  void DropEvents(ibv_context* context, const void* object) const;
+  bool IsDown(int nic) const { return (tables().ports_down >> nic & 1) != 0; }
+  void SetPort(int nic, bool up);
+  // Zero if there is none left.
+  uint32_t NewDomain();
+  void FreeDomain(uint32_t domain) { free_domains_.push_back(domain); }
+
+  // Returns its number, or zero if there is none left.
+  uint32_t Enlist(QueuePair& pair);
+  void Dismiss(QueuePair& pair);
+  QueuePair* FindPair(uint32_t number) const;
+  const std::vector<QueuePair*>& Pairs() const { return enlisted_; }
+  uint32_t SlotOf(uint32_t number) const { return number >> profile().index_bits; }
+  PairRecord& RecordIn(Tables& tables, uint32_t number) const {
+    return tables.pairs[number & (profile().max_pairs() - 1)];
+  }
+  // Greets the peer early, so that the first write need not wait for that.
+  void Connect(QueuePair& pair);
+  // It may have work. The caller goes on to Work().
+  void Activate(QueuePair& pair);
+
+  // For the application's threads.
+  void Work();
+  void Poll() {
+    polled_ = true;
+    Work();
+  }
+  // Whether a poll that found nothing should give up its processor.
+  bool ShouldYield() { return waiters_ > 0 || ++empty_polls_ % 256 == 0; }
+  void NoteArmed();
+  void NoteDisarmed() { --armed_; }
+  void NoteOverrun() { overran_ = true; }
+
+ private:
+  friend class Entered;
+
+  explicit Machine(const Settings& settings);
+  Status Start();
+  void Lock();
+  [[noreturn]] void RunThread();
+  // Returns when it must run again.
+  TimePoint Progress(TimePoint now);
+  void TakeResponses(Wire& wire, TimePoint now);
+  void DropClosedWires(TimePoint now);
+  void BreakOverrunPairs();
+  static void HandleForks();
+
+  const Settings& settings_;
+  std::mutex lock_;
+  std::atomic<int> waiters_ = 0;
+  std::condition_variable acknowledged_;
+  Fabric fabric_;
+  Keys keys_;
+  Faults faults_;
+  internal::Random random_;
+  uint64_t serial_ = 0;
+  bool abandoned_ = false;
+
+  std::set<Context*> contexts_;
+  uint32_t last_domain_ = 0;
+  std::deque<uint32_t> free_domains_;
+  std::vector<QueuePair*> by_index_;
+  std::vector<QueuePair*> enlisted_;
+  std::vector<QueuePair*> active_;
+  uint32_t last_index_ = 0;
+  bool overran_ = false;
+
+  Descriptor kick_;
+  TimePoint thread_wakes_at_ = TimePoint::min();  // That value while it is awake.
+  bool dozing_ = false;
+  // Since the thread last looked.
+  bool polled_ = false;
+  bool moved_ = false;
+  size_t armed_ = 0;
+  uint32_t empty_polls_ = 0;
+};
+
+// Holds the lock for one call of the application.
+class Entered {
+ public:
+  explicit Entered(ibv_context* context) : machine_(*Context::Of(context).machine) {
+    machine_.Lock();
+    lock_ = {machine_.lock_, std::adopt_lock};
+  }
+
+  Machine* operator->() const { return &machine_; }
+  Machine& operator*() const { return machine_; }
+
+  // An object is destroyed only once the events that were fetched for it are acknowledged.
+  void AwaitAcknowledgements(std::string_view call, uint32_t given, const uint32_t& acknowledged);
+  void Acknowledge(uint32_t& acknowledged, unsigned count);
+
+ private:
+  Machine& machine_;
+  std::unique_lock<std::mutex> lock_;
+};
+
+}  // namespace fenceline::nic

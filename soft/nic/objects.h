@@ -1,0 +1,116 @@
+// The plain objects behind the pointers that verbs hands out. Each extends the public structure.
+#pragma once
+
+#include <infiniband/verbs.h>
+#include <sys/eventfd.h>
+#include <sys/uio.h>
+
+#include <deque>
+#include <list>
+#include <map>
+#include <set>
+#include <vector>
+
+#include "soft/nic/path.h"
+#include "transport/base/descriptor.h"
+
+namespace fenceline::nic {
+
+class Machine;
+
+// Its descriptor counts the events, so it blocks, polls and takes O_NONBLOCK as the kernel's does.
+template <typename Event>
+struct EventQueue {
+  void Push(const Event& event) {
+    events.push_back(event);
+    eventfd_write(counter.get(), 1);
+  }
+
+  // A reader may have taken a count already, and then finds no event and reads again.
+  template <typename Predicate>
+  void Drop(const Predicate& predicate) {
+    for (size_t count = std::erase_if(events, predicate); count > 0; --count) {
+      eventfd_t one = 0;
+      const iovec part{&one, sizeof one};
+      if (preadv2(counter.get(), &part, 1, -1, RWF_NOWAIT) < 0) return;
+    }
+  }
+
+  internal::Descriptor counter{eventfd(0, EFD_CLOEXEC | EFD_SEMAPHORE)};
+  std::deque<Event> events;
+};
+
+struct Nic : ibv_device {
+  int index = 0;
+};
+
+struct Domain;
+
+struct Context : verbs_context {
+  static Context& Of(ibv_context* context) {
+    return *static_cast<Context*>(verbs_get_ctx(context));
+  }
+
+  Machine* machine = nullptr;
+  int nic = 0;
+  EventQueue<ibv_async_event> async;
+  std::set<Domain*> domains;
+  size_t queues = 0;  // Completion queues and channels.
+};
+
+struct Domain : ibv_pd {
+  size_t users = 0;
+  std::map<int, size_t> handles;  // Address handles, by NIC.
+};
+
+struct Region : ibv_mr {
+  uint64_t first = 0;
+  unsigned access = 0;
+  // Of a dma-buf.
+  void* mapping = nullptr;
+  size_t mapped_bytes = 0;
+};
+
+struct AddressHandle : ibv_ah {
+  Path path;
+};
+
+struct CompletionChannel : ibv_comp_channel {
+  EventQueue<ibv_cq*> queue;
+};
+
+struct Receive {
+  uint64_t capacity() const;
+
+  uint64_t id = 0;
+  std::vector<ibv_sge> list;
+};
+
+// Its nodes are used again, so that a steady flow allocates nothing.
+struct ReceiveQueue {
+  int Post(const ibv_recv_wr& request);
+
+  uint32_t max_requests = 0;
+  uint32_t max_segments = 0;
+  std::list<Receive> posted;
+  std::list<Receive> spare;
+};
+
+struct SharedReceiveQueue : ibv_srq {
+  ReceiveQueue queue;
+  uint32_t limit = 0;
+  size_t users = 0;
+  uint32_t events_given = 0;
+};
+
+// For a function that a newer header could look for beyond the end of the structure that we know.
+using NewerFunctions = std::array<void*, 32>;
+
+// A vendor's view of one of our objects.
+template <typename Public, typename Owner>
+struct VendorView : Public {
+  NewerFunctions newer{};
+  Owner* owner = nullptr;
+};
+
+}  // namespace fenceline::nic

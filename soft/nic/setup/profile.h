@@ -1,0 +1,63 @@
+// The kinds of virtual NIC, and their addresses. It names no verbs type.
+#pragma once
+
+#include <fenceline/status.h>
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace fenceline::nic {
+
+inline constexpr int kMaxNics = 64;
+// No NIC has the address.
+inline constexpr int kNowhere = -1;
+
+enum class Family : uint8_t { kRoce, kInfiniBand, kMlx5, kEfa };
+
+using GidBytes = std::array<uint8_t, 16>;
+
+struct GidEntry {
+  enum Type : uint8_t { kInfiniBand, kRoceV1, kRoceV2 };  // As ibv_gid_type.
+  GidBytes bytes{};
+  Type type = kInfiniBand;
+};
+
+// Every process of a fabric sees the same NICs, as the processes of one machine do.
+struct Profile {
+  bool is_efa() const { return family == Family::kEfa; }
+  bool is_ethernet() const { return family == Family::kRoce || family == Family::kMlx5; }
+  // It can register a region again, and deletes the completions of a queue pair that is reset.
+  bool is_mellanox_like() const { return family == Family::kInfiniBand || family == Family::kMlx5; }
+  std::string NicName(int nic) const;
+  std::vector<GidEntry> Gids(int nic) const;
+  int NicOfGid(const GidBytes& gid) const;
+  uint16_t Lid(int nic) const { return family == Family::kInfiniBand ? nic + 1 : 0; }
+
+  // A queue pair's number is its process's slot, and then an index of this many bits.
+  uint32_t max_pairs() const { return 1U << index_bits; }
+
+  Family family = Family::kRoce;
+  std::string_view name;
+  std::string_view nic_prefix;
+  std::string_view driver;
+  uint32_t vendor_id = 0;
+  uint32_t part_id = 0;
+  uint32_t index_bits = 14;
+  uint32_t slots = 1023;
+  uint32_t max_send_requests = 32768;
+  uint32_t max_segments = 32;
+  uint32_t max_rdma_segments = 32;
+  uint32_t max_inline_bytes = 512;
+  uint32_t max_send_bytes = 1U << 30;
+};
+
+Result<Profile> FindProfile(std::string_view name);
+
+// In network order.
+uint64_t NicGuid(int nic);
+bool IsIpv4(const GidBytes& gid);
+
+}  // namespace fenceline::nic

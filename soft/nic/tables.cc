@@ -1,0 +1,117 @@
+#include "soft/nic/tables.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "soft/access_rules.h"
+#include "soft/nic/opcodes.h"
+
+namespace fenceline::nic {
+namespace {
+
+template <typename... Args>
+Judgement Deny(Verdict verdict, fmt::format_string<Args...> format, Args&&... args) {
+  return {.verdict = verdict, .reason = fmt::format(format, std::forward<Args>(args)...)};
+}
+
+std::string_view AccessName(unsigned access) {
+  switch (access) {
+    case IBV_ACCESS_LOCAL_WRITE: return "IBV_ACCESS_LOCAL_WRITE";
+    case IBV_ACCESS_REMOTE_WRITE: return "IBV_ACCESS_REMOTE_WRITE";
+    case IBV_ACCESS_REMOTE_READ: return "IBV_ACCESS_REMOTE_READ";
+    case IBV_ACCESS_MW_BIND: return "IBV_ACCESS_MW_BIND";
+    default: return "IBV_ACCESS_REMOTE_ATOMIC";
+  }
+}
+
+const KeyRecord& RecordOf(const Tables& tables, uint32_t key) {
+  return tables.keys[(key >> 8) % kMaxKeys];
+}
+
+Judgement AuthorizeKey(const Tables& tables, std::string_view name, uint32_t key, uint32_t domain,
+                       uint64_t address, uint64_t bytes, unsigned access) {
+  constexpr Verdict kNo = Verdict::kBadAccess;
+  const KeyRecord& record = RecordOf(tables, key);
+  if (key == 0 || record.key.load(std::memory_order_acquire) != key) {
+    return Deny(kNo, "{} {:#x} is not registered, or no longer", name, key);
+  }
+  if (record.domain != domain) {
+    return Deny(kNo, "{} {:#x} is of another protection domain than the queue pair", name, key);
+  }
+  if ((record.access & access) != access) {
+    return Deny(kNo, "{} {:#x} lacks {}", name, key, AccessName(access & ~record.access));
+  }
+  if (!internal::KeyCovers(record.first, record.length, address, bytes)) {
+    return Deny(kNo, "{} bytes at {:#x} are out of bounds: {} {:#x} covers {} bytes at {:#x}",
+                bytes, address, name, key, record.length, record.first);
+  }
+  return {.host = record.host + (address - record.first)};
+}
+
+}  // namespace
+
+Judgement Admit(const Tables& tables, const PairRecord& record, const Packet& packet) {
+  constexpr Verdict kSilent = Verdict::kSilent;
+  if (record.number.load(std::memory_order_acquire) != packet.target) {
+    return Deny(kSilent, "queue pair {:#x} does not exist, or is not in RTR or RTS", packet.target);
+  }
+  if (record.nic != packet.target_nic) {
+    return Deny(kSilent, "queue pair {:#x} is on NIC {}, and the address is that of NIC {}",
+                packet.target, record.nic, packet.target_nic);
+  }
+  if ((tables.ports_down >> record.nic & 1) != 0) return Deny(kSilent, "the peer's port is down");
+  if (record.service != packet.service) {
+    return Deny(kSilent, "queue pair {:#x} is of another type", packet.target);
+  }
+  if (record.service != Service::kRc && record.service != Service::kUc) {
+    if (record.secret == packet.secret) return {};
+    return Deny(kSilent, "{} {:#x} is not that of queue pair {:#x}",
+                record.service == Service::kDcTarget ? "DC key" : "Q_Key", packet.secret,
+                packet.target);
+  }
+  if (record.peer != packet.source) {
+    return Deny(kSilent, "queue pair {:#x} is connected to {:#x}, not to {:#x}", packet.target,
+                record.peer, packet.source);
+  }
+  if (record.mtu != packet.mtu && packet.total > std::min(record.mtu, packet.mtu)) {
+    return Deny(Verdict::kInvalid, "the path MTU is {} at the requester and {} at the responder",
+                packet.mtu, record.mtu);
+  }
+  return {};
+}
+
+Judgement AuthorizeRemote(const Tables& tables, const PairRecord& record, const Packet& packet) {
+  const unsigned access = IsWrite(packet.opcode)    ? IBV_ACCESS_REMOTE_WRITE
+                          : IsAtomic(packet.opcode) ? IBV_ACCESS_REMOTE_ATOMIC
+                                                    : IBV_ACCESS_REMOTE_READ;
+  if (record.service == Service::kSrd) {
+    if ((tables.known_nics[record.domain % kMaxDomains] >> packet.source_nic & 1) == 0) {
+      return Deny(Verdict::kUnknownPeer, "the target has no address handle for the initiator");
+    }
+  } else if ((record.access & access) == 0) {
+    return Deny(Verdict::kInvalid, "qp_access_flags of queue pair {:#x} lack {}", packet.target,
+                AccessName(access));
+  }
+  if ((IsAtomic(packet.opcode) || packet.opcode == IBV_WR_ATOMIC_WRITE) &&
+      packet.address % 8 != 0) {
+    return Deny(Verdict::kInvalid, "the atomic's address {:#x} is not a multiple of 8",
+                packet.address);
+  }
+  if (!internal::NeedsKey(packet.total)) return {};
+  Judgement judgement =
+      AuthorizeKey(tables, "rkey", packet.key, record.domain, packet.address, packet.total, access);
+  const uint32_t bound_by = RecordOf(tables, packet.key).pair;
+  if (!judgement.ok() || bound_by == 0 || bound_by == packet.target) return judgement;
+  return Deny(Verdict::kBadAccess, "window {:#x} was bound through queue pair {:#x}", packet.key,
+              bound_by);
+}
+
+Judgement AuthorizeLocal(const Tables& tables, uint32_t domain, uint32_t key, uint64_t address,
+                         uint64_t bytes, unsigned access) {
+  Judgement judgement = AuthorizeKey(tables, "lkey", key, domain, address, bytes, access);
+  if (!judgement.ok() || RecordOf(tables, key).kind == KeyRecord::kRegion) return judgement;
+  return Deny(Verdict::kBadAccess, "lkey {:#x} is a window's", key);
+}
+
+}  // namespace fenceline::nic

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "soft/nic/setup/settings.h"
+
+namespace fenceline::tools {
+
+// Becomes the program, on virtual NICs. It returns only if that cannot be started, with a shell's
+// status for that.
+int RunExec(nic::Choices choices, const std::vector<std::string>& program);
+
+}  // namespace fenceline::tools
