@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "fault/decorate.h"
+#include "hw/dc/dc_device.h"
 #include "hw/fabric/efa.h"
 #include "hw/fabric/fabric_device.h"
 #include "hw/rails.h"
@@ -52,15 +53,11 @@ Result<std::unique_ptr<Device>> OpenAnyProvider(const std::string& provider) {
 Result<std::unique_ptr<Device>> OpenRail(const RailName& name) {
   if (name.family == "shm") return OpenFabricDevice(ShmProfile());
   if (name.family == "verbs") return OpenVerbsDevice(VerbsSettings::Parse(name.detail).value());
+  if (name.family == "dc") return OpenDcDevice(VerbsSettings::Parse(name.detail, true).value());
   if (name.family == "efa") return OpenFabricDevice(EfaProfile(name.detail).value());
   if (name.family == "fabric") return OpenAnyProvider(name.detail);
-  if (name.family.starts_with("tcp")) {
-    const Result<FabricProfile> profile = name.family == "tcp" ? TcpProfile() : TcpRdmProfile();
-    return profile.ok() ? OpenFabricDevice(*profile) : profile.status();
-  }
-  return Failure(Code::kUnsupported,
-                 "this release has no {} device; `fenceline devices` lists the others",
-                 name.family);
+  const Result<FabricProfile> profile = name.family == "tcp" ? TcpProfile() : TcpRdmProfile();
+  return profile.ok() ? OpenFabricDevice(*profile) : profile.status();
 }
 
 // shm is faster than tcp, but reaches no other machine.
@@ -90,7 +87,9 @@ Result<RailName> ParseRailName(std::string_view text) {
   }
   if (name.family == "auto") return ParseRailName(BestDevice());
   Status status;
-  if (name.family == "verbs") status = VerbsSettings::Parse(name.detail).status();
+  if (name.family == "verbs" || name.family == "dc") {
+    status = VerbsSettings::Parse(name.detail, name.family == "dc").status();
+  }
   if (name.family == "efa") status = EfaProfile(name.detail).status();
   if (status.ok()) return name;
   return Failure(status.code(), "{}: {}", name.family, status.message());
@@ -192,6 +191,7 @@ Result<std::string> Probe(std::string_view text) {
   if (!device.ok()) return device.status();
   const Result<OpenedLink> link = (*device)->OpenLink({.dials = false, .local_host = "127.0.0.1"});
   if (!link.ok()) return link.status();
+  if (text == "dc") return std::string("mlx5's dynamically connected transport");
   return fmt::format("libfabric {}, provider {}", *LibfabricVersion(),
                      (*device)->limits().provider);
 }

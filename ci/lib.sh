@@ -64,3 +64,8 @@ need_conda_env() {
     touch "$prefix/.complete"
   ) 9>"$prefix.lock"
 }
+
+need_libfabric_2() {
+  need_conda_env libfabric-2 'libfabric>=2,<3' ||
+    die "libfabric 2 comes from conda-forge. Install micromamba, mamba or conda."
+}

@@ -34,7 +34,7 @@ Result<Granted> Adapter::Grant(LinkId link, RegionId region, std::span<std::byte
                                Rights rights) {
   const std::shared_ptr<Endpoint> endpoint = links_[link].endpoint;
   if (endpoint->closed_ || links_[link].down) return LinkIsDown();
-  if (bytes.size() > limits_.max_grant_bytes) {
+  if (bytes.size() > limits_.max_grant_bytes && !links_[link].is_public) {
     return Failure(Code::kUnavailable,
                    "one key for {} exceeds the device's limit of {}; use smaller slots or buffers",
                    FormatSize(bytes.size()), FormatSize(limits_.max_grant_bytes));
@@ -64,7 +64,8 @@ Result<OpenedLink> Adapter::OpenLink(const LinkOptions& options) {
   const Result<std::shared_ptr<Endpoint>> found = EndpointFor(options);
   if (!found.ok()) return found.status();
   Endpoint& endpoint = **found;
-  const LinkId id = links_.Insert({.endpoint = *found});
+  const LinkId id =
+      links_.Insert({.endpoint = *found, .is_public = options.public_key.has_value()});
   Result<std::string> address = endpoint.Attach(id, options);
   if (!address.ok()) {
     if (endpoint.links_.empty()) Condemn(endpoint);

@@ -121,6 +121,7 @@ class Adapter : public Device {
  private:
   struct Link {
     std::shared_ptr<Endpoint> endpoint;
+    bool is_public = false;
     size_t outstanding = 0;
     bool up = false;
     bool down = false;

@@ -17,10 +17,11 @@ namespace {
 
 void AddDeviceFlag(CLI::App& command, std::string& device) {
   command
-      .add_option("--device", device,
-                  "sim, tcp, tcp-rdm, shm, verbs[:NAME], efa[:NAME], fabric:PROVIDER or auto; "
-                  "several, with commas, are rails. Default: "
-                  "FENCELINE_DEVICE, or tcp")
+      .add_option(
+          "--device", device,
+          "sim, tcp, tcp-rdm, shm, verbs[:NAME], dc[:NAME], efa[:NAME], fabric:PROVIDER or auto; "
+          "several, with commas, are rails. Default: "
+          "FENCELINE_DEVICE, or tcp")
       ->type_name("D");
 }
 
@@ -105,7 +106,7 @@ void AddSendFlags(CLI::App& command, CheckpointFlags& flags) {
 void AddChaosFlags(CLI::App& command, ChaosFlags& flags) {
   command
       .add_option("--transport", flags.transport,
-                  "rpc, transfer, messaging or stream. Default: all")
+                  "rpc, transfer, messaging, stream or token. Default: all")
       ->type_name("T");
   command.add_option("--profile", flags.profile, "rc, srd, dc, tcp or shm. Default: all")
       ->type_name("P");
@@ -130,27 +131,28 @@ void AddReplayFlags(CLI::App& command, ReplayFlags& flags) {
   command.add_flag("--json", flags.json, "Print one JSON object");
 }
 
-void AddExecFlags(CLI::App& command, nic::Choices& flags, std::vector<std::string>& program) {
+void AddExecFlags(CLI::App& command, nic::Choices& flags) {
   command.add_option("--nic", flags.nic, "roce, ib, mlx5 or efa")->type_name("KIND");
   command.add_option("--nics", flags.nics, "How many")->type_name("N");
   command.add_option("--fabric", flags.fabric, "Processes that name the same one reach each other")
       ->type_name("NAME");
   command.add_option("--faults", flags.faults, "A fault plan, or its file")->type_name("PLAN");
   command.add_flag("--no-ptrace", flags.no_ptrace, "Work as where ptrace is not allowed");
-  command.add_option("PROGRAM", program, "With its arguments, after --")
-      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
-      ->type_name("")
-      ->default_str("");
-  command.positionals_at_end();
+  command.footer("After these come -- PROGRAM ARGS...");
 }
 
-// CLI11 would take some of the program's arguments for lists or for commands of ours.
+// Takes exec's program off the command line, so that CLI11 reads nothing into its arguments.
 std::vector<std::string> CutProgram(int& argc, char** argv) {
   const std::vector<std::string> words(argv, argv + argc);
-  const auto dashes = std::ranges::find(words, "--");
-  if (argc < 2 || words[1] != "exec" || dashes == words.end()) return {};
-  argc = static_cast<int>(dashes - words.begin());
-  return {dashes + 1, words.end()};
+  if (argc < 2 || words[1] != "exec") return {};
+  int first = 2;
+  while (first < argc && words[first].starts_with('-') && words[first] != "--") {
+    const std::string& flag = words[first++];
+    if (flag == "--nic" || flag == "--nics" || flag == "--fabric" || flag == "--faults") ++first;
+  }
+  if (first >= argc) return {};
+  argc = first;
+  return {words.begin() + first + (words[first] == "--" ? 1 : 0), words.end()};
 }
 
 int ShowDevices(bool json) {
@@ -220,10 +222,9 @@ int Run(int argc, char** argv) {
   AddCheckpointFlags(*receive, receive_flags, "--listen");
 
   nic::Choices exec_flags;
-  std::vector<std::string> program;
   CLI::App* exec = app.add_subcommand("exec", "Run an unmodified verbs program on virtual NICs");
-  AddExecFlags(*exec, exec_flags, program);
-  const std::vector<std::string> after_dashes = CutProgram(argc, argv);
+  AddExecFlags(*exec, exec_flags);
+  const std::vector<std::string> program = CutProgram(argc, argv);
 
   try {
     app.parse(argc, argv);
@@ -235,7 +236,6 @@ int Run(int argc, char** argv) {
     const std::string device = internal::ParseDeviceName(demo_device).value().ToString();
     return embedding::RunDemo(device) ? kExitFine : kExitFailed;
   }
-  program.insert(program.end(), after_dashes.begin(), after_dashes.end());
   if (exec->parsed()) return RunExec(exec_flags, program);
   if (send->parsed()) return RunSend(send_flags);
   if (receive->parsed()) return RunReceive(receive_flags);

@@ -17,6 +17,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -49,6 +50,8 @@ struct Limits {
   bool passive_target = false;
   // One link can be fenced without closing any other. See kLinkExpiring.
   bool fences_alone = false;
+  // See LinkOptions::public_key.
+  bool has_public_links = false;
   // Where each rail's NIC is attached, or -1.
   std::vector<int> rail_numa_nodes = {-1};
 };
@@ -104,6 +107,11 @@ struct LinkOptions {
   // The same for all links to one peer.
   uint64_t peer = 0;
   uint32_t rail = 0;
+  // For a public link, which needs no handshake; its address is a PublicTarget. The end that does
+  // not dial never connects or posts. Whoever has its address, this key and a grant's key reaches
+  // that grant, of any size. Every revoke of such a grant is a fence, and a quiet one spares the
+  // link.
+  std::optional<uint64_t> public_key = {};
 };
 
 struct OpenedLink {

@@ -162,7 +162,7 @@ Status CheckSteps(const Scenario& scenario) {
 
 std::span<const TransportSpec* const> Transports() {
   static const std::array transports{&RpcTransport(), &TransferTransport(), &MessagingTransport(),
-                                     &StreamTransport()};
+                                     &StreamTransport(), &TokenTransport()};
   return transports;
 }
 

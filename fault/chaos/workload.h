@@ -62,6 +62,7 @@ const TransportSpec& RpcTransport();
 const TransportSpec& TransferTransport();
 const TransportSpec& MessagingTransport();
 const TransportSpec& StreamTransport();
+const TransportSpec& TokenTransport();
 
 // Every transport that has joined.
 std::span<const TransportSpec* const> Transports();

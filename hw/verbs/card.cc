@@ -7,8 +7,8 @@
 #include <array>
 #include <bit>
 #include <cerrno>
+#include <functional>
 
-#include "hw/verbs/connection.h"
 #include "transport/base/errors.h"
 
 namespace fenceline::internal {
@@ -49,7 +49,7 @@ Result<std::shared_ptr<Card>> Card::Open(const VerbsSettings& settings, size_t m
       .reads_started = static_cast<uint8_t>(std::min(device.max_qp_init_rd_atom, 16))};
   card->domain_ = std::make_shared<ProtectionDomain>();
   card->domain_->context = std::move(*context);
-  card->regions_.emplace(card->domain_, card->shape_.max_region_bytes);
+  card->regions_.emplace(card->domain_, card->shape_.max_region_bytes, settings.for_dc);
   Status status = card->OpenQueues(device);
   if (status.ok()) status = card->AddReceiveBuffers();
   if (status.ok()) status = card->FindInlineSize();
@@ -95,15 +95,28 @@ Status Card::FindInlineSize() {
   return status;
 }
 
-Result<Owned<ibv_qp>> Card::CreateQueuePair(Connection* owner) {
-  ibv_qp_init_attr attributes{};
+ibv_qp_init_attr_ex Card::PairAttributes(CardUser* owner) const {
+  ibv_qp_init_attr_ex attributes{};
+  attributes.comp_mask = IBV_QP_INIT_ATTR_PD;
+  attributes.pd = domain_->domain.get();
   attributes.qp_context = owner;
   attributes.send_cq = attributes.recv_cq = completions_.get();
   attributes.srq = receives_.get();
   attributes.cap.max_send_wr = shape_.send_depth;
   attributes.cap.max_send_sge = shape_.max_segments;
   attributes.cap.max_inline_data = shape_.inline_bytes;
-  attributes.qp_type = IBV_QPT_RC;
+  return attributes;
+}
+
+Result<Owned<ibv_qp>> Card::CreateQueuePair(CardUser* owner) {
+  const ibv_qp_init_attr_ex any = PairAttributes(owner);
+  ibv_qp_init_attr attributes{.qp_context = any.qp_context,
+                              .send_cq = any.send_cq,
+                              .recv_cq = any.recv_cq,
+                              .srq = any.srq,
+                              .cap = any.cap,
+                              .qp_type = IBV_QPT_RC,
+                              .sq_sig_all = 0};
   Owned<ibv_qp> pair(Ibv().create_qp(domain_->domain.get(), &attributes));
   if (pair != nullptr) return pair;
   return PinFailure("cannot make a reliable connection's (RC) queue pair",
@@ -111,7 +124,7 @@ Result<Owned<ibv_qp>> Card::CreateQueuePair(Connection* owner) {
 }
 
 Result<PortState> Card::QueryPort() const {
-  return internal::QueryPort(*domain_->context, *settings_.port, settings_.gid_index);
+  return internal::QueryPort(*domain_->context, *settings_.port, settings_);
 }
 
 Status Card::AddReceiveBuffers() {
@@ -130,7 +143,7 @@ Status Card::AddReceiveBuffers() {
   return {};
 }
 
-uint32_t Card::Join(Connection& connection) {
+uint32_t Card::Join(CardUser& connection) {
   // Zero marks a receive.
   do {
     ++last_number_;
@@ -186,6 +199,7 @@ void Card::Refill() {
 }
 
 void Card::Reap(Adapter& adapter, bool sweep, bool drain) {
+  if (!connecting.empty()) std::erase_if(connecting, std::mem_fn(&CardUser::PollConnecting));
   // Completions first, because they say more of a failure than its event does.
   if (ReadCompletions(adapter) && drain) Drain(adapter);
   if (sweep) ReadEvents();
@@ -235,14 +249,13 @@ void Card::ReadEvents() {
 }
 
 void Card::OnEvent(const ibv_async_event& event) {
-  const auto connection = [&] { return static_cast<Connection*>(event.element.qp->qp_context); };
   switch (event.event_type) {
-    case IBV_EVENT_QP_ACCESS_ERR: connection()->TakeDown(WorkError::kRemoteAccess); return;
+    case IBV_EVENT_QP_LAST_WQE_REACHED: last_receive_seen_ = true; [[fallthrough]];
+    case IBV_EVENT_QP_ACCESS_ERR:
     case IBV_EVENT_QP_FATAL:
-    case IBV_EVENT_QP_REQ_ERR: connection()->TakeDown(WorkError::kOther); return;
-    case IBV_EVENT_QP_LAST_WQE_REACHED:
-      last_receive_seen_ = true;
-      connection()->OnLastReceive();
+    case IBV_EVENT_QP_REQ_ERR:
+      if (auto* user = static_cast<CardUser*>(event.element.qp->qp_context))
+        user->OnPairEvent(event.event_type);
       return;
     case IBV_EVENT_CQ_ERR:
     case IBV_EVENT_SRQ_ERR:
@@ -280,7 +293,7 @@ Duration Card::Arm(Waits& descriptors) {
   if (must_poll_) return {};
   descriptors.push_back(Readable(channel_->fd));
   descriptors.push_back(Readable(domain_->context->async_fd));
-  return Duration::max();
+  return connecting.empty() ? Duration::max() : 1ms;
 }
 
 }  // namespace fenceline::internal

@@ -13,7 +13,20 @@
 
 namespace fenceline::internal {
 
-class Connection;
+// A link, or whatever else a queue pair has as its context.
+class CardUser {
+ public:
+  virtual void OnPairEvent(ibv_event_type event) = 0;
+  // The rest are for those that have joined.
+  virtual void OnCompletion(const ibv_wc& /*entry*/) {}
+  virtual void TakeDown(WorkError /*error*/, int /*vendor_code*/ = 0) {}
+  virtual bool IsAt(const PortState& /*port*/) const { return true; }
+  // For those in Card::connecting. Returns whether it has finished, for better or worse.
+  virtual bool PollConnecting() { return true; }
+
+ protected:
+  ~CardUser() = default;
+};
 
 class Card {
  public:
@@ -34,13 +47,16 @@ class Card {
   const VerbsSettings& settings() const { return settings_; }
   const Shape& shape() const { return shape_; }
   Regions& regions() { return *regions_; }
+  const std::shared_ptr<ProtectionDomain>& domain() const { return domain_; }
   Result<PortState> QueryPort() const;
   // A fatal event has ruined it. Close its connections, and open another.
   bool failed() const { return failed_; }
 
   // For connections. The number starts every work id, and no two connections have the same.
-  Result<Owned<ibv_qp>> CreateQueuePair(Connection* owner);
-  uint32_t Join(Connection& connection);
+  Result<Owned<ibv_qp>> CreateQueuePair(CardUser* owner);
+  // For a queue pair on the card's queues, of any type.
+  ibv_qp_init_attr_ex PairAttributes(CardUser* owner) const;
+  uint32_t Join(CardUser& connection);
   void Leave(uint32_t number) { connections_.erase(number); }
   // How many more operations a connection with `in_flight` may post, so that the completion queue
   // cannot overrun even if every one of them is flushed.
@@ -49,6 +65,8 @@ class Card {
   void Refund(size_t entries) { entries_spent_ -= entries; }
   // How long to wait for a failed queue pair to say that it has let go of its receive buffers.
   Duration LastReceiveWait() const;
+  // From an event: every user is then asked whether it IsAt() the port.
+  void NoteAddressLost() { port_changed_ = true; }
   void NoteNoLastReceive() { ++last_receives_missed_; }
 
   // Posts the buffers of the arrivals that were reported, which must no longer be in use.
@@ -62,6 +80,7 @@ class Card {
   void ReadEvents();
   Duration Arm(Waits& descriptors);
 
+  std::vector<CardUser*> connecting;
   // Scratch space for a chain of posts.
   std::vector<ibv_send_wr> requests;
   std::vector<ibv_sge> segments;
@@ -95,7 +114,7 @@ class Card {
   std::vector<uint32_t> spent_;  // Receive buffers that are ours.
   size_t send_entries_ = 0;
   size_t entries_spent_ = 0;
-  std::unordered_map<uint32_t, Connection*> connections_;
+  std::unordered_map<uint32_t, CardUser*> connections_;
   uint32_t last_number_ = 0;
   bool armed_ = false;
   bool must_poll_ = false;  // Before a sleep.

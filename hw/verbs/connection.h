@@ -4,19 +4,19 @@
 
 #include <future>
 #include <memory>
-#include <vector>
+#include <optional>
 
 #include "hw/adapter.h"
 #include "hw/verbs/card.h"
+#include "hw/verbs/send_queue.h"
 
 namespace fenceline::internal {
 
-class Connection final : public Endpoint {
+class Connection final : public Endpoint, public CardUser {
  public:
-  static Result<std::shared_ptr<Endpoint>> Open(Adapter& adapter, std::shared_ptr<Card> card,
-                                                std::vector<Connection*>& connecting);
-  Connection(Adapter& adapter, std::shared_ptr<Card> card, std::vector<Connection*>& connecting)
-      : adapter_(adapter), card_(std::move(card)), connecting_(connecting) {}
+  static Result<std::shared_ptr<Endpoint>> Open(Adapter& adapter, std::shared_ptr<Card> card);
+  Connection(Adapter& adapter, std::shared_ptr<Card> card)
+      : adapter_(adapter), card_(std::move(card)) {}
   ~Connection() override { Destroy(); }
 
   Result<std::string> Attach(LinkId link, const LinkOptions& options) override;
@@ -30,44 +30,29 @@ class Connection final : public Endpoint {
   size_t Post(std::span<const Work> batch, std::span<const OpId> ops) override;
   bool Close(TimePoint now) override;
 
-  // For those in `connecting`. Returns whether it has finished, for better or worse.
-  bool PollConnecting();
-
-  // For the card.
-  void OnCompletion(const ibv_wc& entry);
-  void OnLastReceive() {
-    last_receive_reached_ = true;
-    TakeDown(WorkError::kFlushed);
-  }
-  void TakeDown(WorkError error, int vendor_code = 0) {
+  void OnCompletion(const ibv_wc& entry) override;
+  void OnPairEvent(ibv_event_type event) override;
+  void TakeDown(WorkError error, int vendor_code = 0) override {
     adapter_.LinkDown(link_, error, vendor_code);
   }
-  bool IsAt(const PortState& port) const {
-    return port.chosen.gid == port_.chosen.gid && port.attributes.lid == port_.attributes.lid;
-  }
+  bool IsAt(const PortState& port) const override { return port.HasAddressOf(port_); }
+  bool PollConnecting() override;
 
  private:
   struct Address;
 
   Address OwnAddress() const;
-  ibv_qp_attr PathTo(const Address& peer) const;
-  void Fill(ibv_send_wr& request, const Work& work, ibv_sge* segments, size_t& unsignalled_bytes);
+  ibv_qp_attr AttributesFor(const Address& peer, const Gid& theirs) const;
   bool Destroy();
 
   Adapter& adapter_;
   const std::shared_ptr<Card> card_;
-  std::vector<Connection*>& connecting_;
   Owned<ibv_qp> pair_;
-  uint32_t number_ = 0;
   uint32_t first_sequence_ = 0;
   PortState port_;
   LinkId link_;
   std::future<int> transition_;
-
-  // The operations in flight, by their serial numbers, which wrap.
-  std::vector<OpId> ring_;
-  uint32_t posted_ = 0;
-  uint32_t completed_ = 0;
+  std::optional<SendQueue> sends_;
 
   TimePoint destroy_at_ = kNever;
   bool last_receive_reached_ = false;

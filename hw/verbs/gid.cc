@@ -22,6 +22,14 @@ std::pair<int, std::string_view> Rank(const Gid& gid) {
                        : std::pair(2, "routable RoCE v2 over IPv6");
 }
 
+std::pair<int, std::string_view> CuObjectRank(const Gid& gid) {
+  const auto [own, reason] = Rank(gid);
+  if (gid.type == GidType::kInfiniBand) return {own, reason};
+  if (gid.is_link_local()) return {10 + own, reason};
+  if (gid.type == GidType::kRoceV2) return {gid.is_ipv4() ? 2 : 1, reason};
+  return {gid.is_ipv4() ? 4 : 3, "RoCE v1, as the port has no routable v2 entry"};
+}
+
 // An unused InfiniBand entry keeps the subnet's prefix.
 bool IsEmpty(const Gid& gid) {
   const size_t first = gid.type == GidType::kInfiniBand || gid.is_link_local() ? 8 : 0;
@@ -51,7 +59,8 @@ std::string Gid::ToString() const {
   return text.data();
 }
 
-Result<GidChoice> ChooseGid(std::span<const Gid> table, std::optional<uint32_t> wanted) {
+Result<GidChoice> ChooseGid(std::span<const Gid> table, std::optional<uint32_t> wanted,
+                            GidOrder order) {
   std::vector<Gid> usable;
   std::ranges::remove_copy_if(table, std::back_inserter(usable), IsEmpty);
   if (usable.empty()) {
@@ -59,9 +68,10 @@ Result<GidChoice> ChooseGid(std::span<const Gid> table, std::optional<uint32_t> 
                   "the port has no GID; give its network interface an address with `ip address`");
   }
   if (!wanted) {
+    const auto rank = order == GidOrder::kOwn ? Rank : CuObjectRank;
     const Gid best = std::ranges::min(
-        usable, {}, [](const Gid& gid) { return std::pair(Rank(gid).first, gid.index); });
-    return GidChoice{.gid = best, .reason = Rank(best).second};
+        usable, {}, [&](const Gid& gid) { return std::pair(rank(gid).first, gid.index); });
+    return GidChoice{.gid = best, .reason = rank(best).second};
   }
   std::string indexes;
   for (const Gid& gid : usable) {

@@ -33,8 +33,14 @@ struct GidChoice {
   std::string_view reason;
 };
 
-// Routable RoCE v2 comes first, IPv4 before IPv6, and RoCE v1 last. Among equals the lowest index
+enum class GidOrder : bool {
+  kOwn,       // Routable RoCE v2 comes first, IPv4 before IPv6, and RoCE v1 last.
+  kCuObject,  // RoCE v2 before v1, in each IPv6 before IPv4, and link-local ones last.
+};
+
+// Among equals the lowest index
 // wins. `wanted` is an index that the user chose. The table may have holes and zero entries.
-Result<GidChoice> ChooseGid(std::span<const Gid> table, std::optional<uint32_t> wanted = {});
+Result<GidChoice> ChooseGid(std::span<const Gid> table, std::optional<uint32_t> wanted = {},
+                            GidOrder order = GidOrder::kOwn);
 
 }  // namespace fenceline::internal

@@ -34,6 +34,9 @@ namespace fenceline::internal {
   X(create_qp)                \
   X(modify_qp)                \
   X(destroy_qp)               \
+  X(qp_to_qp_ex)              \
+  X(create_ah)                \
+  X(destroy_ah)               \
   X(fork_init)
 
 struct Libibverbs {
@@ -62,6 +65,8 @@ struct VerbsDeleter {
   void operator()(ibv_cq* queue) const { Ibv().destroy_cq(queue); }
   void operator()(ibv_srq* queue) const { Ibv().destroy_srq(queue); }
   void operator()(ibv_qp* pair) const { Ibv().destroy_qp(pair); }
+  void operator()(ibv_ah* handle) const { Ibv().destroy_ah(handle); }
+  void operator()(ibv_mw* window) const { ibv_dealloc_mw(window); }
 };
 template <typename Object>
 using Owned = std::unique_ptr<Object, VerbsDeleter>;

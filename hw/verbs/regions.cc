@@ -20,12 +20,12 @@ class VerbsKey final : public Key {
   const Owned<ibv_mr> own_;
 };
 
+}  // namespace
+
 unsigned RemoteAccess(Rights rights) {
   return (Allows(rights, Rights::kRead) ? IBV_ACCESS_REMOTE_READ : 0) |
          (Allows(rights, Rights::kWrite) ? IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_LOCAL_WRITE : 0);
 }
-
-}  // namespace
 
 // Relaxed ordering is safe throughout: nothing polls memory, and a completion at the target makes
 // the earlier writes of its queue pair visible. A kernel that lacks the flag ignores it.
@@ -60,7 +60,9 @@ Result<Owned<ibv_mr>> ProtectionDomain::Register(const MemoryRange& memory, unsi
 
 Status Regions::Add(RegionId id, const MemoryRange& memory) {
   unsigned access = memory.read_only ? 0 : IBV_ACCESS_LOCAL_WRITE;
-  if (memory.is_pool) access |= RemoteAccess(memory.read_only ? Rights::kRead : Rights::kReadWrite);
+  if (for_windows_ && memory.dmabuf < 0) access |= IBV_ACCESS_MW_BIND;
+  if (memory.is_pool && !for_windows_)
+    access |= RemoteAccess(memory.read_only ? Rights::kRead : Rights::kReadWrite);
   Region region{.windows = Windows(memory, max_region_bytes_), .keys = {}};
   for (size_t window = 0; window < region.windows.count(); ++window) {
     Result<Owned<ibv_mr>> key = domain_->Register(region.windows[window], access);
@@ -75,13 +77,25 @@ Status Regions::Add(RegionId id, const MemoryRange& memory) {
 Result<std::unique_ptr<Key>> Regions::Expose(RegionId id, std::span<std::byte> bytes,
                                              Rights rights) {
   const Region& region = regions_[id.index];
+  if (!region.windows.whole().is_pool) return ExposeAlone(id, bytes, rights);
+  return {std::make_unique<BorrowedKey>(
+      RemoteKey{.address = reinterpret_cast<uintptr_t>(bytes.data()),
+                .key = region.keys[region.windows.IndexOf(bytes.data())]->rkey})};
+}
+
+ibv_mr* Regions::WindowBase(RegionId id, std::span<std::byte> bytes) const {
+  const Region& region = regions_[id.index];
+  const size_t index = region.windows.IndexOf(bytes.data());
+  const bool fits =
+      bytes.data() + bytes.size() <= std::to_address(region.windows[index].bytes.end());
+  return fits && region.windows.whole().dmabuf < 0 ? region.keys[index].get() : nullptr;
+}
+
+Result<std::unique_ptr<Key>> Regions::ExposeAlone(RegionId id, std::span<std::byte> bytes,
+                                                  Rights rights) {
   RemoteKey remote{.address = reinterpret_cast<uintptr_t>(bytes.data())};
-  if (region.windows.whole().is_pool) {
-    remote.key = region.keys[region.windows.IndexOf(bytes.data())]->rkey;
-    return {std::make_unique<BorrowedKey>(remote)};
-  }
   Result<Owned<ibv_mr>> own =
-      domain_->Register(region.windows.whole().Part(bytes), RemoteAccess(rights));
+      domain_->Register(regions_[id.index].windows.whole().Part(bytes), RemoteAccess(rights));
   if (!own.ok()) return own.status();
   remote.key = (*own)->rkey;
   return {std::make_unique<VerbsKey>(remote, domain_, std::move(*own))};

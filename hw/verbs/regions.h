@@ -18,16 +18,25 @@ struct ProtectionDomain {
   Result<Owned<ibv_mr>> Register(const MemoryRange& memory, unsigned access) const;
 };
 
+unsigned RemoteAccess(Rights rights);
+
 class Regions {
  public:
-  Regions(std::shared_ptr<ProtectionDomain> domain, size_t max_region_bytes)
-      : domain_(std::move(domain)), max_region_bytes_(max_region_bytes) {}
+  // With `for_windows`, no region's own key lets a peer in, and memory windows can be bound to it.
+  Regions(std::shared_ptr<ProtectionDomain> domain, size_t max_region_bytes, bool for_windows)
+      : domain_(std::move(domain)),
+        max_region_bytes_(max_region_bytes),
+        for_windows_(for_windows) {}
 
   Status Add(RegionId id, const MemoryRange& memory);
   void Remove(RegionId id) { regions_[id.index] = {}; }
 
   // A pool's own key serves all of its grants, so it is pinned once. Other grants get their own.
   Result<std::unique_ptr<Key>> Expose(RegionId id, std::span<std::byte> bytes, Rights rights);
+
+  Result<std::unique_ptr<Key>> ExposeAlone(RegionId id, std::span<std::byte> bytes, Rights rights);
+  // What a memory window for those bytes is bound to. Null if there can be none.
+  ibv_mr* WindowBase(RegionId id, std::span<std::byte> bytes) const;
 
   ibv_sge Describe(const Segment& segment) const {
     const Region& region = regions_[segment.region.index];
@@ -46,6 +55,7 @@ class Regions {
 
   const std::shared_ptr<ProtectionDomain> domain_;
   const size_t max_region_bytes_;
+  const bool for_windows_;
   std::vector<Region> regions_;  // By index.
 };
 

@@ -5,7 +5,7 @@
 
 namespace fenceline::internal {
 
-Result<VerbsSettings> VerbsSettings::Parse(std::string_view detail) {
+Result<VerbsSettings> VerbsSettings::Parse(std::string_view detail, bool for_dc) {
   std::optional<uint64_t> port;
   std::optional<uint64_t> gid;
   std::optional<uint64_t> partition;
@@ -15,6 +15,7 @@ Result<VerbsSettings> VerbsSettings::Parse(std::string_view detail) {
   std::optional<uint64_t> retries;
   std::optional<uint64_t> rnr_retries;
   std::optional<uint64_t> max_region;
+  std::optional<uint64_t> initiators;
   const auto specs = std::to_array<SettingSpec>({
       {"port", &port, 1, 255},
       {"gid", &gid, 0, 255},
@@ -25,8 +26,10 @@ Result<VerbsSettings> VerbsSettings::Parse(std::string_view detail) {
       {"retries", &retries, 0, 7},
       {"rnr-retries", &rnr_retries, 0, 7},
       {"max-region", &max_region, uint64_t{1} << 20, uint64_t{1} << 62, true},
+      {"initiators", &initiators, 1, 4096},
   });
-  Result<std::string> name = ParseDeviceSettings(detail, specs);
+  Result<std::string> name =
+      ParseDeviceSettings(detail, std::span(specs).first(specs.size() - (for_dc ? 0 : 1)));
   if (!name.ok()) return name.status();
   return VerbsSettings{.nic = std::move(*name),
                        .port = port,
@@ -38,7 +41,9 @@ Result<VerbsSettings> VerbsSettings::Parse(std::string_view detail) {
                        // Not 7, which soft-RoCE takes for "for ever".
                        .retries = static_cast<uint8_t>(retries.value_or(6)),
                        .rnr_retries = static_cast<uint8_t>(rnr_retries.value_or(7)),
-                       .max_region_bytes = max_region.value_or(SIZE_MAX)};
+                       .max_region_bytes = max_region.value_or(SIZE_MAX),
+                       .for_dc = for_dc,
+                       .initiators = initiators.value_or(32)};
 }
 
 }  // namespace fenceline::internal

@@ -117,7 +117,7 @@ void SurveyNic(const std::string& nic, const VerbsSettings& settings,
        ++port) {
     found.port = static_cast<uint8_t>(port);
     Ibv().query_port(context->get(), found.port, &found.attributes);
-    found.state = QueryPort(**context, found.port, settings.gid_index);
+    found.state = QueryPort(**context, found.port, settings);
     // EFA has neither, and iWARP connects only through librdmacm.
     if ((*context)->device->transport_type != IBV_TRANSPORT_IB || device.max_srq == 0) {
       found.state = Status(Code::kUnsupported,
@@ -130,7 +130,7 @@ void SurveyNic(const std::string& nic, const VerbsSettings& settings,
 
 }  // namespace
 
-Result<PortState> QueryPort(ibv_context& context, uint8_t port, std::optional<uint32_t> gid_index) {
+Result<PortState> QueryPort(ibv_context& context, uint8_t port, const VerbsSettings& settings) {
   PortState state;
   if (const int error = Ibv().query_port(&context, port, &state.attributes); error != 0) {
     return SystemFailure(fmt::format("cannot query port {}", port), error);
@@ -144,9 +144,11 @@ Result<PortState> QueryPort(ibv_context& context, uint8_t port, std::optional<ui
                    remedy);
   }
   const Result<std::vector<Gid>> table = ReadGids(context, port);
-  const Result<GidChoice> chosen = table.ok() ? ChooseGid(*table, gid_index) : table.status();
+  const Result<GidChoice> chosen =
+      table.ok() ? ChooseGid(*table, settings.gid_index, settings.gid_order()) : table.status();
   if (!chosen.ok()) return chosen.status();
   state.chosen = *chosen;
+  state.gids = *table;
   return state;
 }
 
@@ -161,8 +163,8 @@ Result<Owned<ibv_context>> OpenNic(const std::string& name) {
   return WhyNotOpened(name);
 }
 
-std::string SurveyedPort::name() const {
-  return port == 1 ? "verbs:" + nic : fmt::format("verbs:{}:port={}", nic, port);
+std::string SurveyedPort::name(std::string_view family) const {
+  return fmt::format("{}:{}{}", family, nic, port == 1 ? "" : fmt::format(":port={}", port));
 }
 
 Result<std::vector<SurveyedPort>> SurveyPorts(const VerbsSettings& settings) {
@@ -175,7 +177,8 @@ Result<std::vector<SurveyedPort>> SurveyPorts(const VerbsSettings& settings) {
   }
   if (nics.empty()) {
     return Status(Code::kUnsupported,
-                  "there is no RDMA NIC; load its driver, or get soft-RoCE with `ci/with-rxe`");
+                  "there is no RDMA NIC; load its driver, or get a virtual one with `fenceline "
+                  "exec`, or soft-RoCE with `ci/with-rxe`");
   }
   std::vector<SurveyedPort> ports;
   for (const auto& entry : nics) SurveyNic(entry.first, settings, ports);

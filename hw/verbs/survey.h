@@ -15,11 +15,15 @@ namespace fenceline::internal {
 struct PortState {
   ibv_port_attr attributes{};
   GidChoice chosen;
+  std::vector<Gid> gids;
 
+  bool HasAddressOf(const PortState& other) const {
+    return chosen.gid == other.chosen.gid && attributes.lid == other.attributes.lid;
+  }
   size_t mtu_bytes() const { return size_t{128} << attributes.active_mtu; }
 };
 
-Result<PortState> QueryPort(ibv_context& context, uint8_t port, std::optional<uint32_t> gid_index);
+Result<PortState> QueryPort(ibv_context& context, uint8_t port, const VerbsSettings& settings);
 
 Result<Owned<ibv_context>> OpenNic(const std::string& name);
 
@@ -31,7 +35,7 @@ struct SurveyedPort {
   Result<PortState> state = Status();
 
   // As Open() takes it.
-  std::string name() const;
+  std::string name(std::string_view family = "verbs") const;
 };
 
 // The ports that `settings` allow, best first, and the NICs that only sysfs knows.

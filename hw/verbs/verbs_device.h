@@ -11,14 +11,16 @@
 #include <string_view>
 #include <vector>
 
+#include "hw/verbs/gid.h"
 #include "transport/device.h"
 
 namespace fenceline::internal {
 
 // docs/verbs.md explains each.
 struct VerbsSettings {
-  // From what follows "verbs:".
-  static Result<VerbsSettings> Parse(std::string_view detail);
+  // From what follows "verbs:" or "dc:".
+  static Result<VerbsSettings> Parse(std::string_view detail, bool for_dc = false);
+  GidOrder gid_order() const { return for_dc ? GidOrder::kCuObject : GidOrder::kOwn; }
 
   std::string nic;  // Empty means the best.
   std::optional<uint8_t> port;
@@ -30,6 +32,8 @@ struct VerbsSettings {
   uint8_t retries = 0;
   uint8_t rnr_retries = 0;
   size_t max_region_bytes = 0;
+  bool for_dc = false;
+  size_t initiators = 0;
 };
 
 // Loads libibverbs.

@@ -11,6 +11,7 @@
 #include <fenceline/runner.h>
 #include <fenceline/status.h>
 #include <fenceline/stream.h>
+#include <fenceline/token.h>
 #include <fenceline/transfer.h>
 
 #include <string>
@@ -20,7 +21,7 @@
 
 namespace fenceline {
 
-// Opens an engine on "tcp", "tcp-rdm", "shm", "sim", "verbs[:NAME]", "efa[:NAME]",
+// Opens an engine on "tcp", "tcp-rdm", "shm", "sim", "verbs[:NAME]", "dc[:NAME]", "efa[:NAME]",
 // "fabric:PROVIDER" or "auto". Names joined by commas are its rails. An empty name means
 // FENCELINE_DEVICE, or else "tcp". There is no fallback: a device that is missing is an error.
 // Engines on "sim" reach each other within one process.

@@ -24,6 +24,7 @@ class TransferAgent;
 class Exposed;
 struct BatchPlan;
 struct SegmentState;
+struct TransferAccess;
 }  // namespace fenceline::internal
 
 namespace fenceline::transfer {
@@ -66,6 +67,7 @@ class Exposure {
 
  private:
   friend class Agent;
+  friend struct internal::TransferAccess;
   std::shared_ptr<internal::Exposed> exposed_;
 };
 
@@ -193,6 +195,7 @@ class Agent {
   Report Run(const Batch& batch);
 
  private:
+  friend struct internal::TransferAccess;
   std::shared_ptr<internal::TransferAgent> agent_;
 };
 

@@ -15,7 +15,7 @@ void CompletionQueue::Push(const Completion& completion, bool solicited) {
   if (count_ >= static_cast<size_t>(cqe)) {
     Explain("a completion queue has overrun its {} entries; poll it sooner, or make it larger",
             cqe);
-    if (ignores_overrun) return;
+    if (ignores_overrun) return completion.pair->sender().Release(completion.slots);
     ruined_ = true;
     machine.Raise(context, {.element = {.cq = plain()}, .event_type = IBV_EVENT_CQ_ERR});
     machine.NoteOverrun();

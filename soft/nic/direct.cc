@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <fmt/core.h>
+#include <linux/futex.h>
 
 #include <cerrno>
 #include <csignal>
@@ -13,10 +14,10 @@ namespace fenceline::nic {
 namespace {
 
 // Without this, a copy could reach whoever has the process's number next.
+// The kernel marks the word of a robust mutex. Trying the lock would disturb that mark.
 bool IsAlive(Tables& tables) {
-  const int error = pthread_mutex_trylock(&tables.alive);
-  if (error == 0 || error == EOWNERDEAD) pthread_mutex_unlock(&tables.alive);
-  return error == EBUSY;
+  const unsigned word = std::atomic_ref(tables.alive.__data.__lock).load();
+  return (word & FUTEX_TID_MASK) != 0 && (word & FUTEX_OWNER_DIED) == 0;
 }
 
 uint64_t NextTurn(pid_t process) {
@@ -53,7 +54,7 @@ Copied CopyDirectly(const Fabric& fabric, Wire& wire, const PairRecord& record,
   Tables& tables = *wire.tables;
   const uint64_t revision = tables.revision;
   if (!Admit(tables, record, packet).ok()) return Copied::kNotAtAll;
-  if (record.service == Service::kRc && record.psn != packet.psn) return Copied::kNotAtAll;
+  if (record.service == Service::kRc && record.psn() != packet.psn) return Copied::kNotAtAll;
   const Judgement memory = AuthorizeRemote(tables, record, packet);
   if (!memory.ok() || !IsAlive(tables)) return Copied::kNotAtAll;
   auto* remote = reinterpret_cast<std::byte*>(memory.host + packet.offset);  // NOLINT(*-int-to-ptr)
@@ -75,8 +76,8 @@ Copied CopyDirectly(const Fabric& fabric, Wire& wire, const PairRecord& record,
   }
   copy.turn.store(0, std::memory_order_release);
   if (bytes == packet.bytes) return Copied::kAll;
-  if (bytes >= 0) return tables.revision == revision ? Copied::kUnmapped : Copied::kNotNow;
-  if (errno == EFAULT) return Copied::kUnmapped;
+  if (bytes == 0) return Copied::kNotNow;
+  if (bytes > 0 || errno == EFAULT) return Copied::kUnmapped;
   if (errno != ENOMEM) wire.tables = nullptr;
   return Copied::kNotAtAll;
 }

@@ -34,9 +34,10 @@ struct Wire {
   pid_t pid = 0;
   bool greeted = false;
   bool closed = false;
+  uint32_t slot = 0;  // The other end's.
 
   // A requester's.
-  uint32_t slot = 0;
+  TimePoint heard_at;
   Shared<Tables> tables;  // Null unless it may copy to and from the peer's memory.
   TimePoint full_since = kNever;
 

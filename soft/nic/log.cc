@@ -44,6 +44,7 @@ bool Explains() { return ChosenVerbosity() == Verbosity::kReasons; }
 void Say(std::string_view line) {
   if (ChosenVerbosity() == Verbosity::kSilent) return;
   const int error = errno;
+  const Uncancellable whole;
   std::fputs(fmt::format("fenceline nic [{}]: {}\n", getpid(), line).c_str(), stderr);
   errno = error;
 }

@@ -2,12 +2,25 @@
 #pragma once
 
 #include <fmt/core.h>
+#include <pthread.h>
 
 #include <cerrno>
 #include <string_view>
 #include <utility>
 
 namespace fenceline::nic {
+
+// Real posts and polls are no cancellation points, and ours must not be left half done.
+class Uncancellable {
+ public:
+  Uncancellable() { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &before_); }
+  Uncancellable(const Uncancellable&) = delete;
+  Uncancellable& operator=(const Uncancellable&) = delete;
+  ~Uncancellable() { pthread_setcancelstate(before_, nullptr); }
+
+ private:
+  int before_ = 0;
+};
 
 // Whether FENCELINE_LOG is set, and not to off.
 bool Explains();

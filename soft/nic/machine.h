@@ -141,6 +141,7 @@ class Entered {
   void Acknowledge(uint32_t& acknowledged, unsigned count);
 
  private:
+  const Uncancellable whole_;
   Machine& machine_;
   std::unique_lock<std::mutex> lock_;
 };

@@ -51,6 +51,7 @@ void Machine::TakeResponses(Wire& wire, TimePoint now) {
       pair->sender().OnResponse(response, payload, now);
     ring.Pop();
   } while (!ring.empty());
+  wire.heard_at = now;
   moved_ = true;
   // The responder may have been waiting for room.
   if (!wire.channel->requests.empty()) wire.Wake(false);
@@ -77,6 +78,7 @@ void Machine::DropClosedWires(TimePoint now) {
       for (QueuePair* pair : active_) pair->sender().OnWireLost(wire.slot, now);
     } else if (wire.channel != nullptr) {
       Respond(*this, wire, now, unused);
+      ForgetSender(*this, wire.slot);
     }
     fabric_.Remove(wire);
   }

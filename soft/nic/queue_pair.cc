@@ -223,12 +223,15 @@ void QueuePair::Publish(bool with_psn) {
   PairRecord& entry = record();
   entry.domain = domain();
   entry.access = attributes.qp_access_flags;
+  if (service() == Service::kRc && attributes.max_dest_rd_atomic == 0) {
+    entry.access &= ~(IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC);
+  }
   entry.peer = attributes.dest_qp_num;
   entry.mtu = mtu();
   entry.nic = nic_;
   entry.service = service();
   entry.secret = service() == Service::kDcTarget ? vendor_.dc_key : attributes.qkey;
-  if (with_psn) entry.psn = attributes.rq_psn;
+  if (with_psn) entry.sequence = (entry.sequence | kPsnMask) + 1 + attributes.rq_psn;
   if (entry.number.exchange(number_) != 0) FenceCopies(machine_.fabric(), number_, 0);
 }
 

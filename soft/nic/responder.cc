@@ -24,6 +24,7 @@ class Arrival {
   Arrival(Machine& machine, Wire& wire) : machine_(machine), wire_(wire) {
     payload_ = wire.channel->requests.Front(packet_);
     pair_ = machine.FindPair(packet_.target);
+    wire.slot = machine.SlotOf(packet_.source);
   }
 
   bool IsWorthHolding(TimePoint now);
@@ -89,8 +90,8 @@ Judgement Arrival::Execute() {
   if (Judgement admitted = Admit(machine_.tables(), record, packet_); !admitted.ok()) {
     return admitted;
   }
-  if (packet_.service == Service::kRc && record.psn != packet_.psn) {
-    const uint32_t expected = record.psn;
+  if (packet_.service == Service::kRc && record.psn() != packet_.psn) {
+    const uint32_t expected = record.psn();
     std::string reason = fmt::format("queue pair {:#x} expects PSN {:#x}, and got {:#x}",
                                      packet_.target, expected, packet_.psn);
     const bool is_old = ((packet_.psn - expected) & kPsnMask) > kPsnMask / 2;
@@ -103,7 +104,8 @@ Judgement Arrival::Execute() {
     pair_->Raise(IBV_EVENT_COMM_EST);
   }
   Judgement judgement = IsSend(packet_.opcode) ? ExecuteSend() : ExecuteOneSided();
-  if (judgement.ok()) record.psn = (packet_.psn + PacketsIn(packet_.bytes, packet_.mtu)) & kPsnMask;
+  if (judgement.ok())
+    record.Advance(record.sequence, packet_.psn + PacketsIn(packet_.bytes, packet_.mtu));
   return judgement;
 }
 
@@ -246,6 +248,19 @@ void Arrival::Answer(std::span<const std::byte> payload) {
 }
 
 }  // namespace
+
+void ForgetSender(Machine& machine, uint32_t slot) {
+  for (QueuePair* pair : machine.Pairs()) {
+    if (pair->service() != Service::kDcTarget) continue;
+    std::list<Receive>& posted = pair->receives().posted;
+    for (auto next = pair->filling.begin(); next != pair->filling.end();) {
+      const auto begun = next++;
+      if (machine.SlotOf(begun->first) != slot) continue;
+      posted.splice(posted.begin(), begun->second);
+      pair->filling.erase(begun);
+    }
+  }
+}
 
 size_t Respond(Machine& machine, Wire& wire, TimePoint now, TimePoint& due) {
   Channel& channel = *wire.channel;

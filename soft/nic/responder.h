@@ -11,4 +11,7 @@ class Machine;
 // are left that nothing will announce.
 size_t Respond(Machine& machine, Wire& wire, TimePoint now, TimePoint& due);
 
+// Its process has ended. The receives that it had begun to fill at DC targets serve others.
+void ForgetSender(Machine& machine, uint32_t slot);
+
 }  // namespace fenceline::nic

@@ -52,17 +52,24 @@ TimePoint Sender::RunInOrder(TimePoint now) {
 
 TimePoint Sender::RunInAnyOrder(TimePoint now) {
   const Mishap silent{IBV_WC_RESP_TIMEOUT_ERR, "the peer has been stopped for seconds"};
-  while (!flying_.empty() && flying_.front().state.deadline <= now) Fail(flying_.begin(), silent);
+  // A peer that answers others is only behind.
+  const auto is_overdue = [&](Request::State& state) {
+    const Wire* wire =
+        state.deadline <= now && state.begun ? machine_.fabric().Reach(state.slot) : nullptr;
+    if (wire != nullptr) state.deadline = wire->heard_at + kSrdPatience;
+    return state.deadline <= now && state.begun;
+  };
+  while (!flying_.empty() && is_overdue(flying_.front().state)) Fail(flying_.begin(), silent);
   TimePoint due = kNever;
   for (auto next = waiting_.begin(); next != waiting_.end() && pair_.state() == IBV_QPS_RTS;) {
     const auto request = next++;
     Request::State& state = request->state;
     if (now < state.not_before) {
       due = std::min(due, state.not_before);
-    } else if (state.deadline <= now) {
+    } else if (is_overdue(state)) {
       Fail(request, silent);
     } else {
-      if (state.deadline == kNever) state.deadline = now + kSrdPatience;
+      if (state.deadline == kNever || !state.begun) state.deadline = now + kSrdPatience;
       const size_t before = waiting_.size();
       const Step step = budget_ > 0 ? Advance(request, now) : Step::kSpent;
       if (step == Step::kSpent) return now;
@@ -221,11 +228,13 @@ std::optional<Sender::Step> Sender::TryDirectly(Entry request, Wire& wire, TimeP
   const bool behind = pair_.is_reliable() ? !flying_.empty() && pair_.service() != Service::kSrd
                                           : !wire.channel->requests.empty();
   if (behind || !wire.greeted) {
+    if (!pair_.is_reliable()) return std::nullopt;
     wire.Wake(true);
     return Step::kStalled;
   }
   const Packet packet = PacketOf(*request, kRunBytes);
   PairRecord& record = machine_.RecordIn(*wire.tables, packet.target);
+  const uint64_t sequence = record.sequence;
   const iovec whole{request->inline_bytes.data(), request->inline_bytes.size()};
   ResolveLocal(*request, packet.offset, packet.bytes);
   const std::span<const iovec> local =
@@ -239,9 +248,8 @@ std::optional<Sender::Step> Sender::TryDirectly(Entry request, Wire& wire, TimeP
       return Step::kMoved;
     case Copied::kAll: break;
   }
-  uint32_t expected = packet.psn;
-  record.psn.compare_exchange_strong(expected,
-                                     (packet.psn + PacketsIn(packet.bytes, packet.mtu)) & kPsnMask);
+  record.Advance(sequence, packet.psn + PacketsIn(packet.bytes, packet.mtu));
+  wire.heard_at = now;
   state.sent += packet.bytes;
   if (packet.is_last()) Succeed(request, now);
   return packet.is_last() ? Step::kMoved : Step::kSpent;

@@ -90,8 +90,9 @@ Judgement AuthorizeRemote(const Tables& tables, const PairRecord& record, const 
       return Deny(Verdict::kUnknownPeer, "the target has no address handle for the initiator");
     }
   } else if ((record.access & access) == 0) {
-    return Deny(Verdict::kInvalid, "qp_access_flags of queue pair {:#x} lack {}", packet.target,
-                AccessName(access));
+    return Deny(Verdict::kInvalid, "qp_access_flags of queue pair {:#x} lack {}{}", packet.target,
+                AccessName(access),
+                IsWrite(packet.opcode) ? "" : ", or its max_dest_rd_atomic is 0");
   }
   if ((IsAtomic(packet.opcode) || packet.opcode == IBV_WR_ATOMIC_WRITE) &&
       packet.address % 8 != 0) {

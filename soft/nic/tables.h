@@ -20,8 +20,15 @@ inline constexpr uint32_t kMaxDomains = 1 << 16;
 inline constexpr uint32_t kPsnMask = 0xffffff;
 
 struct PairRecord {
+  uint32_t psn() const { return sequence & kPsnMask; }
+  void Advance(uint64_t from, uint32_t psn) {
+    sequence.compare_exchange_strong(from, (from & ~uint64_t{kPsnMask}) | (psn & kPsnMask));
+  }
+
   std::atomic<uint32_t> number;  // Zero unless it is ready to receive.
-  std::atomic<uint32_t> psn;     // The next that it expects. A peer that copies advances it.
+  // The next PSN that it expects, below a count of its connections. A peer that copies advances it,
+  // and the count keeps a late one from advancing the next connection's.
+  std::atomic<uint64_t> sequence;
   uint32_t domain;
   uint32_t access;
   uint32_t peer;

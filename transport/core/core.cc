@@ -77,6 +77,7 @@ Duration Core::Arm(Waits& descriptors) {
 
 void Core::Route(const DeviceEvent& event) {
   using Kind = DeviceEvent::Kind;
+  if ((!public_links_.empty() || !public_grants_.empty()) && RoutePublic(event)) return;
   switch (event.kind) {
     case Kind::kCompleted: {
       const Posted posted = posted_.Take(PostedId::Unpack(event.id));
@@ -107,6 +108,29 @@ void Core::Route(const DeviceEvent& event) {
       if (Lane* lane = Lookup(links_, event.link)) lane->OnLinkEvent(event);
       return;
   }
+}
+
+bool Core::RoutePublic(const DeviceEvent& event) {
+  const bool is_revoked = event.kind == DeviceEvent::Kind::kRevoked;
+  PublicUser* user =
+      is_revoked ? Lookup(public_grants_, event.grant) : Lookup(public_links_, event.link);
+  if (user == nullptr) return false;
+  if (is_revoked) public_grants_.erase(event.grant);
+  if (event.kind == DeviceEvent::Kind::kLinkClosed) public_links_.erase(event.link);
+  user->OnEvent(event);
+  return true;
+}
+
+Result<OpenedLink> Core::OpenPublicLink(const LinkOptions& options, PublicUser& user) {
+  Result<OpenedLink> link = device_->OpenLink(options);
+  if (link.ok()) public_links_[link->id] = &user;
+  return link;
+}
+
+Result<Granted> Core::GrantPublicly(LinkId link, const Segment& range, Rights rights) {
+  Result<Granted> granted = device_->Grant(link, range.region, {range.data, range.bytes}, rights);
+  if (granted.ok()) public_grants_[granted->id] = public_links_.at(link);
+  return granted;
 }
 
 void Core::OnRevoked(GrantId grant) {

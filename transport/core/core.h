@@ -41,6 +41,16 @@ class Service {
   ~Service() = default;
 };
 
+// Uses public links, which have no handshake and no peer, and so no lane. It calls the device
+// itself, and must outlive its links and grants.
+class PublicUser {
+ public:
+  virtual void OnEvent(const DeviceEvent& event) = 0;
+
+ protected:
+  ~PublicUser() = default;
+};
+
 inline constexpr size_t kMaxServiceNameBytes = 255;
 Status CheckServiceName(std::string_view name);
 
@@ -61,7 +71,9 @@ class Core final : private ControlPlane::Sink {
   // Shutting down: close every lane, pump until their memory is fenced() and, if there is time,
   // until peers know it and the core is idle(). Then Release().
   void CloseLanes();
-  bool fenced() const { return links_.empty() && grants_.empty(); }
+  bool fenced() const {
+    return links_.empty() && grants_.empty() && public_links_.empty() && public_grants_.empty();
+  }
   bool idle() const { return lanes_.empty(); }
   void Release();
 
@@ -76,6 +88,12 @@ class Core final : private ControlPlane::Sink {
   // Ungrants it, and when no lane has a grant left deregisters and frees it.
   void Dispose(RegionId region, Pages pages);
   bool granted(RegionId region) const { return !regions_.at(region).grants.empty(); }
+
+  // These only add that the events go to `user`.
+  Result<OpenedLink> OpenPublicLink(const LinkOptions& options, PublicUser& user);
+  Result<Granted> GrantPublicly(LinkId link, const Segment& range, Rights rights);
+  // No lane's work has it.
+  uint64_t NewPublicWorkId() { return --last_public_work_; }
 
   TimePoint now() const { return now_; }
   // The loop has not run for so long that peers may have dropped our lanes without our knowing.
@@ -120,6 +138,7 @@ class Core final : private ControlPlane::Sink {
   void OnStranger(std::string_view remote, const Status& reason) override;
 
   void Route(const DeviceEvent& event);
+  bool RoutePublic(const DeviceEvent& event);
   void OnRevoked(GrantId grant);
   Lane* OpenLaneAt(uint32_t index);
   // The lane that a data header names, or null, counted, if the header is stale.
@@ -161,6 +180,9 @@ class Core final : private ControlPlane::Sink {
   std::map<LinkId, Lane*> links_;
   std::map<RegionId, Region> regions_;
   std::map<GrantId, GrantOwner> grants_;
+  std::map<LinkId, PublicUser*> public_links_;
+  std::map<GrantId, PublicUser*> public_grants_;
+  uint64_t last_public_work_ = 0;
   SlotMap<PostedId, Posted> posted_;
   List<Lane> blocked_;  // The device did not take all of their work.
 

@@ -40,33 +40,36 @@ void Engine::Close() {
 Result<std::string> Engine::Listen(std::string_view address) {
   if (loop_ == nullptr) return EngineClosed();
   const Loop::Lock lock(*loop_);
-  if (loop_->closed()) return EngineClosed();
-  return loop_->core().control().Listen(address);
+  return loop_->Listen(address);
 }
 
-Result<Memory> Engine::Register(void* data, size_t bytes, const MemoryOptions& options) {
-  if (loop_ == nullptr) return EngineClosed();
+Result<Memory> internal::Register(const std::shared_ptr<Loop>& loop, void* data, size_t bytes,
+                                  const MemoryOptions& options) {
+  if (loop == nullptr) return EngineClosed();
   if (data == nullptr || bytes == 0) {
     return Status(Code::kInvalidArgument, "there is nothing to register; give at least one byte");
   }
-  const Loop::Lock lock(*loop_);
-  if (loop_->closed()) return EngineClosed();
-  const internal::MemoryRange range{.bytes = {static_cast<std::byte*>(data), bytes},
-                                    .dmabuf = options.dmabuf,
-                                    .dmabuf_offset = options.dmabuf_offset,
-                                    .gpu = options.gpu,
-                                    .read_only = options.read_only,
-                                    .is_pool = true};
-  const Result<internal::RegionId> region = loop_->core().Register(range);
+  const Loop::Lock lock(*loop);
+  if (loop->closed()) return EngineClosed();
+  const MemoryRange range{.bytes = {static_cast<std::byte*>(data), bytes},
+                          .dmabuf = options.dmabuf,
+                          .dmabuf_offset = options.dmabuf_offset,
+                          .gpu = options.gpu,
+                          .read_only = options.read_only,
+                          .is_pool = true};
+  const Result<RegionId> region = loop->core().Register(range);
   if (!region.ok()) return region.status();
   int node = options.numa_node;
-  if (node < 0 && range.is_host() && loop_->core().limits().rails() > 1) {
-    node = loop_->host().NumaNodeOf(data);
+  if (node < 0 && range.is_host() && loop->core().limits().rails() > 1) {
+    node = loop->host().NumaNodeOf(data);
   }
   Memory memory;
-  internal::Access::registration(memory) =
-      std::make_shared<internal::Registration>(loop_, range, *region, node);
+  Access::registration(memory) = std::make_shared<Registration>(loop, range, *region, node);
   return memory;
+}
+
+Result<Memory> Engine::Register(void* data, size_t bytes, const MemoryOptions& options) {
+  return internal::Register(loop_, data, bytes, options);
 }
 
 Status Engine::AdvanceEpoch(uint64_t epoch) {

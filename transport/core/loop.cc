@@ -245,6 +245,13 @@ void Loop::After(Duration delay, Callback<void()>& callback) {
   alarm.timer.Set(Later(Tick(), delay));
 }
 
+Result<std::string> Loop::Listen(std::string_view address) {
+  if (closed()) return EngineClosed();
+  Result<std::string> bound = core_.control().Listen(address);
+  if (bound.ok() && address_.empty()) address_ = *bound;
+  return bound;
+}
+
 void Loop::Close() {
   const bool nested = driving();
   if (!std::exchange(closing_, true)) {

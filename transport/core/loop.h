@@ -96,6 +96,9 @@ class Loop {
   // How many pieces of work hold memory of the user's.
   size_t& loans() { return loans_; }
 
+  // The first address that it listens at, if any.
+  const std::string& address() const { return address_; }
+  Result<std::string> Listen(std::string_view address);
   std::map<std::string, uint64_t> AllCounters();
   size_t Poll();
   Duration Arm();
@@ -224,6 +227,7 @@ class Loop {
   TimePoint next_sweep_;
   Waits descriptors_;
 
+  std::string address_;
   List<Tenant> tenants_;
   size_t loans_ = 0;
   TaskGroup nobody_;
@@ -241,6 +245,10 @@ struct Access {
     return memory.registration_;
   }
 };
+
+// As Engine::Register(). It takes the lock.
+Result<Memory> Register(const std::shared_ptr<Loop>& loop, void* data, size_t bytes,
+                        const MemoryOptions& options);
 
 Status EngineClosed();
 

@@ -18,6 +18,13 @@ namespace fenceline::internal {
 
 Status AgentClosed();
 
+// For token access, which builds on this transport.
+struct TransferAccess {
+  // As Agent::Lend(), of one page that is `part`.
+  static Result<transfer::Exposure> LendPart(transfer::Agent& agent, const Memory& memory,
+                                             std::span<std::byte> part, transfer::Access access);
+};
+
 // Holds an agent to max_links. A link counts from its opening until its fence, so a peer that never
 // answers holds none.
 class LinkBudget {

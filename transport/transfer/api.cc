@@ -225,3 +225,19 @@ Report Agent::Run(const Batch& batch) {
 }
 
 }  // namespace fenceline::transfer
+
+namespace fenceline::internal {
+
+Result<transfer::Exposure> TransferAccess::LendPart(transfer::Agent& agent, const Memory& memory,
+                                                    std::span<std::byte> part,
+                                                    transfer::Access access) {
+  const Loop::QuietLock lock(agent.agent_->loop());
+  constexpr uint32_t kOnlyPage = 0;
+  auto exposed = agent.agent_->target().Lend(memory, part.size(), {&kOnlyPage, 1}, access, part);
+  if (!exposed.ok()) return exposed.status();
+  transfer::Exposure exposure;
+  exposure.exposed_ = std::move(*exposed);
+  return exposure;
+}
+
+}  // namespace fenceline::internal

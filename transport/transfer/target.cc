@@ -133,15 +133,16 @@ Result<std::shared_ptr<Exposed>> Target::Expose(std::string_view name, const Mem
 
 Result<std::shared_ptr<Exposed>> Target::Lend(const Memory& memory, size_t page_bytes,
                                               std::span<const uint32_t> pages,
-                                              transfer::Access access) {
+                                              transfer::Access access, std::span<std::byte> part) {
   const Result<Registration*> found = Check(memory, access);
   if (!found.ok()) return found.status();
+  if (part.empty()) part = (*found)->bytes();
   if (page_bytes == 0 || pages.empty() || pages.size() > transfer::kMaxBlocks) {
     return Failure(Code::kInvalidArgument,
                    "cannot lend {} pages of {} bytes; lend 1 to {}, not empty", pages.size(),
                    page_bytes, transfer::kMaxBlocks);
   }
-  const size_t count = (*found)->bytes().size() / page_bytes;
+  const size_t count = part.size() / page_bytes;
   if (const uint32_t last = std::ranges::max(pages); last >= count) {
     return Failure(Code::kInvalidArgument, "there is no page {}; the memory has {} pages of {}",
                    last, count, FormatSize(page_bytes));
@@ -153,7 +154,7 @@ Result<std::shared_ptr<Exposed>> Target::Lend(const Memory& memory, size_t page_
   return Add(**found, {.id = ticket.exposure,
                        .name = ticket.ToString(),
                        .digest = ticket.Digest(),
-                       .bytes = (*found)->bytes(),
+                       .bytes = part,
                        .rights = static_cast<Rights>(access)});
 }
 

@@ -72,7 +72,8 @@ class Target final : public Service, private Task {
   Result<std::shared_ptr<Exposed>> Expose(std::string_view name, const Memory& memory,
                                           transfer::Access access, Bytes part);
   Result<std::shared_ptr<Exposed>> Lend(const Memory& memory, size_t page_bytes,
-                                        std::span<const uint32_t> pages, transfer::Access access);
+                                        std::span<const uint32_t> pages, transfer::Access access,
+                                        std::span<std::byte> part = {});
   void Shutdown();
   bool idle() const { return exposed_.empty(); }
 

@@ -49,14 +49,21 @@ ibv_qp* CreatePairEx(ibv_context* context, ibv_qp_init_attr_ex* attributes) {
   return CreatePair(context, *attributes, vendor);
 }
 
-void Translate(const QueuePair& pair, const ibv_send_wr& from, Request& to) {
+int Translate(const QueuePair& pair, const ibv_send_wr& from, Request& to) {
   to.Clear();
   Request::Work& work = to.work;
   work.id = from.wr_id;
   std::memcpy(&work.opcode, &from.opcode, sizeof work.opcode);  // It may be no enumerator.
   work.flags = from.send_flags;
   work.immediate = from.imm_data;
+  if (pair.service() == Service::kDcInitiator || pair.service() == Service::kDcTarget) {
+    return Refuse(EINVAL, "ibv_post_send has no DC path; use the ibv_wr_ calls on an initiator");
+  }
   if (!pair.is_connected()) {
+    if (!IsSend(work.opcode)) {
+      return Refuse(EINVAL, "ibv_post_send on a datagram queue pair can only send, not {}",
+                    OpcodeName(work.opcode));
+    }
     SetTarget(work, from.wr.ud.ah, from.wr.ud.remote_qpn, from.wr.ud.remote_qkey);
   } else if (IsAtomic(work.opcode)) {
     work.address = from.wr.atomic.remote_addr;
@@ -69,7 +76,7 @@ void Translate(const QueuePair& pair, const ibv_send_wr& from, Request& to) {
     work.address = from.wr.rdma.remote_addr;
     work.key = from.wr.rdma.rkey;
   }
-  if (IsLocal(work.opcode)) return;
+  if (IsLocal(work.opcode)) return 0;
   for (const ibv_sge& entry : std::span(from.sg_list, std::max(from.num_sge, 0))) {
     if ((work.flags & IBV_SEND_INLINE) == 0 || Fetches(work.opcode)) {
       to.list.push_back(entry);
@@ -77,6 +84,7 @@ void Translate(const QueuePair& pair, const ibv_send_wr& from, Request& to) {
       AppendInline(to, reinterpret_cast<void*>(entry.addr), entry.length);  // NOLINT(*-int-to-ptr)
     }
   }
+  return 0;
 }
 
 int PostSend(ibv_qp* pair, ibv_send_wr* list, ibv_send_wr** refused) {
@@ -84,15 +92,8 @@ int PostSend(ibv_qp* pair, ibv_send_wr* list, ibv_send_wr** refused) {
   const Entered machine(pair->context);
   int error = 0;
   for (; list != nullptr; list = list->next) {
-    Translate(own, *list, own.scratch);
-    if (own.service() == Service::kDcInitiator) {
-      error = Refuse(EINVAL, "ibv_post_send has no DC path; use the ibv_wr_ calls");
-    } else if (!own.is_connected() && !IsSend(own.scratch.work.opcode)) {
-      error = Refuse(EINVAL, "ibv_post_send on a datagram queue pair can only send, not {}",
-                     OpcodeName(own.scratch.work.opcode));
-    } else {
-      error = own.sender().Check(own.scratch, 0);
-    }
+    error = Translate(own, *list, own.scratch);
+    if (error == 0) error = own.sender().Check(own.scratch, 0);
     if (error != 0) break;
     own.sender().Take(own.scratch);
   }
@@ -230,7 +231,7 @@ int ibv_query_qp(ibv_qp* pair, ibv_qp_attr* attributes, int mask, ibv_qp_init_at
   *attributes = own.attributes;
   attributes->cur_qp_state = own.state();
   attributes->sq_draining = own.state() == IBV_QPS_SQD && !own.sender().drained() ? 1 : 0;
-  if (own.is_connected() && own.record().number != 0) attributes->rq_psn = own.record().psn;
+  if (own.is_connected() && own.record().number != 0) attributes->rq_psn = own.record().psn();
   if ((mask & IBV_QP_STATE) != 0) pair->state = own.state();
   *initial = {.qp_context = pair->qp_context,
               .send_cq = pair->send_cq,

@@ -1,0 +1,104 @@
+#include "hw/dc/window_keys.h"
+
+#include <cerrno>
+
+#include "hw/verbs/path.h"
+
+namespace fenceline::internal {
+namespace {
+
+// Each bind changes only the key's low byte. A window is laid aside before that comes round, and
+// stays allocated so that the NIC does not give its number out again. A stale key could therefore
+// be valid again only after some 8 million grants.
+constexpr uint32_t kBindsPerWindow = 254;
+constexpr size_t kMaxUsedUp = 65536;
+// A bind takes microseconds, unless the NIC has hung.
+constexpr Duration kBindPatience = std::chrono::seconds(1);
+
+}  // namespace
+
+class WindowKeys::WindowKey final : public Key {
+ public:
+  WindowKey(std::shared_ptr<WindowKeys> keys, Window window, uint64_t address)
+      : keys_(std::move(keys)), window_(std::move(window)), address_(address) {}
+  ~WindowKey() override { keys_->Withdraw(std::move(window_)); }
+  RemoteKey remote() const override { return {.address = address_, .key = window_.handle->rkey}; }
+
+ private:
+  const std::shared_ptr<WindowKeys> keys_;
+  Window window_;
+  const uint64_t address_;
+};
+
+Status WindowKeys::OpenBinder() {
+  ibv_context& context = *domain_->context;
+  const Result<PortState> port = QueryPort(context, *settings_.port, settings_);
+  if (!port.ok()) return port.status();
+  completions_.reset(Ibv().create_cq(&context, 4, nullptr, nullptr, 0));
+  ibv_qp_init_attr initial{};
+  initial.send_cq = initial.recv_cq = completions_.get();
+  initial.cap.max_send_wr = 2;
+  initial.cap.max_send_sge = 1;
+  initial.qp_type = IBV_QPT_RC;
+  Owned<ibv_qp> pair(completions_ != nullptr ? Ibv().create_qp(domain_->domain.get(), &initial)
+                                             : nullptr);
+  if (pair == nullptr) return SystemFailure("cannot make the queue pair that binds windows", errno);
+  ibv_qp_attr attributes{};
+  attributes.path_mtu = port->attributes.active_mtu;
+  attributes.dest_qp_num = pair->qp_num;
+  attributes.ah_attr =
+      PathTo(settings_, *port, port->chosen.gid, port->attributes.lid, port->chosen.gid);
+  int error = StartPair(pair.get(), settings_, 0);
+  if (error == 0) error = MakeReady(pair.get(), attributes);
+  if (error != 0) return SystemFailure("cannot start the queue pair that binds windows", error);
+  binder_ = std::move(pair);
+  return {};
+}
+
+Status WindowKeys::Rebind(Window& window, const ibv_mw_bind_info& range) {
+  if (Status status = binder_ == nullptr ? OpenBinder() : Status(); !status.ok()) return status;
+  ibv_mw_bind request{.wr_id = 0, .send_flags = IBV_SEND_SIGNALED, .bind_info = range};
+  ++window.binds;
+  int error = ibv_bind_mw(binder_.get(), window.handle.get(), &request);
+  ibv_wc entry{};
+  const auto limit = std::chrono::steady_clock::now() + kBindPatience;
+  for (int count = 0; error == 0 && count == 0;) {
+    const bool late = std::chrono::steady_clock::now() > limit;
+    count = ibv_poll_cq(completions_.get(), 1, &entry);
+    if (count == 0 && late) error = ETIMEDOUT;
+    if (count < 0 || entry.status != IBV_WC_SUCCESS) error = EIO;
+  }
+  if (error == 0) return {};
+  binder_ = nullptr;
+  return SystemFailure("cannot bind a memory window", error);
+}
+
+Result<std::unique_ptr<Key>> WindowKeys::Bind(ibv_mr& region, std::span<std::byte> bytes,
+                                              Rights rights) {
+  Window window;
+  if (free_.empty()) {
+    window.handle.reset(ibv_alloc_mw(domain_->domain.get(), IBV_MW_TYPE_1));
+    if (window.handle == nullptr) return SystemFailure("cannot make a memory window", errno);
+  } else {
+    window = std::move(free_.back());
+    free_.pop_back();
+  }
+  const auto address = reinterpret_cast<uintptr_t>(bytes.data());
+  const Status status =
+      Rebind(window, {.mr = &region,
+                      .addr = address,
+                      .length = bytes.size(),
+                      .mw_access_flags = RemoteAccess(rights) & ~IBV_ACCESS_LOCAL_WRITE});
+  if (!status.ok()) return status;
+  return {std::make_unique<WindowKey>(shared_from_this(), std::move(window), address)};
+}
+
+// If the bind fails the window is deallocated, which withdraws it too.
+void WindowKeys::Withdraw(Window window) {
+  if (!Rebind(window, {}).ok()) return;
+  if (window.binds < kBindsPerWindow) return free_.push_back(std::move(window));
+  used_up_.push_back(std::move(window));
+  if (used_up_.size() > kMaxUsedUp) used_up_.pop_front();
+}
+
+}  // namespace fenceline::internal

@@ -1,0 +1,44 @@
+// A DC target cannot shut out one peer. So each grant has a key of its own, and withdrawing that is
+// the fence. The keys are memory windows, which spares a large pool from being pinned again.
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include "hw/verbs/card.h"
+
+namespace fenceline::internal {
+
+// mlx5 binds a window to no more.
+inline constexpr size_t kMaxWindowBytes = size_t{1} << 31;
+
+class WindowKeys : public std::enable_shared_from_this<WindowKeys> {
+ public:
+  WindowKeys(std::shared_ptr<ProtectionDomain> domain, VerbsSettings settings)
+      : domain_(std::move(domain)), settings_(std::move(settings)) {}
+
+  // When the key is destroyed, nothing reaches the memory through it.
+  Result<std::unique_ptr<Key>> Bind(ibv_mr& region, std::span<std::byte> bytes, Rights rights);
+
+ private:
+  struct Window {
+    Owned<ibv_mw> handle;
+    uint32_t binds = 0;
+  };
+  class WindowKey;
+
+  Status OpenBinder();
+  Status Rebind(Window& window, const ibv_mw_bind_info& range);
+  void Withdraw(Window window);
+
+  const std::shared_ptr<ProtectionDomain> domain_;
+  const VerbsSettings settings_;
+  // A bind is a work request, and a DC initiator cannot post one. This pair is connected to itself.
+  Owned<ibv_cq> completions_;
+  Owned<ibv_qp> binder_;
+  std::vector<Window> free_;
+  std::deque<Window> used_up_;
+};
+
+}  // namespace fenceline::internal

@@ -1,0 +1,110 @@
+// What only the dc device does. It runs where FENCELINE_TEST_DEVICES names it: `ci/test --nic mlx5
+// dc`.
+#include <algorithm>
+
+#include "tests/support/bare.h"
+#include "transport/public_target.h"
+
+namespace fenceline::test {
+namespace {
+
+class Dc : public BareDevices {};
+
+TEST_P(Dc, ManyPeersShareTwoInitiators) {
+  Side& hub = NewSide(":initiators=2");
+  const Segment source = Filled(hub, 100'000, 7);
+  std::vector<std::tuple<LinkId, Segment, RemoteKey>> peers;
+  for (int i = 0; i < 12; ++i) {
+    Side& peer = NewSide();
+    const Link link = Connect(hub, peer);
+    const Segment target = peer.Allocate(source.bytes);
+    peers.emplace_back(link.dialler, target, peer.Grant(link.acceptor, target).key);
+  }
+  // No link may starve, although each would post for ever.
+  std::vector<int> posted(peers.size());
+  ASSERT_TRUE(RunUntil([&] {
+    for (size_t i = 0; i < peers.size(); ++i) {
+      const auto& [link, target, key] = peers[i];
+      posted[i] += hub.TryPost({.opcode = Opcode::kWrite,
+                                .has_notice = i % 2 == 0,
+                                .link = link,
+                                .local = {&source, 1},
+                                .remote = key}) != 0;
+    }
+    std::set<LinkId> busy;
+    for (const auto& entry : hub.outstanding) busy.insert(entry.second);
+    EXPECT_LE(busy.size(), 2U);
+    return std::ranges::min(posted) >= 20;
+  }));
+  ASSERT_TRUE(RunUntil([&] { return hub.outstanding.empty(); }));
+  for (const auto& entry : hub.completed) EXPECT_EQ(entry.second, WorkError::kNone);
+  for (const auto& peer : peers) EXPECT_TRUE(Text(std::get<1>(peer)) == Text(source));
+}
+
+TEST_P(Dc, AFailedInitiatorIsRecoveredAndFailsNoOtherPeersWork) {
+  Side& hub = NewSide(":initiators=1");
+  Side& healthy = NewSide();
+  Side& other = NewSide();
+  const Link good = Connect(hub, healthy);
+  for (size_t round = 1; round <= 5; ++round) {
+    const Link bad = Connect(hub, other);
+    const uint64_t refused =
+        Write(hub, bad.dialler, Filled(hub, 64, 1), {.address = 4096, .key = 0x7777});
+    const Segment text = hub.Allocate("for the healthy peer");
+    uint64_t sent = hub.TryPost({.link = good.dialler, .local = {&text, 1}});
+    EXPECT_EQ(Await(hub, refused), WorkError::kRemoteAccess);
+    CloseAndWait(hub, bad.dialler);
+    if (sent == 0) sent = Post(hub, {.link = good.dialler, .local = {&text, 1}});
+    EXPECT_EQ(Await(hub, sent), WorkError::kNone);
+    EXPECT_TRUE(RunUntil([&] { return healthy.messages.size() == round; }));
+  }
+  EXPECT_FALSE(hub.down.contains(good.dialler));
+  EXPECT_TRUE(other.down.empty()) << "a target outlives an initiator's mistake";
+}
+
+TEST_P(Dc, NoKeyComesBack) {
+  Side& a = NewSide();
+  Side& b = NewSide();
+  const Link link = Connect(a, b);
+  const Segment target = b.Allocate(64);
+  std::set<uint64_t> keys;
+  for (int i = 0; i < 1000; ++i) {
+    const Granted grant = b.Grant(link.acceptor, target);
+    ASSERT_TRUE(keys.insert(grant.key.key).second) << i;
+    b.device->Revoke(grant.id, Quiet::kYes);
+    ASSERT_TRUE(RunUntil([&] { return b.revoked.contains(grant.id); }));
+  }
+}
+
+TEST_P(Dc, APublicLinkNeedsItsKeyAndTakesNoMessages) {
+  Side& owner = NewSide();
+  Side& user = NewSide(":timeout=10:retries=1:rnr-retries=0");
+  const OpenedLink door = owner.device->OpenLink({.public_key = 0xffeeddcc}).value();
+  EXPECT_NE(PublicTarget::FromAddress(door.address)->number, 0U);
+  const Segment target = owner.Allocate(4);
+  const RemoteKey key = owner.Grant(door.id, target).key;
+  const auto dial = [&](uint64_t dc_key) {
+    const LinkId id = user.device->OpenLink({.dials = true, .public_key = dc_key}).value().id;
+    EXPECT_EQ(user.device->Connect(id, door.address).message(), "");
+    EXPECT_TRUE(RunUntil([&] { return user.up.contains(id); }));
+    return id;
+  };
+  EXPECT_NE(Await(user, Write(user, dial(1), user.Allocate("evil"), key)), WorkError::kNone);
+  EXPECT_NE(Await(user, Send(user, dial(0xffeeddcc), "a message")), WorkError::kNone);
+  EXPECT_TRUE(IsZero(Text(target)) && owner.messages.empty());
+  EXPECT_EQ(Await(user, Write(user, dial(0xffeeddcc), user.Allocate("good"), key)),
+            WorkError::kNone);
+  EXPECT_EQ(Text(target), "good");
+}
+
+std::vector<std::string> DcDevices() {
+  std::vector<std::string> devices = RealDevices();
+  std::erase_if(devices, [](const std::string& name) { return !name.starts_with("dc"); });
+  return devices;
+}
+
+INSTANTIATE_TEST_SUITE_P(Device, Dc, ::testing::ValuesIn(DcDevices()), ParameterName);
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Dc);
+
+}  // namespace
+}  // namespace fenceline::test
