@@ -13,7 +13,7 @@ _COPTS = [
 })
 
 def fl_library(name, srcs = [], **kwargs):
-    """A library. For a sanitizer its sources are compiled as one, which takes a third of the time."""
+    """A library. Its sources are compiled as one: that takes a third of the time, and inlines more."""
     native.genrule(
         name = name + "_joined",
         outs = [name + "_joined.cc"],
@@ -26,17 +26,14 @@ def fl_library(name, srcs = [], **kwargs):
     native.cc_library(
         # buildifier: disable=native-cc
         name = name,
-        srcs = select({
-            "//ci:joined": [name + "_joined.cc"] if srcs else [],
-            "//conditions:default": srcs,
-        }),
-        textual_hdrs = select({"//ci:joined": srcs, "//conditions:default": []}),
-        copts = _COPTS + select({"//ci:joined": ["-Wno-subobject-linkage"], "//conditions:default": []}),
+        srcs = [name + "_joined.cc"] if srcs else [],
+        textual_hdrs = srcs,
+        copts = _COPTS + ["-Wno-subobject-linkage"],
         **kwargs
     )
 
-def fl_binary(name, **kwargs):
-    native.cc_binary(name = name, copts = _COPTS, **kwargs)  # buildifier: disable=native-cc
+def fl_binary(name, copts = [], **kwargs):
+    native.cc_binary(name = name, copts = _COPTS + copts, **kwargs)  # buildifier: disable=native-cc
 
 def fl_test(name, linkopts = [], **kwargs):
     """A googletest. Tests are built without optimisation: they compile in half the time."""

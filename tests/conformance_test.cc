@@ -25,6 +25,10 @@ class Conformance : public BareDevices {
   }
 
   const Limits& limits() const { return a->device->limits(); }
+  // Fabric efa promises no passive target, because it may have to emulate writes.
+  bool may_land_unpolled() const {
+    return limits().passive_target || limits().provider == "efa rdm";
+  }
 
   // Runs until the first byte of `target` has landed, unless the device would move all of it in
   // that same poll. shm's one copy cannot be interrupted, so there the fence comes just before it.
@@ -125,8 +129,8 @@ TEST_P(Conformance, AWriteSucceedsOnlyOnceItIsPlaced) {
       Await(*a, id);
     } else {
       Linger();
-      EXPECT_FALSE(a->completed.contains(id));
-      EXPECT_TRUE(IsZero(Text(target))) << "the target did not poll, and is not said to be passive";
+      EXPECT_TRUE(!a->completed.contains(id) || Text(target) == Text(source));
+      EXPECT_TRUE(IsZero(Text(target)) || may_land_unpolled()) << "the target did not poll";
       b->polls = true;
     }
     EXPECT_EQ(Await(*a, id), WorkError::kNone);
@@ -156,7 +160,7 @@ TEST_P(Conformance, NoWriteOfABatchSucceedsBeforeItIsPlaced) {
   // A device may take only some while its target does not poll.
   rest = rest.subspan(a->device->Post(rest));
   Linger();
-  EXPECT_TRUE(b->polls || a->outstanding.size() == batch.size());
+  EXPECT_TRUE(b->polls || may_land_unpolled() || a->outstanding.size() == batch.size());
   b->polls = true;
   ASSERT_TRUE(RunUntil([&] {
     if (!rest.empty()) rest = rest.subspan(a->device->Post(rest));
@@ -217,7 +221,7 @@ TEST_P(Conformance, NoByteChangesAfterARevokeInTheMiddleOfA64MiBWrite) {
   const bool in_the_middle = RunIntoTheMiddleOf(target);
   Fence(*b, grant.id);
   if (in_the_middle && target.data[target.bytes - 1] != std::byte{0}) {
-    ASSERT_TRUE(limits().passive_target && !simulated()) << "the write went on during the fence";
+    ASSERT_TRUE(may_land_unpolled() && !simulated()) << "the write went on during the fence";
     GTEST_SKIP() << "the NIC finished the write before the fence, so this proves nothing";
   }
   std::memset(target.data, 0, target.bytes);
@@ -298,7 +302,7 @@ TEST_P(Conformance, WorkForAPeerThatIsGoneCompletesByTheClose) {
       .opcode = Opcode::kWrite, .link = link.dialler, .local = {&source, 1}, .remote = key};
   a->completed.clear();
   // A passive target would take it at once.
-  if (!limits().passive_target) Post(*a, write);
+  if (!may_land_unpolled()) Post(*a, write);
   b->device.reset();
   int tries = 0;
   EXPECT_TRUE(RunUntil([&] { return a->TryPost(write), ++tries == 50; }));

@@ -1,8 +1,11 @@
 // What only the dc device does. It runs where FENCELINE_TEST_DEVICES names it: `ci/test --nic mlx5
 // dc`.
+#include <sys/mman.h>
+
 #include <algorithm>
 
 #include "tests/support/bare.h"
+#include "transport/base/descriptor.h"
 #include "transport/public_target.h"
 
 namespace fenceline::test {
@@ -95,6 +98,27 @@ TEST_P(Dc, APublicLinkNeedsItsKeyAndTakesNoMessages) {
   EXPECT_EQ(Await(user, Write(user, dial(0xffeeddcc), user.Allocate("good"), key)),
             WorkError::kNone);
   EXPECT_EQ(Text(target), "good");
+}
+
+// The virtual NIC takes any descriptor that can be mapped.
+TEST_P(Dc, ADmaBufIsReachedThroughAKeyOfItsOwn) {
+  if (secure_getenv("FENCELINE_NIC") == nullptr) GTEST_SKIP() << "there is no real dma-buf at hand";
+  Side& a = NewSide();
+  Side& b = NewSide();
+  const Link link = Connect(a, b);
+  const Descriptor file(memfd_create("dma-buf", 0));
+  ASSERT_EQ(ftruncate(file.get(), 8192), 0);
+  Segment names = b.Allocate(4096);
+  names.region =
+      b.device
+          ->Register(
+              {.bytes = {names.data, names.bytes}, .dmabuf = file.get(), .dmabuf_offset = 4096})
+          .value();
+  const RemoteKey key = b.Grant(link.acceptor, {names.data + 8, 4, names.region}).key;
+  EXPECT_EQ(Await(a, Write(a, link.dialler, a.Allocate("data"), key)), WorkError::kNone);
+  std::string found(4, '\0');
+  EXPECT_EQ(pread(file.get(), found.data(), 4, 4096 + 8), 4);
+  EXPECT_EQ(found, "data");
 }
 
 std::vector<std::string> DcDevices() {

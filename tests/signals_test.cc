@@ -114,7 +114,8 @@ TEST_P(Signals, TheServerFreesWhatKilledAndStoppedClientsHad) {
     ASSERT_TRUE(load.Progresses());
     ASSERT_TRUE(Eventually([&] { return ServerCounter("peers_connected") == 1; }));
     // About one in ten stops in the middle of a copy, which shm cannot fence until it ends.
-    if (GetParam() == "shm") victim.Signal(SIGKILL);
+    // A virtual NIC keeps its sockets to a process until that ends.
+    if (GetParam() == "shm" || secure_getenv("FENCELINE_NIC") != nullptr) victim.Signal(SIGKILL);
     EXPECT_TRUE(Eventually([&] {
       return ServerCounter("registered_bytes") == bytes &&
              OpenDescriptors(server->pid()) <= descriptors + 1;

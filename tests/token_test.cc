@@ -1,4 +1,5 @@
 #include <fmt/core.h>
+#include <sys/mman.h>
 
 #include <cstring>
 
@@ -242,6 +243,22 @@ TEST_P(Tokens, DestroyingAnAgentAnswersItsWork) {
               HasSubstr("has a token agent already"));
   client = {};
   EXPECT_EQ(safe, 1);
+}
+
+TEST_P(Tokens, ReadOnlyMemoryIsReadAndItsOldTokenStaysDead) {
+  void* page = mmap(nullptr, 4096, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  Memory memory = client_engine.Register(page, 4096, {.read_only = true}).value();
+  EXPECT_EQ(client.Issue(memory, token::Access::kWrite).status().code(), Code::kInvalidArgument);
+  token::Token first = client.Issue(memory, token::Access::kRead).value();
+  Revoke(first);
+  token::Token second = client.Issue(memory, token::Access::kRead).value();
+  const token::Buffer ours = Holding(server, "x");
+  EXPECT_EQ(Move(token::Op::kRead, first.text(), ours).code(), Code::kStale);
+  EXPECT_EQ(Move(token::Op::kRead, second.text(), ours).message(), "");
+  EXPECT_EQ(ours.bytes()[0], std::byte{0});
+  Revoke(second);
+  memory = {};
+  munmap(page, 4096);
 }
 
 TEST_P(Tokens, FourGiBIsRefused) {

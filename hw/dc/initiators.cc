@@ -105,6 +105,14 @@ Status Initiators::Grow() {
 }
 
 Result<Initiator*> Initiators::Borrow(Borrower& borrower) {
+  const auto is_of_group = [&](const Initiator& each) {
+    return each.borrower_ != nullptr && each.borrower_->group == borrower.group;
+  };
+  if (borrower.group &&
+      std::ranges::count_if(all_, is_of_group) * size_t{4} >= card_.settings().initiators) {
+    StopWaiting(borrower);
+    return nullptr;
+  }
   // It failed while it lay idle.
   while (!free_.empty() && free_.back()->failed_) {
     const Initiator* failed = free_.back();

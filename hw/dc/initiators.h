@@ -3,6 +3,7 @@
 #pragma once
 
 #include <list>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -13,6 +14,10 @@
 namespace fenceline::internal {
 
 class Borrower : public CardUser, public ListNode<Borrower> {
+ public:
+  // Set where one peer may have any number of links. They hold at most a quarter of the pool.
+  std::optional<uint64_t> group;
+
  protected:
   ~Borrower() = default;
 };

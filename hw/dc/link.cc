@@ -9,7 +9,8 @@ namespace fenceline::internal {
 Result<std::string> DcLink::Attach(LinkId link, const LinkOptions& options) {
   link_ = link;
   public_key_ = options.public_key;
-  sends_.emplace(adapter_, *port_->card, *this);
+  sends_.emplace(adapter_, *port_->card, *this, !public_key_);
+  if (public_key_) group = options.peer;
   if (!public_key_) {
     const DcTarget& target = *port_->target;
     return Encode(port_->state.chosen.gid.type,

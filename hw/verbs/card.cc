@@ -143,14 +143,15 @@ Status Card::AddReceiveBuffers() {
   return {};
 }
 
-uint32_t Card::Join(CardUser& connection) {
+uint32_t Card::Join(CardUser& connection, bool receives) {
+  receivers_ += receives ? 1 : 0;
   // Zero marks a receive.
   do {
     ++last_number_;
   } while (last_number_ == 0 || !connections_.emplace(last_number_, &connection).second);
   // If that fails, peers only have to wait for a buffer more often.
   const size_t buffers = chunks_.size() * kChunkBuffers;
-  if (buffers < std::min(connections_.size() * kArrivalsPerLink, receive_capacity_)) {
+  if (buffers < std::min(receivers_ * kArrivalsPerLink, receive_capacity_)) {
     AddReceiveBuffers();
   }
   return last_number_;

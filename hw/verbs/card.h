@@ -56,8 +56,11 @@ class Card {
   Result<Owned<ibv_qp>> CreateQueuePair(CardUser* owner);
   // For a queue pair on the card's queues, of any type.
   ibv_qp_init_attr_ex PairAttributes(CardUser* owner) const;
-  uint32_t Join(CardUser& connection);
-  void Leave(uint32_t number) { connections_.erase(number); }
+  uint32_t Join(CardUser& connection, bool receives);
+  void Leave(uint32_t number, bool receives) {
+    connections_.erase(number);
+    receivers_ -= receives ? 1 : 0;
+  }
   // How many more operations a connection with `in_flight` may post, so that the completion queue
   // cannot overrun even if every one of them is flushed.
   size_t Allowance(size_t in_flight) const;
@@ -115,6 +118,7 @@ class Card {
   size_t send_entries_ = 0;
   size_t entries_spent_ = 0;
   std::unordered_map<uint32_t, CardUser*> connections_;
+  size_t receivers_ = 0;
   uint32_t last_number_ = 0;
   bool armed_ = false;
   bool must_poll_ = false;  // Before a sleep.

@@ -20,6 +20,9 @@ class VerbsKey final : public Key {
   const Owned<ibv_mr> own_;
 };
 
+// The kernel allows none on a dma-buf, and pins memory that may have them for writing.
+bool TakesWindows(const MemoryRange& memory) { return memory.dmabuf < 0 && !memory.read_only; }
+
 }  // namespace
 
 unsigned RemoteAccess(Rights rights) {
@@ -29,9 +32,10 @@ unsigned RemoteAccess(Rights rights) {
 
 // Relaxed ordering is safe throughout: nothing polls memory, and a completion at the target makes
 // the earlier writes of its queue pair visible. A kernel that lacks the flag ignores it.
-Result<Owned<ibv_mr>> ProtectionDomain::Register(const MemoryRange& memory, unsigned access) const {
+Result<Owned<ibv_mr>> ProtectionDomain::Register(const MemoryRange& memory, unsigned access,
+                                                 uint64_t shift) const {
   const size_t bytes = memory.bytes.size();
-  const auto address = reinterpret_cast<uintptr_t>(memory.bytes.data());
+  const uint64_t address = reinterpret_cast<uintptr_t>(memory.bytes.data()) + shift;
   access |= IBV_ACCESS_RELAXED_ORDERING;
   Owned<ibv_mr> region;
   errno = EOPNOTSUPP;
@@ -60,7 +64,7 @@ Result<Owned<ibv_mr>> ProtectionDomain::Register(const MemoryRange& memory, unsi
 
 Status Regions::Add(RegionId id, const MemoryRange& memory) {
   unsigned access = memory.read_only ? 0 : IBV_ACCESS_LOCAL_WRITE;
-  if (for_windows_ && memory.dmabuf < 0) access |= IBV_ACCESS_MW_BIND;
+  if (for_windows_ && TakesWindows(memory)) access |= IBV_ACCESS_MW_BIND;
   if (memory.is_pool && !for_windows_)
     access |= RemoteAccess(memory.read_only ? Rights::kRead : Rights::kReadWrite);
   Region region{.windows = Windows(memory, max_region_bytes_), .keys = {}};
@@ -88,14 +92,17 @@ ibv_mr* Regions::WindowBase(RegionId id, std::span<std::byte> bytes) const {
   const size_t index = region.windows.IndexOf(bytes.data());
   const bool fits =
       bytes.data() + bytes.size() <= std::to_address(region.windows[index].bytes.end());
-  return fits && region.windows.whole().dmabuf < 0 ? region.keys[index].get() : nullptr;
+  return fits && TakesWindows(region.windows.whole()) ? region.keys[index].get() : nullptr;
 }
 
 Result<std::unique_ptr<Key>> Regions::ExposeAlone(RegionId id, std::span<std::byte> bytes,
                                                   Rights rights) {
-  RemoteKey remote{.address = reinterpret_cast<uintptr_t>(bytes.data())};
-  Result<Owned<ibv_mr>> own =
-      domain_->Register(regions_[id.index].windows.whole().Part(bytes), RemoteAccess(rights));
+  // Where the key is the only fence, a NIC that gives its number out again must not revive it. So
+  // the bytes get addresses that no recent key had.
+  const uint64_t shift = for_windows_ ? (1 + keys_made_++ % ((1 << 29) - 1)) << 33 : 0;
+  RemoteKey remote{.address = reinterpret_cast<uintptr_t>(bytes.data()) + shift};
+  Result<Owned<ibv_mr>> own = domain_->Register(regions_[id.index].windows.whole().Part(bytes),
+                                                RemoteAccess(rights), shift);
   if (!own.ok()) return own.status();
   remote.key = (*own)->rkey;
   return {std::make_unique<VerbsKey>(remote, domain_, std::move(*own))};

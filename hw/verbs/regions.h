@@ -15,7 +15,9 @@ struct ProtectionDomain {
   Owned<ibv_context> context;
   Owned<ibv_pd> domain;
 
-  Result<Owned<ibv_mr>> Register(const MemoryRange& memory, unsigned access) const;
+  // The NIC knows the bytes by their addresses plus `shift`.
+  Result<Owned<ibv_mr>> Register(const MemoryRange& memory, unsigned access,
+                                 uint64_t shift = 0) const;
 };
 
 unsigned RemoteAccess(Rights rights);
@@ -56,6 +58,7 @@ class Regions {
   const std::shared_ptr<ProtectionDomain> domain_;
   const size_t max_region_bytes_;
   const bool for_windows_;
+  uint64_t keys_made_ = 0;
   std::vector<Region> regions_;  // By index.
 };
 

@@ -27,11 +27,15 @@ WorkError Classify(ibv_wc_status status) {
 
 }  // namespace
 
-SendQueue::SendQueue(Adapter& adapter, Card& card, CardUser& user)
-    : adapter_(adapter), card_(card), number_(card.Join(user)), ring_(card.shape().send_depth) {}
+SendQueue::SendQueue(Adapter& adapter, Card& card, CardUser& user, bool receives)
+    : adapter_(adapter),
+      card_(card),
+      receives_(receives),
+      number_(card.Join(user, receives)),
+      ring_(card.shape().send_depth) {}
 
 SendQueue::~SendQueue() {
-  card_.Leave(number_);
+  card_.Leave(number_, receives_);
   card_.Refund(in_flight());
 }
 

@@ -11,8 +11,8 @@ namespace fenceline::internal {
 
 class SendQueue {
  public:
-  // Joins the card.
-  SendQueue(Adapter& adapter, Card& card, CardUser& user);
+  // Joins the card, which has receive buffers for each link that `receives`.
+  SendQueue(Adapter& adapter, Card& card, CardUser& user, bool receives = true);
   SendQueue(const SendQueue&) = delete;
   SendQueue& operator=(const SendQueue&) = delete;
   // Only once the NIC has let go of the operations.
@@ -29,6 +29,7 @@ class SendQueue {
 
   Adapter& adapter_;
   Card& card_;
+  const bool receives_;
   const uint32_t number_;
   // The operations in flight, by their serial numbers, which wrap.
   std::vector<OpId> ring_;

@@ -43,7 +43,8 @@ Machine::Machine(const Settings& settings)
       keys_(fabric_),
       faults_(*this, settings.plan),
       random_(settings.plan.seed),
-      by_index_(settings.profile.max_pairs()) {}
+      by_index_(settings.profile.max_pairs()),
+      last_index_(internal::SystemRandom() % by_index_.size()) {}
 
 Result<Machine*> Machine::OfProcess() {
   [[maybe_unused]] static const bool handled = (HandleForks(), true);

@@ -8,6 +8,9 @@ namespace fenceline::internal {
 namespace {
 
 constexpr size_t kMaxIdleLinks = 256;
+// So that a large request lets others have a turn.
+constexpr size_t kPieceBytes = size_t{4} << 20;
+constexpr size_t kPiecesInFlight = 2;
 // The device gives no sign when it can take work again.
 constexpr Duration kPostingNap = std::chrono::microseconds(50);
 
@@ -75,9 +78,9 @@ void PublicRequest::OnEvent(const DeviceEvent& event) {
 
 void PublicRequest::Advance() {
   Core& core = access_.core();
-  while (unposted_.bytes > 0) {
+  while (unposted_.bytes > 0 && in_flight_ < kPiecesInFlight) {
     Segment piece = unposted_;
-    piece.bytes = std::min(piece.bytes, core.limits().max_transfer_bytes);
+    piece.bytes = std::min({piece.bytes, core.limits().max_transfer_bytes, kPieceBytes});
     const Work work{.opcode = opcode_,
                     .link = link_,
                     .id = core.NewPublicWorkId(),
@@ -85,6 +88,7 @@ void PublicRequest::Advance() {
                     .remote = remote_};
     if (core.device().Post({&work, 1}) == 0) return retry_.Set(core.now() + kPostingNap);
     ++in_flight_;
+    has_posted_ = true;
     unposted_.data += piece.bytes;
     unposted_.bytes -= piece.bytes;
     remote_.address += piece.bytes;
@@ -100,7 +104,7 @@ void PublicRequest::Fail(Status status) {
   status_ = std::move(status);
   retry_.Cancel();
   Report();
-  link_ ? access_.CloseLink(link_, Quiet::kNo) : Finish();
+  link_ ? access_.CloseLink(link_, has_posted_ ? Quiet::kNo : Quiet::kYes) : Finish();
 }
 
 void PublicRequest::Finish() {
@@ -259,7 +263,10 @@ void PublicAccess::OnEvent(const DeviceEvent& event) {
   if (event.kind != Kind::kLinkDown && event.kind != Kind::kLinkExpiring) return;
   // The tokens that are out then reach nothing. The next one gets a new link.
   const bool is_door = event.link == door_;
-  if (is_door) door_ = {};
+  if (is_door) {
+    door_ = {};
+    for (const auto& entry : grants_) entry.second->Recall();
+  }
   if (is_door ||
       idle_links_.remove_if([&](const auto& idle) { return idle.second == event.link; }) > 0) {
     CloseLink(event.link, Quiet::kYes);

@@ -77,6 +77,7 @@ class PublicRequest final : public Task,
   std::string target_;
   LinkId link_;
   size_t in_flight_ = 0;
+  bool has_posted_ = false;
   Status status_;
   bool done_ = false;
   Timer deadline_;

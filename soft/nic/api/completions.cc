@@ -19,7 +19,12 @@ int PollInto(CompletionQueue& queue, int most, const Take& take) {
   {
     const Entered machine(queue.context);
     if (queue.size() < static_cast<size_t>(most)) machine->Poll();
-    for (Completion completion; count < most && queue.Pop(completion);) take(count++, completion);
+    for (Completion completion; count < most && queue.Pop(completion);) {
+      // libefa consumes the entry of a queue pair that is gone, and reports an error for it.
+      if (completion.pair == nullptr && machine->profile().is_efa())
+        return count > 0 ? count : -EINVAL;
+      take(count++, completion);
+    }
     if (count == 0 && queue.ruined()) return -EOVERFLOW;
     yields = count == 0 && machine->ShouldYield();
   }

@@ -32,7 +32,7 @@ int CheckPages(void* address, size_t bytes, unsigned access) {
   const uintptr_t offset = reinterpret_cast<uintptr_t>(address) % PageBytes();
   if (bytes == 0 || bytes > PTRDIFF_MAX) return Refuse(EINVAL, "cannot register {} bytes", bytes);
   void* page = static_cast<std::byte*>(address) - offset;
-  const bool writes = (access & IBV_ACCESS_LOCAL_WRITE) != 0;
+  const bool writes = (access & (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND)) != 0;
   const int advice = writes ? MADV_POPULATE_WRITE : MADV_POPULATE_READ;
   const bool fine = madvise(page, 0, advice) == 0 ? madvise(page, offset + bytes, advice) == 0
                                                   : msync(page, offset + bytes, MS_ASYNC) == 0;

@@ -1,0 +1,300 @@
+// `fenceline exec`, with other people's programs as Debian ships them, and with ours.
+#include <fmt/core.h>
+#include <netinet/in.h>
+#include <sys/socket.h>
+
+#include <csignal>
+#include <filesystem>
+#include <thread>
+
+#include "tests/support/command.h"
+
+namespace fenceline::test {
+namespace {
+
+namespace fs = std::filesystem;
+using ::testing::Not;
+
+Words operator+(Words first, const Words& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+// On a fabric that no other test has.
+Words Exec(const Words& flags, const Words& program,
+           const std::string& command = "tools/fenceline") {
+  return Words{command, "exec", "--fabric", fmt::format("exec test {}", getpid())} + flags +
+         Words{"--"} + program;
+}
+
+std::string Succeeded(const Process::Ended& run) {
+  EXPECT_EQ(run.status, 0) << run.out << run.err;
+  return run.out + run.err;
+}
+
+std::string FreePort() {
+  const internal::Descriptor probe(socket(AF_INET, SOCK_STREAM, 0));
+  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  socklen_t size = sizeof address;
+  EXPECT_EQ(bind(probe.get(), reinterpret_cast<sockaddr*>(&address), size), 0);
+  getsockname(probe.get(), reinterpret_cast<sockaddr*>(&address), &size);
+  return std::to_string(ntohs(address.sin_port));
+}
+
+void AwaitListener(const std::string& port) {
+  const auto listens = [&](const char* table, size_t digits) {
+    return Contents(table).find(fmt::format(":{:04X} {}:0000 0A", std::stoi(port),
+                                            std::string(digits, '0'))) != std::string::npos;
+  };
+  const auto limit = std::chrono::steady_clock::now() + kPatience;
+  while (!listens("/proc/net/tcp", 8) && !listens("/proc/net/tcp6", 32)) {
+    ASSERT_LT(std::chrono::steady_clock::now(), limit) << "the server does not listen";
+    std::this_thread::sleep_for(5ms);
+  }
+}
+
+// The client's end.
+Process::Ended RunPair(const Words& server, const Words& client, bool server_succeeds = true) {
+  const std::string port = FreePort();
+  Process serving(server + Words{"-p", port});
+  AwaitListener(port);
+  Process::Ended ended = Process(client + Words{"-p", port, "127.0.0.1"}).Wait();
+  if (server_succeeds && ended.status == 0) Succeeded(serving.Wait());
+  return ended;
+}
+
+// Either as this user, or as one with no privileges and from a copy at an awkward path.
+class Programs : public ::testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override {
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+    GTEST_SKIP() << "a NIC with a sanitizer cannot serve a program without";
+#endif
+    std::string name = "/tmp/fenceline test: $XXXXXX";
+    folder = mkdtemp(name.data());
+    fs::permissions(folder, fs::perms(0755));
+    if (GetParam() == "self") return;
+    if (geteuid() != 0)
+      GTEST_SKIP() << "only root can change user, and this user has no privileges already";
+    for (const char* file : {"tools/fenceline", "soft/nic/libibverbs.so.1", "soft/nic/libmlx5.so.1",
+                             "soft/nic/libefa.so.1"}) {
+      fs::create_directories((folder / file).parent_path());
+      fs::copy_file(file, folder / file);
+    }
+  }
+
+  void TearDown() override {
+    std::error_code error;
+    for (const auto& link : fs::directory_iterator("/tmp/fenceline-nic-65534", error)) {
+      if (link.is_symlink() && fs::read_symlink(link) == folder / "soft/nic") fs::remove(link);
+    }
+    if (!folder.empty()) fs::remove_all(folder);
+  }
+
+  Words On(const Words& flags, const Words& program) const {
+    if (GetParam() == "self") return Exec(flags, program);
+    return Words{"/usr/bin/setpriv", "--reuid=65534", "--regid=65534", "--clear-groups",
+                 "--pdeathsig=keep", "env",           "TMPDIR=/tmp"} +
+           Exec(flags, program, folder / "tools/fenceline");
+  }
+
+  std::string Pair(const Words& flags, const Words& program) const {
+    SCOPED_TRACE(::testing::PrintToString(flags + program));
+    return Succeeded(RunPair(On(flags, program), On(flags, program)));
+  }
+
+  // rdma-core's own. Debian ships them compressed, among its documents.
+  std::string PythonTests(const std::string& nic, const Words& names) const {
+    Succeeded(Process({"/bin/sh", "-c", R"(cp -rT "$0" "$1/tests" && gunzip -f "$1"/tests/*.gz)",
+                       kPythonTests, folder})
+                  .Wait());
+    return Succeeded(
+        Process(On({"--nic", nic},
+                   Words{"/usr/bin/python3", "-B", folder / "tests/run_tests.py"} + names))
+            .Wait());
+  }
+
+  static constexpr const char* kPythonTests = "/usr/share/doc/rdma-core/tests";
+  fs::path folder;
+};
+
+TEST_P(Programs, TheNicsAreListed) {
+  EXPECT_THAT(Succeeded(Process(On({"--nics", "3"}, {"ibv_devices"})).Wait()), HasSubstr("vroce2"));
+  EXPECT_THAT(Succeeded(Process(On({}, {"ibv_devinfo", "-v"})).Wait()),
+              ::testing::ContainsRegex("GID\\[  1\\]:\\s*::ffff:192.0.2.1, RoCE v2"));
+  EXPECT_THAT(Succeeded(Process(On({"--nic", "IB"}, {"ibv_devinfo"})).Wait()),
+              ::testing::ContainsRegex("port_lid:\\s*1"));
+}
+
+TEST_P(Programs, ThePingPongsRun) {
+  for (const Words& more : {Words{}, Words{"-e"}, Words{"-N"}}) {
+    EXPECT_THAT(Pair({}, Words{"ibv_rc_pingpong", "-g", "1", "-c", "-n", "200"} + more),
+                ::testing::AllOf(HasSubstr("200 iters"), Not(HasSubstr("invalid data"))));
+  }
+  for (const char* program :
+       {"ibv_rc_pingpong", "ibv_uc_pingpong", "ibv_ud_pingpong", "ibv_srq_pingpong"}) {
+    EXPECT_THAT(Pair({"--nic", "ib"}, {program, "-e"}), HasSubstr("1000 iters"));
+  }
+}
+
+TEST_P(Programs, PerftestRuns) {
+  for (const char* program : {"ib_write_bw", "ib_write_lat", "ib_read_lat", "ib_send_bw"}) {
+    EXPECT_THAT(Pair({}, {program, "-F", "-n", "200"}), HasSubstr(" 200 "));
+  }
+  EXPECT_THAT(Pair({"--no-ptrace"}, {"ib_write_bw", "-F", "-n", "200"}), HasSubstr(" 200 "));
+  EXPECT_THAT(Pair({"--nic", "mlx5"}, {"ib_read_bw", "-F", "-n", "200", "-c", "DC"}),
+              HasSubstr(" 200 "));
+  EXPECT_THAT(Pair({"--nic", "efa"},
+                   {"ib_send_bw", "-F", "-n", "200", "-c", "SRD", "-x", "0", "-s", "4096"}),
+              HasSubstr(" 200 "));
+}
+
+TEST_P(Programs, PerftestReportsAnInjectedStatus) {
+  const Words faults{"--faults", "Completion_Error after=10 status=remote-access"};
+  const Process::Ended run =
+      RunPair(On({}, {"ib_write_bw", "-F"}), On(faults, {"ib_write_bw", "-F"}));
+  EXPECT_NE(run.status, 0);
+  EXPECT_THAT(run.err, HasSubstr("Failed status 10"));
+}
+
+TEST_P(Programs, AnotherFabricOrUserIsOutOfReachAndTheLogSaysSo) {
+  const Words program{"ibv_rc_pingpong", "-g", "1"};
+  const Words server =
+      GetParam() == "self" ? On({"--fabric", "another"}, program) : Exec({}, program);
+  const Process::Ended run = RunPair(server, On({}, Words{"env", "FENCELINE_LOG=info"} + program));
+  EXPECT_NE(run.status, 0);
+  EXPECT_THAT(run.err, HasSubstr("failed with \"transport retry counter exceeded\": "));
+}
+
+TEST_P(Programs, OneThatNeedsTheConnectionManagerFailsCleanly) {
+  if (fs::exists("/dev/infiniband/rdma_cm"))
+    GTEST_SKIP() << "this machine has a real connection manager";
+  const Process::Ended run = Process(On({}, {"rping", "-c", "-a", "127.0.0.1", "-C", "1"})).Wait();
+  EXPECT_THAT(run.err, HasSubstr("No RDMA devices"));
+  EXPECT_NE(run.status, 128 + SIGSEGV);
+}
+
+TEST_P(Programs, RdmaCoresOwnTestsPass) {
+  if (!fs::exists(kPythonTests))
+    GTEST_SKIP() << "this system leaves out /usr/share/doc, where they are";
+  const Words general{
+      "test_pd", "test_addr", "test_cq",     "test_cq_events",        "test_cqex", "test_mr",
+      "test_qp", "test_qpex", "test_atomic", "test_relaxed_ordering", "test_fork"};
+  const std::string report = PythonTests("roce", general);
+  // On soft-RoCE the same 30 skip.
+  if (report.find("Ran 104 tests") != std::string::npos) {
+    EXPECT_THAT(report, HasSubstr("OK (skipped=30)"));
+  }
+  EXPECT_THAT(PythonTests("mlx5", general), HasSubstr("\nOK"));
+  EXPECT_THAT(PythonTests("mlx5", {"test_mlx5_dc", "-k", "*test_dc_rdma_write", "-k",
+                                   "*test_dc_send", "-k", "*mapping"}),
+              HasSubstr("\nOK\n"));
+  EXPECT_THAT(PythonTests("efa", {"test_efa_srd", "test_efadv"}), HasSubstr("\nOK\n"));
+}
+
+INSTANTIATE_TEST_SUITE_P(User, Programs, ::testing::Values("self", "nobody"), ParameterName);
+
+TEST(Exec, EveryNicKeepsTheRules) {
+  const std::vector<std::pair<Words, std::string>> runs{
+      {{"--nic", "roce"}, "Rules.*:Processes.*"},
+      {{"--nic", "ib", "--no-ptrace"}, "Rules.*:Processes.*"},
+      {{"--nic", "mlx5"}, "Rules.*:Mlx5.*"},
+      {{"--nic", "efa"}, "Efa.*"}};
+  for (const auto& [flags, filter] : runs) {
+    const Process::Ended run =
+        Process(Exec(flags, {"env", "-u", "XML_OUTPUT_FILE", "-u", "TEST_PREMATURE_EXIT_FILE",
+                             "tests/nic/rules", "--gtest_filter=" + filter}),
+                {"FENCELINE_LOG=info"})
+            .Wait();
+    EXPECT_THAT(Succeeded(run), HasSubstr("[       OK ]"));
+    if (!filter.starts_with("Rules")) continue;
+    for (const char* reason :
+         {"RC from RESET to INIT needs IBV_QP_ACCESS_FLAGS", "lacks IBV_ACCESS_REMOTE_WRITE",
+          "are out of bounds", "has no receive posted", "expects PSN 0x0, and got 0x5",
+          "ibv_import_pd is not supported"}) {
+      EXPECT_THAT(run.err, HasSubstr(reason));
+    }
+  }
+}
+
+TEST(Exec, ItPassesOnArgumentsAndStatusAndExplainsBadInput) {
+  const Process::Ended run = Fenceline({"exec", "--", "sh", "-c", R"(printf '%s|' "$@"; exit 7)",
+                                        "-", "[a,b]", "--nic", "demo", ""});
+  EXPECT_EQ(run.status, 7);
+  EXPECT_EQ(run.out, "[a,b]|--nic|demo||");
+  EXPECT_EQ(Fenceline({"exec", "--nics=2", "no-such-program"}).status, 127);
+  const std::vector<std::pair<Words, std::string>> cases{
+      {{"--nic", "iwarp", "--", "true"}, "use roce, ib, mlx5 or efa"},
+      {{"--nics", "0", "--", "true"}, "give 1 to 64"},
+      {{"--fabric", std::string(65, 'x'), "--", "true"}, "1 to 64"},
+      {{"--faults", "link-dwn at=1s", "--", "true"}, "did you mean 'link-down'"},
+      {{"--"}, "needs a program"}};
+  for (const auto& [words, message] : cases) {
+    const Process::Ended refused = Fenceline(Words{"exec"} + words);
+    EXPECT_EQ(refused.status, 2);
+    EXPECT_THAT(refused.err, HasSubstr(message));
+  }
+}
+
+TEST(Exec, OurTransfersAreRightUnderEveryFaultOfTheNic) {
+  const char* plan =
+      "completion-error after=100 every=400; lost-ack after=100 every=900; delay every=700 "
+      "for=200us;"
+      "reorder every=50; av-remove after=100 every=1100; link-down after=150; peer-rebuild "
+      "at=300ms;"
+      "port-down at=500ms; partial-post after=100 every=1300; resource-error after=30 every=50";
+  for (const auto& [nic, device] :
+       {std::pair("ib", "verbs"), {"roce", "verbs:vroce0,verbs:vroce1"}, {"mlx5", "dc"}}) {
+    const Process::Ended run =
+        Process(Exec({"--nic", nic, "--nics", "2", "--faults", plan},
+                     Command({"bench", "transfer", "--device", device, "--size", "20k", "--batch",
+                              "9", "--depth", "4", "--seconds", "2", "--deadline", "30s",
+                              "--verify", "--json"})))
+            .Wait();
+    ASSERT_EQ(run.status, 0) << run.err;
+    EXPECT_EQ(Json::parse(run.out).at("wrong"), 0);
+    EXPECT_GT(Json::parse(run.out).at("rebuilds"), 0);
+  }
+}
+
+TEST(Exec, TheObjectStoreUsesTokensAndFallsBackToHttp) {
+  const Words mlx5{"--nic", "mlx5"};
+  for (const auto& [server_device, client_device] :
+       {std::pair<std::string, std::string>("dc", "dc"), {"tcp", "tcp"}, {"verbs", "dc"}}) {
+    const Process server(Exec(mlx5, {"examples/object_store", "serve", "0", server_device}));
+    const std::string port = server.FirstLine();
+    const char* way = server_device == client_device ? " bytes by RDMA" : " bytes by HTTP";
+    for (const std::string& object : {Pattern(1'000'000, 1), std::string()}) {
+      const std::string file = TemporaryFile("object", object);
+      EXPECT_THAT(Succeeded(Process(Exec(mlx5, {"sh", "-c",
+                                                R"(examples/object_store put "$0" a/b "$1" <"$2")",
+                                                port, client_device, file}))
+                                .Wait()),
+                  HasSubstr(way));
+      const Process::Ended got =
+          Process(Exec(mlx5, {"examples/object_store", "get", port, "a/b", client_device})).Wait();
+      EXPECT_THAT(got.err, HasSubstr(way));
+      EXPECT_TRUE(got.out == object);
+    }
+  }
+}
+
+// It needs libfabric 2, so only `ci/test --nic efa efa` runs it.
+TEST(Device, LibfabricsOwnPingPongRunsOnEfa) {
+  const char* library = secure_getenv("FENCELINE_LIBFABRIC");
+  if (library == nullptr) GTEST_SKIP() << "it needs libfabric 2; run `ci/test --nic efa efa`";
+  const std::string program = fs::path(library).parent_path().parent_path() / "bin/fi_pingpong";
+  for (const auto& [fabric, size] :
+       {std::pair("efa", "64"), {"efa", "2097152"}, {"efa-direct", "4096"}}) {
+    const Words both = Exec({"--nic", "efa"}, {program, "-p", "efa", "-f", fabric, "-e", "rdm",
+                                               "-c", "-I", "20", "-S", size});
+    const std::string port = FreePort();
+    Process server(both + Words{"-B", port});
+    AwaitListener(port);
+    EXPECT_THAT(Succeeded(Process(both + Words{"-P", port, "127.0.0.1"}).Wait()), HasSubstr("=20"));
+    Succeeded(server.Wait());
+  }
+}
+
+}  // namespace
+}  // namespace fenceline::test
