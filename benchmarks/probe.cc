@@ -1,9 +1,10 @@
 // Our own cost, for ci/bench to count under callgrind: all that happens inside Measured().
 //
-//   probe rpc|transfer|idle [depth=N] [peers=N] [lanes=N] [batch=N] [regions=N] [device=D]
+//   probe rpc|transfer|idle [depth=N] [peers=N] [lanes=N] [batch=N] [regions=N] [slots=N]
+//                           [busy=PEERS] [count=N] [device=D]
 //
 // It prints the operations that it measured, the seconds that they took, the allocations that they
-// made, and the bytes that the first engine's side added to the heap and to its slots.
+// made, and the bytes that setting up added to the heap, for all engines.
 #include <fenceline/fenceline.h>
 #include <fmt/core.h>
 #include <malloc.h>
@@ -25,9 +26,7 @@ void* operator new(size_t bytes) {
   return std::malloc(bytes);  // NOLINT(*-no-malloc)
 }
 void operator delete(void* memory) noexcept { std::free(memory); }  // NOLINT(*-no-malloc)
-void operator delete(void* memory, size_t /*bytes*/) noexcept {
-  std::free(memory);
-}  // NOLINT(*-no-malloc)
+void operator delete(void* memory, size_t /*bytes*/) noexcept { operator delete(memory); }
 
 namespace fenceline::benchmarks {
 namespace {
@@ -55,13 +54,13 @@ class Probe {
                            request.Reply(request.data());
                          }).value());
     }
-    client_ =
-        rpc::Client::Connect(engines_[0], {.shards = addresses_,
-                                           .lanes = static_cast<uint32_t>(Setting("lanes", 1)),
-                                           .slots_per_lane = 128,
-                                           .request_bytes = 64,
-                                           .response_bytes = 64})
-            .value();
+    client_ = rpc::Client::Connect(engines_[0],
+                                   {.shards = addresses_,
+                                    .lanes = static_cast<uint32_t>(Setting("lanes", 1)),
+                                    .slots_per_lane = static_cast<uint32_t>(Setting("slots", 128)),
+                                    .request_bytes = 64,
+                                    .response_bytes = 64})
+                  .value();
     while (!client_.WaitUntilReady({}).ok()) PollAll();
   }
 
@@ -172,11 +171,14 @@ class Probe {
 }  // namespace
 }  // namespace fenceline::benchmarks
 
-int main(int argc, char** argv) {
+int main(int argc, char** argv) try {
   const std::vector<std::string> words(argv + 1, argv + argc);
   std::map<std::string, std::string> settings;
   for (const std::string& word : words)
     settings[word.substr(0, word.find('='))] = word.substr(word.find('=') + 1);
   // Its work never ends, so it is not taken down.
   (new fenceline::benchmarks::Probe(settings))->Run(words.at(0));
+} catch (const std::exception& error) {
+  fmt::print(stderr, "error: {}\n", error.what());
+  return 1;
 }

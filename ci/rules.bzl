@@ -12,7 +12,13 @@ _COPTS = [
     "//conditions:default": [],
 })
 
-def fl_library(name, srcs = [], **kwargs):
+# For the data path, which is many small functions.
+FAST = select({
+    "//ci:sanitizer": [],
+    "//conditions:default": ["-O3", "-fomit-frame-pointer"],
+})
+
+def fl_library(name, srcs = [], copts = [], **kwargs):
     """A library. Its sources are compiled as one: that takes a third of the time, and inlines more."""
     native.genrule(
         name = name + "_joined",
@@ -28,7 +34,7 @@ def fl_library(name, srcs = [], **kwargs):
         name = name,
         srcs = [name + "_joined.cc"] if srcs else [],
         textual_hdrs = srcs,
-        copts = _COPTS + ["-Wno-subobject-linkage"],
+        copts = _COPTS + ["-Wno-subobject-linkage"] + copts,
         **kwargs
     )
 

@@ -45,6 +45,15 @@ TEST(Gid, ARoutableRoceV2EntryWinsWhereverItStands) {
   }
 }
 
+TEST(Gid, DcFollowsCuObjectsOrder) {
+  std::vector table{Entry(0, kRoceV2, "fe80::1"), Entry(1, kRoceV1, "::ffff:10.0.0.7"),
+                    Entry(2, kRoceV1, "2001:db8::7"), Entry(3, kRoceV2, "::ffff:10.0.0.7"),
+                    Entry(4, kRoceV2, "2001:db8::7")};
+  for (; !table.empty(); table.pop_back()) {
+    EXPECT_EQ(ChooseGid(table, {}, internal::GidOrder::kCuObject)->gid, table.back());
+  }
+}
+
 TEST(Gid, AnOverrideIsObeyedOrExplained) {
   const std::vector table{Entry(0, kRoceV1, "fe80::1"), Entry(3, kRoceV2, "::ffff:10.0.0.7")};
   EXPECT_EQ(ChooseGid(table, 0)->gid.ToString(), "fe80::1");

@@ -1,5 +1,6 @@
 // Slot RPC as its users see it, on every device.
 #include <algorithm>
+#include <thread>
 
 #include "tests/support/rig.h"
 
@@ -318,6 +319,29 @@ TEST_P(Rpc, AnEngineCanCallItself) {
   rpc::Client client = rpc::Client::Connect(echo.engine, {.shards = {echo.address}}).value();
   const std::string request = Pattern(50'000, 2);
   EXPECT_TRUE(client.Invoke({.request = request, .timeout = kPatience}).text() == request);
+}
+
+// In virtual time, where every callback is brief.
+TEST(RpcBundles, RepliesShareMessagesUnlessThatIsOffOrAnotherThreadSendsThem) {
+  for (const auto& [allowed, from_worker] :
+       {std::pair(true, false), {false, false}, {true, true}}) {
+    Rig rig("sim:tcp");
+    Engine& serving = rig.Start("server", {.bundle_calls = allowed});
+    const std::string address = serving.Listen("127.0.0.1:0").value();
+    const rpc::Server server = rpc::Server::Start(serving, {}, [&](rpc::Request request) {
+                                 const auto reply = [&] { request.Reply(request.data()); };
+                                 from_worker ? std::thread(reply).join() : reply();
+                               }).value();
+    rpc::Client client = ReadyClient(rig, rig.Start("client"), {.shards = {address}, .lanes = 1});
+    rig.RunFor(10ms);
+    rig.Pause(serving);
+    std::vector<std::shared_ptr<Tracked>> calls(8);
+    for (size_t i = 0; i < calls.size(); ++i) calls[i] = Track(client, {.request = Pattern(i, i)});
+    rig.RunFor(10ms);
+    rig.Resume(serving);
+    for (size_t i = 0; i < calls.size(); ++i) EXPECT_EQ(Finish(rig, calls[i]).data, Pattern(i, i));
+    EXPECT_EQ(serving.counters().at("operations_posted") < calls.size(), allowed && !from_worker);
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Device, Rpc, ::testing::ValuesIn(AllDevices()), ParameterName);

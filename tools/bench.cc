@@ -188,7 +188,8 @@ void Report(const BenchFlags& flags, const Load& load, const std::string& device
                {"bytes_per_s", Rounded(bytes_per_s)},
                {"p50_us", Rounded(p50)},
                {"p99_us", Rounded(p99)},
-               {"longest_gap_ms", Rounded(gap)}});
+               {"longest_gap_ms", Rounded(gap)},
+               {"recovery_p50_us", Rounded(tally.MedianRecoveryMicroseconds())}});
   } else if (tally.started > 0) {
     fmt::print("{}, {}, depth {}, {:.1f} s\n", device, FormatSize(load.size), load.depth, seconds);
     fmt::print("  rate     {:.0f} operations/s, {:.1f} MB/s\n", ops_per_s, bytes_per_s / 1e6);

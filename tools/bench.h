@@ -26,6 +26,8 @@ struct BenchFlags {
   std::string op = "write";
   std::string batch = "1";
   std::string pool;
+  std::string lanes = "2";
+  std::string rows;
   std::string mode = "coalesced";
   bool verify = false;
   bool json = false;
@@ -40,6 +42,9 @@ struct Load {
   Duration length{};
   Duration deadline{};
   bool verify = false;
+  // Calls only. With rows, each gets that many of `size` bytes from a table.
+  uint32_t lanes = 0;
+  size_t rows = 0;
   // Transfers only.
   transfer::Op op = transfer::Op::kWrite;
   size_t batch = 1;

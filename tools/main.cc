@@ -76,7 +76,11 @@ void AddWorkloads(CLI::App& bench, BenchFlags& flags) {
     AddBenchFlags(command, flags);
     return command;
   };
-  add("rpc", "Calls that send --size bytes and get as many back");
+  CLI::App& calls = add("rpc", "Calls that send --size bytes and get as many back");
+  calls.add_option("--lanes", flags.lanes, "To the server")->type_name("N");
+  calls
+      .add_option("--rows", flags.rows, "Each call gets N random rows of --size bytes from a table")
+      ->type_name("N");
   AddTransferFlags(add("transfer", "Batches of one-sided writes or reads of --size bytes"), flags);
   add("messages", "A stream of messages of --size bytes")
       .add_option("--mode", flags.mode, "coalesced, copied or zero-copy")

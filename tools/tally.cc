@@ -19,25 +19,33 @@ void Tally::Succeeded(Clock::time_point from, Clock::time_point to, size_t paylo
   bytes += payload_bytes * count;
   longest_gap_ = std::max(longest_gap_, to - last_success_);
   last_success_ = to;
-  const auto nanoseconds = static_cast<uint64_t>(std::chrono::nanoseconds(to - from).count());
+  latencies_.Add(to - from, count);
+  if (failing_since_) recoveries_.Add(std::max(to - *failing_since_, {}), 1);
+  failing_since_.reset();
+}
+
+void Histogram::Add(std::chrono::nanoseconds time, uint64_t count) {
+  count_ += count;
+  const auto nanoseconds = static_cast<uint64_t>(time.count());
   const int shift = std::max(0, static_cast<int>(std::bit_width(nanoseconds)) - kFineBits - 1);
-  latencies_[(static_cast<uint64_t>(shift) << kFineBits) + (nanoseconds >> shift)] += count;
+  buckets_[(static_cast<uint64_t>(shift) << kFineBits) + (nanoseconds >> shift)] += count;
 }
 
 void Tally::Failed(const Status& status, uint64_t count) {
   if (failed == 0) first_failure = status.message();
   failed += count;
+  if (!failing_since_) failing_since_ = Clock::now();
 }
 
 void Tally::Wrong(std::string_view what) {
   if (wrong++ == 0) first_wrong = what;
 }
 
-double Tally::PercentileMicroseconds(double fraction) const {
-  const double rank = std::ceil(fraction * static_cast<double>(succeeded));
+double Histogram::PercentileMicroseconds(double fraction) const {
+  const double rank = std::ceil(fraction * static_cast<double>(count_));
   uint64_t seen = 0;
-  for (size_t bucket = 0; bucket < latencies_.size() && succeeded > 0; ++bucket) {
-    seen += latencies_[bucket];
+  for (size_t bucket = 0; bucket < buckets_.size() && count_ > 0; ++bucket) {
+    seen += buckets_[bucket];
     if (static_cast<double>(seen) < rank) continue;
     const size_t shift = std::max<size_t>(bucket >> kFineBits, 1) - 1;
     const uint64_t low = (bucket - (shift << kFineBits)) << shift;

@@ -5,10 +5,25 @@
 #include <array>
 #include <chrono>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
 namespace fenceline::tools {
+
+class Histogram {
+ public:
+  void Add(std::chrono::nanoseconds time, uint64_t count);
+  // Within 1% of the true value.
+  double PercentileMicroseconds(double fraction) const;
+
+ private:
+  // Each power of two of nanoseconds has this many equal buckets.
+  static constexpr int kFineBits = 7;
+
+  std::array<uint64_t, 64 << kFineBits> buckets_{};
+  uint64_t count_ = 0;
+};
 
 // What a bench run has seen. Recording allocates nothing.
 class Tally {
@@ -25,8 +40,11 @@ class Tally {
   void Failed(const Status& status, uint64_t count = 1);
   void Wrong(std::string_view what);
 
-  // Within 1% of the true value.
-  double PercentileMicroseconds(double fraction) const;
+  double PercentileMicroseconds(double fraction) const {
+    return latencies_.PercentileMicroseconds(fraction);
+  }
+  // From the first failure after a success to the next success. Zero if there was none.
+  double MedianRecoveryMicroseconds() const { return recoveries_.PercentileMicroseconds(0.5); }
   Clock::duration LongestGap() const;
   // Operations that began in time may finish after the end, and the rates count that time too.
   double Seconds() const;
@@ -40,9 +58,9 @@ class Tally {
   std::string first_wrong;
 
  private:
-  // Each power of two of nanoseconds has this many equal buckets.
-  static constexpr int kFineBits = 7;
-  std::array<uint64_t, 64 << kFineBits> latencies_{};
+  Histogram latencies_;
+  Histogram recoveries_;
+  std::optional<Clock::time_point> failing_since_;
   Clock::time_point begin_;
   Clock::time_point end_;
   Clock::time_point last_success_;

@@ -13,6 +13,7 @@ namespace fenceline::internal {
 namespace {
 
 // Where a request's method lies, which here is the number of the call.
+constexpr size_t kSlotHeaderBytes = 20;
 constexpr size_t kMethodOffset = DataHeader::kBytes + 4;
 
 // Memory that is lent to the library once. It is kept to the end, to see that it stays as it was
@@ -94,8 +95,15 @@ class RpcWorkload final : public Workload {
   void OnPost(Node& /*node*/, const Work& work) override {
     if (work.opcode != Opcode::kSend && !work.has_notice) return;
     const std::byte* headers = work.local.front().data;
-    CallState& call = calls_.at(Load<uint32_t>(headers + kMethodOffset) - 1);
-    if (!call.sent_to) call.sent_to = DataHeader::LoadFrom(headers);
+    // A message may go on with other calls, each after the payload of the last.
+    const size_t end = work.opcode == Opcode::kSend ? work.local.front().bytes : 0;
+    size_t skipped = 0;
+    do {
+      const std::byte* method = headers + skipped + kMethodOffset;
+      CallState& call = calls_.at(Load<uint32_t>(method) - 1);
+      if (!call.sent_to) call.sent_to = DataHeader::LoadFrom(headers);
+      skipped += kSlotHeaderBytes + Load<uint32_t>(method + sizeof(uint32_t));
+    } while (DataHeader::kBytes + skipped < end);
   }
 
   bool FinishWork(Duration limit) override {

@@ -74,6 +74,10 @@ struct EngineOptions {
   Duration peer_timeout = std::chrono::seconds(3);
   // How long the loop polls after its last work before it sleeps. kForever never sleeps.
   Duration spin = std::chrono::microseconds(50);
+  // Under load, small calls and replies that callbacks make share messages. Each then leaves when
+  // the callbacks that were due with its own have returned. Turn this off if a callback sends and
+  // then waits for the effect, other than through a blocking call of this engine.
+  bool bundle_calls = true;
 
   // A fault plan, or the name of its file; see docs/faults.md. The default is FENCELINE_FAULTS.
   std::optional<std::string> faults = {};

@@ -133,7 +133,9 @@ class Request {
   Request() = default;
   Request(Request&& other) noexcept = default;
   Request& operator=(Request&& other) noexcept;
-  ~Request();
+  ~Request() {
+    if (session_ != nullptr) Drop();
+  }
 
   uint32_t method() const { return method_; }
   // The request, in its slot, aligned to 64 bytes. Valid until the request is answered.
@@ -155,6 +157,8 @@ class Request {
 
  private:
   friend class internal::ServerSession;
+  void Drop();
+
   std::shared_ptr<internal::ServerSession> session_;
   uint32_t slot_ = 0;
   uint32_t method_ = 0;

@@ -12,7 +12,8 @@ namespace fenceline::nic {
 void CompletionQueue::Push(const Completion& completion, bool solicited) {
   if (ruined_) return;
   Machine& machine = *Context::Of(context).machine;
-  if (count_ >= static_cast<size_t>(cqe)) {
+  // An EFA queue is several, each of the size that it reports.
+  if (count_ >= static_cast<size_t>(cqe) * (machine.profile().is_efa() ? 2 : 1)) {
     Explain("a completion queue has overrun its {} entries; poll it sooner, or make it larger",
             cqe);
     if (ignores_overrun) return completion.pair->sender().Release(completion.slots);

@@ -54,12 +54,14 @@ void AwaitListener(const std::string& port) {
 }
 
 // The client's end.
-Process::Ended RunPair(const Words& server, const Words& client, bool server_succeeds = true) {
+Process::Ended RunPair(const Words& server, const Words& client) {
   const std::string port = FreePort();
   Process serving(server + Words{"-p", port});
   AwaitListener(port);
   Process::Ended ended = Process(client + Words{"-p", port, "127.0.0.1"}).Wait();
-  if (server_succeeds && ended.status == 0) Succeeded(serving.Wait());
+  if (ended.status != 0) serving.Signal(SIGKILL);
+  const Process::Ended served = serving.Wait();
+  if (ended.status == 0) Succeeded(served);
   return ended;
 }
 
@@ -170,7 +172,7 @@ TEST_P(Programs, OneThatNeedsTheConnectionManagerFailsCleanly) {
   if (fs::exists("/dev/infiniband/rdma_cm"))
     GTEST_SKIP() << "this machine has a real connection manager";
   const Process::Ended run = Process(On({}, {"rping", "-c", "-a", "127.0.0.1", "-C", "1"})).Wait();
-  EXPECT_THAT(run.err, HasSubstr("No RDMA devices"));
+  EXPECT_THAT(run.err, HasSubstr("failed to create RDMA CM event channel"));
   EXPECT_NE(run.status, 128 + SIGSEGV);
 }
 
@@ -279,15 +281,17 @@ TEST(Exec, TheObjectStoreUsesTokensAndFallsBackToHttp) {
   }
 }
 
-// It needs libfabric 2, so only `ci/test --nic efa efa` runs it.
-TEST(Device, LibfabricsOwnPingPongRunsOnEfa) {
+class Libfabric : public ::testing::TestWithParam<std::string> {};
+
+TEST_P(Libfabric, ItsOwnPingPongRuns) {
   const char* library = secure_getenv("FENCELINE_LIBFABRIC");
   if (library == nullptr) GTEST_SKIP() << "it needs libfabric 2; run `ci/test --nic efa efa`";
-  const std::string program = fs::path(library).parent_path().parent_path() / "bin/fi_pingpong";
+  const std::string path = "LD_LIBRARY_PATH=" + fs::path(library).parent_path().string();
   for (const auto& [fabric, size] :
        {std::pair("efa", "64"), {"efa", "2097152"}, {"efa-direct", "4096"}}) {
-    const Words both = Exec({"--nic", "efa"}, {program, "-p", "efa", "-f", fabric, "-e", "rdm",
-                                               "-c", "-I", "20", "-S", size});
+    const Words both =
+        Exec({"--nic", GetParam()}, {"env", path, "fi_pingpong", "-p", "efa", "-f", fabric, "-e",
+                                     "rdm", "-c", "-I", "20", "-S", size});
     const std::string port = FreePort();
     Process server(both + Words{"-B", port});
     AwaitListener(port);
@@ -295,6 +299,8 @@ TEST(Device, LibfabricsOwnPingPongRunsOnEfa) {
     Succeeded(server.Wait());
   }
 }
+
+INSTANTIATE_TEST_SUITE_P(Device, Libfabric, ::testing::Values("efa"), ParameterName);
 
 }  // namespace
 }  // namespace fenceline::test

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <utility>
 
 #include "transport/base/check.h"
 
@@ -32,6 +33,7 @@ class List {
   bool empty() const { return head_ == nullptr; }
   size_t size() const { return size_; }
   T* front() const { return static_cast<T*>(head_); }
+  T* back() const { return static_cast<T*>(tail_); }
   static T* Next(T& item) { return static_cast<T*>(static_cast<Node&>(item).next_); }
 
   void PushBack(T& item) {
@@ -45,6 +47,26 @@ class List {
     ++size_;
   }
 
+  void PushFront(T& item) {
+    Node& node = item;
+    FL_CHECK(!node.linked_);
+    node.linked_ = true;
+    node.previous_ = nullptr;
+    node.next_ = head_;
+    (head_ != nullptr ? head_->previous_ : tail_) = &node;
+    head_ = &node;
+    ++size_;
+  }
+
+  // Leaves `other` empty.
+  void Append(List& other) {
+    if (other.empty()) return;
+    other.head_->previous_ = tail_;
+    (tail_ != nullptr ? tail_->next_ : head_) = std::exchange(other.head_, nullptr);
+    tail_ = std::exchange(other.tail_, nullptr);
+    size_ += std::exchange(other.size_, 0);
+  }
+
   void Remove(T& item) {
     Node& node = item;
     FL_CHECK(node.linked_);
@@ -55,9 +77,13 @@ class List {
   }
 
   T* PopFront() {
-    T* item = front();
-    if (item != nullptr) Remove(*item);
-    return item;
+    Node* node = head_;
+    if (node == nullptr) return nullptr;
+    node->linked_ = false;
+    head_ = node->next_;
+    (head_ != nullptr ? head_->previous_ : tail_) = nullptr;
+    --size_;
+    return static_cast<T*>(node);
   }
 
  private:

@@ -3,6 +3,7 @@
 #include <compare>
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -30,10 +31,7 @@ template <typename Key, typename T>
 class SlotMap {
  public:
   Key Insert(T value) {
-    if (free_ == kNone) {
-      free_ = static_cast<uint32_t>(slots_.size());
-      slots_.emplace_back();
-    }
+    if (free_ == kNone) Grow();
     const uint32_t index = free_;
     Slot& slot = slots_[index];
     free_ = slot.next_free;
@@ -56,8 +54,11 @@ class SlotMap {
   }
 
   T Take(Key key) {
-    T value = std::exchange((*this)[key], T{});
+    FL_CHECK(key.index < slots_.size() && slots_[key.index].version == key.version &&
+             IsLive(key.version));
     Slot& slot = slots_[key.index];
+    T value = std::move(slot.value);
+    if constexpr (!std::is_trivially_destructible_v<T>) slot.value = T{};
     ++slot.version;
     slot.next_free = std::exchange(free_, key.index);
     --size_;
@@ -86,6 +87,11 @@ class SlotMap {
  private:
   static constexpr uint32_t kNone = UINT32_MAX;
   static bool IsLive(uint32_t version) { return version % 2 == 1; }
+
+  [[gnu::noinline]] void Grow() {
+    free_ = static_cast<uint32_t>(slots_.size());
+    slots_.emplace_back();
+  }
 
   struct Slot {
     T value{};

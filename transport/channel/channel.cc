@@ -149,11 +149,7 @@ void Channel::OnMalformed() {
 }
 
 // The peer's write is fenced with this lane, just as a read of ours would be.
-void Channel::Start(LaneOp& op) {
-  if (op.work.opcode != Opcode::kRead || core_.limits().can_read) {
-    lane_->Enqueue(op);
-    return;
-  }
+void Channel::AskPeerToWrite(LaneOp& op) {
   op.posted = false;
   const Segment& into = op.work.local.front();
   const Result<RemoteKey> key = lane_->KeyTo(into, Rights::kWrite);
@@ -190,14 +186,16 @@ bool Channel::ServeRead(std::string_view body) {
 }
 
 void Channel::OnCompleted(LaneOp& op) {
+  op.tag == kMessageTag || op.tag == kServedTag ? OnOwnCompleted(op) : OnDone(op);
+}
+
+[[gnu::noinline]] void Channel::OnOwnCompleted(LaneOp& op) {
   if (op.tag == kMessageTag) {
     static_cast<OwnOp&>(op).busy = false;
     if (!backlog_.empty() || consumed_ - credited_ >= kWindow / 2) FlushSoon();
-  } else if (op.tag == kServedTag) {
+  } else {
     free_served_.push_back(&static_cast<OwnOp&>(op));
     Tell(OwnRecord::kReadDone, free_served_.back()->read);
-  } else {
-    OnDone(op);
   }
 }
 

@@ -47,7 +47,10 @@ class Channel : public LaneUser {
   // As Lane::Enqueue(), for writes and for reads of one segment. Lane::Push() posts them. A read
   // may be done by the peer's write, and then the region of its segment is granted to the peer. It
   // may break the lane.
-  void Start(LaneOp& op);
+  void Start(LaneOp& op) { PostsItself(op.work.opcode) ? lane_->Enqueue(op) : AskPeerToWrite(op); }
+  bool PostsItself(Opcode opcode) const {
+    return opcode != Opcode::kRead || core_.limits().can_read;
+  }
 
   virtual void OnChannelReady() {}
   // Kinds from 240 up are the channel's own. Return false if the record is malformed.
@@ -76,6 +79,8 @@ class Channel : public LaneUser {
   void OnMessage(Bytes message) final;
   void OnWritten(uint32_t /*tag*/) final { ++core_.counters().stale_generation; }
   void OnCompleted(LaneOp& op) final;
+  void OnOwnCompleted(LaneOp& op);
+  void AskPeerToWrite(LaneOp& op);
   void OnBroken(const Status& reason) final;
   void OnFenced() final;
 

@@ -54,10 +54,14 @@ Core::~Core() {
 // heartbeats which came meanwhile before it judges their senders silent.
 size_t Core::Pump(TimePoint now, bool sweep) {
   now_ = last_pump_ = now;
+  Uncork();
   if (sweep) control_->Poll(now, *this);
   size_t work = std::exchange(control_events_, 0);
   const std::span<const DeviceEvent> events = device_->Poll(now, sweep);
-  for (const DeviceEvent& event : events) Route(event);
+  for (const DeviceEvent& event : events) {
+    const bool completes = event.kind == DeviceEvent::Kind::kCompleted && public_links_.empty();
+    completes ? Complete(event) : Route(event);
+  }
   work += events.size();
   if (!blocked_.empty()) work += RetryBlockedLanes();
   if (timers_.next() <= now) work += timers_.Expire(now);
@@ -66,7 +70,7 @@ size_t Core::Pump(TimePoint now, bool sweep) {
 }
 
 Duration Core::Arm(Waits& descriptors) {
-  if (!dead_lanes_.empty() || !dead_peers_.empty()) return {};
+  if (!dead_lanes_.empty() || !dead_peers_.empty() || !corked_.empty()) return {};
   Duration sleep = std::min({Until(now_, timers_.next()), control_->Arm(now_, descriptors),
                              device_->Arm(now_, descriptors)});
   for (Lane* lane = blocked_.front(); lane != nullptr; lane = blocked_.Next(*lane)) {
@@ -75,15 +79,16 @@ Duration Core::Arm(Waits& descriptors) {
   return sleep;
 }
 
+[[gnu::always_inline]] inline void Core::Complete(const DeviceEvent& event) {
+  const Posted posted = posted_.Take(PostedId::Unpack(event.id));
+  posted.lane->OnCompleted(*posted.op, event, now_);
+}
+
 void Core::Route(const DeviceEvent& event) {
   using Kind = DeviceEvent::Kind;
   if ((!public_links_.empty() || !public_grants_.empty()) && RoutePublic(event)) return;
   switch (event.kind) {
-    case Kind::kCompleted: {
-      const Posted posted = posted_.Take(PostedId::Unpack(event.id));
-      posted.lane->OnCompleted(*posted.op, event);
-      return;
-    }
+    case Kind::kCompleted: Complete(event); return;
     case Kind::kReceived:
       if (event.message.size() < DataHeader::kBytes) {
         ++counters_.messages_bad;

@@ -6,6 +6,7 @@
 
 #include <fenceline/engine.h>
 
+#include <array>
 #include <cstddef>
 #include <deque>
 #include <functional>
@@ -39,6 +40,16 @@ class Service {
 
  protected:
   ~Service() = default;
+};
+
+// It holds small sends back while more callbacks are about to run, so that they can share a
+// message.
+class Corked : public ListNode<Corked> {
+ public:
+  virtual void Uncork() = 0;
+
+ protected:
+  ~Corked() = default;
 };
 
 // Uses public links, which have no handshake and no peer, and so no lane. It calls the device
@@ -89,6 +100,16 @@ class Core final : private ControlPlane::Sink {
   void Dispose(RegionId region, Pages pages);
   bool granted(RegionId region) const { return !regions_.at(region).grants.empty(); }
 
+  // While it is corking, the list is emptied before the next pump or sleep.
+  bool corking() const { return corking_; }
+  List<Corked>& corked() { return corked_; }
+  // For the loop.
+  void set_corking(bool corking) { corking_ = corking; }
+  void Uncork() {
+    corking_ = false;
+    while (Corked* corked = corked_.PopFront()) corked->Uncork();
+  }
+
   // These only add that the events go to `user`.
   Result<OpenedLink> OpenPublicLink(const LinkOptions& options, PublicUser& user);
   Result<Granted> GrantPublicly(LinkId link, const Segment& range, Rights rights);
@@ -137,6 +158,7 @@ class Core final : private ControlPlane::Sink {
   void OnClosed(ChannelId channel, const Status& reason) override;
   void OnStranger(std::string_view remote, const Status& reason) override;
 
+  void Complete(const DeviceEvent& event);
   void Route(const DeviceEvent& event);
   bool RoutePublic(const DeviceEvent& event);
   void OnRevoked(GrantId grant);
@@ -190,7 +212,9 @@ class Core final : private ControlPlane::Sink {
   std::vector<LaneId> dead_lanes_;
   std::vector<PeerId> dead_peers_;
 
-  std::vector<Work> batch_;
+  std::array<Work, 64> batch_;
+  List<Corked> corked_;
+  bool corking_ = false;
   std::string frame_;
   size_t control_events_ = 0;
 };

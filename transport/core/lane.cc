@@ -12,7 +12,6 @@
 namespace fenceline::internal {
 namespace {
 
-constexpr size_t kMaxBatch = 64;
 // Refusals further apart than this have nothing to do with each other.
 constexpr Duration kRefusalGap = std::chrono::milliseconds(100);
 
@@ -185,23 +184,25 @@ void Lane::Withdraw(LaneOp& op) {
 }
 
 void Lane::Flush() {
-  std::vector<Work>& batch = core_.batch_;
+  auto& room = core_.batch_;
   while (state_ == State::kReady && !queue_.empty()) {
-    batch.clear();
-    for (LaneOp* op = queue_.front(); op != nullptr && batch.size() < kMaxBatch;
-         op = queue_.Next(*op)) {
-      op->work.link = link_;
-      op->work.id = core_.posted_.Insert({.lane = this, .op = op}).Pack();
-      batch.push_back(op->work);
+    const std::span<Work> batch(room.data(), std::min(room.size(), queue_.size()));
+    for (Work& work : batch) {
+      LaneOp& op = *queue_.PopFront();
+      op.posted = true;
+      work = op.work;
+      work.link = link_;
+      work.id = core_.posted_.Insert({.lane = this, .op = &op}).Pack();
     }
     const size_t accepted = core_.device().Post(batch);
-    for (size_t i = 0; i < accepted; ++i) queue_.PopFront()->posted = true;
     outstanding_ += accepted;
     core_.counters().operations_posted += accepted;
     if (accepted > 0) blocked_since_ = kNever;
     if (accepted < batch.size()) {
-      for (const Work& refused : std::span(batch).subspan(accepted)) {
-        core_.posted_.Take(Core::PostedId::Unpack(refused.id));
+      for (size_t i = batch.size(); i-- > accepted;) {
+        LaneOp& refused = *core_.posted_.Take(Core::PostedId::Unpack(batch[i].id)).op;
+        refused.posted = false;
+        queue_.PushFront(refused);
       }
       // The streak outlasts withdrawn work, or short deadlines would hide a device that is stuck.
       const bool streak = core_.now() - std::exchange(last_refusal_, core_.now()) < kRefusalGap;
@@ -224,8 +225,7 @@ void Lane::RetryPosting() {
   }
 }
 
-void Lane::OnCompleted(LaneOp& op, const DeviceEvent& event) {
-  --outstanding_;
+void Lane::OnFutile(const DeviceEvent& event) {
   if (event.error != WorkError::kNone) {
     failed_ = true;
     ++core_.counters().operations_failed;
@@ -234,12 +234,7 @@ void Lane::OnCompleted(LaneOp& op, const DeviceEvent& event) {
              event.vendor_code});
     }
   }
-  if (state_ != State::kReady) {
-    AdvanceClosing();
-    return;
-  }
-  if (blocked_since_ != kNever) blocked_since_ = core_.now();
-  user_->OnCompleted(op);
+  AdvanceClosing();
 }
 
 void Lane::Send(Frame frame) {

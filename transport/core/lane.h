@@ -34,7 +34,7 @@ using LaneId = Id<Lane>;
 // Owned by the transport. It, its segment list and their bytes are lent to the lane from Submit()
 // until OnCompleted(), a successful Withdraw() or OnFenced().
 struct LaneOp : ListNode<LaneOp> {
-  Work work;         // The lane fills in `link` and `id`.
+  Work work;         // Without `link` and `id`, which are the lane's.
   uint32_t tag = 0;  // The transport's.
   // The device took it. If this is false when the lane breaks, it had no effect and never will.
   bool posted = false;
@@ -90,6 +90,11 @@ class Lane : public ListNode<Lane> {
     op.posted = false;
     queue_.PushBack(op);
   }
+  // Takes them all. None may be marked as posted.
+  void Enqueue(List<LaneOp>& ops) {
+    FL_CHECK(state_ <= State::kReady);
+    queue_.Append(ops);
+  }
   void Push() {
     if (!linked()) Flush();
   }
@@ -100,6 +105,8 @@ class Lane : public ListNode<Lane> {
   void StoreHeader(std::byte* at) const { remote_.StoreAt(at); }
   uint32_t Notice(uint32_t tag) const { return remote_.lane.index << kNoticeTagBits | tag; }
   bool Admits(const std::byte* header);
+  // Whether what is submitted now goes straight to the device.
+  bool clear() const { return state_ == State::kReady && !linked(); }
   size_t max_send_bytes() const { return max_send_bytes_; }
 
   // Asks for a new generation, and lets this one finish its work.
@@ -125,7 +132,12 @@ class Lane : public ListNode<Lane> {
 
   void OnMessage(Bytes message);
   void OnWritten(uint32_t tag);
-  void OnCompleted(LaneOp& op, const DeviceEvent& event);
+  void OnCompleted(LaneOp& op, const DeviceEvent& event, TimePoint now) {
+    --outstanding_;
+    if (event.error != WorkError::kNone || state_ != State::kReady) return OnFutile(event);
+    if (blocked_since_ != kNever) blocked_since_ = now;
+    user_->OnCompleted(op);
+  }
   void OnLinkEvent(const DeviceEvent& event);
   void OnFenceEvent();
   void Ungrant(GrantId id);
@@ -160,6 +172,8 @@ class Lane : public ListNode<Lane> {
   void OnAcceptFrame(const Frame& frame);
   void MaybeReady();
   void OnArrival();
+  // An operation has failed, or has completed on a lane that has ended.
+  void OnFutile(const DeviceEvent& event);
   void Flush();
   void Send(Frame frame);
   // Sends what the state calls for, and sets the timer to repeat it.

@@ -17,6 +17,11 @@ constexpr Duration kSweepInterval = 100us;
 // Reading the clock takes longer than a look at shared memory, so a spin looks several times for
 // each.
 constexpr int kLooksPerSpin = 8;
+// What a callback sends waits for those that follow it in the round, and so may share a message
+// with theirs. That begins only after this many tasks in a row were this brief on average, so that
+// an engine with slow handlers among its fast ones holds nothing back.
+constexpr size_t kBriefTasksBeforeCorking = 1024;
+constexpr Duration kBriefTask = 25us;
 // How soon a waiting thread notices that the driver is stuck in a callback.
 constexpr Duration kFollowerNap = 10ms;
 
@@ -60,23 +65,6 @@ class Loop::Driver {
   std::thread::id previous_;
 };
 
-void Loop::Mutex::lock() {
-  if (mutex_.try_lock()) return;
-  waiters_.fetch_add(1, std::memory_order_relaxed);
-  mutex_.lock();
-  waiters_.fetch_sub(1, std::memory_order_relaxed);
-}
-
-void Loop::Mutex::Yield() {
-  if (waiters_.load(std::memory_order_relaxed) == 0) return;
-  mutex_.unlock();
-  // Bounded, or a stream of submitters would keep the network from moving.
-  for (int turn = 0; turn < 64 && waiters_.load(std::memory_order_relaxed) > 0; ++turn) {
-    std::this_thread::yield();
-  }
-  lock();
-}
-
 Loop::Loop(Parts parts, const EngineOptions& options, Settings settings)
     : device_name_(std::move(parts.device_name)),
       host_(std::move(parts.host)),
@@ -90,13 +78,11 @@ uint32_t Loop::CountForks() {
   return forks_;
 }
 
-bool Loop::LeakIfInherited(const std::shared_ptr<void>& state) const {
-  if (!inherited()) return false;
+void Loop::Leak(std::shared_ptr<void> state) {
   static auto* const leaked = new std::vector<std::shared_ptr<void>>();
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
-  leaked->push_back(state);
-  return true;
+  leaked->push_back(std::move(state));
 }
 
 std::map<std::string, uint64_t> Loop::AllCounters() {
@@ -106,15 +92,15 @@ std::map<std::string, uint64_t> Loop::AllCounters() {
   return counters;
 }
 
-TimePoint Loop::Tick() {
-  core_.SetTime(host_->Now());
-  return core_.now();
-}
-
 size_t Loop::Round(TaskGroup* only, int looks) {
   size_t work = 0;
   if (!released_) {
     const TimePoint now = host_->Now();
+    if (tasks_to_time_ > 0 && callbacks_running_ == 0) {
+      const bool brief = now - tasks_began_ < kBriefTask * tasks_to_time_;
+      brief_tasks_ = brief ? brief_tasks_ + tasks_to_time_ : 0;
+      tasks_to_time_ = 0;
+    }
     const bool sweep = virtual_time_ || now >= next_sweep_;
     if (sweep) next_sweep_ = now + kSweepInterval;
     work = core_.Pump(now, sweep);
@@ -128,12 +114,18 @@ size_t Loop::Round(TaskGroup* only, int looks) {
 // Only what is queued now, or callbacks that queue more would starve the network.
 size_t Loop::Dispatch(TaskGroup* only) {
   const size_t due = only != nullptr ? only->queued : core_.tasks().size();
+  if (tasks_to_time_ == 0) tasks_began_ = core_.now();
+  tasks_to_time_ += due;
+  const bool corks =
+      core_.settings().bundle_calls && (virtual_time_ || brief_tasks_ >= kBriefTasksBeforeCorking);
   size_t ran = 0;
   for (; ran < due; ++ran) {
     Task* task = core_.tasks().Pop(only);
     if (task == nullptr) break;
+    core_.set_corking(corks && ran + 1 < due);
     task->Run(*this);
   }
+  core_.Uncork();
   return ran;
 }
 

@@ -19,6 +19,7 @@
 
 #include "transport/core/core.h"
 #include "transport/core/host.h"
+#include "transport/core/mutex.h"
 
 namespace fenceline::internal {
 
@@ -67,7 +68,13 @@ class Loop {
   class Lock {
    public:
     explicit Lock(Loop& loop) : loop_(loop), lock_(loop) {}
-    ~Lock() { loop_.Rouse(); }
+    [[gnu::always_inline]] ~Lock() {
+      // Only the driver's own sends wait for its callbacks, one of which may be waiting for us.
+      if (!loop_.core_.corked().empty() && !loop_.driving() && !loop_.inherited()) {
+        loop_.core_.Uncork();
+      }
+      loop_.Rouse();
+    }
 
    private:
     Loop& loop_;
@@ -83,7 +90,11 @@ class Loop {
   // the parent's, so nothing may be done with them, nor undone.
   bool inherited() const { return forks_at_opening_ != forks_; }
   // For a handle's destructor, which has nothing more to do if this returns true.
-  bool LeakIfInherited(const std::shared_ptr<void>& state) const;
+  template <typename State>
+  bool LeakIfInherited(const std::shared_ptr<State>& state) const {
+    if (inherited()) Leak(state);
+    return inherited();
+  }
 
   // All of the rest need the lock.
 
@@ -91,7 +102,10 @@ class Loop {
   // True from the moment that closing starts.
   bool closed() const { return closing_ || inherited(); }
   // Brings the core's time up to date.
-  TimePoint Tick();
+  TimePoint Tick() {
+    core_.SetTime(host_->Now());
+    return core_.now();
+  }
   List<Tenant>& tenants() { return tenants_; }
   // How many pieces of work hold memory of the user's.
   size_t& loans() { return loans_; }
@@ -137,17 +151,16 @@ class Loop {
   void CallUser(TaskGroup& group, const Function& function) {
     ++group.running;
     ++callbacks_running_;
-    std::exception_ptr thrown;
     mutex_.unlock();
     try {
       function();
+      mutex_.lock();
     } catch (...) {
-      thrown = std::current_exception();
+      mutex_.lock();
+      LogException(std::current_exception());
     }
-    mutex_.lock();
     --callbacks_running_;
     --group.running;
-    if (thrown) LogException(thrown);
   }
 
   // For user code that is not a callback, whose exceptions belong to our caller.
@@ -163,19 +176,6 @@ class Loop {
   };
 
  private:
-  // A spinning driver would win a plain mutex back every time, so waiters are counted.
-  class Mutex {
-   public:
-    void lock();
-    void unlock() { mutex_.unlock(); }
-    // Lets the waiters go first.
-    void Yield();
-
-   private:
-    std::mutex mutex_;
-    std::atomic<int> waiters_ = 0;
-  };
-
   // Borrows a function that returns bool.
   class Predicate {
    public:
@@ -205,6 +205,7 @@ class Loop {
   void LogException(const std::exception_ptr& thrown);
 
   static uint32_t CountForks();
+  static void Leak(std::shared_ptr<void> state);
 
   static inline uint32_t forks_ = 0;  // Written only in a new child, which has one thread.
   const uint32_t forks_at_opening_ = CountForks();
@@ -225,6 +226,10 @@ class Loop {
   bool closing_ = false;
   bool released_ = false;  // The device and the control plane are gone.
   TimePoint next_sweep_;
+  // Of the last round that ran tasks, until the next round has timed it.
+  size_t tasks_to_time_ = 0;
+  TimePoint tasks_began_;
+  size_t brief_tasks_ = 0;
   Waits descriptors_;
 
   std::string address_;

@@ -74,6 +74,7 @@ Result<Settings> Settings::From(const EngineOptions& options) {
   settings.deployment = options.deployment;
   settings.first_epoch = Epoch{options.epoch};
   settings.log_level = options.log_level.value_or(LogLevel::kWarning);
+  settings.bundle_calls = options.bundle_calls;
   settings.spin = options.spin;
   settings.peer_timeout = options.peer_timeout;
   settings.heartbeat = options.peer_timeout / 12;

@@ -18,6 +18,7 @@ struct Settings {
   Epoch first_epoch{};
   LogLevel log_level = LogLevel::kWarning;
 
+  bool bundle_calls = true;
   Duration spin{};
   Duration peer_timeout{};
   Duration heartbeat{};

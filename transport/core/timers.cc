@@ -10,8 +10,8 @@ void Timer::Set(TimePoint when) {
   if (when != kNever) queue_.Insert(*this);
 }
 
-void Timer::Cancel() {
-  if (pending()) queue_.Remove(*this);
+bool TimerQueue::Earlier(const Timer* a, const Timer* b) {
+  return std::tie(a->when_, a->order_) < std::tie(b->when_, b->order_);
 }
 
 size_t TimerQueue::Expire(TimePoint now) {
@@ -21,8 +21,10 @@ size_t TimerQueue::Expire(TimePoint now) {
 }
 
 void TimerQueue::ExpireOne() {
-  Timer& timer = *heap_.front();
-  Remove(timer);
+  const bool from_heap =
+      in_order_.empty() || (!heap_.empty() && Earlier(heap_.front(), in_order_.front()));
+  Timer& timer = from_heap ? *heap_.front() : *in_order_.front();
+  timer.Cancel();
   timer.on_expiry_();
 }
 
@@ -41,18 +43,15 @@ void TimerQueue::Remove(Timer& timer) {
 
 // Puts `timer` into the hole at `position`, moving the hole up or down until the heap is in order.
 void TimerQueue::Settle(Timer& timer, size_t position) {
-  const auto earlier = [](const Timer* a, const Timer* b) {
-    return std::tie(a->when_, a->order_) < std::tie(b->when_, b->order_);
-  };
   const auto fill_from = [&](size_t from) {
     heap_[position] = heap_[from];
     heap_[position]->position_ = position;
     position = from;
   };
-  while (position > 0 && earlier(&timer, heap_[(position - 1) / 2])) fill_from((position - 1) / 2);
+  while (position > 0 && Earlier(&timer, heap_[(position - 1) / 2])) fill_from((position - 1) / 2);
   for (size_t child = 2 * position + 1; child < heap_.size(); child = 2 * position + 1) {
-    if (child + 1 < heap_.size() && earlier(heap_[child + 1], heap_[child])) ++child;
-    if (!earlier(heap_[child], &timer)) break;
+    if (child + 1 < heap_.size() && Earlier(heap_[child + 1], heap_[child])) ++child;
+    if (!Earlier(heap_[child], &timer)) break;
     fill_from(child);
   }
   heap_[position] = &timer;

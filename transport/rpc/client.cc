@@ -22,7 +22,7 @@ CallRecord::CallRecord(RpcClient& client, uint32_t index)
       id{.index = index, .version = 1},
       deadline(client.core().timers(), [this] { this->client.Abandon(*this, Code::kTimeout); }) {}
 
-void CallRecord::Run(Loop& /*loop*/) { client.Deliver(*this); }
+[[gnu::flatten]] void CallRecord::Run(Loop& /*loop*/) { client.Deliver(*this); }
 
 void CallRecord::Recall() {
   if (!answered) client.Abandon(*this, Code::kCancelled);
@@ -49,12 +49,13 @@ Status RpcClient::Check(const rpc::ClientOptions& options, Core& core) {
 RpcClient::RpcClient(std::shared_ptr<Loop> loop, rpc::ClientOptions options)
     : loop_(std::move(loop)), options_(std::move(options)) {
   for (const std::string& address : options_.shards) {
-    shards_.emplace_back(*this, static_cast<uint32_t>(shards_.size()), std::string(Trim(address)));
+    shard_at_.push_back(&shards_.emplace_back(*this, static_cast<uint32_t>(shards_.size()),
+                                              std::string(Trim(address))));
   }
   loop_->tenants().PushBack(*this);
 }
 
-Status RpcClient::Validate(const rpc::Call& call) const {
+[[gnu::noinline]] Status RpcClient::Validate(const rpc::Call& call) const {
   if (closed_) return {Code::kClosed, "the client or its engine is closed"};
   if (call.shard >= shards_.size()) {
     return Failure(Code::kInvalidArgument, "there is no shard {}; the client has shards 0 to {}",
@@ -78,7 +79,7 @@ Status RpcClient::Validate(const rpc::Call& call) const {
 }
 
 // One request always fits, however large, so that the byte limit cannot refuse it for ever.
-bool RpcClient::HasRoom(const rpc::Call& call) {
+[[gnu::noinline]] bool RpcClient::HasRoom(const rpc::Call& call) {
   Shard& shard = shards_[call.shard];
   if (shard.queue().empty() && shard.SessionWithRoom() != nullptr) return true;
   return shard.queue().size() < options_.max_queued_calls &&
@@ -86,18 +87,28 @@ bool RpcClient::HasRoom(const rpc::Call& call) {
           queued_bytes_ + call.request.size() <= options_.max_queued_bytes);
 }
 
-Result<CallRecord*> RpcClient::Start(const rpc::Call& call, TimePoint deadline) {
+// Most calls are, and need no closer look.
+bool RpcClient::IsPlain(const rpc::Call& call) const {
+  return !closed_ && call.shard < shard_at_.size() &&
+         call.request.size() <= options_.request_bytes && call.memory == nullptr &&
+         !shard_at_[call.shard]->refused();
+}
+
+[[gnu::noinline]] Status RpcClient::Refusal(const rpc::Call& call) {
   if (Status status = Validate(call); !status.ok()) return status;
-  Shard& shard = shards_[call.shard];
+  ++core().counters().rpc_calls_busy;
+  return shards_[call.shard].Problem(
+      Code::kBusy,
+      "the queue is full, so wait for answers or raise max_queued_calls and "
+      "max_queued_bytes: ");
+}
+
+CallRecord* RpcClient::Start(const rpc::Call& call, TimePoint deadline) {
+  if (!IsPlain(call) && !Validate(call).ok()) return nullptr;
+  Shard& shard = *shard_at_[call.shard];
   const bool may_send = shard.queue().empty() && !core().neglected() && deadline > core().now();
   ClientSession* session = may_send ? shard.SessionWithRoom() : nullptr;
-  if (session == nullptr && !HasRoom(call)) {
-    ++core().counters().rpc_calls_busy;
-    return shard.Problem(Code::kBusy,
-                         "the queue is full, so wait for answers or raise max_queued_calls and "
-                         "max_queued_bytes: ");
-  }
-
+  if (session == nullptr && !HasRoom(call)) return nullptr;
   ++core().counters().rpc_calls_started;
   CallRecord& record = NewRecord();
   record.shard = &shard;
@@ -109,21 +120,21 @@ Result<CallRecord*> RpcClient::Start(const rpc::Call& call, TimePoint deadline) 
     record.memory->Lend(record);
     ++loans_;
   }
-  if (session != nullptr) {
-    session->Launch(record);
-  } else {
-    if (call.memory == nullptr) {
-      copy_capacity_ -= record.copy.capacity();
-      record.copy.assign(call.request.begin(), call.request.end());
-      copy_capacity_ += record.copy.capacity();
-      record.request = record.copy;
-      queued_bytes_ += record.copy.size();
-    }
-    shard.queue().PushBack(record);
-    if (shard.SessionWithRoom() != nullptr) shard.DrainSoon();
-  }
-  record.deadline.Set(deadline);
+  session != nullptr ? session->Launch(record) : Enqueue(record, call);
+  record.deadline.SetInOrder(deadline);
   return &record;
+}
+
+[[gnu::noinline]] void RpcClient::Enqueue(CallRecord& record, const rpc::Call& call) {
+  if (call.memory == nullptr) {
+    copy_capacity_ -= record.copy.capacity();
+    record.copy.assign(call.request.begin(), call.request.end());
+    copy_capacity_ += record.copy.capacity();
+    record.request = record.copy;
+    queued_bytes_ += record.copy.size();
+  }
+  record.shard->queue().PushBack(record);
+  if (record.shard->SessionWithRoom() != nullptr) record.shard->DrainSoon();
 }
 
 CallRecord& RpcClient::NewRecord() {
@@ -160,20 +171,31 @@ void RpcClient::Abandon(CallRecord& call, Code code) {
          rpc::Outcome::kNotRun);
 }
 
-void RpcClient::Answer(CallRecord& call, Status status, rpc::Outcome outcome, Bytes data) {
+void RpcClient::Announce(CallRecord& call) {
   FL_CHECK(!call.answered);
   call.answered = true;
   call.deadline.Cancel();
-  call.response = {.status = std::move(status), .outcome = outcome, .data = data};
+  if (!call.blocking) core().tasks().Push(call);
+}
+
+[[gnu::noinline]] void RpcClient::Answer(CallRecord& call, Status status, rpc::Outcome outcome) {
+  call.response = {.status = std::move(status), .outcome = outcome, .data = {}};
   Counters& counters = core().counters();
   ++(outcome == rpc::Outcome::kRan      ? counters.rpc_calls_ran
      : outcome == rpc::Outcome::kNotRun ? counters.rpc_calls_not_run
                                         : counters.rpc_calls_unknown);
-  if (!call.blocking) core().tasks().Push(call);
+  Announce(call);
 }
 
-void RpcClient::Release(CallRecord& call) {
-  if (call.memory == nullptr) return;
+void RpcClient::Succeed(CallRecord& call, Bytes data) {
+  if (!call.response.status.ok()) call.response.status = {};
+  call.response.outcome = rpc::Outcome::kRan;
+  call.response.data = data;
+  ++core().counters().rpc_calls_ran;
+  Announce(call);
+}
+
+[[gnu::noinline]] void RpcClient::EndLoan(CallRecord& call) {
   std::exchange(call.memory, nullptr)->Return(call);
   --loans_;
   if (call.answered && !call.blocking && !call.delivering) core().tasks().Push(call);
@@ -189,9 +211,10 @@ void RpcClient::Deliver(CallRecord& call) {
     DoneReading(call);
   }
   if (!call.finished()) return;
+  if (!call.on_released) return Recycle(call);
   Callback<void()> on_released = std::move(call.on_released);
   Recycle(call);
-  if (on_released) loop_->CallUser(tasks_, [&] { std::exchange(on_released, {})(); });
+  loop_->CallUser(tasks_, [&] { std::exchange(on_released, {})(); });
 }
 
 void RpcClient::DoneReading(CallRecord& call) {
@@ -209,14 +232,14 @@ void RpcClient::Invoke(const rpc::Call& call, rpc::Answer& answer) {
   if (call.shard < shards_.size() && !closed_ && !HasRoom(call)) {
     loop_->Drive(deadline, [&] { return HasRoom(call) || !Validate(call).ok(); });
   }
-  const Result<CallRecord*> started = Start(call, deadline);
-  if (!started.ok()) {
-    answer.status = started.status();
+  CallRecord* started = Start(call, deadline);
+  if (started == nullptr) {
+    answer.status = Refusal(call);
     answer.outcome = rpc::Outcome::kNotRun;
     answer.data.clear();
     return;
   }
-  CallRecord& record = **started;
+  CallRecord& record = *started;
   record.blocking = true;
   // Closing the engine answers the call and waits for its memory, so this cannot end early.
   FL_CHECK(loop_->Drive(kNever, [&] { return record.finished(); }));

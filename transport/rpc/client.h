@@ -56,6 +56,7 @@ class ClientSession final : public SlotChannel, public std::enable_shared_from_t
   ClientSession(std::shared_ptr<RpcClient> client, Shard& shard);
 
   size_t free_slots() const { return takes_calls_ ? free_.size() : 0; }
+  using SlotChannel::corked;
   bool takes_calls() const { return takes_calls_; }
   void Launch(CallRecord& call);
   // Answers a call that has no response yet. Its slot stays in doubt if the server may know of it.
@@ -83,9 +84,11 @@ class ClientSession final : public SlotChannel, public std::enable_shared_from_t
   void OnFenced() override;
   bool Expects(const SlotHeader& header) const override;
   void OnInbound(const SlotHeader& header) override;
-  void OnSent(uint32_t index) override { Review(index); }
+  void OnSent(uint32_t index) override;
 
   void Review(uint32_t index);
+  void OnHandlerFailed(CallRecord& call, Bytes message);
+  void BeginDoubt(Slot& slot);
   void OnDoubtTimer();
 
   const std::shared_ptr<RpcClient> client_;
@@ -105,8 +108,11 @@ class Shard final : private LaneKeeper::Owner {
   Shard(RpcClient& client, uint32_t index, std::string address);
 
   uint32_t index() const { return index_; }
-  // The session with the most free slots, if any has one.
-  ClientSession* SessionWithRoom() const;
+  // The session with the most free slots, if any has one; or the last, if a call can join its
+  // message.
+  ClientSession* SessionWithRoom() {
+    return last_ != nullptr && last_->corked() && last_->free_slots() > 0 ? last_ : ChooseSession();
+  }
   size_t ready_lanes() const;
   bool refused() const { return problem_.code() == Code::kRefused && ready_lanes() == 0; }
   // Why a call cannot be sent, with the shard's name.
@@ -115,23 +121,31 @@ class Shard final : private LaneKeeper::Owner {
 
   List<CallRecord>& queue() { return queue_; }
   // Sends waiting calls while there are slots.
-  void Drain();
+  void Drain() {
+    if (!queue_.empty()) DrainQueue();
+  }
   void DrainSoon();
 
   void Add(ClientSession& session) { sessions_.push_back(&session); }
-  void Remove(ClientSession& session) { std::erase(sessions_, &session); }
+  void Remove(ClientSession& session) {
+    std::erase(sessions_, &session);
+    last_ = nullptr;
+  }
   void OnLaneReady();
   void Shutdown();
 
  private:
   std::shared_ptr<LaneUser> NewLaneUser() override;
   void OnNoLane(const Status& reason) override;
+  ClientSession* ChooseSession();
+  void DrainQueue();
 
   RpcClient& client_;
   const uint32_t index_;
   const std::string address_;
   std::list<LaneKeeper> keepers_;
   std::vector<ClientSession*> sessions_;  // Those that are not broken.
+  ClientSession* last_ = nullptr;
   List<CallRecord> queue_;
   Status problem_;
   Timer drain_timer_;
@@ -148,8 +162,9 @@ class RpcClient final : public Tenant, public std::enable_shared_from_this<RpcCl
   TaskGroup& tasks() { return tasks_; }
 
   // Set the record's callbacks or `blocking` afterwards; nothing happens to it before the lock
-  // goes.
-  Result<CallRecord*> Start(const rpc::Call& call, TimePoint deadline);
+  // goes. If it returns null, Refusal() says why.
+  CallRecord* Start(const rpc::Call& call, TimePoint deadline);
+  Status Refusal(const rpc::Call& call);
   void Invoke(const rpc::Call& call, rpc::Answer& answer);
   bool Cancel(rpc::CallId id);
   Status WaitUntilReady(Duration timeout);
@@ -159,12 +174,19 @@ class RpcClient final : public Tenant, public std::enable_shared_from_this<RpcCl
   // For records, sessions and shards.
   void Abandon(CallRecord& call, Code code);
   void Dequeue(CallRecord& call);
-  void Answer(CallRecord& call, Status status, rpc::Outcome outcome, Bytes data = {});
-  void Release(CallRecord& call);
+  void Answer(CallRecord& call, Status status, rpc::Outcome outcome);
+  void Succeed(CallRecord& call, Bytes data);
+  void Release(CallRecord& call) {
+    if (call.memory != nullptr) EndLoan(call);
+  }
   void Deliver(CallRecord& call);
 
  private:
   Status Validate(const rpc::Call& call) const;
+  bool IsPlain(const rpc::Call& call) const;
+  void Enqueue(CallRecord& record, const rpc::Call& call);
+  void Announce(CallRecord& call);
+  void EndLoan(CallRecord& call);
   bool HasRoom(const rpc::Call& call);
   CallRecord& NewRecord();
   void DoneReading(CallRecord& call);
@@ -174,6 +196,7 @@ class RpcClient final : public Tenant, public std::enable_shared_from_this<RpcCl
   const rpc::ClientOptions options_;
   TaskGroup tasks_;
   std::deque<Shard> shards_;
+  std::vector<Shard*> shard_at_;  // Indexing a deque costs a division.
   std::deque<CallRecord> records_;
   std::vector<CallRecord*> free_records_;
   size_t queued_bytes_ = 0;

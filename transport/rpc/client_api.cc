@@ -56,16 +56,17 @@ Client::~Client() {
   client_->loop().Finish(client_->tasks(), internal::kNever, [&] { return !client_->has_loans(); });
 }
 
-Result<CallId> Client::Start(const Call& call, Callback<void(const Response&)> on_response,
-                             Callback<void()> on_released) {
+[[gnu::flatten]] Result<CallId> Client::Start(const Call& call,
+                                              Callback<void(const Response&)> on_response,
+                                              Callback<void()> on_released) {
   if (!IsUsable(client_)) return NoClient();
   if (!on_response) return Status(Code::kInvalidArgument, "on_response is empty; give a callback");
   const Loop::Lock lock(client_->loop());
-  const auto started = client_->Start(call, internal::Later(client_->loop().Tick(), call.timeout));
-  if (!started.ok()) return started.status();
-  internal::CallRecord& record = **started;
+  auto* started = client_->Start(call, internal::Later(client_->loop().Tick(), call.timeout));
+  if (started == nullptr) return client_->Refusal(call);
+  internal::CallRecord& record = *started;
   record.on_response = std::move(on_response);
-  record.on_released = std::move(on_released);
+  if (on_released) record.on_released = std::move(on_released);
   return CallId{record.id.Pack()};
 }
 

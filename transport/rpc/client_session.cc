@@ -69,7 +69,7 @@ bool ClientSession::Expects(const SlotHeader& header) const {
   return slot.expecting && slot.sequence == header.sequence;
 }
 
-void ClientSession::OnInbound(const SlotHeader& header) {
+[[gnu::flatten]] void ClientSession::OnInbound(const SlotHeader& header) {
   Slot& slot = slots_[header.slot];
   slot.expecting = false;
   if (slot.call == nullptr || slot.call->answered) {
@@ -78,14 +78,18 @@ void ClientSession::OnInbound(const SlotHeader& header) {
     --unanswered_;
     const Bytes payload = inbox(header.slot).first(header.bytes);
     if (header.failed != 0) {
-      client_->Answer(*slot.call, {Code::kHandlerFailed, Printable(payload.text(), kMaxErrorBytes)},
-                      rpc::Outcome::kRan);
+      OnHandlerFailed(*slot.call, payload);
     } else {
       slot.reading = true;
-      client_->Answer(*slot.call, {}, rpc::Outcome::kRan, payload);
+      client_->Succeed(*slot.call, payload);
     }
   }
   Review(header.slot);
+}
+
+[[gnu::noinline]] void ClientSession::OnHandlerFailed(CallRecord& call, Bytes message) {
+  client_->Answer(call, {Code::kHandlerFailed, Printable(message.text(), kMaxErrorBytes)},
+                  rpc::Outcome::kRan);
 }
 
 void ClientSession::Abandon(CallRecord& call, Code code, std::string_view why) {
@@ -107,6 +111,18 @@ void ClientSession::DoneReading(uint32_t index) {
   Review(index);
 }
 
+void ClientSession::OnSent(uint32_t index) {
+  // A call that lent nothing and awaits its response is none the wiser.
+  const CallRecord* call = slots_[index].call;
+  if (call == nullptr || call->answered || call->memory != nullptr) Review(index);
+}
+
+[[gnu::noinline]] void ClientSession::BeginDoubt(Slot& slot) {
+  slot.in_doubt_since = core().now();
+  if (!doubt_timer_.pending())
+    doubt_timer_.Set(Later(core().now(), core().settings().drain_timeout));
+}
+
 // Draws the consequences of any change to a slot.
 void ClientSession::Review(uint32_t index) {
   Slot& slot = slots_[index];
@@ -119,10 +135,7 @@ void ClientSession::Review(uint32_t index) {
   if (!in_use) {
     slot.in_doubt_since = kNever;
   } else if (!awaited && slot.in_doubt_since == kNever) {
-    slot.in_doubt_since = core().now();
-    if (!doubt_timer_.pending()) {
-      doubt_timer_.Set(Later(core().now(), core().settings().drain_timeout));
-    }
+    BeginDoubt(slot);
   }
   if (slot.taken && !in_use && !slot.reading) {
     slot.taken = false;
@@ -165,6 +178,7 @@ void ClientSession::OnRetiring() {
 void ClientSession::OnBroken(const Status& reason) {
   takes_calls_ = false;
   broken_ = true;
+  DropCorked();
   doubt_timer_.Cancel();
   shard_.Remove(*this);
   for (const Slot& slot : slots_) {

@@ -17,9 +17,9 @@ Shard::Shard(RpcClient& client, uint32_t index, std::string address)
   }
 }
 
-ClientSession* Shard::SessionWithRoom() const {
+ClientSession* Shard::ChooseSession() {
   const auto best = std::ranges::max_element(sessions_, {}, &ClientSession::free_slots);
-  return best != sessions_.end() && (*best)->free_slots() > 0 ? *best : nullptr;
+  return last_ = best != sessions_.end() && (*best)->free_slots() > 0 ? *best : nullptr;
 }
 
 size_t Shard::ready_lanes() const {
@@ -38,8 +38,7 @@ Status Shard::Problem(Code code, std::string_view prefix) const {
   return Describe(code, fmt::format("{}{}", prefix, cause));
 }
 
-void Shard::Drain() {
-  if (queue_.empty()) return;
+[[gnu::noinline]] void Shard::DrainQueue() {
   // The next round first finds out which lanes are still alive.
   if (client_.core().neglected()) {
     DrainSoon();

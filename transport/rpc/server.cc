@@ -66,6 +66,7 @@ void RpcServer::Shutdown() {
   loop_->tenants().Remove(*this);
   loop_->core().RemoveService(options_.service);
   loop_->Tick();
+  loop_->core().Uncork();  // Responses that were accepted still go out.
   while (!sessions_.empty()) sessions_.front()->Close();
 }
 
@@ -77,7 +78,7 @@ void RpcServer::End() {
 }
 
 // The handler may be the very callback that is destroying the server.
-void RpcServer::DropHandlerIfEnded() {
+[[gnu::noinline]] void RpcServer::DropHandlerIfEnded() {
   if (!ended_ || tasks_.running > 0) return;
   Callback<void(rpc::Request)> handler = std::move(handler_);
   const Loop::Unlock unlock(*loop_);
@@ -130,9 +131,7 @@ Request& Request::operator=(Request&& other) noexcept {
   return *this;
 }
 
-Request::~Request() {
-  if (session_ != nullptr) Fail("the handler dropped the request unanswered");
-}
+[[gnu::noinline]] void Request::Drop() { Fail("the handler dropped the request unanswered"); }
 
 Status Request::Reply(Bytes response) {
   const auto session = std::move(session_);

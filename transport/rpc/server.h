@@ -4,9 +4,9 @@
 #include <fenceline/rpc.h>
 
 #include <atomic>
-#include <deque>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "transport/core/loop.h"
 #include "transport/core/registration.h"
@@ -62,8 +62,9 @@ class ServerSession final : public SlotChannel,
   void OnOverdueTimer();
   void Schedule(Slot& slot);
   void Dispatch(Slot& slot);
-  // Ends the request, and returns its response's header, unless the lane has broken.
-  Result<SlotHeader> Conclude(uint32_t index, size_t bytes);
+  // Ends the request, and returns its response's header.
+  SlotHeader Conclude(uint32_t index, size_t bytes);
+  Status RefuseResponse();
   Status SendOutbox(uint32_t index, size_t bytes, bool failed);
   Status Reject(uint32_t index, Status status);
   Status TooLarge(size_t bytes) const;
@@ -71,7 +72,7 @@ class ServerSession final : public SlotChannel,
   const std::shared_ptr<RpcServer> server_;
   SlotTerms terms_;
   size_t reserved_bytes_ = 0;
-  std::deque<Slot> slots_;
+  std::vector<std::unique_ptr<Slot>> slots_;
   bool broken_ = false;
   Timer overdue_timer_;
 };

@@ -28,19 +28,20 @@ Result<std::string> ServerSession::Open(Lane& lane, std::string_view peer_terms)
   const Result<RemoteKey> key = Allocate(lane, terms_, End::kServer);
   if (!key.ok()) return key.status();
   SetPeerKey(peer_key);
-  while (slots_.size() < terms_.slots) slots_.emplace_back(*this, server_->tasks_);
+  while (slots_.size() < terms_.slots)
+    slots_.push_back(std::make_unique<Slot>(*this, server_->tasks_));
   server_->sessions_.PushBack(*this);
   return Encode(key->address, key->key);
 }
 
 // Sequences only rise and a generation's slots are never reused, so nothing runs twice.
 bool ServerSession::Expects(const SlotHeader& header) const {
-  const Slot& slot = slots_[header.slot];
+  const Slot& slot = *slots_[header.slot];
   return slot.state == Slot::State::kIdle && header.sequence > slot.request.sequence;
 }
 
-void ServerSession::OnInbound(const SlotHeader& header) {
-  Slot& slot = slots_[header.slot];
+[[gnu::flatten]] void ServerSession::OnInbound(const SlotHeader& header) {
+  Slot& slot = *slots_[header.slot];
   slot.state = Slot::State::kArrived;
   slot.request = header;
   // The client may have had our last response before we saw it complete. Its outbox is still lent.
@@ -57,8 +58,8 @@ void ServerSession::OnInbound(const SlotHeader& header) {
 void ServerSession::OnOverdueTimer() {
   TimePoint next = kNever;
   for (uint32_t index = 0; index < slots_.size(); ++index) {
-    if (slots_[index].state != Slot::State::kArrived || !sending(index)) continue;
-    next = std::min(next, Later(slots_[index].arrived_at, core().settings().drain_timeout));
+    if (slots_[index]->state != Slot::State::kArrived || !sending(index)) continue;
+    next = std::min(next, Later(slots_[index]->arrived_at, core().settings().drain_timeout));
   }
   if (next > core().now()) {
     overdue_timer_.Set(next);
@@ -68,7 +69,7 @@ void ServerSession::OnOverdueTimer() {
 }
 
 void ServerSession::OnSent(uint32_t index) {
-  Slot& slot = slots_[index];
+  Slot& slot = *slots_[index];
   if (slot.memory != nullptr) {
     std::exchange(slot.memory, nullptr)->Return(slot);
     --server_->loans_;
@@ -81,7 +82,7 @@ void ServerSession::Schedule(Slot& slot) {
   core().tasks().Push(slot);
 }
 
-void ServerSession::Dispatch(Slot& slot) {
+[[gnu::flatten]] void ServerSession::Dispatch(Slot& slot) {
   const std::shared_ptr<ServerSession> self = std::move(slot.keep_alive);
   RpcServer& server = *server_;
   if (slot.on_released && slot.memory == nullptr) {
@@ -100,30 +101,33 @@ void ServerSession::Dispatch(Slot& slot) {
     request.buffer_ = outbox(index).first(terms_.response_bytes);
     server.loop().CallUser(server.tasks_, [&] { server.handler_(std::move(request)); });
   }
-  server.DropHandlerIfEnded();
+  if (server.ended_) server.DropHandlerIfEnded();
 }
 
-Result<SlotHeader> ServerSession::Conclude(uint32_t index, size_t bytes) {
-  Slot& slot = slots_[index];
+SlotHeader ServerSession::Conclude(uint32_t index, size_t bytes) {
+  Slot& slot = *slots_[index];
   slot.state = Slot::State::kIdle;
-  if (broken_) {
-    ++core().counters().rpc_responses_refused;
-    return Status(Code::kInterrupted,
-                  "the response was refused: its lane has ended, and the caller has been answered");
-  }
-  return SlotHeader{.slot = slot.request.slot,
-                    .method = slot.request.method,
-                    .bytes = static_cast<uint32_t>(bytes),
-                    .sequence = slot.request.sequence};
+  return {.slot = slot.request.slot,
+          .method = slot.request.method,
+          .bytes = static_cast<uint32_t>(bytes),
+          .sequence = slot.request.sequence};
 }
 
-Status ServerSession::SendOutbox(uint32_t index, size_t bytes, bool failed) {
-  if (server_->loop().LeakIfInherited(shared_from_this())) return EngineClosed();
-  const Loop::Lock lock(server_->loop());
-  Result<SlotHeader> header = Conclude(index, bytes);
-  if (!header.ok()) return header.status();
-  header->failed = failed ? 1 : 0;
-  Send(*header);
+[[gnu::noinline]] Status ServerSession::RefuseResponse() {
+  ++core().counters().rpc_responses_refused;
+  return {Code::kInterrupted,
+          "the response was refused: its lane has ended, and the caller has been answered"};
+}
+
+[[gnu::always_inline]] inline Status ServerSession::SendOutbox(uint32_t index, size_t bytes,
+                                                               bool failed) {
+  Loop& loop = server_->loop();
+  if (loop.inherited() && loop.LeakIfInherited(shared_from_this())) return EngineClosed();
+  const Loop::Lock lock(loop);
+  SlotHeader header = Conclude(index, bytes);
+  if (broken_) return RefuseResponse();
+  header.failed = failed ? 1 : 0;
+  Send(header);
   return {};
 }
 
@@ -161,11 +165,11 @@ Status ServerSession::Gather(uint32_t index, const Memory& memory, std::span<con
     return Reject(index, status);
   }
 
-  const Result<SlotHeader> header = Conclude(index, bytes);
-  if (!header.ok()) return header.status();
-  Slot& slot = slots_[index];
+  const SlotHeader header = Conclude(index, bytes);
+  if (broken_) return RefuseResponse();
+  Slot& slot = *slots_[index];
   slot.on_released = std::move(on_released);
-  if (Send(*header, (*registration)->region(), pieces, server_->options_.copy_below_bytes)) {
+  if (Send(header, (*registration)->region(), pieces, server_->options_.copy_below_bytes)) {
     slot.memory = *registration;
     slot.memory->Lend(slot);
     ++server_->loans_;
@@ -175,12 +179,12 @@ Status ServerSession::Gather(uint32_t index, const Memory& memory, std::span<con
   return {};
 }
 
-Status ServerSession::Reject(uint32_t index, Status status) {
+[[gnu::noinline]] Status ServerSession::Reject(uint32_t index, Status status) {
   Fail(index, status.message());
   return status;
 }
 
-Status ServerSession::TooLarge(size_t bytes) const {
+[[gnu::noinline]] Status ServerSession::TooLarge(size_t bytes) const {
   return Failure(
       Code::kInvalidArgument,
       "the response has {} bytes and the client's slot holds {}; raise its response_bytes", bytes,
@@ -193,11 +197,12 @@ void ServerSession::Slot::Recall() {
 
 void ServerSession::OnBroken(const Status& /*reason*/) {
   broken_ = true;
+  DropCorked();
   overdue_timer_.Cancel();
-  if (linked()) server_->sessions_.Remove(*this);
-  for (Slot& slot : slots_) {
-    if (slot.state != Slot::State::kArrived) continue;
-    slot.state = Slot::State::kIdle;
+  if (ListNode<ServerSession>::linked()) server_->sessions_.Remove(*this);
+  for (const std::unique_ptr<Slot>& slot : slots_) {
+    if (slot->state != Slot::State::kArrived) continue;
+    slot->state = Slot::State::kIdle;
     ++core().counters().rpc_requests_dropped;
   }
 }

@@ -13,6 +13,8 @@ constexpr size_t kHeaderBytes = DataHeader::kBytes + SlotHeader::kBytes;
 static_assert(kHeaderBytes <= kCacheLineBytes);
 static_assert(rpc::kMaxSlotsPerLane <= 1U << kNoticeTagBits);
 
+constexpr uint32_t kBundleTag = UINT32_MAX;
+
 size_t Stride(size_t payload_bytes) {
   return kCacheLineBytes + RoundUp(payload_bytes, kCacheLineBytes);
 }
@@ -21,7 +23,7 @@ size_t ResponseRoom(const SlotTerms& terms) {
   return std::max<size_t>(terms.response_bytes, kMaxErrorBytes);
 }
 
-void StoreHeader(std::byte* at, const SlotHeader& header) {
+void StoreHeader(std::byte* at, SlotHeader header) {
   Store(at, header.slot);
   Store(at + 2, header.failed);
   Store(at + 4, header.method);
@@ -40,7 +42,8 @@ SlotHeader LoadHeader(const std::byte* at) {
 }  // namespace
 
 size_t SlotChannel::MemoryFor(const SlotTerms& terms) {
-  return terms.slots * (Stride(terms.request_bytes) + Stride(ResponseRoom(terms)));
+  return terms.slots * (Stride(terms.request_bytes) + Stride(ResponseRoom(terms))) +
+         kBundles * kBundleBytes;
 }
 
 Status SlotChannel::CheckDevice(const Limits& limits) {
@@ -65,6 +68,13 @@ Result<RemoteKey> SlotChannel::Allocate(Lane& lane, const SlotTerms& terms, End 
   inboxes_ = memory_.bytes().data();
   outboxes_ = inboxes_ + terms.slots * in_stride_;
   transfers_.resize(terms.slots);
+  std::byte* room = outboxes_ + terms.slots * out_stride_;
+  for (Bundle& bundle : bundles_) {
+    bundle.segment = {
+        .data = std::exchange(room, room + kBundleBytes), .bytes = 0, .region = region_};
+    bundle.work.local = {&bundle.segment, 1};
+    bundle.tag = kBundleTag;
+  }
   return lane.Grant(region_, {inboxes_, outboxes_}, Rights::kWrite);
 }
 
@@ -77,6 +87,7 @@ void SlotChannel::Deregister() {
 SlotChannel::Transfer& SlotChannel::Begin(const SlotHeader& header) {
   Transfer& transfer = transfers_[header.slot];
   FL_CHECK(transfer.pending == 0);
+  transfer.way = Way::kAlone;
   std::byte* headers = outbox(header.slot).data() - kHeaderBytes;
   lane_->StoreHeader(headers);
   StoreHeader(headers + DataHeader::kBytes, header);
@@ -100,20 +111,81 @@ void SlotChannel::Append(Transfer& transfer, std::byte* data, size_t bytes, Regi
   }
 }
 
-void SlotChannel::Send(const SlotHeader& header) {
-  Append(Begin(header), outbox(header.slot).data(), header.bytes, region_);
+[[gnu::flatten, gnu::noinline]] void SlotChannel::SendAlone(const SlotHeader& header) {
+  Transfer& transfer = Begin(header);
+  if (kHeaderBytes + header.bytes <= lane_->max_send_bytes()) {
+    transfer.segments.front().bytes += header.bytes;
+  } else {
+    Append(transfer, outbox(header.slot).data(), header.bytes, region_);
+  }
   Launch(header);
+}
+
+size_t SlotChannel::SendBundle(std::span<const uint16_t> slots) {
+  auto* bundle = std::ranges::find(bundles_, false, &Bundle::busy);
+  if (slots.size() < 2 || bundle == bundles_.end() || !lane_->clear()) return 0;
+  std::byte* const first = bundle->segment.data;
+  const size_t room = std::min(kBundleBytes, lane_->max_send_bytes());
+  size_t used = DataHeader::kBytes;
+  size_t count = 0;
+  for (; count < slots.size(); ++count) {
+    const SlotHeader& header = transfers_[slots[count]].header;
+    if (used + SlotHeader::kBytes + header.bytes > room) break;
+    StoreHeader(first + used, header);
+    std::memcpy(first + used + SlotHeader::kBytes, outbox(header.slot).data(), header.bytes);
+    used += SlotHeader::kBytes + header.bytes;
+  }
+  if (count < 2) return 0;
+  lane_->StoreHeader(first);
+  bundle->segment.bytes = used;
+  lane_->Enqueue(*bundle);
+  lane_->Push();
+  bundle->busy = bundle->posted;
+  // Each call must be free to be withdrawn while the device refuses it.
+  if (!bundle->posted) lane_->Withdraw(*bundle);
+  return bundle->posted ? count : 0;
+}
+
+// All is sent before anyone is told, because they may send again or end the lane.
+void SlotChannel::Uncork() {
+  uncorking_.swap(corked_slots_);
+  for (std::span<const uint16_t> rest = uncorking_; !rest.empty();) {
+    const size_t bundled = SendBundle(rest);
+    for (const uint16_t slot : rest.first(bundled)) transfers_[slot].way = Way::kBundled;
+    if (bundled == 0) {
+      transfers_[rest.front()].pending = 0;
+      SendAlone(transfers_[rest.front()].header);
+    }
+    rest = rest.subspan(std::max<size_t>(bundled, 1));
+  }
+  for (const uint16_t slot : uncorking_) {
+    if (transfers_[slot].way != Way::kBundled) continue;
+    transfers_[slot].pending = 0;
+    OnSent(slot);
+  }
+  uncorking_.clear();
+}
+
+void SlotChannel::DropCorked() {
+  ended_ = true;
+  if (corked()) core_.corked().Remove(*this);
+  corked_slots_.clear();
 }
 
 bool SlotChannel::Send(const SlotHeader& header, RegionId region, std::span<const Bytes> pieces,
                        size_t copy_below_bytes) {
-  Transfer& transfer = Begin(header);
-  const bool one_message = kHeaderBytes + header.bytes <= lane_->max_send_bytes();
   std::byte* staged = outbox(header.slot).data();
+  if (kHeaderBytes + header.bytes <= lane_->max_send_bytes()) {
+    for (const Bytes& piece : pieces)
+      CopyBytes(piece, std::exchange(staged, staged + piece.size()));
+    Send(header);
+    return false;
+  }
+  Transfer& transfer = Begin(header);
   bool lent = false;
   for (const Bytes& piece : pieces) {
     if (piece.empty()) continue;
-    if (one_message || piece.size() < copy_below_bytes) {
+    if (piece.size() < copy_below_bytes) {
       std::memcpy(staged, piece.data(), piece.size());
       Append(transfer, staged, piece.size(), region_);
       staged += piece.size();
@@ -142,7 +214,7 @@ void SlotChannel::Launch(const SlotHeader& header) {
   lane_->Submit(transfer.ops);
 }
 
-void SlotChannel::LaunchWrites(const SlotHeader& header) {
+[[gnu::noinline]] void SlotChannel::LaunchWrites(const SlotHeader& header) {
   Transfer& transfer = transfers_[header.slot];
   const Limits& limits = core_.limits();
   // The headers again, on their own, in case a message has to announce the writes.
@@ -187,6 +259,11 @@ void SlotChannel::LaunchWrites(const SlotHeader& header) {
 void SlotChannel::Withdraw(uint32_t slot) {
   Transfer& transfer = transfers_[slot];
   transfer.announce_later = false;
+  if (transfer.way == Way::kCorked) {
+    transfer.pending = 0;
+    if (std::erase(corked_slots_, slot) > 0 && !corked()) core_.corked().Remove(*this);
+    return;
+  }
   for (LaneOp& op : transfer.ops) {
     if (!op.linked()) continue;
     lane_->Withdraw(op);
@@ -195,6 +272,10 @@ void SlotChannel::Withdraw(uint32_t slot) {
 }
 
 void SlotChannel::OnCompleted(LaneOp& op) {
+  if (op.tag == kBundleTag) {
+    static_cast<Bundle&>(op).busy = false;
+    return;
+  }
   Transfer& transfer = transfers_[op.tag];
   if (--transfer.pending > 0) return;
   if (!std::exchange(transfer.announce_later, false)) {
@@ -205,10 +286,14 @@ void SlotChannel::OnCompleted(LaneOp& op) {
   lane_->Submit(std::span(transfer.ops).last(1));
 }
 
-bool SlotChannel::Check(const SlotHeader& header, bool well_formed) {
-  if (!well_formed || header.slot >= transfers_.size() || header.bytes > max_in_bytes_) {
-    ++core_.counters().messages_bad;
-    lane_->Break({Code::kInterrupted, "the peer sent a malformed message"});
+[[gnu::noinline]] void SlotChannel::OnMalformed() {
+  ++core_.counters().messages_bad;
+  lane_->Break({Code::kInterrupted, "the peer sent a malformed message"});
+}
+
+[[gnu::always_inline]] inline bool SlotChannel::Check(const SlotHeader& header) {
+  if (header.slot >= transfers_.size() || header.bytes > max_in_bytes_) {
+    OnMalformed();
     return false;
   }
   if (Expects(header)) return true;
@@ -217,24 +302,33 @@ bool SlotChannel::Check(const SlotHeader& header, bool well_formed) {
 }
 
 void SlotChannel::OnMessage(Bytes message) {
-  const bool has_header = message.size() >= SlotHeader::kBytes;
-  const SlotHeader header = has_header ? LoadHeader(message.data()) : SlotHeader{};
-  // Without a payload, the message announces one that was written.
-  const size_t carried = has_header ? message.size() - SlotHeader::kBytes : 0;
-  if (!Check(header, has_header && (carried == header.bytes || carried == 0))) return;
-  std::memcpy(inbox(header.slot).data(), message.data() + SlotHeader::kBytes, carried);
-  OnInbound(header);
+  // Headers with nothing after them announce a payload that was written.
+  const bool announces = message.size() == SlotHeader::kBytes;
+  std::span<const std::byte> rest = message;
+  do {
+    if (rest.size() < SlotHeader::kBytes) return OnMalformed();
+    const SlotHeader header = LoadHeader(rest.data());
+    rest = rest.subspan(SlotHeader::kBytes);
+    const size_t carried = announces ? 0 : header.bytes;
+    if (carried > rest.size()) return OnMalformed();
+    if (Check(header)) {
+      std::memcpy(inbox(header.slot).data(), rest.data(), carried);
+      OnInbound(header);
+    }
+    rest = rest.subspan(carried);
+  } while (!rest.empty() && !ended_);
 }
 
 void SlotChannel::OnWritten(uint32_t tag) {
   if (tag >= transfers_.size()) {
-    Check({}, false);
+    OnMalformed();
     return;
   }
   const std::byte* headers = inbox(tag).data() - kHeaderBytes;
   if (!lane_->Admits(headers)) return;
   const SlotHeader header = LoadHeader(headers + DataHeader::kBytes);
-  if (Check(header, header.slot == tag)) OnInbound(header);
+  if (header.slot != tag) return OnMalformed();
+  if (Check(header)) OnInbound(header);
 }
 
 }  // namespace fenceline::internal

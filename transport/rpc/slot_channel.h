@@ -5,6 +5,7 @@
 #include <fenceline/bytes.h>
 #include <fenceline/rpc.h>
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -40,7 +41,7 @@ struct SlotTerms {
 // A response slot always has room for an error message.
 inline constexpr size_t kMaxErrorBytes = 1024;
 
-class SlotChannel : public LaneUser {
+class SlotChannel : public LaneUser, private Corked {
  public:
   // The address space that one end needs.
   static size_t MemoryFor(const SlotTerms& terms);
@@ -65,14 +66,28 @@ class SlotChannel : public LaneUser {
   }
 
   // Sends the first `header.bytes` of the outbox. OnSent() follows, unless the lane breaks.
-  void Send(const SlotHeader& header);
+  [[gnu::always_inline]] void Send(const SlotHeader& header) {
+    if (!core_.corking() && corked_slots_.empty()) return SendAlone(header);
+    Transfer& transfer = transfers_[header.slot];
+    transfer.header = header;
+    transfer.pending = 1;
+    transfer.way = Way::kCorked;
+    if (corked_slots_.empty()) core_.corked().PushBack(*this);
+    corked_slots_.push_back(header.slot);
+  }
+  bool corked() const { return !corked_slots_.empty(); }
+  // For OnBroken(). What was held back is never sent.
+  void DropCorked();
   // The same for `pieces` of `region`. Short ones are copied to the outbox. Returns whether any is
   // lent, until OnSent() or OnFenced().
   bool Send(const SlotHeader& header, RegionId region, std::span<const Bytes> pieces,
             size_t copy_below_bytes);
   bool sending(uint32_t slot) const { return transfers_[slot].pending > 0; }
   // Whether the peer may have learnt of the last Send().
-  bool announced(uint32_t slot) const { return transfers_[slot].ops.back().posted; }
+  bool announced(uint32_t slot) const {
+    const Transfer& transfer = transfers_[slot];
+    return transfer.way == Way::kAlone ? transfer.ops.back().posted : transfer.way == Way::kBundled;
+  }
   // Stops a Send() that is not announced, so that it never will be. OnSent() follows only if the
   // slot is still sending().
   void Withdraw(uint32_t slot);
@@ -87,7 +102,19 @@ class SlotChannel : public LaneUser {
   Lane& lane() const { return *lane_; }
 
  private:
+  static constexpr size_t kBundles = 4;
+  static constexpr size_t kBundleBytes = 4096;
+  enum class Way : uint8_t { kAlone, kCorked, kBundled };
+
+  // A message with the payloads of several slots. It is posted at once, or not made at all.
+  struct Bundle : LaneOp {
+    Segment segment;
+    bool busy = false;
+  };
+
   struct Transfer {
+    Way way = Way::kAlone;
+    SlotHeader header;  // While it is corked.
     std::vector<Segment> segments;
     // The last one announces the payload. With several writes it is a message that follows them.
     std::vector<LaneOp> ops;
@@ -99,11 +126,16 @@ class SlotChannel : public LaneUser {
   void OnWritten(uint32_t tag) final;
   void OnCompleted(LaneOp& op) final;
 
+  void Uncork() final;
+  // Returns how many of the slots went, which may be none.
+  size_t SendBundle(std::span<const uint16_t> slots);
+  void SendAlone(const SlotHeader& header);
   Transfer& Begin(const SlotHeader& header);
   void Append(Transfer& transfer, std::byte* data, size_t bytes, RegionId region) const;
   void Launch(const SlotHeader& header);
   void LaunchWrites(const SlotHeader& header);
-  bool Check(const SlotHeader& header, bool well_formed);
+  bool Check(const SlotHeader& header);
+  void OnMalformed();
 
   Core& core_;
   Lane* lane_ = nullptr;
@@ -116,6 +148,10 @@ class SlotChannel : public LaneUser {
   size_t max_in_bytes_ = 0;
   RemoteKey peer_key_;
   std::vector<Transfer> transfers_;
+  std::vector<uint16_t> corked_slots_;
+  std::vector<uint16_t> uncorking_;
+  std::array<Bundle, kBundles> bundles_;
+  bool ended_ = false;
 };
 
 }  // namespace fenceline::internal

@@ -13,6 +13,23 @@ size_t SliceBytes(size_t wanted, const Limits& limits) {
   return std::min({wanted, limits.max_transfer_bytes, limits.max_grant_bytes});
 }
 
+// Null if all lie within `size`. `furthest` is then the one that ends last at the peer.
+const transfer::Block* FindBadBlock(std::span<const transfer::Block> blocks, size_t size,
+                                    size_t& furthest) {
+  const transfer::Block* last = blocks.data();
+  uint64_t last_end = 0;
+  for (const transfer::Block& block : blocks) {
+    const uint64_t local_end = block.local + block.bytes;
+    const uint64_t remote_end = block.remote + block.bytes;
+    if (local_end < block.bytes || local_end > size || remote_end < block.bytes) return &block;
+    if (remote_end <= last_end) continue;
+    last_end = remote_end;
+    last = &block;
+  }
+  furthest = last - blocks.data();
+  return nullptr;
+}
+
 }  // namespace
 
 Status AgentClosed() {
@@ -172,20 +189,11 @@ Status TransferAgent::Plan(const transfer::Batch& batch, BatchPlan& plan) const 
         batch.blocks.size(), payload.size(), transfer::kMaxBlocks, transfer::kMaxNotificationBytes);
   }
   const size_t size = (*memory)->bytes().size();
-  uint64_t furthest_end = 0;
-  plan.furthest = 0;
-  for (size_t i = 0; i < batch.blocks.size(); ++i) {
-    const transfer::Block& block = batch.blocks[i];
-    if (block.local > size || block.bytes > size - block.local ||
-        block.bytes > UINT64_MAX - block.remote) {
-      return Failure(Code::kInvalidArgument,
-                     "block {} has {} bytes from local offset {} and remote offset {}, and the "
-                     "memory has {}; correct it",
-                     i, block.bytes, block.local, block.remote, size);
-    }
-    if (block.remote + block.bytes <= furthest_end) continue;
-    furthest_end = block.remote + block.bytes;
-    plan.furthest = i;
+  if (const transfer::Block* block = FindBadBlock(batch.blocks, size, plan.furthest)) {
+    return Failure(Code::kInvalidArgument,
+                   "block {} has {} bytes from local offset {} and remote offset {}, and the "
+                   "memory has {}; correct it",
+                   block - batch.blocks.data(), block->bytes, block->local, block->remote, size);
   }
   plan.op = batch.op;
   plan.memory = Access::registration(*batch.memory);
@@ -252,12 +260,7 @@ BatchRecord* TransferAgent::Find(Id<BatchRecord> id) {
   return record != nullptr && record->id == id && record->active() ? record : nullptr;
 }
 
-Slice& TransferAgent::NewSlice() {
-  if (free_slices_.empty()) return slices_.emplace_back();
-  Slice& slice = *free_slices_.back();
-  free_slices_.pop_back();
-  return slice;
-}
+[[gnu::noinline]] Slice& TransferAgent::AddSlice() { return slices_.emplace_back(); }
 
 void TransferAgent::Tidy(const Destination& destination) {
   if (closed_ || !destination.unused()) return;

@@ -88,14 +88,18 @@ class TransferAgent final : public Tenant, public std::enable_shared_from_this<T
   BatchRecord* Find(Id<BatchRecord> id);
 
   // For batches and destinations.
-  Slice& NewSlice();
-  void FreeSlice(Slice& slice) { free_slices_.push_back(&slice); }
+  Slice& NewSlice() {
+    return free_slice_ != nullptr ? *std::exchange(free_slice_, free_slice_->next_free)
+                                  : AddSlice();
+  }
+  void FreeSlice(Slice& slice) { slice.next_free = std::exchange(free_slice_, &slice); }
   void FreeRecord(BatchRecord& record) { free_records_.push_back(&record); }
   void OnBatchDone() { --active_batches_; }
   // Frees the destination soon, if nothing uses it by then.
   void Tidy(const Destination& destination);
 
  private:
+  Slice& AddSlice();
   BatchRecord& NextRecord();
   Result<BatchRecord*> Begin(const BatchPlan& plan);
 
@@ -114,7 +118,7 @@ class TransferAgent final : public Tenant, public std::enable_shared_from_this<T
   std::vector<BatchRecord*> free_records_;
   size_t active_batches_ = 0;
   std::deque<Slice> slices_;
-  std::vector<Slice*> free_slices_;
+  Slice* free_slice_ = nullptr;
 };
 
 }  // namespace fenceline::internal

@@ -34,6 +34,10 @@ BatchRecord::BatchRecord(TransferAgent& agent, uint32_t index)
 
 void BatchRecord::Begin(const BatchPlan& plan) {
   plan_ = &plan;
+  blocks_ = plan.blocks;
+  local_ = {.data = plan.memory->bytes().data(), .bytes = 0, .region = plan.memory->region()};
+  ticket_ = plan.segment->ticket.pages.empty() ? nullptr : &plan.segment->ticket;
+  opcode_ = plan.op == transfer::Op::kRead ? Opcode::kRead : Opcode::kWrite;
   destination_ = plan.segment->destination;
   next_block_ = next_offset_ = unflushed_rails = answers_awaited = notification_serial = 0;
   asked_to_fence_ = done_ = checked = blocking = false;
@@ -44,53 +48,67 @@ void BatchRecord::Begin(const BatchPlan& plan) {
   plan.memory->Lend(*this);
   plan.segment->batches.PushBack(*this);
   ++agent_.core().counters().transfer_batches_started;
-  timer_.Set(Later(agent_.core().now(), plan.timeout));
-  SkipEmptyBlocks();
+  timer_.SetInOrder(Later(agent_.core().now(), plan.timeout));
+  while (next_block_ < blocks_.size() && blocks_[next_block_].bytes == 0) ++next_block_;
   destination_->Add(*this);
 }
 
-void BatchRecord::SkipEmptyBlocks() {
-  const std::vector<transfer::Block>& blocks = plan_->blocks;
-  while (next_block_ < blocks.size() && blocks[next_block_].bytes == next_offset_) {
-    ++next_block_;
-    next_offset_ = 0;
-  }
-}
-
-Slice& BatchRecord::Cut(Binding& binding) {
-  Slice* slice = retries_.PopFront();
-  const bool fresh = slice == nullptr;
-  if (fresh) {
-    const transfer::Block& block = plan_->blocks[next_block_];
-    slice = &agent_.NewSlice();
-    ++slices_;
-    slice->batch = this;
-    slice->block = static_cast<uint32_t>(next_block_);
-    slice->tries = 0;
-    slice->remote = block.remote + next_offset_;
-    size_t bytes = std::min<uint64_t>(block.bytes - next_offset_, agent_.slice_bytes());
-    if (const Ticket& ticket = plan_->segment->ticket; !ticket.pages.empty()) {
-      const uint64_t within = slice->remote % ticket.page_bytes;
-      slice->remote = ticket.pages[slice->remote / ticket.page_bytes] * ticket.page_bytes + within;
-      bytes = std::min(bytes, ticket.page_bytes - within);
-    }
-    slice->local = {.data = plan_->memory->bytes().data() + block.local + next_offset_,
-                    .bytes = bytes,
-                    .region = plan_->memory->region()};
-  }
+// Its state is in locals, which the compiler could not otherwise keep in registers.
+size_t BatchRecord::Cut(Binding& binding, size_t most, size_t quota, List<Slice>& cut,
+                        List<LaneOp>& ops) {
+  Binding::Piece piece = binding.pieces.front();
+  const auto aim = [&](Slice& slice, uint64_t remote) {
+    if (remote - piece.start >= piece.end - piece.start) [[unlikely]]
+      piece = binding.PieceAt(remote);
+    slice.binding = &binding;
+    slice.work.remote = {.address = piece.key.address + (remote - piece.start),
+                         .key = piece.key.key};
+    cut.PushBack(slice);
+    slice.posted = false;
+    ops.PushBack(slice);
+  };
   // Every binding of one exposure has its keys in the same pieces, so a retry needs no new cut.
-  const Binding::Piece& piece = binding.PieceAt(slice->remote);
-  slice->binding = &binding;
-  slice->work.opcode = plan_->op == transfer::Op::kRead ? Opcode::kRead : Opcode::kWrite;
-  slice->work.local = {&slice->local, 1};
-  slice->work.remote = {.address = piece.key.address + (slice->remote - piece.start),
-                        .key = piece.key.key};
-  if (fresh) {
-    slice->local.bytes = std::min(slice->local.bytes, piece.end - slice->remote);
-    next_offset_ += slice->local.bytes;
-    SkipEmptyBlocks();
+  if (Slice* again = retries_.PopFront()) {
+    aim(*again, again->remote);
+    return again->local.bytes;
   }
-  return *slice;
+  const transfer::Block* block = &blocks_[next_block_];
+  const transfer::Block* const end = blocks_.data() + blocks_.size();
+  const size_t longest = agent_.slice_bytes();
+  uint64_t offset = next_offset_;
+  size_t count = 0;
+  size_t total = 0;
+  do {
+    const uint64_t left = block->bytes - offset;
+    uint64_t remote = block->remote + offset;
+    uint64_t bytes = std::min<uint64_t>(left, longest);
+    if (ticket_ != nullptr) {
+      const uint64_t within = remote % ticket_->page_bytes;
+      remote = ticket_->pages[remote / ticket_->page_bytes] * ticket_->page_bytes + within;
+      bytes = std::min(bytes, ticket_->page_bytes - within);
+    }
+    Slice& slice = agent_.NewSlice();
+    slice.batch = this;
+    slice.block = block;
+    slice.tries = 0;
+    slice.remote = remote;
+    slice.work.opcode = opcode_;
+    aim(slice, remote);
+    bytes = std::min(bytes, piece.end - remote);
+    slice.local = {
+        .data = local_.data + block->local + offset, .bytes = bytes, .region = local_.region};
+    total += bytes;
+    offset += bytes;
+    if (bytes == left) {
+      offset = 0;
+      while (++block != end && block->bytes == 0) {
+      }
+    }
+  } while (++count < most && total < quota && block != end);
+  next_block_ = block - blocks_.data();
+  next_offset_ = offset;
+  slices_ += count;
+  return total;
 }
 
 void BatchRecord::OnSliceDone(Slice& slice) {
@@ -119,8 +137,8 @@ void BatchRecord::OnSliceAbandoned(Slice& slice) {
 }
 
 void BatchRecord::Drop(Slice& slice) {
-  const bool untouched = slice.tries == 0 && slice.local.bytes == plan_->blocks[slice.block].bytes;
-  report.blocks[slice.block] = untouched ? Fate::kNotStarted : Fate::kUnknown;
+  const bool untouched = slice.tries == 0 && slice.local.bytes == slice.block->bytes;
+  report.blocks[slice.block - blocks_.data()] = untouched ? Fate::kNotStarted : Fate::kUnknown;
   agent_.FreeSlice(slice);
   --slices_;
 }
@@ -157,7 +175,7 @@ void BatchRecord::OnTimer() {
   std::exchange(asked_to_fence_, true) ? destination_->Abandon(this) : destination_->Fence(*this);
 }
 
-void BatchRecord::Review() {
+[[gnu::noinline]] void BatchRecord::Review() {
   if (done_) return;
   if (!failed() && (has_slices_to_start() || awaits_notifying() || !checked)) {
     plan_->segment->ended.ok() ? destination_->Queue(*this) : Fail(TakenBack());

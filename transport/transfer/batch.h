@@ -53,11 +53,16 @@ struct BatchPlan {
 
 // Part of one block. It is in one list at a time: a session's, a doubt's, or its batch's retries.
 struct Slice : LaneOp, ListNode<Slice> {
+  Slice() { work.local = {&local, 1}; }
+  Slice(const Slice&) = delete;
+  Slice& operator=(const Slice&) = delete;
+
+  Slice* next_free = nullptr;
   BatchRecord* batch = nullptr;
   Binding* binding = nullptr;
   Segment local;
   uint64_t remote = 0;  // In the exposure's bytes.
-  uint32_t block = 0;
+  const transfer::Block* block = nullptr;
   uint32_t tries = 0;
 };
 
@@ -71,14 +76,13 @@ class BatchRecord final : public Task,
 
   void Begin(const BatchPlan& plan);
   const BatchPlan& plan() const { return *plan_; }
+  Opcode opcode() const { return opcode_; }
   bool queued() const { return ListNode<BatchRecord>::linked(); }
   bool failed() const { return !report.status.ok(); }
   bool active() const { return plan_ != nullptr && !done_; }
   bool done() const { return done_; }
 
-  bool has_slices_to_start() const {
-    return !retries_.empty() || next_block_ < plan_->blocks.size();
-  }
+  bool has_slices_to_start() const { return !retries_.empty() || next_block_ < blocks_.size(); }
   bool awaits_notifying() const {
     return plan_->notifies && slices_ == 0 && answers_awaited == 0 && !has_slices_to_start() &&
            report.notification != transfer::Fate::kDone;
@@ -86,8 +90,9 @@ class BatchRecord final : public Task,
   bool awaits_notifications_answer() const {
     return answers_awaited > 0 && report.notification == transfer::Fate::kUnknown;
   }
-  // The next slice, with its keys from `binding`.
-  Slice& Cut(Binding& binding);
+  // Appends the next slice to both lists, with its keys from `binding`, and more while they are
+  // fewer than `most` and have fewer bytes than `quota`. Returns their bytes.
+  size_t Cut(Binding& binding, size_t most, size_t quota, List<Slice>& cut, List<LaneOp>& ops);
   void OnSliceDone(Slice& slice);
   // The slice did not succeed, and can no longer land. It is tried again if it may be.
   void OnSliceReturned(Slice& slice, const Status& reason);
@@ -118,10 +123,14 @@ class BatchRecord final : public Task,
   void Run(Loop& loop) override;
   void OnTimer();
   void Drop(Slice& slice);
-  void SkipEmptyBlocks();
 
   TransferAgent& agent_;
   const BatchPlan* plan_ = nullptr;
+  // Of the plan, at hand for each block.
+  std::span<const transfer::Block> blocks_;
+  Segment local_;
+  const Ticket* ticket_ = nullptr;
+  Opcode opcode_ = Opcode::kWrite;
   Destination* destination_ = nullptr;
   size_t next_block_ = 0;
   uint64_t next_offset_ = 0;

@@ -7,6 +7,13 @@
 
 namespace fenceline::internal {
 
+namespace {
+
+// Small blocks go to a rail this much at a time, to spare choosing one for each.
+constexpr size_t kRailTurnBytes = size_t{32} << 10;
+
+}  // namespace
+
 Destination::Destination(TransferAgent& agent, std::string address)
     : agent_(agent),
       address_(std::move(address)),
@@ -130,8 +137,8 @@ void Destination::Abandon(const BatchRecord* batch) {
   std::erase_if(doubts_, [](const auto& entry) { return entry.second.slices.empty(); });
 }
 
-void Destination::PumpSoon() {
-  if (!pump_timer_.pending() && !agent_.closed()) pump_timer_.Set(agent_.core().now());
+[[gnu::noinline]] void Destination::SetPumpTimer() {
+  if (!agent_.closed()) pump_timer_.Set(agent_.core().now());
 }
 
 void Destination::Pump() {
@@ -186,7 +193,9 @@ bool Destination::Advance(BatchRecord& batch) {
     if (batch.failed()) return true;
     if (batch.has_slices_to_start()) {
       batch.unflushed_rails |= uint64_t{1} << session->rail();
-      session->Launch(batch.Cut(*binding));
+      session->Launch(
+          batch, *binding,
+          rails_.size() > 1 ? std::min(kRailTurnBytes, agent_.slice_bytes()) : SIZE_MAX);
     } else if (batch.awaits_notifying()) {
       StartNotifying(batch, *session, *binding);
     }

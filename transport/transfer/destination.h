@@ -26,7 +26,6 @@ struct Binding {
 
   bool ready() const { return !pieces.empty(); }
   const Piece& PieceAt(uint64_t offset) const {
-    if (pieces.size() == 1) return pieces.front();
     return *std::ranges::upper_bound(pieces, offset, {}, &Piece::end);
   }
 
@@ -52,8 +51,8 @@ class OutboundSession final : public Channel, public ListNode<OutboundSession> {
   Binding* Bind(const std::shared_ptr<SegmentState>& segment);
   // Gives up the bindings of a segment that has ended, as they fall quiet.
   void Unbind(const SegmentState& segment);
-  // Push() posts what was launched.
-  void Launch(Slice& slice);
+  // One slice, and more while it has room and they are below `quota` bytes. Push() posts them.
+  void Launch(BatchRecord& batch, Binding& binding, size_t quota);
   void Push() { lane().Push(); }
   void AskForFence(uint64_t token);
   void Flush(BatchRecord& batch);
@@ -147,7 +146,9 @@ class Destination final : public ListNode<IdleTag>, public ListNode<WaitingTag> 
 
   // Starts all that can start.
   void Pump();
-  void PumpSoon();
+  void PumpSoon() {
+    if (!pump_timer_.pending()) SetPumpTimer();
+  }
 
   // For the agent.
   void Disconnect();
@@ -186,6 +187,7 @@ class Destination final : public ListNode<IdleTag>, public ListNode<WaitingTag> 
     List<Slice> slices;
   };
 
+  void SetPumpTimer();
   OutboundSession* AnySession() const;
   std::pair<OutboundSession*, Binding*> Choose(const BatchRecord& batch);
   // Returns whether the batch has started all that it can.

@@ -67,7 +67,7 @@ void OutboundSession::Unbind(const SegmentState& segment) {
   if (found != bindings_.end()) MaybeRelease(found->second);
 }
 
-void OutboundSession::MaybeRelease(Binding& binding) {
+[[gnu::noinline]] void OutboundSession::MaybeRelease(Binding& binding) {
   if (binding.segment->ended.ok() || binding.in_flight > 0 || !live()) return;
   if (!binding.answered) --unanswered_binds_;
   if (Binding*& current = binding.segment->bindings[rail_]; current == &binding) current = nullptr;
@@ -160,12 +160,18 @@ bool OutboundSession::OnNotBound(std::string_view body) {
   return true;
 }
 
-void OutboundSession::Launch(Slice& slice) {
+void OutboundSession::Launch(BatchRecord& batch, Binding& binding, size_t quota) {
   ExpectProgress();
-  slices_.PushBack(slice);
-  bytes_in_flight_ += slice.local.bytes;
-  ++slice.binding->in_flight;
-  Start(slice);
+  const bool posts = PostsItself(batch.opcode());
+  const size_t before = slices_.size();
+  List<LaneOp> ops;
+  bytes_in_flight_ +=
+      batch.Cut(binding, posts ? kSlicesInFlight - before : 1,
+                std::min(quota, kWholeSlicesInFlight * agent_->slice_bytes() - bytes_in_flight_),
+                slices_, ops);
+  binding.in_flight += slices_.size() - before;
+  // Asking the peer may break the lane.
+  posts ? lane().Enqueue(ops) : Start(*ops.PopFront());
 }
 
 void OutboundSession::Land(Slice& slice) {
@@ -174,7 +180,7 @@ void OutboundSession::Land(Slice& slice) {
   if (--slice.binding->in_flight == 0) MaybeRelease(*slice.binding);
 }
 
-void OutboundSession::OnDone(LaneOp& op) {
+[[gnu::flatten]] void OutboundSession::OnDone(LaneOp& op) {
   auto& slice = static_cast<Slice&>(op);
   last_progress_ = core().now();
   Land(slice);
@@ -258,7 +264,7 @@ void OutboundSession::StopTakingSlices() {
   destination_.OnUnready(*this);
 }
 
-void OutboundSession::OnRetiring() {
+[[gnu::noinline]] void OutboundSession::OnRetiring() {
   if (!std::exchange(retiring_, true)) StopTakingSlices();
   if (slices_.empty() && questions_.empty()) Close();
 }

@@ -151,6 +151,10 @@ void InstallPairFunctions(Context& context) {
   context.context.ops.post_srq_recv = PostSharedReceive;
   context.context.ops.bind_mw = BindWindow;
   context.create_qp_ex = CreatePairEx;
+  context.get_srq_num = [](ibv_srq* queue, uint32_t* number) {
+    *number = queue->handle;
+    return 0;
+  };
 }
 
 void SetTarget(Request::Work& work, ibv_ah* handle, uint32_t target, uint64_t secret) {
@@ -274,6 +278,7 @@ ibv_srq* ibv_create_srq(ibv_pd* domain, ibv_srq_init_attr* initial) {
   shared->context = domain->context;
   shared->srq_context = initial->srq_context;
   shared->pd = domain;
+  shared->handle = machine->NextSerial() & 0xffffff;
   shared->queue.max_requests = sizes.max_wr = std::bit_ceil(sizes.max_wr);
   shared->queue.max_segments = sizes.max_sge = std::max(sizes.max_sge, 1U);
   ++static_cast<Domain*>(domain)->users;
