@@ -78,11 +78,15 @@ def neighbour_p99(plan: str | None, lifetime: float) -> float:
 
 def neighbours() -> None:
     heading("The other client", "p99", "Ratio")
+    paced = "delay every=1 for=2ms"
     cases = {
         "is not there": partial(neighbour_p99, None, 60),
+        "calls every 2 ms, and is killed every 0.6 s": partial(neighbour_p99, paced, 0.6),
+        "rebuilds after every fourth such call": partial(
+            neighbour_p99, f"{paced}; link-down every=5", 60
+        ),
         "calls as fast as it can": partial(neighbour_p99, "", 60),
-        "rebuilds as fast as it can": partial(neighbour_p99, "link-down every=4", 60),
-        "is killed and restarted every 0.6 s": partial(neighbour_p99, "", 0.6),
+        "rebuilds as fast as it can": partial(neighbour_p99, "link-down every=5", 60),
     }
     times = in_turns(*cases.values())
     for name, p99 in zip(cases, times, strict=True):

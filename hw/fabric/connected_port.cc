@@ -16,6 +16,9 @@
 namespace fenceline::internal {
 namespace {
 
+// Each costs every poll about 0.1 µs, busy or not. Further links go to a port that uses epoll.
+constexpr size_t kMostPolledSockets = 6;
+
 class Connection;
 
 class ConnectedPort final : public Port {
@@ -175,7 +178,8 @@ Status ConnectedPort::Listen() {
 }
 
 std::shared_ptr<Endpoint> ConnectedPort::EndpointForNewLink() {
-  return ruined_ ? nullptr : std::make_shared<Connection>(*this);
+  const bool full = queues_->polls_sockets() && connections_.size() >= kMostPolledSockets;
+  return ruined_ || full ? nullptr : std::make_shared<Connection>(*this);
 }
 
 void ConnectedPort::Reap(TimePoint /*now*/, bool sweep, bool drain) {

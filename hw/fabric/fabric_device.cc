@@ -42,11 +42,18 @@ Limits LimitsOf(const fi_info& info, const FabricProfile& profile) {
               profile.nic ? NumaNodeOfNic(std::string(domain.substr(0, domain.rfind('-')))) : -1}};
 }
 
+FabricProfile ForManyLinks(FabricProfile profile) {
+  using Sleep = FabricProfile::Sleep;
+  if (profile.sleep == Sleep::kOnSockets) profile.sleep = Sleep::kOnDescriptor;
+  return profile;
+}
+
 class FabricDevice final : public Adapter {
  public:
   FabricDevice(FabricProfile profile, const fi_info& info)
       : Adapter(LimitsOf(info, profile)),
         profile_(std::move(profile)),
+        for_many_links_(ForManyLinks(profile_)),
         provider_(info.fabric_attr->prov_name),
         binds_to_host_(HasIpAddresses(info)),
         takes_gpu_memory_((info.caps & FI_HMEM) != 0 && profile_.nic) {}
@@ -61,15 +68,18 @@ class FabricDevice final : public Adapter {
 
   Result<std::shared_ptr<Endpoint>> EndpointFor(const LinkOptions& options) override {
     const std::string_view host = binds_to_host_ ? options.local_host : std::string_view();
+    bool is_first = true;
     for (const OpenPort& open : ports_) {
       if (open.host != host) continue;
+      is_first = false;
       if (std::shared_ptr<Endpoint> endpoint = open.port->EndpointForNewLink()) return endpoint;
     }
     Result<std::shared_ptr<Domain>> domain = DomainFor(host);
     if (!domain.ok()) return domain.status();
     const auto open =
         profile_.model == FabricProfile::Model::kConnected ? OpenConnectedPort : OpenSharedPort;
-    const Result<std::shared_ptr<Port>> port = open(*this, std::move(*domain), profile_);
+    const Result<std::shared_ptr<Port>> port =
+        open(*this, std::move(*domain), is_first ? profile_ : for_many_links_);
     if (!port.ok()) return port.status();
     ports_.push_back({.host = std::string(host), .port = *port});
     return (*port)->EndpointForNewLink();
@@ -132,6 +142,7 @@ class FabricDevice final : public Adapter {
   }
 
   const FabricProfile profile_;
+  const FabricProfile for_many_links_;
   const std::string provider_;
   const bool binds_to_host_;
   const bool takes_gpu_memory_;

@@ -24,7 +24,8 @@ struct FabricProfile {
 
   enum class Sleep : uint8_t {
     kOnDescriptor,
-    // On the provider's own sockets. Its epoll set would add a fifth to every round trip.
+    // For the first few links, on the provider's own sockets. Its epoll set would add a fifth to
+    // every round trip.
     kOnSockets,
     // For a provider whose fi_trywait leaves the descriptor readable.
     kOnWaitSet,

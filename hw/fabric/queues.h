@@ -30,6 +30,7 @@ class Queues {
   fid& completion_queue() const { return queue_->fid; }
 
   // A buffer goes back in the poll after its arrival, while the reply is on its way.
+  bool polls_sockets() const { return has_sockets_; }
   bool wants_refill() const { return !spent_.empty(); }
   bool has_receives_posted() const { return spent_.size() < receives_.size(); }
   // Only before Read(): the buffers of its arrivals are in use until the next poll.

@@ -183,18 +183,19 @@ bool SlotChannel::Send(const SlotHeader& header, RegionId region, std::span<cons
   }
   Transfer& transfer = Begin(header);
   bool lent = false;
+  std::byte* run = staged;  // Of copies, which are appended as one.
   for (const Bytes& piece : pieces) {
-    if (piece.empty()) continue;
-    if (piece.size() < copy_below_bytes) {
-      std::memcpy(staged, piece.data(), piece.size());
-      Append(transfer, staged, piece.size(), region_);
-      staged += piece.size();
-    } else {
-      // The device only reads the source of a write.
-      Append(transfer, const_cast<std::byte*>(piece.data()), piece.size(), region);
-      lent = true;
+    if (piece.size() < copy_below_bytes || piece.empty()) {
+      CopyBytes(piece, std::exchange(staged, staged + piece.size()));
+      continue;
     }
+    Append(transfer, run, staged - run, region_);
+    run = staged;
+    // The device only reads the source of a write.
+    Append(transfer, const_cast<std::byte*>(piece.data()), piece.size(), region);
+    lent = true;
   }
+  Append(transfer, run, staged - run, region_);
   Launch(header);
   return lent;
 }

@@ -53,50 +53,54 @@ void BatchRecord::Begin(const BatchPlan& plan) {
   destination_->Add(*this);
 }
 
-// Its state is in locals, which the compiler could not otherwise keep in registers.
 size_t BatchRecord::Cut(Binding& binding, size_t most, size_t quota, List<Slice>& cut,
                         List<LaneOp>& ops) {
-  Binding::Piece piece = binding.pieces.front();
-  const auto aim = [&](Slice& slice, uint64_t remote) {
-    if (remote - piece.start >= piece.end - piece.start) [[unlikely]]
-      piece = binding.PieceAt(remote);
-    slice.binding = &binding;
-    slice.work.remote = {.address = piece.key.address + (remote - piece.start),
-                         .key = piece.key.key};
-    cut.PushBack(slice);
-    slice.posted = false;
-    ops.PushBack(slice);
-  };
-  // Every binding of one exposure has its keys in the same pieces, so a retry needs no new cut.
-  if (Slice* again = retries_.PopFront()) {
-    aim(*again, again->remote);
-    return again->local.bytes;
+  Slice* again = retries_.PopFront();
+  if (again == nullptr) {
+    return ticket_ != nullptr ? CutNew<true>(binding, most, quota, cut, ops)
+                              : CutNew<false>(binding, most, quota, cut, ops);
   }
+  again->Aim(binding, binding.PieceAt(again->remote).KeyAt(again->remote));
+  cut.PushBack(*again);
+  ops.PushBack(*again);
+  return again->local.bytes;
+}
+
+// Its state is in locals, which the compiler could not otherwise keep in registers.
+template <bool kPaged>
+size_t BatchRecord::CutNew(Binding& binding, size_t most, size_t quota, List<Slice>& cut,
+                           List<LaneOp>& ops) {
+  const Binding::Piece* piece = &binding.pieces.front();
   const transfer::Block* block = &blocks_[next_block_];
   const transfer::Block* const end = blocks_.data() + blocks_.size();
-  const size_t longest = agent_.slice_bytes();
+  List<Slice> new_slices;
+  List<LaneOp> new_ops;
   uint64_t offset = next_offset_;
-  size_t count = 0;
   size_t total = 0;
   do {
     const uint64_t left = block->bytes - offset;
     uint64_t remote = block->remote + offset;
-    uint64_t bytes = std::min<uint64_t>(left, longest);
-    if (ticket_ != nullptr) {
+    uint64_t bytes = std::min<uint64_t>(left, agent_.slice_bytes());
+    if constexpr (kPaged) {
       const uint64_t within = remote % ticket_->page_bytes;
       remote = ticket_->pages[remote / ticket_->page_bytes] * ticket_->page_bytes + within;
       bytes = std::min(bytes, ticket_->page_bytes - within);
     }
+    if (remote < piece->start || remote >= piece->end) [[unlikely]] {
+      piece = &binding.PieceAt(remote);
+    }
+    bytes = std::min(bytes, piece->end - remote);
     Slice& slice = agent_.NewSlice();
     slice.batch = this;
     slice.block = block;
     slice.tries = 0;
     slice.remote = remote;
     slice.work.opcode = opcode_;
-    aim(slice, remote);
-    bytes = std::min(bytes, piece.end - remote);
+    slice.Aim(binding, piece->KeyAt(remote));
     slice.local = {
         .data = local_.data + block->local + offset, .bytes = bytes, .region = local_.region};
+    new_slices.PushBack(slice);
+    new_ops.PushBack(slice);
     total += bytes;
     offset += bytes;
     if (bytes == left) {
@@ -104,10 +108,12 @@ size_t BatchRecord::Cut(Binding& binding, size_t most, size_t quota, List<Slice>
       while (++block != end && block->bytes == 0) {
       }
     }
-  } while (++count < most && total < quota && block != end);
+  } while (new_ops.size() < most && total < quota && block != end);
   next_block_ = block - blocks_.data();
   next_offset_ = offset;
-  slices_ += count;
+  slices_ += new_slices.size();
+  cut.Append(new_slices);
+  ops.Append(new_ops);
   return total;
 }
 

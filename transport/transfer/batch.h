@@ -57,6 +57,12 @@ struct Slice : LaneOp, ListNode<Slice> {
   Slice(const Slice&) = delete;
   Slice& operator=(const Slice&) = delete;
 
+  void Aim(Binding& through, RemoteKey key) {
+    binding = &through;
+    work.remote = key;
+    posted = false;
+  }
+
   Slice* next_free = nullptr;
   BatchRecord* batch = nullptr;
   Binding* binding = nullptr;
@@ -121,6 +127,8 @@ class BatchRecord final : public Task,
 
  private:
   void Run(Loop& loop) override;
+  template <bool kPaged>
+  size_t CutNew(Binding& binding, size_t most, size_t quota, List<Slice>& cut, List<LaneOp>& ops);
   void OnTimer();
   void Drop(Slice& slice);
 

@@ -19,6 +19,8 @@ namespace fenceline::internal {
 // The peer's leave to use one segment on one lane generation.
 struct Binding {
   struct Piece {
+    RemoteKey KeyAt(uint64_t offset) const { return {key.address + (offset - start), key.key}; }
+
     uint64_t start = 0;
     uint64_t end = 0;
     RemoteKey key;
