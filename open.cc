@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdio>
 #include <cstdlib>
 #include <utility>
 
@@ -169,18 +168,25 @@ namespace {
 Result<Plan> ChoosePlan(const EngineOptions& options) {
   if (options.faults) return LoadPlan(*options.faults);
   Result<Plan> plan = LoadPlan(Environment("FENCELINE_FAULTS"));
-  if (!plan.ok()) {
-    return Status(plan.status().code(), "FENCELINE_FAULTS: " + plan.status().message());
-  }
-  // Whatever the log level: a variable that was left set must not pass for a failing network.
-  if (!plan->rules.empty()) {
-    std::string rules = ToString(plan->rules);
-    rules.pop_back();
-    std::ranges::replace(rules, '\n', ';');
-    std::fprintf(stderr, "fenceline: injecting faults from FENCELINE_FAULTS: %s\n",
-                 Printable(rules).c_str());
-  }
-  return plan;
+  if (plan.ok()) return plan;
+  return Status(plan.status().code(), "FENCELINE_FAULTS: " + plan.status().message());
+}
+
+// Its lines are logged whatever the level. A variable that was left set must not pass for a failing
+// network.
+Result<Engine> AssembleWithFaults(Parts parts, const Plan& plan, const EngineOptions& options) {
+  const auto log = std::make_shared<Reporter*>();
+  Decorate(parts, plan,
+           [log](const std::string& violation) { (*log)->Write(LogLevel::kError, violation); });
+  Result<Engine> engine = Assemble(std::move(parts), options);
+  if (!engine.ok()) return engine;
+  *log = &Access::loop(*engine)->core().reporter();
+  if (options.faults) return engine;
+  std::string rules = ToString(plan.rules);
+  rules.pop_back();
+  std::ranges::replace(rules, '\n', ';');
+  (*log)->Write(LogLevel::kWarning, "injecting faults from FENCELINE_FAULTS: " + Printable(rules));
+  return engine;
 }
 
 // Opening a link opens the provider's endpoints and queues, which is where most set-ups fail.
@@ -214,12 +220,8 @@ Result<Engine> Open(std::string_view device, EngineOptions options) {
   if (!plan.ok()) return plan.status();
   Result<internal::Parts> parts = internal::OpenParts(*name, options);
   if (!parts.ok()) return parts.status();
-  if (!plan->rules.empty()) {
-    Decorate(*parts, *plan, [](const std::string& violation) {
-      std::fprintf(stderr, "fenceline error: %s\n", violation.c_str());
-    });
-  }
-  return internal::Assemble(std::move(*parts), options);
+  return plan->rules.empty() ? internal::Assemble(std::move(*parts), options)
+                             : internal::AssembleWithFaults(std::move(*parts), *plan, options);
 }
 
 std::vector<DeviceInfo> ListDevices() {

@@ -69,3 +69,15 @@ need_libfabric_2() {
   need_conda_env libfabric-2 'libfabric>=2,<3' ||
     die "libfabric 2 comes from conda-forge. Install micromamba, mamba or conda."
 }
+
+# build_quietly TARGET...: from the checkout's root. It shows Bazel's output only after a failure.
+build_quietly() {
+  local log status=0
+  [[ -e bazel-bin ]] || say "Building; the first time takes a few minutes."
+  # Into a file, because the Bazel server would hold the caller's pipe open.
+  log=$(mktemp)
+  ci/bazel build "$@" >"$log" 2>&1 || status=$?
+  ((status == 0)) || cat "$log" >&2
+  rm -f "$log"
+  ((status == 0))
+}

@@ -1,6 +1,7 @@
 """The native C++ rules, with the project's warnings."""
 
 _COPTS = [
+    "-std=c++20",
     # Lets the compiler inline within a file, although the code is position-independent.
     "-fno-semantic-interposition",
     "-Wall",
@@ -15,7 +16,8 @@ _COPTS = [
 # For the data path, which is many small functions.
 FAST = select({
     "//ci:sanitizer": [],
-    "//conditions:default": ["-O3", "-fomit-frame-pointer"],
+    "//ci:opt": ["-O3", "-fomit-frame-pointer"],
+    "//conditions:default": [],
 })
 
 def fl_library(name, srcs = [], copts = [], **kwargs):

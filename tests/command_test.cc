@@ -81,7 +81,7 @@ TEST(Command, ListenServesManyClientsAndRefusesTheWrongOnes) {
 TEST(Command, FaultsFromTheEnvironmentAreAnnounced) {
   const Process::Ended run = Fenceline({"bench", "rpc", "--seconds", "0.2", "--json"},
                                        {"FENCELINE_FAULTS=delay after=0", "FENCELINE_LOG=off"});
-  EXPECT_EQ(run.err, "fenceline: injecting faults from FENCELINE_FAULTS: delay after=0\n");
+  EXPECT_EQ(run.err, "fenceline warning: injecting faults from FENCELINE_FAULTS: delay after=0\n");
   EXPECT_EQ(Json::parse(run.out).at("faults_injected"), 1);
 }
 

@@ -78,8 +78,10 @@ class Rxe : public ::testing::Test {
     ASSERT_TRUE(load->Progresses());
   }
 
-  bool Exceeds(const char* counter, uint64_t value) {
-    return engine.RunUntil([&] { return engine.counters().at(counter) > value; }, kPatience);
+  ::testing::AssertionResult Exceeds(const char* counter, uint64_t value) {
+    return ::testing::AssertionResult(
+               engine.RunUntil([&] { return engine.counters().at(counter) > value; }, kPatience))
+           << ::testing::PrintToString(engine.counters());
   }
 
   std::string address = "127.0.0.1:0";

@@ -189,6 +189,7 @@ void RequireCommand(const CLI::App& app, std::string_view path) {
 
 int Run(int argc, char** argv) {
   CLI::App app("RDMA transports that keep their promises when things break.", "fenceline");
+  app.set_version_flag("--version", "fenceline " FENCELINE_VERSION);
   app.require_subcommand(0, 1);
   app.option_defaults()->always_capture_default()->multi_option_policy(
       CLI::MultiOptionPolicy::TakeLast);

@@ -5,6 +5,7 @@ import statistics
 import subprocess
 import tempfile
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -70,7 +71,7 @@ def bandwidth() -> None:
         ucx = partial(ucx_bytes_per_s, device)
         ceiling = "`iperf3`" if device == "tcp" else "`memcpy`"
         rows = ["--size", 512, "--rows", 500, "--depth", 4]
-        measures = {
+        measures: dict[str, Callable[[], float]] = {
             "1 MiB writes": partial(moved, "--size", MIB, "--pool", MIB),
             "`fi_pingpong`": partial(pingpong_bytes_per_s, device, MIB),
             "`ucp_put_bw` 1m": partial(ucx, "ucp_put_bw", MIB),

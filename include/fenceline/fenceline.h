@@ -4,8 +4,10 @@
 
 #include <fenceline/bytes.h>
 #include <fenceline/callback.h>
+#include <fenceline/directory.h>
 #include <fenceline/engine.h>
 #include <fenceline/messaging.h>
+#include <fenceline/metrics.h>
 #include <fenceline/pubsub.h>
 #include <fenceline/rpc.h>
 #include <fenceline/runner.h>
@@ -13,6 +15,7 @@
 #include <fenceline/stream.h>
 #include <fenceline/token.h>
 #include <fenceline/transfer.h>
+#include <fenceline/version.h>
 
 #include <string>
 #include <string_view>

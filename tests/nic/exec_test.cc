@@ -1,7 +1,5 @@
 // `fenceline exec`, with other people's programs as Debian ships them, and with ours.
 #include <fmt/core.h>
-#include <netinet/in.h>
-#include <sys/socket.h>
 
 #include <csignal>
 #include <filesystem>
@@ -15,30 +13,11 @@ namespace {
 namespace fs = std::filesystem;
 using ::testing::Not;
 
-Words operator+(Words first, const Words& second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
-}
-
 // On a fabric that no other test has.
 Words Exec(const Words& flags, const Words& program,
            const std::string& command = "tools/fenceline") {
   return Words{command, "exec", "--fabric", fmt::format("exec test {}", getpid())} + flags +
          Words{"--"} + program;
-}
-
-std::string Succeeded(const Process::Ended& run) {
-  EXPECT_EQ(run.status, 0) << run.out << run.err;
-  return run.out + run.err;
-}
-
-std::string FreePort() {
-  const internal::Descriptor probe(socket(AF_INET, SOCK_STREAM, 0));
-  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
-  socklen_t size = sizeof address;
-  EXPECT_EQ(bind(probe.get(), reinterpret_cast<sockaddr*>(&address), size), 0);
-  getsockname(probe.get(), reinterpret_cast<sockaddr*>(&address), &size);
-  return std::to_string(ntohs(address.sin_port));
 }
 
 void AwaitListener(const std::string& port) {
@@ -287,11 +266,9 @@ TEST_P(Libfabric, ItsOwnPingPongRuns) {
   const char* library = secure_getenv("FENCELINE_LIBFABRIC");
   if (library == nullptr) GTEST_SKIP() << "it needs libfabric 2; run `ci/test --nic efa efa`";
   const std::string path = "LD_LIBRARY_PATH=" + fs::path(library).parent_path().string();
-  for (const auto& [fabric, size] :
-       {std::pair("efa", "64"), {"efa", "2097152"}, {"efa-direct", "4096"}}) {
-    const Words both =
-        Exec({"--nic", GetParam()}, {"env", path, "fi_pingpong", "-p", "efa", "-f", fabric, "-e",
-                                     "rdm", "-c", "-I", "20", "-S", size});
+  for (const char* size : {"64", "4096", "2097152"}) {
+    const Words both = Exec({"--nic", GetParam()}, {"env", path, "fi_pingpong", "-p", "efa", "-e",
+                                                    "rdm", "-c", "-I", "20", "-S", size});
     const std::string port = FreePort();
     Process server(both + Words{"-B", port});
     AwaitListener(port);

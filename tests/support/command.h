@@ -1,6 +1,9 @@
 // Running the fenceline command.
 #pragma once
 
+#include <netinet/in.h>
+#include <sys/socket.h>
+
 #include <nlohmann/json.hpp>
 
 #include "tests/support/process.h"
@@ -11,6 +14,11 @@ namespace fenceline::test {
 using Json = nlohmann::json;
 using Words = std::vector<std::string>;
 
+inline Words operator+(Words first, const Words& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
 inline Words Command(Words words) {
   words.insert(words.begin(), "tools/fenceline");
   return words;
@@ -18,6 +26,20 @@ inline Words Command(Words words) {
 
 inline Process::Ended Fenceline(const Words& words, const Words& environment = {}) {
   return Process(Command(words), environment).Wait();
+}
+
+inline std::string Succeeded(const Process::Ended& run) {
+  EXPECT_EQ(run.status, 0) << run.out << run.err;
+  return run.out + run.err;
+}
+
+inline std::string FreePort() {
+  const internal::Descriptor probe(socket(AF_INET, SOCK_STREAM, 0));
+  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  socklen_t size = sizeof address;
+  EXPECT_EQ(bind(probe.get(), reinterpret_cast<sockaddr*>(&address), size), 0);
+  getsockname(probe.get(), reinterpret_cast<sockaddr*>(&address), &size);
+  return std::to_string(ntohs(address.sin_port));
 }
 
 inline std::string ListeningAddress(const Process& server) {

@@ -26,6 +26,7 @@
 #include "transport/core/peer.h"
 #include "transport/core/reporter.h"
 #include "transport/core/settings.h"
+#include "transport/core/statistics.h"
 #include "transport/core/task.h"
 #include "transport/core/timers.h"
 #include "transport/device.h"
@@ -127,6 +128,8 @@ class Core final : private ControlPlane::Sink {
   ControlPlane& control() { return *control_; }
   Counters& counters() { return counters_; }
   const Counters& counters() const { return counters_; }
+  Statistics& statistics() { return statistics_; }
+  size_t operations_in_flight() const { return posted_.size(); }
   TimerQueue& timers() { return timers_; }
   TaskQueue& tasks() { return tasks_; }
   Reporter& reporter() { return reporter_; }
@@ -183,6 +186,7 @@ class Core final : private ControlPlane::Sink {
   bool closing_ = false;
 
   Counters counters_;
+  Statistics statistics_;
   TimerQueue timers_;
   TaskQueue tasks_;
   TaskGroup reports_;

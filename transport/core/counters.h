@@ -30,6 +30,8 @@ namespace fenceline::internal {
   X(rpc_calls_not_run)               \
   X(rpc_calls_unknown)               \
   X(rpc_calls_busy)                  \
+  X(rpc_sent_bytes)                  \
+  X(rpc_received_bytes)              \
   X(rpc_responses_late)              \
   X(rpc_requests_served)             \
   X(rpc_requests_dropped)            \
@@ -37,19 +39,28 @@ namespace fenceline::internal {
   X(rpc_stale_sequence)              \
   X(transfer_batches_started)        \
   X(transfer_batches_failed)         \
+  X(transfer_written_bytes)          \
+  X(transfer_read_bytes)             \
   X(transfer_slices_retried)         \
   X(transfer_stale_refused)          \
   X(transfer_take_backs_fenced)      \
   X(transfer_notifications_repeated) \
   X(transfer_peers_evicted)          \
+  X(messaging_sent_bytes)            \
+  X(messaging_received_bytes)        \
   X(messaging_gaps)                  \
   X(messaging_dropped)               \
+  X(stream_sent_bytes)               \
+  X(stream_received_bytes)           \
   X(stream_chunks_pulled)            \
   X(stream_chunks_bad)               \
   X(stream_chunks_repeated)          \
-  X(peers_connected)                 \
-  X(lanes_open)                      \
-  X(registered_bytes)                \
+  FL_GAUGES(X)
+
+#define FL_GAUGES(X)  \
+  X(peers_connected)  \
+  X(lanes_open)       \
+  X(registered_bytes) \
   X(quarantined_bytes)
 
 struct Counters {

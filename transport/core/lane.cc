@@ -229,6 +229,7 @@ void Lane::OnFutile(const DeviceEvent& event) {
   if (event.error != WorkError::kNone) {
     failed_ = true;
     ++core_.counters().operations_failed;
+    core_.statistics().operation_errors.Add(event.error);
     if (state_ == State::kReady) {
       Break({Code::kInterrupted, fmt::format("an operation failed ({})", ToString(event.error)),
              event.vendor_code});

@@ -1,6 +1,7 @@
 #include "transport/core/loop.h"
 
 #include <pthread.h>
+#include "transport/base/errors.h"
 
 #include <algorithm>
 #include <utility>
@@ -242,6 +243,12 @@ Result<std::string> Loop::Listen(std::string_view address) {
   Result<std::string> bound = core_.control().Listen(address);
   if (bound.ok() && address_.empty()) address_ = *bound;
   return bound;
+}
+
+Result<std::string> Loop::AddressForPeers(std::string_view option) const {
+  if (!address_.starts_with("0.0.0.0:") && !address_.starts_with("[::]:")) return address_;
+  return Failure(Code::kInvalidArgument, "the engine listens at {}, which no peer can dial; set {}",
+                 address_, option);
 }
 
 void Loop::Close() {

@@ -106,6 +106,9 @@ class Loop {
     core_.SetTime(host_->Now());
     return core_.now();
   }
+  // Where it listens, or nothing. If that is a wildcard, the error says to set `option`.
+  Result<std::string> AddressForPeers(std::string_view option) const;
+  void LogException(const std::exception_ptr& thrown);
   List<Tenant>& tenants() { return tenants_; }
   // How many pieces of work hold memory of the user's.
   size_t& loans() { return loans_; }
@@ -202,7 +205,6 @@ class Loop {
   size_t Round(TaskGroup* only, int looks = 1);
   size_t Dispatch(TaskGroup* only);
   Duration PrepareToSleep(const TaskGroup* only);
-  void LogException(const std::exception_ptr& thrown);
 
   static uint32_t CountForks();
   static void Leak(std::shared_ptr<void> state);
@@ -243,6 +245,7 @@ class Loop {
 // The way in to the public handles.
 struct Access {
   static std::shared_ptr<Loop>& loop(Engine& engine) { return engine.loop_; }
+  static const std::shared_ptr<Loop>& loop(const Engine& engine) { return engine.loop_; }
   static const std::shared_ptr<Registration>& registration(const Memory& memory) {
     return memory.registration_;
   }

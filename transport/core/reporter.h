@@ -30,6 +30,9 @@ class Reporter final : public Task {
   void Report(LogLevel level, Event::Kind kind, std::string_view peer, uint64_t incarnation,
               uint64_t generation, std::string_view detail);
 
+  // Whatever the engine's level.
+  void Write(LogLevel level, std::string text);
+
   void Run(Loop& loop) override;
 
  private:
@@ -38,7 +41,6 @@ class Reporter final : public Task {
     std::string text;
   };
 
-  void Write(LogLevel level, std::string text);
   void Queue(std::variant<Line, Event> notice);
 
   LogLevel level_;

@@ -315,6 +315,9 @@ void MessageConnection::Review() {
   if (!result_ && flush_wanted_) outbox_.SealIfSpare();
   if (flowing_) {
     for (; next_offer_ < std::min(outbox_.end(), peer_delivered_ + kParcelWindow); ++next_offer_) {
+      if (next_offer_ >= ever_offered_) {
+        core().counters().messaging_sent_bytes += outbox_[next_offer_].bytes;
+      }
       session_->Offer(next_offer_, outbox_[next_offer_]);
     }
     ever_offered_ = std::max(ever_offered_, next_offer_);

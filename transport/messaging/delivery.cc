@@ -93,6 +93,7 @@ bool MessageConnection::DeliverParcel() {
   }
   if (result_ || read_offset_ < contents.size()) return false;
   read_offset_ = 0;
+  core().counters().messaging_received_bytes += contents.size();
   inbox_.PopFront();
   return true;
 }

@@ -110,11 +110,13 @@ CallRecord* RpcClient::Start(const rpc::Call& call, TimePoint deadline) {
   ClientSession* session = may_send ? shard.SessionWithRoom() : nullptr;
   if (session == nullptr && !HasRoom(call)) return nullptr;
   ++core().counters().rpc_calls_started;
+  core().counters().rpc_sent_bytes += call.request.size();
   CallRecord& record = NewRecord();
   record.shard = &shard;
   record.method = call.method;
   record.request = call.request;
   record.timeout = call.timeout;
+  record.started = core().now();
   if (call.memory != nullptr) {
     record.memory = Access::registration(*call.memory).get();
     record.memory->Lend(record);
@@ -175,11 +177,13 @@ void RpcClient::Announce(CallRecord& call) {
   FL_CHECK(!call.answered);
   call.answered = true;
   call.deadline.Cancel();
+  core().statistics().rpc_calls.Add(core().now() - call.started);
   if (!call.blocking) core().tasks().Push(call);
 }
 
 [[gnu::noinline]] void RpcClient::Answer(CallRecord& call, Status status, rpc::Outcome outcome) {
   call.response = {.status = std::move(status), .outcome = outcome, .data = {}};
+  core().statistics().rpc_errors.Add(call.response.status.code());
   Counters& counters = core().counters();
   ++(outcome == rpc::Outcome::kRan      ? counters.rpc_calls_ran
      : outcome == rpc::Outcome::kNotRun ? counters.rpc_calls_not_run
@@ -192,6 +196,7 @@ void RpcClient::Succeed(CallRecord& call, Bytes data) {
   call.response.outcome = rpc::Outcome::kRan;
   call.response.data = data;
   ++core().counters().rpc_calls_ran;
+  core().counters().rpc_received_bytes += data.size();
   Announce(call);
 }
 

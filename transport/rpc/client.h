@@ -33,6 +33,7 @@ struct CallRecord final : Task, Loan, ListNode<CallRecord> {
   Id<CallRecord> id;
   Timer deadline;
   Duration timeout{};
+  TimePoint started;
   Shard* shard = nullptr;
   uint32_t method = 0;
   Bytes request;

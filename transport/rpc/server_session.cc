@@ -93,6 +93,7 @@ void ServerSession::Schedule(Slot& slot) {
   if (slot.state == Slot::State::kArrived && !sending(index)) {
     slot.state = Slot::State::kHandling;
     ++core().counters().rpc_requests_served;
+    core().counters().rpc_received_bytes += slot.request.bytes;
     rpc::Request request;
     request.session_ = self;
     request.slot_ = index;
@@ -107,6 +108,7 @@ void ServerSession::Schedule(Slot& slot) {
 SlotHeader ServerSession::Conclude(uint32_t index, size_t bytes) {
   Slot& slot = *slots_[index];
   slot.state = Slot::State::kIdle;
+  core().counters().rpc_sent_bytes += bytes;
   return {.slot = slot.request.slot,
           .method = slot.request.method,
           .bytes = static_cast<uint32_t>(bytes),

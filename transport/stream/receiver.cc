@@ -176,6 +176,7 @@ void Inflow::OnPulled(const Offer& offer, BufferPool::Buffer buffer) {
   if (InStream* stream = Wanting(offer)) {
     pulled_.insert(offer.chunk);
     ++receiver_.core().counters().stream_chunks_pulled;
+    receiver_.core().counters().stream_received_bytes += offer.bytes;
     stream->OnChunk(offer.offset, offer.bytes, std::move(buffer));
   }
   offer.session->Tell(StreamRecord::kTaken, offer.chunk);

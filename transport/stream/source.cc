@@ -182,7 +182,10 @@ void StreamSource::Announce(OutStream& stream, SourceSession& session) const {
 
 void StreamSource::OnTaken(OutChunk& chunk) {
   last_progress_ = core().now();
-  if (!std::exchange(chunk.taken, true)) ++chunk.stream->chunks_taken_;
+  if (!std::exchange(chunk.taken, true)) {
+    ++chunk.stream->chunks_taken_;
+    core().counters().stream_sent_bytes += chunk.bytes;
+  }
   if (chunk.stream->closing_) Review(*chunk.stream);
   --chunk.lanes;
   MaybeFree(chunk);

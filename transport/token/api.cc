@@ -35,11 +35,7 @@ Result<std::string> AddressForTokens(PublicAccess& access) {
   if (!access.options().address.empty()) return access.options().address;
   Loop& loop = *access.loop();
   if (loop.address().empty()) return loop.Listen("127.0.0.1:0");
-  if (!loop.address().starts_with("0.0.0.0:") && !loop.address().starts_with("[::]:"))
-    return loop.address();
-  return Failure(Code::kInvalidArgument,
-                 "the engine listens at {}, which no server can dial; set AgentOptions::address",
-                 loop.address());
+  return loop.AddressForPeers("AgentOptions::address");
 }
 
 Result<Fields> CheckRequest(const PublicAccess* access, const Request& request) {

@@ -48,6 +48,7 @@ void BatchRecord::Begin(const BatchPlan& plan) {
   plan.memory->Lend(*this);
   plan.segment->batches.PushBack(*this);
   ++agent_.core().counters().transfer_batches_started;
+  started_ = agent_.core().now();
   timer_.SetInOrder(Later(agent_.core().now(), plan.timeout));
   while (next_block_ < blocks_.size() && blocks_[next_block_].bytes == 0) ++next_block_;
   destination_->Add(*this);
@@ -112,6 +113,9 @@ size_t BatchRecord::CutNew(Binding& binding, size_t most, size_t quota, List<Sli
   next_block_ = block - blocks_.data();
   next_offset_ = offset;
   slices_ += new_slices.size();
+  Counters& counters = agent_.core().counters();
+  (opcode_ == Opcode::kRead ? counters.transfer_read_bytes : counters.transfer_written_bytes) +=
+      total;
   cut.Append(new_slices);
   ops.Append(new_ops);
   return total;
@@ -153,6 +157,7 @@ void BatchRecord::Fail(const Status& status) {
   if (!active() || failed()) return;
   report.status = destination_->Describe(status.code(), status.message());
   ++agent_.core().counters().transfer_batches_failed;
+  agent_.core().statistics().transfer_errors.Add(status.code());
   if (on_failure) agent_.core().tasks().Push(*this);
   std::fill(report.blocks.begin() + static_cast<ptrdiff_t>(next_block_), report.blocks.end(),
             Fate::kNotStarted);
@@ -189,6 +194,7 @@ void BatchRecord::OnTimer() {
   }
   if (slices_ > 0 || (answers_awaited > 0 && !failed())) return;
   done_ = true;
+  agent_.core().statistics().transfer_batches.Add(agent_.core().now() - started_);
   timer_.Cancel();
   plan_->segment->batches.Remove(*this);
   plan_->memory->Return(*this);

@@ -140,6 +140,7 @@ class BatchRecord final : public Task,
   const Ticket* ticket_ = nullptr;
   Opcode opcode_ = Opcode::kWrite;
   Destination* destination_ = nullptr;
+  TimePoint started_;
   size_t next_block_ = 0;
   uint64_t next_offset_ = 0;
   size_t slices_ = 0;

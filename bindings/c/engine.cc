@@ -1,0 +1,86 @@
+#include "bindings/c/boundary.h"
+
+using namespace fenceline;
+using namespace fenceline::internal::c;
+
+const char* fl_version() { return FENCELINE_VERSION; }
+
+void fl_free(void* allocated) { std::free(allocated); }
+
+fl_code fl_engine_open(const char* device, const fl_engine_options* options, fl_engine** engine,
+                       fl_error* error) {
+  return Guarded(error, [&] {
+    *Given(engine, "the place for the handle") = nullptr;
+    const fl_engine_options given = Read(options);
+    EngineOptions chosen{
+        .secret = std::string(BytesAt(given.secret, given.secret_bytes, "secret").text()),
+        .allow_unauthenticated = given.allow_unauthenticated};
+    Override(chosen.deployment, given.deployment);
+    Override(chosen.epoch, given.epoch);
+    Override(chosen.peer_timeout, given.peer_timeout_ns);
+    if (given.faults != nullptr) chosen.faults = given.faults;
+    const auto level = Chosen<LogLevel>(given.log_level, 0, FL_LOG_DEBUG, "fl_log_level");
+    if (level != LogLevel::kOff) chosen.log_level = level;
+    if (given.on_log != nullptr) {
+      chosen.on_log = [given](LogLevel of_line, std::string_view line) {
+        given.on_log(given.context, static_cast<fl_log_level>(of_line), std::string(line).c_str());
+      };
+    }
+    auto opened = std::make_unique<fl_engine>();
+    opened->object = Open(device != nullptr ? device : "", std::move(chosen)).value();
+    if (!given.own_loop) opened->runner.emplace(opened->object);
+    *engine = opened.release();
+  });
+}
+
+void fl_engine_destroy(fl_engine* engine) { delete engine; }
+
+fl_code fl_engine_listen(fl_engine* engine, const char* address, const char** bound,
+                         fl_error* error) {
+  return Guarded(error, [&] {
+    std::string text = Given(engine, "engine")->object.Listen(Given(address, "address")).value();
+    const std::scoped_lock lock(engine->mutex);
+    if (bound != nullptr) *bound = engine->addresses.emplace_back(std::move(text)).c_str();
+  });
+}
+
+fl_code fl_engine_advance_epoch(fl_engine* engine, uint64_t epoch, fl_error* error) {
+  return Guarded(error, [&] { return Given(engine, "engine")->object.AdvanceEpoch(epoch); });
+}
+
+size_t fl_engine_poll(fl_engine* engine) {
+  return Or<size_t>(0, [&] { return Given(engine, "engine")->object.Poll(); });
+}
+
+int64_t fl_engine_arm(fl_engine* engine) {
+  return Or<int64_t>(0, [&] { return Given(engine, "engine")->object.Arm().count(); });
+}
+
+fl_code fl_engine_descriptor(fl_engine* engine, int* descriptor, fl_error* error) {
+  return Guarded(error, [&] {
+    *Given(descriptor, "descriptor") = Given(engine, "engine")->object.descriptor().value();
+  });
+}
+
+fl_code fl_engine_metrics(fl_engine* engine, char** text, fl_error* error) {
+  return Guarded(error, [&] {
+    *Given(text, "text") = nullptr;
+    *text = static_cast<char*>(
+        Copied(ToPrometheus(Metrics::Of(Given(engine, "engine")->object)).value()));
+  });
+}
+
+fl_code fl_memory_register(fl_engine* engine, void* data, size_t bytes,
+                           const fl_memory_options* options, fl_memory** memory, fl_error* error) {
+  return Create(memory, error, [&] {
+    const fl_memory_options given = Read(options);
+    return Given(engine, "engine")
+        ->object.Register(data, bytes,
+                          {.read_only = given.read_only,
+                           .gpu = given.has_gpu ? given.gpu : -1,
+                           .dmabuf = given.has_dmabuf ? given.dmabuf : -1,
+                           .dmabuf_offset = given.dmabuf_offset});
+  });
+}
+
+void fl_memory_destroy(fl_memory* memory) { delete memory; }

@@ -1,0 +1,25 @@
+"""RDMA transports that answer every operation exactly once, by its deadline, and never touch a
+buffer that they have handed back. Times are in seconds, and sizes and offsets in bytes.
+"""
+
+from . import _native, errors, messaging, pubsub, rpc, sim, transfer
+from ._waiting import Pending
+from .engine import Engine, Event, Histogram, Memory, Metrics
+from .errors import Error
+
+__version__ = _native.version
+__all__ = [
+    "Engine",
+    "Error",
+    "Event",
+    "Histogram",
+    "Memory",
+    "Metrics",
+    "Pending",
+    "errors",
+    "messaging",
+    "pubsub",
+    "rpc",
+    "sim",
+    "transfer",
+]

@@ -1,0 +1,97 @@
+"""Your own code in virtual time, on a hostile network. The same seed gives the same run.
+
+A cluster and all that is built on it belong to one thread. Time passes only while you wait.
+"""
+
+import os
+from typing import Any
+
+from . import _native as native
+from ._hub import Hub, new_flag
+from ._objects import Buffer, Closing, buffer_of
+from .engine import Engine
+
+
+class _Node(Engine):
+    def __init__(self, cluster: "Cluster", machine: str, options: dict[str, Any]) -> None:
+        self._cluster = cluster
+        super().__init__(machine, **options)
+
+    def _new_hub(self) -> Hub:
+        return self._cluster._hub
+
+    def _open(self, device: str, options: native.Options) -> None:
+        self._native = self._cluster._world.start(device, options)
+
+    def close(self) -> None:
+        self._native.close()
+
+
+class Cluster(Closing):
+    """`profile` is rc, srd, dc, tcp or shm. `faults` is a plan, or its file, for every engine."""
+
+    def __init__(
+        self,
+        seed: int = 1,
+        profile: str = "rc",
+        faults: str | os.PathLike[str] = "",
+        *,
+        rails: int = 1,
+    ) -> None:
+        self._world = native.Cluster(seed, profile, os.fsencode(faults), rails)
+        self._hub = Hub(self._world)
+        self._engines: list[native.Engine] = []
+
+    def start(self, machine: str, **options: Any) -> Engine:
+        """A process on that machine, with Engine's options. It may listen at any "host:port"."""
+        node = _Node(self, machine, options)
+        self._engines.append(node._native)
+        return node
+
+    def close(self) -> None:
+        while self._engines:
+            self._engines.pop().close()
+        self._hub.stop()
+
+    @property
+    def now(self) -> float:
+        return self._world.now_ns() / 1e9
+
+    def run_for(self, seconds: float) -> None:
+        self._hub.wait(new_flag(), self._hub.deadline(seconds))
+
+    def inject(self, engine: Engine, plan: str | os.PathLike[str]) -> None:
+        """Adds a plan's rules. Their triggers count from now."""
+        self._world.inject(engine._native, os.fsencode(plan))
+
+    def pause(self, engine: Engine) -> None:
+        """Its loop stops, and its card goes on."""
+        self._world.pause(engine._native)
+
+    def resume(self, engine: Engine) -> None:
+        self._world.resume(engine._native)
+
+    def crash(self, engine: Engine) -> None:
+        self._world.crash(engine._native)
+
+    def cut(self, source: str, target: str) -> None:
+        """One direction of the path between two machines."""
+        self._world.cut(source, target)
+
+    def mend(self, source: str, target: str) -> None:
+        self._world.mend(source, target)
+
+    def heal(self) -> None:
+        """Mends every path, resumes every engine and ends every fault rule."""
+        self._world.heal()
+
+    def forbid(self, buffer: Buffer) -> None:
+        """Until `allow`, the network's touching it is a violation."""
+        self._world.forbid(buffer_of(buffer))
+
+    def allow(self, buffer: Buffer) -> None:
+        self._world.allow(buffer_of(buffer))
+
+    @property
+    def violations(self) -> list[str]:
+        return self._world.violations()

@@ -1,0 +1,157 @@
+"""Batch transfer: one-sided reads and writes, and a sure word on when they have stopped."""
+
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from . import _native as native
+from ._native import Blocks
+from ._objects import Closing
+from ._waiting import Pending
+from .engine import Engine, Memory
+from .errors import _error_of, _Status, _text
+
+__all__ = ["Access", "Agent", "Blocks", "Exposure", "Fate", "Report", "Segment", "pages"]
+
+BlockList = Blocks | Sequence[tuple[int, int, int]]
+"""Each is a local offset, a remote offset and a size."""
+
+
+class Access(enum.IntEnum):
+    READ = 1
+    WRITE = 2
+    READ_WRITE = 3
+
+
+class Fate(enum.IntEnum):
+    DONE = 0
+    NOT_STARTED = 1
+    UNKNOWN = 2
+
+
+@dataclass(frozen=True)
+class Report:
+    blocks: bytes
+    """A Fate for each."""
+    notification: Fate
+    peer_is_quiet: bool
+    """False if a write may still land. The peer's take_back() settles it."""
+
+
+def pages(page_bytes: int, local: Sequence[int], remote: Sequence[int] | None = None) -> Blocks:
+    """One block for each pair of page numbers. By default they fill a loan, in order."""
+    return native.pages(page_bytes, local, range(len(local)) if remote is None else remote)
+
+
+def _report(status: _Status, blocks: bytes, notification: int, peer_is_quiet: bool) -> Report:
+    report = Report(blocks, Fate(notification), peer_is_quiet)
+    if (error := _error_of(status)) is not None:
+        error.report = report
+        raise error
+    return report
+
+
+class Exposure(Closing):
+    """Memory that peers may reach. When it has closed, they no longer touch it."""
+
+    _native: native.Exposure
+
+    def __init__(self, agent: "Agent", memory: Memory, made: native.Exposure) -> None:
+        self._kept_alive, self._hub, self._native = (agent, memory), agent._hub, made
+        self.name = made.name()
+        """What a peer opens: the segment's name, or the ticket for lent pages."""
+
+    def take_back(self) -> Pending[None]:
+        """The same as closing it, without waiting."""
+        return Pending(self._hub, lambda: None, self)._start(self._native.take_back)
+
+
+class Segment(Closing):
+    """A peer's exposure. If the peer restarts or takes it back, batches raise Stale."""
+
+    _native: native.Segment
+
+    def __init__(self, agent: "Agent", made: native.Segment) -> None:
+        self._agent, self._hub, self._native = agent, agent._hub, made
+
+    @property
+    def size(self) -> int | None:
+        """Known for a ticket, and otherwise once the peer has answered."""
+        return self._native.size()
+
+    def write(
+        self,
+        memory: Memory,
+        blocks: BlockList,
+        *,
+        timeout: float = 10.0,
+        notify: bytes | None = None,
+    ) -> Pending[Report]:
+        """The peer gets `notify` after all blocks have landed. A failure has its `report`."""
+        return self._submit(False, memory, blocks, timeout, notify)
+
+    def read(
+        self,
+        memory: Memory,
+        blocks: BlockList,
+        *,
+        timeout: float = 10.0,
+        notify: bytes | None = None,
+    ) -> Pending[Report]:
+        return self._submit(True, memory, blocks, timeout, notify)
+
+    def _submit(
+        self, reads: bool, memory: Memory, blocks: BlockList, timeout: float, notify: bytes | None
+    ) -> Pending[Report]:
+        agent, listed = (
+            self._agent._native,
+            blocks if isinstance(blocks, Blocks) else Blocks(blocks),
+        )
+        return Pending(self._hub, _report, self, memory)._start(
+            lambda port: agent.submit(
+                port, reads, memory._native, self._native, listed, timeout, notify
+            ),
+            agent.cancel,
+        )
+
+
+class Agent(Closing):
+    """Both sides. To be reached, its engine must listen.
+
+    `on_notification` gets the exposure's name and the payload. The sender does not wait for it.
+    """
+
+    _native: native.Agent
+
+    def __init__(
+        self,
+        engine: Engine,
+        *,
+        on_notification: Callable[[str, bytes], object] | None = None,
+        service: str = "transfer",
+        slice_bytes: int = 0,
+        max_links: int = 1024,
+    ) -> None:
+        def tell(name: bytes, payload: bytes) -> None:
+            if on_notification is not None:
+                on_notification(_text(name), payload)
+
+        self._engine, self._hub = engine, engine._hub
+        self._native = native.start_agent(
+            engine._native, self._port(tell), service, slice_bytes, max_links
+        )
+
+    def expose(self, name: str, memory: Memory, access: Access = Access.READ_WRITE) -> Exposure:
+        return Exposure(self, memory, self._native.expose(name, memory._native, Access(access)))
+
+    def lend(
+        self, memory: Memory, page_bytes: int, pages: Sequence[int], access: Access = Access.WRITE
+    ) -> Exposure:
+        """Whoever has the ticket sees those pages as one segment, in this order."""
+        return Exposure(
+            self, memory, self._native.lend(memory._native, page_bytes, pages, Access(access))
+        )
+
+    def open(self, address: str, name: str) -> Segment:
+        """Returns at once. The peer is dialled when it is first needed."""
+        return Segment(self, self._native.open(address, name))

@@ -1,0 +1,230 @@
+#include "directory/membership.h"
+
+#include <algorithm>
+
+#include "transport/base/errors.h"
+#include "transport/base/random.h"
+#include "transport/base/signals.h"
+#include "transport/base/text.h"
+
+namespace fenceline::internal {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Duration kRetryPause = 250ms;
+constexpr Duration kLongestLeaving = 2s;
+constexpr const char* kEpochKey = "epoch";
+constexpr std::string_view kHolders = "holder/";
+constexpr std::string_view kAddresses = "address/";
+
+TimePoint RealNow() { return std::chrono::steady_clock::now(); }
+
+// So that no deployment's keys lie under another's prefix.
+std::string PrefixOf(const EtcdOptions& options, const std::string& deployment) {
+  std::string prefix = options.prefix;
+  for (const char c : deployment) prefix += c == '/' ? "%2F" : c == '%' ? "%25" : std::string(1, c);
+  return prefix + "/";
+}
+
+}  // namespace
+
+Membership::Membership(std::shared_ptr<Loop> loop, DirectoryOptions options,
+                       const std::string& deployment)
+    : loop_(std::move(loop)),
+      options_(std::move(options)),
+      word_(fmt::format("{:016x}{:016x}", SystemRandom(), SystemRandom())),
+      holder_key_(std::string(kHolders) + options_.name),
+      address_key_(std::string(kAddresses) + options_.name),
+      etcd_(options_.etcd, PrefixOf(options_.etcd, deployment)) {}
+
+void Membership::Join() {
+  const TimePoint deadline = Later(RealNow(), options_.timeout);
+  etcd_.set_deadline(deadline);
+  // A mistake of ours is final once every endpoint has had its say.
+  for (size_t failures = 1; !joined_; ++failures) {
+    try {
+      RenewOrGrantLease();
+      view_ = etcd_.List();
+      Settle();
+      joined_ = true;
+    } catch (const Error& error) {
+      const bool went_round = failures % options_.etcd.endpoints.size() == 0;
+      const Duration pause = went_round ? kRetryPause : 0s;
+      if ((went_round && error.code() != Code::kUnavailable) ||
+          Later(RealNow(), pause + kRetryPause / 10) >= deadline)
+        throw;
+      etcd_.Rest(pause);
+    }
+  }
+  etcd_.set_deadline(kNever);
+  const SignalsBlocked blocked;
+  thread_ = std::thread([this] { Maintain(); });
+}
+
+// A process with no name has a lease too: renewing it is how it notices an outage.
+void Membership::RenewOrGrantLease() {
+  if (lease_ != 0 && etcd_.RenewLease(lease_)) return;
+  lease_ = etcd_.GrantLease(std::chrono::ceil<std::chrono::seconds>(options_.lease));
+}
+
+void Membership::Maintain() {
+  pthread_setname_np(pthread_self(), "fenceline-etcd");
+  TimePoint renew_at = Later(RealNow(), options_.lease / 3);
+  // Only this thread sets `fenced_`.
+  for (bool in_touch = true; !etcd_.interrupted() && !fenced_;) {
+    try {
+      const bool renews = !in_touch || RealNow() >= renew_at;
+      if (renews) {
+        renew_at = Later(RealNow(), options_.lease / 3);
+        RenewOrGrantLease();
+      }
+      // The watch could go on from its revision, but not if etcd was restored from a backup.
+      if (!in_touch) view_ = etcd_.List();
+      if (renews || etcd_.Follow(view_, Until(RealNow(), renew_at))) Settle();
+      in_touch = true;
+    } catch (const Error& error) {
+      if (etcd_.interrupted()) return;
+      in_touch = false;
+      SetStatus({Code::kUnavailable, error.what()});
+      etcd_.Rest(kRetryPause + Duration(SystemRandom() % kRetryPause.count()));
+    }
+  }
+}
+
+uint64_t Membership::StoredEpoch() const {
+  const Etcd::Entry entry = view_.Find(kEpochKey);
+  const Result<uint64_t> epoch = entry.revision == 0 ? 0 : ParseCount(Trim(entry.value));
+  if (epoch.ok() && *epoch < UINT64_MAX) return *epoch;
+  throw Error(
+      Failure(Code::kInvalidArgument,
+              "the directory's key '{}' has '{}'; set it to a number above every epoch in use",
+              kEpochKey, Printable(entry.value, 64)));
+}
+
+uint64_t Membership::OwnEpoch() const {
+  const Loop::QuietLock lock(*loop_);
+  return Number(loop_->core().epoch());
+}
+
+void Membership::Settle() {
+  while (!options_.name.empty()) {
+    const Etcd::Entry holder = view_.Find(holder_key_);
+    const bool ours = holder.value == word_;
+    // With no holder, either our successor has come and gone, which raised the epoch, or etcd has
+    // lost its data.
+    if (!ours && joined_ && (holder.revision != 0 || StoredEpoch() > OwnEpoch())) return Fence();
+    if (ours && listed_under_ == lease_ && view_.Find(address_key_).revision != 0) break;
+    if (TryToClaim()) listed_under_ = lease_;
+    view_ = etcd_.List();
+  }
+  Publish();
+}
+
+// It may be repeated after an answer was lost, for then the holder is us.
+bool Membership::TryToClaim() {
+  const Etcd::Entry holder = view_.Find(holder_key_);
+  const bool replaces = holder.revision != 0 && holder.value != word_;
+  const uint64_t epoch = std::max(StoredEpoch() + (replaces ? 1 : 0), OwnEpoch());
+  std::vector<Etcd::Change> changes{{address_key_, options_.address, lease_}};
+  if (holder.value != word_) changes.push_back({holder_key_, word_});
+  if (epoch != StoredEpoch()) changes.push_back({kEpochKey, std::to_string(epoch)});
+  return etcd_.Commit({{holder_key_, holder.revision}, {kEpochKey, view_.Find(kEpochKey).revision}},
+                      changes);
+}
+
+void Membership::Publish() {
+  std::map<std::string, Etcd::Entry> members;
+  for (const auto& [key, entry] : view_.entries) {
+    if (!key.starts_with(kAddresses)) continue;
+    const std::string name = key.substr(kAddresses.size());
+    members[name] = {entry.value, view_.Find(std::string(kHolders) + name).revision};
+  }
+  const Epoch epoch{StoredEpoch()};
+  SetStatus({});
+  const Loop::Lock lock(*loop_);
+  members_.swap(members);
+  if (loop_->closed()) return;
+  loop_->Tick();
+  if (epoch > loop_->core().epoch()) loop_->core().AdvanceEpoch(epoch);
+  TellSoon();
+}
+
+void Membership::Fence() {
+  const Status status = Failure(
+      Code::kRefused,
+      "another process has taken the name '{}', and the deployment is in epoch {}; stop this one",
+      Printable(options_.name), StoredEpoch());
+  const Loop::Lock lock(*loop_);
+  fenced_ = true;
+  status_ = status;
+  if (loop_->closed()) return;
+  loop_->core().reporter().Log(LogLevel::kError, "fenced: {}", status.message());
+  TellSoon();
+}
+
+void Membership::SetStatus(const Status& status) {
+  const Loop::Lock lock(*loop_);
+  if (std::exchange(status_, status).ok() == status.ok() || loop_->closed()) return;
+  loop_->core().reporter().Log(status.ok() ? LogLevel::kInfo : LogLevel::kWarning, "{}",
+                               status.ok() ? "etcd answers again" : status.message());
+}
+
+void Membership::TellSoon() {
+  if (std::exchange(telling_, true)) return;
+  Callback<void()> tell = [weak = weak_from_this()] {
+    if (const std::shared_ptr<Membership> self = weak.lock()) self->Tell();
+  };
+  loop_->After({}, tell);
+}
+
+void Membership::Tell() {
+  const std::scoped_lock gate(callbacks_);
+  std::map<std::string, Etcd::Entry> members;
+  std::optional<Status> fenced;
+  {
+    const Loop::QuietLock lock(*loop_);
+    telling_ = false;
+    members = members_;
+    if (fenced_ && !std::exchange(told_fenced_, true)) fenced = status_;
+  }
+  const auto tell = [&](const auto& callback, const auto&... args) {
+    try {
+      if (!left_ && callback) callback(args...);
+    } catch (...) {
+      const Loop::Lock lock(*loop_);
+      loop_->LogException(std::current_exception());
+    }
+  };
+  if (fenced) tell(options_.on_fenced, *fenced);
+  const std::map<std::string, Etcd::Entry> before = std::exchange(told_, members);
+  for (const auto& [name, member] : before) {
+    if (!members.contains(name)) tell(options_.on_change, name, std::nullopt);
+  }
+  for (const auto& [name, member] : members) {
+    const auto old = before.find(name);
+    if (old == before.end() || old->second.revision != member.revision)
+      tell(options_.on_change, name, member.value);
+  }
+}
+
+void Membership::Leave() {
+  {
+    const std::scoped_lock gate(callbacks_);
+    left_ = true;
+  }
+  etcd_.Interrupt();
+  if (thread_.joinable()) thread_.join();
+  const Etcd::Entry holder = view_.Find(holder_key_);
+  if (!joined_ || fenced_ || holder.value != word_) return;
+  etcd_.Interrupt(false);
+  etcd_.set_deadline(Later(RealNow(), kLongestLeaving));
+  try {
+    etcd_.Commit({{holder_key_, holder.revision}}, {{holder_key_}, {address_key_}});
+  } catch (const Error& error) {
+    SetStatus(Failure(error.code(), "'{}' stays listed until its lease ends: {}",
+                      Printable(options_.name), error.what()));
+  }
+}
+
+}  // namespace fenceline::internal

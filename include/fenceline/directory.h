@@ -1,0 +1,86 @@
+// A directory on etcd: names for peers, and epochs that fence a process which has been replaced.
+// Without it, peers are given each other's addresses. docs/operating.md is the guide.
+#pragma once
+
+#include <fenceline/engine.h>
+#include <fenceline/status.h>
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace fenceline {
+
+namespace internal {
+class Membership;
+}
+
+struct EtcdOptions {
+  // Each is "http://HOST:PORT" or "https://HOST:PORT". They are tried in turn.
+  std::vector<std::string> endpoints = {};
+  // In PEM. Without `ca_file` the system's authorities are trusted.
+  std::string ca_file = {};
+  std::string certificate_file = {};
+  std::string key_file = {};
+  std::string user = {};
+  std::string password = {};
+  // All keys start with it, and then with the engine's deployment.
+  std::string prefix = "/fenceline/";
+};
+
+struct DirectoryOptions {
+  EtcdOptions etcd = {};
+  // Up to 255 bytes. With none, this process is not listed, and cannot be replaced.
+  std::string name = {};
+  // What peers dial. The default is where the engine listens, which may be nowhere.
+  std::string address = {};
+  // A process that cannot reach etcd for this long leaves the list until it can. 2 s to 1 hour.
+  Duration lease = std::chrono::seconds(10);
+  // How long Join() tries.
+  Duration timeout = std::chrono::seconds(10);
+
+  // These run from the engine's loop, which may be before Join() returns.
+
+  // A member has come or has been replaced, or, with no address, has gone. Those that are there at
+  // the start are told too. Changes that follow each other closely may be told as the last alone.
+  std::function<void(const std::string& name, const std::optional<std::string>& address)>
+      on_change = {};
+  // Once: another process has taken our name. The engine stays in its old epoch, so that every peer
+  // refuses it, and the directory is followed no longer.
+  std::function<void(const Status&)> on_fenced = {};
+};
+
+// Keeps an engine listed and in the deployment's epoch, from a thread of its own. While etcd is out
+// of reach, nothing changes for the engine.
+class Directory {
+ public:
+  // Blocks until the name is ours. If another process has it, or had it and did not leave in good
+  // order, the deployment's epoch rises. Every member then rebuilds its lanes.
+  static Result<Directory> Join(Engine& engine, DirectoryOptions options);
+
+  Directory() = default;
+  Directory(Directory&& other) noexcept = default;
+  Directory& operator=(Directory&& other) noexcept;
+  // Gives the name up, so that its next holder needs no new epoch: stop serving first. That takes
+  // up to 2 s if etcd is silent. No callback runs afterwards.
+  ~Directory();
+
+  // Waits until the name is listed, and drives the engine's loop meanwhile if no other thread does.
+  Result<std::string> Resolve(std::string_view name, Duration timeout) const;
+  // Names and addresses, as last heard.
+  std::map<std::string, std::string> members() const;
+  uint64_t epoch() const;
+  // kUnavailable while etcd is out of reach, and kRefused once we are fenced.
+  Status status() const;
+
+ private:
+  std::shared_ptr<internal::Membership> membership_;
+};
+
+}  // namespace fenceline

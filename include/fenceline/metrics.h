@@ -1,0 +1,46 @@
+// What an engine has done, as a snapshot and as text for Prometheus. docs/operating.md has the
+// names.
+#pragma once
+
+#include <fenceline/engine.h>
+#include <fenceline/status.h>
+
+#include <cstdint>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace fenceline {
+
+struct Histogram {
+  struct Bucket {
+    Duration up_to{};    // The last one's is kForever.
+    uint64_t count = 0;  // With those of the buckets before it.
+  };
+  std::vector<Bucket> buckets;
+  double total_seconds = 0;
+};
+
+struct Metrics {
+  // Of one moment. It holds the engine's lock for a few microseconds.
+  static Metrics Of(const Engine& engine);
+
+  using Values = std::map<std::string, uint64_t>;
+  Values counters;
+  Values gauges;
+  // By what failed, and then by the class of the error.
+  std::map<std::string, Values> errors;
+  std::map<std::string, Histogram> latencies;
+  // Yours to set, in UTF-8. They go on every line, and tell several engines apart.
+  std::map<std::string, std::string> labels;
+};
+
+// In the text format, version 0.0.4. It fails for a label's name that Prometheus would not take, or
+// that is used here ("le", "of" and "class"), and for two engines with the same labels.
+Result<std::string> ToPrometheus(std::span<const Metrics> engines);
+inline Result<std::string> ToPrometheus(const Metrics& engine) {
+  return ToPrometheus({&engine, 1});
+}
+
+}  // namespace fenceline

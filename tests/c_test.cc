@@ -1,0 +1,203 @@
+// The C API. ci/packages compiles its header as C.
+#include <fenceline/c.h>
+
+#include <future>
+
+#include "tests/support/rig.h"
+
+namespace fenceline::test {
+namespace {
+
+constexpr int64_t kLong = kPatience.count();
+
+void Fulfil(void* promise) { static_cast<std::promise<void>*>(promise)->set_value(); }
+
+class CApi : public ::testing::Test {
+ protected:
+  CApi() {
+    for (Side* side : {&near, &far}) {
+      const fl_engine_options options{.size = sizeof options, .log_level = FL_LOG_ERROR};
+      Ok(fl_engine_open("tcp", &options, &side->engine, &error));
+      Ok(fl_memory_register(side->engine, side->bytes.data(), side->bytes.size(), nullptr,
+                            &side->memory, &error));
+    }
+    Ok(fl_engine_listen(far.engine, "127.0.0.1:0", &address, &error));
+  }
+
+  // The engine goes first, which is allowed.
+  ~CApi() override {
+    for (Side* side : {&near, &far}) {
+      fl_engine_destroy(side->engine);
+      fl_memory_destroy(side->memory);
+    }
+  }
+
+  void Ok(fl_code code) const { EXPECT_EQ(code, FL_OK) << error.message; }
+
+  void Refused(fl_code code, const std::string& words) const {
+    EXPECT_EQ(code, FL_INVALID_ARGUMENT) << words;
+    EXPECT_THAT(error.message, HasSubstr(words));
+  }
+
+  struct Side {
+    std::string bytes;
+    fl_engine* engine = nullptr;
+    fl_memory* memory = nullptr;
+  };
+  Side near{Pattern(8192, 1)};
+  Side far{Pattern(8192, 2)};
+  const char* address = nullptr;
+  fl_error error{};
+};
+
+TEST_F(CApi, CallsAreAnsweredFailedAndCancelled) {
+  std::promise<fl_rpc_request*> held;
+  const auto handler = [](void* keeper, fl_rpc_request* request) {
+    size_t bytes = 0;
+    const void* data = fl_rpc_request_data(request, &bytes);
+    switch (fl_rpc_request_method(request)) {
+      case 0: fl_rpc_reply(request, data, bytes, nullptr); break;
+      case 1: fl_rpc_fail(request, "no such row", nullptr); break;
+      default: static_cast<decltype(held)*>(keeper)->set_value(request);
+    }
+  };
+  fl_rpc_server* server = nullptr;
+  fl_rpc_client* client = nullptr;
+  Ok(fl_rpc_server_start(far.engine, nullptr, handler, &held, &server, &error));
+  Ok(fl_rpc_client_connect(near.engine, &address, 1, nullptr, &client, &error));
+  fl_rpc_call call{.request = near.bytes.data(),
+                   .request_bytes = 8192,
+                   .timeout_ns = kLong,
+                   .memory = near.memory};
+  fl_rpc_response response;
+  Ok(fl_rpc_invoke(client, &call, &response, &error));
+  EXPECT_TRUE(Bytes(response.data, response.bytes).text() == near.bytes);
+  fl_rpc_response_free(&response);
+  call.method = 1;
+  EXPECT_EQ(fl_rpc_invoke(client, &call, &response, &error), FL_HANDLER_FAILED);
+  EXPECT_THAT(error.message, HasSubstr("no such row"));
+
+  call.method = 2;
+  std::promise<void> released;
+  const auto on_response = [](void*, const fl_error* status, const fl_rpc_response* answer) {
+    EXPECT_EQ(std::pair(status->code, answer->outcome), std::pair(FL_CANCELLED, FL_UNKNOWN));
+  };
+  uint64_t id = 0;
+  Ok(fl_rpc_start(client, &call, on_response, Fulfil, &released, &id, &error));
+  fl_rpc_request* request = held.get_future().get();
+  EXPECT_TRUE(fl_rpc_cancel(client, id));
+  released.get_future().get();
+  fl_rpc_reply(request, nullptr, 0, nullptr);
+
+  char* text = nullptr;
+  Ok(fl_engine_metrics(near.engine, &text, &error));
+  EXPECT_THAT(text, HasSubstr("fenceline_rpc_calls_started_total 3\n"));
+  fl_free(text);
+  fl_rpc_client_destroy(client);
+  fl_rpc_server_destroy(server);
+}
+
+TEST_F(CApi, LentPagesAreWrittenAndTakenBack) {
+  std::promise<std::string> notified;
+  const fl_transfer_options options{
+      .size = sizeof options,
+      .on_notification =
+          [](void* context, const char*, const void* payload, size_t bytes) {
+            static_cast<decltype(notified)*>(context)->set_value(
+                std::string(Bytes(payload, bytes).text()));
+          },
+      .context = &notified};
+  fl_transfer_agent* target = nullptr;
+  fl_transfer_agent* source = nullptr;
+  fl_exposure* loan = nullptr;
+  fl_segment* segment = nullptr;
+  const uint32_t page = 1;
+  Ok(fl_transfer_agent_start(far.engine, &options, &target, &error));
+  Ok(fl_transfer_agent_start(near.engine, nullptr, &source, &error));
+  Ok(fl_transfer_lend(target, far.memory, 4096, &page, 1, FL_ACCESS_WRITE, &loan, &error));
+  Ok(fl_segment_open(source, address, fl_exposure_name(loan), &segment, &error));
+  const fl_block block{.bytes = 4096};
+  const fl_batch batch{.memory = near.memory,
+                       .segment = segment,
+                       .blocks = &block,
+                       .block_count = 1,
+                       .timeout_ns = kLong,
+                       .notify = "here",
+                       .notify_bytes = 4};
+  fl_report report;
+  Ok(fl_transfer_run(source, &batch, &report, &error));
+  EXPECT_EQ(report.blocks[0], FL_DONE);
+  fl_report_free(&report);
+  EXPECT_EQ(notified.get_future().get(), "here");
+  EXPECT_TRUE(far.bytes.substr(4096) == near.bytes.substr(0, 4096));
+
+  std::promise<void> safe;
+  std::promise<void> done;
+  Ok(fl_exposure_take_back(loan, Fulfil, &safe, &error));
+  safe.get_future().get();
+  const auto on_done = [](void* promise, const fl_error* status, const fl_report* late) {
+    EXPECT_EQ(status->code, FL_STALE);
+    EXPECT_EQ(late->blocks[0], FL_NOT_STARTED);
+    Fulfil(promise);
+  };
+  Ok(fl_transfer_submit(source, &batch, on_done, nullptr, &done, nullptr, &error));
+  done.get_future().get();
+  fl_transfer_agent_destroy(source);
+  fl_transfer_agent_destroy(target);
+  fl_exposure_destroy(loan);
+  fl_segment_destroy(segment);
+}
+
+TEST_F(CApi, ATokenWorksUntilItIsRevoked) {
+  fl_token_agent* client = nullptr;
+  fl_token_agent* server = nullptr;
+  fl_token* token = nullptr;
+  Ok(fl_token_agent_start(far.engine, nullptr, &client, &error));
+  Ok(fl_token_agent_start(near.engine, nullptr, &server, &error));
+  Ok(fl_token_issue(client, far.memory, FL_ACCESS_READ, 10, 100, &token, &error));
+  fl_token_request request{
+      .op = FL_READ, .token = fl_token_text(token), .memory = near.memory, .timeout_ns = kLong};
+  Ok(fl_token_size(request.token, &request.bytes, &error));
+  Ok(fl_token_run(server, &request, &error));
+  EXPECT_EQ(near.bytes.substr(0, 100), far.bytes.substr(10, 100));
+
+  std::promise<void> safe;
+  std::promise<fl_code> done;
+  Ok(fl_token_revoke(token, Fulfil, &safe, &error));
+  safe.get_future().get();
+  const auto on_done = [](void* promise, const fl_error* status) {
+    static_cast<decltype(done)*>(promise)->set_value(status->code);
+  };
+  Ok(fl_token_submit(server, &request, on_done, nullptr, &done, &error));
+  EXPECT_EQ(done.get_future().get(), FL_STALE);
+  fl_token_destroy(token);
+  fl_token_agent_destroy(client);
+  fl_token_agent_destroy(server);
+}
+
+TEST_F(CApi, MistakesAreErrorsAndNotCrashes) {
+  fl_engine* engine = near.engine;
+  Refused(fl_engine_open("tpc", nullptr, &engine, &error), "did you mean 'tcp'");
+  EXPECT_EQ(engine, nullptr);
+  const fl_engine_options unsized{.epoch = 2};
+  Refused(fl_engine_open("tcp", &unsized, &engine, &error), "size is not set");
+  Refused(fl_engine_listen(nullptr, "127.0.0.1:0", nullptr, &error), "engine is NULL");
+  fl_rpc_client* client = nullptr;
+  Refused(fl_rpc_client_connect(near.engine, nullptr, 1, nullptr, &client, &error),
+          "shards is NULL");
+  EXPECT_EQ(fl_token_run(nullptr, nullptr, nullptr), FL_INVALID_ARGUMENT);
+  EXPECT_FALSE(fl_rpc_cancel(nullptr, 1));
+
+  // As a later release's header would have it.
+  struct {
+    fl_engine_options known;
+    uint64_t added;
+  } later{.known = {.size = sizeof later}, .added = 1};
+  EXPECT_EQ(fl_engine_open("sim", &later.known, &engine, &error), FL_UNSUPPORTED);
+  later.added = 0;
+  Ok(fl_engine_open("sim", &later.known, &engine, &error));
+  fl_engine_destroy(engine);
+}
+
+}  // namespace
+}  // namespace fenceline::test

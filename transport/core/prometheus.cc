@@ -1,0 +1,112 @@
+#include <fenceline/metrics.h>
+
+#include <algorithm>
+#include <set>
+
+#include "transport/base/errors.h"
+#include "transport/base/text.h"
+
+namespace fenceline {
+namespace {
+
+bool IsFreeLabelName(std::string_view name) {
+  const auto is_letter = [](char c) {
+    return c == '_' || ((c | 0x20) >= 'a' && (c | 0x20) <= 'z');
+  };
+  return !name.empty() && is_letter(name.front()) && !name.starts_with("__") && name != "le" &&
+         name != "of" && name != "class" &&
+         std::ranges::all_of(name, [&](char c) { return is_letter(c) || (c >= '0' && c <= '9'); });
+}
+
+using Labels = std::map<std::string, std::string>;
+
+std::string LabelText(const Labels& labels) {
+  std::string text;
+  for (const auto& [name, value] : labels) {
+    text += (text.empty() ? "{" : ",") + name + "=\"";
+    for (const char c : value) {
+      if (c == '\\' || c == '"' || c == '\n') text += '\\';
+      text += c == '\n' ? 'n' : c;
+    }
+    text += '"';
+  }
+  return text.empty() ? text : text + "}";
+}
+
+// The lines of one metric must stand together, whichever engine they are from.
+class Exposition {
+ public:
+  void Add(const Metrics& engine) {
+    for (const auto& [name, value] : engine.counters) {
+      Sample(name + "_total", "counter", "", engine.labels, value);
+    }
+    for (const auto& [name, value] : engine.gauges) Sample(name, "gauge", "", engine.labels, value);
+    for (const auto& [what, classes] : engine.errors) {
+      for (const auto& [name, value] : classes) {
+        Labels labels = engine.labels;
+        labels.insert({{"of", what}, {"class", name}});
+        Sample("errors_total", "counter", "", labels, value);
+      }
+    }
+    for (const auto& [name, histogram] : engine.latencies) {
+      AddHistogram(name + "_duration_seconds", histogram, engine.labels);
+    }
+  }
+
+  std::string text() const {
+    std::string all;
+    for (const auto& [name, lines] : families_) all += lines;
+    return all;
+  }
+
+ private:
+  void AddHistogram(const std::string& name, const Histogram& histogram, const Labels& labels) {
+    uint64_t count = 0;
+    Labels bounded = labels;
+    for (const Histogram::Bucket& bucket : histogram.buckets) {
+      const double seconds = std::chrono::duration<double>(bucket.up_to).count();
+      bounded["le"] = bucket.up_to == kForever ? "+Inf" : fmt::format("{}", seconds);
+      Sample(name, "histogram", "_bucket", bounded, count = bucket.count);
+    }
+    Sample(name, "histogram", "_sum", labels, histogram.total_seconds);
+    Sample(name, "histogram", "_count", labels, count);
+  }
+
+  template <typename Value>
+  void Sample(const std::string& name, std::string_view type, std::string_view suffix,
+              const Labels& labels, Value value) {
+    std::string& lines = families_[name];
+    if (lines.empty()) {
+      lines = fmt::format(
+          "# HELP fenceline_{0} Explained in Fenceline's docs/operating.md.\n"
+          "# TYPE fenceline_{0} {1}\n",
+          name, type);
+    }
+    lines += fmt::format("fenceline_{}{}{} {}\n", name, suffix, LabelText(labels), value);
+  }
+
+  std::map<std::string, std::string> families_;
+};
+
+}  // namespace
+
+Result<std::string> ToPrometheus(std::span<const Metrics> engines) {
+  Exposition exposition;
+  std::set<Labels> seen;
+  for (const Metrics& engine : engines) {
+    for (const auto& [name, value] : engine.labels) {
+      if (IsFreeLabelName(name)) continue;
+      return internal::Failure(Code::kInvalidArgument,
+                               "'{}' cannot name a label; use letters, digits and _, start with a "
+                               "letter, and avoid le, of and class",
+                               internal::Printable(name, 64));
+    }
+    if (!seen.insert(engine.labels).second) {
+      return Status(Code::kInvalidArgument, "two engines have the same labels; give each its own");
+    }
+    exposition.Add(engine);
+  }
+  return exposition.text();
+}
+
+}  // namespace fenceline
