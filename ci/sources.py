@@ -14,6 +14,8 @@ FLAGS = [
     "-Wextra",
     "-Woverloaded-virtual",
     "-Wno-missing-field-initializers",
+    # For the Python package.
+    *(f"-isystem{header.parent}" for header in Path("/usr/include").glob("python3*/Python.h")),
 ]
 
 
