@@ -123,7 +123,7 @@ uint64_t Directory::epoch() const {
 Status Directory::status() const {
   if (membership_ == nullptr || membership_->loop().inherited()) return DirectoryClosed();
   const Loop::QuietLock lock(membership_->loop());
-  return membership_->status();
+  return membership_->loop().closed() ? DirectoryClosed() : membership_->status();
 }
 
 }  // namespace fenceline

@@ -77,7 +77,7 @@ Etcd::Etcd(EtcdOptions options, std::string prefix)
 void Etcd::Fail(const Status& status) {
   const Status named = Failure(status.code(), "etcd at {}: {}",
                                Printable(options_.endpoints[endpoint_]), status.message());
-  endpoint_ = (endpoint_ + 1) % options_.endpoints.size();
+  if (!interrupted()) endpoint_ = (endpoint_ + 1) % options_.endpoints.size();
   token_.clear();
   watch_ = nullptr;
   throw Error(named);
@@ -90,6 +90,11 @@ Json Etcd::Read(const Http::Exchange& exchange, std::string_view text) {
     return answer.contains("result") ? answer["result"] : answer;
   }
   const std::string words = TextIn(answer, "message") + TextIn(Field(answer, "error"), "message");
+  if (text.find("CommonName") != std::string_view::npos) {
+    Fail({Code::kRefused,
+          "its gateway takes no client certificate that has a CommonName; use one without, and give "
+          "a user and a password"});
+  }
   if (words.empty()) {
     Fail(Failure(
         Code::kUnavailable,
@@ -187,7 +192,8 @@ bool Etcd::Commit(const std::map<std::string, int64_t>& unchanged,
 bool Etcd::Follow(View& view, Duration timeout) {
   if (watch_ == nullptr) {
     Json range = Range();
-    range["start_revision"] = std::to_string(view.revision + 1);
+    // Not the next revision: etcd 3.4 and 3.5 lose a deletion at which they have compacted.
+    range["start_revision"] = std::to_string(view.revision);
     watch_ = http_->Post(options_.endpoints[endpoint_] + "/v3/watch",
                          Dump({{"create_request", range}}), token_, {});
   }

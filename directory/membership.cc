@@ -27,13 +27,21 @@ std::string PrefixOf(const EtcdOptions& options, const std::string& deployment) 
   return prefix + "/";
 }
 
+// What somebody has put there by hand counts as the newest.
+uint64_t ClaimOf(const Etcd::Entry& holder) {
+  const size_t space = holder.value.find(' ');
+  if (space == std::string::npos) return UINT64_MAX;
+  const Result<uint64_t> epoch = ParseCount(holder.value.substr(space + 1));
+  return epoch.ok() ? *epoch : UINT64_MAX;
+}
+
 }  // namespace
 
 Membership::Membership(std::shared_ptr<Loop> loop, DirectoryOptions options,
                        const std::string& deployment)
     : loop_(std::move(loop)),
       options_(std::move(options)),
-      word_(fmt::format("{:016x}{:016x}", SystemRandom(), SystemRandom())),
+      word_(fmt::format("{:016x}{:016x} ", SystemRandom(), SystemRandom())),
       holder_key_(std::string(kHolders) + options_.name),
       address_key_(std::string(kAddresses) + options_.name),
       etcd_(options_.etcd, PrefixOf(options_.etcd, deployment)) {}
@@ -72,16 +80,16 @@ void Membership::Maintain() {
   pthread_setname_np(pthread_self(), "fenceline-etcd");
   TimePoint renew_at = Later(RealNow(), options_.lease / 3);
   // Only this thread sets `fenced_`.
-  for (bool in_touch = true; !etcd_.interrupted() && !fenced_;) {
+  for (bool in_touch = true; !etcd_.interrupted() && !fenced_ && !EngineIsClosed();) {
     try {
       const bool renews = !in_touch || RealNow() >= renew_at;
       if (renews) {
-        renew_at = Later(RealNow(), options_.lease / 3);
         RenewOrGrantLease();
+        renew_at = Later(RealNow(), options_.lease / 3);
       }
       // The watch could go on from its revision, but not if etcd was restored from a backup.
       if (!in_touch) view_ = etcd_.List();
-      if (renews || etcd_.Follow(view_, Until(RealNow(), renew_at))) Settle();
+      if (etcd_.Follow(view_, renews ? 0s : Until(RealNow(), renew_at)) || renews) Settle();
       in_touch = true;
     } catch (const Error& error) {
       if (etcd_.interrupted()) return;
@@ -107,16 +115,36 @@ uint64_t Membership::OwnEpoch() const {
   return Number(loop_->core().epoch());
 }
 
+bool Membership::EngineIsClosed() const {
+  const Loop::QuietLock lock(*loop_);
+  return loop_->closed();
+}
+
+// After etcd has lost data, a process that we replaced may have the name again, with an older claim.
+// With no holder, either our successor has come and gone, which raised the epoch, or ours was lost.
+bool Membership::Replaced() const {
+  const Etcd::Entry holder = view_.Find(holder_key_);
+  if (!joined_ || holder.value.starts_with(word_)) return false;
+  return holder.revision != 0 ? ClaimOf(holder) >= claim_ : StoredEpoch() > OwnEpoch();
+}
+
 void Membership::Settle() {
   while (!options_.name.empty()) {
+    if (Replaced()) return Fence();
     const Etcd::Entry holder = view_.Find(holder_key_);
-    const bool ours = holder.value == word_;
-    // With no holder, either our successor has come and gone, which raised the epoch, or etcd has
-    // lost its data.
-    if (!ours && joined_ && (holder.revision != 0 || StoredEpoch() > OwnEpoch())) return Fence();
-    if (ours && listed_under_ == lease_ && view_.Find(address_key_).revision != 0) break;
+    if (holder.value.starts_with(word_)) {
+      claim_ = ClaimOf(holder);
+      if (listed_under_ == lease_ && view_.Find(address_key_).revision != 0) break;
+    }
     if (TryToClaim()) listed_under_ = lease_;
     view_ = etcd_.List();
+  }
+  // After AdvanceEpoch() or a restore. Otherwise the next replacement would fence nobody.
+  while (OwnEpoch() > std::max<uint64_t>(StoredEpoch(), 1)) {
+    etcd_.Commit({{kEpochKey, view_.Find(kEpochKey).revision}},
+                 {{kEpochKey, std::to_string(OwnEpoch())}});
+    view_ = etcd_.List();
+    if (!options_.name.empty() && Replaced()) return Fence();
   }
   Publish();
 }
@@ -124,10 +152,11 @@ void Membership::Settle() {
 // It may be repeated after an answer was lost, for then the holder is us.
 bool Membership::TryToClaim() {
   const Etcd::Entry holder = view_.Find(holder_key_);
-  const bool replaces = holder.revision != 0 && holder.value != word_;
-  const uint64_t epoch = std::max(StoredEpoch() + (replaces ? 1 : 0), OwnEpoch());
+  const bool ours = holder.value.starts_with(word_);
+  const uint64_t epoch =
+      std::max(StoredEpoch(), OwnEpoch()) + (holder.revision != 0 && !ours ? 1 : 0);
   std::vector<Etcd::Change> changes{{address_key_, options_.address, lease_}};
-  if (holder.value != word_) changes.push_back({holder_key_, word_});
+  if (!ours) changes.push_back({holder_key_, fmt::format("{}{}", word_, epoch)});
   if (epoch != StoredEpoch()) changes.push_back({kEpochKey, std::to_string(epoch)});
   return etcd_.Commit({{holder_key_, holder.revision}, {kEpochKey, view_.Find(kEpochKey).revision}},
                       changes);
@@ -216,14 +245,19 @@ void Membership::Leave() {
   etcd_.Interrupt();
   if (thread_.joinable()) thread_.join();
   const Etcd::Entry holder = view_.Find(holder_key_);
-  if (!joined_ || fenced_ || holder.value != word_) return;
+  if (!joined_ || fenced_ || !holder.value.starts_with(word_)) return;
   etcd_.Interrupt(false);
   etcd_.set_deadline(Later(RealNow(), kLongestLeaving));
-  try {
-    etcd_.Commit({{holder_key_, holder.revision}}, {{holder_key_}, {address_key_}});
-  } catch (const Error& error) {
-    SetStatus(Failure(error.code(), "'{}' stays listed until its lease ends: {}",
-                      Printable(options_.name), error.what()));
+  // Each endpoint once, and the first again with a new token.
+  for (size_t tries_left = options_.etcd.endpoints.size();; --tries_left) {
+    try {
+      etcd_.Commit({{holder_key_, holder.revision}}, {{holder_key_}, {address_key_}});
+      return;
+    } catch (const Error& error) {
+      if (tries_left > 0) continue;
+      return SetStatus(Failure(error.code(), "'{}' stays listed until its lease ends: {}",
+                               Printable(options_.name), error.what()));
+    }
   }
 }
 

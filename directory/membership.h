@@ -1,8 +1,9 @@
 // One process's place in the directory. Under the deployment's prefix etcd has:
 //
 //   epoch          in decimal
-//   holder/NAME    a random word of the process that has the name. It outlives that process, unless
-//                  it leaves in good order, and so tells the next one to raise the epoch
+//   holder/NAME    a random word of the process that has the name, and the epoch of its claim. It
+//                  outlives that process, unless it leaves in good order, and so tells the next one
+//                  to raise the epoch
 //   address/NAME   under that process's lease
 //
 // A name changes hands and the epoch rises in one transaction. So no view has the new epoch with
@@ -42,6 +43,8 @@ class Membership : public std::enable_shared_from_this<Membership> {
   // Brings etcd into line with us, and then the engine with etcd.
   void Settle();
   bool TryToClaim();
+  bool Replaced() const;
+  bool EngineIsClosed() const;
   uint64_t StoredEpoch() const;
   uint64_t OwnEpoch() const;
   void Publish();
@@ -61,6 +64,7 @@ class Membership : public std::enable_shared_from_this<Membership> {
   Etcd::View view_;
   int64_t lease_ = 0;
   int64_t listed_under_ = 0;  // The lease that our address was last put with.
+  uint64_t claim_ = 0;        // The epoch in which we took the name.
   bool joined_ = false;
   std::thread thread_;
 

@@ -141,8 +141,34 @@ TEST_F(OnEtcd, AWatchGoesOnAfterCompaction) {
   EXPECT_TRUE(Eventually([&] { return client.Follow(view, 10ms); }));
   EXPECT_EQ(view.entries.size(), 3U);
   server.Control({"del", "/p/a"});
-  EXPECT_TRUE(Eventually([&] { return client.Follow(view, 10ms); }));
-  EXPECT_EQ(view.entries.size(), 2U);
+  EXPECT_TRUE(Eventually([&] { return client.Follow(view, 10ms) && view.entries.size() == 2; }));
+}
+
+TEST_F(OnEtcd, AnEpochThatWasRaisedByHandIsSharedAndTheNextOneIsAboveIt) {
+  Member watcher(etcd, "");
+  const Member old(etcd, "primary");
+  ASSERT_TRUE(watcher.engine.AdvanceEpoch(5).ok());
+  EXPECT_TRUE(Eventually([&] { return old.directory.epoch() == 5; }));
+  EXPECT_EQ(Member(etcd, "primary").directory.epoch(), 6U);
+}
+
+TEST_F(OnEtcd, ARestoredBackupDoesNotBringBackAReplacedMember) {
+  const Member old(etcd, "primary");
+  const std::string key = "/fenceline/default/holder/primary";
+  const std::string backup = server.Control({"get", "--print-value-only", key});
+  const Member successor(etcd, "primary");
+  server.Control({"put", key, backup.substr(0, backup.find('\n'))});
+  EXPECT_TRUE(Eventually([&] { return successor.directory.epoch() == 3; }));
+  EXPECT_EQ(successor.fenced, 0);
+}
+
+TEST_F(OnEtcd, AMemberWhoseEngineHasClosedLeavesTheList) {
+  Member watcher(etcd, "");
+  Member member(etcd, "member");
+  ASSERT_TRUE(watcher.IsTold({{"member", member.echo.address}}));
+  member.engine.Close();
+  EXPECT_EQ(member.directory.status().code(), Code::kClosed);
+  EXPECT_TRUE(watcher.IsTold({}));
 }
 
 TEST_F(OnEtcd, AKilledMemberLeavesTheListAndItsSuccessorHasANewEpoch) {

@@ -12,7 +12,8 @@
 // of the struct, which lets later releases add fields. Text ends with a zero byte, and is copied.
 //
 // Callbacks run on the thread that drives the engine. What they are given is valid until they
-// return.
+// return. They may run before the call that started the work has returned, so keep its `id` and
+// `error` where they neither read nor free them.
 #ifndef FENCELINE_C_H
 #define FENCELINE_C_H
 

@@ -1,5 +1,5 @@
 // A directory on etcd: names for peers, and epochs that fence a process which has been replaced.
-// Without it, peers are given each other's addresses. docs/operating.md is the guide.
+// Without it, peers are given each other's addresses. docs/cluster.md is the guide.
 #pragma once
 
 #include <fenceline/engine.h>
@@ -24,7 +24,7 @@ class Membership;
 struct EtcdOptions {
   // Each is "http://HOST:PORT" or "https://HOST:PORT". They are tried in turn.
   std::vector<std::string> endpoints = {};
-  // In PEM. Without `ca_file` the system's authorities are trusted.
+  // In PEM. Without `ca_file` the system's authorities are trusted. With a `user`, etcd takes no certificate that has a CommonName.
   std::string ca_file = {};
   std::string certificate_file = {};
   std::string key_file = {};
@@ -52,23 +52,24 @@ struct DirectoryOptions {
   std::function<void(const std::string& name, const std::optional<std::string>& address)>
       on_change = {};
   // Once: another process has taken our name. The engine stays in its old epoch, so that every peer
-  // refuses it, and the directory is followed no longer.
+  // that has heard from etcd refuses it, and the directory is followed no longer. Only this is
+  // final: kRefused and kSuperseded also meet a member that is a moment behind the others.
   std::function<void(const Status&)> on_fenced = {};
 };
 
 // Keeps an engine listed and in the deployment's epoch, from a thread of its own. While etcd is out
-// of reach, nothing changes for the engine.
+// of reach, nothing changes for the engine. If others reach it and raise the epoch meanwhile, they refuse this engine until it has caught up.
 class Directory {
  public:
   // Blocks until the name is ours. If another process has it, or had it and did not leave in good
-  // order, the deployment's epoch rises. Every member then rebuilds its lanes.
+  // order, the deployment's epoch rises. Every member then rebuilds its lanes. That may have happened even if this fails for want of an answer.
   static Result<Directory> Join(Engine& engine, DirectoryOptions options);
 
   Directory() = default;
   Directory(Directory&& other) noexcept = default;
   Directory& operator=(Directory&& other) noexcept;
   // Gives the name up, so that its next holder needs no new epoch: stop serving first. That takes
-  // up to 2 s if etcd is silent. No callback runs afterwards.
+  // up to 2 s if etcd is silent, and longer if DNS is. No callback runs afterwards.
   ~Directory();
 
   // Waits until the name is listed, and drives the engine's loop meanwhile if no other thread does.

@@ -1,4 +1,5 @@
 #include "transport/core/registration.h"
+#include "transport/core/handle.h"
 
 #include <cstdint>
 #include <utility>
@@ -62,9 +63,7 @@ Memory& Memory::operator=(Memory&& other) noexcept {
 }
 
 Memory::~Memory() {
-  if (registration_ == nullptr || registration_->loop().LeakIfInherited(registration_)) return;
-  const internal::Loop::Lock lock(registration_->loop());
-  registration_->End();
+  internal::EndHandle(registration_);
 }
 
 std::span<std::byte> Memory::bytes() const {

@@ -6,6 +6,7 @@
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
 #include "transport/messaging/connection.h"
+#include "transport/core/handle.h"
 
 namespace fenceline {
 
@@ -129,9 +130,7 @@ Connection& Connection::operator=(Connection&& other) noexcept {
 }
 
 Connection::~Connection() {
-  if (connection_ == nullptr || connection_->loop().LeakIfInherited(connection_)) return;
-  const Loop::Lock lock(connection_->loop());
-  connection_->End();
+  internal::EndHandle(connection_);
 }
 
 Status Connection::Send(const Message& message) {
@@ -232,9 +231,7 @@ Listener& Listener::operator=(Listener&& other) noexcept {
 }
 
 Listener::~Listener() {
-  if (listener_ == nullptr || listener_->loop().LeakIfInherited(listener_)) return;
-  const Loop::Lock lock(listener_->loop());
-  listener_->End();
+  internal::EndHandle(listener_);
 }
 
 }  // namespace messaging

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "transport/messaging/pubsub_protocol.h"
+#include "transport/core/handle.h"
 
 namespace fenceline {
 namespace internal {
@@ -252,10 +253,10 @@ Publisher& Publisher::operator=(Publisher&& other) noexcept {
 }
 
 Publisher::~Publisher() {
-  if (publisher_ == nullptr || publisher_->loop().LeakIfInherited(publisher_)) return;
-  const internal::Loop::Lock lock(publisher_->loop());
-  publisher_->loop().Tick();
-  publisher_->End();
+  internal::EndHandle(publisher_, [&](auto& publisher) {
+  publisher.loop().Tick();
+  publisher.End();
+  });
 }
 
 Result<Reach> Publisher::Publish(const Message& message) {

@@ -5,6 +5,7 @@
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
 #include "transport/messaging/pubsub_protocol.h"
+#include "transport/core/handle.h"
 
 namespace fenceline {
 namespace internal {
@@ -189,9 +190,7 @@ Subscriber& Subscriber::operator=(Subscriber&& other) noexcept {
 }
 
 Subscriber::~Subscriber() {
-  if (subscriber_ == nullptr || subscriber_->loop().LeakIfInherited(subscriber_)) return;
-  const internal::Loop::Lock lock(subscriber_->loop());
-  subscriber_->End();
+  internal::EndHandle(subscriber_);
 }
 
 Status Subscriber::Subscribe(uint64_t tag) {

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "transport/rpc/client.h"
+#include "transport/core/handle.h"
 
 namespace fenceline::rpc {
 namespace {
@@ -50,10 +51,10 @@ Client& Client::operator=(Client&& other) noexcept {
 }
 
 Client::~Client() {
-  if (client_ == nullptr || client_->loop().LeakIfInherited(client_)) return;
-  const Loop::Lock lock(client_->loop());
-  client_->Shutdown();
-  client_->loop().Finish(client_->tasks(), internal::kNever, [&] { return !client_->has_loans(); });
+  internal::EndHandle(client_, [&](auto& client) {
+  client.Shutdown();
+  client.loop().Finish(client.tasks(), internal::kNever, [&] { return !client.has_loans(); });
+  });
 }
 
 [[gnu::flatten]] Result<CallId> Client::Start(const Call& call,

@@ -5,6 +5,7 @@
 
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
+#include "transport/core/handle.h"
 
 namespace fenceline {
 namespace internal {
@@ -116,9 +117,7 @@ Server& Server::operator=(Server&& other) noexcept {
 }
 
 Server::~Server() {
-  if (server_ == nullptr || server_->loop().LeakIfInherited(server_)) return;
-  const internal::Loop::Lock lock(server_->loop());
-  server_->End();
+  internal::EndHandle(server_);
 }
 
 Request& Request::operator=(Request&& other) noexcept {

@@ -5,6 +5,7 @@
 
 #include "transport/stream/receiver.h"
 #include "transport/stream/source.h"
+#include "transport/core/handle.h"
 
 // Each method that may run callbacks holds its own reference, as one may destroy the handle.
 
@@ -27,9 +28,9 @@ Result<uint64_t> WriteCopy(std::shared_ptr<internal::OutStream> stream,  // NOLI
 }
 
 void FailStream(const std::shared_ptr<internal::InStream>& stream, const Status& reason) {
-  if (stream == nullptr || stream->loop().LeakIfInherited(stream)) return;
-  const Loop::Lock lock(stream->loop());
-  stream->Fail(reason);
+  internal::EndHandle(stream, [&](auto& state) {
+  state.Fail(reason);
+  });
 }
 
 }  // namespace
@@ -41,10 +42,10 @@ Writer& Writer::operator=(Writer&& other) noexcept {
 }
 
 Writer::~Writer() {
-  if (stream_ == nullptr || stream_->loop().LeakIfInherited(stream_)) return;
-  const Loop::Lock lock(stream_->loop());
-  if (!stream_->closing())
-    stream_->Finish({Code::kCancelled, "the writer was destroyed before it closed"});
+  internal::EndHandle(stream_, [&](auto& stream) {
+  if (!stream.closing())
+    stream.Finish({Code::kCancelled, "the writer was destroyed before it closed"});
+  });
 }
 
 Status Writer::Append(Bytes bytes) {
@@ -106,9 +107,7 @@ Source& Source::operator=(Source&& other) noexcept {
 }
 
 Source::~Source() {
-  if (source_ == nullptr || source_->loop().LeakIfInherited(source_)) return;
-  const Loop::Lock lock(source_->loop());
-  source_->End();
+  internal::EndHandle(source_);
 }
 
 Result<Writer> Source::Open(std::string_view name) {
@@ -191,9 +190,7 @@ Receiver& Receiver::operator=(Receiver&& other) noexcept {
 }
 
 Receiver::~Receiver() {
-  if (receiver_ == nullptr || receiver_->loop().LeakIfInherited(receiver_)) return;
-  const Loop::Lock lock(receiver_->loop());
-  receiver_->End();
+  internal::EndHandle(receiver_);
 }
 
 }  // namespace fenceline::stream

@@ -5,6 +5,7 @@
 
 #include "transport/base/errors.h"
 #include "transport/transfer/agent.h"
+#include "transport/core/handle.h"
 
 namespace fenceline::transfer {
 namespace {
@@ -132,9 +133,7 @@ Agent& Agent::operator=(Agent&& other) noexcept {
 }
 
 Agent::~Agent() {
-  if (agent_ == nullptr || agent_->loop().LeakIfInherited(agent_)) return;
-  const Loop::Lock lock(agent_->loop());
-  agent_->End();
+  internal::EndHandle(agent_);
 }
 
 Result<Exposure> Agent::Expose(std::string_view name, const Memory& memory, Access access,

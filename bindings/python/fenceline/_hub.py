@@ -13,13 +13,15 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from concurrent.futures import TimeoutError as FutureTimeout
 from contextlib import suppress
+from typing import Any
 
 from . import _native
-from .errors import Closed, InvalidArgument
+from .errors import Closed, InvalidArgument, Unavailable
 
 log = logging.getLogger("fenceline")
 
@@ -35,16 +37,29 @@ def new_flag() -> "Future[None]":
 
 
 class Hub:
-    def __init__(self, cluster: _native.Cluster | None = None) -> None:
+    """One engine's. The engines of a cluster share the events of its hub, their `parent`."""
+
+    def __init__(self, cluster: _native.Cluster | None = None, parent: "Hub | None" = None) -> None:
         self.cluster = cluster
         self.stopped = False
-        self._queue = _native.Queue()
-        self._ids = itertools.count()
-        self._handlers: dict[int, Callable[..., None]] = {}
+        self.paused = False
+        self.on_stop: dict[int, Callable[[], None]] = {}
+        self._queue: _native.Queue = parent._queue if parent else _native.Queue()
+        self._ids: Iterator[int] = parent._ids if parent else itertools.count()
+        self._handlers: dict[int, Callable[..., None]] = parent._handlers if parent else {}
+        self._due: deque[Callable[[], object]] = deque()
+        self._calling = False
         self._thread: threading.Thread | None = None
         self._closing: list[weakref.ref[_native.Engine | _native.Runner]] = []
         self._pid = os.getpid()
-        self.on_stop: dict[int, Callable[[], None]] = {}
+
+    @property
+    def inherited(self) -> bool:
+        return self._pid != os.getpid()
+
+    @property
+    def _handles_events(self) -> bool:
+        return self.cluster is not None or threading.current_thread() is self._thread
 
     def add(self, handler: Callable[..., None]) -> tuple[int, _native.Port]:
         key = next(self._ids)
@@ -55,20 +70,50 @@ class Hub:
         self._handlers.pop(key, None)
         self.on_stop.pop(key, None)
 
+    def call_user(self, callback: Callable[[], object]) -> None:
+        """One at a time: while a callback blocks, its engine's other callbacks wait."""
+        if not self._handles_events:
+            callback()
+            return
+        self._due.append(callback)
+        if self._calling:
+            return
+        self._calling = True
+        try:
+            while self._due:
+                self._guarded(self._due.popleft())
+        finally:
+            self._calling = False
+
+    def _guarded(self, callback: Callable[..., object], *values: object) -> None:
+        try:
+            callback(*values)
+        except BaseException as error:
+            # In a simulation this is the user's own thread, and Ctrl-C must get through.
+            if self.cluster is not None and not isinstance(error, Exception):
+                raise
+            log.exception("a callback raised an exception")
+
     def start(self, *parts: _native.Engine | _native.Runner) -> None:
         self._closing = [weakref.ref(part) for part in parts]
-        self._thread = threading.Thread(target=self._serve, name="fenceline", daemon=True)
-        self._thread.start()
-        _hubs.add(self)
+        if self.cluster is None:
+            self._thread = threading.Thread(target=self._serve, name="fenceline", daemon=True)
+            self._thread.start()
+            _hubs.add(self)
 
     def stop(self) -> None:
         """Closes the engine. That answers all its work, and the thread ends after those events."""
-        if self._pid != os.getpid():
+        if self.inherited:
             return
         for reference in self._closing:
             if (part := reference()) is not None:
                 part.close()
-        self._queue.stop()
+        if self.cluster is None:
+            self._queue.stop()
+            return
+        while self._handle(self._queue.take(0)):
+            pass
+        self._handle(())
 
     def join(self) -> None:
         if self._thread is not None and self._thread is not threading.current_thread():
@@ -80,22 +125,19 @@ class Hub:
 
     def _step(self, nanoseconds: int) -> None:
         if self.cluster is None:
-            event = self._queue.take(nanoseconds / 1e9)
-        elif (event := self._queue.take(0)) is None:
+            self._handle(self._queue.take(nanoseconds / 1e9))
+        elif not self._handle(self._queue.take(0)):
             self.cluster.run(self._queue, nanoseconds)
-            event = self._queue.take(0)
+            self._handle(self._queue.take(0))
+
+    def _handle(self, event: tuple[Any, ...] | None) -> bool:
         if event == ():
             self.stopped = True
             for wake in list(self.on_stop.values()):
                 wake()
         elif event is not None and (handler := self._handlers.get(event[0])) is not None:
-            try:
-                handler(*event[1:])
-            except BaseException as error:
-                # In a simulation this is the user's own thread, and Ctrl-C must get through.
-                if self.cluster is not None and not isinstance(error, Exception):
-                    raise
-                log.exception("a callback raised an exception")
+            self._guarded(handler, *event[1:])
+        return event is not None
 
     def now_ns(self) -> int:
         return time.monotonic_ns() if self.cluster is None else self.cluster.now_ns()
@@ -107,13 +149,17 @@ class Hub:
             return None
         return self.now_ns() + math.ceil(timeout * 1e9)
 
-    def wait(self, flag: "Future[None]", deadline: int | None) -> bool:
-        if self._pid != os.getpid():
+    def _check_can_move(self, endless: bool) -> None:
+        if self.inherited:
             raise Closed("this engine belongs to the parent process; open one here")
-        handles_events = self.cluster is not None or threading.current_thread() is self._thread
-        while not flag.done():
+        if self.paused and endless:
+            raise Unavailable("this engine is paused, so the wait would not end; resume it")
+
+    def wait(self, flag: "Future[None]", deadline: int | None) -> bool:
+        while not self.stopped and not flag.done():
             left = _SLICE_NS if deadline is None else max(0, deadline - self.now_ns())
-            if handles_events and not self.stopped:
+            self._check_can_move(endless=deadline is None)
+            if self._handles_events:
                 self._step(min(left, _SLICE_NS))
             else:
                 with suppress(FutureTimeout):
@@ -123,15 +169,33 @@ class Hub:
         return flag.done()
 
     async def wait_async(self, flag: "Future[None]") -> None:
-        if self.cluster is None:
-            await asyncio.wrap_future(flag)
-        while not self.wait(flag, self.now_ns() + 1_000_000):
-            await asyncio.sleep(0)
+        while not self.stopped and not flag.done():
+            self._check_can_move(endless=True)
+            if self.cluster is None:
+                await asyncio.wrap_future(flag)
+            elif not self.wait(flag, self.now_ns() + 1_000_000):
+                await asyncio.sleep(0)
+
+
+async def to_the_end(wait: Callable[[], Awaitable[object]], on_cancel: Callable[[], object]) -> None:
+    """A task that is cancelled goes on waiting, and only then raises that."""
+    cancelled = None
+    while True:
+        try:
+            await wait()
+            break
+        except asyncio.CancelledError as error:
+            cancelled = error
+            on_cancel()
+    if cancelled is not None:
+        raise cancelled
 
 
 @atexit.register
 def _stop_all() -> None:
     """Before the interpreter ends its threads, which it cannot do inside C++."""
-    for hub in list(_hubs):
+    hubs = list(_hubs)
+    for hub in hubs:
         hub.stop()
+    for hub in hubs:
         hub.join()

@@ -1,12 +1,13 @@
 """What all of our objects share, and what they take as bytes."""
 
 import asyncio
-import ctypes
+import sys
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
-from ._hub import Hub
+from ._hub import Hub, to_the_end
 from ._native import Port
 from .errors import InvalidArgument
 
@@ -24,14 +25,29 @@ def buffer_of(data: Buffer) -> Buffer:
         raise InvalidArgument(
             "the tensor must be contiguous and on the CPU; use .cpu().contiguous()"
         )
-    view = (ctypes.c_char * (data.numel() * data.element_size())).from_address(data.data_ptr())
-    # A view of it holds on to the storage, whatever happens to the tensor.
-    vars(view)["owner"] = data.detach()
-    return view
+    # That also stops the tensor's storage from being resized under the network.
+    return data.detach().reshape(-1).view(sys.modules["torch"].uint8).numpy()
 
 
 class Native(Protocol):
     def close(self) -> None: ...
+
+
+class _Gate:
+    """Runs the user's callback until it is shut."""
+
+    def __init__(self, callback: Callable[..., None]) -> None:
+        self._lock = threading.RLock()
+        self._callback: Callable[..., None] | None = callback
+
+    def call(self, *values: object) -> None:
+        with self._lock:
+            if self._callback is not None:
+                self._callback(*values)
+
+    def shut(self) -> None:
+        with self._lock:
+            self._callback = None
 
 
 class Closing:
@@ -39,6 +55,7 @@ class Closing:
 
     _native: Native
     _hub: Hub
+    _gate: _Gate | None = None
 
     def _port(
         self, handler: Callable[..., None], on_stop: Callable[[], None] | None = None
@@ -50,9 +67,16 @@ class Closing:
         weakref.finalize(self, self._hub.remove, key).atexit = False
         return port
 
+    def _port_to_user(self, callback: Callable[..., None]) -> Port:
+        hub, gate = self._hub, _Gate(callback)
+        self._gate = gate
+        return self._port(lambda *values: hub.call_user(lambda: gate.call(*values)))
+
     def close(self) -> None:
-        """Cancels its work, and returns once the memory of that is safe."""
+        """Cancels its work, and returns once the memory of that is safe. No callback follows."""
         self._native.close()
+        if self._gate is not None and not self._hub.inherited:
+            self._gate.shut()
 
     def __enter__(self: Self) -> Self:
         return self
@@ -65,6 +89,7 @@ class Closing:
 
     async def __aexit__(self, *exception: object) -> None:
         if self._hub.cluster is None:
-            await asyncio.to_thread(self.__exit__, *exception)
+            closing = asyncio.get_running_loop().run_in_executor(None, self.__exit__, *exception)
+            await to_the_end(lambda: asyncio.shield(closing), lambda: None)
         else:
             self.__exit__(*exception)

@@ -1,13 +1,12 @@
 """The two ways to wait: for one operation, and until another try is worthwhile."""
 
-import asyncio
 import threading
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from . import _native
-from ._hub import Hub, new_flag
+from ._hub import Hub, new_flag, to_the_end
 from .errors import Closed, Error, Timeout
 
 T = TypeVar("T")
@@ -33,14 +32,23 @@ class Pending(Generic[T]):
         self, start: Callable[[_native.Port], Any], cancel: Callable[[int], bool] | None = None
     ) -> "Pending[T]":
         self._key, port = self._hub.add(self._on_event)
-        try:
-            number = start(port)
-        except Exception:
-            self._hub.remove(self._key)
-            raise
         if cancel is not None:
-            self._cancel = lambda: cancel(number)
+            self._cancel = lambda: port.accepted is not None and cancel(port.accepted)
+        try:
+            start(port)
+        except BaseException:
+            # A signal's exception comes once the native call has returned.
+            if port.accepted is None:
+                self._hub.remove(self._key)
+            else:
+                self._abandon()
+            raise
         return self
+
+    def _abandon(self) -> None:
+        self.cancel()
+        # In a simulation the interruption may have struck while the answer was being handled.
+        self.wait(None if self._hub.cluster is None else 10)
 
     def _on_event(self, *values: object) -> None:
         self._hub.remove(self._key)
@@ -48,7 +56,7 @@ class Pending(Generic[T]):
             self._value = self._finish(*values)
         except Error as error:
             self._error = error
-        self._kept_alive = ()
+        self._kept_alive, self._cancel = (), None
         self._flag.set_result(None)
 
     def done(self) -> bool:
@@ -56,8 +64,9 @@ class Pending(Generic[T]):
 
     def cancel(self) -> bool:
         """Whether it was in time. It is then done soon, and raises Cancelled."""
+        cancel = self._cancel
         with suppress(Closed):
-            return not self.done() and self._cancel is not None and self._cancel()
+            return cancel is not None and cancel()
         return False
 
     def wait(self, timeout: float | None = None) -> bool:
@@ -67,24 +76,22 @@ class Pending(Generic[T]):
     def result(self) -> T:
         try:
             self.wait()
-        except (KeyboardInterrupt, SystemExit):
-            self.cancel()
-            self.wait()
+        except Error:
             raise
+        except BaseException:
+            self._abandon()
+            raise
+        if not self.done():
+            raise Closed("the engine is closed")
         if self._error is not None:
             raise self._error
         return self._value
 
     def add_done_callback(self, callback: "Callable[[Pending[T]], object]") -> None:
-        self._flag.add_done_callback(lambda _: callback(self))
+        self._flag.add_done_callback(lambda _: self._hub.call_user(lambda: callback(self)))
 
     def __await__(self) -> Generator[Any, None, T]:
-        try:
-            yield from self._hub.wait_async(self._flag).__await__()
-        except asyncio.CancelledError:
-            self.cancel()
-            yield from self._hub.wait_async(self._flag).__await__()
-            raise
+        yield from to_the_end(lambda: self._hub.wait_async(self._flag), self.cancel).__await__()
         return self.result()
 
 
@@ -114,7 +121,7 @@ class Signal:
             flag = self._flag
             if (result := self._try(attempt)) is not None:
                 return result
-            if not self._hub.wait(flag, deadline):
+            if not self._hub.wait(flag, deadline) and not self._hub.stopped:
                 raise Timeout(f"there was no {what} within {timeout} s")
 
     async def repeat_async(self, attempt: Callable[[], T | None]) -> T:

@@ -78,7 +78,7 @@ class Engine(Closing):
         self._hub = self._new_hub()
         options = native.Options(
             self._port(lambda level, line: log.log(_LEVELS[level], "%s", _text(line))),
-            None if on_event is None else self._port(tell),
+            None if on_event is None else self._port_to_user(tell),
             deployment,
             epoch,
             dict(configuration or {}),

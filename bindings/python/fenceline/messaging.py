@@ -10,7 +10,7 @@ from . import _native as native
 from ._objects import Buffer, Closing, buffer_of
 from ._waiting import Pending, Signal
 from .engine import Engine, Memory
-from .errors import Busy, Closed, Error, _error_of, _Status, _text
+from .errors import Closed, Error, _error_of, _Status, _text
 
 Item = TypeVar("Item")
 
@@ -145,12 +145,9 @@ class Connection(_Receiving[Message | Gap]):
     ) -> Pending[None]:
         """Sends those views of `memory`, joined. It raises Busy if there is no room."""
         views = [buffer_of(piece) for piece in pieces]
-
-        def start(port: native.Port) -> None:
-            if not self._native.send_zero_copy(port, memory._native, views, tag, status):
-                raise Busy("there is no room; wait for an earlier send")
-
-        return Pending(self._hub, _check, self, memory)._start(start)
+        return Pending(self._hub, _check, self, memory)._start(
+            lambda port: self._native.send_zero_copy(port, memory._native, views, tag, status)
+        )
 
     def flush(self) -> None:
         self._native.flush()
@@ -213,6 +210,8 @@ class Listener(Closing):
                 signal.fire()
 
         port = self._port(on_caller, signal.fire)
+        if screen is not None:
+            port = self._port_to_user(on_caller)
         self._native = native.start_listener(
             engine._native, port, (options or Options())._converted()
         )
@@ -236,6 +235,6 @@ class Listener(Closing):
     def close(self) -> None:
         """The connections that it has accepted go on."""
         self._closed = True
-        self._native.close()
+        super().close()
         self._callers.clear()
         self._signal.fire()

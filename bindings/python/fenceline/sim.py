@@ -10,6 +10,7 @@ from . import _native as native
 from ._hub import Hub, new_flag
 from ._objects import Buffer, Closing, buffer_of
 from .engine import Engine
+from .errors import Closed
 
 
 class _Node(Engine):
@@ -18,13 +19,11 @@ class _Node(Engine):
         super().__init__(machine, **options)
 
     def _new_hub(self) -> Hub:
-        return self._cluster._hub
+        return Hub(self._cluster._world, self._cluster._hub)
 
     def _open(self, device: str, options: native.Options) -> None:
         self._native = self._cluster._world.start(device, options)
-
-    def close(self) -> None:
-        self._native.close()
+        self._hub.start(self._native)
 
 
 class Cluster(Closing):
@@ -40,24 +39,31 @@ class Cluster(Closing):
     ) -> None:
         self._world = native.Cluster(seed, profile, os.fsencode(faults), rails)
         self._hub = Hub(self._world)
-        self._engines: list[native.Engine] = []
+        self._engines: list[tuple[Hub, native.Engine]] = []
 
     def start(self, machine: str, **options: Any) -> Engine:
         """A process on that machine, with Engine's options. It may listen at any "host:port"."""
+        self._check_open()
         node = _Node(self, machine, options)
-        self._engines.append(node._native)
+        self._engines.append((node._hub, node._native))
         return node
 
     def close(self) -> None:
         while self._engines:
-            self._engines.pop().close()
+            hub, _ = self._engines.pop()
+            hub.stop()
         self._hub.stop()
+
+    def _check_open(self) -> None:
+        if self._hub.stopped:
+            raise Closed("the cluster is closed; make a new one")
 
     @property
     def now(self) -> float:
         return self._world.now_ns() / 1e9
 
     def run_for(self, seconds: float) -> None:
+        self._check_open()
         self._hub.wait(new_flag(), self._hub.deadline(seconds))
 
     def inject(self, engine: Engine, plan: str | os.PathLike[str]) -> None:
@@ -67,12 +73,16 @@ class Cluster(Closing):
     def pause(self, engine: Engine) -> None:
         """Its loop stops, and its card goes on."""
         self._world.pause(engine._native)
+        engine._hub.paused = True
 
     def resume(self, engine: Engine) -> None:
         self._world.resume(engine._native)
+        engine._hub.paused = False
 
     def crash(self, engine: Engine) -> None:
+        """Its peers hear nothing more of it, and its own work is cancelled."""
         self._world.crash(engine._native)
+        engine.close()
 
     def cut(self, source: str, target: str) -> None:
         """One direction of the path between two machines."""
@@ -84,6 +94,8 @@ class Cluster(Closing):
     def heal(self) -> None:
         """Mends every path, resumes every engine and ends every fault rule."""
         self._world.heal()
+        for hub, _ in self._engines:
+            hub.paused = False
 
     def forbid(self, buffer: Buffer) -> None:
         """Until `allow`, the network's touching it is a violation."""

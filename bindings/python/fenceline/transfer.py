@@ -138,7 +138,7 @@ class Agent(Closing):
 
         self._engine, self._hub = engine, engine._hub
         self._native = native.start_agent(
-            engine._native, self._port(tell), service, slice_bytes, max_links
+            engine._native, self._port_to_user(tell), service, slice_bytes, max_links
         )
 
     def expose(self, name: str, memory: Memory, access: Access = Access.READ_WRITE) -> Exposure:

@@ -31,7 +31,7 @@ EngineOptions OptionsOf(const Port& logs, const std::optional<Port>& events,
 
 std::unique_ptr<Pinned> Pin(Handle<Engine>& engine, const py::handle& object) {
   auto pinned = std::make_unique<Pinned>();
-  pinned->view = std::make_unique<View>(object);
+  pinned->view = std::make_unique<View>(object, PyBUF_ANY_CONTIGUOUS);
   const Py_buffer& buffer = pinned->view->buffer();
   const WithoutGil released;
   pinned->memory =

@@ -104,7 +104,7 @@ bool SendCopy(Handle<Connection>& self, const py::handle& data, uint64_t tag, ui
   return Taken(coalesce ? self.Use()->Coalesce(message) : self.Use()->Send(message));
 }
 
-bool SendLent(Handle<Connection>& self, const Port& port, const Pinned& pinned,
+void SendLent(Handle<Connection>& self, Port& port, const Pinned& pinned,
               const Pieces& objects, uint64_t tag, uint8_t status) {
   std::list<View> views;
   std::vector<Bytes> pieces;
@@ -112,7 +112,8 @@ bool SendLent(Handle<Connection>& self, const Port& port, const Pinned& pinned,
   for (const py::object& object : objects) pieces.push_back(views.emplace_back(object).bytes());
   const WithoutGil released;
   const auto memory = pinned.memory->Use();
-  return Taken(self.Use()->SendZeroCopy({tag, status, memory.object, pieces}, port.id));
+  Check(self.Use()->SendZeroCopy({tag, status, memory.object, pieces}, port.id));
+  port.accepted = 0;
 }
 
 void DefineConnections(py::module_& module) {

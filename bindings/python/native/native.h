@@ -8,6 +8,7 @@
 #include <fenceline/fenceline.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <unistd.h>
 
 #include <condition_variable>
 #include <deque>
@@ -93,13 +94,15 @@ struct Port {
 
   std::shared_ptr<Queue> queue;
   uint64_t id = 0;
+  // The work's number. It is not returned, because a signal's exception can lose a result.
+  std::optional<uint64_t> accepted = {};
 };
 
 // Keeps an object's bytes in place. It is made and destroyed with the GIL.
 class View {
  public:
-  explicit View(const py::handle& object) {
-    if (PyObject_GetBuffer(object.ptr(), &buffer_, PyBUF_ANY_CONTIGUOUS) != 0)
+  explicit View(const py::handle& object, int order = PyBUF_C_CONTIGUOUS) {
+    if (PyObject_GetBuffer(object.ptr(), &buffer_, order) != 0)
       throw py::error_already_set();
   }
   View(const View&) = delete;
@@ -128,7 +131,9 @@ class Handle {
   }
 
   void Close() {
-    const std::scoped_lock lock(mutex_);
+    // After a fork, a thread that the child lacks may hold the mutex.
+    std::unique_lock lock(mutex_, std::defer_lock);
+    if (getpid() == process_) lock.lock();
     object_.reset();
   }
 
@@ -154,6 +159,7 @@ class Handle {
   }
 
  private:
+  const pid_t process_ = getpid();
   std::shared_mutex mutex_;
   std::optional<T> object_;
 };

@@ -6,26 +6,23 @@ namespace {
 using rpc::Client;
 
 // Its one event comes when the call is answered and its request released.
-uint64_t StartCall(Handle<Client>& client, const Port& port, uint32_t shard, uint32_t method,
+void StartCall(Handle<Client>& client, Port& port, uint32_t shard, uint32_t method,
                    const py::handle& request, double timeout, const Pinned* pinned) {
   const View view(request);
   const WithoutGil released;
   const Handle<Memory>::Used memory =
       pinned != nullptr ? pinned->memory->Use() : Handle<Memory>::Used();
   const auto answer = std::make_shared<std::tuple<Status, rpc::Outcome, std::string>>();
-  return static_cast<uint64_t>(client.Use()
-                                   ->Start(
-                                       {.shard = shard,
-                                        .method = method,
-                                        .request = view.bytes(),
-                                        .timeout = Seconds(timeout),
-                                        .memory = memory.object},
-                                       [answer](const rpc::Response& response) {
-                                         *answer = {response.status, response.outcome,
-                                                    std::string(response.data.text())};
-                                       },
-                                       [answer, port] { std::apply(port, std::move(*answer)); })
-                                   .value());
+  const rpc::Call call{.shard = shard,
+                       .method = method,
+                       .request = view.bytes(),
+                       .timeout = Seconds(timeout),
+                       .memory = memory.object};
+  const auto keep = [answer](const rpc::Response& response) {
+    *answer = {response.status, response.outcome, std::string(response.data.text())};
+  };
+  const auto tell = [answer, port] { std::apply(port, std::move(*answer)); };
+  port.accepted = static_cast<uint64_t>(client.Use()->Start(call, keep, tell).value());
 }
 
 // Python may answer from several threads at once.

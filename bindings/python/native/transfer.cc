@@ -13,7 +13,7 @@ struct Blocks {
   std::vector<transfer::Block> list;
 };
 
-uint64_t SubmitBatch(Handle<Agent>& agent, const Port& port, bool reads, const Pinned& pinned,
+void SubmitBatch(Handle<Agent>& agent, Port& port, bool reads, const Pinned& pinned,
                      Handle<Segment>& peer, const Blocks& blocks, double timeout,
                      const std::optional<std::string>& notify) {
   const auto memory = pinned.memory->Use();
@@ -24,14 +24,11 @@ uint64_t SubmitBatch(Handle<Agent>& agent, const Port& port, bool reads, const P
                               .blocks = blocks.list,
                               .timeout = Seconds(timeout),
                               .notify = notify ? std::optional<Bytes>(*notify) : std::nullopt};
-  return static_cast<uint64_t>(agent.Use()
-                                   ->Submit(batch,
-                                            [port](const transfer::Report& report) {
-                                              port(report.status,
-                                                   std::string(Bytes(report.blocks).text()),
-                                                   report.notification, report.peer_is_quiet);
-                                            })
-                                   .value());
+  const auto tell = [port](const transfer::Report& report) {
+    port(report.status, std::string(Bytes(report.blocks).text()), report.notification,
+         report.peer_is_quiet);
+  };
+  port.accepted = static_cast<uint64_t>(agent.Use()->Submit(batch, tell).value());
 }
 
 Shared<Agent> StartAgent(Handle<Engine>& engine, const Port& port, const std::string& service,
@@ -65,8 +62,9 @@ void DefineTransfer(py::module_& module) {
           "name", [](Handle<Exposure>& self) { return self.Use()->name(); }, kUnlocked)
       .def(
           "take_back",
-          [](Handle<Exposure>& self, const Port& port) {
+          [](Handle<Exposure>& self, Port& port) {
             Check(self.Use()->TakeBack([port] { port(); }));
+ port.accepted = 0;
           },
           kUnlocked);
   Class<Segment>(module, "Segment")

@@ -1,6 +1,7 @@
 import asyncio
 import queue
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from support import PATIENCE, Case
@@ -49,13 +50,21 @@ class Rpc(Case):
             finally:
                 self.doCleanups()
 
-    def test_a_handler_may_make_a_call(self):
-        engine = self.engine()
-        client = self.keep(rpc.Client(engine, engine.listen()))
-        self.keep(
-            rpc.Server(engine, lambda call: b"in" if call.method else client.call(method=1) + b"!")
-        )
-        self.assertEqual(client.call(timeout=PATIENCE), b"in!")
+    def test_handlers_that_block_run_one_at_a_time(self):
+        back, middle, lock = self.engine(), self.engine(), threading.Lock()
+        self.keep(rpc.Server(back, lambda call: call.data))
+        onward = rpc.Client(middle, back.listen())
+
+        def relay(call):
+            self.assertTrue(lock.acquire(blocking=False))
+            answer = onward.call(call.data, timeout=PATIENCE)
+            lock.release()
+            return answer
+
+        self.keep(rpc.Server(middle, relay))
+        client = rpc.Client(self.engine(), middle.listen())
+        calls = [client.submit(bytes([n]), timeout=PATIENCE) for n in range(200)]
+        self.assertEqual(b"".join(call.result() for call in calls), bytes(range(200)))
 
     def test_closing_the_engine_answers_its_calls(self):
         held = queue.Queue()

@@ -1,6 +1,6 @@
 from support import Case
 
-from fenceline import errors, rpc, sim, transfer
+from fenceline import errors, messaging, rpc, sim, transfer
 
 
 class Simulator(Case):
@@ -55,6 +55,18 @@ class Simulator(Case):
         with sim.Cluster() as cluster:
             pending = rpc.Client(cluster.start("client"), "nobody:1").submit()
         self.assertRaises(errors.Cancelled, pending.result)
+
+    def test_no_wait_is_endless_on_an_engine_that_cannot_move(self):
+        with sim.Cluster() as cluster:
+            node = cluster.start("node")
+            listener = messaging.Listener(node)
+            pending = rpc.Client(node, "nobody:1").submit()
+            cluster.pause(node)
+            self.assertRaisesRegex(errors.Unavailable, "paused", pending.result)
+            cluster.crash(node)
+            self.assertRaises(errors.Cancelled, pending.result)
+            self.assertRaises(errors.Closed, listener.accept)
+        self.assertRaises(errors.Closed, cluster.run_for, 1)
 
     def test_a_bad_plan_is_named(self):
         self.assertRaisesRegex(errors.InvalidArgument, "dealy", sim.Cluster, faults="dealy every=2")

@@ -44,6 +44,7 @@ class Transfer(Case):
         self.expose(pool).write(self.near.register(source), [(0, 0, 8192)]).result()
         self.assertTrue(torch.equal(pool, source))
         self.assertRaises(errors.InvalidArgument, self.near.register, source[::2])
+        self.assertRaises(RuntimeError, pool.resize_, 1 << 20)
 
     def test_a_buffer_lives_until_its_batch_is_done_and_no_longer(self):
         source = numpy.ones(4096, numpy.uint8)
