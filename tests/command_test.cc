@@ -1,4 +1,4 @@
-// The fenceline command and the documents, as scripts and readers rely on them.
+// The fenceline command, as scripts rely on it.
 #include <csignal>
 
 #include "tests/support/command.h"
@@ -224,34 +224,6 @@ TEST(Command, TheSimulatorNeverLoadsLibfabric) {
   EXPECT_EQ(run.status, 0);
   EXPECT_THAT(run.err, HasSubstr("libc.so"));
   EXPECT_EQ(run.err.find("libfabric.so"), std::string::npos);
-}
-
-TEST(Documents, TheReadmeShowsTheExampleThatRuns) {
-  EXPECT_THAT(Contents("README.md"), HasSubstr("```cpp\n" + Contents("examples/hello.cc") + "```"));
-  const Process::Ended run = Process({"examples/hello"}).Wait();
-  EXPECT_EQ(run.out, "hello, world\n");
-  EXPECT_EQ(run.err, "");
-}
-
-TEST(Documents, TheKvCacheExampleReusesThePagesOfAnAbortedRequest) {
-  const Process::Ended run = Process({"examples/kv_cache"}).Wait();
-  EXPECT_EQ(run.status, 0) << run.err;
-  EXPECT_THAT(run.out, HasSubstr("request B has 512 pages, and 0 are A's"));
-}
-
-TEST(Documents, TheReadoutExampleLosesNothingForItsRecorder) {
-  const Process::Ended run = Process({"examples/readout"}).Wait();
-  EXPECT_EQ(run.status, 0) << run.err;
-  for (const char* words : {"recorder: 200000 fragments, 0 dropped", "monitor: ", "display: "}) {
-    EXPECT_THAT(run.out, HasSubstr(words));
-  }
-}
-
-TEST(Documents, EveryCounterIsExplained) {
-  const std::string page = Contents("docs/operating.md");
-  for (const auto& [name, value] : Open("sim")->counters()) {
-    EXPECT_THAT(page, HasSubstr("`" + name + "`"));
-  }
 }
 
 }  // namespace

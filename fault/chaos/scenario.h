@@ -1,4 +1,4 @@
-// A scenario: a cluster, a workload and faults, as printable data. docs/chaos.md has the format.
+// A scenario: a cluster, a workload and faults, as printable data. docs/formats.md describes it.
 #pragma once
 
 #include <cstdint>

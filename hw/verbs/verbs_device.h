@@ -16,7 +16,7 @@
 
 namespace fenceline::internal {
 
-// docs/verbs.md explains each.
+// docs/deploying.md explains each.
 struct VerbsSettings {
   // From what follows "verbs:" or "dc:".
   static Result<VerbsSettings> Parse(std::string_view detail, bool for_dc = false);

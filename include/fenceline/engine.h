@@ -159,7 +159,7 @@ class Engine {
   Duration now() const;
   // The device in use, which tells what "auto" chose.
   std::string device() const;
-  // Counters and gauges by name; docs/operating.md lists them.
+  // Counters and gauges by name; docs/metrics.md lists them.
   std::map<std::string, uint64_t> counters() const;
 
  private:

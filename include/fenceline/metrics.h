@@ -1,4 +1,4 @@
-// What an engine has done, as a snapshot and as text for Prometheus. docs/operating.md has the
+// What an engine has done, as a snapshot and as text for Prometheus. docs/metrics.md has the
 // names.
 #pragma once
 

@@ -1,4 +1,4 @@
-// `fenceline send` and `fenceline receive`. docs/stream.md has the protocol and the record of
+// `fenceline send` and `fenceline receive`. docs/formats.md has the protocol and the record of
 // progress.
 #pragma once
 

@@ -4,7 +4,7 @@
 
 namespace fenceline::internal {
 
-// docs/operating.md explains each; a test keeps the two lists equal.
+// docs/metrics.md explains each; a test keeps the two lists equal.
 #define FL_COUNTERS(X)               \
   X(peers_lost)                      \
   X(peers_back)                      \

@@ -1,4 +1,4 @@
-// The control frames and the header of every data message. docs/protocol.md has the layouts.
+// The control frames and the header of every data message. docs/formats.md has the layouts.
 #pragma once
 
 #include <fenceline/status.h>

@@ -1,7 +1,7 @@
 // A lane: one link to a peer, one generation, and the memory granted over it.
 //
 // This is the only place that connects, detects failure, drains and fences. A Lane is one
-// generation; LaneKeeper opens the next. docs/protocol.md has the handshakes.
+// generation; LaneKeeper opens the next. docs/formats.md has the handshakes.
 #pragma once
 
 #include <fenceline/bytes.h>

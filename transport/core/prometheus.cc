@@ -78,7 +78,7 @@ class Exposition {
     std::string& lines = families_[name];
     if (lines.empty()) {
       lines = fmt::format(
-          "# HELP fenceline_{0} Explained in Fenceline's docs/operating.md.\n"
+          "# HELP fenceline_{0} Explained in Fenceline's docs/metrics.md.\n"
           "# TYPE fenceline_{0} {1}\n",
           name, type);
     }

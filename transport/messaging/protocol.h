@@ -1,4 +1,4 @@
-// The wire format of messaging. docs/protocol.md has the fields.
+// The wire format of messaging. docs/formats.md has the fields.
 //
 // Messages travel in numbered parcels. The numbers belong to the connection and not to a lane, so a
 // new lane resumes where the last one stopped.

@@ -1,4 +1,4 @@
-// The records of checkpoint streaming. docs/protocol.md has their fields.
+// The records of checkpoint streaming. docs/formats.md has their fields.
 #pragma once
 
 #include <fenceline/bytes.h>

@@ -1,4 +1,4 @@
-// The records of batch transfer. docs/protocol.md has their fields.
+// The records of batch transfer. docs/formats.md has their fields.
 #pragma once
 
 #include <cstddef>
