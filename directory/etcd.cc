@@ -91,9 +91,10 @@ Json Etcd::Read(const Http::Exchange& exchange, std::string_view text) {
   }
   const std::string words = TextIn(answer, "message") + TextIn(Field(answer, "error"), "message");
   if (text.find("CommonName") != std::string_view::npos) {
-    Fail({Code::kRefused,
-          "its gateway takes no client certificate that has a CommonName; use one without, and give "
-          "a user and a password"});
+    Fail(
+        {Code::kRefused,
+         "its gateway takes no client certificate that has a CommonName; use one without, and give "
+         "a user and a password"});
   }
   if (words.empty()) {
     Fail(Failure(

@@ -120,8 +120,9 @@ bool Membership::EngineIsClosed() const {
   return loop_->closed();
 }
 
-// After etcd has lost data, a process that we replaced may have the name again, with an older claim.
-// With no holder, either our successor has come and gone, which raised the epoch, or ours was lost.
+// After etcd has lost data, a process that we replaced may have the name again, with an older
+// claim. With no holder, either our successor has come and gone, which raised the epoch, or ours
+// was lost.
 bool Membership::Replaced() const {
   const Etcd::Entry holder = view_.Find(holder_key_);
   if (!joined_ || holder.value.starts_with(word_)) return false;

@@ -9,7 +9,8 @@ namespace {
 
 Words BlocksOf(const std::string& language) {
   std::string manual = Contents("README.md");
-  for (const auto& page : std::filesystem::directory_iterator("docs")) manual += Contents(page.path());
+  for (const auto& page : std::filesystem::directory_iterator("docs"))
+    manual += Contents(page.path());
   const std::string opening = "```" + language + "\n";
   Words blocks;
   for (size_t at = 0; (at = manual.find(opening, at)) != std::string::npos;) {
@@ -22,7 +23,8 @@ Words BlocksOf(const std::string& language) {
 
 TEST(Documents, PlansAndScenariosRun) {
   for (const std::string& plan : BlocksOf("plan")) {
-    Succeeded(Fenceline({"bench", "rpc", "--device", "sim", "--seconds", "0.2", "--verify", "--faults", plan}));
+    Succeeded(Fenceline(
+        {"bench", "rpc", "--device", "sim", "--seconds", "0.2", "--verify", "--faults", plan}));
   }
   for (const std::string& scenario : BlocksOf("scenario")) {
     Succeeded(Fenceline({"replay", TemporaryFile("scenario", scenario)}));

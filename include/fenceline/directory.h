@@ -24,7 +24,8 @@ class Membership;
 struct EtcdOptions {
   // Each is "http://HOST:PORT" or "https://HOST:PORT". They are tried in turn.
   std::vector<std::string> endpoints = {};
-  // In PEM. Without `ca_file` the system's authorities are trusted. With a `user`, etcd takes no certificate that has a CommonName.
+  // In PEM. Without `ca_file` the system's authorities are trusted. With a `user`, etcd takes no
+  // certificate that has a CommonName.
   std::string ca_file = {};
   std::string certificate_file = {};
   std::string key_file = {};
@@ -58,11 +59,13 @@ struct DirectoryOptions {
 };
 
 // Keeps an engine listed and in the deployment's epoch, from a thread of its own. While etcd is out
-// of reach, nothing changes for the engine. If others reach it and raise the epoch meanwhile, they refuse this engine until it has caught up.
+// of reach, nothing changes for the engine. If others reach it and raise the epoch meanwhile, they
+// refuse this engine until it has caught up.
 class Directory {
  public:
   // Blocks until the name is ours. If another process has it, or had it and did not leave in good
-  // order, the deployment's epoch rises. Every member then rebuilds its lanes. That may have happened even if this fails for want of an answer.
+  // order, the deployment's epoch rises. Every member then rebuilds its lanes. That may have
+  // happened even if this fails for want of an answer.
   static Result<Directory> Join(Engine& engine, DirectoryOptions options);
 
   Directory() = default;

@@ -62,9 +62,7 @@ Memory& Memory::operator=(Memory&& other) noexcept {
   return *this;
 }
 
-Memory::~Memory() {
-  internal::EndHandle(registration_);
-}
+Memory::~Memory() { internal::EndHandle(registration_); }
 
 std::span<std::byte> Memory::bytes() const {
   return registration_ != nullptr ? registration_->bytes() : std::span<std::byte>();

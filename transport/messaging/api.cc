@@ -5,8 +5,8 @@
 
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
-#include "transport/messaging/connection.h"
 #include "transport/core/handle.h"
+#include "transport/messaging/connection.h"
 
 namespace fenceline {
 
@@ -129,9 +129,7 @@ Connection& Connection::operator=(Connection&& other) noexcept {
   return *this;
 }
 
-Connection::~Connection() {
-  internal::EndHandle(connection_);
-}
+Connection::~Connection() { internal::EndHandle(connection_); }
 
 Status Connection::Send(const Message& message) {
   if (connection_ == nullptr) return ConnectionClosed();
@@ -230,9 +228,7 @@ Listener& Listener::operator=(Listener&& other) noexcept {
   return *this;
 }
 
-Listener::~Listener() {
-  internal::EndHandle(listener_);
-}
+Listener::~Listener() { internal::EndHandle(listener_); }
 
 }  // namespace messaging
 }  // namespace fenceline

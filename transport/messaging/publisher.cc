@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <set>
 
-#include "transport/messaging/pubsub_protocol.h"
 #include "transport/core/handle.h"
+#include "transport/messaging/pubsub_protocol.h"
 
 namespace fenceline {
 namespace internal {
@@ -254,8 +254,8 @@ Publisher& Publisher::operator=(Publisher&& other) noexcept {
 
 Publisher::~Publisher() {
   internal::EndHandle(publisher_, [&](auto& publisher) {
-  publisher.loop().Tick();
-  publisher.End();
+    publisher.loop().Tick();
+    publisher.End();
   });
 }
 

@@ -4,8 +4,8 @@
 
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
-#include "transport/messaging/pubsub_protocol.h"
 #include "transport/core/handle.h"
+#include "transport/messaging/pubsub_protocol.h"
 
 namespace fenceline {
 namespace internal {
@@ -189,9 +189,7 @@ Subscriber& Subscriber::operator=(Subscriber&& other) noexcept {
   return *this;
 }
 
-Subscriber::~Subscriber() {
-  internal::EndHandle(subscriber_);
-}
+Subscriber::~Subscriber() { internal::EndHandle(subscriber_); }
 
 Status Subscriber::Subscribe(uint64_t tag) {
   return ChangeSubscription(subscriber_.get(), tag, true);

@@ -3,8 +3,8 @@
 
 #include <utility>
 
-#include "transport/rpc/client.h"
 #include "transport/core/handle.h"
+#include "transport/rpc/client.h"
 
 namespace fenceline::rpc {
 namespace {
@@ -52,8 +52,8 @@ Client& Client::operator=(Client&& other) noexcept {
 
 Client::~Client() {
   internal::EndHandle(client_, [&](auto& client) {
-  client.Shutdown();
-  client.loop().Finish(client.tasks(), internal::kNever, [&] { return !client.has_loans(); });
+    client.Shutdown();
+    client.loop().Finish(client.tasks(), internal::kNever, [&] { return !client.has_loans(); });
   });
 }
 

@@ -116,9 +116,7 @@ Server& Server::operator=(Server&& other) noexcept {
   return *this;
 }
 
-Server::~Server() {
-  internal::EndHandle(server_);
-}
+Server::~Server() { internal::EndHandle(server_); }
 
 Request& Request::operator=(Request&& other) noexcept {
   Request old(std::move(other));

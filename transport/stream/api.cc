@@ -3,9 +3,9 @@
 
 #include <utility>
 
+#include "transport/core/handle.h"
 #include "transport/stream/receiver.h"
 #include "transport/stream/source.h"
-#include "transport/core/handle.h"
 
 // Each method that may run callbacks holds its own reference, as one may destroy the handle.
 
@@ -28,9 +28,7 @@ Result<uint64_t> WriteCopy(std::shared_ptr<internal::OutStream> stream,  // NOLI
 }
 
 void FailStream(const std::shared_ptr<internal::InStream>& stream, const Status& reason) {
-  internal::EndHandle(stream, [&](auto& state) {
-  state.Fail(reason);
-  });
+  internal::EndHandle(stream, [&](auto& state) { state.Fail(reason); });
 }
 
 }  // namespace
@@ -43,8 +41,8 @@ Writer& Writer::operator=(Writer&& other) noexcept {
 
 Writer::~Writer() {
   internal::EndHandle(stream_, [&](auto& stream) {
-  if (!stream.closing())
-    stream.Finish({Code::kCancelled, "the writer was destroyed before it closed"});
+    if (!stream.closing())
+      stream.Finish({Code::kCancelled, "the writer was destroyed before it closed"});
   });
 }
 
@@ -106,9 +104,7 @@ Source& Source::operator=(Source&& other) noexcept {
   return *this;
 }
 
-Source::~Source() {
-  internal::EndHandle(source_);
-}
+Source::~Source() { internal::EndHandle(source_); }
 
 Result<Writer> Source::Open(std::string_view name) {
   if (source_ == nullptr) return StreamClosed();
@@ -189,8 +185,6 @@ Receiver& Receiver::operator=(Receiver&& other) noexcept {
   return *this;
 }
 
-Receiver::~Receiver() {
-  internal::EndHandle(receiver_);
-}
+Receiver::~Receiver() { internal::EndHandle(receiver_); }
 
 }  // namespace fenceline::stream

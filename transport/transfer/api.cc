@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "transport/base/errors.h"
-#include "transport/transfer/agent.h"
 #include "transport/core/handle.h"
+#include "transport/transfer/agent.h"
 
 namespace fenceline::transfer {
 namespace {
@@ -132,9 +132,7 @@ Agent& Agent::operator=(Agent&& other) noexcept {
   return *this;
 }
 
-Agent::~Agent() {
-  internal::EndHandle(agent_);
-}
+Agent::~Agent() { internal::EndHandle(agent_); }
 
 Result<Exposure> Agent::Expose(std::string_view name, const Memory& memory, Access access,
                                Bytes part) {

@@ -177,7 +177,9 @@ class Hub:
                 await asyncio.sleep(0)
 
 
-async def to_the_end(wait: Callable[[], Awaitable[object]], on_cancel: Callable[[], object]) -> None:
+async def to_the_end(
+    wait: Callable[[], Awaitable[object]], on_cancel: Callable[[], object]
+) -> None:
     """A task that is cancelled goes on waiting, and only then raises that."""
     cancelled = None
     while True:

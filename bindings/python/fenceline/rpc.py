@@ -169,4 +169,6 @@ class Server(Closing):
                 _fail(request, error)
 
         self._engine, self._hub = engine, engine._hub
-        self._native = native.serve(engine._native, self._port_to_user(serve), service, shard, shards)
+        self._native = native.serve(
+            engine._native, self._port_to_user(serve), service, shard, shards
+        )

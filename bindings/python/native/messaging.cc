@@ -104,8 +104,8 @@ bool SendCopy(Handle<Connection>& self, const py::handle& data, uint64_t tag, ui
   return Taken(coalesce ? self.Use()->Coalesce(message) : self.Use()->Send(message));
 }
 
-void SendLent(Handle<Connection>& self, Port& port, const Pinned& pinned,
-              const Pieces& objects, uint64_t tag, uint8_t status) {
+void SendLent(Handle<Connection>& self, Port& port, const Pinned& pinned, const Pieces& objects,
+              uint64_t tag, uint8_t status) {
   std::list<View> views;
   std::vector<Bytes> pieces;
   pieces.reserve(objects.size());

@@ -52,7 +52,9 @@ PYBIND11_MODULE(_native, module) {
       .def(py::init())
       .def("stop", &Queue::Stop)
       .def("take", &Queue::Take);
-  py::class_<Port>(module, "Port").def(py::init<std::shared_ptr<Queue>, uint64_t>()).def_readonly("accepted", &Port::accepted);
+  py::class_<Port>(module, "Port")
+      .def(py::init<std::shared_ptr<Queue>, uint64_t>())
+      .def_readonly("accepted", &Port::accepted);
   DefineEngine(module);
   DefineRpc(module);
   DefineTransfer(module);

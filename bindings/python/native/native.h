@@ -102,8 +102,7 @@ struct Port {
 class View {
  public:
   explicit View(const py::handle& object, int order = PyBUF_C_CONTIGUOUS) {
-    if (PyObject_GetBuffer(object.ptr(), &buffer_, order) != 0)
-      throw py::error_already_set();
+    if (PyObject_GetBuffer(object.ptr(), &buffer_, order) != 0) throw py::error_already_set();
   }
   View(const View&) = delete;
   View& operator=(const View&) = delete;

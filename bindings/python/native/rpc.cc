@@ -7,7 +7,7 @@ using rpc::Client;
 
 // Its one event comes when the call is answered and its request released.
 void StartCall(Handle<Client>& client, Port& port, uint32_t shard, uint32_t method,
-                   const py::handle& request, double timeout, const Pinned* pinned) {
+               const py::handle& request, double timeout, const Pinned* pinned) {
   const View view(request);
   const WithoutGil released;
   const Handle<Memory>::Used memory =

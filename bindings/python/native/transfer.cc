@@ -14,8 +14,8 @@ struct Blocks {
 };
 
 void SubmitBatch(Handle<Agent>& agent, Port& port, bool reads, const Pinned& pinned,
-                     Handle<Segment>& peer, const Blocks& blocks, double timeout,
-                     const std::optional<std::string>& notify) {
+                 Handle<Segment>& peer, const Blocks& blocks, double timeout,
+                 const std::optional<std::string>& notify) {
   const auto memory = pinned.memory->Use();
   const auto segment = peer.Use();
   const transfer::Batch batch{.op = reads ? transfer::Op::kRead : transfer::Op::kWrite,
@@ -64,7 +64,7 @@ void DefineTransfer(py::module_& module) {
           "take_back",
           [](Handle<Exposure>& self, Port& port) {
             Check(self.Use()->TakeBack([port] { port(); }));
- port.accepted = 0;
+            port.accepted = 0;
           },
           kUnlocked);
   Class<Segment>(module, "Segment")

@@ -23,7 +23,9 @@ class Engine(Case):
         metrics = near.metrics()
         self.assertEqual(metrics.counters["rpc_sent_bytes"], 5)
         self.assertEqual(metrics.latencies["rpc_call"].buckets[-1], (float("inf"), 1))
-        self.assertIn('fenceline_rpc_received_bytes_total{job="a"} 4', near.prometheus({"job": "a"}))
+        self.assertIn(
+            'fenceline_rpc_received_bytes_total{job="a"} 4', near.prometheus({"job": "a"})
+        )
 
     def test_the_interpreter_exits_with_work_in_flight(self):
         program = """
