@@ -117,7 +117,7 @@ TEST_F(CApi, LentPagesAreWrittenAndTakenBack) {
   Ok(fl_transfer_lend(target, far.memory, 4096, &page, 1, FL_ACCESS_WRITE, &loan, &error));
   Ok(fl_segment_open(source, address, fl_exposure_name(loan), &segment, &error));
   const fl_block block{.bytes = 4096};
-  const fl_batch batch{.memory = near.memory,
+  fl_batch batch{.memory = near.memory,
                        .segment = segment,
                        .blocks = &block,
                        .block_count = 1,
@@ -140,6 +140,9 @@ TEST_F(CApi, LentPagesAreWrittenAndTakenBack) {
     EXPECT_EQ(late->blocks[0], FL_NOT_STARTED);
     Fulfil(promise);
   };
+  fl_segment_destroy(segment);
+  Ok(fl_segment_open(source, address, fl_exposure_name(loan), &segment, &error));
+  batch.segment = segment;
   Ok(fl_transfer_submit(source, &batch, on_done, nullptr, &done, nullptr, &error));
   done.get_future().get();
   fl_transfer_agent_destroy(source);
