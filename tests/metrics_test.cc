@@ -29,9 +29,10 @@ TEST(Metrics, CallsAreCountedTimedAndClassified) {
 }
 
 TEST(Metrics, ARetriedBatchCountsItsBytesOnceAndItsErrorByClass) {
-  Rig rig("sim:rc");
-  Engine& target = rig.Start("target");
-  Engine& engine = rig.Start("source", {.faults = "completion-error after=4 status=remote-access"});
+  sim::Cluster cluster = sim::Cluster::Create().value();
+  Engine target = cluster.Start("target").value();
+  Engine engine =
+      cluster.Start("source", {.faults = "completion-error after=4 status=remote-access"}).value();
   std::string from(8000, 'x');
   std::string to(8000, ' ');
   const Memory source = engine.Register(from.data(), from.size()).value();

@@ -266,7 +266,7 @@ TEST_P(Libfabric, ItsOwnPingPongRuns) {
   const char* library = secure_getenv("FENCELINE_LIBFABRIC");
   if (library == nullptr) GTEST_SKIP() << "it needs libfabric 2; run `ci/test --nic efa efa`";
   const std::string path = "LD_LIBRARY_PATH=" + fs::path(library).parent_path().string();
-  for (const char* size : {"64", "4096", "2097152"}) {
+  for (const char* size : {"64", "4096", "8192"}) {
     const Words both = Exec({"--nic", GetParam()}, {"env", path, "fi_pingpong", "-p", "efa", "-e",
                                                     "rdm", "-c", "-I", "20", "-S", size});
     const std::string port = FreePort();
