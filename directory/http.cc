@@ -13,13 +13,12 @@ namespace {
 constexpr size_t kMaxResponseBytes = size_t{1} << 30;
 constexpr long kKeepAliveSeconds = 3;
 
-#define FL_CURL_FUNCTIONS(X)                                                                       \
-  X(global_init)                                                                                   \
-  X(easy_init)                                                                                     \
-  X(easy_setopt)                                                                                   \
-  X(easy_getinfo) X(easy_strerror) X(easy_cleanup) X(slist_append) X(slist_free_all) X(multi_init) \
-      X(multi_add_handle) X(multi_remove_handle) X(multi_perform) X(multi_poll) X(multi_wakeup)    \
-          X(multi_info_read) X(multi_cleanup)
+// clang-format off
+#define FL_CURL_FUNCTIONS(X) \
+  X(global_init) X(easy_init) X(easy_setopt) X(easy_getinfo) X(easy_strerror) X(easy_cleanup) \
+  X(slist_append) X(slist_free_all) X(multi_init) X(multi_add_handle) X(multi_remove_handle) \
+  X(multi_perform) X(multi_poll) X(multi_wakeup) X(multi_info_read) X(multi_cleanup)
+// clang-format on
 
 struct Libcurl {
 // NOLINTNEXTLINE(bugprone-macro-parentheses): it is a name.

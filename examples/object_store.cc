@@ -163,7 +163,8 @@ int main(int argc, char** argv) try {
   Rdma rdma(words[4]);
   httplib::Client http("127.0.0.1", std::stoi(words[2]));
   http.set_read_timeout(std::chrono::seconds(30));
-  (words[1] == "put" ? Put : Get)(rdma, http, "/" + words[3]);
+  const std::string path = "/" + words[3];
+  words[1] == "put" ? Put(rdma, http, path) : Get(rdma, http, path);
   return 0;
 } catch (const std::exception& error) {
   std::cerr << "error: " << error.what() << '\n';

@@ -17,9 +17,13 @@ SharedLibrary::SharedLibrary(const Names& names) : names_(names) {
                     names.package, names.variable);
 }
 
-void SharedLibrary::NoteMissing(const char* name) {
-  status_ = Failure(Code::kUnsupported, "{} has no {}; check that it is {}, and a recent one",
-                    path_, name, names_.library);
+void* SharedLibrary::Require(const char* name) {
+  void* symbol = handle_ != nullptr ? dlsym(handle_, name) : nullptr;
+  if (symbol == nullptr && status_.ok()) {
+    status_ = Failure(Code::kUnsupported, "{} has no {}; check that it is {}, and a recent one",
+                      path_, name, names_.library);
+  }
+  return symbol;
 }
 
 }  // namespace fenceline::internal

@@ -27,15 +27,14 @@ class SharedLibrary {
 
   template <typename Function>
   void Find(Function*& function, const char* name) {
-    FindOptional(function, name);
-    if (function == nullptr && status_.ok()) NoteMissing(name);
+    function = reinterpret_cast<Function*>(Require(name));
   }
 
   // The first failure to load or to find.
   const Status& status() const { return status_; }
 
  private:
-  void NoteMissing(const char* name);
+  void* Require(const char* name);
 
   const Names names_;
   std::string path_;

@@ -118,12 +118,12 @@ TEST_F(CApi, LentPagesAreWrittenAndTakenBack) {
   Ok(fl_segment_open(source, address, fl_exposure_name(loan), &segment, &error));
   const fl_block block{.bytes = 4096};
   fl_batch batch{.memory = near.memory,
-                       .segment = segment,
-                       .blocks = &block,
-                       .block_count = 1,
-                       .timeout_ns = kLong,
-                       .notify = "here",
-                       .notify_bytes = 4};
+                 .segment = segment,
+                 .blocks = &block,
+                 .block_count = 1,
+                 .timeout_ns = kLong,
+                 .notify = "here",
+                 .notify_bytes = 4};
   fl_report report;
   Ok(fl_transfer_run(source, &batch, &report, &error));
   EXPECT_EQ(report.blocks[0], FL_DONE);

@@ -75,6 +75,7 @@ class Rxe : public ::testing::Test {
     StartServer();
     engine = Open("verbs:near", {.log_level = LogLevel::kOff}).value();
     load.emplace(engine, address, timeout);
+    ASSERT_TRUE(load->BecomesReady());
     ASSERT_TRUE(load->Progresses());
   }
 

@@ -40,6 +40,7 @@ struct EventQueue {
   std::deque<Event> events;
 };
 
+// NOLINTBEGIN(cppcoreguidelines-pro-type-member-init): aggregates, which braces fill with zeroes.
 struct Nic : ibv_device {
   int index = 0;
 };
@@ -102,6 +103,7 @@ struct SharedReceiveQueue : ibv_srq {
   size_t users = 0;
   uint32_t events_given = 0;
 };
+// NOLINTEND(cppcoreguidelines-pro-type-member-init)
 
 // For a function that a newer header could look for beyond the end of the structure that we know.
 using NewerFunctions = std::array<void*, 32>;

@@ -25,7 +25,8 @@ using Shared = std::unique_ptr<Layout, Unmap>;
 template <typename Layout>
 Shared<Layout> MapShared(const internal::Descriptor& file) {
   struct stat found{};
-  if (fstat(file.get(), &found) != 0 || found.st_size != sizeof(Layout)) return nullptr;
+  if (file.get() < 0 || fstat(file.get(), &found) != 0 || found.st_size != sizeof(Layout))
+    return nullptr;
   void* memory = mmap(nullptr, sizeof(Layout), PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
   if (memory == MAP_FAILED) return nullptr;
   // A dump would fill in all of its holes.

@@ -23,6 +23,9 @@ class Load {
     EXPECT_EQ(succeeded + failed, started_);
   }
 
+  // On all of its lanes. Calls succeed as soon as one is.
+  [[nodiscard]] bool BecomesReady() { return client_.WaitUntilReady(kPatience).ok(); }
+
   [[nodiscard]] bool Progresses() {
     return engine_.RunUntil([&, target = succeeded + 100] { return succeeded >= target; },
                             kPatience);

@@ -80,7 +80,7 @@ size_t BatchRecord::CutNew(Binding& binding, size_t most, size_t quota, List<Sli
   size_t total = 0;
   do {
     const uint64_t left = block->bytes - offset;
-    uint64_t remote = block->remote + offset;
+    uint64_t remote = block->remote + offset;  // NOLINT(misc-const-correctness): only if unpaged.
     uint64_t bytes = std::min<uint64_t>(left, agent_.slice_bytes());
     if constexpr (kPaged) {
       const uint64_t within = remote % ticket_->page_bytes;

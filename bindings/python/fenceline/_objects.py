@@ -64,7 +64,7 @@ class Closing:
         key, port = self._hub.add(handler)
         if on_stop is not None:
             self._hub.on_stop[key] = on_stop
-        weakref.finalize(self, self._hub.remove, key).atexit = False
+        weakref.finalize(self, self._hub.remove, key).atexit = False  # type: ignore[misc]
         return port
 
     def _port_to_user(self, callback: Callable[..., None]) -> Port:

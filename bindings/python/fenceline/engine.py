@@ -96,7 +96,7 @@ class Engine(Closing):
         self._native = native.open(device, options)
         self._runner = self._native.runner()
         self._hub.start(self._native, self._runner)
-        weakref.finalize(self, self._hub.stop).atexit = False
+        weakref.finalize(self, self._hub.stop).atexit = False  # type: ignore[misc]
 
     def close(self) -> None:
         """Answers all its work. No callback runs afterwards, unless one has called this."""

@@ -37,7 +37,7 @@ class Message:
 
 @dataclass(frozen=True)
 class Gap:
-    """Some of the peer's messages may be missing here, and ours in this range may not have arrived."""
+    """The peer's messages may be missing here, and ours in this range may not have arrived."""
 
     first_unsure: int = 0
     end_unsure: int = 0
@@ -132,7 +132,7 @@ class Connection(_Receiving[Message | Gap]):
         coalesce: bool = False,
         timeout: float | None = None,
     ) -> None:
-        """Copies it. A coalesced one leaves when its buffer is full, after `flush_after`, or on `flush`."""
+        """Copies it. A coalesced one waits for a full buffer, `flush_after` or `flush`."""
         self._signal.repeat(self._sender(data, tag, status, coalesce), timeout, "room")
 
     async def send_async(

@@ -53,7 +53,7 @@ py::tuple MetricsOf(Handle<Engine>& engine) {
     const WithoutGil released;
     metrics = Metrics::Of(*engine.Use());
   }
-  py::dict latencies;
+  const py::dict latencies;
   for (const auto& [name, histogram] : metrics.latencies) {
     py::list buckets;
     for (const auto& [up_to, count] : histogram.buckets) {
