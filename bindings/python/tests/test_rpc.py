@@ -43,12 +43,14 @@ class Rpc(Case):
             client.call()
 
     def test_another_deployment_is_refused(self):
-        with self.assertLogs("fenceline"), self.assertRaisesRegex(errors.Refused, "deployment"):
-            client = self.client(lambda call: b"", deployment="other")
-            try:
-                client.call(timeout=PATIENCE)
-            finally:
-                self.doCleanups()
+        with (
+            self.assertLogs("fenceline"),
+            self.assertRaisesRegex(errors.Refused, "deployment"),
+            self.engine() as server,
+            self.engine(deployment="other") as engine,
+            rpc.Server(server, lambda call: b""),
+        ):
+            rpc.Client(engine, server.listen()).call(timeout=PATIENCE)
 
     def test_handlers_that_block_run_one_at_a_time(self):
         back, middle, lock = self.engine(), self.engine(), threading.Lock()
