@@ -115,6 +115,10 @@ Result<Info> FindProvider(const FabricProfile& profile, std::string_view provide
   if (info->domain_attr->mr_mode == kBasicMode) {
     info->domain_attr->mr_mode = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
   }
+  // EFA clears a 9 KiB packet for each receive when an endpoint starts, so the NIC's own limit
+  // would cost each rebuild over 100 MiB of page faults.
+  constexpr size_t kMostNicReceives = 2048;
+  if (profile.nic) info->rx_attr->size = std::min(info->rx_attr->size, kMostNicReceives);
   return info;
 }
 
