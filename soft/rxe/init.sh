@@ -27,6 +27,7 @@ ip link set lo up
 ip link set dummy0 mtu 9000 up
 ip address add 192.0.2.1/24 dev dummy0
 chroot /host rdma link add rxe0 type rxe netdev dummy0
+for cpu in /sys/devices/system/cpu/cpu[1-9]; do echo 1 >"$cpu/online"; done
 
 port() {
   until name=$(grep -lx "$1" /sys/class/virtio-ports/*/name 2>/dev/null); do sleep 0.05; done

@@ -27,6 +27,10 @@ EXIT_NOT_FOUND = 127
 
 BOOT_SECONDS = 180
 KVM_BOOT_SECONDS = 8
+# The kernel patches its own code while it boots, and an emulated processor that runs meanwhile can
+# meet a stale breakpoint and crash. So init.sh starts the other processors afterwards.
+KERNEL_FLAGS = "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check maxcpus=1"
+NOT_STARTED = "the guest did not start"
 PORTS = ["in", "out", "err", "status"]
 
 
@@ -54,7 +58,7 @@ def qemu_command(
     command += ["-accel", "kvm" if kvm else "tcg,thread=multi", "-cpu", "max", "-nic", "none"]
     command += ["-smp", str(min(4, max(2, len(os.sched_getaffinity(0))))), "-m", str(memory)]
     command += ["-kernel", str(image.kernel), "-initrd", str(folder / "initramfs")]
-    command += ["-append", "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check"]
+    command += ["-append", KERNEL_FLAGS]
     command += ["-serial", f"file:{folder / 'console'}", "-device", "virtio-serial-pci"]
     command += ["-virtfs", "local,path=/,mount_tag=host,security_model=none,multidevs=remap"]
     for name, descriptor in ports.items():
@@ -123,7 +127,7 @@ def run(image: Image, command: list[str], seconds: float, memory: int, kvm: bool
             return Ending(status, problem, "\n".join(text.splitlines()[-60:]))
 
         if read_line(ours["status"], KVM_BOOT_SECONDS if kvm else BOOT_SECONDS) != "started":
-            return failure(EXIT_NO_GUEST, "the guest did not start")
+            return failure(EXIT_NO_GUEST, NOT_STARTED)
         outputs = [
             threading.Thread(target=pass_output, args=(ours[name], descriptor, guest), daemon=True)
             for name, descriptor in (("out", 1), ("err", 2))
@@ -176,8 +180,10 @@ def main() -> int:
     note = kvm_failed_note(flags.cache)
     kvm = os.access("/dev/kvm", os.R_OK | os.W_OK) and not note.exists()
     ending = run(image, command, flags.time_limit, flags.memory, kvm)
-    if kvm and ending.problem == "the guest did not start":
-        note.write_text(f"{time.ctime()}\n{ending.console}\n")
+    # Neither the program nor its input has been touched, so a second boot is safe.
+    if ending.problem == NOT_STARTED:
+        if kvm:
+            note.write_text(f"{time.ctime()}\n{ending.console}\n")
         ending = run(image, command, flags.time_limit, flags.memory, kvm=False)
     if ending.problem:
         print(f"error: {ending.problem}. Its console:\n{ending.console}", file=sys.stderr)

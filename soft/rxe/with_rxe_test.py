@@ -1,10 +1,12 @@
 """ci/with-rxe as its users see it. Each case boots a guest."""
 
 import os
+import shutil
 import subprocess
 import tempfile
 import unittest
 from pathlib import Path
+from unittest import mock
 
 WITH_RXE = str(Path(__file__).resolve().parents[2] / "ci/with-rxe")
 
@@ -39,6 +41,18 @@ class WithRxe(unittest.TestCase):
         run = with_rxe("--time-limit", "5", "sh", "-c", "echo last words >/dev/console; sleep 999")
         self.assertEqual(run.returncode, 124)
         self.assertIn("last words", run.stderr)
+
+    def test_a_failed_boot_is_tried_again_and_the_guest_has_several_processors(self) -> None:
+        real = shutil.which("qemu-system-x86_64")
+        with tempfile.TemporaryDirectory() as folder:
+            qemu = Path(folder, "qemu-system-x86_64")
+            qemu.write_text(f'#!/bin/sh\nmkdir "$0.failed" && exit 1\nexec {real} "$@"\n')
+            qemu.chmod(0o755)
+            with mock.patch.dict(os.environ, PATH=f"{folder}:{os.environ['PATH']}"):
+                run = with_rxe("nproc")
+            self.assertTrue(qemu.with_suffix(".failed").exists())
+        self.assertEqual(run.returncode, 0, run.stderr)
+        self.assertGreater(int(run.stdout), 1)
 
     def test_a_missing_program_is_named(self) -> None:
         run = with_rxe("no-such-program")
