@@ -84,7 +84,9 @@ def processor_seconds(pid: int) -> float:
 def bench(*words: object) -> dict[str, float]:
     command = [FENCELINE, "bench", *map(str, words), *PINNED, "--json"]
     command += [] if "--seconds" in words else ["--seconds", "1"]
-    result: dict[str, float] = json.loads(subprocess.check_output(command))
+    # Under a plan it names its first failure, which would land in the middle of a table.
+    errors = subprocess.DEVNULL if "--faults" in words else None
+    result: dict[str, float] = json.loads(subprocess.check_output(command, stderr=errors))
     return result
 
 
