@@ -33,6 +33,9 @@ struct Errand {
   TokenProcess* client = nullptr;
   size_t part = 0;
   token::Token token;
+  std::string text;    // Outlives the token.
+  uint32_t owner = 0;  // The number of the client's node.
+  bool late = false;   // It uses the token of an earlier request, which was revoked.
   bool revoking = false;
   std::vector<std::byte> object;
   Memory memory;
@@ -64,6 +67,8 @@ class TokenWorkload final : public Workload {
     if (step.Is("object")) {
       Begin(node, harness_.nodes()[step.Get("to") - 1], step.Word("method") == "put",
             harness_.Scaled(step.Time("timeout")));
+    } else if (step.Is("late-object")) {
+      BeginLate(node, step.Get("which"));
     } else if (step.Is("close-tokens")) {
       harness_.Note(node.number, Trace::Sort::kStep, 0, {},
                     [] { return std::string("destroys its token agent"); });
@@ -144,6 +149,7 @@ class TokenWorkload final : public Workload {
     Result<token::Token> token = client->agent.Issue(
         client->memory, puts ? token::Access::kRead : token::Access::kWrite, part * size_, size_);
     if (!memory.ok() || !token.ok()) return;
+    std::string text(token->text());
     Errand& errand =
         errands_.emplace_back(Errand{.number = static_cast<uint32_t>(errands_.size() + 1),
                                      .server = &server_node,
@@ -151,6 +157,8 @@ class TokenWorkload final : public Workload {
                                      .client = client,
                                      .part = part,
                                      .token = std::move(*token),
+                                     .text = std::move(text),
+                                     .owner = client_node.number,
                                      .object = std::move(object),
                                      .memory = std::move(*memory)});
     client->users[part] = &errand;
@@ -165,11 +173,39 @@ class TokenWorkload final : public Workload {
     Submit(server->agent, errand, timeout);
   }
 
+  void BeginLate(const Node& client_node, uint64_t which) {
+    std::vector<const Errand*> revoked;
+    for (const Errand& errand : errands_) {
+      if (errand.owner == client_node.number && !IsOut(errand)) revoked.push_back(&errand);
+    }
+    if (revoked.empty()) return;
+    const Errand& old = *revoked[which % revoked.size()];
+    TokenProcess* server = old.server->paused ? nullptr : ProcessOf(*old.server);
+    if (server == nullptr) return;
+    std::vector<std::byte> object(size_);
+    Result<Memory> memory = old.server->engine.Register(object.data(), size_);
+    if (!memory.ok()) return;
+    Errand& errand =
+        errands_.emplace_back(Errand{.number = static_cast<uint32_t>(errands_.size() + 1),
+                                     .server = old.server,
+                                     .puts = old.puts,
+                                     .client = old.client,
+                                     .text = old.text,
+                                     .late = true,
+                                     .object = std::move(object),
+                                     .memory = std::move(*memory)});
+    harness_.Note(old.server->number, Trace::Sort::kBegin, errand.number, {old.number}, [&] {
+      return fmt::format("starts request {}, with the revoked token of request {}", errand.number,
+                         old.number);
+    });
+    Submit(server->agent, errand, harness_.Scaled(std::chrono::milliseconds(3)));
+  }
+
   void Submit(token::Agent& agent, Errand& errand, Duration timeout) {
     ++unanswered_;
     const Status status = agent.Submit(
         {.op = errand.puts ? token::Op::kRead : token::Op::kWrite,
-         .token = errand.token.text(),
+         .token = errand.text,
          .memory = &errand.memory,
          .bytes = size_,
          .timeout = timeout},
@@ -191,9 +227,11 @@ class TokenWorkload final : public Workload {
       return Violate(errand, "was not answered exactly once");
     --unanswered_;
     errand.succeeded = status.ok();
-    if (status.ok() && (errand.puts || IsOut(errand)) &&
-        !HasPattern(errand.puts ? errand.object : Part(*errand.client, errand.part),
-                    errand.number)) {
+    if (status.ok() && errand.late) {
+      Violate(errand, "succeeded with a revoked token");
+    } else if (status.ok() && (errand.puts || IsOut(errand)) &&
+               !HasPattern(errand.puts ? errand.object : Part(*errand.client, errand.part),
+                           errand.number)) {
       Violate(errand, "succeeded with the wrong bytes");
     }
     Poison(errand.object);
@@ -224,10 +262,11 @@ class TokenWorkload final : public Workload {
 
   bool EveryoneReachesTheFirstNode(Duration limit) {
     const size_t first = errands_.size();
-    Node& server = *std::ranges::find_if(harness_.nodes(), &Node::alive);
+    const auto server = std::ranges::find_if(harness_.nodes(), &Node::alive);
+    if (server == harness_.nodes().end()) return true;
     for (Node& node : harness_.nodes()) {
       for (const bool puts : {false, true})
-        Begin(node, server, puts, harness_.Scaled(kScenarioPeerTimeout / 2));
+        Begin(node, *server, puts, harness_.Scaled(kScenarioPeerTimeout / 2));
     }
     const size_t wanted = 2 * std::ranges::count_if(harness_.nodes(), &Node::alive);
     return FinishWork(limit) && errands_.size() == first + wanted &&
@@ -253,6 +292,7 @@ Line DrawTokenStep(Random& random, uint32_t nodes, const Line& /*setup*/) {
   const uint64_t pick = random.Below(100);
   if (pick < 35) return Line(kinds[1]).Set("node", client).Set("by", random.Chance(0.15) ? 1 : 0);
   if (pick < 36) return Line(kinds[2]).Set("node", 1 + random.Below(nodes));
+  if (pick < 44) return Line(kinds[3]).Set("node", client).Set("which", random.Below(4));
   Line object(kinds[0]);
   object.Set("node", client).Set("to", random.Chance(0.8) ? 1 : 1 + random.Below(nodes));
   if (random.Chance(0.35)) object.SetWord("method", "put");
@@ -276,7 +316,8 @@ TransportSpec MakeTokenTransport() {
                        .fallback = 3000 * kMicrosecond,
                        .max = 30'000'000 * kMicrosecond}}},
                     {"revoke", {node, {.name = "by", .type = kWord, .words = kRevokeBy}}},
-                    {"close-tokens", {node}}},
+                    {"close-tokens", {node}},
+                    {"late-object", {node, {.name = "which"}}}},
           .draw_setup = [](Random& /*random*/,
                            uint32_t /*nodes*/) { return Line(TokenTransport().setup); },
           .draw_step = DrawTokenStep,
