@@ -51,7 +51,7 @@ class Probe {
       const rpc::ServerOptions options{.shard = shard,
                                        .shards = static_cast<uint32_t>(addresses_.size())};
       servers_.push_back(rpc::Server::Start(engines_[shard + 1], options, [](rpc::Request request) {
-                           request.Reply(request.data());
+                           (void)request.Reply(request.data());
                          }).value());
     }
     client_ = rpc::Client::Connect(engines_[0],

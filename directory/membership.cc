@@ -176,7 +176,7 @@ void Membership::Publish() {
   members_.swap(members);
   if (loop_->closed()) return;
   loop_->Tick();
-  if (epoch > loop_->core().epoch()) loop_->core().AdvanceEpoch(epoch);
+  if (epoch > loop_->core().epoch()) (void)loop_->core().AdvanceEpoch(epoch);
   TellSoon();
 }
 

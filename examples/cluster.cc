@@ -26,7 +26,7 @@ void KeepLedger(fenceline::Engine& engine) {
   std::string last;
   const rpc::Server server = rpc::Server::Start(engine, {}, [&](rpc::Request request) {
                                SayIfNew(last, "entries from " + std::string(request.data().text()));
-                               request.Reply();
+                               (void)request.Reply();
                              }).value();
   engine.RunFor(fenceline::kForever);
 }

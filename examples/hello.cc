@@ -10,7 +10,8 @@ int main() try {
   fenceline::Engine server_engine = fenceline::Open("tcp").value();
   const std::string address = server_engine.Listen("127.0.0.1:0").value();
   const rpc::Server server = rpc::Server::Start(server_engine, {}, [](rpc::Request request) {
-                               request.Reply("hello, " + std::string(request.data().text()));
+                               // It fails only if the caller has been answered otherwise.
+                               (void)request.Reply("hello, " + std::string(request.data().text()));
                              }).value();
   const fenceline::Runner runner(server_engine);  // A thread that drives the engine.
 

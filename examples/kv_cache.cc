@@ -65,7 +65,7 @@ bool Decode(const std::string& device, int address_pipe, pid_t prefill) {
   if (write(address_pipe, address.data(), address.size()) < 0) return false;
   const auto schedule = [&](const std::string& request) {
     if (engine.RunUntil([&] { return asking.has_value(); }, 1min))
-      std::exchange(asking, {})->Reply(request);
+      (void)std::exchange(asking, {})->Reply(request);
   };
 
   std::vector<uint32_t> pages(kPages);  // Every other one, as an allocator might have them free.
@@ -76,8 +76,7 @@ bool Decode(const std::string& device, int address_pipe, pid_t prefill) {
   schedule("A" + loan.name());
   engine.RunUntil([&] { return cache[0] == 'A'; }, 1min);
   bool safe = false;
-  loan.TakeBack([&] { safe = true; });
-  engine.RunUntil([&] { return safe; });
+  if (loan.TakeBack([&] { safe = true; }).ok()) engine.RunUntil([&] { return safe; });
   std::cout << "decode: aborted request A after " << count('A') << " of " << kPages << " pages\n";
 
   // No timer and no second registration: the pages are safe, so the next request has them.

@@ -49,7 +49,7 @@ int Subscribe(const std::string& role, const std::string& device, const std::str
            .on_dropped = [&](uint64_t count) { dropped += ended ? 0 : count; }},
           overflow)
           .value();
-  subscriber.Subscribe(kLink);
+  if (const auto status = subscriber.Subscribe(kLink); !status.ok()) throw fenceline::Error(status);
   engine.RunUntil([&] { return ended; });
   std::cout << role + ": " + std::to_string(fragments) + " fragments, " + std::to_string(dropped) +
                    " dropped\n";

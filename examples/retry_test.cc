@@ -22,7 +22,7 @@ struct Bank {
     const auto handler = [this](rpc::Request request) {
       const std::string receipt(request.data().text());
       if (receipt.empty() || receipts.insert(receipt).second) ++balance;
-      request.Reply();
+      (void)request.Reply();
     };
     server = rpc::Server::Start(engine, {}, handler).value();
   }

@@ -292,7 +292,7 @@ TEST_P(SimHandshake, OneTransientErrorFailsOnlyTheWorkOfItsLane) {
   rig.cluster()->Mend("client", "flaky");
   for (int i = 0; i < 20; ++i) EXPECT_EQ(Echo(client, "healthy again"), "healthy again");
   EXPECT_GE(engine.counters().at("lanes_rebuilt"), 1U);
-  sound.held.front().Reply("untouched");
+  (void)sound.held.front().Reply("untouched");
   EXPECT_EQ(Finish(rig, bystander).data, "untouched");
 }
 

@@ -88,7 +88,7 @@ TEST_P(Lifetime, ACallbackMayDestroyItsOwnClientServerOrEngine) {
     Engine& server_engine = rig.Start("server");
     rpc::Server server;
     const auto handler = [&, token = std::make_shared<int>(7)](rpc::Request request) {
-      request.Reply("last words");
+      (void)request.Reply("last words");
       whole_engine ? void(server_engine = {}) : void(server = {});
       EXPECT_EQ(*token, 7);
     };

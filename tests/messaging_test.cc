@@ -116,7 +116,7 @@ TEST_P(Messaging, EverySizeArrivesWholeAndInOrderWhicheverWayItIsSent) {
     sent.insert(sent.end(), 2, std::string(data.text()));
     sent.push_back(std::string(pieces[0].text()) + std::string(pieces[1].text()));
   }
-  far.connection.Send({.tag = UINT64_MAX, .data = "back"});
+  EXPECT_TRUE(far.connection.Send({.tag = UINT64_MAX, .data = "back"}).ok());
   near.connection.Close();
   EXPECT_EQ(near.connection.Send({}).code(), Code::kClosed);
   ASSERT_TRUE(rig.RunUntil([&] { return near.closed && far.closed; }));
@@ -145,7 +145,8 @@ TEST_P(Messaging, ABufferLeavesWhenItIsFullOldOrFlushed) {
   options.buffer_bytes = 160;
   options.flush_after = kForever;
   Heard& far = Start();
-  for (uint64_t tag = 0; tag < 3; ++tag) near.connection.Coalesce({tag, 0, Pattern(64, tag)});
+  for (uint64_t tag = 0; tag < 3; ++tag)
+    EXPECT_TRUE(near.connection.Coalesce({tag, 0, Pattern(64, tag)}).ok());
   ASSERT_TRUE(Gets(far, 2));
   rig.RunFor(50ms);
   EXPECT_EQ(far.tags.size(), 2U);
@@ -156,7 +157,7 @@ TEST_P(Messaging, ABufferLeavesWhenItIsFullOldOrFlushed) {
   Heard aging;
   Heard& other = Connect(aging);
   const Duration start = engine.now();
-  aging.connection.Coalesce(Message{});
+  EXPECT_TRUE(aging.connection.Coalesce(Message{}).ok());
   EXPECT_TRUE(Gets(other, 1));
   EXPECT_GE(engine.now() - start, 20ms);
 }
@@ -171,7 +172,7 @@ TEST_P(Messaging, ARefusalHasItsReasonAndSilenceItsTimeout) {
   lost.connection = Connection::Connect(engine, server->address, lost.Handlers(),
                                         {.service = "other", .connect_timeout = 500ms})
                         .value();
-  lost.connection.Send({});
+  EXPECT_TRUE(lost.connection.Send({}).ok());
   ASSERT_TRUE(rig.RunUntil([&] { return unwelcome.refused && lost.refused; }));
   EXPECT_EQ(unwelcome.refused->code(), Code::kRefused);
   EXPECT_EQ(unwelcome.refused->message(), "not today");
@@ -222,7 +223,8 @@ TEST_P(Messaging, PausedConnectionsDoNotStarveOneThatSharesTheirBuffers) {
   for (Heard& sender : senders) {
     Heard& far = Connect(sender);
     if (&sender != &senders.back()) far.connection.Pause();
-    for (uint64_t tag = 0; tag < 4; ++tag) sender.connection.Send({tag, 0, Pattern(5000, tag)});
+    for (uint64_t tag = 0; tag < 4; ++tag)
+      EXPECT_TRUE(sender.connection.Send({tag, 0, Pattern(5000, tag)}).ok());
     rig.RunFor(20ms);
   }
   for (Heard& far : std::ranges::reverse_view(server->ends)) {
@@ -238,8 +240,8 @@ TEST_P(Messaging, ARebuildLosesAndRepeatsNothing) {
     Insist([&] { return near.connection.Send({tag, 0, Pattern(tag * 3000, tag)}); });
     engine.Poll();
     if (tag % 20 != 10) continue;
-    engine.AdvanceEpoch(tag);
-    server->engine.AdvanceEpoch(tag);
+    EXPECT_TRUE(engine.AdvanceEpoch(tag).ok());
+    EXPECT_TRUE(server->engine.AdvanceEpoch(tag).ok());
   }
   ASSERT_TRUE(Gets(far, 60));
   EXPECT_EQ(far.tags, Counting(60));
@@ -251,15 +253,15 @@ TEST_P(Messaging, ARebuildLosesAndRepeatsNothing) {
 TEST_P(Messaging, BothSidesAreToldOfTheGapWhenThePeerIsANewProcess) {
   if (rig.cluster() == nullptr) GTEST_SKIP() << "only a simulated engine can crash; see bench_test";
   Heard& far = Start();
-  far.connection.Send({});
-  near.connection.Send({.tag = 0});
+  EXPECT_TRUE(far.connection.Send({}).ok());
+  EXPECT_TRUE(near.connection.Send({.tag = 0}).ok());
   ASSERT_TRUE(Gets(far, 1) && Gets(near, 1));
   far.connection.Pause();
-  near.connection.Send({.tag = 1});
+  EXPECT_TRUE(near.connection.Send({.tag = 1}).ok());
   rig.RunFor(1ms);
   rig.cluster()->Crash(server->engine);
   rig.RunFor(5s);
-  near.connection.Send({.tag = 2});
+  EXPECT_TRUE(near.connection.Send({.tag = 2}).ok());
   Acceptor next(rig.Start("server"), options, server->address);
   ASSERT_TRUE(rig.RunUntil([&] { return !next.ends.empty() && !next.ends.front().tags.empty(); }));
   EXPECT_THAT(near.gaps, ElementsAre(std::tuple(1, 2, 1)));
@@ -277,7 +279,8 @@ TEST_P(Messaging, EndingReturnsEveryKeyBeforeItsLastWord) {
   Connect(impatient).connection.Pause();
   far.connection.Pause();
   for (Heard* end : {&near, &impatient}) {
-    for (const uint64_t key : {5, 6}) end->connection.SendZeroCopy({0, 0, &memory, pieces}, key);
+    for (const uint64_t key : {5, 6})
+      EXPECT_TRUE(end->connection.SendZeroCopy({0, 0, &memory, pieces}, key).ok());
   }
   ASSERT_TRUE(rig.RunUntil([&] { return impatient.closed.has_value(); }));
   EXPECT_THAT(impatient.keys,
@@ -304,7 +307,8 @@ TEST_P(Messaging, AHandlerMayDestroyItsConnection) {
                                      .on_closed = [&](const Status& /*status*/) { ++closings; }};
   doomed = Connection::Connect(engine, server->address, handlers, options).value();
   ASSERT_TRUE(rig.RunUntil([&] { return server->ends.size() == 2; }));
-  for (int i = 0; i < 3; ++i) server->ends.back().connection.Coalesce({.data = "still here"});
+  for (int i = 0; i < 3; ++i)
+    EXPECT_TRUE(server->ends.back().connection.Coalesce({.data = "still here"}).ok());
   ASSERT_TRUE(rig.RunUntil([&] { return server->ends.back().closed.has_value(); }));
   EXPECT_EQ(std::pair(messages, closings), std::pair(1, 1));
 }
@@ -333,7 +337,7 @@ class PubSub : public ::testing::TestWithParam<std::string> {
  protected:
   Reader& Subscribe(uint64_t tag, messaging::Overflow overflow = messaging::Overflow::kPushBack) {
     Reader& reader = readers.emplace_back(engine, address, overflow);
-    reader.subscriber.Subscribe(tag);
+    EXPECT_TRUE(reader.subscriber.Subscribe(tag).ok());
     EXPECT_TRUE(rig.RunUntil([&] { return reader.tags.contains(tag); }));
     return reader;
   }
@@ -366,7 +370,7 @@ TEST_P(PubSub, EachTagReachesItsSubscribersUntilTheyUnsubscribe) {
   EXPECT_EQ(publisher.PublishZeroCopy({1, 0, &memory, pieces}, [&] { ++released; })->queued, 2U);
   EXPECT_EQ(publisher.Publish({3, 0, "nobody's"})->queued, 0U);
   ASSERT_TRUE(Drains());
-  first.subscriber.Unsubscribe(1);
+  EXPECT_TRUE(first.subscriber.Unsubscribe(1).ok());
   ASSERT_TRUE(rig.RunUntil([&] { return first.tags.empty() && released > 0; }));
   EXPECT_EQ(publisher.Publish({1, 0, "b"})->queued, 1U);
   ASSERT_TRUE(Drains());

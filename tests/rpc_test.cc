@@ -107,7 +107,7 @@ TEST_P(Rpc, PushesBackWhenSlotsAndQueueAreFull) {
   const Status full = client.Start({}, ignore).status();
   EXPECT_EQ(full.code(), Code::kBusy);
   EXPECT_THAT(full.message(), HasSubstr("max_queued_calls"));
-  request.Reply();
+  (void)request.Reply();
   EXPECT_EQ(Finish(rig, second).data, "12345678");
   EXPECT_EQ(Finish(rig, third).data, "12");
 }
@@ -142,7 +142,7 @@ TEST_P(Rpc, CancelAnswersOnceAndFromTheLoop) {
   EXPECT_TRUE(client.Cancel(sent->id));
   EXPECT_FALSE(client.Cancel(sent->id));
   EXPECT_EQ(sent->answers + waiting->answers, 0);
-  request.Reply("too late");
+  (void)request.Reply("too late");
   EXPECT_EQ(Finish(rig, waiting).outcome, Outcome::kNotRun);
   EXPECT_EQ(Finish(rig, sent).outcome, Outcome::kUnknown);
   EXPECT_EQ(sent->status.code(), Code::kCancelled);
@@ -165,7 +165,7 @@ TEST_P(Rpc, AResponseForARebuiltLaneIsRefusedAndCounted) {
   EXPECT_EQ(request.data().text(), "held");
   EXPECT_EQ(request.Reply("stale").code(), Code::kInterrupted);
   EXPECT_EQ(echo.engine.counters().at("rpc_responses_refused"), 1U);
-  next_request.Reply("fresh");
+  (void)next_request.Reply("fresh");
   EXPECT_EQ(Finish(rig, next).data, "fresh");
 }
 
@@ -180,7 +180,7 @@ TEST_P(Rpc, RebuildingOneClientsLaneLeavesTheOthersAlone) {
     ASSERT_TRUE(Reaches(engine, "lanes_rebuilt", rebuilds));
     EXPECT_EQ(Call(other, {.request = "fine"}).data, "fine");
   }
-  slow_request.Reply("at last");
+  (void)slow_request.Reply("at last");
   EXPECT_EQ(Finish(rig, slow).data, "at last");
   EXPECT_EQ(other_engine.counters().at("lanes_broken"), 0U);
 }
@@ -191,7 +191,7 @@ TEST_P(Rpc, ATimeoutSparesTheOtherCallsOfItsLane) {
   auto [doomed, doomed_request] = Held(client);
   client.Cancel(doomed->id);
   ASSERT_TRUE(Reaches(engine, "lanes_rebuilt", 1));
-  slow_request.Reply("at last");
+  (void)slow_request.Reply("at last");
   EXPECT_EQ(Finish(rig, slow).data, "at last");
 }
 
@@ -205,7 +205,7 @@ TEST_P(Rpc, HandlersMayAnswerInPlaceFailOrDrop) {
   EXPECT_EQ(Finish(rig, in_place).data, "in place");
 
   auto [failed, second] = Held(client);
-  second.Fail("no such row\n\x1b[2J");
+  EXPECT_TRUE(second.Fail("no such row\n\x1b[2J").ok());
   EXPECT_EQ(Finish(rig, failed).status.message(), "no such row\\x0a\\x1b[2J");
   EXPECT_EQ(failed->status.code(), Code::kHandlerFailed);
   EXPECT_EQ(failed->outcome, Outcome::kRan);
@@ -329,7 +329,7 @@ TEST(RpcBundles, RepliesShareMessagesUnlessThatIsOffOrAnotherThreadSendsThem) {
     Engine& serving = rig.Start("server", {.bundle_calls = allowed});
     const std::string address = serving.Listen("127.0.0.1:0").value();
     const rpc::Server server = rpc::Server::Start(serving, {}, [&](rpc::Request request) {
-                                 const auto reply = [&] { request.Reply(request.data()); };
+                                 const auto reply = [&] { (void)request.Reply(request.data()); };
                                  from_worker ? std::thread(reply).join() : reply();
                                }).value();
     rpc::Client client = ReadyClient(rig, rig.Start("client"), {.shards = {address}, .lanes = 1});

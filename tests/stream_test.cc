@@ -99,8 +99,8 @@ TEST_P(Stream, SeveralSourcesAreServedAndOffsetsHave64Bits) {
                      source.Open("").value()};
   for (const char* name : {"near", "far", ""}) ASSERT_TRUE(Take(name).Consume(sink).ok());
   constexpr uint64_t kFar = uint64_t{1} << 62;
-  writers[0].WriteAt(5, "near");
-  writers[1].WriteAt(kFar, "far");
+  EXPECT_TRUE(writers[0].WriteAt(5, "near").ok());
+  EXPECT_TRUE(writers[1].WriteAt(kFar, "far").ok());
   EXPECT_EQ(writers[1].WriteAt(stream::kMaxStreamBytes, "x").code(), Code::kInvalidArgument);
   for (stream::Writer& writer : writers) EXPECT_EQ(writer.Close().message(), "");
   EXPECT_THAT(written, ::testing::ElementsAre(std::pair(5, "near"), std::pair(kFar, "far")));
@@ -114,7 +114,7 @@ TEST_P(Stream, AReaderStartsEarlyAndChunksThatComeAheadCannotStallIt) {
   stream::Writer second = source.Open("second").value();
   stream::Reader reader = Take("first").Read().value();
   stream::Reader unread = Take("second").Read().value();
-  writer.Append(bytes.substr(0, 10));
+  EXPECT_TRUE(writer.Append(bytes.substr(0, 10)).ok());
   EXPECT_EQ(Read(reader, 10), bytes.substr(0, 10));
 
   WriteWhileStarving(writer, 20, Bytes(bytes).subspan(20), reader);
@@ -125,7 +125,7 @@ TEST_P(Stream, AReaderStartsEarlyAndChunksThatComeAheadCannotStallIt) {
     ASSERT_FALSE(reader.Read(byte, 1ms).ok());
   std::atomic<int> closed = 0;
   for (stream::Writer* each : {&writer, &second})
-    each->Close([&](const Status& status) { closed += status.ok(); });
+    EXPECT_TRUE(each->Close([&](const Status& status) { closed += status.ok(); }).ok());
   EXPECT_TRUE(Read(reader, 200'000) == bytes.substr(10) + std::string(5, '\0') + "!");
   EXPECT_TRUE(Read(unread, 200'000) == std::string(7, '\0') + bytes);
   EXPECT_TRUE(rig.RunUntil([&] { return closed == 2; }));
@@ -161,7 +161,7 @@ TEST_P(Stream, AFailureOnEitherSideReachesTheOther) {
   EXPECT_EQ(refused.Close().message(), "no room");
 
   stream::Writer failing = source.Open("failing").value();
-  Take("failing").Consume(
+  (void)Take("failing").Consume(
       {.write = [](uint64_t, Bytes) { return Status(Code::kUnavailable, "disk full"); }});
   Status status;
   for (int i = 0; i < 1000 && status.ok(); ++i) status = failing.Append(Pattern(4096, i));
@@ -184,9 +184,9 @@ TEST_P(Stream, AReceiverMayLeaveAsSoonAsItHasReadTheEnd) {
     GTEST_SKIP() << "it waits only a moment, which a real machine may miss";
   Start();
   stream::Writer writer = source.Open("last").value();
-  writer.Append("words");
+  EXPECT_TRUE(writer.Append("words").ok());
   std::optional<Status> closed;
-  writer.Close([&](const Status& status) { closed = status; });
+  EXPECT_TRUE(writer.Close([&](const Status& status) { closed = status; }).ok());
   stream::Reader reader = Take("last").Read().value();
   EXPECT_EQ(Read(reader, 100), "words");
   receiver = {};
@@ -201,7 +201,7 @@ TEST(StreamFaults, ABadChunkIsPulledAgain) {
   const std::string path = ::testing::TempDir() + "corrupted";
   const stream::Receiver receiver =
       stream::Receiver::Start(host, {}, [&](stream::Incoming incoming) {
-        incoming.SaveTo(path);
+        EXPECT_TRUE(incoming.SaveTo(path).ok());
       }).value();
   const Runner runner(host);
   Engine engine = Open("sim").value();
@@ -210,7 +210,7 @@ TEST(StreamFaults, ABadChunkIsPulledAgain) {
           .value();
   stream::Writer writer = source.Open("file").value();
   const std::string bytes = Pattern(500'000, 3);
-  writer.Append(bytes);
+  EXPECT_TRUE(writer.Append(bytes).ok());
   EXPECT_EQ(writer.Close().message(), "");
   EXPECT_TRUE(Contents(path) == bytes);
   EXPECT_GT(host.counters().at("stream_chunks_bad"), 10U);

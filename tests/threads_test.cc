@@ -17,11 +17,11 @@ struct Served {
         address(engine.Listen("127.0.0.1:0").value()) {
     const auto handler = [this, name](rpc::Request request) {
       if (request.method() != EchoServer::kHold) {
-        request.Reply(name + std::string(request.data().text()));
+        (void)request.Reply(name + std::string(request.data().text()));
         return;
       }
       workers.emplace_back(
-          [request = std::move(request)]() mutable { request.Reply(request.data()); });
+          [request = std::move(request)]() mutable { (void)request.Reply(request.data()); });
     };
     server = rpc::Server::Start(engine, {}, handler).value();
   }

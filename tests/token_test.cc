@@ -207,7 +207,7 @@ TEST_P(Tokens, ARevokedTokenNeverReachesTheNextRequestsData) {
   std::ranges::fill(theirs.bytes(), std::byte{0});
   token::Token second = client.Issue(theirs.memory(), token::Access::kWrite).value();
   rig.Resume(server_engine);
-  Await(slow);
+  (void)Await(slow);
   EXPECT_EQ(Move(token::Op::kWrite, text, late).code(), Code::kStale);
   EXPECT_EQ(TextOf(theirs).find_first_not_of('\0'), std::string_view::npos);
   EXPECT_EQ(Move(token::Op::kWrite, second.text(), Holding(server, "next")).message(), "");

@@ -169,7 +169,9 @@ TEST_P(SimTransfer, TheCapOnLinksHoldsAndIdleLinksGoWithNoNewTraffic) {
     segments.push_back(from->agent.Open(peer.address, "pool").value());
     ASSERT_EQ(Await(Move(*from, segments.back(), {{0, 0, 64}}, {.timeout = 10ms})).status.message(),
               "");
-    if (i % 2 == 1) cluster->Crash(peer.engine);
+    if (i % 2 == 1) {
+      EXPECT_TRUE(cluster->Crash(peer.engine).ok());
+    }
   }
   EXPECT_GT(Counter("transfer_peers_evicted"), 700U);
   cluster->RunFor(6s);

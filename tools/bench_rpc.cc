@@ -71,7 +71,7 @@ class RpcServing {
       const size_t start = std::min(kTableBytes, size * internal::Load<uint32_t>(data.data() + at));
       rows_.emplace_back(table_.data() + start, size);
     }
-    request.Gather(table_memory_, rows_);
+    (void)request.Gather(table_memory_, rows_);
   }
 
   void Serve(rpc::Request& request) {
@@ -88,12 +88,12 @@ class RpcServing {
       }
       // It stays, because the call that was wrong may be one that nobody waits for any more.
       if (problem_ != nullptr) {
-        request.Fail(problem_);
+        (void)request.Fail(problem_);
         return;
       }
       FillPattern(response, ~seed);
     }
-    request.Reply(response);
+    (void)request.Reply(response);
   }
 
   std::vector<uint64_t> recent_ = std::vector<uint64_t>(65536);

@@ -86,7 +86,7 @@ class TransferServing {
         2.0 * static_cast<double>(layout.size + 1) * static_cast<double>(layout.batch) *
                 static_cast<double>(layout.groups) >
             4.0 * kMaxPoolBytes) {
-      request.Fail("the pool is too large");
+      (void)request.Fail("the pool is too large");
       return;
     }
     auto found = pools_.find(name);
@@ -94,11 +94,11 @@ class TransferServing {
       try {
         found = pools_.emplace(name, MakePool(name, layout)).first;
       } catch (const Error& error) {
-        request.Fail(error.what());
+        (void)request.Fail(error.what());
         return;
       }
     }
-    request.Reply(internal::Encode(found != pools_.end() ? found->second.wrong : 0));
+    (void)request.Reply(internal::Encode(found != pools_.end() ? found->second.wrong : 0));
     if (found == pools_.end()) return;
     found->second.renewed = engine_.now();
     if (layout.groups == 0) pools_.extract(found);

@@ -25,7 +25,7 @@ Shard::Shard(fenceline::Engine& engine, uint32_t index, ShardRows& rows)
     switch (request.method()) {
       case kGet: Get(std::move(request)); break;
       case kPut: Put(std::move(request)); break;
-      default: request.Fail("there is no such method");
+      default: (void)request.Fail("there is no such method");
     }
   };
   server_ = rpc::Server::Start(engine, {.shard = index, .shards = kShards}, handler).value();
@@ -35,25 +35,25 @@ void Shard::Get(rpc::Request request) {
   gathered_.clear();
   for (const uint32_t key : View<uint32_t>(request)) {
     if (key / kShards >= rows_.size()) {
-      request.Fail("there is no row " + std::to_string(key));
+      (void)request.Fail("there is no row " + std::to_string(key));
       return;
     }
     gathered_.emplace_back(rows_[key / kShards]);
   }
   // Rows this short are copied at once. Longer ones would be sent from the table, and would have to
   // stay unchanged until a callback, given as the third argument, says that they are released.
-  request.Gather(memory_, gathered_);
+  (void)request.Gather(memory_, gathered_);
 }
 
 void Shard::Put(rpc::Request request) {
   for (const Update& update : View<Update>(request)) {
     if (update.key / kShards >= rows_.size()) {
-      request.Fail("there is no row " + std::to_string(update.key));
+      (void)request.Fail("there is no row " + std::to_string(update.key));
       return;
     }
     rows_[update.key / kShards] = update.row;
   }
-  request.Reply();
+  (void)request.Reply();
 }
 
 Table::Table(fenceline::Engine& engine, std::vector<std::string> addresses)

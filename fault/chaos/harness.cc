@@ -167,7 +167,7 @@ void Harness::ApplyToProcess(Node& node, const Line& step) {
     if (step.Is("restart")) StartProcess(node);
   } else if (step.Is("epoch")) {
     node.epoch = std::max(node.epoch, step.Get("value"));
-    node.engine.AdvanceEpoch(node.epoch);
+    (void)node.engine.AdvanceEpoch(node.epoch);
   } else {
     Line rule = step;
     for (const char* key : {"at", "for"}) {
@@ -192,7 +192,7 @@ void Harness::Heal() {
   for (Node& node : nodes_) {
     node.paused = false;
     node.epoch = epoch;
-    if (node.alive) node.engine.AdvanceEpoch(epoch);
+    if (node.alive) (void)node.engine.AdvanceEpoch(epoch);
   }
 }
 

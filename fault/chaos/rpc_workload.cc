@@ -274,7 +274,7 @@ class RpcWorkload final : public Workload {
     if (call.handler == "later") {
       Of(node).held.push_back(std::move(request));
     } else if (call.handler == "fail") {
-      request.Fail("as the scenario says");
+      (void)request.Fail("as the scenario says");
     } else if (call.handler != "drop") {
       Respond(node, call, request);
     }

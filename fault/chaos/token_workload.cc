@@ -246,7 +246,7 @@ class TokenWorkload final : public Workload {
     harness_.Note(static_cast<uint32_t>(owner + 1), Trace::Sort::kStep, 0, {errand.number},
                   [&] { return fmt::format("revokes the token of request {}", errand.number); });
     if (!by_destructor) {
-      errand.token.Revoke([this, &errand] { OnSafe(errand); });
+      (void)errand.token.Revoke([this, &errand] { OnSafe(errand); });
       return;
     }
     errand.token = {};

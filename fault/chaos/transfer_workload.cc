@@ -276,7 +276,7 @@ class TransferWorkload final : public Workload {
     if (batch.safe || std::exchange(batch.taking_back, true)) return;
     harness_.Note(batch.to->number, Trace::Sort::kStep, 0, {batch.number},
                   [&] { return fmt::format("takes back the pages of batch {}", batch.number); });
-    batch.loan.TakeBack([this, &batch] { OnSafe(batch); });
+    (void)batch.loan.TakeBack([this, &batch] { OnSafe(batch); });
   }
 
   void OnSafe(BatchState& batch) {

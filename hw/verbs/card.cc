@@ -152,7 +152,7 @@ uint32_t Card::Join(CardUser& connection, bool receives) {
   // If that fails, peers only have to wait for a buffer more often.
   const size_t buffers = chunks_.size() * kChunkBuffers;
   if (buffers < std::min(receivers_ * kArrivalsPerLink, receive_capacity_)) {
-    AddReceiveBuffers();
+    (void)AddReceiveBuffers();
   }
   return last_number_;
 }

@@ -21,6 +21,11 @@ class Callback<void(Args...)> {
   template <typename F>
     requires(!std::is_same_v<F, Callback> && std::is_invocable_v<F&, Args...>)
   Callback(F function) {
+    // A null pointer or an empty std::function makes an empty Callback.
+    if constexpr (std::is_pointer_v<F> ||
+                  (std::is_constructible_v<bool, F> && !std::is_convertible_v<F, bool>)) {
+      if (!function) return;
+    }
     if constexpr (sizeof(F) <= kInlineBytes && alignof(F) <= alignof(void*) &&
                   std::is_nothrow_move_constructible_v<F>) {
       Store(std::move(function));

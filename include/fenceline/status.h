@@ -28,7 +28,7 @@ enum class Code : uint8_t {
 
 std::string_view ToString(Code code);
 
-class Status {
+class [[nodiscard]] Status {
  public:
   Status() = default;
   Status(Code code, std::string message, int vendor_code = 0)

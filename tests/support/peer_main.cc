@@ -20,7 +20,7 @@ void Serve(fenceline::Engine& engine, const std::string& address) {
   std::unordered_set<uint64_t> seen;
   const auto handler = [&](rpc::Request request) {
     if (request.method() == kCounter) {
-      request.Reply(std::to_string(engine.counters().at(std::string(request.data().text()))));
+      (void)request.Reply(std::to_string(engine.counters().at(std::string(request.data().text()))));
       return;
     }
     uint64_t id = 0;

@@ -145,7 +145,7 @@ EchoServer::EchoServer(Engine& engine, const std::string& at, const rpc::ServerO
     if (request.method() == kHold) {
       held.push_back(std::move(request));
     } else {
-      request.Reply(request.data());
+      (void)request.Reply(request.data());
     }
   };
   server = rpc::Server::Start(engine, options, handler).value();

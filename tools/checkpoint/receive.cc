@@ -78,7 +78,7 @@ class Receiving {
       // One that was killed is gone at once, and leaves the way free.
       const bool busy = finished_ || (sender_ && Peers() > 1);
       if (call != CheckpointCall::kHello || busy) {
-        request.Reply(
+        (void)request.Reply(
             Answered(call == CheckpointCall::kHello ? Verdict::kBusy : Verdict::kStartOver));
         return;
       }
@@ -187,7 +187,7 @@ class Receiving {
       stream_is_whole_ = size.ok();
       return Status();
     };
-    incoming.Consume({.write = write, .finish = finish});
+    (void)incoming.Consume({.write = write, .finish = finish});
   }
 
   Engine& engine_;

@@ -114,7 +114,7 @@ class MessageConnection final : public Tenant,
     if (!open() || message.data.size() > messaging::kMaxMessageBytes ||
         !outbox_.Fits(message.data.size()))
       return false;
-    outbox_.Append(HeaderOf(message, 0), message.data);
+    (void)outbox_.Append(HeaderOf(message, 0), message.data);
     return true;
   }
   Status Send(const messaging::Message& message, Urgency urgency, uint8_t control = 0);

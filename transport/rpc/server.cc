@@ -128,7 +128,7 @@ Request& Request::operator=(Request&& other) noexcept {
   return *this;
 }
 
-[[gnu::noinline]] void Request::Drop() { Fail("the handler dropped the request unanswered"); }
+[[gnu::noinline]] void Request::Drop() { (void)Fail("the handler dropped the request unanswered"); }
 
 Status Request::Reply(Bytes response) {
   const auto session = std::move(session_);

@@ -182,7 +182,7 @@ Status ServerSession::Gather(uint32_t index, const Memory& memory, std::span<con
 }
 
 [[gnu::noinline]] Status ServerSession::Reject(uint32_t index, Status status) {
-  Fail(index, status.message());
+  (void)Fail(index, status.message());
   return status;
 }
 
