@@ -34,8 +34,8 @@ struct PublisherHandlers {
   std::function<void(uint64_t tag, size_t subscribers)> on_subscription = {};
 };
 
-// A message is queued for all subscribers of its tag that push back, or, with kBusy, for nobody. So
-// a publish that failed can be repeated, and reaches nobody twice.
+// A message is queued for all subscribers of its tag that push back, or the publish fails and it is
+// queued for nobody. So a publish that failed can be repeated, and reaches nobody twice.
 class Publisher {
  public:
   // Serves the peers that reach `engine`. Each subscriber's connection has `options`.
@@ -52,8 +52,8 @@ class Publisher {
   Result<Reach> Publish(const Message& message);
   Result<Reach> Coalesce(const Message& message);
   void Flush();
-  // Leave the pieces unchanged until `on_released` runs, which it does exactly once, from the loop,
-  // if the message was queued for anyone.
+  // Leave the pieces unchanged until `on_released` runs. If this succeeds it does so exactly once,
+  // from the loop, also for a message that was queued for nobody. If this fails it is not called.
   Result<Reach> PublishZeroCopy(const Gather& message, Callback<void()> on_released);
 
   // Messages that are queued and have not reached their subscribers' callbacks, summed over them.
@@ -70,7 +70,8 @@ struct SubscriberHandlers {
   std::function<void(uint64_t tag, bool subscribed)> on_subscription = {};
   // This many messages were dropped here.
   std::function<void(uint64_t count)> on_dropped = {};
-  // Any number may be missing here: the publisher has restarted, ended or given us up.
+  // Any number may be missing here: the publisher has restarted, ended, given us up, or been out of
+  // reach for `connect_timeout`.
   std::function<void()> on_gap = {};
   // The publisher's engine or service refuses us. The subscriber goes on trying.
   std::function<void(const Status&)> on_refused = {};
@@ -79,7 +80,7 @@ struct SubscriberHandlers {
 class Subscriber {
  public:
   // Returns at once. It dials the publisher for as long as it exists, and subscribes again whenever
-  // that is needed, so `options.connect_timeout` is not used.
+  // that is needed.
   static Result<Subscriber> Connect(Engine& engine, std::string_view address,
                                     SubscriberHandlers handlers,
                                     Overflow overflow = Overflow::kPushBack,

@@ -233,8 +233,7 @@ void MessageConnection::OnSessionEnded(MessageSession& session, std::string_view
   Finish(result, std::nullopt);
 }
 
-Status MessageConnection::CheckMessage(size_t bytes) const {
-  if (!open()) return ConnectionClosed();
+Status MessageConnection::CheckSize(size_t bytes) {
   if (bytes <= messaging::kMaxMessageBytes) return {};
   return Failure(Code::kInvalidArgument, "the message has {} bytes and the limit is {}; split it",
                  bytes, FormatSize(messaging::kMaxMessageBytes));

@@ -104,7 +104,9 @@ class MessageConnection final : public Tenant,
     Finish({Code::kRefused, std::string(reason)}, Farewell::kRefused);
   }
 
-  Status CheckMessage(size_t bytes) const;
+  Outbox& outbox() { return outbox_; }
+  static Status CheckSize(size_t bytes);
+  Status CheckMessage(size_t bytes) const { return open() ? CheckSize(bytes) : ConnectionClosed(); }
   static Result<Registration*> CheckGather(const messaging::Gather& message, const Loop& loop,
                                            size_t& bytes);
   // If not, on_writable follows.

@@ -26,7 +26,7 @@ bool Outbox::HasRoom(size_t payload, bool copied) const {
   if (copied && Fits(payload)) return true;
   if (end_ - first_ + (filling() ? 1 : 0) == kParcelWindow) return false;
   if (!copied) return true;
-  return MessageHeader::Room(payload) > buffer_bytes_ ? !has_large_ : pool_->available() > 0;
+  return IsLarge(payload) ? !has_large_ : pool_->available() > 0;
 }
 
 Parcel& Outbox::Begin() {
@@ -38,10 +38,17 @@ Parcel& Outbox::Begin() {
   return parcel;
 }
 
+Result<std::shared_ptr<BufferPool>> Outbox::Reserve(size_t payload) {
+  if (auto held = reserved_.lock(); held != nullptr && held->available() > 0) return held;
+  auto pool = BufferPool::Create(connection_.core(), 1, MessageHeader::Room(payload));
+  if (pool.ok()) reserved_ = *pool;
+  return pool;
+}
+
 Status Outbox::AppendToNewParcel(const MessageHeader& header, Bytes payload) {
   const size_t room = MessageHeader::Room(payload.size());
-  const bool is_large = room > buffer_bytes_;
-  const auto pool = is_large ? BufferPool::Create(connection_.core(), 1, room) : pool_;
+  const bool is_large = IsLarge(payload.size());
+  const auto pool = is_large ? Reserve(payload.size()) : pool_;
   if (!pool.ok()) return pool.status();
   Parcel& parcel = Begin();
   parcel.buffer = (*pool)->Take();

@@ -45,6 +45,10 @@ class Outbox {
   Status Open(uint64_t first_parcel);
 
   bool HasRoom(size_t payload, bool copied) const;
+  // A copy of such a message needs memory of its own.
+  bool IsLarge(size_t payload) const { return MessageHeader::Room(payload) > buffer_bytes_; }
+  // Gets that memory. While the result is held, the next Append() of that size cannot fail.
+  Result<std::shared_ptr<BufferPool>> Reserve(size_t payload);
   // These need HasRoom().
   Status Append(const MessageHeader& header, Bytes payload) {
     const size_t room = MessageHeader::Room(payload.size());
@@ -96,6 +100,7 @@ class Outbox {
 
   MessageConnection& connection_;
   std::shared_ptr<BufferPool> pool_;
+  std::weak_ptr<BufferPool> reserved_;
   size_t buffer_bytes_ = 0;
   std::array<Parcel, kParcelWindow> parcels_;
   uint64_t first_ = 0;

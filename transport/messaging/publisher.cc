@@ -1,6 +1,7 @@
 #include <fenceline/pubsub.h>
 
 #include <algorithm>
+#include <deque>
 #include <set>
 
 #include "transport/core/handle.h"
@@ -9,11 +10,16 @@
 namespace fenceline {
 namespace internal {
 
-// Its handlers run with the lock released, as a user's would, and take it again.
-class PublisherState : public std::enable_shared_from_this<PublisherState> {
+// Its connections' handlers run with the lock released, as a user's would, and take it again. They
+// only queue the user's callbacks, so one of those that throws takes no other with it.
+class PublisherState final : private Task, public std::enable_shared_from_this<PublisherState> {
  public:
-  PublisherState(std::shared_ptr<Loop> loop, messaging::PublisherHandlers handlers)
-      : loop_(std::move(loop)), handlers_(std::move(handlers)) {}
+  PublisherState(std::shared_ptr<Loop> loop, messaging::PublisherHandlers handlers,
+                 std::shared_ptr<TaskGroup> tasks)
+      : Task(*tasks),
+        loop_(std::move(loop)),
+        handlers_(std::move(handlers)),
+        tasks_(std::move(tasks)) {}
 
   Loop& loop() const { return *loop_; }
 
@@ -40,7 +46,9 @@ class PublisherState : public std::enable_shared_from_this<PublisherState> {
     const Loop::Lock lock(*loop_);
     std::string_view kind;
     messaging::Overflow overflow{};
-    if (!Decode(greeting, kind, overflow) || kind != kSubscriberGreeting || ended_) {
+    if (ended_) {
+      connection->Refuse("the publisher has ended");
+    } else if (!Decode(greeting, kind, overflow) || kind != kSubscriberGreeting) {
       connection->Refuse("that service is a publisher; connect with a Subscriber");
     } else if (connection->Accept(handlers).ok()) {
       peers_[id] = {.connection = connection, .drops = overflow == messaging::Overflow::kDrop};
@@ -50,23 +58,32 @@ class PublisherState : public std::enable_shared_from_this<PublisherState> {
   // `send` queues the message on one connection.
   template <typename Send>
   Result<messaging::Reach> FanOut(uint64_t tag, size_t bytes, bool copied, const Send& send) {
-    if (loop_->closed()) return EngineClosed();
+    if (Status status = CheckOpen(); !status.ok()) return status;
+    if (Status status = MessageConnection::CheckSize(bytes); !status.ok()) return status;
     messaging::Reach reach;
     const auto found = by_tag_.find(tag);
     if (found == by_tag_.end()) return reach;
     const auto has_room = [&](Peer& peer) {
       return peer.controls.SendTo(*peer.connection) && peer.connection->HasRoom(bytes, copied);
     };
+    const auto pushes_back = [](const Peer* peer) {
+      return !peer->drops && peer->connection->open();
+    };
     for (Peer* peer : found->second) {
-      if (!peer->connection->open()) continue;
-      if (Status status = peer->connection->CheckMessage(bytes); !status.ok()) return status;
-      if (peer->drops || has_room(*peer)) continue;
+      if (!pushes_back(peer) || has_room(*peer)) continue;
       busy_ = true;
       return Status(Code::kBusy, "no room yet");
     }
+    // All that can fail comes before the first send.
+    std::vector<std::shared_ptr<BufferPool>> reserved;
+    for (const Peer* peer : found->second) {
+      if (!copied || !pushes_back(peer) || !peer->connection->outbox().IsLarge(bytes)) continue;
+      const auto memory = peer->connection->outbox().Reserve(bytes);
+      if (!memory.ok()) return memory.status();
+      reserved.push_back(*memory);
+    }
     for (Peer* peer : found->second) {
       if (!peer->connection->open()) continue;
-      // One that pushes back can still lack the memory for a large message.
       if (has_room(*peer) && send(*peer->connection).ok()) {
         ++reach.queued;
       } else {
@@ -81,6 +98,9 @@ class PublisherState : public std::enable_shared_from_this<PublisherState> {
 
   Result<messaging::Reach> PublishZeroCopy(const messaging::Gather& message,
                                            Callback<void()>& on_released) {
+    if (Status status = CheckOpen(); !status.ok()) return status;
+    if (!on_released)
+      return Status(Code::kInvalidArgument, "on_released is empty; give a callback");
     size_t bytes = 0;
     const Result<Registration*> memory = MessageConnection::CheckGather(message, *loop_, bytes);
     if (!memory.ok()) return memory.status();
@@ -94,6 +114,7 @@ class PublisherState : public std::enable_shared_from_this<PublisherState> {
       ++open_keys_;
     } else {
       lent_.Take(key);
+      if (reach.ok()) Queue(std::move(on_released));
     }
     return reach;
   }
@@ -120,6 +141,28 @@ class PublisherState : public std::enable_shared_from_this<PublisherState> {
     Callback<void()> on_released;
   };
 
+  Status CheckOpen() const {
+    if (loop_->closed()) return EngineClosed();
+    return ended_ ? ConnectionClosed() : Status();
+  }
+
+  void Queue(Callback<void()> callback) {
+    due_.push_back(std::move(callback));
+    loop_->core().tasks().Push(*this);
+  }
+
+  // Only what is due now, as each may publish again. One that destroys the publisher finds the rest
+  // queued.
+  void Run(Loop& loop) override {
+    const std::shared_ptr<PublisherState> self = shared_from_this();
+    for (size_t left = due_.size(); left > 0 && !due_.empty(); --left) {
+      Callback<void()> callback = std::move(due_.front());
+      due_.pop_front();
+      if (!due_.empty()) loop.core().tasks().Push(*this);
+      loop.CallUser(*tasks_, [&] { std::exchange(callback, {})(); });
+    }
+  }
+
   MessageConnection::HandlersPtr HandlersFor(uint64_t id) {
     const std::shared_ptr<PublisherState> self = shared_from_this();
     AllHandlers handlers;
@@ -128,82 +171,71 @@ class PublisherState : public std::enable_shared_from_this<PublisherState> {
     };
     handlers.on_writable = [self, id] { self->OnRoom(id); };
     // It has ended, so it pushes back no more, although its keys may have to wait for a fence.
-    handlers.on_gap = [self](const messaging::Gap& /*gap*/) { self->OnRoom(0); };
+    handlers.on_gap = [self, id](const messaging::Gap& /*gap*/) { self->OnRoom(id); };
     handlers.on_sent = [self](uint64_t key, const Status& /*status*/) { self->OnSent(key); };
     handlers.on_closed = [self, id](const Status& /*status*/) { self->OnClosed(id); };
     return std::make_shared<AllHandlers>(std::move(handlers));
   }
 
-  // Returns how many subscribers the tag has now.
-  size_t Change(Peer& peer, uint64_t tag, bool subscribed) {
+  void Change(Peer& peer, uint64_t tag, bool subscribed) {
+    if (subscribed ? !peer.tags.insert(tag).second : peer.tags.erase(tag) == 0) return;
     std::vector<Peer*>& peers = by_tag_[tag];
-    if (subscribed && peer.tags.insert(tag).second) peers.push_back(&peer);
-    if (!subscribed && peer.tags.erase(tag) > 0) std::erase(peers, &peer);
+    subscribed ? peers.push_back(&peer) : void(std::erase(peers, &peer));
     const size_t count = peers.size();
     if (count == 0) by_tag_.erase(tag);
-    return count;
+    if (!handlers_.on_subscription || ended_) return;
+    Queue([this, tag, count] {
+      if (!ended_) handlers_.on_subscription(tag, count);
+    });
+  }
+
+  void AnnounceRoom() {
+    if (!std::exchange(busy_, false) || !handlers_.on_writable || ended_) return;
+    Queue([this] {
+      if (!ended_) handlers_.on_writable();
+    });
   }
 
   void OnControl(uint64_t id, PubSubControl control, uint64_t tag) {
-    size_t count = 0;
-    {
-      const Loop::Lock lock(*loop_);
-      Peer& peer = peers_.at(id);
-      const size_t before = peer.tags.size();
-      if (control > PubSubControl::kUnsubscribe || before > messaging::kMaxSubscriptions) {
-        peer.connection->Abort({Code::kInterrupted, "the subscriber broke the protocol"});
-        return;
-      }
-      count = Change(peer, tag, control == PubSubControl::kSubscribe);
-      peer.controls.Push(control, tag);
-      peer.controls.SendTo(*peer.connection);
-      if (peer.tags.size() == before || ended_) return;
+    const Loop::Lock lock(*loop_);
+    Peer& peer = peers_.at(id);
+    if (control > PubSubControl::kUnsubscribe || peer.tags.size() > messaging::kMaxSubscriptions) {
+      peer.connection->Abort({Code::kInterrupted, "the subscriber broke the protocol"});
+      return;
     }
-    if (handlers_.on_subscription) handlers_.on_subscription(tag, count);
-    if (control == PubSubControl::kUnsubscribe) OnRoom(0);
+    Change(peer, tag, control == PubSubControl::kSubscribe);
+    peer.controls.Push(control, tag);
+    peer.controls.SendTo(*peer.connection);
+    if (control == PubSubControl::kUnsubscribe) AnnounceRoom();
   }
 
   void OnRoom(uint64_t id) {
-    {
-      const Loop::Lock lock(*loop_);
-      if (const auto found = peers_.find(id); found != peers_.end()) {
-        found->second.controls.SendTo(*found->second.connection);
-      }
-      if (!std::exchange(busy_, false) || ended_) return;
-    }
-    if (handlers_.on_writable) handlers_.on_writable();
+    const Loop::Lock lock(*loop_);
+    Peer& peer = peers_.at(id);
+    peer.controls.SendTo(*peer.connection);
+    AnnounceRoom();
   }
 
   void OnSent(uint64_t packed) {
-    Callback<void()> on_released;
-    {
-      const Loop::Lock lock(*loop_);
-      const auto key = Id<Lent>::Unpack(packed);
-      if (--lent_[key].holders > 0) return;
-      on_released = lent_.Take(key).on_released;
-      --open_keys_;
-    }
-    if (on_released) on_released();
+    const Loop::Lock lock(*loop_);
+    const auto key = Id<Lent>::Unpack(packed);
+    if (--lent_[key].holders > 0) return;
+    Queue(lent_.Take(key).on_released);
+    --open_keys_;
   }
 
   void OnClosed(uint64_t id) {
-    std::vector<std::pair<uint64_t, size_t>> changes;
-    {
-      const Loop::Lock lock(*loop_);
-      Peer& peer = peers_.at(id);
-      for (const uint64_t tag : std::set(peer.tags))
-        changes.emplace_back(tag, Change(peer, tag, false));
-      peers_.erase(id);
-    }
-    for (const auto& [tag, count] : changes) {
-      if (handlers_.on_subscription && !ended_) handlers_.on_subscription(tag, count);
-    }
-    OnRoom(0);
+    const Loop::Lock lock(*loop_);
+    Peer& peer = peers_.at(id);
+    for (const uint64_t tag : std::set(peer.tags)) Change(peer, tag, false);
+    peers_.erase(id);
+    AnnounceRoom();
   }
 
   const std::shared_ptr<Loop> loop_;
   const messaging::PublisherHandlers handlers_;
-  const std::shared_ptr<TaskGroup> tasks_ = std::make_shared<TaskGroup>();
+  const std::shared_ptr<TaskGroup> tasks_;
+  std::deque<Callback<void()>> due_;
   std::shared_ptr<MessageListener> listener_;
   std::map<uint64_t, Peer> peers_;
   std::map<uint64_t, std::vector<Peer*>> by_tag_;
@@ -233,7 +265,8 @@ Result<Publisher> Publisher::Start(Engine& engine, const Options& options,
                                    PublisherHandlers handlers) {
   const std::shared_ptr<internal::Loop>& loop = internal::Access::loop(engine);
   if (loop == nullptr) return internal::EngineClosed();
-  const auto state = std::make_shared<internal::PublisherState>(loop, std::move(handlers));
+  const auto state = std::make_shared<internal::PublisherState>(
+      loop, std::move(handlers), std::make_shared<internal::TaskGroup>());
   auto on_request = std::make_shared<const std::function<void(Request)>>([state](Request request) {
     state->OnRequest(std::exchange(request.connection_, nullptr), request.greeting());
   });
@@ -280,7 +313,7 @@ void Publisher::Flush() {
 }
 
 uint64_t Publisher::backlog() const {
-  if (publisher_ == nullptr) return 0;
+  if (publisher_ == nullptr || publisher_->loop().inherited()) return 0;
   const internal::Loop::QuietLock lock(publisher_->loop());
   return publisher_->backlog();
 }

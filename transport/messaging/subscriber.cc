@@ -21,9 +21,7 @@ class SubscriberState : public std::enable_shared_from_this<SubscriberState> {
         handlers_(std::move(handlers)),
         greeting_(Encode(kSubscriberGreeting, overflow)),
         options_(std::move(options)),
-        timer_(loop_->core().timers(), [this] { Redial(); }) {
-    options_.connect_timeout = kForever;
-  }
+        timer_(loop_->core().timers(), [this] { Redial(); }) {}
 
   Loop& loop() const { return *loop_; }
 
@@ -50,7 +48,7 @@ class SubscriberState : public std::enable_shared_from_this<SubscriberState> {
 
   Status Change(uint64_t tag, bool subscribed) {
     if (loop_->closed()) return EngineClosed();
-    if (subscribed && tags_.size() == messaging::kMaxSubscriptions) {
+    if (subscribed && tags_.size() == messaging::kMaxSubscriptions && !tags_.contains(tag)) {
       return Failure(Code::kInvalidArgument,
                      "it has {} subscriptions, the limit; use more subscribers", tags_.size());
     }
@@ -90,9 +88,15 @@ class SubscriberState : public std::enable_shared_from_this<SubscriberState> {
   }
 
   void OnControl(PubSubControl control, uint64_t value) {
-    if (control == PubSubControl::kUnsubscribe) {
-      const Loop::QuietLock lock(*loop_);
-      leaving_.erase(value);
+    {
+      const Loop::Lock lock(*loop_);
+      if (control > PubSubControl::kDropped) {
+        connection_->Abort({Code::kInterrupted, "the publisher broke the protocol"});
+        return;
+      }
+      if (control == PubSubControl::kUnsubscribe) leaving_.erase(value);
+      // The last word may have answered an earlier request to leave, and not the latest.
+      if (control == PubSubControl::kSubscribe && !tags_.contains(value)) leaving_.insert(value);
     }
     if (control == PubSubControl::kDropped) {
       if (handlers_.on_dropped) handlers_.on_dropped(value);
@@ -118,11 +122,12 @@ class SubscriberState : public std::enable_shared_from_this<SubscriberState> {
       const Loop::Lock lock(*loop_);
       if (ended_ || loop_->closed()) return;
       timer_.Set(Later(loop_->Tick(), loop_->core().settings().max_backoff));
-      is_news =
-          std::exchange(last_refusal_, was_established ? "" : status.message()) != status.message();
+      const bool refused = !was_established && status.code() != Code::kTimeout;
+      const std::string before = std::exchange(last_refusal_, refused ? status.message() : "");
+      is_news = refused && before != last_refusal_;
     }
     if (was_established && handlers_.on_gap) handlers_.on_gap();
-    if (!was_established && is_news && handlers_.on_refused) handlers_.on_refused(status);
+    if (is_news && handlers_.on_refused) handlers_.on_refused(status);
   }
 
   void Redial() {
@@ -134,7 +139,7 @@ class SubscriberState : public std::enable_shared_from_this<SubscriberState> {
   const std::string address_;
   const messaging::SubscriberHandlers handlers_;
   const std::string greeting_;
-  messaging::Options options_;
+  const messaging::Options options_;
   const std::shared_ptr<TaskGroup> tasks_ = std::make_shared<TaskGroup>();
   std::shared_ptr<MessageConnection> connection_;
   std::set<uint64_t> tags_;
