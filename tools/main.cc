@@ -110,7 +110,7 @@ void AddSendFlags(CLI::App& command, CheckpointFlags& flags) {
 void AddChaosFlags(CLI::App& command, ChaosFlags& flags) {
   command
       .add_option("--transport", flags.transport,
-                  "rpc, transfer, messaging, stream or token. Default: all")
+                  "rpc, transfer, messaging, stream, token or pubsub. Default: all")
       ->type_name("T");
   command.add_option("--profile", flags.profile, "rc, srd, dc, tcp or shm. Default: all")
       ->type_name("P");

@@ -161,8 +161,9 @@ Status CheckSteps(const Scenario& scenario) {
 }  // namespace
 
 std::span<const TransportSpec* const> Transports() {
-  static const std::array transports{&RpcTransport(), &TransferTransport(), &MessagingTransport(),
-                                     &StreamTransport(), &TokenTransport()};
+  static const std::array transports{&RpcTransport(),       &TransferTransport(),
+                                     &MessagingTransport(), &StreamTransport(),
+                                     &TokenTransport(),     &PubSubTransport()};
   return transports;
 }
 

@@ -63,6 +63,7 @@ const TransportSpec& TransferTransport();
 const TransportSpec& MessagingTransport();
 const TransportSpec& StreamTransport();
 const TransportSpec& TokenTransport();
+const TransportSpec& PubSubTransport();
 
 // Every transport that has joined.
 std::span<const TransportSpec* const> Transports();
