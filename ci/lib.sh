@@ -10,8 +10,10 @@ die() {
   exit 1
 }
 
-# Installs those of the Debian packages named that are missing.
+# Installs those of the Debian packages named that are missing. With --check it fails instead.
 need_packages() {
+  local check=
+  [[ $1 != --check ]] || { check=1 && shift; }
   if ! command -v dpkg-query >/dev/null || ! command -v apt-get >/dev/null; then
     say "This is not Debian or Ubuntu. The build needs your system's versions of: $*"
     return 0
@@ -22,6 +24,7 @@ need_packages() {
       missing+=("$package")
   done
   ((${#missing[@]})) || return 0
+  [[ -z $check ]] || die "the build needs packages. As root, run: apt-get install ${missing[*]}"
   if ((EUID != 0)); then
     command -v sudo >/dev/null ||
       die "packages are missing and there is no sudo. As root, run: apt-get install ${missing[*]}"

@@ -1,7 +1,8 @@
 """Builds the Python package for pip (PEP 517).
 
 Bazel makes the library, and one more compile the extension. It needs nothing from an index, so it
-works on a cluster that has none, and in an environment that holds only pip.
+works on a cluster that has none, and in an environment that holds only pip. It installs
+nothing: it names what the system lacks.
 """
 
 import base64
@@ -33,13 +34,23 @@ Description-Content-Type: text/markdown
 {(ROOT / "README.md").read_text(encoding="utf-8")}""".encode()
 
 
+def run(*command: str | Path) -> None:
+    """The command has said what is wrong, and a traceback would bury that."""
+    if subprocess.run(command, cwd=ROOT, check=False).returncode != 0:
+        sys.exit(1)
+
+
 def include_flags() -> list[str]:
     """A pybind11 in the environment comes first, as the system's may not know this Python."""
+    own = list(Path(sysconfig.get_path("purelib")).glob("pybind11/include"))
+    run(ROOT / "ci/setup", "--check", "build" if own else "python")
     headers = Path(sysconfig.get_path("include"))
     if not (headers / "Python.h").exists():
-        sys.exit(f"error: there is no Python.h in {headers}; install python3-dev, or its like")
-    folders = [*Path(sysconfig.get_path("purelib")).glob("pybind11/include"), headers]
-    return [f"-isystem{folder}" for folder in folders]
+        sys.exit(
+            f"error: there is no Python.h in {headers}. "
+            f"As root, run: apt-get install python{sysconfig.get_python_version()}-dev"
+        )
+    return [f"-isystem{folder}" for folder in [*own, headers]]
 
 
 def build_extension(folder: Path) -> bytes:
@@ -51,8 +62,7 @@ def build_extension(folder: Path) -> bytes:
         "-Wno-missing-field-initializers",
         *include_flags(),
     ]
-    subprocess.run([ROOT / "ci/setup", "python"], check=True)
-    subprocess.run([ROOT / "ci/install", "--libraries", folder], check=True)
+    run(ROOT / "ci/install", "--libraries", folder)
     joined = folder / "joined.cc"
     sources = sorted(path.relative_to(ROOT) for path in PACKAGE.glob("native/*.cc"))
     joined.write_text("".join(f'#include "{source}"\n' for source in sources))
@@ -72,7 +82,7 @@ def build_extension(folder: Path) -> bytes:
         "-ldl",
         "-pthread",
     ]
-    subprocess.run(command, cwd=ROOT, check=True)
+    run(*command)
     return (folder / "module").read_bytes()
 
 
