@@ -81,7 +81,7 @@ class Injector {
   Random random_;
   Clock clock_;
   std::vector<Rule> rules_;
-  std::array<uint64_t, kFaultKinds> counts_{};
+  std::array<uint64_t, kNicFaultKinds> counts_{};
   std::function<void(const Line&)> listener_;
 };
 

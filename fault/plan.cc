@@ -57,6 +57,7 @@ std::vector<KindSpec> MakeKinds(Dialect dialect) {
       {"control-reorder", {For(10ms)}},
   };
   FL_CHECK(kinds.size() == kFaultKinds);
+  if (dialect == Dialect::kNic) kinds.push_back({"deregistration-error", {For(1ms)}});
   for (KindSpec& kind : kinds) {
     if (&kind <= &kinds[static_cast<size_t>(Fault::kPortDown)]) {
       kind.keys.push_back({.name = "rail", .max = kMaxRails});
@@ -76,9 +77,9 @@ std::vector<KindSpec> MakeKinds(Dialect dialect) {
 
 std::span<const KindSpec> FaultKinds(Dialect dialect) {
   // Never destroyed: lines point to them, and an engine may close during exit.
-  static const auto* const kinds =
-      new std::array{MakeKinds(Dialect::kPlan), MakeKinds(Dialect::kScenario)};
-  return kinds->at(dialect == Dialect::kPlan ? 0 : 1);
+  static const auto* const kinds = new std::array{
+      MakeKinds(Dialect::kPlan), MakeKinds(Dialect::kScenario), MakeKinds(Dialect::kNic)};
+  return kinds->at(static_cast<size_t>(dialect));
 }
 
 const KindSpec& SeedKind() {
@@ -87,7 +88,7 @@ const KindSpec& SeedKind() {
 }
 
 std::optional<Fault> FaultOf(const Line& line) {
-  const std::span<const KindSpec> kinds = FaultKinds(Dialect::kPlan);
+  const std::span<const KindSpec> kinds = FaultKinds(Dialect::kNic);
   const auto found = std::ranges::find(kinds, line.kind().name, &KindSpec::name);
   if (found == kinds.end()) return std::nullopt;
   return static_cast<Fault>(found - kinds.begin());
@@ -106,9 +107,9 @@ std::string Plan::ToString() const {
   return fmt::format("seed {}\n{}", seed, internal::ToString(rules));
 }
 
-Result<Plan> ParsePlan(std::string_view text) {
+Result<Plan> ParsePlan(std::string_view text, Dialect dialect) {
   std::vector<const KindSpec*> vocabulary{&SeedKind()};
-  for (const KindSpec& kind : FaultKinds(Dialect::kPlan)) vocabulary.push_back(&kind);
+  for (const KindSpec& kind : FaultKinds(Dialect::kNic)) vocabulary.push_back(&kind);
   const Result<std::vector<Line>> lines = ParseLines(text, vocabulary, kMaxRules + 2);
   if (!lines.ok()) return lines.status();
   Plan plan;
@@ -119,6 +120,10 @@ Result<Plan> ParsePlan(std::string_view text) {
       plan.seed = line.Get("");
       continue;
     }
+    if (FaultOf(line) == Fault::kDeregistrationError && dialect != Dialect::kNic) {
+      return line.Error(
+          "only a virtual NIC has deregistration-error; give it to `fenceline exec --faults`");
+    }
     if (Status status = CheckRule(line); !status.ok()) return status;
     if (plan.rules.size() == kMaxRules) {
       return line.Error(fmt::format("a plan has at most {} rules; use every= or rate=", kMaxRules));
@@ -128,14 +133,14 @@ Result<Plan> ParsePlan(std::string_view text) {
   return plan;
 }
 
-Result<Plan> LoadPlan(const std::string& text_or_path) {
+Result<Plan> LoadPlan(const std::string& text_or_path, Dialect dialect) {
   const bool exists = access(text_or_path.c_str(), F_OK) == 0;
   // Every rule has an '='. Without one, a '/' or a '.' can only be meant as a path.
   const bool is_path = exists || (text_or_path.find_first_of("=#") == std::string::npos &&
                                   text_or_path.find_first_of("/.") != std::string::npos);
   const Result<std::string> text = is_path ? ReadFile(text_or_path, kMaxTextBytes) : text_or_path;
   if (!text.ok()) return Failure(Code::kInvalidArgument, "fault plan: {}", text.status().message());
-  Result<Plan> plan = ParsePlan(*text);
+  Result<Plan> plan = ParsePlan(*text, dialect);
   if (plan.ok()) return plan;
   return Failure(Code::kInvalidArgument, "fault plan{}, {}",
                  is_path ? " " + Printable(text_or_path) : "", plan.status().message());

@@ -36,13 +36,17 @@ enum class Fault : uint8_t {
   kControlDelay,
   kControlDuplicate,
   kControlReorder,
+  // This strikes below the device interface, so only a virtual NIC has it.
+  kDeregistrationError,
 };
 
+// Those that can strike an engine, and those with a virtual NIC's own.
 inline constexpr size_t kFaultKinds = static_cast<size_t>(Fault::kControlReorder) + 1;
+inline constexpr size_t kNicFaultKinds = static_cast<size_t>(Fault::kDeregistrationError) + 1;
 inline constexpr size_t kMaxRules = 10'000;
 
 // In the order of Fault. Scenarios' rules also have the key "node".
-enum class Dialect : bool { kPlan, kScenario };
+enum class Dialect : uint8_t { kPlan, kScenario, kNic };
 std::span<const KindSpec> FaultKinds(Dialect dialect);
 const KindSpec& SeedKind();
 
@@ -57,9 +61,9 @@ struct Plan {
   std::string ToString() const;
 };
 
-Result<Plan> ParsePlan(std::string_view text);
+Result<Plan> ParsePlan(std::string_view text, Dialect dialect = Dialect::kPlan);
 // From the file of that name if there is one, and otherwise from the text itself.
-Result<Plan> LoadPlan(const std::string& text_or_path);
+Result<Plan> LoadPlan(const std::string& text_or_path, Dialect dialect = Dialect::kPlan);
 
 // Any rule but corrupt, which only streaming survives, with times of about `scale`, that is likely
 // to strike within some tens of operations.

@@ -54,7 +54,7 @@ std::string Variable(const char* name) {
 // The program may change its folder, and the plan's file may be a pipe that is now empty.
 std::string PlanForChildren(const std::string& typed, const internal::Plan& plan) {
   for (const internal::Line& rule : plan.rules) {
-    if (internal::FaultOf(rule) < internal::Fault::kControlDrop) continue;
+    if (!rule.kind().name.starts_with("control-")) continue;
     fmt::print(stderr, "warning: a NIC has no control plane, so {} strikes nothing\n",
                rule.kind().name);
     break;

@@ -51,6 +51,17 @@ bool Faults::RefusesCreation(Fault kind) {
   return !strikes_.empty();
 }
 
+bool Faults::RefusesDeregistration() {
+  const TimePoint now = Machine::Now();
+  if (now < keeps_keys_until_) return true;
+  strikes_.clear();
+  injector_.Draw(Fault::kDeregistrationError, Fault::kDeregistrationError, {}, strikes_);
+  for (const Strike& strike : strikes_) {
+    keeps_keys_until_ = std::max(keeps_keys_until_, Later(now, strike.duration));
+  }
+  return !strikes_.empty();
+}
+
 int Faults::OnPost(QueuePair& pair, Request& request) {
   if (!has_rules_) return 0;
   const TimePoint now = Machine::Now();

@@ -20,6 +20,8 @@ class Faults {
   int OnPost(QueuePair& pair, Request& request);
   // Whether a call that creates something fails, by a rule of this kind or of resource-error.
   bool RefusesCreation(internal::Fault kind);
+  // Whether a call that frees a key fails, and leaves it valid.
+  bool RefusesDeregistration();
   // Numbers the peers in the order of first contact.
   internal::LinkPlace PlaceOf(const QueuePair& pair, uint32_t target);
 
@@ -43,6 +45,7 @@ class Faults {
   std::vector<internal::Strike> strikes_;
   std::map<uint32_t, uint64_t> peers_;  // By slot.
   TimePoint paused_until_;
+  TimePoint keeps_keys_until_;
   std::map<int, TimePoint> ports_up_at_;
   std::map<uint32_t, TimePoint> pairs_fail_at_;
 };

@@ -15,20 +15,27 @@ constexpr size_t kRestingKeys = 1024;
 }  // namespace
 
 uint32_t Keys::Allocate(KeyRecord::Kind kind, uint32_t domain) {
+  std::deque<uint32_t>& free = FreeList(kind);
   uint32_t index = unused_;
-  if (free_.size() <= kRestingKeys && unused_ < kMaxKeys) {
+  if (free.size() <= (like_mlx5_ ? 0 : kRestingKeys) && unused_ < kMaxKeys) {
     // So that one process's key is seldom valid in another.
     At(unused_++ << 8).variant = static_cast<uint8_t>(fabric_.slot() + index * 37);
-  } else if (!free_.empty()) {
-    index = free_.front();
-    free_.pop_front();
+  } else if (!free.empty()) {
+    index = free.front();
+    free.pop_front();
   } else {
     return 0;
   }
   KeyRecord& record = At(index << 8);
   record.kind = kind;
   record.domain = domain;
-  return index << 8 | ++record.variant;
+  if (!like_mlx5_) {
+    ++record.variant;
+  } else if (kind != KeyRecord::kRegion) {
+    // The driver counts through all new keys, whatever this number's last one was.
+    record.variant = ++windows_made_;
+  }
+  return index << 8 | record.variant;
 }
 
 void Keys::Publish(uint32_t key, uint32_t domain, const Range& range) {
@@ -51,8 +58,8 @@ void Keys::Withdraw(uint32_t key) {
 
 void Keys::Free(uint32_t key) {
   Withdraw(key);
-  At(key).kind = KeyRecord::kFree;
-  free_.push_back(key >> 8);
+  std::deque<uint32_t>& free = FreeList(std::exchange(At(key).kind, KeyRecord::kFree));
+  free.insert(like_mlx5_ ? free.begin() : free.end(), key >> 8);
 }
 
 void Keys::FreeAllOf(uint32_t domain) {

@@ -31,7 +31,9 @@ class Keys {
     unsigned access = 0;
   };
 
-  explicit Keys(Fabric& fabric) : fabric_(fabric) {}
+  // `like_mlx5` gives keys out again as early as that driver may: a region takes the last freed
+  // region's key unchanged, and a window the last freed window's number.
+  Keys(Fabric& fabric, bool like_mlx5) : fabric_(fabric), like_mlx5_(like_mlx5) {}
 
   // A key that opens nothing yet, or zero if the table is full.
   uint32_t Allocate(KeyRecord::Kind kind, uint32_t domain);
@@ -54,10 +56,16 @@ class Keys {
 
  private:
   KeyRecord& At(uint32_t key) const { return fabric_.tables().keys[(key >> 8) % kMaxKeys]; }
+  std::deque<uint32_t>& FreeList(KeyRecord::Kind kind) {
+    return like_mlx5_ && kind != KeyRecord::kRegion ? free_windows_ : free_;
+  }
 
   Fabric& fabric_;
+  const bool like_mlx5_;
   uint32_t unused_ = 1;
   std::deque<uint32_t> free_;
+  std::deque<uint32_t> free_windows_;
+  uint8_t windows_made_ = 0;
   std::vector<iovec> parts_;
 };
 

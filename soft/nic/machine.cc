@@ -40,7 +40,7 @@ const Result<Settings>& ProcessSettings() {
 Machine::Machine(const Settings& settings)
     : settings_(settings),
       fabric_(settings),
-      keys_(fabric_),
+      keys_(fabric_, settings.profile.family == Family::kMlx5),
       faults_(*this, settings.plan),
       random_(settings.plan.seed),
       by_index_(settings.profile.max_pairs()),

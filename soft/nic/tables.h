@@ -38,7 +38,7 @@ struct PairRecord {
   uint64_t secret;
 };
 
-// A key is the index of its record, and then a byte that changes when the record is used again.
+// A key is the index of its record, and then a byte that may change when the record is used again.
 struct KeyRecord {
   enum Kind : uint8_t { kFree, kRegion, kWindow1, kWindow2 };
 

@@ -89,6 +89,16 @@ TEST_F(Mlx5, AnErrorFlushesTheInitiatorAndSparesTheTarget) {
   EXPECT_EQ(target.bytes[0], 'x');
 }
 
+TEST_F(Mlx5, ARegionTakesTheLastFreedKeyUnchanged) {
+  ibv_pd* domain = target.region->pd;
+  ibv_mr* first = ibv_reg_mr(domain, target.bytes.data(), 8, 0);
+  const uint32_t key = first->rkey;
+  ASSERT_EQ(ibv_dereg_mr(first), 0);
+  ibv_mr* second = ibv_reg_mr(domain, &target.bytes[8], 8, 0);
+  EXPECT_EQ(second->rkey, key);
+  EXPECT_EQ(ibv_dereg_mr(second), 0);
+}
+
 class Efa : public ::testing::Test {
  protected:
   void SetUp() override {

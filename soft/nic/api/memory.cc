@@ -94,8 +94,15 @@ ibv_mw* AllocateWindow(ibv_pd* domain, ibv_mw_type type) {
       .context = domain->context, .pd = domain, .rkey = key, .handle = key >> 8, .type = type};
 }
 
+// mlx5 says EIO when its firmware fails, which is also what a NIC that was removed says.
+int RefuseDeregistration(Machine& machine) {
+  if (machine.abandoned() || !machine.faults().RefusesDeregistration()) return 0;
+  return Refuse(EIO, "a key stays valid: the fault plan says so");
+}
+
 int DeallocateWindow(ibv_mw* window) {
   const Entered machine(window->context);
+  if (const int error = RefuseDeregistration(*machine); error != 0) return error;
   machine->keys().Free(window->handle << 8);
   --static_cast<Domain*>(window->pd)->users;
   delete window;
@@ -256,6 +263,7 @@ int ibv_dereg_mr(ibv_mr* region) {
   if (machine->keys().HasWindows(key)) {
     return Refuse(EBUSY, "ibv_dereg_mr: a window is bound to the region");
   }
+  if (const int error = RefuseDeregistration(*machine); error != 0) return error;
   machine->keys().Free(key);
   --static_cast<Domain*>(own->pd)->users;
   if (own->mapping != nullptr) munmap(own->mapping, own->mapped_bytes);

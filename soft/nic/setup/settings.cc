@@ -51,7 +51,7 @@ Result<Settings> Settings::Parse(const Choices& choices) {
     return Failure(Code::kInvalidArgument, "the fabric's name has {} bytes; give it 1 to {}",
                    choices.fabric.size(), kMaxFabricBytes);
   }
-  Result<internal::Plan> plan = internal::LoadPlan(choices.faults);
+  Result<internal::Plan> plan = internal::LoadPlan(choices.faults, internal::Dialect::kNic);
   if (!plan.ok()) return plan.status();
   return Settings{.profile = *profile,
                   .nics = static_cast<int>(*nics),
