@@ -12,6 +12,8 @@ namespace {
 using Kind = DeviceEvent::Kind;
 
 constexpr Duration kFenceNap = std::chrono::milliseconds(1);
+// Each try is a command to the firmware, and a line in the kernel's log if it fails.
+constexpr Duration kWithdrawalPause = std::chrono::milliseconds(10);
 
 Status LinkIsDown() { return {Code::kUnavailable, "the link is down"}; }
 
@@ -185,6 +187,10 @@ void Adapter::LinkDown(LinkId id, WorkError error, int vendor_code) {
 
 std::span<const DeviceEvent> Adapter::Poll(TimePoint now, bool sweep) {
   TakeBackBuffers();
+  if (!refused_grants_.empty() && now >= withdraw_again_at_) {
+    std::ranges::copy(std::exchange(refused_grants_, {}), std::back_inserter(finished_grants_));
+    withdraw_again_at_ = kNever;
+  }
   if (condemned_.empty() && finished_links_.empty() && finished_grants_.empty()) {
     Reap(now, sweep ? Effort::kSweep : Effort::kQuick);
   } else {
@@ -221,7 +227,7 @@ void Adapter::TearDown(TimePoint now, bool sweep) {
     return;
   }
 
-  for (const GrantId grant : finished_grants_) grants_.Take(grant);
+  WithdrawKeys(now);
   Reap(now, Effort::kDrain);
   if (work_is_left) FlushClosedEndpoints();
   for (const GrantId grant : finished_grants_) {
@@ -242,6 +248,19 @@ void Adapter::DetachQuietLinks() {
   }
 }
 
+// Leaves those grants as finished whose keys are gone.
+void Adapter::WithdrawKeys(TimePoint now) {
+  std::erase_if(finished_grants_, [&](GrantId grant) {
+    if (grants_[grant].key->Withdraw()) {
+      grants_.Take(grant);
+      return false;
+    }
+    refused_grants_.push_back(grant);
+    withdraw_again_at_ = std::min(withdraw_again_at_, Later(now, kWithdrawalPause));
+    return true;
+  });
+}
+
 // Makes up the completions that the provider dropped.
 void Adapter::FlushClosedEndpoints() {
   for (const OpId op : ops_.Keys()) {
@@ -257,7 +276,8 @@ Duration Adapter::Arm(TimePoint now, Waits& descriptors) {
   if (closable > 0 || !events_.empty() || !finished_links_.empty() || !finished_grants_.empty()) {
     return {};
   }
-  return std::min(ArmBackEnd(now, descriptors), fence_is_waiting_ ? kFenceNap : Duration::max());
+  return std::min({ArmBackEnd(now, descriptors), fence_is_waiting_ ? kFenceNap : Duration::max(),
+                   refused_grants_.empty() ? Duration::max() : Until(now, withdraw_again_at_)});
 }
 
 void Adapter::CloseEverything() {

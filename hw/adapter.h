@@ -20,11 +20,14 @@ namespace fenceline::internal {
 
 using OpId = Id<struct OpTag>;
 
-// A remote key. Destroying it withdraws it, which may not stop a write that has begun.
+// A remote key. Destroying it withdraws it too, but does not tell whether that worked.
 class Key {
  public:
   virtual ~Key() = default;
   virtual RemoteKey remote() const = 0;
+  // It is called until it returns true, which says that the key admits nothing new. A write that
+  // has begun may go on.
+  [[nodiscard]] virtual bool Withdraw() { return true; }
 };
 
 // A key that something else keeps alive.
@@ -142,6 +145,7 @@ class Adapter : public Device {
   static void Release(Endpoint& endpoint, LinkId link);
   void TearDown(TimePoint now, bool sweep);
   void DetachQuietLinks();
+  void WithdrawKeys(TimePoint now);
   void FlushClosedEndpoints();
 
   const Limits limits_;
@@ -155,6 +159,9 @@ class Adapter : public Device {
   std::vector<LinkId> finished_links_;
   std::vector<GrantId> finished_grants_;
   bool fence_is_waiting_ = false;  // An endpoint's Close() said no.
+  // The device would not withdraw their keys, so their memory stays in quarantine.
+  std::vector<GrantId> refused_grants_;
+  TimePoint withdraw_again_at_ = kNever;
 
   std::vector<DeviceEvent> events_;
   std::vector<DeviceEvent> delivered_;

@@ -79,6 +79,59 @@ TEST_P(Dc, NoKeyComesBack) {
   }
 }
 
+// No window covers a dma-buf, so each grant is a registration, and takes the last one's key.
+TEST_P(Dc, AnOldKeyFindsNothingInAnotherPartOfAPool) {
+  if (secure_getenv("FENCELINE_NIC") == nullptr) GTEST_SKIP() << "there is no real dma-buf at hand";
+  constexpr size_t kGiB = size_t{1} << 30;
+  Side& a = NewSide();
+  const Segment late = a.Allocate("late");
+  const Pages names = Pages::Allocate(17 * kGiB).value();
+  const Descriptor file(memfd_create("dma-buf", 0));
+  ASSERT_EQ(ftruncate(file.get(), 17 * kGiB), 0);
+  const MemoryRange pool{.bytes = names.bytes(), .dmabuf = file.get()};
+  for (const size_t distance : {size_t{0}, kGiB, 2 * kGiB, 8 * kGiB, 16 * kGiB}) {
+    Side& b = NewSide();
+    const auto piece = [&](size_t offset) {
+      const MemoryRange part = pool.Part(pool.bytes.subspan(offset, 4096));
+      return Segment{part.bytes.data(), 4096, b.device->Register(part).value()};
+    };
+    const Segment high = piece(distance);
+    const Segment low = piece(0);
+    const Link first = Connect(a, b);
+    const Link second = Connect(a, b);
+    const Granted old = b.Grant(first.acceptor, high);
+    Fence(b, old.id);
+    ASSERT_EQ(b.Grant(second.acceptor, low).key.key, old.key.key);
+    EXPECT_EQ(Await(a, Write(a, second.dialler, late, old.key)), WorkError::kRemoteAccess);
+    b.device = nullptr;
+  }
+  std::string found(4, 'x');
+  EXPECT_EQ(pread(file.get(), found.data(), 4, 0), 4);
+  EXPECT_TRUE(IsZero(found));
+}
+
+// As after a reset of the NIC or a restart: only the key and the address tell tokens apart.
+TEST_P(Dc, NoTokenOfAnEarlierDeviceComesBack) {
+  const Pages buffer = Pages::Allocate(4096).value();
+  for (const bool read_only : {false, true}) {
+    std::set<std::pair<uint64_t, uint64_t>> issued;
+    for (int life = 0; life < 4; ++life) {
+      Side& owner = NewSide();
+      const LinkId door = owner.device->OpenLink({.public_key = 0xffeeddcc}).value().id;
+      const RegionId region =
+          owner.device->Register({.bytes = buffer.bytes(), .read_only = read_only}).value();
+      for (int i = 0; i < 100; ++i) {
+        const Granted grant =
+            owner.Grant(door, {buffer.bytes().data(), 4096, region}, Rights::kRead);
+        ASSERT_TRUE(issued.emplace(grant.key.key, grant.key.address).second) << life << " " << i;
+        owner.device->Revoke(grant.id, Quiet::kYes);
+        ASSERT_TRUE(RunUntil([&] { return owner.revoked.contains(grant.id); }));
+      }
+      owner.device = nullptr;
+    }
+  }
+}
+
 TEST_P(Dc, APublicLinkNeedsItsKeyAndTakesNoMessages) {
   Side& owner = NewSide();
   Side& user = NewSide(":timeout=10:retries=1:rnr-retries=0");

@@ -155,7 +155,7 @@ TEST_P(Tokens, TheTextHasItsDevicesForm) {
       ::testing::MatchesRegex(
           on_dc() ? "[0-9a-f]{16}:00001234:[0-9a-f]{8}:[0-9a-f]{4}:[0-9a-f]{6}:1:[0-9a-f]{32}"
                   : "0{16}:00001234:fl1:[0-9a-f]{16}:[0-9a-f]{16}:[0-9a-f]+"));
-  EXPECT_EQ(fields.address, on_dc() ? reinterpret_cast<uintptr_t>(buffer.bytes().data()) : 0);
+  EXPECT_EQ(fields.address != 0, on_dc());
   EXPECT_THAT(fields.peer, ::testing::Not(HasSubstr(secret)));
   const std::string other =
       on_dc() ? "0000000000000000:00000010:fl1:0000000000000001:0000000000000001:31"

@@ -158,9 +158,7 @@ bool Initiators::Recover(Initiator& initiator) {
     Return(initiator);
     return true;
   }
-  // EIO says that the NIC is gone, and the queue pair with it.
-  if (const int error = Ibv().destroy_qp(pair); error != 0 && error != EIO) return false;
-  static_cast<void>(initiator.pair_.release());  // NOLINT(bugprone-unused-return-value)
+  if (!Free(initiator.pair_)) return false;
   all_.remove_if([&](const Initiator& each) { return &each == &initiator; });
   return true;
 }

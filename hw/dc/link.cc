@@ -85,9 +85,9 @@ bool DcLink::PollConnecting() {
 Result<std::unique_ptr<Key>> DcLink::Expose(RegionId region, std::span<std::byte> bytes,
                                             Rights rights) {
   Regions& regions = port_->card->regions();
-  ibv_mr* base = bytes.size() <= kMaxWindowBytes ? regions.WindowBase(region, bytes) : nullptr;
-  return base != nullptr ? port_->keys->Bind(*base, bytes, rights)
-                         : regions.ExposeAlone(region, bytes, rights);
+  const std::optional<ibv_mw_bind_info> range = regions.WindowRange(region, bytes, rights);
+  return range && bytes.size() <= kMaxWindowBytes ? port_->keys->Bind(*range)
+                                                  : regions.ExposeAlone(region, bytes, rights);
 }
 
 size_t DcLink::Post(std::span<const Work> batch, std::span<const OpId> ops) {

@@ -38,7 +38,7 @@ class DcLink final : public Endpoint, public Borrower {
   Result<std::unique_ptr<Key>> Expose(RegionId region, std::span<std::byte> bytes,
                                       Rights rights) override;
   size_t Post(std::span<const Work> batch, std::span<const OpId> ops) override;
-  // It stops our own work. The peer's is stopped by the keys, which the adapter then destroys.
+  // It stops our own work. The peer's is stopped by the keys, which the adapter then withdraws.
   bool Close(TimePoint now) override;
 
   void OnPairEvent(ibv_event_type /*event*/) override {}

@@ -8,12 +8,14 @@ namespace fenceline::internal {
 namespace {
 
 // Each bind changes only the key's low byte. A window is laid aside before that comes round, and
-// stays allocated so that the NIC does not give its number out again. A stale key could therefore
-// be valid again only after some 8 million grants.
+// stays allocated so that the NIC does not give its number out again. A key can therefore recur
+// only after some 8 million grants, and then reaches nothing but the same registration.
 constexpr uint32_t kBindsPerWindow = 254;
 constexpr size_t kMaxUsedUp = 65536;
 // A bind takes microseconds, unless the NIC has hung.
 constexpr Duration kBindPatience = std::chrono::seconds(1);
+
+uint32_t NumberOf(const ibv_mw& window) { return window.rkey >> 8; }
 
 }  // namespace
 
@@ -21,8 +23,9 @@ class WindowKeys::WindowKey final : public Key {
  public:
   WindowKey(std::shared_ptr<WindowKeys> keys, Window window, uint64_t address)
       : keys_(std::move(keys)), window_(std::move(window)), address_(address) {}
-  ~WindowKey() override { keys_->Withdraw(std::move(window_)); }
+  ~WindowKey() override { keys_->Withdraw(window_); }
   RemoteKey remote() const override { return {.address = address_, .key = window_.handle->rkey}; }
+  bool Withdraw() override { return keys_->Withdraw(window_); }
 
  private:
   const std::shared_ptr<WindowKeys> keys_;
@@ -73,32 +76,46 @@ Status WindowKeys::Rebind(Window& window, const ibv_mw_bind_info& range) {
   return SystemFailure("cannot bind a memory window", error);
 }
 
-Result<std::unique_ptr<Key>> WindowKeys::Bind(ibv_mr& region, std::span<std::byte> bytes,
-                                              Rights rights) {
-  Window window;
-  if (free_.empty()) {
-    window.handle.reset(ibv_alloc_mw(domain_->domain.get(), IBV_MW_TYPE_1));
-    if (window.handle == nullptr) return SystemFailure("cannot make a memory window", errno);
-  } else {
-    window = std::move(free_.back());
-    free_.pop_back();
+Result<WindowKeys::Window> WindowKeys::Take() {
+  while (free_.empty()) {
+    Window made{.handle = Owned<ibv_mw>(ibv_alloc_mw(domain_->domain.get(), IBV_MW_TYPE_1))};
+    if (made.handle == nullptr) return SystemFailure("cannot make a memory window", errno);
+    if (freed_early_.erase(NumberOf(*made.handle)) == 0) return made;
+    LayAside(std::move(made));
   }
-  const auto address = reinterpret_cast<uintptr_t>(bytes.data());
-  const Status status =
-      Rebind(window, {.mr = &region,
-                      .addr = address,
-                      .length = bytes.size(),
-                      .mw_access_flags = RemoteAccess(rights) & ~IBV_ACCESS_LOCAL_WRITE});
-  if (!status.ok()) return status;
-  return {std::make_unique<WindowKey>(shared_from_this(), std::move(window), address)};
+  Window window = std::move(free_.back());
+  free_.pop_back();
+  return window;
 }
 
-// If the bind fails the window is deallocated, which withdraws it too.
-void WindowKeys::Withdraw(Window window) {
-  if (!Rebind(window, {}).ok()) return;
-  if (window.binds < kBindsPerWindow) return free_.push_back(std::move(window));
+Result<std::unique_ptr<Key>> WindowKeys::Bind(const ibv_mw_bind_info& range) {
+  Result<Window> window = Take();
+  if (!window.ok()) return window.status();
+  if (Status status = Rebind(*window, range); !status.ok()) {
+    // It may be bound all the same, but nobody has its key.
+    if (!Withdraw(*window)) LayAside(std::move(*window));
+    return status;
+  }
+  return {std::make_unique<WindowKey>(shared_from_this(), std::move(*window), range.addr)};
+}
+
+void WindowKeys::LayAside(Window window) {
   used_up_.push_back(std::move(window));
   if (used_up_.size() > kMaxUsedUp) used_up_.pop_front();
+}
+
+bool WindowKeys::Withdraw(Window& window) {
+  if (window.handle == nullptr) return true;
+  if (Rebind(window, {}).ok()) {
+    window.binds < kBindsPerWindow ? free_.push_back(std::move(window))
+                                   : LayAside(std::move(window));
+    return true;
+  }
+  // Deallocating it withdraws it too.
+  const uint32_t number = NumberOf(*window.handle);
+  if (!Free(window.handle)) return false;
+  freed_early_.insert(number);
+  return true;
 }
 
 }  // namespace fenceline::internal

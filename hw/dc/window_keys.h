@@ -4,6 +4,7 @@
 
 #include <deque>
 #include <memory>
+#include <set>
 #include <vector>
 
 #include "hw/verbs/card.h"
@@ -18,8 +19,8 @@ class WindowKeys : public std::enable_shared_from_this<WindowKeys> {
   WindowKeys(std::shared_ptr<ProtectionDomain> domain, VerbsSettings settings)
       : domain_(std::move(domain)), settings_(std::move(settings)) {}
 
-  // When the key is destroyed, nothing reaches the memory through it.
-  Result<std::unique_ptr<Key>> Bind(ibv_mr& region, std::span<std::byte> bytes, Rights rights);
+  // When the key is withdrawn, nothing reaches the memory through it.
+  Result<std::unique_ptr<Key>> Bind(const ibv_mw_bind_info& range);
 
  private:
   struct Window {
@@ -30,7 +31,10 @@ class WindowKeys : public std::enable_shared_from_this<WindowKeys> {
 
   Status OpenBinder();
   Status Rebind(Window& window, const ibv_mw_bind_info& range);
-  void Withdraw(Window window);
+  Result<Window> Take();
+  void LayAside(Window window);
+  // It takes the window only if it succeeds.
+  bool Withdraw(Window& window);
 
   const std::shared_ptr<ProtectionDomain> domain_;
   const VerbsSettings settings_;
@@ -39,6 +43,7 @@ class WindowKeys : public std::enable_shared_from_this<WindowKeys> {
   Owned<ibv_qp> binder_;
   std::vector<Window> free_;
   std::deque<Window> used_up_;
+  std::set<uint32_t> freed_early_;  // Their numbers, which the NIC may give out again at once.
 };
 
 }  // namespace fenceline::internal

@@ -120,10 +120,8 @@ class Connection final : public Endpoint {
 
   bool Close(TimePoint /*now*/) override {
     port_.connections_.erase(token_);
-    if (endpoint_ == nullptr) return true;
-    port_.by_endpoint_.erase(&endpoint_->fid);
-    endpoint_.reset();
-    return true;
+    if (endpoint_ != nullptr) port_.by_endpoint_.erase(&endpoint_->fid);
+    return endpoint_.Close();
   }
 
   LinkId link() const { return link_; }
@@ -148,7 +146,7 @@ class Connection final : public Endpoint {
   LinkId link_;
   bool dials_ = false;
   bool expects_request_ = false;
-  Fid<fid_ep> endpoint_;
+  FencedFid<fid_ep> endpoint_;
 };
 
 Status ConnectedPort::Open() {

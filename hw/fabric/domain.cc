@@ -27,16 +27,17 @@ struct DmabufRange {
 class FabricKey final : public Key {
  public:
   FabricKey(std::shared_ptr<Domain> domain, Fid<fid_mr> region, uint64_t address)
-      : domain_(std::move(domain)), region_(std::move(region)), address_(address) {}
+      : domain_(std::move(domain)),
+        region_(std::move(region)),
+        remote_{.address = address, .key = fi_mr_key(region_.get())} {}
 
-  RemoteKey remote() const override {
-    return {.address = address_, .key = fi_mr_key(region_.get())};
-  }
+  RemoteKey remote() const override { return remote_; }
+  bool Withdraw() override { return region_.Close(); }
 
  private:
   std::shared_ptr<Domain> domain_;
-  Fid<fid_mr> region_;
-  uint64_t address_;
+  FencedFid<fid_mr> region_;
+  RemoteKey remote_;
 };
 
 Info Hints(const FabricProfile& profile, std::string_view provider) {

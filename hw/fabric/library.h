@@ -52,6 +52,23 @@ struct FidCloser {
 template <typename Object>
 using Fid = std::unique_ptr<Object, FidCloser>;
 
+// For an object that a fence rests on. A close that failed cannot be tried again: EFA frees its own
+// record and leaves the NIC's. So that fence never ends.
+template <typename Object>
+class FencedFid : public Fid<Object> {
+ public:
+  FencedFid() = default;
+  explicit FencedFid(Fid<Object> object) : Fid<Object>(std::move(object)) {}
+
+  [[nodiscard]] bool Close() {
+    if (Object* object = this->release()) is_stuck_ = fi_close(&object->fid) != 0;
+    return !is_stuck_;
+  }
+
+ private:
+  bool is_stuck_ = false;
+};
+
 // Fills a Fid through a C function's output parameter.
 template <typename Object>
 class Out {

@@ -21,7 +21,7 @@ struct Objects {
   std::unique_ptr<Queues> queues;
   Fid<fid_eq> errors;  // Those of no operation. With nowhere to put one, EFA aborts.
   Fid<fid_av> addresses;
-  Fid<fid_ep> endpoint;
+  FencedFid<fid_ep> endpoint;
 };
 
 class SharedPort final : public Port, public Endpoint {
@@ -156,11 +156,15 @@ class SharedPort final : public Port, public Endpoint {
   }
 
   bool Close(TimePoint now) override {
-    const bool safe = gate_ == nullptr || gate_->Close(now);
+    // Behind a gate, peers in this process may keep the endpoint open, and the gate is the fence.
+    if (!is_shut_)
+      is_shut_ = gate_ != nullptr ? gate_->Close(now) : !finished() && objects_->endpoint.Close();
     objects_ = nullptr;
-    pool_keys_.clear();
-    if (safe) gate_ = nullptr;
-    return safe;
+    std::erase_if(pool_keys_, [](const auto& entry) {
+      return entry.second == nullptr || entry.second->Withdraw();
+    });
+    if (is_shut_) gate_ = nullptr;
+    return is_shut_ && pool_keys_.empty();
   }
 
  private:
@@ -250,6 +254,7 @@ class SharedPort final : public Port, public Endpoint {
   size_t peers_in_use_ = 0;
   size_t unconnected_links_ = 0;
   bool failed_ = false;
+  bool is_shut_ = false;
 };
 
 }  // namespace

@@ -8,6 +8,8 @@
 namespace fenceline::internal {
 namespace {
 
+constexpr Duration kRemovalPause = std::chrono::milliseconds(100);
+
 Limits LimitsOf(const Card::Shape& shape, const SurveyedPort& port) {
   const size_t reach = Windows::Reach(shape.max_region_bytes);
   return {.provider = "verbs rc",
@@ -80,7 +82,11 @@ void CardDevice::TakeBackBuffers() {
   card_->Refill();
 }
 
-void CardDevice::Reap(TimePoint /*now*/, Effort effort) {
+void CardDevice::Reap(TimePoint now, Effort effort) {
+  if (effort == Effort::kSweep && now >= retry_removals_at_) {
+    retry_removals_at_ = Later(now, kRemovalPause);
+    card_->regions().RetryRemovals();
+  }
   card_->Reap(*this, effort != Effort::kQuick, effort == Effort::kDrain);
 }
 

@@ -35,6 +35,7 @@ class CardDevice : public Adapter {
   std::shared_ptr<Card> card_;
   std::shared_ptr<Card> replaced_;  // Its last arrivals are in use until the next poll.
   std::map<RegionId, MemoryRange> regions_;
+  TimePoint retry_removals_at_;
 };
 
 }  // namespace fenceline::internal

@@ -152,10 +152,7 @@ bool Connection::Destroy() {
   if (pair_ == nullptr) return true;
   if (transition_.valid()) transition_.wait();
   std::erase(card_->connecting, this);
-  // EIO says that the NIC is gone, and the queue pair with it.
-  const int error = Ibv().destroy_qp(pair_.get());
-  if (error != 0 && error != EIO) return false;
-  static_cast<void>(pair_.release());  // NOLINT(bugprone-unused-return-value)
+  if (!Free(pair_)) return false;
   sends_.reset();
   return true;
 }

@@ -52,6 +52,11 @@ const Result<Libibverbs>& LoadLibibverbs() {
   return *library;
 }
 
+bool IsGone(ibv_context& context) {
+  ibv_device_attr attributes{};
+  return Ibv().query_device(&context, &attributes) == EIO;
+}
+
 size_t LockedMemoryLimit() {
   rlimit limit{};
   const bool limited = getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;

@@ -5,6 +5,7 @@
 #include <fenceline/status.h>
 #include <infiniband/verbs.h>
 
+#include <cerrno>
 #include <cstddef>
 #include <memory>
 #include <string_view>
@@ -56,20 +57,40 @@ const Result<Libibverbs>& LoadLibibverbs();
 // Once it is loaded.
 inline const Libibverbs& Ibv() { return *LoadLibibverbs(); }
 
+// These return an errno.
+inline int TryToFree(ibv_mr* region) { return Ibv().dereg_mr(region); }
+inline int TryToFree(ibv_mw* window) { return ibv_dealloc_mw(window); }
+inline int TryToFree(ibv_qp* pair) { return Ibv().destroy_qp(pair); }
+
 struct VerbsDeleter {
   void operator()(ibv_device** list) const { Ibv().free_device_list(list); }
   void operator()(ibv_context* context) const { Ibv().close_device(context); }
   void operator()(ibv_pd* domain) const { Ibv().dealloc_pd(domain); }
-  void operator()(ibv_mr* region) const { Ibv().dereg_mr(region); }
+  void operator()(ibv_mr* region) const { TryToFree(region); }
   void operator()(ibv_comp_channel* channel) const { Ibv().destroy_comp_channel(channel); }
   void operator()(ibv_cq* queue) const { Ibv().destroy_cq(queue); }
   void operator()(ibv_srq* queue) const { Ibv().destroy_srq(queue); }
-  void operator()(ibv_qp* pair) const { Ibv().destroy_qp(pair); }
+  void operator()(ibv_qp* pair) const { TryToFree(pair); }
   void operator()(ibv_ah* handle) const { Ibv().destroy_ah(handle); }
-  void operator()(ibv_mw* window) const { ibv_dealloc_mw(window); }
+  void operator()(ibv_mw* window) const { TryToFree(window); }
 };
 template <typename Object>
 using Owned = std::unique_ptr<Object, VerbsDeleter>;
+
+// Whether the NIC was removed or reset under this context, and so has forgotten all its objects.
+bool IsGone(ibv_context& context);
+
+// For an object that a fence rests on. If the NIC refuses, the object lives on: try again later.
+template <typename Object>
+[[nodiscard]] bool Free(Owned<Object>& object) {
+  if (object == nullptr) return true;
+  ibv_context& context = *object->context;
+  // A NIC that is gone says EIO, but so does one whose firmware has failed this command.
+  const int error = TryToFree(object.get());
+  if (error != 0 && (error != EIO || !IsGone(context))) return false;
+  static_cast<void>(object.release());  // NOLINT(bugprone-unused-return-value)
+  return true;
+}
 
 // For a call that pins `bytes`. Where the limit on locked memory may be the cause, it says so.
 Status PinFailure(std::string_view what, size_t bytes, int error);

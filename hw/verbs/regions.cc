@@ -1,23 +1,32 @@
 #include "hw/verbs/regions.h"
 
+#include <algorithm>
+#include <bit>
 #include <cerrno>
 
 #include "transport/base/errors.h"
+#include "transport/base/random.h"
 #include "transport/base/text.h"
 
 namespace fenceline::internal {
 namespace {
+
+// The NIC's addresses lie above every pointer. They come round after 4 EiB of registrations.
+constexpr uint64_t kFirstAddress = uint64_t{1} << 62;
+constexpr uint64_t kSmallestPage = uint64_t{64} << 10;  // On any processor.
+constexpr uint64_t kLargestPage = uint64_t{1} << 30;
 
 class VerbsKey final : public Key {
  public:
   VerbsKey(RemoteKey remote, std::shared_ptr<ProtectionDomain> domain, Owned<ibv_mr> own)
       : remote_(remote), domain_(std::move(domain)), own_(std::move(own)) {}
   RemoteKey remote() const override { return remote_; }
+  bool Withdraw() override { return Free(own_); }
 
  private:
   const RemoteKey remote_;
   const std::shared_ptr<ProtectionDomain> domain_;
-  const Owned<ibv_mr> own_;
+  Owned<ibv_mr> own_;
 };
 
 // The kernel allows none on a dma-buf, and pins memory that may have them for writing.
@@ -62,20 +71,56 @@ Result<Owned<ibv_mr>> ProtectionDomain::Register(const MemoryRange& memory, unsi
                     error);
 }
 
+// A token outlives the card, the engine and the process that issued it, while its DC key is fixed
+// and its target's number recurs. So the addresses start at random.
+Regions::Regions(std::shared_ptr<ProtectionDomain> domain, size_t max_region_bytes,
+                 bool for_windows)
+    : domain_(std::move(domain)),
+      max_region_bytes_(max_region_bytes),
+      for_windows_(for_windows),
+      next_address_(SystemRandom()) {}
+
+// The bytes keep their offset in any page that they could fill, so huge pages still serve.
+uint64_t Regions::NextShift(std::span<const std::byte> bytes) {
+  if (!for_windows_) return 0;
+  const auto pointer = reinterpret_cast<uintptr_t>(bytes.data());
+  const uint64_t page =
+      std::bit_ceil(std::clamp<uint64_t>(bytes.size(), kSmallestPage, kLargestPage));
+  const uint64_t lowest = kFirstAddress + next_address_ % kFirstAddress;
+  const uint64_t address = lowest + (pointer - lowest) % page;
+  next_address_ = address + bytes.size();
+  return address - pointer;
+}
+
 Status Regions::Add(RegionId id, const MemoryRange& memory) {
   unsigned access = memory.read_only ? 0 : IBV_ACCESS_LOCAL_WRITE;
   if (for_windows_ && TakesWindows(memory)) access |= IBV_ACCESS_MW_BIND;
   if (memory.is_pool && !for_windows_)
     access |= RemoteAccess(memory.read_only ? Rights::kRead : Rights::kReadWrite);
-  Region region{.windows = Windows(memory, max_region_bytes_), .keys = {}};
+  Region region{
+      .windows = Windows(memory, max_region_bytes_), .keys = {}, .shift = NextShift(memory.bytes)};
   for (size_t window = 0; window < region.windows.count(); ++window) {
-    Result<Owned<ibv_mr>> key = domain_->Register(region.windows[window], access);
+    Result<Owned<ibv_mr>> key = domain_->Register(region.windows[window], access, region.shift);
     if (!key.ok()) return key.status();
     region.keys.push_back(std::move(*key));
   }
   if (regions_.size() <= id.index) regions_.resize(id.index + 1);
   regions_[id.index] = std::move(region);
   return {};
+}
+
+// No fence rests on this: its grants were revoked before.
+void Regions::Remove(RegionId id) {
+  Region region = std::exchange(regions_[id.index], {});
+  for (Owned<ibv_mr>& key : region.keys) {
+    if (!Free(key)) unremoved_.push_back(std::move(key));
+  }
+}
+
+void Regions::RetryRemovals() {
+  while (!unremoved_.empty() && Free(unremoved_.back())) unremoved_.pop_back();
+  // So that one which never goes does not hold up the rest.
+  if (!unremoved_.empty()) std::ranges::rotate(unremoved_, unremoved_.end() - 1);
 }
 
 Result<std::unique_ptr<Key>> Regions::Expose(RegionId id, std::span<std::byte> bytes,
@@ -87,19 +132,22 @@ Result<std::unique_ptr<Key>> Regions::Expose(RegionId id, std::span<std::byte> b
                 .key = region.keys[region.windows.IndexOf(bytes.data())]->rkey})};
 }
 
-ibv_mr* Regions::WindowBase(RegionId id, std::span<std::byte> bytes) const {
+std::optional<ibv_mw_bind_info> Regions::WindowRange(RegionId id, std::span<std::byte> bytes,
+                                                     Rights rights) const {
   const Region& region = regions_[id.index];
   const size_t index = region.windows.IndexOf(bytes.data());
   const bool fits =
       bytes.data() + bytes.size() <= std::to_address(region.windows[index].bytes.end());
-  return fits && TakesWindows(region.windows.whole()) ? region.keys[index].get() : nullptr;
+  if (!fits || !TakesWindows(region.windows.whole())) return std::nullopt;
+  return ibv_mw_bind_info{.mr = region.keys[index].get(),
+                          .addr = reinterpret_cast<uintptr_t>(bytes.data()) + region.shift,
+                          .length = bytes.size(),
+                          .mw_access_flags = RemoteAccess(rights) & ~IBV_ACCESS_LOCAL_WRITE};
 }
 
 Result<std::unique_ptr<Key>> Regions::ExposeAlone(RegionId id, std::span<std::byte> bytes,
                                                   Rights rights) {
-  // Where the key is the only fence, a NIC that gives its number out again must not revive it. So
-  // the bytes get addresses that no recent key had.
-  const uint64_t shift = for_windows_ ? (1 + keys_made_++ % ((1 << 29) - 1)) << 33 : 0;
+  const uint64_t shift = NextShift(bytes);
   RemoteKey remote{.address = reinterpret_cast<uintptr_t>(bytes.data()) + shift};
   Result<Owned<ibv_mr>> own = domain_->Register(regions_[id.index].windows.whole().Part(bytes),
                                                 RemoteAccess(rights), shift);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "hw/adapter.h"
@@ -25,24 +26,27 @@ unsigned RemoteAccess(Rights rights);
 class Regions {
  public:
   // With `for_windows`, no region's own key lets a peer in, and memory windows can be bound to it.
-  Regions(std::shared_ptr<ProtectionDomain> domain, size_t max_region_bytes, bool for_windows)
-      : domain_(std::move(domain)),
-        max_region_bytes_(max_region_bytes),
-        for_windows_(for_windows) {}
+  // A key is then the only fence, and the NIC gives keys out again. So each registration has
+  // addresses that no other had, and an old key finds nothing at its old address.
+  Regions(std::shared_ptr<ProtectionDomain> domain, size_t max_region_bytes, bool for_windows);
 
   Status Add(RegionId id, const MemoryRange& memory);
-  void Remove(RegionId id) { regions_[id.index] = {}; }
+  void Remove(RegionId id);
+  // Tries again to deregister what the NIC would not let go of, which is still pinned.
+  void RetryRemovals();
 
   // A pool's own key serves all of its grants, so it is pinned once. Other grants get their own.
   Result<std::unique_ptr<Key>> Expose(RegionId id, std::span<std::byte> bytes, Rights rights);
 
   Result<std::unique_ptr<Key>> ExposeAlone(RegionId id, std::span<std::byte> bytes, Rights rights);
-  // What a memory window for those bytes is bound to. Null if there can be none.
-  ibv_mr* WindowBase(RegionId id, std::span<std::byte> bytes) const;
+  // How to bind a memory window to those bytes. Nothing if there can be none.
+  std::optional<ibv_mw_bind_info> WindowRange(RegionId id, std::span<std::byte> bytes,
+                                              Rights rights) const;
 
-  ibv_sge Describe(const Segment& segment) const {
+  // The processor copies what goes inline, so that needs the pointer and not the NIC's address.
+  ibv_sge Describe(const Segment& segment, bool is_inline) const {
     const Region& region = regions_[segment.region.index];
-    return {.addr = reinterpret_cast<uintptr_t>(segment.data),
+    return {.addr = reinterpret_cast<uintptr_t>(segment.data) + (is_inline ? 0 : region.shift),
             .length = static_cast<uint32_t>(segment.bytes),
             .lkey = region.keys[region.windows.IndexOf(segment.data)]->lkey};
   }
@@ -53,13 +57,18 @@ class Regions {
   struct Region {
     Windows windows;
     std::vector<Owned<ibv_mr>> keys;  // One for each window.
+    uint64_t shift = 0;
   };
+
+  // What to add to the pointers of a new registration.
+  uint64_t NextShift(std::span<const std::byte> bytes);
 
   const std::shared_ptr<ProtectionDomain> domain_;
   const size_t max_region_bytes_;
   const bool for_windows_;
-  uint64_t keys_made_ = 0;
+  uint64_t next_address_;
   std::vector<Region> regions_;  // By index.
+  std::vector<Owned<ibv_mr>> unremoved_;
 };
 
 }  // namespace fenceline::internal

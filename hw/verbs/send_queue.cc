@@ -44,10 +44,17 @@ void SendQueue::Fill(ibv_send_wr& request, const Work& work, ibv_sge* segments,
   request = {};
   request.sg_list = segments;
   size_t bytes = 0;
+  for (const Segment& segment : work.local) bytes += segment.bytes;
+  const auto is_host = [&](const Segment& segment) {
+    return card_.regions().IsHostMemory(segment.region);
+  };
+  const bool is_inline = bytes <= card_.shape().inline_bytes && work.opcode != Opcode::kRead &&
+                         std::ranges::all_of(work.local, is_host);
+  if (is_inline) request.send_flags |= IBV_SEND_INLINE;
   for (const Segment& segment : work.local) {
     // Some NICs take a length of zero for 2 GiB.
-    if (segment.bytes > 0) segments[request.num_sge++] = card_.regions().Describe(segment);
-    bytes += segment.bytes;
+    if (segment.bytes > 0)
+      segments[request.num_sge++] = card_.regions().Describe(segment, is_inline);
   }
   request.opcode = work.opcode == Opcode::kSend   ? IBV_WR_SEND
                    : work.opcode == Opcode::kRead ? IBV_WR_RDMA_READ
@@ -56,13 +63,6 @@ void SendQueue::Fill(ibv_send_wr& request, const Work& work, ibv_sge* segments,
   request.imm_data = htobe32(work.notice);
   request.wr.rdma = {.remote_addr = work.remote.address,
                      .rkey = static_cast<uint32_t>(work.remote.key)};
-  const auto is_host = [&](const Segment& segment) {
-    return card_.regions().IsHostMemory(segment.region);
-  };
-  if (bytes <= card_.shape().inline_bytes && work.opcode != Opcode::kRead &&
-      std::ranges::all_of(work.local, is_host)) {
-    request.send_flags |= IBV_SEND_INLINE;
-  }
   unsignalled_bytes += bytes;
   if (unsignalled_bytes < kSignalEveryBytes) return;
   unsignalled_bytes = 0;
