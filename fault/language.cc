@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "transport/base/check.h"
+#include "transport/base/encoding.h"
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
 
@@ -144,9 +145,8 @@ std::string Normalised(std::string_view typed) {
   for (std::string_view rest = lower; !rest.empty();) {
     size_t taken = 1;
     char letter = rest.front();
-    for (const auto& [from, to] : {std::pair<std::string_view, char>{"\r\n", '\n'},
-                                   {"\r", '\n'},
-                                   {"\xef\xbb\xbf", ' '},  // Byte-order mark.
+    for (const auto& [from, to] : {std::pair<std::string_view, char>{"\r", '\n'},
+                                   {"\xef\xbb\xbf", ' '},  // Files were joined.
                                    {"\xc2\xa0", ' '}}) {   // No-break space.
       if (!rest.starts_with(from)) continue;
       taken = from.size();
@@ -155,17 +155,6 @@ std::string Normalised(std::string_view typed) {
     }
     text += letter;
     rest.remove_prefix(taken);
-  }
-  return text;
-}
-
-// What editors and shells on Windows write. Anything beyond Latin-1 can only be in a comment.
-std::string FromUtf16(std::string_view bytes) {
-  const size_t low = bytes.starts_with("\xff") ? 0 : 1;
-  std::string text;
-  for (size_t at = 2; at + 1 < bytes.size(); at += 2) {
-    const char letter = bytes[at + 1 - low] == '\0' ? bytes[at + low] : '?';
-    text += letter == '\xa0' ? ' ' : letter;
   }
   return text;
 }
@@ -235,8 +224,7 @@ Result<std::vector<Line>> ParseLines(std::string_view typed,
     return Invalid(fmt::format("the text is longer than the limit of {}; shorten it",
                                FormatSize(kMaxTextBytes)));
   }
-  const bool utf16 = typed.starts_with("\xff\xfe") || typed.starts_with("\xfe\xff");
-  const std::string text = Normalised(utf16 ? FromUtf16(typed) : std::string(typed));
+  const std::string text = Normalised(PlainText(typed));
   const auto take = [](std::string_view& from, char until) {
     const std::string_view taken = from.substr(0, from.find(until));
     from.remove_prefix(std::min(from.size(), taken.size() + 1));

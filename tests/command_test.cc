@@ -78,6 +78,44 @@ TEST(Command, ListenServesManyClientsAndRefusesTheWrongOnes) {
   EXPECT_EQ(server.Wait().status, 0);
 }
 
+// As editors and shells on Windows save it. It has only ASCII.
+Words SavedOnWindows(const std::string& text) {
+  std::string crlf;
+  for (const char letter : text) crlf += letter == '\n' ? "\r\n" : std::string(1, letter);
+  std::string little = "\xff\xfe";
+  std::string big = "\xfe\xff";
+  for (const char letter : crlf) {
+    little += {letter, '\0'};
+    big += {'\0', letter};
+  }
+  return {crlf, "\xef\xbb\xbf" + crlf, little, big};
+}
+
+TEST(Command, ASecretIsTheSameHoweverItWasSaved) {
+  const std::string secret = "a secret of some length,\nwrapped as base64 does\n";
+  const Process server(Command({"bench", "rpc", "--listen", "127.0.0.1:0", "--secret-file",
+                                TemporaryFile("secret", secret)}));
+  const auto client = [address = ListeningAddress(server)](const std::string& text) {
+    return Fenceline({"bench", "rpc", "--connect", address, "--secret-file",
+                      TemporaryFile("copy", text), "--seconds", "0.05", "--deadline", "1min"});
+  };
+  for (const std::string& copy : SavedOnWindows(secret)) Succeeded(client(copy));
+  EXPECT_THAT(client(secret + "!").err, HasSubstr("the secret differs"));
+  EXPECT_THAT(client("\xef\xbb\xbf\r\n").err, HasSubstr("the file is empty"));
+}
+
+TEST(Command, AScenarioIsTheSameHoweverItWasSaved) {
+  const auto replay = [](const std::string& text) {
+    return Fenceline({"replay", TemporaryFile("scenario", text), "--json"}).out;
+  };
+  const std::string text =
+      "scenario version=1\n# A comment.\nlost-ack node=2 after=0\ncall node=2\nwait\n";
+  const Json expected = Json::parse(replay(text)).at("trace_hash");
+  for (const std::string& copy : SavedOnWindows(text)) {
+    EXPECT_EQ(Json::parse(replay(copy)).at("trace_hash"), expected);
+  }
+}
+
 TEST(Command, FaultsFromTheEnvironmentAreAnnounced) {
   const Process::Ended run = Fenceline({"bench", "rpc", "--seconds", "0.2", "--json"},
                                        {"FENCELINE_FAULTS=delay after=0", "FENCELINE_LOG=off"});

@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <nlohmann/json.hpp>
 
+#include "transport/base/encoding.h"
 #include "transport/base/errors.h"
 #include "transport/base/files.h"
 #include "transport/base/text.h"
@@ -45,9 +46,9 @@ EngineOptions PeerFlags::ToOptions() const {
                         .allow_unauthenticated = allow_unauthenticated};
   if (faults) options.faults = faults;
   if (secret_file.empty()) return options;
-  // An editor's line end must not make two copies of one secret differ.
-  options.secret =
-      internal::Trim(Flag("--secret-file", internal::ReadFile(secret_file, kMaxSecretBytes)));
+  // Two copies of one secret that look the same must not differ.
+  options.secret = internal::Trim(
+      internal::PlainText(Flag("--secret-file", internal::ReadFile(secret_file, kMaxSecretBytes))));
   if (options.secret.empty()) {
     UsageError("--secret-file: the file is empty; fill it with `head -c 32 /dev/urandom | base64`");
   }
