@@ -60,14 +60,27 @@ Result<std::unique_ptr<Device>> OpenRail(const RailName& name) {
 }
 
 // shm is faster than tcp, but reaches no other machine.
-std::string BestDevice() {
-  for (const DeviceInfo& info : ListVerbsDevices()) {
-    if (info.usable && info.name != "verbs") return info.name;
+std::string BestDevice(std::vector<std::string>& warnings) {
+  const Result<std::vector<TriedPort>> tried = TryVerbsPorts();
+  const std::vector<TriedPort> ports = tried.ok() ? *tried : std::vector<TriedPort>();
+  const auto usable =
+      std::ranges::find_if(ports, [](const auto& port) { return port.info.usable; });
+  const bool on_verbs = usable != ports.end();
+  const Status efa = on_verbs ? Status() : OpenRail({.family = "efa", .detail = {}}).status();
+  std::string best = on_verbs ? usable->info.name : efa.ok() ? "efa" : "tcp";
+  warnings.clear();
+  for (const auto& [info, is_efa] : ports) {
+    if (info.usable || (is_efa && best == "efa")) continue;
+    warnings.push_back(fmt::format(
+        "auto uses {}, and passes over the RDMA NIC {}: {}. Mend that and check with `fenceline "
+        "devices`, or name the device that you want",
+        best, Printable(info.name.substr(info.name.find(':') + 1)),
+        is_efa && !efa.ok() ? efa.message() : info.reason));
   }
-  return OpenRail({.family = "efa", .detail = {}}).ok() ? "efa" : "tcp";
+  return best;
 }
 
-Result<RailName> ParseRailName(std::string_view text) {
+Result<RailName> ParseRailName(std::string_view text, std::vector<std::string>& warnings) {
   const size_t colon = text.find(':');
   RailName name{.family = Lowercase(text.substr(0, colon)),
                 .detail = std::string(colon == std::string::npos ? "" : text.substr(colon + 1))};
@@ -84,7 +97,7 @@ Result<RailName> ParseRailName(std::string_view text) {
     return Failure(Code::kInvalidArgument, "'{}' is not a device; write '{}'", Printable(text, 64),
                    plain ? name.family : "fabric:PROVIDER");
   }
-  if (name.family == "auto") return ParseRailName(BestDevice());
+  if (name.family == "auto") return ParseRailName(BestDevice(warnings), warnings);
   Status status;
   if (name.family == "verbs" || name.family == "dc") {
     status = VerbsSettings::Parse(name.detail, name.family == "dc").status();
@@ -102,7 +115,7 @@ Result<DeviceName> ParseRails(std::string_view text) {
   }
   DeviceName name;
   for (const std::string_view word : words) {
-    Result<RailName> rail = ParseRailName(Trim(word));
+    Result<RailName> rail = ParseRailName(Trim(word), name.warnings);
     if (!rail.ok()) return rail.status();
     name.rails.push_back(*rail);
     if ((name.simulated() || rail->family == "sim") && name.rails.front() != *rail) {
@@ -219,9 +232,20 @@ Result<Engine> Open(std::string_view device, EngineOptions options) {
   const Result<internal::Plan> plan = internal::ChoosePlan(options);
   if (!plan.ok()) return plan.status();
   Result<internal::Parts> parts = internal::OpenParts(*name, options);
-  if (!parts.ok()) return parts.status();
-  return plan->rules.empty() ? internal::Assemble(std::move(*parts), options)
-                             : internal::AssembleWithFaults(std::move(*parts), *plan, options);
+  if (!parts.ok()) {
+    // The NIC may be what the user wants to hear of, if the fallback fails too.
+    std::string message = parts.status().message();
+    for (const std::string& warning : name->warnings) message += ". Also, " + warning;
+    return Status(parts.status().code(), message, parts.status().vendor_code());
+  }
+  Result<Engine> engine = plan->rules.empty()
+                              ? internal::Assemble(std::move(*parts), options)
+                              : internal::AssembleWithFaults(std::move(*parts), *plan, options);
+  if (!engine.ok()) return engine;
+  for (const std::string& warning : name->warnings) {
+    internal::Access::loop(*engine)->core().reporter().Log(LogLevel::kWarning, "{}", warning);
+  }
+  return engine;
 }
 
 std::vector<DeviceInfo> ListDevices() {

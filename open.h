@@ -22,6 +22,8 @@ struct RailName {
 
 struct DeviceName {
   std::vector<RailName> rails;
+  // One for each NIC that "auto" could not use. Whoever opens the device tells the user.
+  std::vector<std::string> warnings;
 
   bool simulated() const { return rails.front().family == "sim"; }
   std::string ToString() const;

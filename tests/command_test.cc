@@ -256,6 +256,14 @@ TEST(Command, DevicesSaysWhatIsUsableAndWhyTheRestIsNot) {
   EXPECT_THAT(bare["tcp"].at("reason").get<std::string>(), HasSubstr("install it"));
 }
 
+TEST(Command, AutoIsQuietWhereThereIsNoNic) {
+  const Process::Ended run = Fenceline(
+      {"bench", "rpc", "--device", "auto", "--seconds", "0.05", "--deadline", "1min", "--json"},
+      {"SYSFS_PATH=/nonexistent", "FENCELINE_LIBIBVERBS=/nonexistent"});
+  EXPECT_EQ(run.status, 0);
+  EXPECT_EQ(run.err, "");
+}
+
 TEST(Command, TheSimulatorNeverLoadsLibfabric) {
   const Process::Ended run =
       Fenceline({"bench", "rpc", "--seconds", "0.1"}, {"FENCELINE_DEVICE=sim", "LD_DEBUG=files"});

@@ -238,8 +238,9 @@ int Run(int argc, char** argv) {
   }
   RequireCommand(app, "fenceline");
   if (demo->parsed()) {
-    const std::string device = internal::ParseDeviceName(demo_device).value().ToString();
-    return embedding::RunDemo(device) ? kExitFine : kExitFailed;
+    const internal::DeviceName device = internal::ParseDeviceName(demo_device).value();
+    for (const std::string& line : device.warnings) fmt::print(stderr, "warning: {}\n", line);
+    return embedding::RunDemo(device.ToString()) ? kExitFine : kExitFailed;
   }
   if (exec->parsed()) return RunExec(exec_flags, program);
   if (send->parsed()) return RunSend(send_flags);

@@ -17,6 +17,8 @@
 namespace fenceline::internal {
 namespace {
 
+constexpr uint32_t kAmazon = 0x1d0f;
+
 std::string_view StateName(ibv_port_state state) {
   constexpr auto kNames =
       std::to_array<std::string_view>({"unknown", "down", "initializing", "armed", "active"});
@@ -113,6 +115,7 @@ void SurveyNic(const std::string& nic, const VerbsSettings& settings,
     ports.push_back(found);
     return;
   }
+  found.is_efa = device.vendor_id == kAmazon;
   for (int port = settings.port.value_or(1); port <= settings.port.value_or(device.phys_port_cnt);
        ++port) {
     found.port = static_cast<uint8_t>(port);
@@ -153,6 +156,7 @@ Result<PortState> QueryPort(ibv_context& context, uint8_t port, const VerbsSetti
 }
 
 Result<Owned<ibv_context>> OpenNic(const std::string& name) {
+  if (!LoadLibibverbs().ok()) return LoadLibibverbs().status();
   const Owned<ibv_device*> list(Ibv().get_device_list(nullptr));
   for (ibv_device* device : Listed(list)) {
     if (device->name != name) continue;
@@ -168,14 +172,15 @@ std::string SurveyedPort::name(std::string_view family) const {
 }
 
 Result<std::vector<SurveyedPort>> SurveyPorts(const VerbsSettings& settings) {
-  if (!LoadLibibverbs().ok()) return LoadLibibverbs().status();
+  const Result<Libibverbs>& library = LoadLibibverbs();
   std::map<std::string, std::string> nics{{settings.nic, ""}};
   if (settings.nic.empty()) {
     nics = NicsInSysfs();
-    const Owned<ibv_device*> list(Ibv().get_device_list(nullptr));
+    const Owned<ibv_device*> list(library.ok() ? library->get_device_list(nullptr) : nullptr);
     for (const ibv_device* device : Listed(list)) nics.try_emplace(device->name);
   }
   if (nics.empty()) {
+    if (!library.ok()) return library.status();
     return Status(Code::kUnsupported,
                   "there is no RDMA NIC; load its driver, or get a virtual one with `fenceline "
                   "exec`, or soft-RoCE with `ci/with-rxe`");

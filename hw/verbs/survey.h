@@ -31,6 +31,7 @@ struct SurveyedPort {
   std::string nic;
   uint8_t port = 1;
   int numa_node = -1;
+  bool is_efa = false;
   ibv_port_attr attributes{};  // Zero if the NIC did not open.
   Result<PortState> state = Status();
 
@@ -38,7 +39,8 @@ struct SurveyedPort {
   std::string name(std::string_view family = "verbs") const;
 };
 
-// The ports that `settings` allow, best first, and the NICs that only sysfs knows.
+// The ports that `settings` allow, best first, and the NICs that only sysfs knows, which without
+// libibverbs are all.
 Result<std::vector<SurveyedPort>> SurveyPorts(const VerbsSettings& settings);
 
 DeviceInfo Describe(const SurveyedPort& port);

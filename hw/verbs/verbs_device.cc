@@ -34,12 +34,11 @@ Result<std::unique_ptr<Device>> OpenVerbsDevice(const VerbsSettings& settings) {
   return CardDevice::Open(settings, MakeVerbsDevice);
 }
 
-std::vector<DeviceInfo> ListVerbsDevices() {
+Result<std::vector<TriedPort>> TryVerbsPorts() {
   const VerbsSettings settings = VerbsSettings::Parse({}).value();
   Result<std::vector<SurveyedPort>> ports = SurveyPorts(settings);
-  if (!ports.ok()) return {{.name = "verbs", .usable = false, .reason = ports.status().message()}};
-  std::vector<DeviceInfo> list{
-      {.name = "verbs", .usable = false, .reason = "none of its NICs is usable; see each"}};
+  if (!ports.ok()) return ports.status();
+  std::vector<TriedPort> tried;
   for (SurveyedPort& port : *ports) {
     if (const Status status = CardDevice::OpenPort(settings, port, MakeVerbsDevice).status();
         !status.ok())
@@ -49,10 +48,21 @@ std::vector<DeviceInfo> ListVerbsDevices() {
       info.reason += fmt::format(", but only {} of memory may be locked; {}",
                                  FormatSize(LockedMemoryLimit()), kMemlockRemedy);
     }
-    if (info.usable && !std::exchange(list.front().usable, true)) {
-      list.front().reason = "uses " + info.name;
+    tried.push_back({.info = std::move(info), .is_efa = port.is_efa});
+  }
+  return tried;
+}
+
+std::vector<DeviceInfo> ListVerbsDevices() {
+  const Result<std::vector<TriedPort>> ports = TryVerbsPorts();
+  if (!ports.ok()) return {{.name = "verbs", .usable = false, .reason = ports.status().message()}};
+  std::vector<DeviceInfo> list{
+      {.name = "verbs", .usable = false, .reason = "none of its NICs is usable; see each"}};
+  for (const TriedPort& port : *ports) {
+    if (port.info.usable && !std::exchange(list.front().usable, true)) {
+      list.front().reason = "uses " + port.info.name;
     }
-    list.push_back(std::move(info));
+    list.push_back(port.info);
   }
   return list;
 }

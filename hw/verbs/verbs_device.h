@@ -39,6 +39,14 @@ struct VerbsSettings {
 // Loads libibverbs.
 Result<std::unique_ptr<Device>> OpenVerbsDevice(const VerbsSettings& settings);
 
+struct TriedPort {
+  DeviceInfo info;
+  bool is_efa = false;  // It is for the device efa, whatever verbs makes of it.
+};
+
+// Opens each port of each NIC, and lists the best first. It fails if there is no NIC.
+Result<std::vector<TriedPort>> TryVerbsPorts();
+
 // "verbs", and then each port of each NIC, usable or not.
 std::vector<DeviceInfo> ListVerbsDevices();
 

@@ -217,6 +217,27 @@ TEST(Exec, ItPassesOnArgumentsAndStatusAndExplainsBadInput) {
   }
 }
 
+TEST(Exec, AutoNamesEachNicThatItPassesOver) {
+  const Words bench = Command(
+      {"bench", "rpc", "--device", "auto", "--seconds", "0.05", "--deadline", "1min", "--json"});
+  const Words failing{"--faults", "registration-error every=1"};
+  const Process::Ended healthy = Process(Exec({}, bench)).Wait();
+  EXPECT_EQ(Json::parse(healthy.out).at("device"), "verbs:vroce0");
+  EXPECT_EQ(healthy.err, "");
+  const std::vector<std::pair<Words, std::string>> cases{
+      {Exec(failing, bench), "auto uses tcp, and passes over the RDMA NIC vroce0: cannot register"},
+      {Exec(failing, Command({"demo", "--device", "auto"})), "NIC vroce0: cannot register"},
+      {Exec({}, Words{"env", "FENCELINE_LIBIBVERBS=/nonexistent"} + bench),
+       "NIC vroce0: cannot load libibverbs"},
+      {Exec({"--nic", "efa"}, Words{"env", "FI_PROVIDER=tcp"} + bench), "libfabric"},
+      {Exec(failing, Words{"env", "FENCELINE_LIBFABRIC=/nonexistent"} + bench),
+       "NIC vroce0: cannot register"}};
+  for (const auto& [command, words] : cases) {
+    EXPECT_THAT(Process(command).Wait().err,
+                ::testing::AllOf(HasSubstr("passes over the RDMA NIC"), HasSubstr(words)));
+  }
+}
+
 TEST(Exec, OurTransfersAreRightUnderEveryFaultOfTheNic) {
   const char* plan =
       "completion-error after=100 every=400; lost-ack after=100 every=900; delay every=700 "
