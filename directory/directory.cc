@@ -53,9 +53,7 @@ Status Complete(DirectoryOptions& options, Loop& loop) {
   if (Status status = TidyEndpoints(options.etcd.endpoints); !status.ok()) return status;
   if (options.name.empty()) return {};
   if (!options.address.empty()) return loop.core().control().CheckAddress(options.address);
-  const Result<std::string> address = loop.AddressForPeers("DirectoryOptions::address");
-  if (address.ok()) options.address = *address;
-  return address.status();
+  return loop.AddressForPeers("DirectoryOptions::address").status();
 }
 
 }  // namespace
@@ -94,12 +92,18 @@ Result<std::string> Directory::Resolve(std::string_view name, Duration timeout) 
   Loop& loop = membership->loop();
   const Loop::Lock lock(loop);
   const std::string key(name);
-  loop.Drive(internal::Later(loop.Tick(), timeout), [&] {
-    return loop.closed() || membership->fenced() || membership->members().contains(key);
-  });
+  const auto has_address = [&] {
+    return membership->members().contains(key) && !membership->members().at(key).value.empty();
+  };
+  loop.Drive(internal::Later(loop.Tick(), timeout),
+             [&] { return loop.closed() || membership->fenced() || has_address(); });
   if (loop.closed()) return DirectoryClosed();
   if (membership->fenced()) return membership->status();
-  if (membership->members().contains(key)) return membership->members().at(key).value;
+  if (has_address()) return membership->members().at(key).value;
+  if (membership->members().contains(key)) {
+    return Failure(Code::kTimeout, "'{}' is in the directory with no address; have it Listen()",
+                   Printable(name, kMaxMemberNameBytes));
+  }
   return Failure(Code::kTimeout, "'{}' is not in the directory: {}",
                  Printable(name, kMaxMemberNameBytes),
                  membership->status().ok() ? "check the name and the deployment"

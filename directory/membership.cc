@@ -14,6 +14,8 @@ using namespace std::chrono_literals;
 
 constexpr Duration kRetryPause = 250ms;
 constexpr Duration kLongestLeaving = 2s;
+// How soon a member that listens nowhere notices that it does.
+constexpr Duration kAddressPause = 100ms;
 constexpr const char* kEpochKey = "epoch";
 constexpr std::string_view kHolders = "holder/";
 constexpr std::string_view kAddresses = "address/";
@@ -49,6 +51,8 @@ Membership::Membership(std::shared_ptr<Loop> loop, DirectoryOptions options,
 void Membership::Join() {
   const TimePoint deadline = Later(RealNow(), options_.timeout);
   etcd_.set_deadline(deadline);
+  address_ = options_.address;
+  FollowAddress();
   // A mistake of ours is final once every endpoint has had its say.
   for (size_t failures = 1; !joined_; ++failures) {
     try {
@@ -76,6 +80,21 @@ void Membership::RenewOrGrantLease() {
   lease_ = etcd_.GrantLease(std::chrono::ceil<std::chrono::seconds>(options_.lease));
 }
 
+bool Membership::FollowAddress() {
+  if (options_.name.empty() || !options_.address.empty()) return false;
+  const Result<std::string> address = [&] {
+    const Loop::QuietLock lock(*loop_);
+    return loop_->AddressForPeers("DirectoryOptions::address");
+  }();
+  if (address.ok()) return std::exchange(address_, *address) != *address;
+  if (std::exchange(warned_of_address_, true)) return false;
+  const Loop::Lock lock(*loop_);
+  if (loop_->closed()) return false;
+  loop_->core().reporter().Log(LogLevel::kError, "the directory cannot list '{}' anew: {}",
+                               Printable(options_.name), address.status().message());
+  return false;
+}
+
 void Membership::Maintain() {
   pthread_setname_np(pthread_self(), "fenceline-etcd");
   TimePoint renew_at = Later(RealNow(), options_.lease / 3);
@@ -89,7 +108,10 @@ void Membership::Maintain() {
       }
       // The watch could go on from its revision, but not if etcd was restored from a backup.
       if (!in_touch) view_ = etcd_.List();
-      if (etcd_.Follow(view_, renews ? 0s : Until(RealNow(), renew_at)) || renews) Settle();
+      const bool is_due = FollowAddress() || renews;
+      Duration wait = is_due ? 0s : Until(RealNow(), renew_at);
+      if (address_.empty() && !options_.name.empty()) wait = std::min(wait, kAddressPause);
+      if (etcd_.Follow(view_, wait) || is_due) Settle();
       in_touch = true;
     } catch (const Error& error) {
       if (etcd_.interrupted()) return;
@@ -135,7 +157,8 @@ void Membership::Settle() {
     const Etcd::Entry holder = view_.Find(holder_key_);
     if (holder.value.starts_with(word_)) {
       claim_ = ClaimOf(holder);
-      if (listed_under_ == lease_ && view_.Find(address_key_).revision != 0) break;
+      const Etcd::Entry listed = view_.Find(address_key_);
+      if (listed_under_ == lease_ && listed.revision != 0 && listed.value == address_) break;
     }
     if (TryToClaim()) listed_under_ = lease_;
     view_ = etcd_.List();
@@ -156,7 +179,7 @@ bool Membership::TryToClaim() {
   const bool ours = holder.value.starts_with(word_);
   const uint64_t epoch =
       std::max(StoredEpoch(), OwnEpoch()) + (holder.revision != 0 && !ours ? 1 : 0);
-  std::vector<Etcd::Change> changes{{address_key_, options_.address, lease_}};
+  std::vector<Etcd::Change> changes{{address_key_, address_, lease_}};
   if (!ours) changes.push_back({holder_key_, fmt::format("{}{}", word_, epoch)});
   if (epoch != StoredEpoch()) changes.push_back({kEpochKey, std::to_string(epoch)});
   return etcd_.Commit({{holder_key_, holder.revision}, {kEpochKey, view_.Find(kEpochKey).revision}},
@@ -233,7 +256,8 @@ void Membership::Tell() {
   }
   for (const auto& [name, member] : members) {
     const auto old = before.find(name);
-    if (old == before.end() || old->second.revision != member.revision)
+    if (old == before.end() || old->second.revision != member.revision ||
+        old->second.value != member.value)
       tell(options_.on_change, name, member.value);
   }
 }

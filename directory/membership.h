@@ -40,6 +40,8 @@ class Membership : public std::enable_shared_from_this<Membership> {
  private:
   void Maintain();
   void RenewOrGrantLease();
+  // Returns whether our address has changed.
+  bool FollowAddress();
   // Brings etcd into line with us, and then the engine with etcd.
   void Settle();
   bool TryToClaim();
@@ -62,6 +64,8 @@ class Membership : public std::enable_shared_from_this<Membership> {
   // The thread's, and before and after it the caller's.
   Etcd etcd_;
   Etcd::View view_;
+  std::string address_;
+  bool warned_of_address_ = false;
   int64_t lease_ = 0;
   int64_t listed_under_ = 0;  // The lease that our address was last put with.
   uint64_t claim_ = 0;        // The epoch in which we took the name.

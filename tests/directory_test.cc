@@ -78,6 +78,24 @@ TEST_F(OnEtcd, MembersFindEachOtherAndAnOrderlyChangeNeedsNoEpoch) {
               HasSubstr("'nobody' is not in the directory"));
 }
 
+TEST_F(OnEtcd, AMemberThatListensAfterItHasJoinedIsListedThere) {
+  Member watcher(etcd, "");
+  Engine engine = Open("tcp").value();
+  token::Agent agent = token::Agent::Start(engine).value();
+  const token::Buffer buffer = agent.Allocate(1).value();
+  // The port on loopback that this opens is not for the directory.
+  const token::Token lent = agent.Issue(buffer.memory(), token::Access::kRead).value();
+  const Directory directory =
+      Directory::Join(engine, {.etcd = etcd, .name = "late", .lease = 1h, .timeout = kPatience})
+          .value();
+  ASSERT_TRUE(watcher.IsTold({{"late", ""}}));
+  EXPECT_THAT(watcher.directory.Resolve("late", 1ms).status().message(), HasSubstr("no address"));
+  const std::string address = engine.Listen("127.0.0.2:0").value();
+  EXPECT_EQ(watcher.directory.Resolve("late", kPatience).value(), address);
+  EXPECT_TRUE(watcher.IsTold({{"late", address}}));
+  EXPECT_EQ(directory.epoch(), 1U);
+}
+
 TEST_F(OnEtcd, AReplacedMemberIsToldAndRefused) {
   Member peer(etcd, "peer");
   Member old(etcd, "primary");

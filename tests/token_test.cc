@@ -184,6 +184,37 @@ TEST_P(Tokens, APartAndAWindowBoundEveryRequest) {
             Code::kInvalidArgument);
 }
 
+TEST_P(Tokens, ATokenNamesWhereTheEngineListensByThen) {
+  const token::Buffer theirs = client.Allocate(1).value();
+  token::Token early = client.Issue(theirs.memory(), token::Access::kWrite).value();
+  const std::string address = client_engine.Listen("127.0.0.2:0").value();
+  token::Token late = client.Issue(theirs.memory(), token::Access::kWrite).value();
+  EXPECT_EQ(token::Parse(late.text())->peer, on_dc() ? "" : address);
+  for (token::Token* lent : {&early, &late}) {
+    EXPECT_EQ(Move(token::Op::kWrite, lent->text(), Holding(server, "x")).message(), "");
+    EXPECT_EQ(lent->Revoke({}).code(), Code::kInvalidArgument);
+    Revoke(*lent);
+  }
+}
+
+TEST(TokenAddress, LoopbackGivesWayToAnAddressThatOtherMachinesCanDial) {
+  Rig rig("sim:rc");
+  Engine& engine = rig.Start("client", {.allow_unauthenticated = true});
+  token::Agent agent = token::Agent::Start(engine).value();
+  const token::Buffer buffer = agent.Allocate(1).value();
+  const auto named = [&] {
+    const Result<token::Token> lent = agent.Issue(buffer.memory(), token::Access::kRead, 0, 0);
+    return lent.ok() ? token::Parse(lent->text())->peer : lent.status().message();
+  };
+  for (const auto& [address, expected] : {std::pair("127.0.0.1:1", "127.0.0.1:1"),
+                                          {"0.0.0.0:2", "set AgentOptions::address"},
+                                          {"192.0.2.1:3", "192.0.2.1:3"},
+                                          {"192.0.2.2:4", "192.0.2.1:3"}}) {
+    ASSERT_EQ(engine.Listen(address).status().message(), "");
+    EXPECT_THAT(named(), HasSubstr(expected));
+  }
+}
+
 TEST_P(Tokens, AnEmptyObjectNeedsNoMemory) {
   const token::Buffer theirs = client.Allocate(1).value();
   token::Token lent = client.Issue(theirs.memory(), token::Access::kRead, 0, 0).value();

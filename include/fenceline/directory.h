@@ -39,7 +39,8 @@ struct DirectoryOptions {
   EtcdOptions etcd = {};
   // Up to 255 bytes. With none, this process is not listed, and cannot be replaced.
   std::string name = {};
-  // What peers dial. The default is where the engine listens, which may be nowhere.
+  // What peers dial. The default is where the engine listens, which may be nowhere, and of several
+  // addresses the first that is not loopback. The list follows a later Listen().
   std::string address = {};
   // A process that cannot reach etcd for this long leaves the list until it can. 2 s to 1 hour.
   Duration lease = std::chrono::seconds(10);
@@ -48,8 +49,9 @@ struct DirectoryOptions {
 
   // These run from the engine's loop, which may be before Join() returns.
 
-  // A member has come or has been replaced, or, with no address, has gone. Those that are there at
-  // the start are told too. Changes that follow each other closely may be told as the last alone.
+  // A member has come, has been replaced or has a new address, or, with no address, has gone. Those
+  // that are there at the start are told too. Changes that follow each other closely may be told as
+  // the last alone.
   std::function<void(const std::string& name, const std::optional<std::string>& address)>
       on_change = {};
   // Once: another process has taken our name. The engine stays in its old epoch, so that every peer
@@ -75,7 +77,8 @@ class Directory {
   // up to 2 s if etcd is silent, and longer if DNS is. No callback runs afterwards.
   ~Directory();
 
-  // Waits until the name is listed, and drives the engine's loop meanwhile if no other thread does.
+  // Waits until the name is listed with an address, and drives the engine's loop meanwhile if no
+  // other thread does.
   Result<std::string> Resolve(std::string_view name, Duration timeout) const;
   // Names and addresses, as last heard.
   std::map<std::string, std::string> members() const;

@@ -113,7 +113,8 @@ struct AgentOptions {
   // On `dc`. Client and server need the same, as the token does not carry it.
   uint64_t dc_key = kDefaultDcKey;
   // On other devices: the control address that goes into tokens. The default is where the engine
-  // listens; if it does not, the first token makes it listen on loopback.
+  // listens when the token is issued, and of several addresses the first that is not loopback.
+  // Until it listens, tokens name a port on loopback, and so serve this machine alone.
   std::string address = {};
 };
 

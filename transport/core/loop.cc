@@ -238,15 +238,35 @@ void Loop::After(Duration delay, Callback<void()>& callback) {
   alarm.timer.Set(Later(Tick(), delay));
 }
 
+namespace {
+
+enum class Reach : uint8_t { kNowhere, kLoopback, kWildcard, kNetwork };
+
+Reach ReachOf(std::string_view bound) {
+  if (bound.empty()) return Reach::kNowhere;
+  if (bound.starts_with("127.") || bound.starts_with("[::1]:")) return Reach::kLoopback;
+  return bound.starts_with("0.0.0.0:") || bound.starts_with("[::]:") ? Reach::kWildcard
+                                                                     : Reach::kNetwork;
+}
+
+}  // namespace
+
 Result<std::string> Loop::Listen(std::string_view address) {
   if (closed()) return EngineClosed();
   Result<std::string> bound = core_.control().Listen(address);
-  if (bound.ok() && address_.empty()) address_ = *bound;
+  if (bound.ok() && ReachOf(*bound) > ReachOf(address_)) address_ = *bound;
+  return bound;
+}
+
+Result<std::string> Loop::ListenOnLoopback() {
+  if (!loopback_address_.empty()) return loopback_address_;
+  Result<std::string> bound = core_.control().Listen("127.0.0.1:0");
+  if (bound.ok()) loopback_address_ = *bound;
   return bound;
 }
 
 Result<std::string> Loop::AddressForPeers(std::string_view option) const {
-  if (!address_.starts_with("0.0.0.0:") && !address_.starts_with("[::]:")) return address_;
+  if (ReachOf(address_) != Reach::kWildcard) return address_;
   return Failure(Code::kInvalidArgument, "the engine listens at {}, which no peer can dial; set {}",
                  address_, option);
 }

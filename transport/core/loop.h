@@ -106,16 +106,17 @@ class Loop {
     core_.SetTime(host_->Now());
     return core_.now();
   }
-  // Where it listens, or nothing. If that is a wildcard, the error says to set `option`.
+  // The first of its Listen() addresses that other machines can dial, or else the first on
+  // loopback, or nothing. A wildcard is an error that says to set `option`.
   Result<std::string> AddressForPeers(std::string_view option) const;
   void LogException(const std::exception_ptr& thrown);
   List<Tenant>& tenants() { return tenants_; }
   // How many pieces of work hold memory of the user's.
   size_t& loans() { return loans_; }
 
-  // The first address that it listens at, if any.
-  const std::string& address() const { return address_; }
   Result<std::string> Listen(std::string_view address);
+  // For an engine that was told no address. It never becomes the AddressForPeers().
+  Result<std::string> ListenOnLoopback();
   std::map<std::string, uint64_t> AllCounters();
   size_t Poll();
   Duration Arm();
@@ -235,6 +236,7 @@ class Loop {
   Waits descriptors_;
 
   std::string address_;
+  std::string loopback_address_;
   List<Tenant> tenants_;
   size_t loans_ = 0;
   TaskGroup nobody_;

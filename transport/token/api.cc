@@ -34,8 +34,8 @@ Status CheckTokenSize(uint64_t bytes) {
 Result<std::string> AddressForTokens(PublicAccess& access) {
   if (!access.options().address.empty()) return access.options().address;
   Loop& loop = *access.loop();
-  if (loop.address().empty()) return loop.Listen("127.0.0.1:0");
-  return loop.AddressForPeers("AgentOptions::address");
+  const Result<std::string> address = loop.AddressForPeers("AgentOptions::address");
+  return address.ok() && address->empty() ? loop.ListenOnLoopback() : address;
 }
 
 Result<Fields> CheckRequest(const PublicAccess* access, const Request& request) {
@@ -119,6 +119,7 @@ Token::~Token() {
 
 Status Token::Revoke(Callback<void()> on_safe) {
   if (text_.empty()) return {Code::kClosed, "this Token is empty; use Issue()"};
+  if (!on_safe) return {Code::kInvalidArgument, "on_safe is empty; give a callback"};
   if (grant_ == nullptr) return exposure_.TakeBack(std::move(on_safe));
   const Loop::Lock lock(*grant_->access().loop());
   return grant_->Revoke(on_safe);
