@@ -5,6 +5,8 @@
 //    by a notice on the write, or by a message posted after the writes completed.
 //  - A successful write has been placed. A successful read has filled its buffer. A successful
 //    send has freed its buffer, and may never arrive.
+//  - What is placed may be out of the target's sight, in a buffer of its NIC. It is visible there
+//    from a later arrival over the same link on, and from that link's kLinkClosed on.
 //  - A failed operation may have landed, in part, or may land later. Its local buffers stay lent
 //    until the link's kLinkClosed event.
 //  - Any error may break the link, and a dead peer may say nothing.

@@ -23,6 +23,7 @@ namespace fenceline::internal {
 class TransferAgent;
 class Exposed;
 struct BatchPlan;
+struct Delivery;
 struct SegmentState;
 struct TransferAccess;
 }  // namespace fenceline::internal
@@ -104,7 +105,7 @@ struct Batch {
   // Counts from submission, and covers connecting and retries.
   Duration timeout = std::chrono::seconds(10);
   // Copied. The peer's on_notification gets it, at most once, after all blocks have moved. The
-  // batch is done when that has returned.
+  // batch is done when that has returned, or if the peer has set none, when the bytes are visible.
   std::optional<Bytes> notify = {};
 };
 
@@ -130,10 +131,34 @@ struct Report {
   bool peer_is_quiet = true;
 };
 
+// A notification that is handled after its callback has returned. If this is destroyed unconfirmed,
+// the sender's batch fails with kHandlerFailed.
+class Receipt {
+ public:
+  Receipt() = default;
+  Receipt(Receipt&& other) noexcept = default;
+  Receipt& operator=(Receipt&& other) noexcept;
+  ~Receipt();
+
+  // Lets the sender's batch finish. Its later notifications are answered only after this one.
+  void Confirm();
+
+ private:
+  friend struct Notification;
+  void Settle(bool handled);
+
+  std::shared_ptr<internal::TransferAgent> agent_;
+  std::shared_ptr<internal::Delivery> delivery_;
+};
+
 // Valid until the callback returns.
 struct Notification {
+  // Makes the sender wait for the receipt, and not for the callback. A second receipt is empty.
+  Receipt Defer() const;
+
   std::string_view exposure;  // Its name().
   Bytes payload;
+  internal::Delivery* delivery = nullptr;
 };
 
 enum class BatchId : uint64_t {};
@@ -167,9 +192,11 @@ class Agent {
   // Cancels every batch and takes back every exposure. Their callbacks have run when it returns.
   ~Agent();
 
-  // Names `part` of `memory`, or all of it if that is empty. Destroying the Memory takes it back.
+  // Names all of `memory`, or `part` of it, which must not be empty. Destroying the Memory takes it
+  // back.
   Result<Exposure> Expose(std::string_view name, const Memory& memory,
-                          Access access = Access::kReadWrite, Bytes part = {});
+                          Access access = Access::kReadWrite);
+  Result<Exposure> Expose(std::string_view name, const Memory& memory, Access access, Bytes part);
   // Lends those pages of `memory`. Whoever has the ticket sees them as one segment, in this order.
   Result<Exposure> Lend(const Memory& memory, size_t page_bytes, std::span<const uint32_t> pages,
                         Access access = Access::kWrite);

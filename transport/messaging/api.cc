@@ -207,7 +207,7 @@ Result<Listener> Listener::Start(Engine& engine, const Options& options,
                                  std::function<void(Request)> on_request) {
   const std::shared_ptr<Loop>& loop = internal::Access::loop(engine);
   if (loop == nullptr) return internal::EngineClosed();
-  if (!on_request) return Status(Code::kInvalidArgument, "on_request is empty; give a callback");
+  if (!on_request) return internal::EmptyCallback("on_request");
   auto shared = std::make_shared<const std::function<void(Request)>>(std::move(on_request));
   const Loop::Lock lock(*loop);
   Status status = MessageConnection::Check(options, *loop, loop->core().limits());

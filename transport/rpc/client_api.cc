@@ -61,7 +61,7 @@ Client::~Client() {
                                               Callback<void(const Response&)> on_response,
                                               Callback<void()> on_released) {
   if (!IsUsable(client_)) return NoClient();
-  if (!on_response) return Status(Code::kInvalidArgument, "on_response is empty; give a callback");
+  if (!on_response) return internal::EmptyCallback("on_response");
   const Loop::Lock lock(client_->loop());
   auto* started = client_->Start(call, internal::Later(client_->loop().Tick(), call.timeout));
   if (started == nullptr) return client_->Refusal(call);

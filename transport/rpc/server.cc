@@ -12,7 +12,7 @@ namespace internal {
 
 Status RpcServer::Start(Callback<void(rpc::Request)>& handler) {
   if (loop_->closed()) return EngineClosed();
-  if (!handler) return {Code::kInvalidArgument, "the handler is empty; give a callback"};
+  if (!handler) return EmptyCallback("the handler");
   if (options_.shard >= options_.shards || options_.shards > rpc::kMaxShards) {
     return Failure(Code::kInvalidArgument,
                    "shard {} of {} cannot be; number shards from 0, and have 1 to {} of them",

@@ -20,7 +20,7 @@ Result<BatchId> SubmitTo(TransferAgent* agent, const Source& source,
                          Callback<void(const Report&)>& on_done,
                          Callback<void(const Status&)>& on_failure) {
   if (agent == nullptr) return AgentClosed();
-  if (!on_done) return Status(Code::kInvalidArgument, "on_done is empty; give a callback");
+  if (!on_done) return internal::EmptyCallback("on_done");
   const Loop::Lock lock(agent->loop());
   const Result<BatchRecord*> accepted = agent->Accept(source);
   if (!accepted.ok()) return accepted.status();
@@ -109,6 +109,30 @@ std::optional<uint64_t> Segment::size() const {
   return state_->size;
 }
 
+Receipt Notification::Defer() const {
+  Receipt receipt;
+  if (delivery == nullptr || std::exchange(delivery->deferred, true)) return receipt;
+  receipt.agent_ = delivery->agent->shared_from_this();
+  receipt.delivery_ = delivery->shared_from_this();
+  return receipt;
+}
+
+Receipt& Receipt::operator=(Receipt&& other) noexcept {
+  Receipt old(std::move(other));
+  std::swap(agent_, old.agent_);
+  std::swap(delivery_, old.delivery_);
+  return *this;
+}
+
+Receipt::~Receipt() { Settle(false); }
+void Receipt::Confirm() { Settle(true); }
+
+void Receipt::Settle(bool handled) {
+  internal::EndHandle(std::exchange(agent_, nullptr), [&](TransferAgent& /*agent*/) {
+    delivery_->Settle(handled ? internal::Seen::kYes : internal::Seen::kNotHandled);
+  });
+}
+
 Result<Agent> Agent::Start(Engine& engine, AgentOptions options) {
   const std::shared_ptr<Loop>& loop = internal::Access::loop(engine);
   if (loop == nullptr) return internal::EngineClosed();
@@ -133,6 +157,10 @@ Agent& Agent::operator=(Agent&& other) noexcept {
 }
 
 Agent::~Agent() { internal::EndHandle(agent_); }
+
+Result<Exposure> Agent::Expose(std::string_view name, const Memory& memory, Access access) {
+  return Expose(name, memory, access, memory.bytes());
+}
 
 Result<Exposure> Agent::Expose(std::string_view name, const Memory& memory, Access access,
                                Bytes part) {

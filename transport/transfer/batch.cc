@@ -39,7 +39,8 @@ void BatchRecord::Begin(const BatchPlan& plan) {
   ticket_ = plan.segment->ticket.pages.empty() ? nullptr : &plan.segment->ticket;
   opcode_ = plan.op == transfer::Op::kRead ? Opcode::kRead : Opcode::kWrite;
   destination_ = plan.segment->destination;
-  next_block_ = next_offset_ = unflushed_rails = answers_awaited = notification_serial = 0;
+  next_block_ = next_offset_ = answers_awaited = notification_serial = 0;
+  unflushed.clear();
   asked_to_fence_ = done_ = checked = blocking = false;
   report.status = {};
   report.blocks.assign(plan.blocks.size(), Fate::kDone);

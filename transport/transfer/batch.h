@@ -87,6 +87,8 @@ class BatchRecord final : public Task,
   bool failed() const { return !report.status.ok(); }
   bool active() const { return plan_ != nullptr && !done_; }
   bool done() const { return done_; }
+  // Its deadline has passed, and its timer is about to say so.
+  bool overdue(TimePoint now) const { return timer_.when() <= now; }
 
   bool has_slices_to_start() const { return !retries_.empty() || next_block_ < blocks_.size(); }
   bool awaits_notifying() const {
@@ -121,7 +123,8 @@ class BatchRecord final : public Task,
   Callback<void(const Status&)> on_failure;
 
   bool checked = false;
-  uint64_t unflushed_rails = 0;
+  // The tokens of the lanes whose writes the peer's processor may not see yet, if it notifies.
+  std::vector<uint64_t> unflushed;
   size_t answers_awaited = 0;  // To flushes, or to the notification.
   uint64_t notification_serial = 0;
 

@@ -184,6 +184,7 @@ std::pair<OutboundSession*, Binding*> Destination::Choose(const BatchRecord& bat
 }
 
 bool Destination::Advance(BatchRecord& batch) {
+  if (batch.overdue(agent_.core().now())) return false;
   do {
     const auto [session, binding] = Choose(batch);
     if (session == nullptr) return false;
@@ -192,32 +193,48 @@ bool Destination::Advance(BatchRecord& batch) {
     }
     if (batch.failed()) return true;
     if (batch.has_slices_to_start()) {
-      batch.unflushed_rails |= uint64_t{1} << session->rail();
+      if (batch.plan().notifies && batch.opcode() == Opcode::kWrite &&
+          std::ranges::count(batch.unflushed, session->token()) == 0) {
+        batch.unflushed.push_back(session->token());
+      }
       session->Launch(
           batch, *binding,
           rails_.size() > 1 ? std::min(kRailTurnBytes, agent_.slice_bytes()) : SIZE_MAX);
     } else if (batch.awaits_notifying()) {
-      StartNotifying(batch, *session, *binding);
+      return StartNotifying(batch, *session, *binding);
     }
   } while (batch.has_slices_to_start());
   return true;
 }
 
-// A write's completion does not say that the peer's processor can see its bytes. An arrival on the
-// same rail does, so the other rails are flushed first.
-void Destination::StartNotifying(BatchRecord& batch, OutboundSession& session,
-                                 const Binding& binding) {
-  for (const Rail& rail : rails_) {
-    const bool unflushed = (batch.unflushed_rails >> rail.index & 1) != 0;
-    if (unflushed && rail.session != nullptr && rail.session != &session)
-      rail.session->Flush(batch);
+OutboundSession* Destination::LiveSession(uint64_t token) const {
+  for (auto* session = sessions_.front(); session != nullptr; session = sessions_.Next(*session)) {
+    if (session->token() == token && session->live()) return session;
   }
-  batch.unflushed_rails &= uint64_t{1} << session.rail();
-  if (batch.answers_awaited > 0) return;
+  return nullptr;
+}
+
+// A write's completion does not say that the peer's processor can see its bytes. An arrival on the
+// same lane does, so the other lanes are flushed first. For one that has ended, the peer's fence
+// does it.
+bool Destination::StartNotifying(BatchRecord& batch, OutboundSession& session,
+                                 const Binding& binding) {
+  bool awaits_fence = false;
+  for (const uint64_t token : batch.unflushed) {
+    if (LiveSession(token) != nullptr) continue;
+    session.AskForFence(token);
+    awaits_fence = true;
+  }
+  if (awaits_fence) return false;
+  for (const uint64_t token : batch.unflushed) {
+    if (token != session.token()) LiveSession(token)->Flush(batch);
+  }
+  if (batch.answers_awaited > 0) return true;
   if (batch.notification_serial == 0) {
     unanswered_notifications_.insert(batch.notification_serial = ++last_notification_);
   }
   session.Notify(batch, binding, *unanswered_notifications_.begin());
+  return true;
 }
 
 void Destination::Doubt(uint64_t token, uint64_t peer, Slice& slice, const Status& reason) {
@@ -254,6 +271,10 @@ void Destination::AskAboutDoubts() {
 }
 
 void Destination::OnPeerFenced(uint64_t token) {
+  for (BatchRecord* batch = queue_.front(); batch != nullptr; batch = queue_.Next(*batch)) {
+    std::erase(batch->unflushed, token);
+  }
+  PumpSoon();
   const auto entry = doubts_.extract(token);
   while (Slice* slice = entry ? entry.mapped().slices.PopFront() : nullptr) {
     slice->batch->OnSliceReturned(*slice, entry.mapped().reason);

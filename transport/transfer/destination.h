@@ -44,6 +44,7 @@ class OutboundSession final : public Channel, public ListNode<OutboundSession> {
   OutboundSession(std::shared_ptr<TransferAgent> agent, Destination& destination, uint32_t rail);
 
   uint32_t rail() const { return rail_; }
+  uint64_t token() const { return token_; }
   uint64_t peer_agent() const { return peer_agent_; }
   bool has_answered() const { return has_answered_; }
   size_t bytes_in_flight() const { return bytes_in_flight_; }
@@ -81,7 +82,7 @@ class OutboundSession final : public Channel, public ListNode<OutboundSession> {
 
   bool OnBound(std::string_view body);
   bool OnNotBound(std::string_view body);
-  void OnSeen(bool welcome);
+  void OnSeen(Seen seen);
   void Land(Slice& slice);
   void MaybeRelease(Binding& binding);
   void StopTakingSlices();
@@ -194,7 +195,9 @@ class Destination final : public ListNode<IdleTag>, public ListNode<WaitingTag> 
   std::pair<OutboundSession*, Binding*> Choose(const BatchRecord& batch);
   // Returns whether the batch has started all that it can.
   bool Advance(BatchRecord& batch);
-  void StartNotifying(BatchRecord& batch, OutboundSession& session, const Binding& binding);
+  OutboundSession* LiveSession(uint64_t token) const;
+  // Returns false if it has to wait for the peer's fence of a lane.
+  bool StartNotifying(BatchRecord& batch, OutboundSession& session, const Binding& binding);
   void AskAboutDoubts();
   void FailQueued(const Status& reason);
 

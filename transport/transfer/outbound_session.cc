@@ -79,7 +79,7 @@ bool OutboundSession::OnRecord(uint8_t kind, std::string_view body) {
   last_progress_ = core().now();
   has_answered_ = true;
   uint64_t number = 0;
-  uint8_t welcome = 0;
+  Seen seen{};
   switch (static_cast<TransferRecord>(kind)) {
     case TransferRecord::kBound: return OnBound(body);
     case TransferRecord::kNotBound: return OnNotBound(body);
@@ -95,8 +95,8 @@ bool OutboundSession::OnRecord(uint8_t kind, std::string_view body) {
       destination_.OnPeerFenced(number);
       return true;
     case TransferRecord::kSeen:
-      if (!Decode(body, welcome) || questions_.empty()) return false;
-      OnSeen(welcome != 0);
+      if (!Decode(body, seen) || seen > Seen::kNotHandled || questions_.empty()) return false;
+      OnSeen(seen);
       return true;
     default: return false;
   }
@@ -209,13 +209,19 @@ void OutboundSession::Notify(BatchRecord& batch, const Binding& binding, uint64_
   Tell(TransferRecord::kNotify, binding.id, batch.notification_serial, floor, batch.plan().payload);
 }
 
-// An unwelcome notification follows a kStop, so the review fails its batch.
-void OutboundSession::OnSeen(bool welcome) {
+// After kTooLate the review asks again, or fails the batch if its segment has ended.
+void OutboundSession::OnSeen(Seen seen) {
   const Question question = questions_.front();
   questions_.pop_front();
   if (BatchRecord* batch = agent_->Find(question.batch)) {
     --batch->answers_awaited;
-    if (question.is_notification && welcome) batch->report.notification = transfer::Fate::kDone;
+    if (seen == Seen::kYes) {
+      std::erase(batch->unflushed, token_);
+      if (question.is_notification) batch->report.notification = transfer::Fate::kDone;
+    } else if (seen == Seen::kNotHandled) {
+      batch->Fail(
+          {Code::kHandlerFailed, "the peer dropped the notification's receipt unconfirmed"});
+    }
     batch->Review();
   }
   if (retiring_ && live()) OnRetiring();
@@ -280,7 +286,7 @@ void OutboundSession::OnEnded(const Status& reason) {
     Land(slice);
     slice.batch->OnSliceReturned(slice, reason);
   }
-  while (!questions_.empty()) OnSeen(false);
+  while (!questions_.empty()) OnSeen(Seen::kTooLate);
   destination_.OnEnded();
 }
 

@@ -22,7 +22,13 @@ enum class TransferRecord : uint8_t {
   kNotBound = 17,
   kStop = 18,  // Asks for kRelease.
   kFenced = 19,
-  kSeen = 20,  // Answers each kFlush and kNotify, in order.
+  kSeen = 20,  // Answers each kFlush and kNotify, in order, with a Seen.
+};
+
+enum class Seen : uint8_t {
+  kTooLate = 0,  // The exposure has ended. A kStop has gone before.
+  kYes = 1,
+  kNotHandled = 2,  // The application dropped its receipt.
 };
 
 }  // namespace fenceline::internal

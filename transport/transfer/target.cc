@@ -10,7 +10,6 @@
 namespace fenceline::internal {
 namespace {
 
-constexpr size_t kRememberedSenders = 16384;
 // Their table must fit in a record.
 constexpr size_t kMaxKeys = 16384;
 
@@ -25,11 +24,11 @@ Exposed::Exposed(std::shared_ptr<TransferAgent> agent, Registration& memory, Ter
   memory.Lend(*this);
 }
 
+// The kStop must precede the answers to those notifications.
 void Exposed::Recall() {
-  for (Target::Note& note : agent_->target().notifications_) {
-    if (note.exposure == terms_.id) note = {.session = note.session, .welcome = false};
-  }
+  const std::shared_ptr<Exposed> self = shared_from_this();
   End();
+  agent_->target().notifications().Drop(terms_.id);
 }
 
 void Exposed::End() {
@@ -42,6 +41,7 @@ void Exposed::End() {
 
 Status Exposed::TakeBack(Callback<void()>& on_safe) {
   if (agent_->closed()) return AgentClosed();
+  if (!on_safe) return EmptyCallback("on_safe");
   if (std::exchange(was_taken_back_, true)) {
     return {Code::kInvalidArgument, "it is being taken back already; wait for that callback"};
   }
@@ -86,7 +86,8 @@ void Exposed::Run(Loop& loop) {
   loop.CallUser(agent_->tasks(), [&] { std::exchange(on_safe, {})(); });
 }
 
-Target::Target(TransferAgent& agent) : Task(agent.tasks()), agent_(agent), name_(agent.NewName()) {}
+Target::Target(TransferAgent& agent)
+    : agent_(agent), name_(agent.NewName()), notifications_(agent) {}
 
 Result<Registration*> Target::Check(const Memory& memory, transfer::Access access) const {
   if (agent_.closed()) return AgentClosed();
@@ -117,11 +118,15 @@ Result<std::shared_ptr<Exposed>> Target::Expose(std::string_view name, const Mem
     return Failure(Code::kInvalidArgument, "'{}' is exposed already; take that back first",
                    Printable(name));
   }
+  if (part.empty()) {
+    return Status(Code::kInvalidArgument,
+                  "`part` is empty; give at least one byte, or leave it out for all of the memory");
+  }
   if (!(*found)->Contains(part)) {
     return Status(Code::kInvalidArgument, "`part` lies outside the memory; register all of it");
   }
-  std::span<std::byte> bytes = (*found)->bytes();
-  if (!part.empty()) bytes = bytes.subspan(part.data() - bytes.data(), part.size());
+  const std::span<std::byte> all = (*found)->bytes();
+  const std::span<std::byte> bytes = all.subspan(part.data() - all.data(), part.size());
   const std::shared_ptr<Exposed> exposed = Add(**found, {.id = agent_.NewName(),
                                                          .name = std::string(name),
                                                          .bytes = bytes,
@@ -133,16 +138,17 @@ Result<std::shared_ptr<Exposed>> Target::Expose(std::string_view name, const Mem
 
 Result<std::shared_ptr<Exposed>> Target::Lend(const Memory& memory, size_t page_bytes,
                                               std::span<const uint32_t> pages,
-                                              transfer::Access access, std::span<std::byte> part) {
+                                              transfer::Access access,
+                                              std::optional<std::span<std::byte>> part) {
   const Result<Registration*> found = Check(memory, access);
   if (!found.ok()) return found.status();
-  if (part.empty()) part = (*found)->bytes();
+  const std::span<std::byte> bytes = part.value_or((*found)->bytes());
   if (page_bytes == 0 || pages.empty() || pages.size() > transfer::kMaxBlocks) {
     return Failure(Code::kInvalidArgument,
                    "cannot lend {} pages of {} bytes; lend 1 to {}, not empty", pages.size(),
                    page_bytes, transfer::kMaxBlocks);
   }
-  const size_t count = part.size() / page_bytes;
+  const size_t count = bytes.size() / page_bytes;
   if (const uint32_t last = std::ranges::max(pages); last >= count) {
     return Failure(Code::kInvalidArgument, "there is no page {}; the memory has {} pages of {}",
                    last, count, FormatSize(page_bytes));
@@ -154,7 +160,7 @@ Result<std::shared_ptr<Exposed>> Target::Lend(const Memory& memory, size_t page_
   return Add(**found, {.id = ticket.exposure,
                        .name = ticket.ToString(),
                        .digest = ticket.Digest(),
-                       .bytes = part,
+                       .bytes = bytes,
                        .rights = static_cast<Rights>(access)});
 }
 
@@ -173,43 +179,6 @@ std::shared_ptr<LaneUser> Target::NewLaneUser() {
   return std::make_shared<InboundSession>(agent_.shared_from_this(), *this);
 }
 
-bool Target::IsNew(Sender& sender, uint64_t serial, uint64_t floor) {
-  sender.floor = std::max(sender.floor, floor);
-  sender.seen.erase(sender.seen.begin(), sender.seen.lower_bound(sender.floor));
-  if (serial >= sender.floor && sender.seen.insert(serial).second) return true;
-  ++agent_.core().counters().transfer_notifications_repeated;
-  return false;
-}
-
-void Target::Queue(Note note) {
-  notifications_.push_back(std::move(note));
-  agent_.core().tasks().Push(*this);
-}
-
-// All that are due, so that none comes after the word that its pages are safe.
-void Target::Run(Loop& loop) {
-  const std::shared_ptr<TransferAgent> agent = agent_.shared_from_this();
-  for (size_t due = notifications_.size(); due > 0 && !notifications_.empty(); --due) {
-    const Note next = std::move(notifications_.front());
-    notifications_.pop_front();
-    if (auto callback = next.exposure != 0 ? agent->on_notification() : nullptr) {
-      loop.CallUser(agent->tasks(), [&] {
-        (*std::exchange(callback, {}))({.exposure = next.name, .payload = next.payload});
-      });
-    }
-    const auto found = sessions_.find(next.session);
-    if (found != sessions_.end())
-      found->second->Tell(TransferRecord::kSeen, static_cast<uint8_t>(next.welcome));
-  }
-}
-
-void Target::OnSenderLeft(uint64_t sender) {
-  departed_[senders_[sender].departure = ++departures_] = sender;
-  if (departed_.size() > kRememberedSenders) {
-    senders_.erase(departed_.extract(departed_.begin()).mapped());
-  }
-}
-
 InboundSession::InboundSession(std::shared_ptr<TransferAgent> agent, Target& target)
     : Channel(agent->core()), agent_(std::move(agent)), target_(target) {}
 
@@ -223,8 +192,7 @@ Result<std::string> InboundSession::Open(Lane& lane, std::string_view peer_terms
     return Status(Code::kUnavailable, "that lane's token is in use");
   }
   token_ = token;
-  Target::Sender& sender = target_.senders_[sender_];
-  if (sender.sessions++ == 0) target_.departed_.erase(sender.departure);
+  target_.notifications().OnSessionOpened(sender_, *this);
   if (Status status = OpenChannel(lane, kTransferMessageBytes); !status.ok()) return status;
   return Encode(kTransferTerms, target_.name_);
 }
@@ -235,7 +203,10 @@ bool InboundSession::OnRecord(uint8_t kind, std::string_view body) {
     case TransferRecord::kBind: return OnBind(body);
     case TransferRecord::kNotify: return OnNotify(body);
     // Its arrival is all that it is for: that makes this lane's earlier writes visible.
-    case TransferRecord::kFlush: target_.Queue({.session = token_}); return body.empty();
+    case TransferRecord::kFlush:
+      unanswered_.emplace_back();
+      SendAnswers();
+      return body.empty();
     case TransferRecord::kFence:
       if (!Decode(body, number) || number == token_) return false;
       OnFence(number);
@@ -327,20 +298,23 @@ void InboundSession::OnFence(uint64_t token) {
 
 bool InboundSession::OnNotify(std::string_view body) {
   uint64_t binding = 0;
-  uint64_t serial = 0;
-  uint64_t floor = 0;
-  std::string_view payload;
-  if (!Decode(body, binding, serial, floor, payload) || !bindings_.contains(binding) ||
-      payload.size() > transfer::kMaxNotificationBytes) {
+  Notifications::Arrival arrival{.sender = sender_, .payload = {}};
+  if (!Decode(body, binding, arrival.serial, arrival.floor, arrival.payload) ||
+      !bindings_.contains(binding) || arrival.payload.size() > transfer::kMaxNotificationBytes) {
     return false;
   }
-  const Exposed& exposed = *bindings_[binding];
-  if (!exposed.ending() && target_.IsNew(target_.senders_[sender_], serial, floor)) {
-    target_.Queue({token_, true, exposed.terms().id, exposed.terms().name, std::string(payload)});
-  } else {
-    target_.Queue({.session = token_, .welcome = !exposed.ending()});
-  }
+  unanswered_.push_back(target_.notifications().Receive(arrival, *bindings_[binding]));
+  SendAnswers();
   return true;
+}
+
+void InboundSession::SendAnswers() {
+  for (; !unanswered_.empty(); unanswered_.pop_front()) {
+    const std::optional<Seen> answer =
+        unanswered_.front() != nullptr ? unanswered_.front()->answer : Seen::kYes;
+    if (!answer) return;
+    Tell(TransferRecord::kSeen, *answer);
+  }
 }
 
 void InboundSession::OnSafe() {
@@ -350,7 +324,7 @@ void InboundSession::OnSafe() {
     const auto found = target_.sessions_.find(watcher);
     if (found != target_.sessions_.end()) found->second->Tell(TransferRecord::kFenced, token_);
   }
-  if (--target_.senders_[sender_].sessions == 0) target_.OnSenderLeft(sender_);
+  target_.notifications().OnSessionFenced(sender_, *this);
 }
 
 }  // namespace fenceline::internal

@@ -15,11 +15,9 @@
 
 #include "transport/channel/channel.h"
 #include "transport/core/registration.h"
-#include "transport/transfer/protocol.h"
+#include "transport/transfer/notifications.h"
 
 namespace fenceline::internal {
-
-class InboundSession;
 
 class Exposed final : public Task, public Loan, public std::enable_shared_from_this<Exposed> {
  public:
@@ -65,7 +63,7 @@ class Exposed final : public Task, public Loan, public std::enable_shared_from_t
   std::shared_ptr<Exposed> self_;  // While its task is queued.
 };
 
-class Target final : public Service, private Task {
+class Target final : public Service {
  public:
   explicit Target(TransferAgent& agent);
 
@@ -73,50 +71,25 @@ class Target final : public Service, private Task {
                                           transfer::Access access, Bytes part);
   Result<std::shared_ptr<Exposed>> Lend(const Memory& memory, size_t page_bytes,
                                         std::span<const uint32_t> pages, transfer::Access access,
-                                        std::span<std::byte> part = {});
+                                        std::optional<std::span<std::byte>> part = {});
   void Shutdown();
   bool idle() const { return exposed_.empty(); }
+  Notifications& notifications() { return notifications_; }
 
  private:
   friend class Exposed;
   friend class InboundSession;
 
-  // Which of one initiator's notifications were delivered. It sends one again if its lane broke
-  // before the answer.
-  struct Sender {
-    uint64_t floor = 0;  // It waits for none below this.
-    std::set<uint64_t> seen;
-    size_t sessions = 0;
-    uint64_t departure = 0;
-  };
-
-  // A notification or a flush, which is answered in its turn. The answer follows the callback,
-  // because the initiator may then write to the same bytes again.
-  struct Note {
-    uint64_t session = 0;
-    bool welcome = true;
-    uint64_t exposure = 0;  // Zero if there is nothing to deliver.
-    std::string name = {};
-    std::string payload = {};
-  };
-
   std::shared_ptr<LaneUser> NewLaneUser() override;
-  void Run(Loop& loop) override;
   Result<Registration*> Check(const Memory& memory, transfer::Access access) const;
   std::shared_ptr<Exposed> Add(Registration& memory, Exposed::Terms terms);
-  bool IsNew(Sender& sender, uint64_t serial, uint64_t floor);
-  void Queue(Note note);
-  void OnSenderLeft(uint64_t sender);
 
   TransferAgent& agent_;
   const uint64_t name_;
   std::map<uint64_t, std::shared_ptr<Exposed>> exposed_;  // Until they are safe.
   std::map<std::string, Exposed*, std::less<>> named_;    // Until they end.
   std::map<uint64_t, InboundSession*> sessions_;          // By token, until they are fenced.
-  std::map<uint64_t, Sender> senders_;
-  std::map<uint64_t, uint64_t> departed_;  // Senders with no session, oldest first.
-  uint64_t departures_ = 0;
-  std::deque<Note> notifications_;
+  Notifications notifications_;
 };
 
 // One lane generation from one initiator.
@@ -126,6 +99,7 @@ class InboundSession final : public Channel {
 
   uint64_t token() const { return token_; }
   void OnExposed(Exposed& exposed);
+  void SendAnswers();
 
  private:
   Result<std::string> Open(Lane& lane, std::string_view peer_terms) override;
@@ -145,7 +119,9 @@ class InboundSession final : public Channel {
   uint64_t sender_ = 0;
   std::map<uint64_t, Exposed*> bindings_;
   std::map<uint64_t, std::string> awaited_names_;  // By binding.
-  std::set<uint64_t> watchers_;                    // Sessions that have asked for this one's fence.
+  // Notifications and flushes, which are answered in turn. A flush has no record.
+  std::deque<std::shared_ptr<Delivery>> unanswered_;
+  std::set<uint64_t> watchers_;  // Sessions that have asked for this one's fence.
 };
 
 }  // namespace fenceline::internal
