@@ -99,7 +99,9 @@ void Cluster::Heal() {
 }
 
 bool Cluster::RunUntil(const std::function<bool()>& done, Duration timeout) {
-  return stage_->RunUntil(done, timeout);
+  if (!done)
+    stage_->oracle().Report(internal::EmptyCallback("the condition of RunUntil()").message());
+  return done && stage_->RunUntil(done, timeout);
 }
 void Cluster::RunFor(Duration duration) { stage_->RunFor(duration); }
 Duration Cluster::now() const { return stage_->now().time_since_epoch(); }
@@ -117,11 +119,12 @@ std::string Failure::ToString() const {
 }
 
 Result<std::optional<Failure>> Search(const SearchOptions& search, const Test& test) {
-  if (!test || search.profiles.empty() || search.seeds == 0 ||
+  if (!test) return internal::EmptyCallback("the test");
+  if (search.profiles.empty() || search.seeds == 0 ||
       search.fault_time < std::chrono::microseconds(1) ||
       search.fault_time > std::chrono::hours(1) || search.max_rules > internal::kMaxRules) {
     return Status(Code::kInvalidArgument,
-                  "a search needs a test, a profile, a seed, a fault_time from 1us to 1h, and at "
+                  "a search needs a profile, a seed, a fault_time from 1us to 1h, and at "
                   "most 10000 rules");
   }
   for (const std::string& profile : search.profiles) {

@@ -3,7 +3,7 @@
 #include <ranges>
 #include <set>
 
-#include "tests/support/rig.h"
+#include "tests/support/messaging_pair.h"
 
 namespace fenceline::test {
 namespace {
@@ -12,61 +12,6 @@ using messaging::Connection;
 using messaging::Message;
 using ::testing::ElementsAre;
 using ::testing::IsEmpty;
-
-// One end, and all that it was told.
-struct Heard {
-  messaging::Handlers Handlers() {
-    return {.on_established = [this] { ++established; },
-            .on_refused = [this](const Status& status) { refused = status; },
-            .on_message =
-                [this](const Message& message) {
-                  tags.push_back(message.tag);
-                  statuses.push_back(message.status);
-                  texts.emplace_back(message.data.text());
-                },
-            .on_sent = [this](uint64_t key,
-                              const Status& status) { keys.emplace_back(key, status.code()); },
-            .on_writable = [this] { ++writable; },
-            .on_gap =
-                [this](const auto& gap) {
-                  gaps.emplace_back(gap.first_unsure, gap.end_unsure, gap.received);
-                },
-            .on_closed = [this](const Status& status) { closed = status; }};
-  }
-
-  int established = 0;
-  int writable = 0;
-  std::optional<Status> refused;
-  std::optional<Status> closed;
-  std::vector<uint64_t> tags;
-  std::vector<uint8_t> statuses;
-  std::vector<std::string> texts;
-  std::vector<std::pair<uint64_t, Code>> keys;
-  std::vector<std::tuple<uint64_t, uint64_t, uint64_t>> gaps;
-  Connection connection;
-};
-
-struct Acceptor {
-  Acceptor(Engine& engine, const messaging::Options& options, const std::string& at = "127.0.0.1:0")
-      : engine(engine), address(engine.Listen(at).value()) {
-    listener = messaging::Listener::Start(engine, options, [this](messaging::Request request) {
-                 if (request.greeting() == "unwelcome") return request.Refuse("not today");
-                 Heard& end = ends.emplace_back();
-                 end.connection = request.Accept(end.Handlers()).value();
-               }).value();
-  }
-
-  Engine& engine;
-  std::string address;
-  std::deque<Heard> ends;
-  messaging::Listener listener;
-};
-
-std::vector<uint64_t> Counting(uint64_t count) {
-  std::vector<uint64_t> numbers(count);
-  std::ranges::generate(numbers, [next = uint64_t{0}]() mutable { return next++; });
-  return numbers;
-}
 
 class Messaging : public ::testing::TestWithParam<std::string> {
  protected:
@@ -289,6 +234,7 @@ TEST_P(Messaging, EndingReturnsEveryKeyBeforeItsLastWord) {
   EXPECT_THAT(near.keys,
               ElementsAre(std::pair(5, Code::kCancelled), std::pair(6, Code::kCancelled)));
   EXPECT_THAT(near.gaps, ElementsAre(std::tuple(0, 2, 0)));
+  far.connection.Resume();
   ASSERT_TRUE(rig.RunUntil([&] { return far.closed.has_value(); }));
   EXPECT_THAT(far.closed->message(), HasSubstr("the peer ended the connection"));
 }

@@ -86,13 +86,18 @@ void Harness::StartProcess(Node& node) {
   const EngineOptions options{.epoch = node.epoch,
                               .peer_timeout = Scaled(kScenarioPeerTimeout),
                               .log_level = LogLevel::kOff,
-                              .on_event = on_event};
-  node.engine =
-      stage_
-          .Start(
-              node.machine, options, scenario_.Hardware(), {.seed = random_.Next(), .rules = {}},
-              [&](Parts& parts, const Decorators& decorators) { Watch(node, parts, decorators); })
-          .value();
+                              .on_event = on_event,
+                              // While a real engine closes, nothing drives its peers.
+                              .linger = real_ ? 0s : kScenarioPeerTimeout * 2};
+  SimHardware hardware = scenario_.Hardware();
+  // Longer than any run, so that only a flush or a fence shows a write.
+  hardware.write_delay = 1h;
+  node.engine = stage_
+                    .Start(node.machine, options, hardware, {.seed = random_.Next(), .rules = {}},
+                           [&](Parts& parts, const Decorators& decorators) {
+                             Watch(node, parts, decorators);
+                           })
+                    .value();
   const Result<std::string> address = node.engine.Listen(node.address);
   // On a real machine another socket may have taken the port. Then the node stays dead.
   if (!address.ok()) {

@@ -55,6 +55,10 @@ class Harness {
   Stage& stage() { return stage_; }
   // A time of the scenario, slowed down for a real device.
   Duration Scaled(Duration time) const;
+  // Before a look at bytes that a peer has written, and that no transport has announced yet.
+  void ShowWrites(std::span<const std::byte> bytes) {
+    if (!real_) stage_.cluster()->ShowWrites(bytes);
+  }
   bool failed() const { return !stage_.oracle().violations().empty(); }
   void Violate(std::string what) { stage_.oracle().Report(std::move(what)); }
 

@@ -227,6 +227,7 @@ class TokenWorkload final : public Workload {
       return Violate(errand, "was not answered exactly once");
     --unanswered_;
     errand.succeeded = status.ok();
+    if (status.ok()) harness_.ShowWrites(Part(*errand.client, errand.part));
     if (status.ok() && errand.late) {
       Violate(errand, "succeeded with a revoked token");
     } else if (status.ok() && (errand.puts || IsOut(errand)) &&

@@ -251,6 +251,7 @@ class TransferWorkload final : public Workload {
     for (size_t i = 0; i < batch.report.blocks.size(); ++i) {
       const Fate fate = batch.report.blocks[i];
       if (fate == Fate::kUnknown) continue;
+      harness_.ShowWrites(Destination(batch, i));
       if (!HasPattern(Destination(batch, i), fate == Fate::kDone ? Seed(batch, i) : kPoisonSeed)) {
         Violate(batch, fate == Fate::kDone ? "has a block that is done, with the wrong bytes"
                                            : "touched a block that it had not started");

@@ -6,7 +6,10 @@
 //
 // Lifetime. Objects may be destroyed in any order, with work in flight. That work is answered as
 // cancelled, and its memory is safe, before the destructor returns. That wait has no limit in one
-// case: memory is lent on shm to a peer that is stopped in the middle of copying it.
+// case: memory is lent on shm to a peer that is stopped in the middle of copying it. Messages and
+// replies that were accepted are not cancelled; see EngineOptions::linger.
+//
+// Callbacks. One that has no default is required, and an empty one is refused.
 //
 // Fork. A child may destroy what it inherited, which runs no callback and leaves the parent alone.
 // All other calls on such objects fail with kClosed. It may open engines of its own.
@@ -75,8 +78,7 @@ struct EngineOptions {
   // How long the loop polls after its last work before it sleeps. kForever never sleeps.
   Duration spin = std::chrono::microseconds(50);
   // Under load, small calls and replies that callbacks make share messages. Each then leaves when
-  // the callbacks that were due with its own have returned. Turn this off if a callback sends and
-  // then waits for the effect, other than through a blocking call of this engine.
+  // the callbacks that were due with its own have returned, or within milliseconds if one blocks.
   bool bundle_calls = true;
 
   // A fault plan, or the name of its file; see docs/faults.md. The default is FENCELINE_FAULTS.
@@ -87,6 +89,11 @@ struct EngineOptions {
   // The default writes to standard error.
   std::function<void(LogLevel, std::string_view)> on_log = {};
   std::function<void(const Event&)> on_event = {};
+
+  // When a Connection, a Publisher or an rpc::Server is destroyed, the loop goes on delivering the
+  // messages and replies that it had accepted, for up to this long, and Close() waits for that. A
+  // peer that is lost ends it sooner. What is left then is dropped, with a warning.
+  Duration linger = std::chrono::seconds(10);
 };
 
 struct MemoryOptions {
@@ -136,11 +143,13 @@ class Engine {
   // Starts a newer term. Every lane is fenced, and peers of an older epoch are refused from now on.
   Status AdvanceEpoch(uint64_t epoch);
 
-  // Runs `callback` from the loop after `delay`. It is dropped if the engine closes first.
-  void After(Duration delay, Callback<void()> callback);
+  // Runs `callback` from the loop after `delay`. It is dropped if the engine closes first. Returns
+  // false if the engine has closed, or the callback is empty, which is also logged as an error.
+  bool After(Duration delay, Callback<void()> callback);
 
   // Drives the loop until `done` returns true (the result), `timeout` passes or the engine closes.
   // `done` is asked after each round of work. If something else changes its answer, call Wake().
+  // An empty `done` is refused as in After().
   bool RunUntil(const std::function<bool()>& done, Duration timeout = kForever);
   void RunFor(Duration duration);
   // Safe in a signal handler.

@@ -108,7 +108,8 @@ class Connection {
   Connection() = default;
   Connection(Connection&& other) noexcept = default;
   Connection& operator=(Connection&& other) noexcept;
-  // Ends it without waiting for delivery. Every key is returned, and the last callback has run.
+  // Every key is returned, and the last callback has run. The loop goes on delivering what was
+  // sent, within EngineOptions::linger; on_gap has called that unsure, as nobody hears how it ends.
   ~Connection();
 
   // The three ways to send keep one order. If one fails, nothing of that message was sent.
@@ -120,15 +121,16 @@ class Connection {
   // The same for as many as there is room for, at less cost each. Fails if that is none.
   Result<size_t> Coalesce(std::span<const Message> messages);
   void Flush();
-  // Leave the pieces unchanged until on_sent has `key`. Destroying their Memory ends the
-  // connection.
+  // Leave the pieces unchanged until on_sent has `key`. If their Memory is destroyed first,
+  // the message is sent from a copy.
   Status SendZeroCopy(const Gather& message, uint64_t key);
 
   // Holds back on_message, after the one that is running. The peer then runs out of room.
   void Pause();
   void Resume();
 
-  // Takes no more messages, and ends once the peer has had all that were sent.
+  // Takes no more messages to send. Once the peer has had ours, it takes no more either, and the
+  // connection ends when we have had the peer's, or are paused.
   void Close();
 
  private:

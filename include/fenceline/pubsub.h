@@ -45,7 +45,8 @@ class Publisher {
   Publisher() = default;
   Publisher(Publisher&& other) noexcept = default;
   Publisher& operator=(Publisher&& other) noexcept;
-  // Does not wait for delivery; see backlog(). Every on_released has run when it returns.
+  // Every on_released has run when it returns. The loop goes on delivering what was queued, within
+  // EngineOptions::linger.
   ~Publisher();
 
   // As Connection's Send(), Coalesce() and Flush().

@@ -18,6 +18,7 @@
 #include <vector>
 
 namespace fenceline::internal {
+class Loop;
 class RpcClient;
 class RpcServer;
 class ServerSession;
@@ -67,6 +68,18 @@ struct Answer {
   std::string_view text() const { return Bytes(data).text(); }
 };
 
+// A std::future. In a sim::Cluster, where no other thread could make it ready, these two calls also
+// run the cluster.
+class Future : public std::future<Answer> {
+ public:
+  Answer get();
+  void wait() const;
+
+ private:
+  friend class Client;
+  std::weak_ptr<internal::Loop> simulated_;
+};
+
 enum class CallId : uint64_t {};
 
 struct ClientOptions {
@@ -111,9 +124,9 @@ class Client {
   Answer Invoke(const Call& call);
   void Invoke(const Call& call, Answer& answer);
 
-  // The future is ready once the call is answered and a lent request is released. Something must
-  // drive the loop meanwhile, such as a Runner.
-  std::future<Answer> Submit(const Call& call);
+  // The future is ready once the call is answered and a lent request is released. If nothing drives
+  // the loop meanwhile, a thread of the engine moves the network. That thread runs no callback.
+  Future Submit(const Call& call);
 
   // Blocks until every lane of every shard is ready. Calls need not wait for this.
   Status WaitUntilReady(Duration timeout);
@@ -125,9 +138,10 @@ class Client {
 // One call, on the server. Answer it once: in the handler, or later from any thread. A request
 // that is destroyed unanswered fails with kHandlerFailed.
 //
-// Each way to answer returns kInterrupted if the lane broke meanwhile: the response is refused and
-// counted, and the caller has been told that the outcome is unknown. A response that is too large
-// or outside its memory returns kInvalidArgument, and the caller gets that message.
+// Each way to answer returns kInterrupted if the lane or the server has ended meanwhile: the
+// response is refused and counted, and the caller is told that the outcome is unknown. A response
+// that is too large or outside its memory returns kInvalidArgument, and the caller gets that
+// message.
 class Request {
  public:
   Request() = default;
@@ -190,8 +204,15 @@ class Server {
   Server() = default;
   Server(Server&& other) noexcept = default;
   Server& operator=(Server&& other) noexcept;
-  // Closes its lanes. No callback runs afterwards. Requests that you hold stay safe to use.
+  // No callback runs afterwards. Responses that were accepted are still delivered, within
+  // EngineOptions::linger, and it waits for those that were gathered. Requests that the handler has
+  // not had are answered kNotRun. Those that you hold stay safe to use, and are answered kUnknown.
   ~Server();
+
+  // Stops taking calls, and blocks until each client has the answers to those that it had sent. The
+  // handler still gets these, so do not call this from a callback. Later calls wait for a
+  // successor. It drives the loop if no other thread does. After kTimeout it may be called again.
+  Status Drain(Duration timeout);
 
  private:
   std::shared_ptr<internal::RpcServer> server_;

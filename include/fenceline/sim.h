@@ -49,6 +49,9 @@ struct Hardware {
   // How many such cards it has, up to 64. They are spread evenly over the NUMA nodes, in order.
   size_t rails = 1;
   size_t numa_nodes = 1;
+  // How long a write that has completed may stay out of the target's sight, as in a real card's
+  // buffers. A later arrival over its link shows it at once. Not on the tcp and shm profiles.
+  Duration write_delay = {};
 };
 
 struct ClusterOptions {

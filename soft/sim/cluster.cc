@@ -97,6 +97,10 @@ void SimCluster::Crash(Engine& engine) {
   if (process.control != nullptr) process.control->CloseAll();
 }
 
+void SimCluster::ShowWrites(std::span<const std::byte> bytes) {
+  for (const auto& entry : world_->queue_pairs) entry.second->ShowWritesTo(bytes);
+}
+
 void SimCluster::Schedule(Node& node, TimePoint when) {
   if (!node.turn.pending() || when < node.turn.when()) node.turn.Set(when);
 }

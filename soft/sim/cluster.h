@@ -34,6 +34,8 @@ class SimCluster : public std::enable_shared_from_this<SimCluster> {
   void Pause(Engine& engine) { NodeOf(engine).process.paused = true; }
   void Resume(Engine& engine);
   void ResumeAll();
+  // For a test that looks at another machine's memory: ends Hardware::write_delay for these bytes.
+  void ShowWrites(std::span<const std::byte> bytes);
   // Its endpoints and connections vanish, with no goodbye. Its objects still have to be destroyed,
   // which takes none of the cluster's time.
   void Crash(Engine& engine);

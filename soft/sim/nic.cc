@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <functional>
 
 #include "transport/base/errors.h"
 #include "transport/base/pages.h"
@@ -19,6 +20,13 @@ QueuePair* Find(World& world, const SimAddress& address, bool any_nonce) {
 }
 
 }  // namespace
+
+void QueuePair::ShowWritesTo(std::span<const std::byte> bytes) {
+  ShowWrites([&](const HiddenWrite& write) {
+    return std::less()(write.at, bytes.data() + bytes.size()) &&
+           std::less()(bytes.data(), write.at + write.data.size());
+  });
+}
 
 struct Nic::Transfer {
   World& world;
@@ -91,6 +99,7 @@ void Nic::Destroy(QueuePair& queue_pair) {
   uint32_t& lowest = world_.lowest_free_number[process_.machine];
   lowest = std::min(lowest, queue_pair.address.number);
   queue_pair.failed = true;
+  queue_pair.ShowWrites([](const HiddenWrite& /*write*/) { return true; });
   const size_t first_flush = entries_.size();
   Flush(&queue_pair);
   if (world_.random().Chance(0.5)) {
@@ -117,6 +126,13 @@ RemoteKey Nic::AddKey(std::span<std::byte> bytes, Rights rights) {
   keys_[key] = {.bytes = bytes, .rights = rights};
   // Every grant starts at address zero, so an old address always fits a new grant.
   return {.address = 0, .key = key};
+}
+
+void Nic::RemoveKey(uint64_t key) {
+  for (const auto& entry : queue_pairs_) {
+    entry.second->ShowWrites([&](const HiddenWrite& write) { return write.key == key; });
+  }
+  keys_.erase(key);
 }
 
 bool Nic::Post(const std::shared_ptr<QueuePair>& from, const SimAddress& to, const Work& work,
@@ -299,8 +315,9 @@ void Nic::Land(QueuePair& target, Fragment& fragment, std::byte* base) {
         return;
       }
     } else if (opcode == Opcode::kWrite) {
-      if (allowed) CopyBytes(fragment.data, memory.data());
+      if (allowed) Place(target, fragment, memory.data());
     } else {
+      target.ShowWritesTo(memory);
       fragment.data.resize(memory.size());
       if (allowed) CopyBytes(memory, fragment.data.data());
       --transfer->fragments_to_land;
@@ -317,6 +334,7 @@ void Nic::Land(QueuePair& target, Fragment& fragment, std::byte* base) {
   if (--transfer->fragments_to_land > 0) return;
   if (opcode == Opcode::kSend || transfer->work.has_notice) {
     ++unread_arrivals_;
+    target.ShowWritesFrom(transfer->from->address);
     const bool is_send = opcode == Opcode::kSend;
     Push({.kind = is_send ? NicEntry::Kind::kReceived : NicEntry::Kind::kWritten,
           .queue_pair = queue_pairs_[target.address.number],
@@ -324,6 +342,22 @@ void Nic::Land(QueuePair& target, Fragment& fragment, std::byte* base) {
           .message = is_send ? std::move(fragment.data) : std::vector<std::byte>()});
   }
   if (!transfer->completed) Answer(transfer, [transfer] { Complete(transfer, WorkError::kNone); });
+}
+
+void Nic::Place(QueuePair& target, Fragment& fragment, std::byte* at) {
+  if (!profile_.passive_target || hardware_.write_delay == Duration::zero()) {
+    CopyBytes(fragment.data, at);
+    return;
+  }
+  const TimePoint until = world_.now() + hardware_.write_delay;
+  target.hidden_writes.push_back({.source = fragment.transfer->from->address.nonce,
+                                  .key = fragment.transfer->work.remote.key,
+                                  .until = until,
+                                  .at = at,
+                                  .data = std::move(fragment.data)});
+  world_.At(until, [queue_pair = queue_pairs_[target.address.number], until] {
+    queue_pair->ShowWrites([&](const HiddenWrite& write) { return write.until <= until; });
+  });
 }
 
 // Answers travel apart from the target's own sends, so a reply may overtake the acknowledgement.

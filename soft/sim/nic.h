@@ -3,6 +3,7 @@
 // queue pair and key let it, whatever the initiator has done meanwhile.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -24,7 +25,28 @@ struct SimAddress {
   uint64_t mtu_bytes = 0;
 };
 
+// A write that has been placed, and that the target's processor cannot see yet.
+struct HiddenWrite {
+  uint64_t source = 0;  // The nonce of the queue pair that sent it.
+  uint64_t key = 0;
+  TimePoint until;
+  std::byte* at = nullptr;
+  std::vector<std::byte> data;
+};
+
 struct QueuePair {
+  template <typename Predicate>
+  void ShowWrites(const Predicate& chosen) {
+    std::erase_if(hidden_writes, [&](const HiddenWrite& write) {
+      if (chosen(write)) std::ranges::copy(write.data, write.at);
+      return chosen(write);
+    });
+  }
+  void ShowWritesFrom(const SimAddress& source) {
+    ShowWrites([&](const HiddenWrite& write) { return write.source == source.nonce; });
+  }
+  void ShowWritesTo(std::span<const std::byte> bytes);
+
   Nic* nic = nullptr;  // Null once it is destroyed.
   SimAddress address;
   std::string name;  // The address, as links exchange it.
@@ -37,6 +59,7 @@ struct QueuePair {
   // Keep the ordered profiles in order.
   TimePoint last_arrival;
   TimePoint last_answer;
+  std::vector<HiddenWrite> hidden_writes;  // The oldest first.
 };
 
 struct NicEntry {
@@ -64,7 +87,7 @@ class Nic {
   void DestroyAll();
 
   RemoteKey AddKey(std::span<std::byte> bytes, Rights rights);
-  void RemoveKey(uint64_t key) { keys_.erase(key); }
+  void RemoveKey(uint64_t key);
 
   // Returns false if a queue is full.
   bool Post(const std::shared_ptr<QueuePair>& from, const SimAddress& to, const Work& work,
@@ -94,6 +117,7 @@ class Nic {
   static void Refuse(const TransferPtr& transfer, WorkError error);
   std::byte* Translate(Transfer& transfer);
   void Land(QueuePair& target, Fragment& fragment, std::byte* base);
+  void Place(QueuePair& target, Fragment& fragment, std::byte* at);
   static void Answer(const TransferPtr& transfer, Callback<void()> at_initiator);
 
   TimePoint ArrivalTime(TimePoint& last);

@@ -52,6 +52,8 @@ Status CheckHardware(const SimHardware& hardware) {
   for (const auto& [holds, rule] : {
            std::pair(is_time(hardware.latency) && is_time(hardware.retry_time),
                      "latency and retry_time must be above 0, and at most 1h"),
+           std::pair(hardware.write_delay == Duration::zero() || is_time(hardware.write_delay),
+                     "write_delay must be from 0 to 1h"),
            std::pair(hardware.bytes_per_second >= 1000, "bytes_per_second must be at least 1000"),
            std::pair(std::min(hardware.mtu_bytes, hardware.max_transfer_bytes) >= 256 &&
                          hardware.max_transfer_bytes <= (size_t{1} << 31),

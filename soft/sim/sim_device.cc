@@ -28,11 +28,15 @@ class SimKey final : public Key {
   RemoteKey key_;
 };
 
+// As on verbs, a pool has one key with all rights for every peer, until it is deregistered.
+using PoolKeys = std::map<RegionId, RemoteKey>;
+
 class SimEndpoint final : public Endpoint {
  public:
-  SimEndpoint(Adapter& adapter, World& world, Nic& nic, std::shared_ptr<QueuePair> queue_pair,
-              bool shared)
+  SimEndpoint(Adapter& adapter, PoolKeys& pool_keys, World& world, Nic& nic,
+              std::shared_ptr<QueuePair> queue_pair, bool shared)
       : adapter_(adapter),
+        pool_keys_(pool_keys),
         world_(world),
         nic_(nic),
         queue_pair_(std::move(queue_pair)),
@@ -59,12 +63,24 @@ class SimEndpoint final : public Endpoint {
     return {};
   }
 
-  void Detach(LinkId link) override { peers_.erase(link); }
+  void Detach(LinkId link) override {
+    const auto lock = world_.Enter();
+    if (const auto peer = peers_.extract(link)) queue_pair_->ShowWritesFrom(peer.mapped());
+  }
 
-  Result<std::unique_ptr<Key>> Expose(RegionId /*region*/, std::span<std::byte> bytes,
+  Result<std::unique_ptr<Key>> Expose(RegionId region, std::span<std::byte> bytes,
                                       Rights rights) override {
     const auto lock = world_.Enter();
-    return {std::make_unique<SimKey>(world_, nic_, nic_.AddKey(bytes, rights))};
+    const MemoryRange& whole = adapter_.memory(region);
+    if (!whole.is_pool) return {std::make_unique<SimKey>(world_, nic_, nic_.AddKey(bytes, rights))};
+    const auto [entry, is_new] = pool_keys_.try_emplace(region);
+    if (is_new) {
+      entry->second =
+          nic_.AddKey(whole.bytes, whole.read_only ? Rights::kRead : Rights::kReadWrite);
+    }
+    RemoteKey key = entry->second;
+    key.address += bytes.data() - whole.bytes.data();
+    return {std::make_unique<BorrowedKey>(key)};
   }
 
   size_t Post(std::span<const Work> batch, std::span<const OpId> ops) override {
@@ -86,6 +102,7 @@ class SimEndpoint final : public Endpoint {
 
  private:
   Adapter& adapter_;
+  PoolKeys& pool_keys_;
   World& world_;
   Nic& nic_;
   const std::shared_ptr<QueuePair> queue_pair_;
@@ -128,7 +145,8 @@ class SimDevice final : public Adapter {
     const Result<std::shared_ptr<QueuePair>> queue_pair = nic_->CreateQueuePair();
     if (!queue_pair.ok()) return queue_pair.status();
     const bool shared = !limits().fences_alone;
-    const auto endpoint = std::make_shared<SimEndpoint>(*this, *world_, *nic_, *queue_pair, shared);
+    const auto endpoint =
+        std::make_shared<SimEndpoint>(*this, pool_keys_, *world_, *nic_, *queue_pair, shared);
     if (shared) shared_.push_back(endpoint);
     return {endpoint};
   }
@@ -150,7 +168,11 @@ class SimDevice final : public Adapter {
     return {};
   }
 
-  void OnDeregister(RegionId region) override { pinned_bytes_ -= memory(region).bytes.size(); }
+  void OnDeregister(RegionId region) override {
+    pinned_bytes_ -= memory(region).bytes.size();
+    const auto lock = world_->Enter();
+    if (const auto entry = pool_keys_.extract(region)) nic_->RemoveKey(entry.mapped().key);
+  }
 
   void Reap(TimePoint /*now*/, Effort /*effort*/) override {
     const auto lock = world_->Enter();
@@ -185,6 +207,7 @@ class SimDevice final : public Adapter {
   std::unique_ptr<Nic> nic_;
   std::vector<std::weak_ptr<SimEndpoint>> shared_;  // The newest last.
   std::vector<NicEntry> entries_;                   // They own the messages until the next poll.
+  PoolKeys pool_keys_;
   size_t pinned_bytes_ = 0;
 };
 

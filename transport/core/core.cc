@@ -63,8 +63,9 @@ size_t Core::Pump(TimePoint now, bool sweep) {
     completes ? Complete(event) : Route(event);
   }
   work += events.size();
-  if (!blocked_.empty()) work += RetryBlockedLanes();
   if (timers_.next() <= now) work += timers_.Expire(now);
+  // After the timers, which withdraw the work that is past its deadline.
+  if (!blocked_.empty()) work += RetryBlockedLanes();
   if (!dead_lanes_.empty() || !dead_peers_.empty()) Bury();
   return work;
 }
@@ -251,7 +252,11 @@ Result<Lane*> Core::NewLane(Peer& peer, std::shared_ptr<LaneUser> user) {
 
 Status Core::AddService(const std::string& name, Service& service) {
   if (Status status = CheckServiceName(name); !status.ok()) return status;
-  if (services_.emplace(name, &service).second) return {};
+  Service*& holder = services_[name];
+  if (holder == nullptr || holder->GiveWay()) {
+    holder = &service;
+    return {};
+  }
   return Failure(Code::kInvalidArgument,
                  "this engine already serves '{}'; give each server its own service name",
                  Printable(name));

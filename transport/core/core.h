@@ -38,6 +38,8 @@ class Service {
  public:
   // The user of a lane that a peer wants to open. Its Open() may still refuse.
   virtual std::shared_ptr<LaneUser> NewLaneUser() = 0;
+  // Another wants its name. If it agrees, it is removed.
+  virtual bool GiveWay() { return false; }
 
  protected:
   ~Service() = default;
@@ -47,6 +49,7 @@ class Service {
 // message.
 class Corked : public ListNode<Corked> {
  public:
+  // It leaves the list.
   virtual void Uncork() = 0;
 
  protected:
@@ -108,7 +111,7 @@ class Core final : private ControlPlane::Sink {
   void set_corking(bool corking) { corking_ = corking; }
   void Uncork() {
     corking_ = false;
-    while (Corked* corked = corked_.PopFront()) corked->Uncork();
+    while (!corked_.empty()) corked_.front()->Uncork();
   }
 
   // These only add that the events go to `user`.

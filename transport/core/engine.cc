@@ -80,16 +80,17 @@ Status Engine::AdvanceEpoch(uint64_t epoch) {
   return loop_->core().AdvanceEpoch(internal::Epoch{epoch});
 }
 
-void Engine::After(Duration delay, Callback<void()> callback) {
-  if (loop_ == nullptr) return;
+bool Engine::After(Duration delay, Callback<void()> callback) {
+  if (loop_ == nullptr) return false;
   const Loop::Lock lock(*loop_);
-  loop_->After(delay, callback);
+  return loop_->After(delay, callback);
 }
 
 bool Engine::RunUntil(const std::function<bool()>& done, Duration timeout) {
   const std::shared_ptr<Loop> loop = loop_;
-  if (loop == nullptr || loop->inherited()) return done();
+  if (loop == nullptr || loop->inherited()) return done && done();
   const Loop::Lock lock(*loop);
+  if (!done) return loop->RefuseEmpty("the condition of RunUntil()");
   bool result = false;
   loop->Drive(internal::Later(loop->Tick(), timeout), [&] {
     const bool closed = loop->closed();

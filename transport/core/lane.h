@@ -115,6 +115,8 @@ class Lane : public ListNode<Lane> {
   // `last_word` in peers_last_word(), unless its end has broken first.
   void Close(std::string_view last_word = {});
   std::string_view peers_last_word() const { return peers_last_word_; }
+  // For OnBroken().
+  bool was_closed_by_peer() const { return closed_by_peer_; }
   void Break(const Status& reason);
 
   Generation generation() const { return generation_; }
@@ -228,6 +230,7 @@ class Lane : public ListNode<Lane> {
   std::string last_word_;
   std::string peers_last_word_;
   bool orderly_ = false;
+  bool closed_by_peer_ = false;
   bool failed_ = false;  // An operation or the link failed, so bytes may land late.
   Drain mine_ = Drain::kPending;
   Drain theirs_ = Drain::kPending;

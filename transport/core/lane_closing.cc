@@ -43,6 +43,7 @@ void Lane::OnCloseFrame(const Frame& frame) {
   if (theirs_ == Drain::kPending) theirs_ = frame.drain;
   if (state_ <= State::kReady) {
     const bool orderly = frame.code == Code::kClosed;
+    closed_by_peer_ = orderly;
     if (orderly) peers_last_word_ = frame.reason;
     End({Code::kInterrupted, orderly ? "the peer closed the lane"
                                      : "the peer broke the lane: " + Printable(frame.reason)},

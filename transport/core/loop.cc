@@ -95,6 +95,7 @@ std::map<std::string, uint64_t> Loop::AllCounters() {
 
 size_t Loop::Round(TaskGroup* only, int looks) {
   size_t work = 0;
+  ++rounds_;
   if (!released_) {
     const TimePoint now = host_->Now();
     if (tasks_to_time_ > 0 && callbacks_running_ == 0) {
@@ -117,8 +118,9 @@ size_t Loop::Dispatch(TaskGroup* only) {
   const size_t due = only != nullptr ? only->queued : core_.tasks().size();
   if (tasks_to_time_ == 0) tasks_began_ = core_.now();
   tasks_to_time_ += due;
-  const bool corks =
-      core_.settings().bundle_calls && (virtual_time_ || brief_tasks_ >= kBriefTasksBeforeCorking);
+  const bool corks = due > 1 && core_.settings().bundle_calls &&
+                     (virtual_time_ || brief_tasks_ >= kBriefTasksBeforeCorking) &&
+                     standby_.Alert();
   size_t ran = 0;
   for (; ran < due; ++ran) {
     Task* task = core_.tasks().Pop(only);
@@ -126,8 +128,14 @@ size_t Loop::Dispatch(TaskGroup* only) {
     core_.set_corking(corks && ran + 1 < due);
     task->Run(*this);
   }
-  core_.Uncork();
+  Uncork();
   return ran;
+}
+
+// The callbacks may have taken so long that some of what was held is past its deadline.
+void Loop::Uncork() {
+  if (!core_.corked().empty()) Tick();
+  core_.Uncork();
 }
 
 size_t Loop::Poll() {
@@ -135,7 +143,7 @@ size_t Loop::Poll() {
   const bool nested = driving();
   if (!nested && driver_ != std::thread::id()) return 0;
   const Driver driver(*this);
-  return Round(nested ? &nobody_ : nullptr);
+  return Round(nested ? &chores_ : nullptr);
 }
 
 bool Loop::Drive(TimePoint limit, Predicate done, TaskGroup* only) {
@@ -204,7 +212,7 @@ void Loop::Follow(Duration nap) {
   --followers_;
   // A slow callback must not make this thread miss its deadline.
   if (outcome == std::cv_status::timeout && callbacks_running_ > 0) {
-    Round(&nobody_);
+    Round(&chores_);
     Rouse();
   }
 }
@@ -219,7 +227,7 @@ Duration Loop::PrepareToSleep(const TaskGroup* only) {
 
 Duration Loop::Arm() {
   Tick();
-  const Duration sleep = PrepareToSleep(driving() ? &nobody_ : nullptr);
+  const Duration sleep = PrepareToSleep(driving() ? &chores_ : nullptr);
   if (!virtual_time_ && !host_->Watch(descriptors_).ok()) return std::min<Duration>(sleep, 1ms);
   watched_ = true;
   watcher_ = std::this_thread::get_id();
@@ -231,11 +239,18 @@ Result<int> Loop::Watch() {
   return host_->Watch(descriptors_);
 }
 
-void Loop::After(Duration delay, Callback<void()>& callback) {
-  if (closed() || !callback) return;
+bool Loop::RefuseEmpty(std::string_view callback) {
+  core_.reporter().Log(LogLevel::kError, "{}", EmptyCallback(callback).message());
+  return false;
+}
+
+bool Loop::After(Duration delay, Callback<void()>& callback) {
+  if (closed()) return false;
+  if (!callback) return RefuseEmpty("the callback of After()");
   Alarm& alarm = *alarms_.emplace_back(std::make_shared<Alarm>(*this, std::move(callback)));
   alarm.position = std::prev(alarms_.end());
   alarm.timer.Set(Later(Tick(), delay));
+  return true;
 }
 
 namespace {
@@ -274,13 +289,15 @@ Result<std::string> Loop::AddressForPeers(std::string_view option) const {
 void Loop::Close() {
   const bool nested = driving();
   if (!std::exchange(closing_, true)) {
-    const TimePoint limit = Later(Tick(), core_.settings().peer_timeout);
+    Tick();
     while (!tenants_.empty()) tenants_.front()->Shutdown();
-    core_.CloseLanes();
     for (const std::shared_ptr<Alarm>& alarm : alarms_) {
       alarm->timer.Cancel();
       core_.tasks().Push(*alarm);
     }
+    Drive(kNever, Predicate([&] { return lingering_ == 0; }), nullptr);
+    const TimePoint limit = Later(Tick(), core_.settings().peer_timeout);
+    core_.CloseLanes();
     if (!Drive(limit, Predicate([&] { return core_.fenced(); }), nullptr) && loans_ > 0) {
       core_.reporter().Log(LogLevel::kWarning,
                            "closing waits for memory that was lent to a stopped peer, which the "
@@ -290,6 +307,7 @@ void Loop::Close() {
     // Peers need a moment to hear that we drained. Otherwise they use their device's fence.
     Drive(Later(Tick(), core_.settings().drain_timeout), Predicate([&] { return core_.idle(); }),
           nullptr);
+    standby_.Stop();
     core_.Release();
     released_ = true;
   }

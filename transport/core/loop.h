@@ -20,6 +20,7 @@
 #include "transport/core/core.h"
 #include "transport/core/host.h"
 #include "transport/core/mutex.h"
+#include "transport/core/standby.h"
 
 namespace fenceline::internal {
 
@@ -70,9 +71,7 @@ class Loop {
     explicit Lock(Loop& loop) : loop_(loop), lock_(loop) {}
     [[gnu::always_inline]] ~Lock() {
       // Only the driver's own sends wait for its callbacks, one of which may be waiting for us.
-      if (!loop_.core_.corked().empty() && !loop_.driving() && !loop_.inherited()) {
-        loop_.core_.Uncork();
-      }
+      if (!loop_.core_.corked().empty() && !loop_.driving() && !loop_.inherited()) loop_.Uncork();
       loop_.Rouse();
     }
 
@@ -113,6 +112,14 @@ class Loop {
   List<Tenant>& tenants() { return tenants_; }
   // How many pieces of work hold memory of the user's.
   size_t& loans() { return loans_; }
+  // How many parts of destroyed objects still deliver what those had accepted. Each gives up after
+  // Settings::linger.
+  size_t& lingering() { return lingering_; }
+  Standby& standby() { return standby_; }
+  // Tasks that call no user code, and so may run on any thread and inside callbacks.
+  TaskGroup& chores() { return chores_; }
+  // For calls that return no Status. It logs, and returns false.
+  bool RefuseEmpty(std::string_view callback);
 
   Result<std::string> Listen(std::string_view address);
   // For an engine that was told no address. It never becomes the AddressForPeers().
@@ -121,14 +128,14 @@ class Loop {
   size_t Poll();
   Duration Arm();
   Result<int> Watch();
-  void After(Duration delay, Callback<void()>& callback);
+  bool After(Duration delay, Callback<void()>& callback);
   void Close();
 
   // Drives the loop, or waits for the thread that does, until `done` (the result), `limit` or the
   // end of the engine. Inside a callback it moves the network but runs no other callback.
   template <typename Done>
   bool Drive(TimePoint limit, const Done& done) {
-    return Drive(limit, Predicate(done), driving() ? &nobody_ : nullptr);
+    return Drive(limit, Predicate(done), driving() ? &chores_ : nullptr);
   }
   // For destructors: the same, but it runs only the callbacks of `group`, from a callback too. It
   // also waits until none of them is queued, or running on another thread.
@@ -194,6 +201,7 @@ class Loop {
     bool (*call_)(const void*);
   };
 
+  friend class Standby;
   class Alarm;
   class Driver;
 
@@ -205,6 +213,7 @@ class Loop {
   void Follow(Duration nap);
   size_t Round(TaskGroup* only, int looks = 1);
   size_t Dispatch(TaskGroup* only);
+  void Uncork();
   Duration PrepareToSleep(const TaskGroup* only);
 
   static uint32_t CountForks();
@@ -239,7 +248,10 @@ class Loop {
   std::string loopback_address_;
   List<Tenant> tenants_;
   size_t loans_ = 0;
-  TaskGroup nobody_;
+  size_t lingering_ = 0;
+  uint64_t rounds_ = 0;
+  Standby standby_{*this};
+  TaskGroup chores_;
   TaskGroup alarm_tasks_;
   std::list<std::shared_ptr<Alarm>> alarms_;
 };

@@ -62,6 +62,9 @@ Result<Settings> Settings::From(const EngineOptions& options) {
     return Failure(Code::kInvalidArgument, "peer_timeout is {}; set it between 10ms and 24h",
                    FormatDuration(options.peer_timeout));
   }
+  if (options.linger < Duration::zero()) {
+    return Status(Code::kInvalidArgument, "linger is negative; give 0 to wait for nothing");
+  }
   Settings settings;
   Writer configuration(settings.configuration);
   for (const auto& [key, value] : options.configuration) configuration(key, value);
@@ -77,6 +80,7 @@ Result<Settings> Settings::From(const EngineOptions& options) {
   settings.bundle_calls = options.bundle_calls;
   settings.spin = options.spin;
   settings.peer_timeout = options.peer_timeout;
+  settings.linger = options.linger;
   settings.heartbeat = options.peer_timeout / 12;
   settings.max_backoff = std::min<Duration>(250ms, settings.heartbeat);
   settings.drain_timeout = std::min<Duration>(100ms, options.peer_timeout / 30);

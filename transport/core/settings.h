@@ -21,6 +21,7 @@ struct Settings {
   bool bundle_calls = true;
   Duration spin{};
   Duration peer_timeout{};
+  Duration linger{};
   Duration heartbeat{};
   // The longest pause between two tries at anything. It bounds how long a returned peer waits.
   Duration max_backoff{};

@@ -1,4 +1,4 @@
-// A connection's protocol. delivery.cc has its callbacks.
+// A connection's protocol. closing.cc has its end, and delivery.cc its callbacks.
 #include "transport/messaging/connection.h"
 
 #include <algorithm>
@@ -48,6 +48,7 @@ Status MessageConnection::Dial(const std::string& address, std::string_view gree
   problem_ = {Code::kUnavailable, "the peer has not answered"};
   loop_->tenants().PushBack(*this);
   keeper_.emplace(core(), address, options_.service, static_cast<LaneKeeper::Owner&>(*this));
+  laneless_since_ = core().now();
   lane_deadline_ = Later(core().now(), options_.connect_timeout);
   Review();
   return {};
@@ -75,6 +76,8 @@ void MessageConnection::Attach(MessageSession& session) {
 
 void MessageConnection::Detach() {
   inbox_.OnLaneGone(std::exchange(session_, nullptr)->quarantine);
+  laneless_since_ = core().now();
+  told_ = heard_ = {};
   if (std::exchange(flowing_, false))
     lane_deadline_ = Later(core().now(), options_.connect_timeout);
 }
@@ -159,11 +162,12 @@ bool MessageConnection::OnWelcome(std::string_view body) {
 }
 
 void MessageConnection::NoteGap(uint64_t end) {
-  ++core().counters().messaging_gaps;
-  gaps_.emplace_back(
-      result_ ? 0 : inbox_.received(),
-      messaging::Gap{.first_unsure = outbox_.FirstMessageOf(outbox_.settled()),
-                     .end_unsure = result_ ? outbox_.messages() : outbox_.FirstMessageOf(end)});
+  if (!ended()) {
+    ++core().counters().messaging_gaps;
+    gaps_.emplace_back(inbox_.received(),
+                       messaging::Gap{.first_unsure = outbox_.FirstMessageOf(outbox_.settled()),
+                                      .end_unsure = outbox_.FirstMessageOf(end)});
+  }
   outbox_.Settle(end, false);
 }
 
@@ -186,6 +190,11 @@ bool MessageConnection::OnRecord(const MessageSession& session, MessagingRecord 
     valid = Decode(body, number) && inbox_.OnPlaced(number);
   } else if (kind == MessagingRecord::kDelivered) {
     valid = Decode(body, number) && OnDelivered(number);
+  } else if (kind == MessagingRecord::kClosing) {
+    valid = heard_.closing = body.empty();
+    Close();
+  } else if (kind == MessagingRecord::kLeaving) {
+    valid = heard_.leaving = body.empty();
   }
   if (valid) Review();
   return valid;
@@ -273,6 +282,7 @@ Status MessageConnection::Send(const messaging::Message& message, Urgency urgenc
   if (Status status = outbox_.Append(HeaderOf(message, control), message.data); !status.ok()) {
     return status;
   }
+  if (control != 0) ++controls_sent_;
   if (fresh) {
     flush_wanted_ = false;
     flush_timer_.Set(Later(loop_->Tick(), options_.flush_after));
@@ -300,13 +310,6 @@ void MessageConnection::Flush() {
   if (!result_ && outbox_.filling() && !flush_wanted_ && !is_due) flush_timer_.Set(core().now());
 }
 
-void MessageConnection::Close() {
-  if (!open()) return;
-  closing_ = flush_wanted_ = true;
-  close_deadline_ = Later(loop_->Tick(), options_.send_timeout);
-  Review();
-}
-
 void MessageConnection::Review() {
   const uint64_t first = outbox_.first();
   outbox_.Release();
@@ -323,9 +326,9 @@ void MessageConnection::Review() {
     if (told_delivered_ != inbox_.delivered()) {
       session_->Tell(MessagingRecord::kDelivered, told_delivered_ = inbox_.delivered());
     }
-    GiveRoom();
+    if (!leaving_) GiveRoom();
   }
-  if (closing_ && flowing_ && outbox_.empty() && !delivering_) Finish({}, Farewell::kClosed);
+  if (closing_ || leaving_) AdvanceClosing();
   if (!result_ && (!deadline_timer_.pending() || NextDeadline() < deadline_timer_.when())) {
     deadline_timer_.Set(NextDeadline());
   }
@@ -340,51 +343,6 @@ void MessageConnection::GiveRoom() {
     unroomed_.emplace(inbox_.received(), core().now());
   core().now() - unroomed_->second < options_.send_timeout ? session_->Break(status)
                                                            : Abort(status);
-}
-
-TimePoint MessageConnection::NextDeadline() const {
-  return std::min({lane_deadline_, close_deadline_, outbox_.NextDeadline()});
-}
-
-void MessageConnection::OnTimer() {
-  if (core().now() < NextDeadline()) {
-    deadline_timer_.Set(NextDeadline());
-  } else if (core().now() < lane_deadline_) {
-    Abort({Code::kTimeout, "the peer did not take a message within send_timeout, which is " +
-                               FormatDuration(options_.send_timeout)});
-  } else if (problem_.code() == Code::kRefused) {
-    Abort(problem_);
-  } else {
-    Abort(Failure(Code::kTimeout, "no connection for {}: {}",
-                  FormatDuration(options_.connect_timeout), problem_.message()));
-  }
-}
-
-void MessageConnection::Finish(const Status& result, std::optional<Farewell> farewell) {
-  if (result_) return;
-  const std::shared_ptr<MessageConnection> self = shared_from_this();
-  result_ = result;
-  interrupted_ = true;
-  loop_->tenants().Remove(*this);
-  keeper_.reset();
-  deadline_timer_.Cancel();
-  flush_timer_.Cancel();
-  const std::string last_word =
-      farewell ? Encode(*farewell, inbox_.delivered(), result.message().substr(0, 1024)) : "";
-  if (MessageSession* session = session_) {
-    Detach();
-    session->Close(last_word);
-  }
-  for (auto& gap : gaps_) gap.first = 0;
-  if (backlog() > 0 || (established_ && !result.ok())) NoteGap(outbox_.end());
-  outbox_.GiveUpAll();
-  outbox_.DropBuffers();
-  shared_buffers_ = nullptr;
-  if (!delivering_) inbox_.DropAll();
-  // A peer that was only away for too long may have a successor.
-  if (listener_ != nullptr)
-    listener_->Forget(id_, result.code() == Code::kTimeout ? "" : last_word);
-  Review();
 }
 
 }  // namespace fenceline::internal

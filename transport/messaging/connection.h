@@ -46,8 +46,11 @@ class MessageSession final : public Channel {
 
  private:
   struct WriteOp : LaneOp {
+    void Finish();
+
     Segment segment;
     uint64_t number = 0;
+    bool reads_loan = false;
     Parcel* parcel = nullptr;  // While it is in use.
   };
 
@@ -95,7 +98,7 @@ class MessageConnection final : public Tenant,
   Loop& loop() const { return *loop_; }
   Core& core() const { return loop_->core(); }
   const messaging::Options& options() const { return options_; }
-  bool open() const { return !result_ && !closing_ && !loop_->inherited(); }
+  bool open() const { return !ended() && !closing_ && !loop_->inherited(); }
 
   // These take `handlers` only if they succeed.
   Status Dial(const std::string& address, std::string_view greeting, HandlersPtr& handlers);
@@ -128,9 +131,12 @@ class MessageConnection final : public Tenant,
   }
   void Close();
   void Abort(const Status& reason) { Finish(reason, Farewell::kAborted); }
+  // It ends for the user now, and lingers if the peer still lacks messages.
   void Shutdown() override;
   // Shuts down, and waits for the last callback.
   void End();
+  bool lingers() const { return leaving_ && !result_; }
+  void Recall(Parcel& parcel);
 
   // For the listener and the sessions.
   void Await(std::shared_ptr<MessageListener> listener, const MessageHello& hello);
@@ -146,6 +152,11 @@ class MessageConnection final : public Tenant,
     return {static_cast<uint32_t>(message.data.size()), message.status, control, message.tag};
   }
 
+  // For the user.
+  bool ended() const { return result_ || leaving_; }
+  Status UsersResult() const;
+  bool has_closed_own_half() const { return closing_ && established_ && backlog() == 0; }
+
   // connection.cc: the protocol.
   std::shared_ptr<LaneUser> NewLaneUser() override;
   void OnNoLane(const Status& reason) override;
@@ -157,10 +168,17 @@ class MessageConnection final : public Tenant,
   bool OnRoom(std::string_view body);
   bool OnDelivered(uint64_t number);
   void NoteGap(uint64_t end);
-  void Finish(const Status& result, std::optional<Farewell> farewell);
-  void OnTimer();
   void GiveRoom();
+
+  // closing.cc: the ways to end.
   TimePoint NextDeadline() const;
+  void OnTimer();
+  void Leave();
+  void StopLingering(const Status& reason);
+  void AdvanceClosing();
+  void AwaitCopiedMemory();
+  void EndForUser(bool in_good_order);
+  void Finish(const Status& result, std::optional<Farewell> farewell);
 
   // delivery.cc: the callbacks.
   void Schedule();
@@ -176,6 +194,8 @@ class MessageConnection final : public Tenant,
   std::shared_ptr<BufferPool> shared_buffers_;
   HandlersPtr handlers_;
   std::shared_ptr<MessageConnection> self_;  // While its task is queued.
+
+  std::shared_ptr<MessageConnection> lingering_self_;
 
   std::optional<LaneKeeper> keeper_;
   std::shared_ptr<MessageListener> listener_;
@@ -196,9 +216,18 @@ class MessageConnection final : public Tenant,
   uint64_t ever_offered_ = 0;
   uint64_t peer_delivered_ = 0;
   uint64_t told_delivered_ = 0;
+  uint64_t controls_sent_ = 0;
   bool flush_wanted_ = false;
   bool closing_ = false;
+  bool leaving_ = false;
+  // What either side has said of its end, on the present lane.
+  struct {
+    bool closing = false;
+    bool leaving = false;
+  } told_, heard_;
   std::optional<Status> result_;
+  TimePoint laneless_since_;
+  TimePoint fence_deadline_ = kNever;  // For the lane that still reads memory which was copied.
   TimePoint lane_deadline_ = kNever;
   TimePoint close_deadline_ = kNever;
   // The parcel for which there was last no memory, and since when.
@@ -240,6 +269,7 @@ class MessageListener final : public Service,
 
  private:
   std::shared_ptr<LaneUser> NewLaneUser() override;
+  bool GiveWay() override;
   void Run(Loop& loop) override;
   void MaybeStopServing();
 

@@ -5,15 +5,15 @@ namespace fenceline::internal {
 
 void MessageConnection::SetPaused(bool paused) {
   paused_ = paused;
-  interrupted_ = paused || result_.has_value();
-  Schedule();
+  interrupted_ = paused || ended();
+  Review();
 }
 
 void MessageConnection::Schedule() {
   const bool gap_is_due = !gaps_.empty() && gaps_.front().first <= inbox_.delivered();
   const bool due = announce_established_ || announce_writable_ || !outbox_.returned.empty() ||
                    gap_is_due ||
-                   (result_ ? !outbox_.lends() : !paused_ && inbox_.front() != nullptr);
+                   (ended() ? !outbox_.has_keys() : !paused_ && inbox_.front() != nullptr);
   if (!due || handlers_ == nullptr) return;
   self_ = shared_from_this();
   core().tasks().Push(*this);
@@ -38,7 +38,7 @@ void MessageConnection::Run(Loop& /*loop*/) {
       gap.received = messages_received_;
       gaps_.pop_front();
       Call(&AllHandlers::on_gap, gap);
-    } else if (result_ || paused_ || delivering_ || inbox_.delivered() >= end || !DeliverParcel()) {
+    } else if (ended() || paused_ || delivering_ || inbox_.delivered() >= end || !DeliverParcel()) {
       break;
     }
   }
@@ -47,13 +47,14 @@ void MessageConnection::Run(Loop& /*loop*/) {
     outbox_.returned.pop_front();
     Status status;
     if (!next.delivered) {
-      status = result_ && !result_->ok() ? *result_
-                                         : Status(Code::kInterrupted, "it may not have arrived");
+      if (ended()) status = UsersResult();
+      if (status.ok()) status = {Code::kInterrupted, "it may not have arrived"};
     }
     Call(&AllHandlers::on_sent, next.key, status);
   }
-  if (std::exchange(announce_writable_, false) && !result_) Call(&AllHandlers::on_writable);
-  if (result_ && !outbox_.lends() && outbox_.returned.empty() && gaps_.empty()) CallLastHandler();
+  if (std::exchange(announce_writable_, false) && !ended()) Call(&AllHandlers::on_writable);
+  if (ended() && !outbox_.has_keys() && outbox_.returned.empty() && gaps_.empty())
+    CallLastHandler();
   Review();
 }
 
@@ -101,24 +102,12 @@ bool MessageConnection::DeliverParcel() {
 void MessageConnection::CallLastHandler() {
   HandlersPtr held = std::move(handlers_);
   if (held == nullptr) return;
-  const Status result = *result_;
+  const Status result = UsersResult();
   loop_->CallUser(*tasks_, [&, established = established_] {
     const HandlersPtr handlers = std::move(held);
     const auto& last = established ? handlers->on_closed : handlers->on_refused;
     if (last) last(result);
   });
-}
-
-// It may have ended already, and be inside the callback that is destroying it.
-void MessageConnection::Shutdown() {
-  Abort({Code::kCancelled, "the connection or its engine was destroyed"});
-  Schedule();
-}
-
-void MessageConnection::End() {
-  loop_->Tick();
-  Shutdown();
-  loop_->Finish(*tasks_, kNever, [&] { return handlers_ == nullptr; });
 }
 
 }  // namespace fenceline::internal

@@ -91,6 +91,13 @@ void MessageListener::MaybeStopServing() {
   loop_->core().RemoveService(options_.service);
 }
 
+// Connections that only linger do not hold the name. They keep the lanes that they have.
+bool MessageListener::GiveWay() {
+  const auto lingers = [](const auto& entry) { return entry.second->lingers(); };
+  serving_ = Tenant::linked() || !std::ranges::all_of(connections_, lingers);
+  return !serving_;
+}
+
 void MessageListener::Shutdown() {
   if (Tenant::linked()) loop_->tenants().Remove(*this);
   shared_buffers_ = nullptr;

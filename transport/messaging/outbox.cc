@@ -4,9 +4,7 @@
 
 namespace fenceline::internal {
 
-void Parcel::Recall() {
-  connection->Abort({Code::kCancelled, "the memory of a zero-copy send was destroyed"});
-}
+void Parcel::Recall() { connection->Recall(*this); }
 
 Outbox::Outbox(MessageConnection& connection) : connection_(connection) {
   for (Parcel& parcel : parcels_) parcel.connection = &connection;
@@ -33,7 +31,7 @@ Parcel& Outbox::Begin() {
   if (filling()) Seal();
   Parcel& parcel = (*this)[end_];
   parcel.first_message = messages_++;
-  parcel.delivered = false;
+  parcel.delivered = parcel.is_zero_copy = parcel.was_copied = false;
   parcel.pieces.clear();
   return parcel;
 }
@@ -67,6 +65,7 @@ void Outbox::Lend(const MessageHeader& header, Registration& memory, std::span<c
   Parcel& parcel = Begin();
   parcel.bytes = MessageHeader::kBytes + header.bytes;
   header.StoreAt(parcel.header.data());
+  parcel.is_zero_copy = true;
   parcel.memory = &memory;
   parcel.key = key;
   parcel.deadline = deadline;
@@ -76,7 +75,7 @@ void Outbox::Lend(const MessageHeader& header, Registration& memory, std::span<c
     if (!piece.empty()) parcel.pieces.push_back({data, piece.size(), memory.region()});
   }
   memory.Lend(parcel);
-  ++loans_;
+  ++keys_;
   ++end_;
 }
 
@@ -98,7 +97,7 @@ uint64_t Outbox::FirstMessageOf(uint64_t number) const {
 TimePoint Outbox::NextDeadline() const {
   for (uint64_t number = settled_; number < end_; ++number) {
     const Parcel& parcel = parcels_[number % kParcelWindow];
-    if (parcel.memory != nullptr) return parcel.deadline;
+    if (parcel.is_zero_copy) return parcel.deadline;
   }
   return kNever;
 }
@@ -117,11 +116,55 @@ void Outbox::Release() {
     Parcel& parcel = (*this)[first_];
     parcel.buffer = {};
     if (std::exchange(parcel.is_large, false)) has_large_ = false;
-    if (parcel.memory == nullptr) continue;
-    std::exchange(parcel.memory, nullptr)->Return(parcel);
-    --loans_;
-    returned.push_back({.key = parcel.key, .delivered = parcel.delivered});
+    if (parcel.memory != nullptr) ReturnMemory(parcel);
+    if (parcel.key) ReturnKey(parcel);
   }
+  if (copied_loans_ == 0 && !returns_keys_early_) return;
+  bool in_order = returns_keys_early_;
+  for (uint64_t number = first_; number < end_; ++number) {
+    Parcel& parcel = (*this)[number];
+    if (parcel.memory != nullptr && parcel.was_copied && parcel.writes_of_loan == 0) {
+      ReturnMemory(parcel);
+    }
+    in_order = in_order && parcel.memory == nullptr;
+    if (in_order && parcel.key) ReturnKey(parcel);
+  }
+}
+
+void Outbox::ReturnMemory(Parcel& parcel) {
+  std::exchange(parcel.memory, nullptr)->Return(parcel);
+  if (parcel.was_copied) --copied_loans_;
+}
+
+void Outbox::ReturnKey(Parcel& parcel) {
+  returned.push_back({.key = *std::exchange(parcel.key, {}), .delivered = parcel.delivered});
+  --keys_;
+}
+
+Status Outbox::Copy(Parcel& parcel) {
+  if (!parcel.reads_loan()) return {};
+  const size_t bytes = parcel.bytes - MessageHeader::kBytes;
+  if (bytes > 0 && !parcel.delivered) {
+    const auto pool = BufferPool::Create(connection_.core(), 1, bytes);
+    if (!pool.ok()) return pool.status();
+    parcel.buffer = (*pool)->Take();
+    std::byte* at = parcel.buffer.data();
+    for (const Segment& piece : parcel.pieces) {
+      CopyBytes(Bytes(piece.data, piece.bytes), std::exchange(at, at + piece.bytes));
+    }
+    parcel.pieces = {parcel.buffer.Part(0, bytes)};
+  }
+  parcel.was_copied = true;
+  ++copied_loans_;
+  return {};
+}
+
+Status Outbox::CopyAll() {
+  returns_keys_early_ = true;
+  for (uint64_t number = first_; number < end_; ++number) {
+    if (Status status = Copy((*this)[number]); !status.ok()) return status;
+  }
+  return {};
 }
 
 }  // namespace fenceline::internal

@@ -5,6 +5,7 @@
 #include <array>
 #include <deque>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "transport/channel/buffer_pool.h"
@@ -17,6 +18,8 @@ class MessageConnection;
 
 struct Parcel final : Loan {
   void Recall() override;
+  // Whether a write that starts now reads the user's memory.
+  bool reads_loan() const { return is_zero_copy && !was_copied; }
 
   MessageConnection* connection = nullptr;
   uint64_t first_message = 0;
@@ -24,13 +27,16 @@ struct Parcel final : Loan {
   BufferPool::Buffer buffer;
   bool is_large = false;
   // With no copy, the header travels in the offer.
-  Registration* memory = nullptr;
+  bool is_zero_copy = false;
+  bool was_copied = false;         // After all, because its memory or its connection had to go.
+  Registration* memory = nullptr;  // While it is lent.
   std::array<std::byte, MessageHeader::kBytes> header{};
-  uint64_t key = 0;
+  std::optional<uint64_t> key;  // Until it is returned.
   TimePoint deadline;
 
   std::vector<Segment> pieces;
   size_t writes = 0;  // That some lane may still be doing.
+  size_t writes_of_loan = 0;
   bool delivered = false;
 };
 
@@ -88,7 +94,13 @@ class Outbox {
   // Frees what is settled and safe, in order.
   void Release();
   bool empty() const { return first_ == end_ && filling_ == nullptr; }
-  bool lends() const { return loans_ > 0; }
+  bool has_keys() const { return keys_ > 0; }
+
+  // The parcel goes on from a copy, and its memory is returned once no lane can read it.
+  Status Copy(Parcel& parcel);
+  // The same for all, and each key is returned with its memory.
+  Status CopyAll();
+  bool holds_copied_memory() const { return copied_loans_ > 0; }
   void DropBuffers() { pool_ = nullptr; }
 
   std::deque<Returned> returned;  // Keys for on_sent.
@@ -97,6 +109,8 @@ class Outbox {
   Status AppendToNewParcel(const MessageHeader& header, Bytes payload);
   Parcel& Begin();
   void Seal();
+  void ReturnMemory(Parcel& parcel);
+  void ReturnKey(Parcel& parcel);
 
   MessageConnection& connection_;
   std::shared_ptr<BufferPool> pool_;
@@ -108,7 +122,9 @@ class Outbox {
   uint64_t end_ = 0;
   Parcel* filling_ = nullptr;  // It is number end().
   uint64_t messages_ = 0;
-  size_t loans_ = 0;
+  size_t keys_ = 0;
+  size_t copied_loans_ = 0;
+  bool returns_keys_early_ = false;
   bool has_large_ = false;
 };
 

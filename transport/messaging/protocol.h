@@ -27,6 +27,8 @@ enum class MessagingRecord : uint8_t {
   kRoom = 4,  // Where to write an offered parcel.
   kPlaced = 5,
   kDelivered = 6,
+  kClosing = 7,  // All of its messages are delivered. The other side sends its rest, and ends it.
+  kLeaving = 8,  // Its handle is gone, so it delivers nothing more. It only sends its rest.
 };
 
 // A lane's last word says how its connection has ended.

@@ -38,7 +38,7 @@ bool MessageSession::OnRecord(uint8_t kind, std::string_view body) {
 }
 
 void MessageSession::Offer(uint64_t number, const Parcel& parcel) {
-  joined_ = parcel.memory != nullptr ? Bytes(parcel.header).text() : "";
+  joined_ = parcel.is_zero_copy ? Bytes(parcel.header).text() : "";
   if (parcel.bytes <= kEagerBytes) {
     for (const Segment& piece : parcel.pieces) joined_ += Bytes(piece.data, piece.bytes).text();
   }
@@ -56,7 +56,9 @@ void MessageSession::Write(uint64_t number, Parcel& parcel, RemoteKey to) {
       op.work = {.opcode = Opcode::kWrite, .link = {}, .local = {&op.segment, 1}, .remote = to};
       op.number = number;
       op.parcel = &parcel;
+      op.reads_loan = parcel.reads_loan();
       ++parcel.writes;
+      if (op.reads_loan) ++parcel.writes_of_loan;
       ++writes_left_[number % kParcelWindow];
       Start(op);
       offset += bytes;
@@ -68,10 +70,17 @@ void MessageSession::Write(uint64_t number, Parcel& parcel, RemoteKey to) {
 // Nothing orders the writes, so the parcel is announced only when all have completed.
 void MessageSession::OnDone(LaneOp& op) {
   auto& write = static_cast<WriteOp&>(op);
-  --std::exchange(write.parcel, nullptr)->writes;
+  const bool frees_memory = write.reads_loan && write.parcel->was_copied;
+  write.Finish();
   free_writes_.push_back(&write);
   if (--writes_left_[write.number % kParcelWindow] == 0)
     Tell(MessagingRecord::kPlaced, write.number);
+  if (frees_memory) connection_->Review();
+}
+
+void MessageSession::WriteOp::Finish() {
+  if (reads_loan) --parcel->writes_of_loan;
+  --std::exchange(parcel, nullptr)->writes;
 }
 
 void MessageSession::OnEnded(const Status& /*reason*/) {
@@ -80,8 +89,8 @@ void MessageSession::OnEnded(const Status& /*reason*/) {
 
 void MessageSession::OnSafe() {
   quarantine.clear();
-  for (const WriteOp& write : writes_) {
-    if (write.parcel != nullptr) --write.parcel->writes;
+  for (WriteOp& write : writes_) {
+    if (write.parcel != nullptr) write.Finish();
   }
   if (connection_ != nullptr) connection_->Review();
 }

@@ -16,6 +16,22 @@ Status CheckRange(std::string_view name, Number value, size_t low, size_t high) 
 
 }  // namespace
 
+std::future<rpc::Answer> RefusedFuture(Status reason) {
+  std::promise<rpc::Answer> promise;
+  promise.set_value({.status = std::move(reason), .data = {}});
+  return promise.get_future();
+}
+
+Promise::Promise(CallRecord& call) : Task(call.client.loop().chores()), call(call) {}
+
+void Promise::Run(Loop& loop) {
+  const std::unique_ptr<Promise> self = std::move(call.promise);
+  rpc::Answer collected;
+  call.client.Collect(call, collected);
+  --loop.standby().futures();
+  answer.set_value(std::move(collected));
+}
+
 CallRecord::CallRecord(RpcClient& client, uint32_t index)
     : Task(client.tasks()),
       client(client),
@@ -178,7 +194,11 @@ void RpcClient::Announce(CallRecord& call) {
   call.answered = true;
   call.deadline.Cancel();
   core().statistics().rpc_calls.Add(core().now() - call.started);
-  if (!call.blocking) core().tasks().Push(call);
+  if (!call.blocking) {
+    core().tasks().Push(call);
+  } else if (call.promise != nullptr && call.finished()) {
+    core().tasks().Push(*call.promise);
+  }
 }
 
 [[gnu::noinline]] void RpcClient::Answer(CallRecord& call, Status status, rpc::Outcome outcome) {
@@ -204,6 +224,7 @@ void RpcClient::Succeed(CallRecord& call, Bytes data) {
   std::exchange(call.memory, nullptr)->Return(call);
   --loans_;
   if (call.answered && !call.blocking && !call.delivering) core().tasks().Push(call);
+  if (call.answered && call.promise != nullptr) core().tasks().Push(*call.promise);
 }
 
 // Runs once if the request is released by the time of the answer, and otherwise twice.
@@ -248,11 +269,28 @@ void RpcClient::Invoke(const rpc::Call& call, rpc::Answer& answer) {
   record.blocking = true;
   // Closing the engine answers the call and waits for its memory, so this cannot end early.
   FL_CHECK(loop_->Drive(kNever, [&] { return record.finished(); }));
-  answer.status = record.response.status;
-  answer.outcome = record.response.outcome;
-  answer.data.assign(record.response.data.begin(), record.response.data.end());
-  DoneReading(record);
-  Recycle(record);
+  Collect(record, answer);
+}
+
+void RpcClient::Collect(CallRecord& call, rpc::Answer& answer) {
+  answer.status = call.response.status;
+  answer.outcome = call.response.outcome;
+  answer.data.assign(call.response.data.begin(), call.response.data.end());
+  DoneReading(call);
+  Recycle(call);
+}
+
+std::future<rpc::Answer> RpcClient::Submit(const rpc::Call& call) {
+  if (!closed_ && !loop_->standby().Alert()) {
+    return RefusedFuture(
+        {Code::kUnavailable, "the engine cannot start a thread for futures; raise ulimit -u"});
+  }
+  CallRecord* record = Start(call, Later(loop_->Tick(), call.timeout));
+  if (record == nullptr) return RefusedFuture(Refusal(call));
+  record->blocking = true;
+  record->promise = std::make_unique<Promise>(*record);
+  ++loop_->standby().futures();
+  return record->promise->answer.get_future();
 }
 
 bool RpcClient::Cancel(rpc::CallId id) {

@@ -4,6 +4,7 @@
 #include <fenceline/rpc.h>
 
 #include <deque>
+#include <future>
 #include <list>
 #include <memory>
 #include <string>
@@ -19,6 +20,19 @@ namespace fenceline::internal {
 class ClientSession;
 class RpcClient;
 class Shard;
+
+struct CallRecord;
+
+std::future<rpc::Answer> RefusedFuture(Status reason);
+
+// Makes a future ready. That needs no callback, so any thread that moves the network can do it.
+struct Promise final : Task {
+  explicit Promise(CallRecord& call);
+  void Run(Loop& loop) override;
+
+  CallRecord& call;
+  std::promise<rpc::Answer> answer;
+};
 
 // One call, from Start() until its last callback. Records are reused, with their storage.
 struct CallRecord final : Task, Loan, ListNode<CallRecord> {
@@ -43,7 +57,8 @@ struct CallRecord final : Task, Loan, ListNode<CallRecord> {
   std::shared_ptr<ClientSession> session;  // Keeps the response's bytes mapped.
   uint32_t slot = 0;
 
-  bool blocking = false;  // A thread waits for it, in place of callbacks.
+  bool blocking = false;  // A thread or a future waits for it, in place of callbacks.
+  std::unique_ptr<Promise> promise;
   bool answered = true;
   bool delivering = false;
   rpc::Response response;
@@ -86,9 +101,11 @@ class ClientSession final : public SlotChannel, public std::enable_shared_from_t
   bool Expects(const SlotHeader& header) const override;
   void OnInbound(const SlotHeader& header) override;
   void OnSent(uint32_t index) override;
+  void BeforeUncork() override;
 
   void Review(uint32_t index);
-  void OnHandlerFailed(CallRecord& call, Bytes message);
+  void OnFailure(CallRecord& call, Verdict verdict, Bytes message);
+  void Fail(CallRecord& call, Code code, std::string_view why, bool may_run);
   void BeginDoubt(Slot& slot);
   void OnDoubtTimer();
 
@@ -158,6 +175,7 @@ class RpcClient final : public Tenant, public std::enable_shared_from_this<RpcCl
   RpcClient(std::shared_ptr<Loop> loop, rpc::ClientOptions options);
 
   Loop& loop() const { return *loop_; }
+  const std::shared_ptr<Loop>& shared_loop() const { return loop_; }
   Core& core() const { return loop_->core(); }
   const rpc::ClientOptions& options() const { return options_; }
   TaskGroup& tasks() { return tasks_; }
@@ -167,6 +185,7 @@ class RpcClient final : public Tenant, public std::enable_shared_from_this<RpcCl
   CallRecord* Start(const rpc::Call& call, TimePoint deadline);
   Status Refusal(const rpc::Call& call);
   void Invoke(const rpc::Call& call, rpc::Answer& answer);
+  std::future<rpc::Answer> Submit(const rpc::Call& call);
   bool Cancel(rpc::CallId id);
   Status WaitUntilReady(Duration timeout);
   void Shutdown() override;
@@ -181,6 +200,8 @@ class RpcClient final : public Tenant, public std::enable_shared_from_this<RpcCl
     if (call.memory != nullptr) EndLoan(call);
   }
   void Deliver(CallRecord& call);
+  // Ends a finished call that has no callbacks.
+  void Collect(CallRecord& call, rpc::Answer& answer);
 
  private:
   Status Validate(const rpc::Call& call) const;

@@ -54,6 +54,8 @@ Client::~Client() {
   internal::EndHandle(client_, [&](auto& client) {
     client.Shutdown();
     client.loop().Finish(client.tasks(), internal::kNever, [&] { return !client.has_loans(); });
+    // Its futures.
+    client.loop().Finish(client.loop().chores(), internal::kNever, [] { return true; });
   });
 }
 
@@ -94,23 +96,31 @@ void Client::Invoke(const Call& call, Answer& answer) {
   client->Invoke(call, answer);
 }
 
-std::future<Answer> Client::Submit(const Call& call) {
-  struct Pending {
-    std::promise<Answer> promise;
-    Answer answer;
-  };
-  const auto pending = std::make_shared<Pending>();
-  std::future<Answer> future = pending->promise.get_future();
-  const Result<CallId> started = Start(
-      call,
-      [pending](const Response& response) {
-        pending->answer = {.status = response.status,
-                           .outcome = response.outcome,
-                           .data = {response.data.begin(), response.data.end()}};
-      },
-      [pending] { pending->promise.set_value(std::move(pending->answer)); });
-  if (!started.ok()) pending->promise.set_value({.status = started.status(), .data = {}});
+Future Client::Submit(const Call& call) {
+  Future future;
+  std::future<Answer>& plain = future;
+  if (!IsUsable(client_)) {
+    plain = internal::RefusedFuture(NoClient());
+    return future;
+  }
+  const Loop::Lock lock(client_->loop());
+  plain = client_->Submit(call);
+  if (client_->loop().host().has_virtual_time()) future.simulated_ = client_->shared_loop();
   return future;
+}
+
+void Future::wait() const {
+  if (const std::shared_ptr<Loop> loop = simulated_.lock(); loop != nullptr && valid()) {
+    const Loop::Lock lock(*loop);
+    loop->Drive(internal::kNever,
+                [&] { return wait_for(Duration()) == std::future_status::ready; });
+  }
+  future::wait();
+}
+
+Answer Future::get() {
+  wait();
+  return future::get();
 }
 
 Status Client::WaitUntilReady(Duration timeout) {

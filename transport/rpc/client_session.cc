@@ -72,13 +72,18 @@ bool ClientSession::Expects(const SlotHeader& header) const {
 [[gnu::flatten]] void ClientSession::OnInbound(const SlotHeader& header) {
   Slot& slot = slots_[header.slot];
   slot.expecting = false;
+  // The server's handler may still be reading this slot.
+  if (header.verdict >= Verdict::kNotRun) {
+    takes_calls_ = false;
+    retiring_ = true;
+  }
   if (slot.call == nullptr || slot.call->answered) {
     ++core().counters().rpc_responses_late;
   } else {
     --unanswered_;
     const Bytes payload = inbox(header.slot).first(header.bytes);
-    if (header.failed != 0) {
-      OnHandlerFailed(*slot.call, payload);
+    if (header.verdict != Verdict::kSucceeded) {
+      OnFailure(*slot.call, header.verdict, payload);
     } else {
       slot.reading = true;
       client_->Succeed(*slot.call, payload);
@@ -87,9 +92,33 @@ bool ClientSession::Expects(const SlotHeader& header) const {
   Review(header.slot);
 }
 
-[[gnu::noinline]] void ClientSession::OnHandlerFailed(CallRecord& call, Bytes message) {
-  client_->Answer(call, {Code::kHandlerFailed, Printable(message.text(), kMaxErrorBytes)},
-                  rpc::Outcome::kRan);
+[[gnu::noinline]] void ClientSession::OnFailure(CallRecord& call, Verdict verdict, Bytes message) {
+  if (verdict == Verdict::kFailed) {
+    client_->Answer(call, {Code::kHandlerFailed, Printable(message.text(), kMaxErrorBytes)},
+                    rpc::Outcome::kRan);
+  } else {
+    Fail(call, Code::kInterrupted, "the server has stopped", verdict == Verdict::kAbandoned);
+  }
+}
+
+void ClientSession::Fail(CallRecord& call, Code code, std::string_view why, bool may_run) {
+  client_->Answer(call,
+                  shard_.Describe(code, fmt::format("{}; the call {}", why,
+                                                    may_run ? "may have run" : "was not run")),
+                  may_run ? rpc::Outcome::kUnknown : rpc::Outcome::kNotRun);
+}
+
+// A timeout takes its slot off the list, and may put a waiting call on it.
+void ClientSession::BeforeUncork() {
+  if (core().timers().next() > core().now()) return;
+  for (size_t i = 0; i < corked_slots().size();) {
+    CallRecord& call = *slots_[corked_slots()[i]].call;
+    if (call.deadline.when() <= core().now()) {
+      client_->Abandon(call, Code::kTimeout);
+    } else {
+      ++i;
+    }
+  }
 }
 
 void ClientSession::Abandon(CallRecord& call, Code code, std::string_view why) {
@@ -99,10 +128,7 @@ void ClientSession::Abandon(CallRecord& call, Code code, std::string_view why) {
     Withdraw(call.slot);
   }
   --unanswered_;
-  client_->Answer(call,
-                  shard_.Describe(code, fmt::format("{}; the call {}", why,
-                                                    may_run ? "may have run" : "was not run")),
-                  may_run ? rpc::Outcome::kUnknown : rpc::Outcome::kNotRun);
+  Fail(call, code, why, may_run);
   Review(call.slot);
 }
 

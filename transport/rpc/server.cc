@@ -21,6 +21,7 @@ Status RpcServer::Start(Callback<void(rpc::Request)>& handler) {
   Status status = SlotChannel::CheckDevice(loop_->core().limits());
   if (status.ok()) status = loop_->core().AddService(options_.service, *this);
   if (!status.ok()) return status;
+  serving_ = true;
   handler_ = std::move(handler);
   loop_->tenants().PushBack(*this);
   return {};
@@ -62,13 +63,39 @@ Status RpcServer::Admit(const SlotTerms& terms) const {
       FormatSize(needed), FormatSize(limit - reserved_bytes_));
 }
 
+// Another server may have the name by the second time.
+void RpcServer::StopServing() {
+  if (std::exchange(serving_, false)) loop_->core().RemoveService(options_.service);
+}
+
+// The step may take its session off the list.
+void RpcServer::ForEachSession(void (ServerSession::*step)()) {
+  for (ServerSession* next = sessions_.front(); next != nullptr;) {
+    (std::exchange(next, sessions_.Next(*next))->*step)();
+  }
+}
+
+Status RpcServer::Drain(Duration timeout) {
+  if (!linked()) return EngineClosed();
+  const TimePoint limit = Later(loop_->Tick(), timeout);
+  StopServing();
+  ForEachSession(&ServerSession::Retire);
+  loop_->Drive(limit, [&] { return sessions_.empty() || !linked(); });
+  if (!linked()) return {Code::kClosed, "the server or its engine was closed while it drained"};
+  if (sessions_.empty()) return {};
+  return Failure(Code::kTimeout,
+                 "{} lanes still had calls after {}; answer the requests that you hold, or allow "
+                 "more time",
+                 sessions_.size(), FormatDuration(timeout));
+}
+
 void RpcServer::Shutdown() {
   if (!linked()) return;
   loop_->tenants().Remove(*this);
-  loop_->core().RemoveService(options_.service);
+  StopServing();
   loop_->Tick();
-  loop_->core().Uncork();  // Responses that were accepted still go out.
-  while (!sessions_.empty()) sessions_.front()->Close();
+  loop_->core().Uncork();
+  ForEachSession(&ServerSession::Leave);
 }
 
 void RpcServer::End() {
@@ -117,6 +144,17 @@ Server& Server::operator=(Server&& other) noexcept {
 }
 
 Server::~Server() { internal::EndHandle(server_); }
+
+Status Server::Drain(Duration timeout) {
+  // Our own reference: a callback that runs meanwhile may destroy this Server.
+  const std::shared_ptr<internal::RpcServer> server = server_;
+  if (server == nullptr || server->loop().inherited()) {
+    return {Code::kClosed,
+            "this Server is empty, or was inherited through fork; use Server::Start()"};
+  }
+  const internal::Loop::Lock lock(server->loop());
+  return server->Drain(timeout);
+}
 
 Request& Request::operator=(Request&& other) noexcept {
   Request old(std::move(other));

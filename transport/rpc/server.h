@@ -29,7 +29,11 @@ class ServerSession final : public SlotChannel,
                 Callback<void()>& on_released);
   Status Fail(uint32_t index, std::string_view message);
 
-  void Close() { lane().Close(); }
+  // Asks the client to start nothing new here, and to close the lane once it has all its answers.
+  void Retire() { lane().Retire(); }
+  // The server has ended. It answers in the handler's place, and lingers until the client closes:
+  // nothing else shows that the responses have arrived.
+  void Leave();
 
  private:
   struct Slot final : Task, Loan {
@@ -37,6 +41,7 @@ class ServerSession final : public SlotChannel,
       kIdle,
       kArrived,  // A request waits for the last response to complete, and then for the loop.
       kHandling,
+      kDeclined,  // For good, as the handler may still hold the slot.
     };
 
     Slot(ServerSession& session, TaskGroup& group) : Task(group), session(session) {}
@@ -60,12 +65,16 @@ class ServerSession final : public SlotChannel,
   void OnSent(uint32_t index) override;
 
   void OnOverdueTimer();
+  // For a request that has arrived, once its slot's last response has completed.
+  void Serve(Slot& slot);
+  void Decline(Slot& slot, Verdict verdict);
+  void StopLingering();
   void Schedule(Slot& slot);
   void Dispatch(Slot& slot);
   // Ends the request, and returns its response's header.
   SlotHeader Conclude(uint32_t index, size_t bytes);
   Status RefuseResponse();
-  Status SendOutbox(uint32_t index, size_t bytes, bool failed);
+  Status SendOutbox(uint32_t index, size_t bytes, Verdict verdict);
   Status Reject(uint32_t index, Status status);
   Status TooLarge(size_t bytes) const;
 
@@ -74,7 +83,9 @@ class ServerSession final : public SlotChannel,
   size_t reserved_bytes_ = 0;
   std::vector<std::unique_ptr<Slot>> slots_;
   bool broken_ = false;
+  bool leaving_ = false;
   Timer overdue_timer_;
+  Timer linger_timer_;
 };
 
 class RpcServer final : public Service,
@@ -85,6 +96,7 @@ class RpcServer final : public Service,
       : loop_(std::move(loop)), options_(std::move(options)) {}
 
   Status Start(Callback<void(rpc::Request)>& handler);
+  Status Drain(Duration timeout);
   void Shutdown() override;
   // For ~Server: shuts down, waits for callbacks and loans, and destroys the handler.
   void End();
@@ -96,6 +108,8 @@ class RpcServer final : public Service,
 
   std::shared_ptr<LaneUser> NewLaneUser() override;
   Status Admit(const SlotTerms& terms) const;
+  void StopServing();
+  void ForEachSession(void (ServerSession::*step)());
   void DropHandlerIfEnded();
 
   const std::shared_ptr<Loop> loop_;
@@ -106,6 +120,7 @@ class RpcServer final : public Service,
   // Atomic, because the last Request of a session may be destroyed on any thread.
   std::atomic<size_t> reserved_bytes_ = 0;
   size_t loans_ = 0;
+  bool serving_ = false;
   bool ended_ = false;
 };
 

@@ -10,7 +10,8 @@ namespace fenceline::internal {
 ServerSession::ServerSession(std::shared_ptr<RpcServer> server)
     : SlotChannel(server->loop().core()),
       server_(std::move(server)),
-      overdue_timer_(core().timers(), [this] { OnOverdueTimer(); }) {}
+      overdue_timer_(core().timers(), [this] { OnOverdueTimer(); }),
+      linger_timer_(core().timers(), [this] { lane().Close(); }) {}
 
 ServerSession::~ServerSession() { server_->reserved_bytes_ -= reserved_bytes_; }
 
@@ -47,7 +48,7 @@ bool ServerSession::Expects(const SlotHeader& header) const {
   // The client may have had our last response before we saw it complete. Its outbox is still lent.
   slot.arrived_at = core().now();
   if (!sending(header.slot)) {
-    Schedule(slot);
+    Serve(slot);
   } else if (!overdue_timer_.pending()) {
     overdue_timer_.Set(Later(core().now(), core().settings().drain_timeout));
   }
@@ -74,7 +75,37 @@ void ServerSession::OnSent(uint32_t index) {
     std::exchange(slot.memory, nullptr)->Return(slot);
     --server_->loans_;
   }
-  if (slot.on_released || slot.state == Slot::State::kArrived) Schedule(slot);
+  if (slot.on_released) Schedule(slot);
+  if (slot.state == Slot::State::kArrived) Serve(slot);
+}
+
+void ServerSession::Serve(Slot& slot) {
+  leaving_ ? Decline(slot, Verdict::kNotRun) : Schedule(slot);
+}
+
+// Only the headers are sent, so the handler may go on writing to the outbox.
+[[gnu::noinline]] void ServerSession::Decline(Slot& slot, Verdict verdict) {
+  if (verdict == Verdict::kNotRun) ++core().counters().rpc_requests_dropped;
+  SlotHeader header = Conclude(slot.request.slot, 0);
+  header.verdict = verdict;
+  slot.state = Slot::State::kDeclined;
+  Send(header);
+}
+
+void ServerSession::Leave() {
+  const auto was_used = [](const auto& slot) { return slot->request.sequence > 0; };
+  if (core().settings().linger == Duration::zero() || std::ranges::none_of(slots_, was_used)) {
+    lane().Close();
+    return;
+  }
+  leaving_ = true;
+  ++server_->loop().lingering();
+  linger_timer_.Set(Later(core().now(), core().settings().linger));
+  for (const std::unique_ptr<Slot>& slot : slots_) {
+    if (slot->state == Slot::State::kHandling) Decline(*slot, Verdict::kAbandoned);
+    if (slot->state == Slot::State::kArrived && !sending(slot->request.slot)) Serve(*slot);
+  }
+  Retire();
 }
 
 void ServerSession::Schedule(Slot& slot) {
@@ -118,17 +149,18 @@ SlotHeader ServerSession::Conclude(uint32_t index, size_t bytes) {
 [[gnu::noinline]] Status ServerSession::RefuseResponse() {
   ++core().counters().rpc_responses_refused;
   return {Code::kInterrupted,
-          "the response was refused: its lane has ended, and the caller has been answered"};
+          "the response was refused: its lane or its server has ended, and the caller has been "
+          "answered"};
 }
 
 [[gnu::always_inline]] inline Status ServerSession::SendOutbox(uint32_t index, size_t bytes,
-                                                               bool failed) {
+                                                               Verdict verdict) {
   Loop& loop = server_->loop();
   if (loop.inherited() && loop.LeakIfInherited(shared_from_this())) return EngineClosed();
   const Loop::Lock lock(loop);
+  if (broken_ || leaving_) return RefuseResponse();
   SlotHeader header = Conclude(index, bytes);
-  if (broken_) return RefuseResponse();
-  header.failed = failed ? 1 : 0;
+  header.verdict = verdict;
   Send(header);
   return {};
 }
@@ -139,13 +171,13 @@ Status ServerSession::Reply(uint32_t index, Bytes response) {
   if (response.data() != box && !response.empty()) {
     std::memmove(box, response.data(), response.size());
   }
-  return SendOutbox(index, response.size(), false);
+  return SendOutbox(index, response.size(), Verdict::kSucceeded);
 }
 
 Status ServerSession::Fail(uint32_t index, std::string_view message) {
   message = message.substr(0, kMaxErrorBytes);
   if (!message.empty()) std::memmove(outbox(index).data(), message.data(), message.size());
-  return SendOutbox(index, message.size(), true);
+  return SendOutbox(index, message.size(), Verdict::kFailed);
 }
 
 Status ServerSession::Gather(uint32_t index, const Memory& memory, std::span<const Bytes> pieces,
@@ -167,8 +199,8 @@ Status ServerSession::Gather(uint32_t index, const Memory& memory, std::span<con
     return Reject(index, status);
   }
 
+  if (broken_ || leaving_) return RefuseResponse();
   const SlotHeader header = Conclude(index, bytes);
-  if (broken_) return RefuseResponse();
   Slot& slot = *slots_[index];
   slot.on_released = std::move(on_released);
   if (Send(header, (*registration)->region(), pieces, server_->options_.copy_below_bytes)) {
@@ -201,12 +233,29 @@ void ServerSession::OnBroken(const Status& /*reason*/) {
   broken_ = true;
   DropCorked();
   overdue_timer_.Cancel();
+  if (leaving_) StopLingering();
   if (ListNode<ServerSession>::linked()) server_->sessions_.Remove(*this);
   for (const std::unique_ptr<Slot>& slot : slots_) {
     if (slot->state != Slot::State::kArrived) continue;
     slot->state = Slot::State::kIdle;
     ++core().counters().rpc_requests_dropped;
   }
+}
+
+void ServerSession::StopLingering() {
+  linger_timer_.Cancel();
+  --server_->loop().lingering();
+  // A client closes in good order when it has all its answers, or wants none.
+  if (lane().was_closed_by_peer()) return;
+  const auto unsent = std::ranges::count_if(slots_, [&](const auto& slot) {
+    return slot->request.sequence > 0 && slot->state != Slot::State::kDeclined &&
+           sending(slot->request.slot);
+  });
+  if (unsent == 0) return;
+  core().reporter().Log(LogLevel::kWarning,
+                        "{}: {} responses of a server that has ended may be lost: the client went "
+                        "away, or did not take them within EngineOptions::linger",
+                        lane().peer_name(), unsent);
 }
 
 void ServerSession::OnFenced() {

@@ -25,7 +25,7 @@ size_t ResponseRoom(const SlotTerms& terms) {
 
 void StoreHeader(std::byte* at, SlotHeader header) {
   Store(at, header.slot);
-  Store(at + 2, header.failed);
+  Store(at + 2, header.verdict);
   Store(at + 4, header.method);
   Store(at + 8, header.bytes);
   Store(at + 12, header.sequence);
@@ -33,7 +33,7 @@ void StoreHeader(std::byte* at, SlotHeader header) {
 
 SlotHeader LoadHeader(const std::byte* at) {
   return {.slot = Load<uint16_t>(at),
-          .failed = Load<uint16_t>(at + 2),
+          .verdict = Load<Verdict>(at + 2),
           .method = Load<uint32_t>(at + 4),
           .bytes = Load<uint32_t>(at + 8),
           .sequence = Load<uint64_t>(at + 12)};
@@ -148,6 +148,10 @@ size_t SlotChannel::SendBundle(std::span<const uint16_t> slots) {
 
 // All is sent before anyone is told, because they may send again or end the lane.
 void SlotChannel::Uncork() {
+  BeforeUncork();
+  // Only now, as Withdraw() and DropCorked() take it off the list when they empty it.
+  if (!corked()) return;
+  core_.corked().Remove(*this);
   uncorking_.swap(corked_slots_);
   for (std::span<const uint16_t> rest = uncorking_; !rest.empty();) {
     const size_t bundled = SendBundle(rest);
@@ -293,7 +297,8 @@ void SlotChannel::OnCompleted(LaneOp& op) {
 }
 
 [[gnu::always_inline]] inline bool SlotChannel::Check(const SlotHeader& header) {
-  if (header.slot >= transfers_.size() || header.bytes > max_in_bytes_) {
+  if (header.slot >= transfers_.size() || header.bytes > max_in_bytes_ ||
+      header.verdict > Verdict::kAbandoned) {
     OnMalformed();
     return false;
   }

@@ -17,12 +17,20 @@
 
 namespace fenceline::internal {
 
+enum class Verdict : uint16_t {
+  kSucceeded = 0,
+  kFailed = 1,  // The payload is an error message.
+  // From a server that is leaving. The client must start nothing more on this lane.
+  kNotRun = 2,
+  kAbandoned = 3,  // The handler has the request, and may no longer answer.
+};
+
 // Follows the data header.
 struct SlotHeader {
   static constexpr size_t kBytes = 20;
 
   uint16_t slot = 0;
-  uint16_t failed = 0;  // Responses: not zero if the payload is an error message.
+  Verdict verdict = Verdict::kSucceeded;  // Of a response.
   uint32_t method = 0;
   uint32_t bytes = 0;
   // Rises with each call in this slot. A response repeats its request's.
@@ -76,6 +84,7 @@ class SlotChannel : public LaneUser, private Corked {
     corked_slots_.push_back(header.slot);
   }
   bool corked() const { return !corked_slots_.empty(); }
+  std::span<const uint16_t> corked_slots() const { return corked_slots_; }
   // For OnBroken(). What was held back is never sent.
   void DropCorked();
   // The same for `pieces` of `region`. Short ones are copied to the outbox. Returns whether any is
@@ -97,6 +106,8 @@ class SlotChannel : public LaneUser, private Corked {
   // The payload is in the inbox.
   virtual void OnInbound(const SlotHeader& header) = 0;
   virtual void OnSent(uint32_t slot) = 0;
+  // The last chance to Withdraw() what was held back. It may end the lane.
+  virtual void BeforeUncork() {}
 
   Core& core() const { return core_; }
   Lane& lane() const { return *lane_; }

@@ -1,0 +1,121 @@
+// A batch reports its notification as done only if the peer has handled it, with all bytes in
+// sight.
+#include "tests/support/transfer_pair.h"
+
+namespace fenceline::test {
+namespace {
+
+class Notifying : public ::testing::TestWithParam<std::string> {
+ protected:
+  std::shared_ptr<Moved> Notify() { return Move(from, pool, {{0, 0, 4096}}, {.notify = "ready"}); }
+
+  // Its agent keeps each receipt.
+  transfer::Agent StartDeferring() {
+    const auto on_notification = [this](const transfer::Notification& news) {
+      receipts.push_back(news.Defer());
+      EXPECT_EQ(news.payload.text(), "ready");
+    };
+    return transfer::Agent::Start(far, {.on_notification = on_notification}).value();
+  }
+
+  Rig rig{GetParam()};
+  Engine& far = rig.Start("target");
+  std::string bytes = std::string(4096, '.');
+  const Memory memory = far.Register(bytes.data(), bytes.size()).value();
+  std::deque<transfer::Receipt> receipts;
+  transfer::Agent agent = StartDeferring();
+  transfer::Exposure exposure = agent.Expose("pool", memory).value();
+  PoolAgent from{rig.Start("initiator"), Pattern(4096, 1)};
+  transfer::Segment pool = from.agent.Open(far.Listen("127.0.0.1:0").value(), "pool").value();
+};
+
+TEST_P(Notifying, ABatchWaitsForItsReceiptAcrossARebuild) {
+  const auto batch = Notify();
+  ASSERT_TRUE(rig.RunUntil([&] { return receipts.size() == 1; }));
+  ASSERT_TRUE(far.AdvanceEpoch(2).ok() && from.engine.AdvanceEpoch(2).ok());
+  ASSERT_TRUE(
+      rig.RunUntil([&] { return far.counters().at("transfer_notifications_repeated") > 0; }));
+  rig.RunFor(20ms);
+  EXPECT_EQ(batch->answers, 0);
+  receipts[0].Confirm();
+  EXPECT_EQ(Finish(rig, batch).notification, transfer::Fate::kDone);
+  EXPECT_EQ(receipts.size(), 1U);
+}
+
+TEST_P(Notifying, ADroppedReceiptFailsTheBatch) {
+  const auto batch = Notify();
+  ASSERT_TRUE(rig.RunUntil([&] { return receipts.size() == 1; }));
+  receipts.clear();
+  const transfer::Report report = Finish(rig, batch);
+  EXPECT_EQ(report.status.code(), Code::kHandlerFailed);
+  EXPECT_NE(report.notification, transfer::Fate::kDone);
+}
+
+TEST_P(Notifying, AnEmptyPartIsRefusedAndExposesNothing) {
+  for (const Bytes part : {Bytes(), Bytes(bytes.data() + 16, 0)}) {
+    const Status status = agent.Expose("part", memory, transfer::Access::kWrite, part).status();
+    EXPECT_EQ(status.code(), Code::kInvalidArgument);
+    EXPECT_THAT(status.message(), HasSubstr("`part` is empty"));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Device, Notifying, ::testing::ValuesIn(AllDevices()), ParameterName);
+
+// The sender gives its lane up while the target is in another callback, and asks again.
+TEST(Notification, ThatWasRepeatedAndThenDroppedIsNotDone) {
+  Rig rig("sim:rc");
+  PoolAgent to(rig.Start("target"), std::string(4096, '.'));
+  PoolAgent from(rig.Start("initiator"), Pattern(4096, 1));
+  transfer::Segment pool = from.agent.Open(to.address, "pool").value();
+  ASSERT_TRUE(pool.WaitUntilReady(1s).ok());
+  std::shared_ptr<Moved> batch;
+  to.engine.After(0s, [&] {
+    batch = Move(from, pool, {{0, 0, 4096}}, {.notify = "ready"});
+    to.engine.RunFor(4s);
+    to.exposure = {};
+  });
+  ASSERT_TRUE(rig.RunUntil([&] { return batch != nullptr && batch->answers > 0; }));
+  EXPECT_GT(to.engine.counters().at("transfer_notifications_repeated"), 0U);
+  EXPECT_EQ(to.notifications.size(), 0U);
+  EXPECT_EQ(batch->report.status.code(), Code::kStale);
+  EXPECT_NE(batch->report.notification, transfer::Fate::kDone);
+}
+
+// The second rail dies at the sender at each moment in turn. The target hears nothing of that until
+// it is asked, as its control frames are late.
+TEST(Notification, WaitsForTheWritesOfARailThatHasDied) {
+  uint64_t broken = 0;
+  for (Duration when = 0us; when < 40us; when += 1us) {
+    Rig rig("sim:rc");
+    const sim::Hardware hardware{.rails = 2, .write_delay = 1h};
+    PoolAgent to(rig.Start("target", {}, hardware), std::string(256 << 10, '.'));
+    const std::string plan =
+        "port-down rail=2 for=1h at=" + std::to_string((10ms + when).count()) + "ns";
+    PoolAgent from(rig.Start("initiator", {.faults = plan}, hardware), Pattern(256 << 10, 1),
+                   {.slice_bytes = 32 << 10});
+    transfer::Segment pool = from.agent.Open(to.address, "pool").value();
+    ASSERT_TRUE(pool.WaitUntilReady(1s).ok());
+    rig.RunFor(10ms - from.engine.now());
+    to.on_notification = [&] { EXPECT_TRUE(to.bytes == from.bytes) << plan; };
+    const auto batch = Move(from, pool, {{0, 0, to.bytes.size()}}, {.notify = "ready"});
+    EXPECT_EQ(Finish(rig, batch).status.message(), "");
+    broken += from.engine.counters().at("lanes_broken");
+  }
+  EXPECT_GT(broken, 0U);
+}
+
+TEST(WriteDelay, HidesAWriteUntilAnArrivalOrItsTimeIsUp) {
+  Rig rig("sim:rc");
+  PoolAgent to(rig.Start("target", {}, {.write_delay = 1s}), "..");
+  PoolAgent from(rig.Start("initiator"), "ab");
+  transfer::Segment pool = from.agent.Open(to.address, "pool").value();
+  ASSERT_TRUE(Finish(rig, Move(from, pool, {{0, 0, 1}})).status.ok());
+  EXPECT_EQ(to.bytes, "..");
+  rig.RunFor(1s);
+  EXPECT_EQ(to.bytes, "a.");
+  ASSERT_TRUE(Finish(rig, Move(from, pool, {{1, 1, 1}}, {.notify = ""})).status.ok());
+  EXPECT_EQ(to.bytes, "ab");
+}
+
+}  // namespace
+}  // namespace fenceline::test

@@ -1,0 +1,122 @@
+// Futures and bundled sends get on, although the application does not drive the loop.
+#include <thread>
+
+#include "tests/support/rig.h"
+
+namespace fenceline::test {
+namespace {
+
+class Futures : public ::testing::TestWithParam<std::string> {
+ protected:
+  rpc::Client Connect() { return rpc::Client::Connect(engine, {.shards = {echo.address}}).value(); }
+
+  Rig rig{GetParam()};
+  EchoServer echo{rig.Start("server")};
+  Engine& engine = rig.Start("client");
+  const Runner serving{echo.engine};
+};
+
+TEST_P(Futures, AreAnsweredThoughNothingDrivesTheLoop) {
+  rpc::Client client = Connect();
+  std::string large = Pattern(100'000, 1);
+  const Memory memory = engine.Register(large.data(), large.size()).value();
+  // More than there are slots.
+  std::vector<rpc::Future> futures(40);
+  for (rpc::Future& future : futures) {
+    future = client.Submit({.request = large, .timeout = kPatience, .memory = &memory});
+  }
+  for (rpc::Future& future : futures) EXPECT_TRUE(future.get().text() == large);
+  const rpc::Answer late = client.Submit({.method = EchoServer::kHold, .timeout = 20ms}).get();
+  EXPECT_EQ(late.status.code(), Code::kTimeout);
+}
+
+TEST_P(Futures, AreAnsweredInsideACallback) {
+  rpc::Client client = Connect();
+  std::string answer;
+  engine.After(0s, [&] {
+    answer = client.Submit({.request = "nested", .timeout = kPatience}).get().text();
+  });
+  ASSERT_TRUE(engine.RunUntil([&] { return !answer.empty(); }, kPatience));
+  EXPECT_EQ(answer, "nested");
+}
+
+TEST_P(Futures, AreReadyOnceTheirClientOrEngineHasGone) {
+  for (const bool closes_engine : {false, true}) {
+    rpc::Client client = Connect();
+    std::future<rpc::Answer> future = client.Submit({.method = EchoServer::kHold, .timeout = 1h});
+    closes_engine ? engine.Close() : void(client = {});
+    ASSERT_EQ(future.wait_for(0s), std::future_status::ready);
+    EXPECT_EQ(future.get().status.code(), Code::kCancelled);
+    EXPECT_EQ(client.Submit({}).get().status.code(), Code::kClosed);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Device, Futures, ::testing::ValuesIn(AllDevices()), ParameterName);
+
+// Runs `first` and then an empty callback in one round, with bundling in force. A real engine
+// starts that after many brief callbacks.
+void RunBundled(Engine& engine, const std::function<void()>& first) {
+  int due = 20'000;
+  for (int i = due; i > 0; --i) engine.After(0s, [&] { --due; });
+  ASSERT_TRUE(engine.RunUntil([&] { return due == 0; }, kPatience));
+  due = 2;
+  engine.After(0s, [&] { first(), --due; });
+  engine.After(0s, [&] { --due; });
+  ASSERT_TRUE(engine.RunUntil([&] { return due == 0; }, 2 * kPatience));
+}
+
+TEST(HeldSends, LeaveWhileTheirCallbackWaitsForTheEffect) {
+  Rig rig("tcp");
+  Engine& serving = rig.Start("server");
+  Engine& engine = rig.Start("client");
+  std::promise<void> arrived;
+  const rpc::Server server = rpc::Server::Start(serving, {}, [&](rpc::Request /*request*/) {
+                               arrived.set_value();
+                             }).value();
+  rpc::Client client =
+      ReadyClient(rig, engine, {.shards = {serving.Listen("127.0.0.1:0").value()}});
+  const Runner runner(serving);
+  RunBundled(engine, [&] {
+    Track(client, {.timeout = kPatience});
+    EXPECT_EQ(arrived.get_future().wait_for(kPatience), std::future_status::ready);
+  });
+}
+
+// The engine's clock runs on while its callback is blocked in another engine's call.
+TEST(HeldSends, AreNotPostedAfterTheirDeadline) {
+  Rig rig("sim:rc");
+  EchoServer echo(rig.Start("server"));
+  Engine& engine = rig.Start("client");
+  rpc::Client client = ReadyClient(rig, engine, {.shards = {echo.address}, .lanes = 1});
+  std::shared_ptr<Tracked> hasty;
+  std::shared_ptr<Tracked> patient;
+  RunBundled(engine, [&] {
+    hasty = Track(client, {.timeout = 1ms});
+    patient = Track(client, {.timeout = kPatience});
+    rig.Pause(engine);
+    echo.engine.RunFor(2ms);
+    rig.Resume(engine);
+  });
+  EXPECT_EQ(Finish(rig, hasty).status.code(), Code::kTimeout);
+  EXPECT_EQ(hasty->outcome, rpc::Outcome::kNotRun);
+  EXPECT_EQ(Finish(rig, patient).status.message(), "");
+  EXPECT_EQ(echo.served, 1U);
+}
+
+TEST(WaitingWork, IsNotPostedAfterItsDeadline) {
+  Rig rig("sim:rc");
+  EchoServer echo(rig.Start("server"));
+  Engine& engine = rig.Start("client", {}, {.queue_depth = 1});
+  rpc::Client client = ReadyClient(rig, engine, {.shards = {echo.address}, .lanes = 1});
+  rig.Pause(engine);
+  const auto posted = Track(client, {.timeout = kPatience});
+  const auto refused_by_the_device = Track(client, {.timeout = 1ms});
+  rig.RunFor(2ms);
+  rig.Resume(engine);
+  EXPECT_EQ(Finish(rig, refused_by_the_device).outcome, rpc::Outcome::kNotRun);
+  EXPECT_EQ(Finish(rig, posted).status.message(), "");
+  EXPECT_EQ(echo.served, 1U);
+}
+
+}  // namespace
+}  // namespace fenceline::test

@@ -1,0 +1,170 @@
+// How a connection ends: by Close(), by the loss of its handle, or at a deadline.
+#include <algorithm>
+
+#include "transport/base/errors.h"
+#include "transport/base/text.h"
+#include "transport/messaging/connection.h"
+
+namespace fenceline::internal {
+namespace {
+
+Status Destroyed() { return {Code::kCancelled, "the connection or its engine was destroyed"}; }
+
+}  // namespace
+
+Status MessageConnection::UsersResult() const { return leaving_ ? Destroyed() : *result_; }
+
+void MessageConnection::Close() {
+  if (!open()) return;
+  closing_ = flush_wanted_ = true;
+  close_deadline_ = Later(loop_->Tick(), options_.send_timeout);
+  Review();
+}
+
+void MessageConnection::Shutdown() {
+  if (ended()) {
+    // It may be inside the callback that is destroying it.
+    Schedule();
+  } else if (backlog() == 0 && closing_ && flowing_) {
+    Finish({}, Farewell::kClosed);
+  } else if (backlog() == 0 || outbox_.messages() == controls_sent_ ||
+             core().settings().linger == Duration::zero()) {
+    Abort(Destroyed());
+  } else {
+    Leave();
+  }
+}
+
+void MessageConnection::End() {
+  loop_->Tick();
+  Shutdown();
+  loop_->Finish(*tasks_, kNever, [&] { return handlers_ == nullptr; });
+}
+
+// Waiting here would hold up the loop's other callbacks, which may be those of this very peer.
+void MessageConnection::Leave() {
+  EndForUser(false);
+  leaving_ = flush_wanted_ = true;
+  lingering_self_ = shared_from_this();
+  ++loop_->lingering();
+  close_deadline_ = std::min(close_deadline_, Later(core().now(), core().settings().linger));
+  const Status copied = outbox_.CopyAll();
+  copied.ok() ? AwaitCopiedMemory() : Abort(copied);
+}
+
+void MessageConnection::Recall(Parcel& parcel) {
+  if (result_) return;
+  const Status copied = outbox_.Copy(parcel);
+  if (copied.ok()) return AwaitCopiedMemory();
+  Abort({Code::kCancelled,
+         "the memory of a zero-copy send was destroyed, and it could not be "
+         "copied: " +
+             copied.message()});
+}
+
+void MessageConnection::AwaitCopiedMemory() {
+  fence_deadline_ = std::min(fence_deadline_, Later(core().now(), core().settings().drain_timeout));
+  Review();
+}
+
+// The side whose messages are delivered last ends the connection, so that neither loses any.
+void MessageConnection::AdvanceClosing() {
+  if (result_ || !flowing_) return;
+  if (leaving_) {
+    // Two that are leaving would each wait for the other to deliver.
+    if (outbox_.empty() || heard_.leaving) {
+      closing_&& outbox_.empty() ? Finish({}, Farewell::kClosed) : Abort(Destroyed());
+    } else if (!std::exchange(told_.leaving, true)) {
+      session_->Tell(MessagingRecord::kLeaving);
+    }
+  } else if (outbox_.empty() && !delivering_) {
+    if (heard_.closing || paused_) {
+      Finish({}, Farewell::kClosed);
+    } else if (!std::exchange(told_.closing, true)) {
+      session_->Tell(MessagingRecord::kClosing);
+    }
+  }
+}
+
+// One that has no work of the user's left does not wait long for a peer that seems dead.
+TimePoint MessageConnection::NextDeadline() const {
+  const bool impatient = session_ == nullptr && (leaving_ || has_closed_own_half());
+  return std::min({lane_deadline_, close_deadline_, fence_deadline_, outbox_.NextDeadline(),
+                   impatient ? Later(laneless_since_, core().settings().peer_timeout) : kNever});
+}
+
+void MessageConnection::OnTimer() {
+  if (core().now() >= fence_deadline_) {
+    fence_deadline_ = kNever;
+    // The next lane goes on from the copies.
+    if (outbox_.holds_copied_memory() && session_ != nullptr) session_->Close();
+    Review();
+  } else if (core().now() < NextDeadline()) {
+    deadline_timer_.Set(NextDeadline());
+  } else if (has_closed_own_half()) {
+    // Our part is done. What the peer may still have been sending is a gap.
+    if (!leaving_) NoteGap(outbox_.end());
+    Finish({}, Farewell::kClosed);
+  } else if (core().now() >= std::min(close_deadline_, outbox_.NextDeadline())) {
+    Abort({Code::kTimeout, leaving_
+                               ? "the peer did not take them within EngineOptions::linger"
+                               : "the peer did not take a message within send_timeout, which is " +
+                                     FormatDuration(options_.send_timeout)});
+  } else if (problem_.code() == Code::kRefused) {
+    Abort(problem_);
+  } else {
+    const Duration waited =
+        core().now() >= lane_deadline_ ? options_.connect_timeout : core().settings().peer_timeout;
+    Abort(Failure(Code::kTimeout, "no connection for {}: {}", FormatDuration(waited),
+                  problem_.message()));
+  }
+}
+
+void MessageConnection::EndForUser(bool in_good_order) {
+  interrupted_ = true;
+  loop_->tenants().Remove(*this);
+  for (auto& gap : gaps_) gap.first = 0;
+  if (backlog() == 0 && (in_good_order || !established_)) return;
+  ++core().counters().messaging_gaps;
+  gaps_.emplace_back(0, messaging::Gap{.first_unsure = outbox_.messages() - backlog(),
+                                       .end_unsure = outbox_.messages()});
+}
+
+void MessageConnection::Finish(const Status& result, std::optional<Farewell> farewell) {
+  if (result_) return;
+  const std::shared_ptr<MessageConnection> self = shared_from_this();
+  leaving_ ? StopLingering(result) : EndForUser(result.ok());
+  result_ = result;
+  keeper_.reset();
+  deadline_timer_.Cancel();
+  flush_timer_.Cancel();
+  const std::string last_word =
+      farewell ? Encode(*farewell, inbox_.delivered(), result.message().substr(0, 1024)) : "";
+  if (MessageSession* session = session_) {
+    Detach();
+    session->Close(last_word);
+  }
+  outbox_.GiveUpAll();
+  outbox_.DropBuffers();
+  shared_buffers_ = nullptr;
+  if (!delivering_) inbox_.DropAll();
+  // A peer that was only away for too long may have a successor.
+  if (listener_ != nullptr)
+    listener_->Forget(id_, result.code() == Code::kTimeout ? "" : last_word);
+  Review();
+}
+
+void MessageConnection::StopLingering(const Status& reason) {
+  --loop_->lingering();
+  // Our callers still use it, so its task holds it for the last time.
+  self_ = std::move(lingering_self_);
+  core().tasks().Push(*this);
+  // A peer that has ended the connection itself wants no more.
+  if (backlog() == 0 || heard_.leaving || reason.ok() || reason.code() == Code::kInterrupted)
+    return;
+  core().reporter().Log(LogLevel::kWarning,
+                        "{} messages of a connection that was destroyed may be lost: {}", backlog(),
+                        reason.message());
+}
+
+}  // namespace fenceline::internal
