@@ -183,9 +183,10 @@ Request& Request::operator=(Request&& other) noexcept {
 Request::~Request() { Refuse("the listener dropped the request unanswered"); }
 
 Result<Connection> Request::Accept(Handlers handlers) {
-  if (connection_ == nullptr || connection_->loop().inherited()) {
+  if (connection_ == nullptr) {
     return Status(Code::kInvalidArgument, "the request was answered already; answer it once");
   }
+  if (connection_->loop().inherited()) return ConnectionClosed();
   MessageConnection::HandlersPtr shared = Share(std::move(handlers));
   const std::shared_ptr<MessageConnection> state = std::move(connection_);
   const Loop::Lock lock(state->loop());

@@ -24,6 +24,8 @@ template <typename Handler, typename... Args>
 void MessageConnection::Call(Handler messaging::Handlers::* handler, const Args&... args) {
   HandlersPtr handlers = handlers_;
   if (handlers == nullptr || !((*handlers).*handler)) return;
+  // The engine has forgotten it. If the callback closes the engine, that must find the rest queued.
+  if (result_) Schedule();
   loop_->CallUser(*tasks_, [&] { ((*HandlersPtr(std::move(handlers))).*handler)(args...); });
 }
 

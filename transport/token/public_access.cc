@@ -29,7 +29,10 @@ Status FailureOf(const DeviceEvent& event) {
 
 }  // namespace
 
-Status TokenAgentClosed() { return {Code::kClosed, "the token agent or its engine is closed"}; }
+Status TokenAgentClosed() {
+  return {Code::kClosed,
+          "the token agent is empty, closed, or inherited through fork; start a new one"};
+}
 
 PublicGrant::PublicGrant(std::shared_ptr<PublicAccess> access)
     : Task(access->tasks_), access_(std::move(access)) {}
