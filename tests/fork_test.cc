@@ -2,8 +2,10 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdio>
 
 #include "tests/support/rig.h"
+#include "tests/support/traffic.h"
 #include "transport/base/pages.h"
 
 namespace fenceline::test {
@@ -57,6 +59,89 @@ TEST_P(Fork, AChildKeepsItsMemoryGetsAClearErrorAndLeavesTheParentAlone) {
   std::ranges::fill(lent, std::byte{8});
   EXPECT_EQ(client.Invoke(call).text(), std::string(lent.size(), '\10'));
   EXPECT_EQ(engine.counters().at("lanes_broken"), 0U);
+}
+
+// Returns how the child ended. It prints what went wrong.
+int InAChild(const std::function<std::vector<std::string>()>& work) {
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(kPatience / 1s);
+    const std::vector<std::string> problems = work();
+    for (const std::string& problem : problems) std::fprintf(stderr, "%s\n", problem.c_str());
+    _exit(problems.empty() ? 0 : 1);
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  return status;
+}
+
+TEST_P(Fork, EveryCallOfEveryTransportFailsInAChildAndTheParentsWorkGoesOn) {
+  for (const char* transport : kTransports) {
+    SCOPED_TRACE(transport);
+    Rig rig(GetParam());
+    Engine& near = rig.Start("near", {.peer_timeout = kPatience});
+    Engine& far = rig.Start("far", {.peer_timeout = kPatience});
+    const std::unique_ptr<Traffic> traffic = Traffic::Start(transport, near, far);
+    const auto becomes_idle = [&] { return rig.RunUntil([&] { return traffic->idle(); }); };
+    traffic->Submit();
+    EXPECT_TRUE(becomes_idle());
+
+    traffic->Submit();
+    near.Poll();
+    const size_t callbacks = traffic->callbacks();
+    const size_t succeeded = traffic->succeeded();
+    const auto use_and_destroy = [&] {
+      traffic->CallInherited();
+      std::vector<std::string> problems = traffic->FinishInherited();
+      if (traffic->callbacks() != callbacks) problems.emplace_back("a callback ran");
+      return problems;
+    };
+    EXPECT_EQ(InAChild(use_and_destroy), 0);
+
+    EXPECT_TRUE(becomes_idle());
+    traffic->Submit();
+    EXPECT_TRUE(becomes_idle());
+    EXPECT_GT(traffic->succeeded(), succeeded);
+    EXPECT_EQ(near.counters().at("lanes_broken") + far.counters().at("lanes_broken"), 0U);
+    const std::array runners{Runner(near), Runner(far)};
+    EXPECT_THAT(traffic->Finish(), ::testing::IsEmpty());
+  }
+}
+
+TEST_P(Fork, AnInheritedEngineDoesNothingAndAChildMayOpenItsOwn) {
+  Engine engine = Open(GetParam()).value();
+  bool ran = false;
+  engine.After(0s, [&] { ran = true; });
+  const auto use_both = [&] {
+    std::vector<std::string> problems;
+    char byte = 0;
+    for (const Status& status :
+         {engine.Listen("127.0.0.1:0").status(), engine.AdvanceEpoch(2),
+          engine.Register(&byte, 1).status(), engine.descriptor().status()}) {
+      if (status.code() != Code::kClosed) problems.push_back("not closed: " + status.message());
+    }
+    const Runner runner(engine);
+    engine.After(0s, [&] { ran = true; });
+    engine.Wake();
+    engine.RunFor(kForever);
+    if (engine.RunUntil([] { return false; }) || engine.Poll() != 0 || engine.Arm() != kForever)
+      problems.emplace_back("the loop runs");
+    if (engine.device() != GetParam() || engine.counters().empty() ||
+        Metrics::Of(engine).counters.empty()) {
+      problems.emplace_back("the engine does not say what it was");
+    }
+    engine.Close();
+    if (ran) problems.emplace_back("a callback ran");
+
+    Engine own = Open(GetParam()).value();
+    const EchoServer echo(own);
+    rpc::Client client = rpc::Client::Connect(own, {.shards = {echo.address}, .lanes = 1}).value();
+    const rpc::Answer answer = client.Invoke({.request = "own", .timeout = kPatience});
+    if (answer.text() != "own") problems.push_back(answer.status.message());
+    return problems;
+  };
+  EXPECT_EQ(InAChild(use_both), 0);
+  EXPECT_TRUE(engine.RunUntil([&] { return ran; }, kPatience));
 }
 
 INSTANTIATE_TEST_SUITE_P(Device, Fork, ::testing::ValuesIn(RealDevices()), ParameterName);

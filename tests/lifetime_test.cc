@@ -1,8 +1,11 @@
 // Destroying things with work in flight.
 #include <algorithm>
+#include <numeric>
 #include <stdexcept>
 
 #include "tests/support/rig.h"
+#include "tests/support/traffic.h"
+#include "transport/base/random.h"
 
 namespace fenceline::test {
 namespace {
@@ -59,6 +62,52 @@ TEST_P(Lifetime, EveryOrderOfDestructionAnswersAndReleasesEveryCall) {
         [&] { echo.held.clear(); },
     };
     for (const int step : order) destroy.at(step)();
+  }
+}
+
+// The seed draws the order, how far the work has come at each end, and which parts end inside
+// callbacks, among them those that another end runs. Returns whether all promises were kept.
+bool EndInSomeOrder(const std::string& device, const char* transport, uint64_t seed) {
+  internal::Random random(seed);
+  Rig rig(device, seed);
+  std::unique_ptr<Traffic> traffic;
+  std::vector<size_t> left;
+  std::string story = std::string(transport) + ", seed " + std::to_string(seed) + ":";
+  const auto end_next = [&](const char* where) {
+    const auto next = left.begin() + static_cast<ptrdiff_t>(random.Below(left.size()));
+    const size_t part = *next;
+    left.erase(next);
+    story += where + traffic->name(part);
+    traffic->End(part);
+    story += ")";
+  };
+  const double in_callbacks = std::array{0.0, 0.3, 1.0}.at(seed % 3);
+  const auto in_callback = [&] {
+    if (!left.empty() && random.Chance(in_callbacks)) end_next(" (in a callback: ");
+  };
+  Engine& near = rig.Start("near");
+  traffic = Traffic::Start(transport, near, rig.Start("far"), {.in_callback = in_callback});
+  if (seed % 5 != 0) {
+    traffic->Submit();
+    EXPECT_TRUE(rig.RunUntil([&] { return traffic->idle(); })) << story;
+  }
+  left.resize(traffic->parts());
+  std::iota(left.begin(), left.end(), 0);
+  while (!left.empty()) {
+    traffic->Submit();
+    if (random.Chance(0.7)) rig.RunFor(1us * random.Below(random.Chance(0.7) ? 12 : 300));
+    if (!left.empty() && !random.Chance(in_callbacks * 0.7)) end_next(" (");
+  }
+  const std::vector<std::string> violations = traffic->Finish();
+  EXPECT_THAT(violations, ::testing::IsEmpty()) << story;
+  return violations.empty();
+}
+
+TEST_P(Lifetime, EveryTransportEndsInAnyOrderAndFromItsCallbacks) {
+  // A real device waits out real timeouts, because its peer stands still meanwhile.
+  const uint64_t seeds = rig.cluster() != nullptr ? 80 : 1;
+  for (const char* transport : kTransports) {
+    for (uint64_t seed = 1; seed <= seeds && EndInSomeOrder(GetParam(), transport, seed);) ++seed;
   }
 }
 

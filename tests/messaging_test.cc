@@ -326,6 +326,52 @@ TEST_P(PubSub, EachTagReachesItsSubscribersUntilTheyUnsubscribe) {
   EXPECT_EQ(released, 1);
 }
 
+TEST_P(PubSub, APublishThatSucceedsIsReleasedOnceFromTheLoopWhoeverItReached) {
+  Subscribe(1, messaging::Overflow::kDrop).subscriber.Pause();
+  std::string lent = "lent";
+  const Memory memory = host.Register(lent.data(), lent.size()).value();
+  const std::array<Bytes, 1> pieces{lent};
+  int released = 0;
+  const auto publish = [&](uint64_t tag) {
+    return publisher.PublishZeroCopy({tag, 0, &memory, pieces}, [&] { ++released; }).value();
+  };
+  EXPECT_EQ(publish(2).queued, 0U);
+  int published = 1;
+  do ++published;
+  while (publish(1).queued > 0);
+  EXPECT_EQ(released, 0);
+  ASSERT_TRUE(rig.RunUntil([&] { return released == 2; }));
+  EXPECT_EQ(publisher.PublishZeroCopy({2, 0, &memory, pieces}, {}).status().code(),
+            Code::kInvalidArgument);
+  publish(2);
+  readers.clear();
+  publisher = {};
+  EXPECT_EQ(released, published + 1);
+}
+
+TEST_P(PubSub, AHandlerThatThrowsTakesNoOtherCallbackWithIt) {
+  int leavings = 0;
+  const auto on_subscription = [&](uint64_t /*tag*/, size_t subscribers) {
+    if (subscribers == 0) throw std::runtime_error(std::to_string(++leavings));
+  };
+  publisher = {};
+  publisher = messaging::Publisher::Start(
+                  host, {.buffers = 1, .buffer_bytes = 64},
+                  {.on_writable = [this] { ++writable; }, .on_subscription = on_subscription})
+                  .value();
+  Reader& reader = Subscribe(1);
+  ASSERT_TRUE(reader.subscriber.Subscribe(2).ok() && reader.subscriber.Subscribe(3).ok());
+  ASSERT_TRUE(rig.RunUntil([&] { return reader.tags.size() == 3; }) && Drains());
+  reader.subscriber.Pause();
+  while (publisher.Publish({1, 0, "filling"}).ok()) {
+  }
+  ASSERT_TRUE(reader.subscriber.Unsubscribe(1).ok());
+  EXPECT_TRUE(rig.RunUntil([&] { return writable > 0; }));
+  readers.clear();
+  EXPECT_TRUE(rig.RunUntil([&] { return leavings == 3; }));
+  publisher = {};
+}
+
 TEST_P(PubSub, ASlowSubscriberPushesBackOrCountsItsDropsAndARetryRepeatsNothing) {
   Reader& fast = Subscribe(1);
   Reader& slow = Subscribe(1);

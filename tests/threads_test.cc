@@ -6,6 +6,8 @@
 #include <thread>
 
 #include "tests/support/rig.h"
+#include "tests/support/traffic.h"
+#include "transport/base/random.h"
 
 namespace fenceline::test {
 namespace {
@@ -205,6 +207,100 @@ TEST_P(Threads, ThirtyTwoIdleEnginesAndAStalledCallSleep) {
   for (Idler& idler : idlers) EXPECT_TRUE(idler.client.Invoke({.timeout = kPatience}).status.ok());
 }
 
+// Two engines with a runner each, and callbacks that last long enough to be raced.
+struct Driven {
+  Driven(const std::string& device, const char* transport)
+      : near(Open(device, {.peer_timeout = kPatience, .log_level = LogLevel::kOff}).value()),
+        far(Open(device, {.peer_timeout = kPatience, .log_level = LogLevel::kOff}).value()),
+        traffic(Traffic::Start(transport, near, far,
+                               {.in_callback = [] { std::this_thread::sleep_for(50us); }})) {
+    traffic->Submit();
+    EXPECT_TRUE(BecomesIdle());
+  }
+  ~Driven() { EXPECT_THAT(traffic->Finish(), ::testing::IsEmpty()); }
+
+  bool BecomesIdle() const {
+    const auto limit = std::chrono::steady_clock::now() + kPatience;
+    while (std::chrono::steady_clock::now() < limit) {
+      if (traffic->idle()) return true;
+      std::this_thread::sleep_for(1ms);
+    }
+    return false;
+  }
+
+  Engine near;
+  Engine far;
+  std::unique_ptr<Traffic> traffic;
+  std::array<Runner, 2> runners{Runner(near), Runner(far)};
+};
+
+class EveryTransport : public ::testing::TestWithParam<std::string> {};
+
+TEST_P(EveryTransport, ServesSeveralThreadsAtOnce) {
+  for (const char* transport : kTransports) {
+    SCOPED_TRACE(transport);
+    const Driven driven(GetParam(), transport);
+    const size_t before = driven.traffic->succeeded();
+    std::list<std::jthread> users;
+    while (users.size() < 4) {
+      users.emplace_back([&] {
+        for (int i = 0; i < 8; ++i) {
+          driven.traffic->Submit();
+          EXPECT_EQ(driven.traffic->Exercise().message(), "") << transport;
+        }
+      });
+    }
+    users.clear();
+    EXPECT_TRUE(driven.BecomesIdle());
+    EXPECT_GT(driven.traffic->succeeded(), before);
+  }
+}
+
+TEST_P(EveryTransport, EndsFromManyThreadsWhileOthersSubmitAndCallbacksRun) {
+  for (const char* transport : kTransports) {
+    SCOPED_TRACE(transport);
+    for (uint64_t seed = 1; seed <= 3; ++seed) {
+      const Driven driven(GetParam(), transport);
+      Traffic& traffic = *driven.traffic;
+      std::list<std::jthread> submitters;
+      while (submitters.size() < 2) {
+        submitters.emplace_back([&](const std::stop_token& stop) {
+          for (; !stop.stop_requested(); std::this_thread::sleep_for(300us)) traffic.Submit();
+        });
+      }
+      internal::Random random(seed);
+      std::list<std::jthread> enders;
+      for (size_t part = 0; part < traffic.parts(); ++part) {
+        enders.emplace_back([&, part, delay = 1us * random.Below(4000)] {
+          std::this_thread::sleep_for(delay);
+          traffic.End(part);
+        });
+      }
+    }
+  }
+}
+
+TEST_P(EveryTransport, ClosingItsEnginesEndsItsBlockedCalls) {
+  for (const char* transport : kTransports) {
+    SCOPED_TRACE(transport);
+    Driven driven(GetParam(), transport);
+    std::atomic<int> rounds = 0;
+    std::atomic<bool> closing = false;
+    std::list<std::jthread> users;
+    while (users.size() < 3) {
+      users.emplace_back([&] {
+        while (driven.traffic->Exercise().ok()) ++rounds, std::this_thread::sleep_for(100us);
+        EXPECT_TRUE(closing) << transport;
+        ++rounds;
+      });
+    }
+    while (rounds < 3) std::this_thread::sleep_for(1ms);
+    closing = true;
+    const std::jthread closer([&] { driven.far.Close(); });
+    driven.near.Close();
+  }
+}
+
 std::vector<std::string> RealTimeDevices() {
   std::vector<std::string> devices = RealDevices();
   devices.emplace_back("sim");
@@ -212,6 +308,8 @@ std::vector<std::string> RealTimeDevices() {
 }
 
 INSTANTIATE_TEST_SUITE_P(Device, Threads, ::testing::ValuesIn(RealTimeDevices()), ParameterName);
+INSTANTIATE_TEST_SUITE_P(Device, EveryTransport, ::testing::ValuesIn(RealTimeDevices()),
+                         ParameterName);
 
 }  // namespace
 }  // namespace fenceline::test
