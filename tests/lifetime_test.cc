@@ -85,8 +85,10 @@ bool EndInSomeOrder(const std::string& device, const char* transport, uint64_t s
   const auto in_callback = [&] {
     if (!left.empty() && random.Chance(in_callbacks)) end_next(" (in a callback: ");
   };
-  Engine& near = rig.Start("near");
-  traffic = Traffic::Start(transport, near, rig.Start("far"), {.in_callback = in_callback});
+  const EngineOptions options{.linger = 20ms};
+  Engine& near = rig.Start("near", options);
+  traffic =
+      Traffic::Start(transport, near, rig.Start("far", options), {.in_callback = in_callback});
   if (seed % 5 != 0) {
     traffic->Submit();
     EXPECT_TRUE(rig.RunUntil([&] { return traffic->idle(); })) << story;

@@ -210,8 +210,8 @@ TEST_P(Threads, ThirtyTwoIdleEnginesAndAStalledCallSleep) {
 // Two engines with a runner each, and callbacks that last long enough to be raced.
 struct Driven {
   Driven(const std::string& device, const char* transport)
-      : near(Open(device, {.peer_timeout = kPatience, .log_level = LogLevel::kOff}).value()),
-        far(Open(device, {.peer_timeout = kPatience, .log_level = LogLevel::kOff}).value()),
+      : near(Open(device, options).value()),
+        far(Open(device, options).value()),
         traffic(Traffic::Start(transport, near, far,
                                {.in_callback = [] { std::this_thread::sleep_for(50us); }})) {
     traffic->Submit();
@@ -228,6 +228,8 @@ struct Driven {
     return false;
   }
 
+  const EngineOptions options{
+      .peer_timeout = kPatience, .log_level = LogLevel::kOff, .linger = 50ms};
   Engine near;
   Engine far;
   std::unique_ptr<Traffic> traffic;

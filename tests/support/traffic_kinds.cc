@@ -23,9 +23,9 @@ class RpcTraffic final : public Traffic {
   RpcTraffic(Engine& near, Engine& far, const TrafficOptions& options)
       : Traffic(near, far, options) {
     awaited_ = static_cast<int>(held_.size());
-    Keep(server_part_, rpc::Server::Start(far, {}, [this](rpc::Request request) {
-                         Serve(std::move(request));
-                       }).value());
+    server_ = Keep(server_part_, rpc::Server::Start(far, {}, [this](rpc::Request request) {
+                                   Serve(std::move(request));
+                                 }).value());
     client_ = Keep(client_part_, rpc::Client::Connect(near, {.shards = {far_.address},
                                                              .lanes = 1,
                                                              .slots_per_lane = 6,
@@ -53,7 +53,12 @@ class RpcTraffic final : public Traffic {
     Accepted(status);
   }
 
-  Status Exercise() override { return client_->Invoke(Call()).status; }
+  Status Exercise() override {
+    rpc::Future future = client_->Submit(Call());
+    const Status invoked = client_->Invoke(Call()).status;
+    const Status submitted = future.get().status;
+    return invoked.ok() ? submitted : invoked;
+  }
 
   void CallInherited() override {
     FL_EXPECT_CLOSED(rpc::Client::Connect(near_.engine, {.shards = {far_.address}}));
@@ -63,6 +68,7 @@ class RpcTraffic final : public Traffic {
     FL_EXPECT_CLOSED(client_->Submit(Call()).get().status);
     FL_EXPECT_CLOSED(client_->WaitUntilReady(kForever));
     if (client_->Cancel(held_id_)) Violate("a child cancelled its parent's call");
+    FL_EXPECT_CLOSED(server_->Drain(kForever));
     FL_EXPECT_CLOSED(held_[0]->Reply("child"));
     FL_EXPECT_CLOSED(held_[1]->Gather(*far_.memory, {}));
     FL_EXPECT_CLOSED(held_[2]->Fail("child"));
@@ -88,6 +94,7 @@ class RpcTraffic final : public Traffic {
   Part& server_part_ = AddPart("Server", far_);
   Part& requests_part_ = AddPart("Requests", far_);
   Part& client_part_ = AddPart("Client", near_, Frees::kMemory);
+  rpc::Server* server_ = nullptr;
   rpc::Client* client_ = nullptr;
   std::array<rpc::Request*, 4> held_{};
   rpc::CallId held_id_{};
@@ -104,7 +111,16 @@ class TransferTraffic final : public Traffic {
     target_ = Keep(target_part_,
                    transfer::Agent::Start(far, {.on_notification = on_notification}).value());
     exposure_ = Keep(exposure_part_, target_->Expose("all", *far_.memory).value());
-    agent_ = Keep(agent_part_, transfer::Agent::Start(near, {.slice_bytes = size_ / 2}).value());
+    const auto on_word_back = [this](const transfer::Notification& notification) {
+      Heard(agent_part_, "on_notification");
+      if (const auto use = Use({&receipt_part_}))
+        receipt_ = Keep(receipt_part_, notification.Defer());
+      --awaited_;
+    };
+    agent_ = Keep(agent_part_, transfer::Agent::Start(near, {.slice_bytes = size_ / 2,
+                                                             .on_notification = on_word_back})
+                                   .value());
+    NotifyBack();
     segment_ = Keep(segment_part_, agent_->Open(far_.address, "all").value());
     prepared_ = Keep(prepared_part_, agent_->Prepare(Batch(transfer::Op::kRead)).value());
     AddPart("TakeBack()", far_).end = [this] {
@@ -158,11 +174,25 @@ class TransferTraffic final : public Traffic {
     FL_EXPECT_CLOSED(agent_->Submit(batch, kIgnore));
     FL_EXPECT_CLOSED(agent_->Submit(*prepared_, kIgnore));
     FL_EXPECT_CLOSED(agent_->Run(batch).status);
+    receipt_->Confirm();
     if (agent_->Cancel(newest_)) Violate("a child cancelled its parent's batch");
     if (segment_->size() != 2 * size_) Violate("a child does not know the segment's size");
   }
 
  private:
+  // A batch the other way, whose Receipt is kept.
+  void NotifyBack() {
+    awaited_ = 1;
+    Keep(AddPart("near Exposure", near_), agent_->Expose("back", *near_.memory).value());
+    const transfer::Segment* back =
+        Keep(AddPart("far Segment", far_), target_->Open(near_.address, "back").value());
+    const size_t done = Promise(target_part_, "on_done");
+    const transfer::Batch batch{
+        .memory = far_.memory, .segment = back, .timeout = kForever, .notify = "back"};
+    Made(done,
+         target_->Submit(batch, [this, done](const auto& /*report*/) { Kept(done); }).status());
+  }
+
   transfer::Batch Batch(transfer::Op op) const {
     const bool writes = op == transfer::Op::kWrite;
     return {.op = op,
@@ -179,6 +209,8 @@ class TransferTraffic final : public Traffic {
   Part& agent_part_ = AddPart("near Agent", near_, Frees::kMemory);
   Part& segment_part_ = AddPart("Segment", near_);
   Part& prepared_part_ = AddPart("Prepared", near_);
+  Part& receipt_part_ = AddPart("Receipt", near_);
+  transfer::Receipt* receipt_ = nullptr;
   transfer::Agent* target_ = nullptr;
   transfer::Exposure* exposure_ = nullptr;
   transfer::Agent* agent_ = nullptr;

@@ -25,7 +25,7 @@ void MessageConnection::Call(Handler messaging::Handlers::* handler, const Args&
   HandlersPtr handlers = handlers_;
   if (handlers == nullptr || !((*handlers).*handler)) return;
   // The engine has forgotten it. If the callback closes the engine, that must find the rest queued.
-  if (result_) Schedule();
+  if (ended()) Schedule();
   loop_->CallUser(*tasks_, [&] { ((*HandlersPtr(std::move(handlers))).*handler)(args...); });
 }
 

@@ -4,6 +4,7 @@
 #include <deque>
 #include <set>
 
+#include "transport/base/errors.h"
 #include "transport/core/handle.h"
 #include "transport/messaging/pubsub_protocol.h"
 
@@ -99,8 +100,7 @@ class PublisherState final : private Task, public std::enable_shared_from_this<P
   Result<messaging::Reach> PublishZeroCopy(const messaging::Gather& message,
                                            Callback<void()>& on_released) {
     if (Status status = CheckOpen(); !status.ok()) return status;
-    if (!on_released)
-      return Status(Code::kInvalidArgument, "on_released is empty; give a callback");
+    if (!on_released) return EmptyCallback("on_released");
     size_t bytes = 0;
     const Result<Registration*> memory = MessageConnection::CheckGather(message, *loop_, bytes);
     if (!memory.ok()) return memory.status();
