@@ -1,5 +1,7 @@
 // The directory, against a real etcd.
 #include <fmt/core.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <list>
@@ -61,6 +63,25 @@ class OnEtcd : public ::testing::Test {
   EtcdServer server;
   const EtcdOptions etcd{.endpoints = {server.url}};
 };
+
+TEST_F(OnEtcd, AForkedChildIsRefusedAndLeavesItsParentListed) {
+  Member member(etcd, "parent");
+  ASSERT_TRUE(member.IsTold({{"parent", member.echo.address}}));
+  const pid_t child = fork();
+  if (child == 0) {
+    const bool refused =
+        member.directory.status().code() == Code::kClosed &&
+        member.directory.Resolve("parent", kPatience).status().code() == Code::kClosed &&
+        Directory::Join(member.engine, {.etcd = etcd}).status().code() == Code::kClosed;
+    member.directory = {};
+    _exit(refused ? 0 : 1);
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
+  Member watcher(etcd, "");
+  EXPECT_TRUE(watcher.IsTold({{"parent", member.echo.address}}));
+}
 
 TEST_F(OnEtcd, MembersFindEachOtherAndAnOrderlyChangeNeedsNoEpoch) {
   const std::string odd = "a/b \"é\"\n";
