@@ -240,6 +240,11 @@ TEST_F(Rxe, ALowMemlockLimitIsNamedWithTheNeedAndTheRemedyAndNothingLeaks) {
   EXPECT_LE(StatusField(client.pid(), "VmPin"), 1100U) << "KiB: only the receive buffers";
 }
 
+TEST_F(Rxe, TheBenchFindsEveryCallRight) {
+  EXPECT_THAT(Shell("tools/fenceline bench rpc --device verbs --verify --seconds 1 --deadline 30s"),
+              HasSubstr(" 0 wrong"));
+}
+
 TEST_F(Rxe, TheOtherWorkloadsAreRightUnderFaultsAndOnTwoRails) {
   const std::string flags =
       " --verify --seconds 3 --deadline 30s --faults 'completion-error every=150'";
