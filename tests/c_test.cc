@@ -178,6 +178,68 @@ TEST_F(CApi, ATokenWorksUntilItIsRevoked) {
   fl_token_agent_destroy(server);
 }
 
+TEST_F(CApi, ARefusalIsAnEvent) {
+  struct Heard {
+    std::once_flag once;
+    std::promise<std::string> detail;
+  } heard;
+  const auto on_event = [](void* context, const fl_event* event) {
+    auto& into = *static_cast<Heard*>(context);
+    if (event->kind == FL_PEER_REFUSED)
+      std::call_once(into.once, [&] { into.detail.set_value(event->detail); });
+  };
+  const fl_engine_options options{.size = sizeof options,
+                                  .deployment = "other",
+                                  .log_level = FL_LOG_ERROR,
+                                  .context = &heard,
+                                  .on_event = on_event};
+  fl_engine* engine = nullptr;
+  fl_rpc_client* client = nullptr;
+  Ok(fl_engine_open("tcp", &options, &engine, &error));
+  Ok(fl_rpc_client_connect(engine, &address, 1, nullptr, &client, &error));
+  EXPECT_THAT(heard.detail.get_future().get(), HasSubstr("deployment"));
+  fl_rpc_client_destroy(client);
+  fl_engine_destroy(engine);
+}
+
+TEST_F(CApi, NoBytesAreNotAllAndNoCallbackIsRefused) {
+  fl_token_agent* tokens = nullptr;
+  fl_token* token = nullptr;
+  uint64_t bytes = 1;
+  Ok(fl_token_agent_start(far.engine, nullptr, &tokens, &error));
+  Ok(fl_token_issue(tokens, far.memory, FL_ACCESS_WRITE, 0, 0, &token, &error));
+  Ok(fl_token_size(fl_token_text(token), &bytes, &error));
+  EXPECT_EQ(bytes, 0U);
+  const fl_token_request request{.token = fl_token_text(token)};
+  Refused(fl_token_submit(tokens, &request, nullptr, nullptr, nullptr, &error), "on_done");
+  Refused(fl_token_revoke(token, nullptr, nullptr, &error), "on_safe");
+  fl_token_destroy(token);
+  fl_token_agent_destroy(tokens);
+
+  fl_transfer_agent* agent = nullptr;
+  fl_exposure* exposure = nullptr;
+  const uint32_t page = 0;
+  Ok(fl_transfer_agent_start(far.engine, nullptr, &agent, &error));
+  Refused(fl_transfer_lend(agent, far.memory, 4096, &page, 0, FL_ACCESS_WRITE, &exposure, &error),
+          "0 pages");
+  Refused(fl_transfer_lend(agent, far.memory, 0, &page, 1, FL_ACCESS_WRITE, &exposure, &error),
+          "0 bytes");
+  Ok(fl_transfer_expose(agent, "pool", far.memory, FL_ACCESS_WRITE, &exposure, &error));
+  Refused(fl_exposure_take_back(exposure, nullptr, nullptr, &error), "on_safe");
+  const fl_batch batch{};
+  Refused(fl_transfer_submit(agent, &batch, nullptr, nullptr, nullptr, nullptr, &error), "on_done");
+  fl_exposure_destroy(exposure);
+  fl_transfer_agent_destroy(agent);
+
+  fl_rpc_server* server = nullptr;
+  fl_rpc_client* client = nullptr;
+  const fl_rpc_call call{};
+  Refused(fl_rpc_server_start(far.engine, nullptr, nullptr, nullptr, &server, &error), "handler");
+  Ok(fl_rpc_client_connect(near.engine, &address, 1, nullptr, &client, &error));
+  Refused(fl_rpc_start(client, &call, nullptr, nullptr, nullptr, nullptr, &error), "on_response");
+  fl_rpc_client_destroy(client);
+}
+
 TEST_F(CApi, MistakesAreErrorsAndNotCrashes) {
   fl_engine* engine = near.engine;
   Refused(fl_engine_open("tpc", nullptr, &engine, &error), "did you mean 'tcp'");

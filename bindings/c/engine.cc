@@ -3,6 +3,8 @@
 using namespace fenceline;
 using namespace fenceline::internal::c;
 
+static_assert(FL_LANE_REBUILT == static_cast<int>(Event::Kind::kLaneRebuilt));
+
 const char* fl_version() { return FENCELINE_VERSION; }
 
 void fl_free(void* allocated) { std::free(allocated); }
@@ -24,6 +26,13 @@ fl_code fl_engine_open(const char* device, const fl_engine_options* options, fl_
     if (given.on_log != nullptr) {
       chosen.on_log = [given](LogLevel of_line, std::string_view line) {
         given.on_log(given.context, static_cast<fl_log_level>(of_line), std::string(line).c_str());
+      };
+    }
+    if (given.on_event != nullptr) {
+      chosen.on_event = [given](const Event& event) {
+        const fl_event told{static_cast<fl_event_kind>(event.kind), event.peer.c_str(),
+                            event.incarnation, event.generation, event.detail.c_str()};
+        given.on_event(given.context, &told);
       };
     }
     auto opened = std::make_unique<fl_engine>();

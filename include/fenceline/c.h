@@ -13,7 +13,8 @@
 //
 // Callbacks run on the thread that drives the engine. What they are given is valid until they
 // return. They may run before the call that started the work has returned, so keep its `id` and
-// `error` where they neither read nor free them.
+// `error` where they neither read nor free them. One that is NULL is refused, unless it is an
+// option or its comment allows that.
 #ifndef FENCELINE_C_H
 #define FENCELINE_C_H
 
@@ -61,6 +62,25 @@ typedef enum fl_log_level {
   FL_LOG_DEBUG
 } fl_log_level;
 
+typedef enum fl_event_kind {
+  FL_PEER_CONNECTED = 0,
+  FL_PEER_LOST = 1,
+  FL_PEER_BACK = 2,
+  FL_PEER_REFUSED = 3,
+  FL_SUPERSEDED = 4,
+  FL_LANE_BROKEN = 5,
+  FL_LANE_FENCED = 6,
+  FL_LANE_REBUILT = 7
+} fl_event_kind;
+
+typedef struct fl_event {
+  fl_event_kind kind;
+  const char* peer;
+  uint64_t incarnation;
+  uint64_t generation;
+  const char* detail;
+} fl_event;
+
 typedef struct fl_engine_options {
   size_t size;
   const char* deployment;
@@ -74,7 +94,8 @@ typedef struct fl_engine_options {
   const char* faults;
   fl_log_level log_level;
   void (*on_log)(void* context, fl_log_level level, const char* line);
-  void* context;
+  void* context;  // For both callbacks.
+  void (*on_event)(void* context, const fl_event* event);
 } fl_engine_options;
 
 fl_code fl_engine_open(const char* device, const fl_engine_options* options, fl_engine** engine,
@@ -277,6 +298,7 @@ typedef struct fl_token_request {
 fl_code fl_token_agent_start(fl_engine* engine, const fl_token_options* options,
                              fl_token_agent** agent, fl_error* error);
 void fl_token_agent_destroy(fl_token_agent* agent);
+// For exactly `bytes` from `offset` on. Zero means none.
 fl_code fl_token_issue(fl_token_agent* agent, const fl_memory* memory, fl_access access,
                        uint64_t offset, uint64_t bytes, fl_token** token, fl_error* error);
 // It lasts as long as the handle.
