@@ -97,6 +97,31 @@ TEST_F(CApi, CallsAreAnsweredFailedAndCancelled) {
   fl_rpc_server_destroy(server);
 }
 
+TEST_F(CApi, ADrainWaitsForAnswersAndAReplyOutlivesItsEngine) {
+  std::promise<fl_rpc_request*> held;
+  std::promise<size_t> answered;
+  const auto handler = [](void* keeper, fl_rpc_request* request) {
+    static_cast<decltype(held)*>(keeper)->set_value(request);
+  };
+  const auto on_response = [](void* promise, const fl_error*, const fl_rpc_response* response) {
+    static_cast<decltype(answered)*>(promise)->set_value(response->bytes);
+  };
+  fl_rpc_server* server = nullptr;
+  fl_rpc_client* client = nullptr;
+  const fl_rpc_call call{.timeout_ns = kLong};
+  Ok(fl_rpc_server_start(far.engine, nullptr, handler, &held, &server, &error));
+  Ok(fl_rpc_client_connect(near.engine, &address, 1, nullptr, &client, &error));
+  Ok(fl_rpc_start(client, &call, on_response, nullptr, &answered, nullptr, &error));
+  fl_rpc_request* request = held.get_future().get();
+  EXPECT_EQ(fl_rpc_server_drain(server, 1, &error), FL_TIMEOUT);
+  const std::string reply(size_t{1} << 20, 'x');
+  Ok(fl_rpc_reply(request, reply.data(), reply.size(), &error));
+  fl_rpc_server_destroy(server);
+  fl_engine_destroy(std::exchange(far.engine, nullptr));
+  EXPECT_EQ(answered.get_future().get(), reply.size());
+  fl_rpc_client_destroy(client);
+}
+
 TEST_F(CApi, LentPagesAreWrittenAndTakenBack) {
   std::promise<std::string> notified;
   const fl_transfer_options options{

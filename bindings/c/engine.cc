@@ -20,6 +20,7 @@ fl_code fl_engine_open(const char* device, const fl_engine_options* options, fl_
     Override(chosen.deployment, given.deployment);
     Override(chosen.epoch, given.epoch);
     Override(chosen.peer_timeout, given.peer_timeout_ns);
+    Override(chosen.linger, given.linger_ns);
     if (given.faults != nullptr) chosen.faults = given.faults;
     const auto level = Chosen<LogLevel>(given.log_level, 0, FL_LOG_DEBUG, "fl_log_level");
     if (level != LogLevel::kOff) chosen.log_level = level;

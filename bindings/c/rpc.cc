@@ -109,6 +109,11 @@ fl_code fl_rpc_server_start(fl_engine* engine, const fl_rpc_server_options* opti
   });
 }
 
+fl_code fl_rpc_server_drain(fl_rpc_server* server, int64_t timeout_ns, fl_error* error) {
+  return Guarded(error,
+                 [&] { return Given(server, "server")->object.Drain(Duration(timeout_ns)); });
+}
+
 void fl_rpc_server_destroy(fl_rpc_server* server) { delete server; }
 
 uint32_t fl_rpc_request_method(const fl_rpc_request* request) {

@@ -96,6 +96,7 @@ typedef struct fl_engine_options {
   void (*on_log)(void* context, fl_log_level level, const char* line);
   void* context;  // For both callbacks.
   void (*on_event)(void* context, const fl_event* event);
+  int64_t linger_ns;  // Zero means 10 s, so give 1 not to wait.
 } fl_engine_options;
 
 fl_code fl_engine_open(const char* device, const fl_engine_options* options, fl_engine** engine,
@@ -189,6 +190,8 @@ typedef struct fl_rpc_server_options {
 fl_code fl_rpc_server_start(fl_engine* engine, const fl_rpc_server_options* options,
                             void (*handler)(void* context, fl_rpc_request* request), void* context,
                             fl_rpc_server** server, fl_error* error);
+// Blocks. With a timeout of zero it only starts that, and asks.
+fl_code fl_rpc_server_drain(fl_rpc_server* server, int64_t timeout_ns, fl_error* error);
 void fl_rpc_server_destroy(fl_rpc_server* server);
 uint32_t fl_rpc_request_method(const fl_rpc_request* request);
 const void* fl_rpc_request_data(const fl_rpc_request* request, size_t* bytes);
