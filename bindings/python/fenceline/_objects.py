@@ -1,14 +1,12 @@
 """What all of our objects share, and what they take as bytes."""
 
-import asyncio
 import sys
-import threading
-import weakref
-from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from ._hub import Hub, to_the_end
-from ._native import Port
+from . import _native as native
+from ._hub import Errand
+from ._waiting import to_the_end
 from .errors import InvalidArgument
 
 Buffer = Any
@@ -33,63 +31,33 @@ class Native(Protocol):
     def close(self) -> None: ...
 
 
-class _Gate:
-    """Runs the user's callback until it is shut."""
-
-    def __init__(self, callback: Callable[..., None]) -> None:
-        self._lock = threading.RLock()
-        self._callback: Callable[..., None] | None = callback
-
-    def call(self, *values: object) -> None:
-        with self._lock:
-            if self._callback is not None:
-                self._callback(*values)
-
-    def shut(self) -> None:
-        with self._lock:
-            self._callback = None
-
-
 class Closing:
     """It closes at the end of `with` or `async with`, or when its last reference goes."""
 
     _native: Native
-    _hub: Hub
-    _gate: _Gate | None = None
+    _hub: native.Hub
 
-    def _port(
-        self, handler: Callable[..., None], on_stop: Callable[[], None] | None = None
-    ) -> Port:
-        """The handler must not refer to this object, which would then never go."""
-        key, port = self._hub.add(handler)
-        if on_stop is not None:
-            self._hub.on_stop[key] = on_stop
-        weakref.finalize(self, self._hub.remove, key).atexit = False  # type: ignore[misc]
-        return port
+    if TYPE_CHECKING:
 
-    def _port_to_user(self, callback: Callable[..., None]) -> Port:
-        hub, gate = self._hub, _Gate(callback)
-        self._gate = gate
-        return self._port(lambda *values: hub.call_user(lambda: gate.call(*values)))
+        def close(self) -> None: ...
+        def __exit__(self, *exception: object) -> None: ...
 
-    def close(self) -> None:
-        """Cancels its work, and returns once the memory of that is safe. No callback follows."""
-        self._native.close()
-        if self._gate is not None and not self._hub.inherited:
-            self._gate.shut()
+    else:
+        close = native.close
+        __exit__ = native.exit
 
     def __enter__(self: Self) -> Self:
         return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     async def __aenter__(self: Self) -> Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        if self._hub.cluster is None:
-            closing = asyncio.get_running_loop().run_in_executor(None, self.__exit__, *exception)
-            await to_the_end(lambda: asyncio.shield(closing), lambda: None)
-        else:
+        if self._hub.simulated:
             self.__exit__(*exception)
+            return
+        closing = Errand(partial(self.__exit__, *exception))
+        try:
+            await to_the_end(self._hub, closing.done, lambda: None)
+        finally:
+            closing.finish()

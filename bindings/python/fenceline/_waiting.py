@@ -1,132 +1,128 @@
-"""The two ways to wait: for one operation, and until another try is worthwhile."""
+"""An operation under way, and the same waits as the native ones for asyncio."""
 
-import threading
+import asyncio
+import itertools
+import weakref
 from collections.abc import Callable, Generator
-from contextlib import suppress
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from . import _native
-from ._hub import Hub, new_flag, to_the_end
-from .errors import Closed, Error, Timeout
+from . import _native as native
+from ._hub import Last, check_callback, check_finished, log, port
+from .errors import Closed, Error, _error_of
 
 T = TypeVar("T")
 
+_keys = itertools.count()
 
-class Pending(Generic[T]):
+
+class _Waker:
+    """Ends one event loop's waits. It needs no other Python thread, which a callback may block."""
+
+    _by_loop: "weakref.WeakValueDictionary[int, _Waker]" = weakref.WeakValueDictionary()
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._bell = native.Bell()
+        self._waits: dict[int, asyncio.Future[None]] = {}
+        loop.add_reader(self._bell.fileno(), self._wake)  # That keeps it until the loop closes.
+        self._by_loop[id(loop)] = self
+
+    @classmethod
+    def current(cls) -> "_Waker":
+        loop = asyncio.get_running_loop()
+        return cls._by_loop.get(id(loop)) or cls(loop)
+
+    def _wake(self) -> None:
+        keys = self._bell.rung()
+        for key in keys:
+            if (wait := self._waits.get(key)) is not None and not wait.done():
+                wait.set_result(None)
+        self._bell.forget(len(keys))
+
+    async def wait(self, seen: dict[native.Signal, int]) -> None:
+        key = next(_keys)
+        try:
+            self._waits[key] = wait = self._loop.create_future()
+            for signal, count in seen.items():
+                signal.watch(count, self._bell, key)
+            await wait
+        finally:
+            for signal in seen:
+                signal.unwatch(key)
+            self._waits.pop(key, None)
+
+
+async def _a_while(hub: native.Hub, seen: dict[native.Signal, int]) -> None:
+    """Until a signal's count differs, or in a simulation for a slice of its time."""
+    if not hub.simulated:
+        await _Waker.current().wait(seen)
+        return
+    hub.check_can_move(True)
+    if not hub.wait(*next(iter(seen.items())), 0.001):
+        await asyncio.sleep(0)
+
+
+async def to_the_end(hub: native.Hub, done: native.Signal, on_cancel: Callable[[], object]) -> None:
+    """A task that is cancelled goes on waiting, and only then raises that."""
+    cancelled = None
+    while done.count == 0:
+        try:
+            await _a_while(hub, {done: 0})
+        except asyncio.CancelledError as error:
+            cancelled = error
+            on_cancel()
+    if cancelled is not None:
+        raise cancelled
+
+
+async def repeat(hub: native.Hub, signal: native.Signal, attempt: Callable[[], T | None]) -> T:
+    """Calls `attempt`, and again whenever `signal` has fired, until it returns something."""
+    while True:
+        seen, stopped = signal.count, hub.stopped.count
+        result: T | None = Last(attempt).result
+        if result is not None:
+            return result
+        if stopped:
+            raise Closed("the engine is closed")
+        await _a_while(hub, {signal: seen, hub.stopped: 0})
+
+
+class Pending(native.Operation, Generic[T]):
     """An operation under way. It is done when it is answered and its memory is yours again.
 
     Call `result()` or await it. If that is interrupted, by Ctrl-C or by cancelling the task, the
-    operation is cancelled and the exception follows once the memory is safe.
+    operation is cancelled and the exception follows once the memory is safe. The same holds for a
+    Ctrl-C that keeps this object from reaching you.
     """
 
-    def __init__(self, hub: Hub, finish: Callable[..., T], *kept_alive: object) -> None:
-        self._hub = hub
-        self._flag = new_flag()
-        self._finish = finish
-        self._kept_alive = kept_alive
-        self._cancel: Callable[[], bool] | None = None
-        self._value: T
-        self._error: Error | None = None
+    if TYPE_CHECKING:
 
-    def _start(
-        self, start: Callable[[_native.Port], Any], cancel: Callable[[int], bool] | None = None
-    ) -> "Pending[T]":
-        self._key, port = self._hub.add(self._on_event)
-        if cancel is not None:
-            self._cancel = lambda: port.accepted is not None and cancel(port.accepted)
+        def result(self) -> T: ...
+
+    @property
+    def failure(self) -> Error | None:
+        """Set by the deadline if it has failed, although its memory may have yet to be safe."""
+        return _error_of(self._failure())
+
+    def add_done_callback(self, callback: "Callable[[Pending[T]], object]") -> None:
+        """It runs among the engine's callbacks, or at once if the operation is done."""
+        check_callback(callback, "the callback")
+
+        def tell(once: Callable[..., object]) -> None:
+            check_finished(once(callback, self), "the callback")
+
+        if not self._post_when_done(port(self._hub, tell)):
+            try:
+                check_finished(callback(self), "the callback")
+            except Exception:
+                log.exception("a callback raised an exception")
+
+    def __await__(self) -> Generator[Any, None, T]:
         try:
-            start(port)
-        except BaseException:
-            # A signal's exception comes once the native call has returned.
-            if port.accepted is None:
-                self._hub.remove(self._key)
-            else:
-                self._abandon()
-            raise
-        return self
-
-    def _abandon(self) -> None:
-        self.cancel()
-        # In a simulation the interruption may have struck while the answer was being handled.
-        self.wait(None if self._hub.cluster is None else 10)
-
-    def _on_event(self, *values: object) -> None:
-        self._hub.remove(self._key)
-        try:
-            self._value = self._finish(*values)
-        except Error as error:
-            self._error = error
-        self._kept_alive, self._cancel = (), None
-        self._flag.set_result(None)
-
-    def done(self) -> bool:
-        return self._flag.done()
-
-    def cancel(self) -> bool:
-        """Whether it was in time. It is then done soon, and raises Cancelled."""
-        cancel = self._cancel
-        with suppress(Closed):
-            return cancel is not None and cancel()
-        return False
-
-    def wait(self, timeout: float | None = None) -> bool:
-        """Whether it is done. Neither the timeout nor Ctrl-C cancels it."""
-        return self._hub.wait(self._flag, self._hub.deadline(timeout))
-
-    def result(self) -> T:
-        try:
-            self.wait()
+            yield from to_the_end(self._hub, self._signal, self.cancel).__await__()
         except Error:
             raise
         except BaseException:
             self._abandon()
             raise
-        if not self.done():
-            raise Closed("the engine is closed")
-        if self._error is not None:
-            raise self._error
-        return self._value
-
-    def add_done_callback(self, callback: "Callable[[Pending[T]], object]") -> None:
-        self._flag.add_done_callback(lambda _: self._hub.call_user(lambda: callback(self)))
-
-    def __await__(self) -> Generator[Any, None, T]:
-        yield from to_the_end(lambda: self._hub.wait_async(self._flag), self.cancel).__await__()
         return self.result()
-
-
-class Signal:
-    """Repeats an attempt, each time that it is fired, until that returns something."""
-
-    def __init__(self, hub: Hub) -> None:
-        self._hub = hub
-        self._lock = threading.RLock()
-        self._flag = new_flag()
-
-    def fire(self) -> None:
-        with self._lock:
-            flag, self._flag = self._flag, new_flag()
-        flag.set_result(None)
-
-    def _try(self, attempt: Callable[[], T | None]) -> T | None:
-        stopped = self._hub.stopped
-        result = attempt()
-        if result is None and stopped:
-            raise Closed("the engine is closed")
-        return result
-
-    def repeat(self, attempt: Callable[[], T | None], timeout: float | None, what: str) -> T:
-        deadline = self._hub.deadline(timeout)
-        while True:
-            flag = self._flag
-            if (result := self._try(attempt)) is not None:
-                return result
-            if not self._hub.wait(flag, deadline) and not self._hub.stopped:
-                raise Timeout(f"there was no {what} within {timeout} s")
-
-    async def repeat_async(self, attempt: Callable[[], T | None]) -> T:
-        while True:
-            flag = self._flag
-            if (result := self._try(attempt)) is not None:
-                return result
-            await self._hub.wait_async(flag)

@@ -2,12 +2,12 @@
 
 import logging
 import os
-import weakref
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from . import _native as native
-from ._hub import Hub, log
+from ._hub import Errand, check_callback, check_finished, log, port
 from ._objects import Buffer, Closing, buffer_of
 from .errors import _text
 
@@ -53,7 +53,9 @@ class Engine(Closing):
     """One device and its peers. It runs by itself, and its callbacks run on one thread of its own.
 
     `device` is as for the command; the default is FENCELINE_DEVICE, or "tcp". `faults` is a fault
-    plan or its file. Its log goes to the logger "fenceline".
+    plan or its file. Its log goes to the logger "fenceline". Closing it answers all its work, and
+    no callback runs afterwards, unless one has closed it. It first waits, for up to `linger`, until
+    the messages and replies that it has accepted are delivered.
     """
 
     _native: native.Engine
@@ -68,17 +70,30 @@ class Engine(Closing):
         secret: bytes | str = b"",
         allow_unauthenticated: bool = False,
         peer_timeout: float = 3.0,
+        linger: float = 10.0,
         faults: str | os.PathLike[str] | None = None,
         on_event: Callable[[Event], object] | None = None,
     ) -> None:
-        def tell(kind: bytes, peer: bytes, incarnation: int, generation: int, why: bytes) -> None:
-            if on_event is not None:
-                on_event(Event(_text(kind), _text(peer), incarnation, generation, _text(why)))
+        def write(once: native.Once, level: int, line: bytes) -> None:
+            once(log.log, _LEVELS[level], "%s", _text(line))
 
+        def tell(
+            once: native.Once,
+            kind: bytes,
+            peer: bytes,
+            incarnation: int,
+            generation: int,
+            why: bytes,
+        ) -> None:
+            event = Event(_text(kind), _text(peer), incarnation, generation, _text(why))
+            check_finished(once(on_event, event), "on_event")
+
+        if on_event is not None:
+            check_callback(on_event, "on_event")
         self._hub = self._new_hub()
         options = native.Options(
-            self._port(lambda level, line: log.log(_LEVELS[level], "%s", _text(line))),
-            None if on_event is None else self._port_to_user(tell),
+            port(self._hub, write),
+            None if on_event is None else port(self._hub, tell),
             deployment,
             epoch,
             dict(configuration or {}),
@@ -86,22 +101,18 @@ class Engine(Closing):
             allow_unauthenticated,
             peer_timeout,
             None if faults is None else os.fsencode(faults),
+            linger,
         )
         self._open(device, options)
 
-    def _new_hub(self) -> Hub:
-        return Hub()
+    def _new_hub(self) -> native.Hub:
+        return native.Hub(None)
 
     def _open(self, device: str, options: native.Options) -> None:
-        self._native = native.open(device, options)
-        self._runner = self._native.runner()
-        self._hub.start(self._native, self._runner)
-        weakref.finalize(self, self._hub.stop).atexit = False  # type: ignore[misc]
-
-    def close(self) -> None:
-        """Answers all its work. No callback runs afterwards, unless one has called this."""
-        self._hub.stop()
-        self._hub.join()
+        self._native = native.open(self._hub, device, options)
+        Errand(
+            threading.Thread(target=self._hub.serve, name="fenceline", daemon=True).start
+        ).finish()
 
     @property
     def device(self) -> str:
@@ -118,8 +129,8 @@ class Engine(Closing):
         self._native.advance_epoch(epoch)
 
     def metrics(self) -> Metrics:
-        counters, gauges, errors, times = self._native.metrics()
+        counters, gauges, errors, times = self._native.metrics(self._hub)
         return Metrics(counters, gauges, errors, {name: Histogram(*h) for name, h in times.items()})
 
     def prometheus(self, labels: Mapping[str, str] | None = None) -> str:
-        return self._native.prometheus(dict(labels or {}))
+        return self._native.prometheus(self._hub, dict(labels or {}))

@@ -1,16 +1,17 @@
 """Connections that carry messages whole, in order and once, across lane rebuilds too."""
 
-from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from functools import partial
+from typing import Any, Generic, NoReturn, TypeVar
 
 from . import _native as native
+from ._hub import Last, check_callback, check_finished, port
 from ._objects import Buffer, Closing, buffer_of
-from ._waiting import Pending, Signal
+from ._waiting import Pending, repeat
 from .engine import Engine, Memory
-from .errors import Closed, Error, _error_of, _Status, _text
+from .errors import Closed, Error, Interrupted, _error_of, _Status, _text
 
 Item = TypeVar("Item")
 
@@ -52,42 +53,32 @@ def _check(status: _Status) -> None:
         raise error
 
 
-class _Receiving(Closing, Generic[Item]):
-    """About 4 MiB wait for `receive`. Beyond that the peer runs out of room."""
+def _end(status: _Status) -> NoReturn:
+    raise _error_of(status) or _Ended("the connection is closed")
 
-    _native: native.Connection | native.Subscriber
-    _KINDS: dict[int, Callable[..., Item]]
-    _END = 4
+
+class _Receiving(Closing, Generic[Item]):
+    """A message counts as delivered once it waits here, and `receive` has it even after a close.
+
+    About 4 MiB wait. Beyond that the peer runs out of room.
+    """
+
+    _MAKERS: tuple[Callable[..., object], ...]
+    """By the native Inbox's kinds."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._hub = engine, engine._hub
-        self._signal = signal = Signal(self._hub)
-        self._ends: list[_Status] = []
-        self._last: _Status | None = None  # Set when `receive` has come to the end.
-        ends = self._ends
-
-        def on_news(*end: _Status) -> None:
-            ends.extend(end)
-            signal.fire()
-
-        self._inbox = native.Inbox(self._port(on_news, signal.fire))
-
-    def _take(self) -> Item | None:
-        item: tuple[Any, ...] | None = self._native.take(self._inbox)
-        if item is not None and item[0] != self._END:
-            return self._KINDS[item[0]](*item[1:])
-        if item is not None:
-            self._last = item[1]
-        if self._last is not None:
-            raise _error_of(self._last) or _Ended("the connection is closed")
-        return None
+        self._inbox = native.Inbox()
+        self._news = self._inbox.news
+        self._take: Callable[[], Item | None] = partial(self._inbox.take, self._MAKERS, Error)
 
     def receive(self, timeout: float | None = None) -> Item:
         """After the last item it raises Closed, or the reason for the end."""
-        return self._signal.repeat(self._take, timeout, "message")
+        item: Item = Last(self._hub.repeat, self._news, self._take, timeout, "message").result
+        return item
 
     async def receive_async(self) -> Item:
-        return await self._signal.repeat_async(self._take)
+        return await repeat(self._hub, self._news, self._take)
 
     def __iter__(self) -> Iterator[Item]:
         with suppress(_Ended):
@@ -104,7 +95,7 @@ class Connection(_Receiving[Message | Gap]):
     """Made by `connect`, or by a Listener. Sends wait for room, and keep one order."""
 
     _native: native.Connection
-    _KINDS = {0: Message, 1: Gap}
+    _MAKERS = (_end, Message, Gap)
 
     def __init__(
         self,
@@ -116,12 +107,12 @@ class Connection(_Receiving[Message | Gap]):
         super().__init__(engine)
         self.peer = peer
         self.greeting = greeting
-        self._native = make(self._inbox)
+        self._native = Last(make, self._inbox).result
 
     def _sender(
         self, data: Buffer, tag: int, status: int, coalesce: bool
     ) -> Callable[[], bool | None]:
-        return lambda: self._native.send(buffer_of(data), tag, status, coalesce) or None
+        return partial(self._native.send, buffer_of(data), tag, status, coalesce)
 
     def send(
         self,
@@ -133,20 +124,21 @@ class Connection(_Receiving[Message | Gap]):
         timeout: float | None = None,
     ) -> None:
         """Copies it. A coalesced one waits for a full buffer, `flush_after` or `flush`."""
-        self._signal.repeat(self._sender(data, tag, status, coalesce), timeout, "room")
+        attempt = self._sender(data, tag, status, coalesce)
+        _ = Last(self._hub.repeat, self._news, attempt, timeout, "room").result
 
     async def send_async(
         self, data: Buffer, *, tag: int = 0, status: int = 0, coalesce: bool = False
     ) -> None:
-        await self._signal.repeat_async(self._sender(data, tag, status, coalesce))
+        await repeat(self._hub, self._news, self._sender(data, tag, status, coalesce))
 
     def send_zero_copy(
         self, memory: Memory, pieces: Sequence[Buffer], *, tag: int = 0, status: int = 0
     ) -> Pending[None]:
         """Sends those views of `memory`, joined. It raises Busy if there is no room."""
         views = [buffer_of(piece) for piece in pieces]
-        return Pending(self._hub, _check, self, memory)._start(
-            lambda port: self._native.send_zero_copy(port, memory._native, views, tag, status)
+        return self._native.send_zero_copy(
+            Pending(self._hub, _check, (self, memory)), memory._native, views, tag, status
         )
 
     def flush(self) -> None:
@@ -156,16 +148,17 @@ class Connection(_Receiving[Message | Gap]):
         """Waits until the peer has had all that was sent, and raises if that fails."""
         try:
             self._native.finish()
-            end = self._signal.repeat(lambda: next(iter(self._ends), None), None, "end")
+            end = self._hub.repeat(self._news, self._inbox.untold_end, None, "end")
         except Closed:
             return
         finally:
             self.abort()
-        if self._last is None:
-            _check(end)
+        _check(end)
 
     def abort(self) -> None:
-        """Ends it without waiting for delivery, as leaving `with` by an exception does."""
+        """Ends it without waiting, as leaving `with` by an exception does. What was sent is still
+        delivered, within the engine's `linger`, but nobody hears whether it was.
+        """
         self._native.close()
 
     def __exit__(self, *exception: object) -> None:
@@ -177,16 +170,23 @@ def connect(
 ) -> Connection:
     """Returns at once, and may be sent on at once."""
     chosen = (options or Options())._converted()
-    return Connection(
-        engine,
-        address,
-        greeting,
-        lambda inbox: native.dial(engine._native, inbox, chosen, address, greeting),
-    )
+    dial = partial(native.dial, engine._native, chosen, address, greeting)
+    return Connection(engine, address, greeting, dial)
+
+
+def _listener_closed(_: _Status) -> NoReturn:
+    raise Closed("the listener is closed")
+
+
+def _accepted(engine: Engine, caller: native.Caller, peer: bytes, greeting: bytes) -> Any:
+    return Last(Connection, engine, _text(peer), greeting, caller.accept).result
 
 
 class Listener(Closing):
-    """`screen` sees a peer's address and greeting, and returns None or a reason to refuse it."""
+    """`screen` sees a peer's address and greeting, and returns None or a reason to refuse it.
+
+    Up to 4,096 peers wait for `accept`. Closing it leaves the connections that it has accepted.
+    """
 
     _native: native.Listener
 
@@ -197,44 +197,36 @@ class Listener(Closing):
         screen: Callable[[str, bytes], str | None] | None = None,
     ) -> None:
         self._engine, self._hub = engine, engine._hub
-        self._signal = signal = Signal(self._hub)
-        self._closed = False
-        callers: deque[tuple[native.Caller, str, bytes]] = deque()
-        self._callers = callers
+        self._callers = callers = native.Inbox()
+        self._makers = (_listener_closed, partial(_accepted, engine))
 
-        def on_caller(caller: native.Caller, peer: bytes, greeting: bytes) -> None:
-            if screen is not None and (reason := screen(_text(peer), greeting)) is not None:
-                caller.refuse(reason)
-            else:
-                callers.append((caller, _text(peer), greeting))
-                signal.fire()
+        def on_caller(once: native.Once, caller: native.Caller, peer: bytes, hello: bytes) -> None:
+            reason = once(screen, _text(peer), hello)
+            check_finished(reason, "screen")
+            caller.admit(callers) if reason is None else caller.refuse(reason)
 
-        port = self._port(on_caller, signal.fire)
+        screened = None
         if screen is not None:
-            port = self._port_to_user(on_caller)
+            check_callback(screen, "screen")
+            screened = port(
+                self._hub, on_caller, lambda caller: caller.refuse("the listener's screen failed")
+            )
         self._native = native.start_listener(
-            engine._native, port, (options or Options())._converted()
+            engine._native, callers, screened, (options or Options())._converted()
         )
 
     def _take(self) -> Connection | None:
-        while not self._closed:
+        while True:
             try:
-                caller, peer, greeting = self._callers.popleft()
-            except IndexError:
-                return None
-            with suppress(Error):  # It has given up meanwhile.
-                return Connection(self._engine, peer, greeting, caller.accept)
-        raise Closed("the listener is closed")
+                taken: Connection | None = Last(self._callers.take, self._makers, Error).result
+            except Interrupted:
+                continue  # It has given up meanwhile.
+            return taken
 
     def accept(self, timeout: float | None = None) -> Connection:
-        return self._signal.repeat(self._take, timeout, "connection")
+        news = self._callers.news
+        taken: Connection = Last(self._hub.repeat, news, self._take, timeout, "connection").result
+        return taken
 
     async def accept_async(self) -> Connection:
-        return await self._signal.repeat_async(self._take)
-
-    def close(self) -> None:
-        """The connections that it has accepted go on."""
-        self._closed = True
-        super().close()
-        self._callers.clear()
-        self._signal.fire()
+        return await repeat(self._hub, self._callers.news, self._take)

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from . import _native as native
+from ._hub import Last
 from ._objects import Buffer, Closing, buffer_of
-from ._waiting import Signal
+from ._waiting import repeat
 from .engine import Engine
-from .messaging import Gap, Message, Options, _Receiving
+from .messaging import Gap, Message, Options, _check, _end, _Receiving
 
 
 @dataclass(frozen=True)
@@ -24,22 +26,21 @@ class Subscription:
 
 
 class Publisher(Closing):
-    """Closing it does not wait for delivery; see `backlog`."""
+    """What is queued when it closes is still delivered, within its engine's `linger`."""
 
     _native: native.Publisher
 
     def __init__(self, engine: Engine, options: Options | None = None) -> None:
         self._engine, self._hub = engine, engine._hub
-        self._signal = Signal(self._hub)
-        port = self._port(self._signal.fire, self._signal.fire)
+        self._room = native.Signal()
         self._native = native.start_publisher(
-            engine._native, port, (options or Options())._converted()
+            engine._native, self._room, (options or Options())._converted()
         )
 
     def _sender(
         self, data: Buffer, tag: int, status: int, coalesce: bool
     ) -> Callable[[], int | None]:
-        return lambda: self._native.publish(buffer_of(data), tag, status, coalesce)
+        return partial(self._native.publish, buffer_of(data), tag, status, coalesce)
 
     def publish(
         self,
@@ -51,12 +52,14 @@ class Publisher(Closing):
         timeout: float | None = None,
     ) -> int:
         """Waits for room at the subscribers that push back. Returns how many it was queued for."""
-        return self._signal.repeat(self._sender(data, tag, status, coalesce), timeout, "room")
+        attempt = self._sender(data, tag, status, coalesce)
+        queued: int = Last(self._hub.repeat, self._room, attempt, timeout, "room").result
+        return queued
 
     async def publish_async(
         self, data: Buffer, *, tag: int = 0, status: int = 0, coalesce: bool = False
     ) -> int:
-        return await self._signal.repeat_async(self._sender(data, tag, status, coalesce))
+        return await repeat(self._hub, self._room, self._sender(data, tag, status, coalesce))
 
     def flush(self) -> None:
         self._native.flush()
@@ -65,16 +68,18 @@ class Publisher(Closing):
     def backlog(self) -> int:
         return self._native.backlog()
 
-    def close(self) -> None:
-        self._native.close()
-        self._signal.fire()
+    def subscribers(self, tag: int) -> int:
+        return self._native.subscribers(tag)
 
 
 class Subscriber(_Receiving[Message | Gap | Dropped | Subscription]):
-    """Dials for as long as it exists. With `drop`, it misses what it has no room for."""
+    """Dials for as long as it exists. With `drop`, it misses what it has no room for.
+
+    If the publisher refuses it, `receive` raises Refused, once for each reason. It goes on trying.
+    """
 
     _native: native.Subscriber
-    _KINDS = {0: Message, 1: Gap, 2: Dropped, 3: Subscription}
+    _MAKERS = (_end, Message, Gap, Dropped, Subscription, _check)
 
     def __init__(
         self, engine: Engine, address: str, *, drop: bool = False, options: Options | None = None
@@ -88,8 +93,3 @@ class Subscriber(_Receiving[Message | Gap | Dropped | Subscription]):
 
     def unsubscribe(self, tag: int) -> None:
         self._native.unsubscribe(tag)
-
-    def close(self) -> None:
-        self._native.close()
-        self._last = (0, b"")
-        self._signal.fire()

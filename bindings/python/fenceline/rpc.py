@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
 from . import _native as native
-from ._hub import log
+from ._hub import check_callback, log, port
 from ._objects import Buffer, Closing, buffer_of
 from ._waiting import Pending
 from .engine import Engine, Memory
@@ -70,9 +70,8 @@ class Client(Closing):
         """The request is copied, unless it lies in `memory`. A failure has its `outcome`."""
         data, lent = buffer_of(request), None if memory is None else memory._native
         try:
-            return Pending(self._hub, _answer, self, memory)._start(
-                lambda port: self._native.start(port, shard, method, data, timeout, lent),
-                self._native.cancel,
+            return self._native.start(
+                Pending(self._hub, _answer, (self, memory)), shard, method, data, timeout, lent
             )
         except Error as error:
             error.outcome = Outcome.NOT_RUN
@@ -120,11 +119,19 @@ def _fail(request: Request, error: Exception) -> None:
         request.fail(f"{type(error).__name__}: {error}")
 
 
+def _give_up(held: native.Request) -> None:
+    with suppress(Error):
+        held.fail(b"the handler was interrupted")
+
+
 async def _conclude_later(request: Request, response: Awaitable[Buffer]) -> None:
     try:
         _conclude(request, await response)
     except Exception as error:
         _fail(request, error)
+    except BaseException:
+        _give_up(request._held)
+        raise
 
 
 class Server(Closing):
@@ -143,6 +150,7 @@ class Server(Closing):
         shard: int = 0,
         shards: int = 1,
     ) -> None:
+        check_callback(handler, "the handler", may_be_async=True)
         loop = None
         with suppress(RuntimeError):
             loop = asyncio.get_running_loop()
@@ -151,10 +159,10 @@ class Server(Closing):
             raise InvalidArgument(no_loop)
         running: set[object] = set()  # An event loop holds its tasks weakly.
 
-        def serve(held: native.Request, method: int, data: bytes) -> None:
+        def serve(once: native.Once, held: native.Request, method: int, data: bytes) -> None:
             request = Request(held, method, data)
             try:
-                response = handler(request)
+                response = once(handler, request)
                 if not inspect.isawaitable(response):
                     _conclude(request, response)
                 elif loop is None:
@@ -170,5 +178,13 @@ class Server(Closing):
 
         self._engine, self._hub = engine, engine._hub
         self._native = native.serve(
-            engine._native, self._port_to_user(serve), service, shard, shards
+            engine._native, port(self._hub, serve, _give_up), service, shard, shards
         )
+
+    def drain(self, timeout: float) -> None:
+        """Stops taking calls, and waits until each client has the answers to those it had sent.
+
+        The handler still gets these, so call this neither from a callback nor on the event loop
+        of an `async` handler. After Timeout it may be called again.
+        """
+        self._native.drain(self._hub, timeout)

@@ -7,7 +7,6 @@ import os
 from typing import Any
 
 from . import _native as native
-from ._hub import Hub, new_flag
 from ._objects import Buffer, Closing, buffer_of
 from .engine import Engine
 from .errors import Closed
@@ -18,12 +17,11 @@ class _Node(Engine):
         self._cluster = cluster
         super().__init__(machine, **options)
 
-    def _new_hub(self) -> Hub:
-        return Hub(self._cluster._world, self._cluster._hub)
+    def _new_hub(self) -> native.Hub:
+        return native.Hub(self._cluster._world)
 
     def _open(self, device: str, options: native.Options) -> None:
-        self._native = self._cluster._world.start(device, options)
-        self._hub.start(self._native)
+        self._native = self._cluster._world.start(self._hub, device, options)
 
 
 class Cluster(Closing):
@@ -38,8 +36,9 @@ class Cluster(Closing):
         rails: int = 1,
     ) -> None:
         self._world = native.Cluster(seed, profile, os.fsencode(faults), rails)
-        self._hub = Hub(self._world)
-        self._engines: list[tuple[Hub, native.Engine]] = []
+        self._hub = native.Hub(self._world)
+        self._closed = False
+        self._engines: list[tuple[native.Hub, native.Engine]] = []
 
     def start(self, machine: str, **options: Any) -> Engine:
         """A process on that machine, with Engine's options. It may listen at any "host:port"."""
@@ -49,13 +48,13 @@ class Cluster(Closing):
         return node
 
     def close(self) -> None:
+        self._closed = True
         while self._engines:
-            hub, _ = self._engines.pop()
-            hub.stop()
-        self._hub.stop()
+            self._engines[-1][1].close()
+            del self._engines[-1:]
 
     def _check_open(self) -> None:
-        if self._hub.stopped:
+        if self._closed:
             raise Closed("the cluster is closed; make a new one")
 
     @property
@@ -64,7 +63,7 @@ class Cluster(Closing):
 
     def run_for(self, seconds: float) -> None:
         self._check_open()
-        self._hub.wait(new_flag(), self._hub.deadline(seconds))
+        self._hub.wait(native.Signal(), 0, seconds)
 
     def inject(self, engine: Engine, plan: str | os.PathLike[str]) -> None:
         """Adds a plan's rules. Their triggers count from now."""

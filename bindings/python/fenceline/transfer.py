@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from . import _native as native
+from ._hub import check_callback, check_finished, port
 from ._native import Blocks
 from ._objects import Closing
 from ._waiting import Pending
@@ -52,7 +53,9 @@ def _report(status: _Status, blocks: bytes, notification: int, peer_is_quiet: bo
 
 
 class Exposure(Closing):
-    """Memory that peers may reach. When it has closed, they no longer touch it."""
+    """Memory that peers may reach. When it has closed, they no longer touch it, and its
+    notifications have ended: those that had not begun fail at their senders.
+    """
 
     _native: native.Exposure
 
@@ -63,7 +66,7 @@ class Exposure(Closing):
 
     def take_back(self) -> Pending[None]:
         """The same as closing it, without waiting."""
-        return Pending(self._hub, lambda: None, self)._start(self._native.take_back)
+        return self._native.take_back(Pending(self._hub, lambda: None, self))
 
 
 class Segment(Closing):
@@ -87,7 +90,9 @@ class Segment(Closing):
         timeout: float = 10.0,
         notify: bytes | None = None,
     ) -> Pending[Report]:
-        """The peer gets `notify` after all blocks have landed. A failure has its `report`."""
+        """The peer gets `notify` after all blocks have landed, and the batch is done when its
+        callback has returned. A failure has its `report`.
+        """
         return self._submit(False, memory, blocks, timeout, notify)
 
     def read(
@@ -103,22 +108,23 @@ class Segment(Closing):
     def _submit(
         self, reads: bool, memory: Memory, blocks: BlockList, timeout: float, notify: bytes | None
     ) -> Pending[Report]:
-        agent, listed = (
-            self._agent._native,
-            blocks if isinstance(blocks, Blocks) else Blocks(blocks),
-        )
-        return Pending(self._hub, _report, self, memory)._start(
-            lambda port: agent.submit(
-                port, reads, memory._native, self._native, listed, timeout, notify
-            ),
-            agent.cancel,
+        listed = blocks if isinstance(blocks, Blocks) else Blocks(blocks)
+        return self._agent._native.submit(
+            Pending(self._hub, _report, (self, memory)),
+            reads,
+            memory._native,
+            self._native,
+            listed,
+            timeout,
+            notify,
         )
 
 
 class Agent(Closing):
     """Both sides. To be reached, its engine must listen.
 
-    `on_notification` gets the exposure's name and the payload. The sender does not wait for it.
+    `on_notification` gets the exposure's name and the payload. The sender's batch is done
+    when it has returned, and fails if it raises.
     """
 
     _native: native.Agent
@@ -132,25 +138,29 @@ class Agent(Closing):
         slice_bytes: int = 0,
         max_links: int = 1024,
     ) -> None:
-        def tell(name: bytes, payload: bytes) -> None:
-            if on_notification is not None:
-                on_notification(_text(name), payload)
+        def tell(once: native.Once, receipt: native.Receipt, name: bytes, payload: bytes) -> None:
+            check_finished(once(on_notification, _text(name), payload), "on_notification")
+            receipt.confirm()
 
         self._engine, self._hub = engine, engine._hub
+        self._port = None
+        if on_notification is not None:
+            check_callback(on_notification, "on_notification")
+            self._port = port(self._hub, tell, native.Receipt.refuse)
         self._native = native.start_agent(
-            engine._native, self._port_to_user(tell), service, slice_bytes, max_links
+            engine._native, self._port, service, slice_bytes, max_links
         )
 
     def expose(self, name: str, memory: Memory, access: Access = Access.READ_WRITE) -> Exposure:
-        return Exposure(self, memory, self._native.expose(name, memory._native, Access(access)))
+        made = self._native.expose(self._port, name, memory._native, Access(access))
+        return Exposure(self, memory, made)
 
     def lend(
         self, memory: Memory, page_bytes: int, pages: Sequence[int], access: Access = Access.WRITE
     ) -> Exposure:
         """Whoever has the ticket sees those pages as one segment, in this order."""
-        return Exposure(
-            self, memory, self._native.lend(memory._native, page_bytes, pages, Access(access))
-        )
+        made = self._native.lend(self._port, memory._native, page_bytes, pages, Access(access))
+        return Exposure(self, memory, made)
 
     def open(self, address: str, name: str) -> Segment:
         """Returns at once. The peer is dialled when it is first needed."""

@@ -1,4 +1,4 @@
-#include <fenceline/sim.h>
+#include <pthread.h>
 
 #include "bindings/python/native/native.h"
 
@@ -7,51 +7,140 @@ namespace {
 
 using Texts = std::map<std::string, std::string>;
 
-EngineOptions OptionsOf(const Port& logs, const std::optional<Port>& events,
-                        const std::string& deployment, uint64_t epoch, const Texts& configuration,
-                        const std::string& secret, bool allow_unauthenticated, double peer_timeout,
-                        const std::optional<std::string>& faults) {
-  EngineOptions options{
-      .deployment = deployment,
-      .epoch = epoch,
-      .configuration = configuration,
-      .secret = secret,
-      .allow_unauthenticated = allow_unauthenticated,
-      .peer_timeout = Seconds(peer_timeout),
-      .faults = faults,
-      .on_log = [logs](LogLevel level, std::string_view line) { logs(level, std::string(line)); }};
-  if (events) {
-    options.on_event = [port = *events](const Event& event) {
-      port(std::string(ToString(event.kind)), event.peer, event.incarnation, event.generation,
-           event.detail);
+EngineOptions OptionsOf(const PortPtr& logs, const PortPtr& events, const std::string& deployment,
+                        uint64_t epoch, const Texts& configuration, const std::string& secret,
+                        bool allow_unauthenticated, double peer_timeout,
+                        const std::optional<std::string>& faults, double linger) {
+  EngineOptions options{.deployment = deployment,
+                        .epoch = epoch,
+                        .configuration = configuration,
+                        .secret = secret,
+                        .allow_unauthenticated = allow_unauthenticated,
+                        .peer_timeout = Seconds(peer_timeout),
+                        .faults = faults,
+                        .on_log = [logs](LogLevel level, std::string_view line) {
+                          Post(logs, level, std::string(line));
+                        }};
+  options.linger = Seconds(linger);
+  if (events != nullptr) {
+    options.on_event = [events](const Event& event) {
+      Post(events, std::string(ToString(event.kind)), event.peer, event.incarnation,
+           event.generation, event.detail);
     };
   }
   return options;
+}
+
+// The real engines of this process, for its exit.
+struct Engines {
+  static Engines& Get() {
+    // Never destroyed, as daemon threads outlive static objects.
+    static auto* const engines = [] {
+      pthread_atfork(nullptr, nullptr, [] {
+        Get().alive = 0;
+        Get().exiting_on = std::thread::id();
+      });
+      return new Engines();
+    }();
+    return *engines;
+  }
+
+  // Guarded by the GIL.
+  std::vector<std::pair<std::weak_ptr<Handle<Engine>>, std::weak_ptr<Hub>>> opened;
+  // Also those that are still opening, or that a destructor is closing.
+  std::atomic<int> alive = 0;
+  std::atomic<std::thread::id> exiting_on;
+};
+
+Ending EndingOfEngine(const std::shared_ptr<Hub>& hub, std::function<void()> also = {}) {
+  const auto callbacks = std::make_shared<Callbacks>(hub->queue(), Scope());
+  return {.before = [callbacks] { callbacks->WindDown(); },
+          .after =
+              [callbacks, queue = hub->queue(), also = std::move(also)] {
+                callbacks->Withdraw();
+                queue->Stop();
+                if (also) also();
+              },
+          .wait =
+              [weak = std::weak_ptr(hub)] {
+                if (const std::shared_ptr<Hub> alive = weak.lock()) alive->Finish(kForever);
+              }};
+}
+
+Shared<Engine> OpenEngine(const std::shared_ptr<Hub>& hub, const std::string& device,
+                          const EngineOptions& options) {
+  CheckNotLeftBehind();
+  Engines& engines = Engines::Get();
+  const auto runner = std::make_shared<std::optional<Runner>>();
+  Shared<Engine> engine;
+  ++engines.alive;
+  try {
+    const WithoutGil released;
+    Engine opened = Open(device, options).value();
+    runner->emplace(opened);
+    engine = Share<Engine>(std::move(opened), EndingOfEngine(hub, [runner] {
+                             runner->reset();
+                             --Engines::Get().alive;
+                           }));
+  } catch (...) {
+    --engines.alive;
+    hub->queue()->Stop();
+    throw;
+  }
+  CheckNotLeftBehind();
+  std::erase_if(engines.opened, [](const auto& entry) { return entry.first.expired(); });
+  engines.opened.emplace_back(engine, hub);
+  return engine;
+}
+
+// No engine's thread may run into the destructors of the providers' static objects.
+void CloseEngines() {
+  Engines& engines = Engines::Get();
+  engines.exiting_on = std::this_thread::get_id();
+  const auto opened = std::exchange(engines.opened, {});
+  {
+    const WithoutGil released;
+    for (const auto& entry : opened) {
+      if (const Shared<Engine> engine = entry.first.lock()) engine->Destroy();
+    }
+    while (engines.alive > 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  // Their last callbacks and log lines. One that is stuck is a daemon like any other.
+  for (const auto& entry : opened) {
+    if (const std::shared_ptr<Hub> hub = entry.second.lock()) hub->Finish(std::chrono::seconds(2));
+  }
 }
 
 std::unique_ptr<Pinned> Pin(Handle<Engine>& engine, const py::handle& object) {
   auto pinned = std::make_unique<Pinned>();
   pinned->view = std::make_unique<View>(object, PyBUF_ANY_CONTIGUOUS);
   const Py_buffer& buffer = pinned->view->buffer();
+  const auto each = [&](void (Callbacks::*step)()) {
+    return [exposures = pinned->exposures, step] { exposures->ForEach(step); };
+  };
   const WithoutGil released;
   pinned->memory =
-      Share(engine.Use()->Register(buffer.buf, buffer.len, {.read_only = buffer.readonly != 0}));
+      Share(engine.Use()->Register(buffer.buf, buffer.len, {.read_only = buffer.readonly != 0}),
+            {each(&Callbacks::WindDown), each(&Callbacks::Withdraw), each(&Callbacks::Wait)});
   return pinned;
 }
 
 void Unpin(Pinned& pinned) {
-  {
-    const WithoutGil released;
-    pinned.memory->Close();
-  }
+  pinned.memory->Close();
   pinned.view = nullptr;
 }
 
-py::tuple MetricsOf(Handle<Engine>& engine) {
+Metrics Measure(Handle<Engine>& engine, const Hub& hub) {
+  Metrics metrics = Metrics::Of(*engine.Use());
+  metrics.counters["notices_dropped"] += hub.queue()->dropped();
+  return metrics;
+}
+
+py::tuple MetricsOf(Handle<Engine>& engine, const Hub& hub) {
   Metrics metrics;
   {
     const WithoutGil released;
-    metrics = Metrics::Of(*engine.Use());
+    metrics = Measure(engine, hub);
   }
   const py::dict latencies;
   for (const auto& [name, histogram] : metrics.latencies) {
@@ -66,51 +155,68 @@ py::tuple MetricsOf(Handle<Engine>& engine) {
 }
 
 void DefineCluster(py::module_& module) {
-  using sim::Cluster;
+  using Self = World&;
   using Node = Handle<Engine>&;
-  py::class_<Cluster>(module, "Cluster")
-      .def(py::init(
-          [](uint64_t seed, const std::string& profile, const std::string& faults, size_t rails) {
-            return Cluster::Create({.seed = seed,
-                                    .profile = profile,
-                                    .faults = faults,
-                                    .hardware = {.rails = rails}})
-                .value();
-          }))
+  using Text = const std::string&;
+  py::class_<World, std::shared_ptr<World>>(module, "Cluster")
+      .def(py::init([](uint64_t seed, Text profile, Text faults, size_t rails) {
+        const sim::ClusterOptions options{
+            .seed = seed, .profile = profile, .faults = faults, .hardware = {.rails = rails}};
+        return World{sim::Cluster::Create(options).value()};
+      }))
       .def("start",
-           [](Cluster& self, const std::string& machine, const EngineOptions& options) {
-             return Share(self.Start(machine, options));
+           [](Self self, const std::shared_ptr<Hub>& hub, Text machine,
+              const EngineOptions& options) {
+             return Share(self.cluster.Start(machine, options), EndingOfEngine(hub));
            })
-      .def("inject", [](Cluster& self, Node engine,
-                        const std::string& plan) { Check(self.Inject(*engine.Use(), plan)); })
-      .def("pause", [](Cluster& self, Node engine) { Check(self.Pause(*engine.Use())); })
-      .def("resume", [](Cluster& self, Node engine) { Check(self.Resume(*engine.Use())); })
-      .def("crash", [](Cluster& self, Node engine) { Check(self.Crash(*engine.Use())); })
-      .def("cut", &Cluster::Cut)
-      .def("mend", &Cluster::Mend)
-      .def("heal", &Cluster::Heal)
-      .def("run",
-           [](Cluster& self, Queue& queue, int64_t nanoseconds) {
-             self.RunUntil([&] { return !queue.empty(); }, Duration(nanoseconds));
-           })
-      .def("now_ns", [](const Cluster& self) { return self.now().count(); })
+      .def("inject", [](Self self, Node engine,
+                        Text plan) { Check(self.cluster.Inject(*engine.Use(), plan)); })
+      .def("pause", [](Self self, Node engine) { Check(self.cluster.Pause(*engine.Use())); })
+      .def("resume", [](Self self, Node engine) { Check(self.cluster.Resume(*engine.Use())); })
+      .def("crash", [](Self self, Node engine) { Check(self.cluster.Crash(*engine.Use())); })
+      .def("cut", [](Self self, Text from, Text to) { self.cluster.Cut(from, to); })
+      .def("mend", [](Self self, Text from, Text to) { self.cluster.Mend(from, to); })
+      .def("heal", [](Self self) { self.cluster.Heal(); })
+      .def("now_ns", [](Self self) { return self.cluster.now().count(); })
       .def("forbid",
-           [](Cluster& self, const py::handle& object) { self.Forbid(View(object).bytes()); })
+           [](Self self, const py::handle& object) { self.cluster.Forbid(View(object).bytes()); })
       .def("allow",
-           [](Cluster& self, const py::handle& object) { self.Allow(View(object).bytes()); })
-      .def("violations", &Cluster::violations);
+           [](Self self, const py::handle& object) { self.cluster.Allow(View(object).bytes()); })
+      .def("violations", [](Self self) { return self.cluster.violations(); });
 }
 
 }  // namespace
+
+bool LeftBehind() {
+  const std::thread::id exiting_on = Engines::Get().exiting_on;
+  return exiting_on != std::thread::id() && exiting_on != std::this_thread::get_id() &&
+         !serves_an_engine;
+}
+
+void Pinned::Exposures::Add(const CallbacksPtr& callbacks) {
+  if (callbacks == nullptr) return;
+  const std::scoped_lock lock(mutex_);
+  if (list_.size() == list_.capacity()) {
+    std::erase_if(list_, std::mem_fn(&std::weak_ptr<Callbacks>::expired));
+    list_.reserve(2 * list_.size());
+  }
+  list_.push_back(callbacks);
+}
+
+void Pinned::Exposures::ForEach(void (Callbacks::*step)()) {
+  std::unique_lock lock(mutex_);
+  const auto list = list_;
+  lock.unlock();
+  for (const auto& weak : list) {
+    if (const CallbacksPtr callbacks = weak.lock()) ((*callbacks).*step)();
+  }
+}
 
 void DefineEngine(py::module_& module) {
   using Self = Handle<Engine>&;
   py::class_<EngineOptions>(module, "Options").def(py::init(&OptionsOf));
   py::class_<Pinned>(module, "Memory").def("close", Unpin);
-  Class<Runner>(module, "Runner");
   Class<Engine>(module, "Engine")
-      .def(
-          "runner", [](Self self) { return Share<Runner>(Runner(*self.Use())); }, kUnlocked)
       .def(
           "listen",
           [](Self self, const std::string& address) { return self.Use()->Listen(address).value(); },
@@ -124,18 +230,14 @@ void DefineEngine(py::module_& module) {
       .def("metrics", MetricsOf)
       .def(
           "prometheus",
-          [](Self self, const Texts& labels) {
-            Metrics metrics = Metrics::Of(*self.Use());
+          [](Self self, const Hub& hub, const Texts& labels) {
+            Metrics metrics = Measure(self, hub);
             metrics.labels = labels;
             return ToPrometheus(metrics).value();
           },
           kUnlocked);
-  module.def(
-      "open",
-      [](const std::string& device, const EngineOptions& options) {
-        return Share(Open(device, options));
-      },
-      kUnlocked);
+  module.def("open", OpenEngine);
+  module.def("close_engines", CloseEngines);
   DefineCluster(module);
 }
 

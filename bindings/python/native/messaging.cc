@@ -1,215 +1,235 @@
 #include <list>
 
-#include "bindings/python/native/native.h"
+#include "bindings/python/native/inbox.h"
+#include "bindings/python/native/operation.h"
 
 namespace fenceline::python {
 namespace {
 
 using messaging::Connection;
 using messaging::Message;
-using messaging::Publisher;
 using messaging::Subscriber;
+using Kind = Inbox::Kind;
 using Pieces = std::vector<py::object>;
 
-// What has arrived and waits for Python. When that is much, its source is paused.
-class Inbox {
- public:
-  enum class Kind : uint8_t { kMessage, kGap, kDropped, kSubscription, kEnd };
+// Nothing for back-pressure.
+template <typename Value>
+std::optional<Value> IfTaken(const Status& status, Value value) {
+  if (status.code() == Code::kBusy) return std::nullopt;
+  Check(status);
+  return value;
+}
 
-  explicit Inbox(Port port) : port(std::move(port)) {}
+std::function<void(const Message&)> IntoInbox(const InboxPtr& inbox) {
+  return [inbox](const Message& message) {
+    inbox->Add(message.data.size(), Kind::kMessage, std::string(message.data.text()), message.tag,
+               message.status);
+  };
+}
 
-  // The source must stay where it is until it is destroyed.
-  template <typename Source>
-  void Attach(Handle<Source>& source) {
-    const std::scoped_lock lock(mutex_);
-    pause_ = [object = source.Use().object] { object->Pause(); };
-  }
+// A zero-copy send's key is the address of its own reference to the Completion.
+uint64_t KeyOf(const std::unique_ptr<CompletionPtr>& sent) {
+  return reinterpret_cast<uintptr_t>(sent.get());
+}
 
-  template <typename... Values>
-  void Add(size_t bytes, Kind kind, Values... values) {
-    constexpr size_t kOverheadBytes = 128;
-    const std::scoped_lock lock(mutex_);
-    if (items_.empty()) port();
-    items_.emplace_back(bytes + kOverheadBytes, Pack(kind, std::move(values)...));
-    bytes_ += items_.back().first;
-    if (bytes_ <= kMostBytes || !pause_) return;
-    paused_ = true;
-    pause_();
-  }
-
-  void Add(const Message& message) {
-    Add(message.data.size(), Kind::kMessage, std::string(message.data.text()), message.tag,
-        message.status);
-  }
-
-  template <typename Source>
-  py::object Take(Handle<Source>& source) {
-    std::unique_lock lock(mutex_);
-    if (items_.empty()) return py::none();
-    const auto [bytes, item] = std::move(items_.front());
-    items_.pop_front();
-    bytes_ -= bytes;
-    const bool resumes = bytes_ <= kMostBytes / 2 && std::exchange(paused_, false);
-    lock.unlock();
-    if (resumes) {
-      const WithoutGil released;
-      if (const auto open = source.TryToUse(); open.object != nullptr) open->Resume();
-    }
-    return item();
-  }
-
-  const Port port;  // With no values, it says that it is worth trying again.
-
- private:
-  static constexpr size_t kMostBytes = size_t{4} << 20;
-
-  std::mutex mutex_;
-  std::deque<std::pair<size_t, Later>> items_;
-  size_t bytes_ = 0;
-  bool paused_ = false;
-  std::function<void()> pause_;
-};
-
-using InboxPtr = std::shared_ptr<Inbox>;
+void OnSent(uint64_t key, const Status& status) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  const std::unique_ptr<CompletionPtr> sent(reinterpret_cast<CompletionPtr*>(key));
+  (*sent)->Fail(status);
+  (*sent)->Finish(Pack(status));
+}
 
 messaging::Handlers HandlersOf(const InboxPtr& inbox) {
-  const auto on_end = [inbox](const Status& status) {
-    inbox->Add(0, Inbox::Kind::kEnd, status);
-    inbox->port(status);
-  };
+  const auto on_end = [inbox](const Status& status) { inbox->End(status); };
   return {.on_refused = on_end,
-          .on_message = [inbox](const Message& message) { inbox->Add(message); },
-          .on_sent = [inbox](uint64_t key,
-                             const Status& status) { inbox->port.queue->Push(key, status); },
-          .on_writable = inbox->port,
-          .on_gap =
-              [inbox](const messaging::Gap& gap) {
-                inbox->Add(0, Inbox::Kind::kGap, gap.first_unsure, gap.end_unsure);
-              },
+          .on_message = IntoInbox(inbox),
+          .on_sent = OnSent,
+          .on_writable = [inbox] { inbox->news->Fire(); },
+          .on_gap = [inbox](const messaging::Gap& gap) { inbox->Add(gap); },
           .on_closed = on_end};
 }
 
 template <typename Source>
-Shared<Source> Attached(Inbox& inbox, Result<Source> made) {
-  Shared<Source> source = Share(std::move(made));
-  inbox.Attach(*source);
+Shared<Source> Attached(const InboxPtr& inbox, Result<Source> made) {
+  Shared<Source> source = Share(std::move(made), {.after = [inbox] { inbox->End({}); }});
+  inbox->Attach(source);
   return source;
 }
 
-bool SendCopy(Handle<Connection>& self, const py::handle& data, uint64_t tag, uint8_t status,
-              bool coalesce) {
+std::optional<bool> SendCopy(Handle<Connection>& self, const py::handle& data, uint64_t tag,
+                             uint8_t status, bool coalesce) {
   const View view(data);
   const WithoutGil released;
   const Message message{tag, status, view.bytes()};
-  return Taken(coalesce ? self.Use()->Coalesce(message) : self.Use()->Send(message));
+  return IfTaken(coalesce ? self.Use()->Coalesce(message) : self.Use()->Send(message), true);
 }
 
-void SendLent(Handle<Connection>& self, Port& port, const Pinned& pinned, const Pieces& objects,
-              uint64_t tag, uint8_t status) {
+py::object SendLent(Handle<Connection>& self, py::object pending, const Pinned& pinned,
+                    const Pieces& objects, uint64_t tag, uint8_t status) {
   std::list<View> views;
   std::vector<Bytes> pieces;
   pieces.reserve(objects.size());
   for (const py::object& object : objects) pieces.push_back(views.emplace_back(object).bytes());
-  const WithoutGil released;
-  const auto memory = pinned.memory->Use();
-  Check(self.Use()->SendZeroCopy({tag, status, memory.object, pieces}, port.id));
-  port.accepted = 0;
+  return Operation::Start(std::move(pending), [&](const CompletionPtr& completion) {
+    const auto memory = pinned.memory->Use();
+    auto sent = std::make_unique<CompletionPtr>(completion);
+    Check(self.Use()->SendZeroCopy({tag, status, memory.object, pieces}, KeyOf(sent)));
+    std::ignore = sent.release();
+    return Operation::Canceller();
+  });
+}
+
+// A peer that wants to connect.
+struct Caller {
+  messaging::Request request;
+  bool admitted = false;
+};
+
+// The oldest are the likeliest to have given up. One that is dropped is refused.
+void Admit(Inbox& inbox, const std::shared_ptr<Caller>& caller) {
+  constexpr size_t kMostCallers = 4096;
+  if (std::exchange(caller->admitted, true)) return;
+  inbox.Add(0, Kind::kMessage, caller, caller->request.peer(), caller->request.greeting());
+  inbox.Trim(kMostCallers);
+}
+
+// With a port, Python screens the callers and admits them.
+Shared<messaging::Listener> Listen(Handle<Engine>& engine, const InboxPtr& inbox,
+                                   const PortPtr& port, const messaging::Options& options) {
+  const auto on_request = [inbox, port](messaging::Request request) {
+    const auto caller = std::make_shared<Caller>(Caller{std::move(request)});
+    if (port == nullptr) return Admit(*inbox, caller);
+    port->queue->Push({port, Pack(caller, caller->request.peer(), caller->request.greeting()),
+                       2 * caller->request.greeting().size()});
+  };
+  Ending ending = EndingOf(CallbacksOf(port));
+  ending.after = [inbox, withdraw = std::move(ending.after)] {
+    if (withdraw) withdraw();
+    inbox->End({});
+    inbox->Trim(0);
+  };
+  return Share(messaging::Listener::Start(*engine.Use(), options, on_request), std::move(ending));
 }
 
 void DefineConnections(py::module_& module) {
-  using messaging::Options;
-  using messaging::Request;
   Class<Connection>(module, "Connection")
       .def("send", SendCopy)
       .def("send_zero_copy", SendLent)
       .def(
           "flush", [](Handle<Connection>& self) { self.Use()->Flush(); }, kUnlocked)
-      .def(
-          "finish", [](Handle<Connection>& self) { self.Use()->Close(); }, kUnlocked)
-      .def("take", [](Handle<Connection>& self, Inbox& inbox) { return inbox.Take(self); });
+      .def("finish", [](Handle<Connection>& self) { self.Use()->Close(); }, kUnlocked);
   module.def(
       "dial",
-      [](Handle<Engine>& engine, const InboxPtr& inbox, const Options& options,
-         const std::string& address, const std::string& greeting) {
-        return Attached(*inbox, Connection::Connect(*engine.Use(), address, HandlersOf(inbox),
-                                                    options, greeting));
+      [](Handle<Engine>& engine, const messaging::Options& options, const std::string& address,
+         const std::string& greeting, const InboxPtr& inbox) {
+        return Attached(inbox, Connection::Connect(*engine.Use(), address, HandlersOf(inbox),
+                                                   options, greeting));
       },
       kUnlocked);
-  py::class_<Request, std::shared_ptr<Request>>(module, "Caller")
+  py::class_<Caller, std::shared_ptr<Caller>>(module, "Caller")
       .def(
           "accept",
-          [](Request& self, const InboxPtr& inbox) {
-            return Attached(*inbox, self.Accept(HandlersOf(inbox)));
+          [](Caller& self, const InboxPtr& inbox) {
+            return Attached(inbox, self.request.Accept(HandlersOf(inbox)));
           },
           kUnlocked)
-      .def("refuse", &Request::Refuse, kUnlocked);
+      .def(
+          "admit", [](const std::shared_ptr<Caller>& self, Inbox& inbox) { Admit(inbox, self); },
+          kUnlocked)
+      .def(
+          "refuse", [](Caller& self, const std::string& reason) { self.request.Refuse(reason); },
+          kUnlocked);
   Class<messaging::Listener>(module, "Listener");
-  module.def(
-      "start_listener",
-      [](Handle<Engine>& engine, const Port& port, const Options& options) {
-        return Share(messaging::Listener::Start(*engine.Use(), options, [port](Request request) {
-          const auto held = std::make_shared<Request>(std::move(request));
-          port(held, held->peer(), held->greeting());
-        }));
-      },
-      kUnlocked);
+  module.def("start_listener", Listen, kUnlocked);
 }
 
-std::optional<size_t> Publish(Handle<Publisher>& self, const py::handle& data, uint64_t tag,
+// How many subscribers each tag has.
+struct Audience {
+  std::mutex mutex;
+  std::map<uint64_t, size_t> by_tag;
+};
+
+struct Publishing {
+  messaging::Publisher publisher;
+  std::shared_ptr<Audience> audience;
+};
+
+Shared<Publishing> StartPublisher(Handle<Engine>& engine, const SignalPtr& room,
+                                  const messaging::Options& options) {
+  const auto audience = std::make_shared<Audience>();
+  const auto wake = [room] { room->Fire(); };
+  const auto count = [audience](uint64_t tag, size_t subscribers) {
+    const std::scoped_lock lock(audience->mutex);
+    audience->by_tag[tag] = subscribers;
+    if (subscribers == 0) audience->by_tag.erase(tag);
+  };
+  auto publisher = messaging::Publisher::Start(*engine.Use(), options,
+                                               {.on_writable = wake, .on_subscription = count});
+  return Share<Publishing>(Publishing{std::move(publisher).value(), audience}, {.after = wake});
+}
+
+size_t CountSubscribers(Handle<Publishing>& self, uint64_t tag) {
+  const std::shared_ptr<Audience> audience = self.Use()->audience;
+  const std::scoped_lock lock(audience->mutex);
+  const auto found = audience->by_tag.find(tag);
+  return found != audience->by_tag.end() ? found->second : 0;
+}
+
+std::optional<size_t> Publish(Handle<Publishing>& self, const py::handle& data, uint64_t tag,
                               uint8_t status, bool coalesce) {
   const View view(data);
   const WithoutGil released;
   const Message message{tag, status, view.bytes()};
   const Result<messaging::Reach> reach =
-      coalesce ? self.Use()->Coalesce(message) : self.Use()->Publish(message);
-  return Taken(reach.status()) ? std::optional(reach->queued) : std::nullopt;
+      coalesce ? self.Use()->publisher.Coalesce(message) : self.Use()->publisher.Publish(message);
+  return IfTaken(reach.status(), reach.ok() ? reach->queued : 0);
 }
 
 Shared<Subscriber> Subscribe(Handle<Engine>& engine, const InboxPtr& inbox,
                              const messaging::Options& options, const std::string& address,
                              bool drops) {
-  using Kind = Inbox::Kind;
   messaging::SubscriberHandlers handlers{
-      .on_message = [inbox](const Message& message) { inbox->Add(message); },
+      .on_message = IntoInbox(inbox),
       .on_subscription =
           [inbox](uint64_t tag, bool subscribed) {
             inbox->Add(0, Kind::kSubscription, tag, subscribed);
           },
       .on_dropped = [inbox](uint64_t count) { inbox->Add(0, Kind::kDropped, count); },
-      .on_gap = [inbox] { inbox->Add(0, Kind::kGap, 0, 0); }};
+      .on_gap = [inbox] { inbox->Add(messaging::Gap()); },
+      .on_refused = [inbox](const Status& status) { inbox->Add(0, Kind::kRefusal, status); }};
   return Attached(
-      *inbox, Subscriber::Connect(
-                  *engine.Use(), address, std::move(handlers),
-                  drops ? messaging::Overflow::kDrop : messaging::Overflow::kPushBack, options));
+      inbox, Subscriber::Connect(
+                 *engine.Use(), address, std::move(handlers),
+                 drops ? messaging::Overflow::kDrop : messaging::Overflow::kPushBack, options));
 }
 
 }  // namespace
 
 void DefineMessaging(py::module_& module) {
-  py::class_<Inbox, InboxPtr>(module, "Inbox").def(py::init<Port>());
+  py::class_<Inbox, InboxPtr>(module, "Inbox")
+      .def(py::init())
+      .def_readonly("news", &Inbox::news)
+      .def("take", &Inbox::Take)
+      .def("untold_end", &Inbox::UntoldEnd);
   py::class_<messaging::Options>(module, "MessagingOptions")
       .def(py::init([](const std::string& service, size_t buffers, size_t buffer_bytes,
                        double flush_after, double connect_timeout, double send_timeout) {
-        return messaging::Options{service,
-                                  buffers,
-                                  buffer_bytes,
-                                  {},
-                                  Seconds(flush_after),
-                                  Seconds(connect_timeout),
-                                  Seconds(send_timeout)};
+        return messaging::Options{.service = service,
+                                  .buffers = buffers,
+                                  .buffer_bytes = buffer_bytes,
+                                  .flush_after = Seconds(flush_after),
+                                  .connect_timeout = Seconds(connect_timeout),
+                                  .send_timeout = Seconds(send_timeout)};
       }));
   DefineConnections(module);
-  Class<Publisher>(module, "Publisher")
+  using Self = Handle<Publishing>&;
+  Class<Publishing>(module, "Publisher")
       .def("publish", Publish)
+      .def("subscribers", CountSubscribers, kUnlocked)
       .def(
-          "flush", [](Handle<Publisher>& self) { self.Use()->Flush(); }, kUnlocked)
-      .def("backlog", [](Handle<Publisher>& self) { return self.Use()->backlog(); }, kUnlocked);
-  module.def(
-      "start_publisher",
-      [](Handle<Engine>& engine, const Port& port, const messaging::Options& options) {
-        return Share(Publisher::Start(*engine.Use(), options, {.on_writable = port}));
-      },
-      kUnlocked);
+          "flush", [](Self self) { self.Use()->publisher.Flush(); }, kUnlocked)
+      .def("backlog", [](Self self) { return self.Use()->publisher.backlog(); }, kUnlocked);
+  module.def("start_publisher", StartPublisher, kUnlocked);
   Class<Subscriber>(module, "Subscriber")
       .def(
           "subscribe",
@@ -218,8 +238,7 @@ void DefineMessaging(py::module_& module) {
       .def(
           "unsubscribe",
           [](Handle<Subscriber>& self, uint64_t tag) { Check(self.Use()->Unsubscribe(tag)); },
-          kUnlocked)
-      .def("take", [](Handle<Subscriber>& self, Inbox& inbox) { return inbox.Take(self); });
+          kUnlocked);
   module.def("connect_subscriber", Subscribe, kUnlocked);
 }
 

@@ -1,139 +1,96 @@
-// What the parts of fenceline._native share.
-//
-// No thread of ours runs Python or takes the GIL. Callbacks put plain values into a Queue, and
-// Python takes them out. So a busy interpreter holds up no heartbeat, and no two locks can be taken
-// in opposite orders.
+// What the parts of fenceline._native share: handles for the library's objects.
 #pragma once
 
-#include <fenceline/fenceline.h>
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-#include <unistd.h>
-
-#include <condition_variable>
-#include <deque>
-#include <functional>
-#include <memory>
-#include <mutex>
 #include <shared_mutex>
-#include <tuple>
+
+#include "bindings/python/native/hub.h"
 
 namespace fenceline::python {
 
-namespace py = pybind11;
-using WithoutGil = py::gil_scoped_release;
+// What goes with closing an object. Each may be empty.
+struct Ending {
+  // Without the GIL. The second runs once, when the object is gone.
+  std::function<void()> before = {};
+  std::function<void()> after = {};
+  // With the GIL, and not in a destructor, which may run while its thread holds any lock.
+  std::function<void()> wait = {};
+};
 
-inline void Check(const Status& status) {
-  if (!status.ok()) throw Error(status);
-}
-
-// False for back-pressure.
-inline bool Taken(const Status& status) {
-  if (status.code() != Code::kBusy) Check(status);
-  return status.ok();
-}
-
-inline Duration Seconds(double seconds) {
-  if (!(seconds >= 0))
-    throw Error({Code::kInvalidArgument, "a time is negative or not a number; give seconds"});
-  return seconds > 9e9 ? kForever : Duration(static_cast<int64_t>(seconds * 1e9));
-}
-
-// Text need not be UTF-8, so all of it goes as bytes.
-inline py::object ToPython(const std::string& bytes) { return py::bytes(bytes); }
-inline py::object ToPython(const Status& status) {
-  return py::make_tuple(static_cast<int>(status.code()), py::bytes(status.message()));
-}
-template <typename Value>
-py::object ToPython(const Value& value) {
-  if constexpr (std::is_enum_v<Value>) {
-    return py::int_(static_cast<int>(value));
-  } else {
-    return py::cast(value);
-  }
-}
-
-// Values that become a tuple once the GIL is held.
-using Later = std::function<py::tuple()>;
-
-template <typename... Values>
-Later Pack(Values... values) {
-  return [... values = std::move(values)] { return py::make_tuple(ToPython(values)...); };
-}
-
-class Queue {
+// The callbacks that peers cause through one object. None begins once that has closed.
+class Callbacks {
  public:
-  template <typename... Values>
-  void Push(uint64_t id, Values... values) {
-    Later event = Pack(id, std::move(values)...);
-    const std::scoped_lock lock(mutex_);
-    if (stopped_) return;
-    events_.push_back(std::move(event));
-    changed_.notify_all();
+  Callbacks(std::shared_ptr<Queue> queue, Scope scope)
+      : queue_(std::move(queue)), scope_(std::move(scope)) {}
+
+  // Gives one that is running a moment to answer its peer. Only a moment, because it may be waiting
+  // for the very close.
+  void WindDown() {
+    if (withdrawn_) return;
+    if (!scope_.topic) queue_->Hold(scope_);
+    queue_->AfterRunning(scope_)->Block(0, std::chrono::seconds(1));
   }
 
-  // What is in it can still be taken.
-  void Stop();
-  bool empty();
-  // None after the timeout, and () once it is stopped and empty.
-  py::object Take(double timeout);
+  // Only the first call counts, because another exposure may take the name.
+  void Withdraw() {
+    if (withdrawn_.exchange(true)) return;
+    queue_->Withdraw(scope_);
+    if (scope_.key && !scope_.topic) queue_->Retire(*scope_.key);
+  }
+
+  void AfterRunning(std::thread::id own, std::function<void()> then) {
+    queue_->AfterRunning(scope_, own, std::move(then));
+  }
+  void Wait() { queue_->AfterRunning(scope_)->Wait(0, kForever); }
 
  private:
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::deque<Later> events_;
-  bool stopped_ = false;
+  const std::shared_ptr<Queue> queue_;
+  const Scope scope_;
+  std::atomic<bool> withdrawn_ = false;
 };
 
-// Where one object's events go.
-struct Port {
-  template <typename... Values>
-  void operator()(Values... values) const {
-    queue->Push(id, std::move(values)...);
-  }
+using CallbacksPtr = std::shared_ptr<Callbacks>;
 
-  std::shared_ptr<Queue> queue;
-  uint64_t id = 0;
-  // The work's number. It is not returned, because a signal's exception can lose a result.
-  std::optional<uint64_t> accepted = {};
-};
+inline CallbacksPtr CallbacksOf(const PortPtr& port, std::optional<std::string> topic = {}) {
+  if (port == nullptr) return nullptr;
+  return std::make_shared<Callbacks>(port->queue, Scope{port->key, std::move(topic)});
+}
 
-// Keeps an object's bytes in place. It is made and destroyed with the GIL.
-class View {
- public:
-  explicit View(const py::handle& object, int order = PyBUF_C_CONTIGUOUS) {
-    if (PyObject_GetBuffer(object.ptr(), &buffer_, order) != 0) throw py::error_already_set();
-  }
-  View(const View&) = delete;
-  View& operator=(const View&) = delete;
-  ~View() { PyBuffer_Release(&buffer_); }
+inline Ending EndingOf(const CallbacksPtr& callbacks) {
+  if (callbacks == nullptr) return {};
+  return {.before = [callbacks] { callbacks->WindDown(); },
+          .after = [callbacks] { callbacks->Withdraw(); },
+          .wait = [callbacks] { callbacks->Wait(); }};
+}
 
-  Bytes bytes() const { return {buffer_.buf, static_cast<size_t>(buffer_.len)}; }
-  const Py_buffer& buffer() const { return buffer_; }
-
- private:
-  Py_buffer buffer_{};
-};
-
-// An object that one thread may close while others use it. Close() and Use() are for without the
-// GIL.
+// An object that one thread may close while others use it. All but Close() is for without the GIL.
 template <typename T>
 class Handle {
  public:
-  explicit Handle(T object) : object_(std::move(object)) {}
+  Handle(T object, Ending ending) : ending_(std::move(ending)), object_(std::move(object)) {}
   Handle(const Handle&) = delete;
   Handle& operator=(const Handle&) = delete;
   ~Handle() {
-    if (PyGILState_Check() == 0) return;
-    const WithoutGil released;
-    Close();
+    if (!object_) return;
+    std::optional<WithoutGil> released;
+    if (PyGILState_Check() != 0) released.emplace();
+    Destroy();
   }
 
   void Close() {
-    // After a fork, a thread that the child lacks may hold the mutex.
-    std::unique_lock lock(mutex_, std::defer_lock);
-    if (getpid() == process_) lock.lock();
+    {
+      const WithoutGil released;
+      Destroy();
+    }
+    if (ending_.wait && !origin_.inherited()) ending_.wait();
+  }
+
+  void Destroy() {
+    if (origin_.inherited()) return object_.reset();
+    if (ending_.before) ending_.before();
+    const std::scoped_lock lock(mutex_);
+    if (!object_) return;
     object_.reset();
+    if (ending_.after) ending_.after();
   }
 
   // Keeps it open. No user blocks for long.
@@ -146,19 +103,21 @@ class Handle {
   };
 
   Used TryToUse() {
+    if (origin_.inherited()) return {};
     std::shared_lock lock(mutex_);
     return {std::move(lock), object_ ? &*object_ : nullptr};
   }
 
   Used Use() {
     Used used = TryToUse();
-    if (used.object == nullptr)
-      throw Error({Code::kClosed, "an object that this needs is closed; make a new one"});
-    return used;
+    if (used.object != nullptr) return used;
+    origin_.CheckNotInherited();
+    throw Error({Code::kClosed, "an object that this needs is closed; make a new one"});
   }
 
  private:
-  const pid_t process_ = getpid();
+  const Origin origin_;
+  const Ending ending_;
   std::shared_mutex mutex_;
   std::optional<T> object_;
 };
@@ -167,24 +126,44 @@ template <typename T>
 using Shared = std::shared_ptr<Handle<T>>;
 
 template <typename T>
-Shared<T> Share(Result<T> made) {
-  return std::make_shared<Handle<T>>(std::move(made).value());
+Shared<T> Share(Result<T> made, Ending ending = {}) {
+  return std::make_shared<Handle<T>>(std::move(made).value(), std::move(ending));
 }
 
 template <typename T>
 auto Class(py::module_& module, const char* name) {
-  return py::class_<Handle<T>, Shared<T>>(module, name)
-      .def("close", &Handle<T>::Close, py::call_guard<WithoutGil>());
+  return py::class_<Handle<T>, Shared<T>>(module, name).def("close", &Handle<T>::Close);
 }
 
-inline constexpr py::call_guard<WithoutGil> kUnlocked;
+// It does not keep the handle alive.
+template <typename T, typename Id>
+std::function<bool()> CancellerOf(const Shared<T>& handle, Id id) {
+  return [weak = std::weak_ptr(handle), id] {
+    const Shared<T> alive = weak.lock();
+    if (alive == nullptr) return false;
+    const auto open = alive->TryToUse();
+    return open.object != nullptr && open->Cancel(id);
+  };
+}
 
-// The view outlives the registration.
+// Registered memory. Closing it takes back its exposures, and so ends their notifications.
 struct Pinned {
-  std::unique_ptr<View> view;
+  class Exposures {
+   public:
+    void Add(const CallbacksPtr& callbacks);
+    void ForEach(void (Callbacks::*step)());
+
+   private:
+    std::mutex mutex_;
+    std::vector<std::weak_ptr<Callbacks>> list_;
+  };
+
+  std::unique_ptr<View> view;  // It outlives the registration.
+  std::shared_ptr<Exposures> exposures = std::make_shared<Exposures>();
   Shared<Memory> memory;
 };
 
+void DefineOperation(py::module_& module);
 void DefineEngine(py::module_& module);
 void DefineRpc(py::module_& module);
 void DefineTransfer(py::module_& module);

@@ -1,10 +1,10 @@
 #include "bindings/python/native/native.h"
+#include "bindings/python/native/operation.h"
 
 namespace fenceline::python {
 namespace {
 
 using transfer::Agent;
-using transfer::Exposure;
 using transfer::Segment;
 using Numbers = std::vector<uint32_t>;
 
@@ -13,33 +13,68 @@ struct Blocks {
   std::vector<transfer::Block> list;
 };
 
-void SubmitBatch(Handle<Agent>& agent, Port& port, bool reads, const Pinned& pinned,
-                 Handle<Segment>& peer, const Blocks& blocks, double timeout,
-                 const std::optional<std::string>& notify) {
-  const auto memory = pinned.memory->Use();
-  const auto segment = peer.Use();
-  const transfer::Batch batch{.op = reads ? transfer::Op::kRead : transfer::Op::kWrite,
-                              .memory = memory.object,
-                              .segment = segment.object,
-                              .blocks = blocks.list,
-                              .timeout = Seconds(timeout),
-                              .notify = notify ? std::optional<Bytes>(*notify) : std::nullopt};
-  const auto tell = [port](const transfer::Report& report) {
-    port(report.status, std::string(Bytes(report.blocks).text()), report.notification,
-         report.peer_is_quiet);
-  };
-  port.accepted = static_cast<uint64_t>(agent.Use()->Submit(batch, tell).value());
+struct Shown {
+  transfer::Exposure exposure;
+  CallbacksPtr notifications;  // Null if the agent has no callback.
+};
+
+py::object SubmitBatch(const Shared<Agent>& agent, py::object pending, bool reads,
+                       const Pinned& pinned, Handle<Segment>& peer, const Blocks& blocks,
+                       double timeout, const std::optional<std::string>& notify) {
+  return Operation::Start(std::move(pending), [&](const CompletionPtr& completion) {
+    const auto memory = pinned.memory->Use();
+    const auto segment = peer.Use();
+    const transfer::Batch batch{.op = reads ? transfer::Op::kRead : transfer::Op::kWrite,
+                                .memory = memory.object,
+                                .segment = segment.object,
+                                .blocks = blocks.list,
+                                .timeout = Seconds(timeout),
+                                .notify = notify ? std::optional<Bytes>(*notify) : std::nullopt};
+    const auto tell = [completion](const transfer::Report& report) {
+      completion->Finish(Pack(report.status, std::string(Bytes(report.blocks).text()),
+                              report.notification, report.peer_is_quiet));
+    };
+    const auto fail = [completion](const Status& status) { completion->Fail(status); };
+    return CancellerOf(agent, agent->Use()->Submit(batch, tell, fail).value());
+  });
 }
 
-Shared<Agent> StartAgent(Handle<Engine>& engine, const Port& port, const std::string& service,
+Shared<Agent> StartAgent(Handle<Engine>& engine, const PortPtr& port, const std::string& service,
                          size_t slice_bytes, size_t max_links) {
-  return Share(Agent::Start(*engine.Use(),
-                            {.service = service,
-                             .slice_bytes = slice_bytes,
-                             .max_links = max_links,
-                             .on_notification = [port](const transfer::Notification& news) {
-                               port(std::string(news.exposure), std::string(news.payload.text()));
-                             }}));
+  transfer::AgentOptions options{
+      .service = service, .slice_bytes = slice_bytes, .max_links = max_links};
+  if (port != nullptr) {
+    options.on_notification = [port](const transfer::Notification& news) {
+      const std::string name(news.exposure);
+      port->queue->Push({.port = port,
+                         .values = Pack(std::make_shared<transfer::Receipt>(news.Defer()), name,
+                                        std::string(news.payload.text())),
+                         .bytes = 2 * name.size() + news.payload.size(),
+                         .topic = name});
+    };
+  }
+  return Share(Agent::Start(*engine.Use(), std::move(options)), EndingOf(CallbacksOf(port)));
+}
+
+Shared<Shown> Show(Result<transfer::Exposure> made, const PortPtr& port, const Pinned& pinned) {
+  const CallbacksPtr notifications = CallbacksOf(port, made->name());
+  pinned.exposures->Add(notifications);
+  return Share<Shown>(Shown{std::move(made).value(), notifications}, EndingOf(notifications));
+}
+
+// No callback may look at the pages once they are said to be safe, except the one that asked.
+py::object TakeBack(Handle<Shown>& self, py::object pending) {
+  return Operation::Start(std::move(pending), [&](const CompletionPtr& completion) {
+    const auto shown = self.Use();
+    Check(shown->exposure.TakeBack(
+        [completion, notifications = shown->notifications, own = std::this_thread::get_id()] {
+          const auto finish = [completion] { completion->Finish(Pack()); };
+          if (notifications == nullptr) return finish();
+          notifications->Withdraw();
+          notifications->AfterRunning(own, finish);
+        }));
+    return Operation::Canceller();
+  });
 }
 
 }  // namespace
@@ -57,31 +92,32 @@ void DefineTransfer(py::module_& module) {
   module.def("pages", [](size_t page_bytes, const Numbers& local, const Numbers& remote) {
     return Blocks{transfer::Pages(page_bytes, local, remote).value()};
   });
-  Class<Exposure>(module, "Exposure")
+  py::class_<transfer::Receipt, std::shared_ptr<transfer::Receipt>>(module, "Receipt")
       .def(
-          "name", [](Handle<Exposure>& self) { return self.Use()->name(); }, kUnlocked)
+          "confirm", [](transfer::Receipt& self) { self.Confirm(); }, kUnlocked)
+      .def("refuse", [](transfer::Receipt& self) { self = {}; }, kUnlocked);
+  Class<Shown>(module, "Exposure")
       .def(
-          "take_back",
-          [](Handle<Exposure>& self, Port& port) {
-            Check(self.Use()->TakeBack([port] { port(); }));
-            port.accepted = 0;
-          },
-          kUnlocked);
+          "name", [](Handle<Shown>& self) { return self.Use()->exposure.name(); }, kUnlocked)
+      .def("take_back", TakeBack);
   Class<Segment>(module, "Segment")
       .def("size", [](Handle<Segment>& self) { return self.Use()->size(); }, kUnlocked);
   Class<Agent>(module, "Agent")
       .def(
           "expose",
-          [](Self self, const std::string& name, const Pinned& pinned, uint8_t access) {
-            return Share(self.Use()->Expose(name, *pinned.memory->Use(), transfer::Access{access}));
+          [](Self self, const PortPtr& port, const std::string& name, const Pinned& pinned,
+             uint8_t access) {
+            const auto memory = pinned.memory->Use();
+            return Show(self.Use()->Expose(name, *memory, transfer::Access{access}), port, pinned);
           },
           kUnlocked)
       .def(
           "lend",
-          [](Self self, const Pinned& pinned, size_t page_bytes, const Numbers& pages,
-             uint8_t access) {
-            return Share(self.Use()->Lend(*pinned.memory->Use(), page_bytes, pages,
-                                          transfer::Access{access}));
+          [](Self self, const PortPtr& port, const Pinned& pinned, size_t page_bytes,
+             const Numbers& pages, uint8_t access) {
+            const auto memory = pinned.memory->Use();
+            return Show(self.Use()->Lend(*memory, page_bytes, pages, transfer::Access{access}),
+                        port, pinned);
           },
           kUnlocked)
       .def(
@@ -90,11 +126,7 @@ void DefineTransfer(py::module_& module) {
             return Share(self.Use()->Open(address, name));
           },
           kUnlocked)
-      .def("submit", SubmitBatch, kUnlocked)
-      .def(
-          "cancel",
-          [](Self self, uint64_t id) { return self.Use()->Cancel(transfer::BatchId{id}); },
-          kUnlocked);
+      .def("submit", SubmitBatch);
   module.def("start_agent", StartAgent, kUnlocked);
 }
 

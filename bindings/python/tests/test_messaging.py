@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from support import PATIENCE, Case
 
-from fenceline import errors, messaging, pubsub
+from fenceline import errors, messaging, pubsub, sim
 from fenceline.messaging import Message
 
 
@@ -56,12 +56,54 @@ class Messaging(Case):
         connection = messaging.connect(self.engine(), engine.listen())
         self.assertRaisesRegex(errors.Refused, "not today", connection.receive, PATIENCE)
 
+    def test_a_screen_that_raises_refuses(self):
+        engine = self.engine()
+        self.keep(messaging.Listener(engine, screen=lambda peer, greeting: 1 / 0))
+        with self.assertLogs("fenceline"):
+            connection = messaging.connect(self.engine(), engine.listen())
+            self.assertRaisesRegex(errors.Refused, "screen failed", connection.receive, PATIENCE)
+
     def test_closing_the_engine_ends_a_wait(self):
         near, far = self.pair()
         with ThreadPoolExecutor(1) as pool:
             waiting = pool.submit(list, near)
             self.dialler.close()
             self.assertIsInstance(waiting.exception(PATIENCE), errors.Error)
+
+    def test_what_was_delivered_outlives_the_close(self):
+        near, far = self.pair()
+        far.send(b"last words")
+        far.close()
+        near.close()
+        self.dialler.close()
+        self.assertEqual(list(near), [Message(b"last words")])
+
+    def test_close_raises_if_a_message_may_not_have_arrived(self):
+        with sim.Cluster() as cluster:
+            node = cluster.start("far")
+            listener = messaging.Listener(node)
+            address = node.listen("far:7000")
+            near = messaging.connect(cluster.start("near"), address)
+            far = listener.accept()
+            cluster.run_for(0.1)
+            cluster.pause(node)
+            near.send(b"unheard")
+            cluster.run_for(0.1)
+            cluster.crash(node)
+            successor = cluster.start("far")
+            successor.listen(address)
+            listener = messaging.Listener(successor)
+            far = listener.accept()
+            self.assertRaisesRegex(errors.Interrupted, "may not have arrived", near.close)
+            self.assertEqual(near.receive(), messaging.Gap(0, 1))
+            far.abort()
+
+    def test_a_refused_subscriber_is_told(self):
+        with sim.Cluster() as cluster:
+            node = cluster.start("publisher", deployment="other")
+            self.keep(pubsub.Publisher(node))
+            subscriber = pubsub.Subscriber(cluster.start("subscriber"), node.listen())
+            self.assertRaisesRegex(errors.Refused, "deployment", subscriber.receive, PATIENCE)
 
     def test_a_subscriber_gets_its_tags(self):
         engine = self.engine()
@@ -71,3 +113,4 @@ class Messaging(Case):
         self.assertEqual(subscriber.receive(PATIENCE), pubsub.Subscription(7, True))
         self.assertEqual([publisher.publish(b"event", tag=tag) for tag in (6, 7)], [0, 1])
         self.assertEqual(subscriber.receive(PATIENCE), Message(b"event", 7))
+        self.assertEqual([publisher.subscribers(tag) for tag in (6, 7)], [0, 1])

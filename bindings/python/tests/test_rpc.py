@@ -76,6 +76,7 @@ class Rpc(Case):
         request = held.get(timeout=PATIENCE)
         engine.close()
         self.assertTrue(pending.done())
+        self.assertIsInstance(pending.failure, errors.Cancelled)
         self.assertRaises(errors.Cancelled, pending.result)
         del request
 

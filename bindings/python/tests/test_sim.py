@@ -68,5 +68,18 @@ class Simulator(Case):
             self.assertRaises(errors.Closed, listener.accept)
         self.assertRaises(errors.Closed, cluster.run_for, 1)
 
+    def test_a_drain_answers_the_calls_that_were_sent(self):
+        with sim.Cluster() as cluster:
+            node, held = cluster.start("server"), []
+            server = rpc.Server(node, lambda call: held.append(call) if call.method else b"now")
+            client = rpc.Client(cluster.start("client"), node.listen())
+            cluster.run_for(1)  # Every lane is up.
+            calls = [client.submit(method=method) for method in (0, 1)]
+            self.assertRaises(errors.Timeout, server.drain, 1)
+            held.pop().reply(b"later")
+            server.drain(1)
+            cluster.crash(node)
+            self.assertEqual([call.result() for call in calls], [b"now", b"later"])
+
     def test_a_bad_plan_is_named(self):
         self.assertRaisesRegex(errors.InvalidArgument, "dealy", sim.Cluster, faults="dealy every=2")
