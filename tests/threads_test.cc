@@ -236,7 +236,14 @@ struct Driven {
   std::array<Runner, 2> runners{Runner(near), Runner(far)};
 };
 
-class EveryTransport : public ::testing::TestWithParam<std::string> {};
+class EveryTransport : public ::testing::TestWithParam<std::string> {
+#ifdef __SANITIZE_THREAD__
+  void SetUp() override {
+    if (GetParam() == "shm")
+      GTEST_SKIP() << "libfabric hands its bounce buffers over by flags that TSan cannot see";
+  }
+#endif
+};
 
 TEST_P(EveryTransport, ServesSeveralThreadsAtOnce) {
   for (const char* transport : kTransports) {
