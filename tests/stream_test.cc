@@ -1,4 +1,6 @@
 // Checkpoint streaming as a library, on every device.
+#include <sys/stat.h>
+
 #include <algorithm>
 #include <filesystem>
 #include <future>
@@ -53,6 +55,33 @@ class Stream : public ::testing::TestWithParam<std::string> {
       bytes = bytes.subspan(taken);
       ASSERT_EQ(reader.Read(byte, 1ms).status().code(), Code::kTimeout);
     }
+  }
+
+  static std::future<Status> CloseLater(stream::Writer& writer) {
+    const auto promise = std::make_shared<std::promise<Status>>();
+    EXPECT_TRUE(writer.Close([promise](const Status& status) { promise->set_value(status); }).ok());
+    return promise->get_future();
+  }
+
+  Status Await(std::future<Status>& future) {
+    const auto is_ready = [&] { return future.wait_for(0s) == std::future_status::ready; };
+    return rig.RunUntil(is_ready) ? future.get() : Status(Code::kTimeout, "it never came");
+  }
+
+  // Of the spill file, which has no name.
+  static struct stat SpillStatus(const std::string& folder) {
+    struct stat status{};
+    for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+      std::error_code closed;
+      if (std::filesystem::read_symlink(entry, closed).string().starts_with(folder + "/fenceline-"))
+        stat(entry.path().c_str(), &status);
+    }
+    return status;
+  }
+
+  static std::string NewFolder(const std::string& name) {
+    std::filesystem::create_directories(::testing::TempDir() + name);
+    return std::filesystem::canonical(::testing::TempDir() + name);
   }
 
   Rig rig{GetParam()};
@@ -179,19 +208,172 @@ TEST_P(Stream, AFailureOnEitherSideReachesTheOther) {
               HasSubstr("1 to 4096 chunks"));
 }
 
-TEST_P(Stream, AReceiverMayLeaveAsSoonAsItHasReadTheEnd) {
-  if (rig.cluster() == nullptr)
-    GTEST_SKIP() << "it waits only a moment, which a real machine may miss";
+TEST_P(Stream, TheSpillFileHoldsNoMoreThanTheWritersAreAhead) {
+  const std::string folder = NewFolder("spill");
+  Start({.chunks = 2, .spill_folder = folder});
+  constexpr size_t kPiece = 1000;
+  constexpr size_t kPieces = 400;
+  constexpr size_t kAhead = 20;
+  const std::string bytes = Pattern(kPiece * kPieces, 4);
+  stream::Writer writer = source.Open("ahead").value();
+  stream::Reader reader = Take("ahead").Read().value();
+  std::string got;
+  off_t largest = 0;
+  const auto read_some = [&] {
+    std::array<std::byte, 700> into{};
+    const Result<size_t> count = reader.Read(into, 1ms);
+    if (count.status().code() != Code::kTimeout) got += Bytes(into.data(), *count).text();
+    largest = std::max(largest, SpillStatus(folder).st_size);
+  };
+  const auto write = [&](size_t piece) {
+    while (*writer.TryWriteAt(piece * kPiece, Bytes(bytes).subspan(piece * kPiece, kPiece)) == 0)
+      read_some();
+  };
+  for (size_t even = 0; even < kPieces + kAhead; even += 2) {
+    if (even + 1 < kPieces) write(even + 1);
+    if (even >= kAhead) write(even - kAhead);
+  }
+  while (got.size() < bytes.size()) read_some();
+  EXPECT_TRUE(got == bytes);
+  EXPECT_GT(largest, 0);
+  EXPECT_LE(largest, 2 * kAhead * kPiece);
+}
+
+TEST_P(Stream, AFullSpillFilePushesBackUntilAReaderMakesRoom) {
+  const std::string folder = NewFolder("full");
+  constexpr size_t kLimit = 20'000;
+  Start({.chunks = 2, .spill_folder = folder, .max_spill_bytes = kLimit});
+  stream::Writer idle = source.Open("idle").value();
+  stream::Reader starving = Take("idle").Read().value();
+  stream::Writer writer = source.Open("fast").value();
+  stream::Reader slow = Take("fast").Read().value();
+  const std::string bytes = Pattern(100'000, 5);
+  // With this there, its reader can always make room.
+  ASSERT_TRUE(writer.Append(bytes.substr(0, 2)).ok());
+  std::string got = Read(slow, 1);
+  size_t written = 2;
+  const auto write_and_starve = [&] {
+    written += *writer.TryWriteAt(written, Bytes(bytes).subspan(written));
+    std::array<std::byte, 1> byte{};
+    ASSERT_EQ(starving.Read(byte, 1ms).status().code(), Code::kTimeout);
+    ASSERT_LE(SpillStatus(folder).st_size, kLimit);
+  };
+  while (written < kLimit + 4096 && !HasFailure()) write_and_starve();
+  for (int i = 0; i < 50; ++i) write_and_starve();
+  EXPECT_LE(written, kLimit + ((2 + 4) * 4096) + 1);
+  while (got.size() < bytes.size() && !HasFailure()) {
+    write_and_starve();
+    got += Read(slow, std::min<size_t>(written - got.size(), 5000));
+  }
+  EXPECT_TRUE(got == bytes);
+}
+
+TEST_P(Stream, AStreamFailsIfNoReaderCanMakeRoomOrNoneDoes) {
+  Start({.chunks = 2,
+         .spill_folder = NewFolder("stuck"),
+         .timeout = rig.cluster() != nullptr ? 1s : kPatience,
+         .max_spill_bytes = 20'000});
+  const std::string bytes = Pattern(100'000, 6);
+  stream::Writer idle = source.Open("idle").value();
+  stream::Reader starving = Take("idle").Read().value();
+  // The second waits for half the timeout, which only virtual time can afford.
+  for (const size_t start :
+       rig.cluster() != nullptr ? std::vector<size_t>{1, 0} : std::vector<size_t>{1}) {
+    stream::Writer writer = source.Open("ahead").value();
+    stream::Reader reader = Take("ahead").Read().value();
+    std::array<std::byte, 1> byte{};
+    const Duration began = engine.now();
+    Result<size_t> taken = 0;
+    for (size_t at = start; taken.ok(); taken = writer.TryWriteAt(at, Bytes(bytes).subspan(at))) {
+      ASSERT_LT(engine.now() - began, kPatience / 4);
+      ASSERT_EQ(starving.Read(byte, 1ms).status().code(), Code::kTimeout);
+      at += *taken;
+    }
+    EXPECT_THAT(taken.status().message(), HasSubstr("max_spill_bytes"));
+    EXPECT_THAT(reader.Read(byte).status().message(), HasSubstr("max_spill_bytes"));
+    if (rig.cluster() != nullptr) {
+      EXPECT_EQ(engine.now() - began >= 500ms, start == 0);
+    }
+  }
+  ASSERT_TRUE(idle.Append("unharmed").ok());
+  EXPECT_EQ(Read(starving, 8), "unharmed");
+}
+
+TEST_P(Stream, AnOverlappingWriteAndAnEmptyCallbackAreRefusedAndDoNoHarm) {
   Start();
+  const std::string path = ::testing::TempDir() + "refusals";
+  stream::Writer writer = source.Open("file").value();
+  stream::Incoming incoming = Take("file");
+  EXPECT_EQ(incoming.Consume({}).code(), Code::kInvalidArgument);
+  ASSERT_TRUE(incoming.SaveTo(path).ok());
+  ASSERT_TRUE(writer.WriteAt(2, "cd").ok());
+  for (const uint64_t offset : {1, 2, 3})
+    EXPECT_EQ(writer.WriteAt(offset, "XX").code(), Code::kInvalidArgument);
+  EXPECT_EQ(writer.TryWriteAt(0, "XXXXXX").status().code(), Code::kInvalidArgument);
+  EXPECT_EQ(writer.WriteAt(0, 2, {}).code(), Code::kInvalidArgument);
+  EXPECT_EQ(writer.Close({}).code(), Code::kInvalidArgument);
+  ASSERT_TRUE(writer.Append("ef").ok() && writer.WriteAt(0, "ab").ok());
+  EXPECT_EQ(writer.Close().message(), "");
+  EXPECT_EQ(Contents(path), "abcdef");
+}
+
+TEST_P(Stream, AReceiverMayLeaveAsSoonAsItHasReadTheEnd) {
+  Start();
+  stream::Writer older = source.Open("older").value();
+  const stream::Reader unfinished = Take("older").Read().value();
   stream::Writer writer = source.Open("last").value();
-  EXPECT_TRUE(writer.Append("words").ok());
-  std::optional<Status> closed;
-  EXPECT_TRUE(writer.Close([&](const Status& status) { closed = status; }).ok());
+  ASSERT_TRUE(writer.Append("words").ok());
+  std::future<Status> closed = CloseLater(writer);
   stream::Reader reader = Take("last").Read().value();
   EXPECT_EQ(Read(reader, 100), "words");
   receiver = {};
-  ASSERT_TRUE(closed.has_value());
-  EXPECT_EQ(closed->message(), "");
+  EXPECT_EQ(Await(closed).message(), "");
+  EXPECT_EQ(older.Close().code(), Code::kStale);
+}
+
+TEST_P(Stream, SoMayItsEngine) {
+  Start();
+  stream::Writer writer = source.Open("last").value();
+  std::future<Status> closed = CloseLater(writer);
+  stream::Reader reader = Take("last").Read().value();
+  EXPECT_EQ(Read(reader, 100), "");
+  host.Close();
+  EXPECT_EQ(Await(closed).message(), "");
+}
+
+TEST_P(Stream, AReceiverThatLeavesWaitsForASlowSinkAndPassesOnItsResult) {
+  if (rig.cluster() != nullptr) GTEST_SKIP() << "a simulated cluster has no I/O threads";
+  Start();
+  stream::Writer writer = source.Open("slow").value();
+  std::future<Status> closed = CloseLater(writer);
+  std::promise<void> finishing;
+  const auto finish = [&](const Result<uint64_t>& /*size*/) {
+    finishing.set_value();
+    std::this_thread::sleep_for(400ms);
+    return Status();
+  };
+  ASSERT_TRUE(Take("slow")
+                  .Consume({.write = [](uint64_t, Bytes) { return Status(); }, .finish = finish})
+                  .ok());
+  finishing.get_future().wait();
+  receiver = {};
+  EXPECT_EQ(Await(closed).message(), "");
+}
+
+TEST_P(Stream, AStreamThatWasClosedOutlivesItsSourceAndItsEngine) {
+  Start();
+  for (const bool by_engine : {false, true}) {
+    source = stream::Source::Connect(engine, address).value();
+    stream::Writer writer = source.Open("late").value();
+    const std::string path = TemporaryFile("late", "older");
+    ASSERT_TRUE(Take("late").SaveTo(path).ok());
+    ASSERT_TRUE(writer.Append("words").ok());
+    std::future<Status> closed = CloseLater(writer);
+    if (by_engine) engine.Close();
+    source = {};
+    EXPECT_EQ(Await(closed).message(), "");
+    EXPECT_EQ(Contents(path), "words");
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Device, Stream, ::testing::ValuesIn(AllDevices()), ParameterName);

@@ -31,11 +31,15 @@ inline constexpr size_t kMaxChunks = 4096;
 inline constexpr size_t kMaxOpenStreams = 65536;  // Of one source.
 inline constexpr uint64_t kMaxStreamBytes = INT64_MAX;
 
-// One stream, on the source. Several threads may write to it at once. Write each byte only once:
-// chunks arrive in any order. Bytes are copied before a call returns. Once the stream has failed,
-// on either side, every call returns that failure.
+// One stream, on the source. Several threads may write to it at once. Each byte is written at most
+// once: a write that overlaps an earlier one returns kInvalidArgument, and writes nothing. Bytes
+// are copied before a call returns. Once the stream has failed, on either side, every call returns
+// that failure.
 class Writer {
  public:
+  // Writes the bytes straight into the chunks, a part at a time. If it fails, so does the stream.
+  using Fill = std::function<Status(uint64_t offset, std::span<std::byte> part)>;
+
   Writer() = default;
   Writer(Writer&& other) noexcept = default;
   Writer& operator=(Writer&& other) noexcept;
@@ -45,12 +49,10 @@ class Writer {
   // These block while every chunk is in use, and drive the loop if no other thread does.
   Status Append(Bytes bytes);
   Status WriteAt(uint64_t offset, Bytes bytes);
-  // Has `fill` write the bytes straight into the chunks, a part at a time. If it fails, so does the
-  // stream.
-  Status WriteAt(uint64_t offset, uint64_t bytes,
-                 const std::function<Status(uint64_t offset, std::span<std::byte>)>& fill);
-  // Never blocks. Returns how many bytes there was room for.
+  Status WriteAt(uint64_t offset, uint64_t bytes, const Fill& fill);
+  // These never block. They return how many bytes there was room for.
   Result<size_t> TryWriteAt(uint64_t offset, Bytes bytes);
+  Result<uint64_t> TryWriteAt(uint64_t offset, uint64_t bytes, const Fill& fill);
 
   // Success means that the receiver has every byte, and that its sink or reader has finished. The
   // first form blocks. With the second, `on_closed` runs exactly once, unless the call fails.
@@ -83,7 +85,8 @@ class Source {
   Source() = default;
   Source(Source&& other) noexcept = default;
   Source& operator=(Source&& other) noexcept;
-  // Fails its open streams. Every on_closed has run when it returns.
+  // Streams that were closed get up to EngineOptions::linger to finish, as they do when the engine
+  // closes. The rest fail. Every on_closed has run when it returns.
   ~Source();
 
   Result<Writer> Open(std::string_view name);
@@ -96,7 +99,7 @@ class Source {
 struct Sink {
   // For each checked chunk, in any order, and on several threads at once. A failure fails the
   // stream.
-  std::function<Status(uint64_t offset, Bytes bytes)> write = {};
+  std::function<Status(uint64_t offset, Bytes bytes)> write;
   // Exactly once, after the last write, with the stream's size or its failure. If that is success,
   // the source gets what this returns.
   std::function<Status(const Result<uint64_t>& size)> finish = {};
@@ -158,6 +161,9 @@ struct ReceiverOptions {
   std::string spill_folder = {};
   // The streams of a source fail if it is gone for this long.
   Duration timeout = std::chrono::minutes(1);
+  // The most that waits in `spill_folder`, for each source. At the limit its writers wait. The
+  // stream that holds the most fails if no reader can make room, or none has for half of `timeout`.
+  uint64_t max_spill_bytes = uint64_t{64} << 30;
 };
 
 class Receiver {
@@ -169,7 +175,9 @@ class Receiver {
   Receiver() = default;
   Receiver(Receiver&& other) noexcept = default;
   Receiver& operator=(Receiver&& other) noexcept;
-  // Fails the open streams. Every sink has finished when it returns.
+  // Fails the streams that are not whole. Every sink has finished when it returns. It then waits up
+  // to EngineOptions::linger until the sources know which streams have succeeded. An engine that
+  // closes waits as long, for the sinks and the sources together.
   ~Receiver();
 
  private:

@@ -3,6 +3,7 @@
 
 #include <utility>
 
+#include "transport/base/errors.h"
 #include "transport/core/handle.h"
 #include "transport/stream/receiver.h"
 #include "transport/stream/source.h"
@@ -15,16 +16,23 @@ namespace {
 using internal::Loop;
 using internal::StreamClosed;
 
-Result<uint64_t> WriteCopy(std::shared_ptr<internal::OutStream> stream,  // NOLINT(*-value-param)
-                           std::optional<uint64_t> offset, Bytes bytes, bool wait) {
+Result<uint64_t> WriteFilled(std::shared_ptr<internal::OutStream> stream,  // NOLINT(*-value-param)
+                             std::optional<uint64_t> offset, uint64_t bytes,
+                             const Writer::Fill& fill, bool wait) {
   if (stream == nullptr) return StreamClosed();
-  const internal::OutStream::Fill copy = [&bytes](uint64_t /*at*/, std::span<std::byte> part) {
+  if (!fill) return internal::EmptyCallback("fill");
+  const Loop::Lock lock(stream->loop());
+  return stream->Write(offset, bytes, fill, wait);
+}
+
+Result<uint64_t> WriteCopy(const std::shared_ptr<internal::OutStream>& stream,
+                           std::optional<uint64_t> offset, Bytes bytes, bool wait) {
+  const auto copy = [&bytes](uint64_t /*at*/, std::span<std::byte> part) {
     internal::CopyBytes(bytes.first(part.size()), part.data());
     bytes = bytes.subspan(part.size());
     return Status();
   };
-  const Loop::Lock lock(stream->loop());
-  return stream->Write(offset, bytes.size(), copy, wait);
+  return WriteFilled(stream, offset, bytes.size(), copy, wait);
 }
 
 void FailStream(const std::shared_ptr<internal::InStream>& stream, const Status& reason) {
@@ -58,12 +66,12 @@ Result<size_t> Writer::TryWriteAt(uint64_t offset, Bytes bytes) {
   return WriteCopy(stream_, offset, bytes, false);
 }
 
-Status Writer::WriteAt(uint64_t offset, uint64_t bytes,
-                       const std::function<Status(uint64_t, std::span<std::byte>)>& fill) {
-  const auto stream = stream_;
-  if (stream == nullptr) return StreamClosed();
-  const Loop::Lock lock(stream->loop());
-  return stream->Write(offset, bytes, fill, true).status();
+Status Writer::WriteAt(uint64_t offset, uint64_t bytes, const Fill& fill) {
+  return WriteFilled(stream_, offset, bytes, fill, true).status();
+}
+
+Result<uint64_t> Writer::TryWriteAt(uint64_t offset, uint64_t bytes, const Fill& fill) {
+  return WriteFilled(stream_, offset, bytes, fill, false);
 }
 
 Status Writer::Close() {
@@ -77,6 +85,7 @@ Status Writer::Close() {
 
 Status Writer::Close(Callback<void(const Status&)> on_closed) {
   if (stream_ == nullptr) return StreamClosed();
+  if (!on_closed) return internal::EmptyCallback("on_closed");
   const Loop::Lock lock(stream_->loop());
   return stream_->Close(on_closed);
 }
@@ -149,6 +158,7 @@ void Incoming::Refuse(std::string_view reason) {
 
 Status Incoming::Consume(Sink sink) {
   if (stream_ == nullptr || stream_->loop().inherited()) return StreamClosed();
+  if (!sink.write) return internal::EmptyCallback("sink.write");
   const auto stream = std::move(stream_);
   auto shared = std::make_shared<const Sink>(std::move(sink));
   const Loop::Lock lock(stream->loop());
@@ -169,7 +179,7 @@ Result<Receiver> Receiver::Start(Engine& engine, ReceiverOptions options,
                                  std::function<void(Incoming)> on_stream) {
   const std::shared_ptr<Loop>& loop = internal::Access::loop(engine);
   if (loop == nullptr) return internal::EngineClosed();
-  if (!on_stream) return Status(Code::kInvalidArgument, "on_stream is empty; give a callback");
+  if (!on_stream) return internal::EmptyCallback("on_stream");
   auto shared = std::make_shared<const std::function<void(Incoming)>>(std::move(on_stream));
   const Loop::Lock lock(*loop);
   auto state = std::make_shared<internal::StreamReceiver>(loop, std::move(options));

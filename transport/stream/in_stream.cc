@@ -38,14 +38,15 @@ Status InStream::Consume(std::shared_ptr<const stream::Sink>& sink) {
 
 Status InStream::StartReading() {
   Status status = Answer();
-  if (status.ok()) waiting_.emplace(receiver_->options().spill_folder);
+  if (status.ok()) waiting_.emplace(inflow_->spill_file());
   return status;
 }
 
 void InStream::OnChunk(uint64_t offset, size_t bytes, BufferPool::Buffer buffer) {
   ++chunks_;
   if (waiting_) {
-    waiting_->Add(offset, bytes, std::move(buffer));
+    if (!waiting_->Add(offset, bytes, std::move(buffer)))
+      Fail({Code::kInvalidArgument, "the source wrote a byte twice; write each only once"});
     return;
   }
   ++writes_;
@@ -116,7 +117,7 @@ Result<size_t> InStream::Read(std::span<std::byte> into, Duration timeout) {
   if (result_) return result_->ok() ? Result<size_t>(0) : *result_;
   Result<size_t> count = waiting_->Read(into, size_);
   if (!count.ok() || *count == 0) SetResult(count.status());
-  if (inflow_ != nullptr) inflow_->PumpSoon();
+  if (inflow_ != nullptr) inflow_->OnRead();
   return count;
 }
 

@@ -44,8 +44,15 @@ Result<uint64_t> OutStream::Write(std::optional<uint64_t> offset, uint64_t bytes
     return Failure(Code::kInvalidArgument, "{} bytes at {} end beyond the limit of 2^63 - 1", bytes,
                    start);
   }
+  if (bytes == 0) return 0;
+  if (written_.Overlaps({.start = start, .end = start + bytes})) {
+    return Failure(Code::kInvalidArgument,
+                   "{} bytes at {} overlap an earlier write; write each byte only once", bytes,
+                   start);
+  }
+  written_.Add({.start = start, .end = start + bytes});
   // All of it at once, so that appends of other threads come after it.
-  if (wait && bytes > 0) size_ = std::max(size_, start + bytes);
+  if (wait) size_ = std::max(size_, start + bytes);
   uint64_t done = 0;
   ++writers_;
   while (done < bytes && Usable().ok()) {
@@ -70,6 +77,7 @@ Result<uint64_t> OutStream::Write(std::optional<uint64_t> offset, uint64_t bytes
     if (--chunk.fillers == 0 && open_ != &chunk) source_->Complete(chunk);
   }
   --writers_;
+  if (done < bytes) written_.Remove({.start = start + done, .end = start + bytes});
   if (closing_ && done < bytes) Finish({Code::kInvalidArgument, "it was closed during a write"});
   if (closing_) source_->Review(*this);
   if (result_) return *result_;

@@ -11,6 +11,13 @@ namespace {
 // After this many bad copies of one chunk, another lane gets to try.
 constexpr uint32_t kPullsOfOneOffer = 3;
 
+Status ReceiverDestroyed() {
+  return {Code::kCancelled, "the receiver or its engine was destroyed"};
+}
+
+// The same, to its source.
+Status ReceiverEnded() { return {Code::kStale, "the receiver has ended; send it again"}; }
+
 }  // namespace
 
 Inflow::Inflow(StreamReceiver& receiver, uint64_t name, size_t chunk_bytes)
@@ -18,10 +25,14 @@ Inflow::Inflow(StreamReceiver& receiver, uint64_t name, size_t chunk_bytes)
       name_(name),
       chunk_bytes_(chunk_bytes),
       pump_timer_(receiver.core().timers(), [this] { Pump(); }),
-      absence_timer_(receiver.core().timers(), [this] {
-        End({Code::kTimeout,
-             "the source has been gone for " + FormatDuration(receiver_.options().timeout)});
-      }) {
+      absence_timer_(receiver.core().timers(),
+                     [this] {
+                       End({Code::kTimeout, "the source has been gone for " +
+                                                FormatDuration(receiver_.options().timeout)});
+                     }),
+      spill_file_(std::make_shared<SpillFile>(receiver.options().spill_folder,
+                                              receiver.options().max_spill_bytes)),
+      full_timer_(receiver.core().timers(), [this] { OnSpillFileFull(true); }) {
   absence_timer_.Set(Later(receiver.core().now(), receiver.options().timeout));
 }
 
@@ -61,6 +72,7 @@ void Inflow::End(const Status& reason) {
   const std::shared_ptr<Inflow> self = shared_from_this();
   pump_timer_.Cancel();
   absence_timer_.Cancel();
+  full_timer_.Cancel();
   while (!sessions_.empty()) sessions_.back()->Close();
   for (const auto& entry : std::exchange(streams_, {})) {
     entry.second->Detach();
@@ -80,9 +92,14 @@ bool Inflow::OnOpen(ReceiverSession& session, std::string_view body) {
   std::shared_ptr<InStream>& stream = streams_[number];
   if (stream == nullptr) {
     stream = std::make_shared<InStream>(receiver_.shared_from_this(), *this, number);
-    if (has_begun == 0) receiver_.Announce(stream, name);
-    // As if it had ended with a chunk that we lack.
-    if (has_begun != 0) stream->OnEnd(1, 0, {});
+    if (receiver_.leaving()) {
+      stream->Fail(ReceiverEnded());
+    } else if (has_begun == 0) {
+      receiver_.Announce(stream, name);
+    } else {
+      // As if it had ended with a chunk that we lack.
+      stream->OnEnd(1, 0, {});
+    }
   } else if (const std::optional<Status>& result = stream->result()) {
     session.Tell(StreamRecord::kResult, number, result->code(),
                  result->message().substr(0, kMaxStreamReasonBytes));
@@ -167,6 +184,7 @@ void Inflow::Pump() {
       offer.session->Tell(StreamRecord::kTaken, offer.chunk);
       continue;
     }
+    full_timer_.Cancel();
     offer.session->Pull(offer, pool_->Take());
     if (!offer.session->live()) next = offers_.begin();
   }
@@ -183,10 +201,26 @@ void Inflow::OnPulled(const Offer& offer, BufferPool::Buffer buffer) {
   PumpSoon();
 }
 
-bool Inflow::owes_result() const {
-  return !sessions_.empty() && std::ranges::any_of(streams_, [](const auto& entry) {
-    return entry.second->result() || (entry.second->whole() && !entry.second->has_reader());
+// The source is told, as it confirms no result while an older stream of its own lacks one.
+void Inflow::GiveUpOpenStreams() {
+  std::erase_if(streams_, [&](const auto& entry) {
+    InStream& stream = *entry.second;
+    if (stream.result() || (stream.whole() && !stream.has_reader())) return false;
+    TellResult(entry.first, ReceiverEnded());
+    stream.Detach();
+    if (!stream.whole()) stream.Fail(ReceiverDestroyed());
+    return true;
   });
+}
+
+Linger::Owed Inflow::Owed() const {
+  using enum Linger::Owed;
+  const auto may_succeed = [](const auto& entry) {
+    return entry.second->result().value_or(Status()).ok();
+  };
+  if (std::ranges::any_of(streams_, may_succeed))
+    return sessions_.empty() ? kToAbsentPeer : kSuccess;
+  return sessions_.empty() || streams_.empty() ? kNothing : kFailure;
 }
 
 // On every lane, as the source waits on only one of them.
@@ -201,7 +235,46 @@ void Inflow::TellResult(uint64_t stream, const Status& result) {
 void Inflow::Unblock() {
   if (pool_->available() > 0 || offers_.empty()) return;
   for (const auto& entry : streams_) entry.second->Spill();
-  if (pool_->available() > 0) PumpSoon();
+  pool_->available() > 0 ? PumpSoon() : OnSpillFileFull(false);
+}
+
+void Inflow::OnRead() {
+  full_timer_.Cancel();
+  PumpSoon();
+}
+
+// Nothing is pulled now, which pushes back on the writers. If that cannot end, or has gone on for
+// too long, the stream that holds the most gives way.
+void Inflow::OnSpillFileFull(bool has_waited) {
+  std::set<const InStream*> offered;
+  for (const Offer& offer : offers_) {
+    const auto found = streams_.find(offer.stream);
+    if (found != streams_.end() && found->second->wants_chunks())
+      offered.insert(found->second.get());
+  }
+  InStream* largest = nullptr;
+  size_t buffers = 0;
+  bool may_end = false;
+  for (const auto& [number, stream] : streams_) {
+    const std::optional<WaitingRoom>& room = stream->waiting();
+    if (!room || room->bytes() == 0) continue;
+    buffers += room->buffers();
+    // One that needs no more chunks may be closed, and is then read across its holes.
+    may_end = may_end || room->has_next_byte() || !offered.contains(stream.get());
+    if (largest == nullptr || room->bytes() > largest->waiting()->bytes()) largest = stream.get();
+  }
+  // Otherwise a buffer is being pulled into, or is with a sink.
+  if (largest == nullptr || offered.empty() || buffers < pool_->count()) return;
+  if (has_waited || !may_end) {
+    largest->Fail(Failure(
+        Code::kUnavailable,
+        "what waits for this stream's reader has filled max_spill_bytes, {}, and holds up the "
+        "rest; raise that, write more in order, or take the stream with SaveTo() or Consume()",
+        FormatSize(receiver_.options().max_spill_bytes)));
+  } else if (!full_timer_.pending()) {
+    // Before the source's own timeout, which could not name the cause.
+    full_timer_.Set(Later(receiver_.core().now(), receiver_.options().timeout / 2));
+  }
 }
 
 ReceiverSession::ReceiverSession(std::shared_ptr<StreamReceiver> receiver)
@@ -276,7 +349,10 @@ void ReceiverSession::OnSafe() {
 }
 
 StreamReceiver::StreamReceiver(std::shared_ptr<Loop> loop, stream::ReceiverOptions options)
-    : Task(tasks_), loop_(std::move(loop)), options_(std::move(options)) {}
+    : Task(tasks_),
+      loop_(std::move(loop)),
+      options_(std::move(options)),
+      linger_(*loop_, [this] { return Owed(); }, [this] { Stop(); }) {}
 
 Status StreamReceiver::Start(OnStream& on_stream) {
   if (loop_->closed()) return EngineClosed();
@@ -297,23 +373,37 @@ Status StreamReceiver::Start(OnStream& on_stream) {
   return {};
 }
 
-void StreamReceiver::Shutdown() {
-  if (!Tenant::linked()) return;
-  loop_->tenants().Remove(*this);
+void StreamReceiver::BeginLeaving() {
+  leaving_ = true;
   loop_->Tick();
+  for (const auto& entry : inflows_) entry.second->GiveUpOpenStreams();
+}
+
+// An application may leave as soon as it has its stream, and the source must still hear of that.
+void StreamReceiver::Shutdown() {
+  if (linger_.started()) return;
+  loop_->tenants().Remove(*this);
+  BeginLeaving();
+  linger_.Start();
+}
+
+Linger::Owed StreamReceiver::Owed() const {
+  Linger::Owed most = Linger::Owed::kNothing;
+  for (const auto& entry : inflows_) most = std::max(most, entry.second->Owed());
+  return most;
+}
+
+void StreamReceiver::Stop() {
   core().RemoveService(options_.service);
-  while (!inflows_.empty()) {
-    inflows_.begin()->second->End({Code::kCancelled, "the receiver or its engine was destroyed"});
-  }
+  while (!inflows_.empty()) inflows_.begin()->second->End(ReceiverDestroyed());
 }
 
 void StreamReceiver::End() {
-  // An application may leave as soon as it has its stream, and the source must still hear of that.
-  loop_->Finish(tasks_, Later(loop_->Tick(), 2 * core().settings().drain_timeout), [&] {
-    return std::ranges::none_of(inflows_,
-                                [](const auto& entry) { return entry.second->owes_result(); });
-  });
+  // The sinks are waited for in any case, so their time does not count against the source's.
+  BeginLeaving();
+  loop_->Finish(tasks_, kNever, [&] { return unfinished_sinks == 0; });
   Shutdown();
+  loop_->Finish(tasks_, kNever, [&] { return linger_.stopped(); });
   // Jobs for the loop are done below, and those for threads by their destructor.
   for (bool more = true; more; more = unfinished_sinks > 0) {
     loop_->Finish(tasks_, kNever, [] { return true; });

@@ -15,6 +15,7 @@
 #include "transport/channel/channel.h"
 #include "transport/core/loop.h"
 #include "transport/stream/io_threads.h"
+#include "transport/stream/linger.h"
 #include "transport/stream/protocol.h"
 #include "transport/stream/waiting_room.h"
 
@@ -45,6 +46,7 @@ class InStream : public std::enable_shared_from_this<InStream> {
   void Detach() { inflow_ = nullptr; }
   // Frees the chunks that wait for its reader.
   void Spill();
+  const std::optional<WaitingRoom>& waiting() const { return waiting_; }
 
  private:
   Status Answer();
@@ -91,16 +93,22 @@ class Inflow : public std::enable_shared_from_this<Inflow> {
   // The bytes are checked.
   void OnPulled(const Offer& offer, BufferPool::Buffer buffer);
 
-  // Whether its source, if it is there, has yet to hear of a stream that has ended.
-  bool owes_result() const;
+  // The receiver is about to end. Only the streams that it owes a result stay.
+  void GiveUpOpenStreams();
+  // What its source has yet to hear of.
+  Linger::Owed Owed() const;
   void TellResult(uint64_t stream, const Status& result);
   void PumpSoon();
   // For a reader that lacks its next byte, and for a sink: if chunks that came early fill the pool,
   // they move out.
   void Unblock();
+  // A reader has made room.
+  void OnRead();
+  const std::shared_ptr<SpillFile>& spill_file() const { return spill_file_; }
 
  private:
   InStream* Wanting(const Offer& offer);
+  void OnSpillFileFull(bool has_waited);
   void Pump();
 
   StreamReceiver& receiver_;
@@ -117,6 +125,8 @@ class Inflow : public std::enable_shared_from_this<Inflow> {
   uint64_t oldest_chunk_ = 0;
   Timer pump_timer_;
   Timer absence_timer_;
+  const std::shared_ptr<SpillFile> spill_file_;
+  Timer full_timer_;
 };
 
 class ReceiverSession final : public Channel {
@@ -161,6 +171,8 @@ class StreamReceiver final : public Service,
   Status Start(OnStream& on_stream);
   void Shutdown() override;
   void End();
+  // It takes no more bytes, and only delivers results.
+  bool leaving() const { return leaving_; }
 
   Result<std::shared_ptr<Inflow>> InflowFor(uint64_t name, size_t chunk_bytes);
   void Forget(uint64_t name) { inflows_.erase(name); }
@@ -174,14 +186,19 @@ class StreamReceiver final : public Service,
  private:
   std::shared_ptr<LaneUser> NewLaneUser() override;
   void Run(Loop& loop) override;
+  void BeginLeaving();
+  Linger::Owed Owed() const;
+  void Stop();
 
   const std::shared_ptr<Loop> loop_;
   const stream::ReceiverOptions options_;
   TaskGroup tasks_;
+  bool leaving_ = false;
   OnStream on_stream_;
   std::map<uint64_t, std::shared_ptr<Inflow>> inflows_;
   std::deque<Callback<void()>> jobs_;  // For the loop.
   std::unique_ptr<IoThreads> threads_;
+  Linger linger_;
 };
 
 }  // namespace fenceline::internal

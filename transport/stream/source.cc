@@ -6,6 +6,11 @@
 #include "transport/base/text.h"
 
 namespace fenceline::internal {
+namespace {
+
+Status SourceDestroyed() { return {Code::kCancelled, "the source or its engine was destroyed"}; }
+
+}  // namespace
 
 StreamSource::StreamSource(std::shared_ptr<Loop> loop, std::string_view address,
                            stream::SourceOptions options)
@@ -14,7 +19,8 @@ StreamSource::StreamSource(std::shared_ptr<Loop> loop, std::string_view address,
       options_(std::move(options)),
       problem_(Code::kUnavailable, "the receiver has not answered"),
       pump_timer_(core().timers(), [this] { Pump(); }),
-      seal_timer_(core().timers(), [this] { SealAll(); }) {}
+      seal_timer_(core().timers(), [this] { SealAll(); }),
+      linger_(*loop_, [this] { return Owed(); }, [this] { Stop(); }) {}
 
 Status StreamSource::Start() {
   if (loop_->closed()) return EngineClosed();
@@ -46,7 +52,7 @@ Status StreamSource::Start() {
 }
 
 Result<std::shared_ptr<OutStream>> StreamSource::Open(std::string_view name) {
-  if (closed_ || loop_->inherited()) return StreamClosed();
+  if (linger_.started() || loop_->inherited()) return StreamClosed();
   if (name.size() > stream::kMaxNameBytes) {
     return Failure(Code::kInvalidArgument, "the name has {} bytes; give at most {}", name.size(),
                    stream::kMaxNameBytes);
@@ -62,29 +68,35 @@ Result<std::shared_ptr<OutStream>> StreamSource::Open(std::string_view name) {
 }
 
 void StreamSource::Shutdown() {
-  if (std::exchange(closed_, true)) return;
+  if (linger_.started()) return;
   loop_->tenants().Remove(*this);
   loop_->Tick();
+  for (const auto& entry : streams_) {
+    if (!entry.second->closing_) entry.second->Finish(SourceDestroyed());
+  }
+  linger_.Start();
+}
+
+Linger::Owed StreamSource::Owed() const {
+  using enum Linger::Owed;
+  if (std::ranges::any_of(streams_, [](const auto& entry) { return !entry.second->result_; }))
+    return sessions_.empty() ? kToAbsentPeer : kSuccess;
+  return sessions_.empty() || streams_.empty() ? kNothing : kFailure;
+}
+
+void StreamSource::Stop() {
   keepers_.clear();
   pump_timer_.Cancel();
   seal_timer_.Cancel();
-  for (const auto& entry : std::exchange(streams_, {})) {
-    entry.second->Finish({Code::kCancelled, "the source or its engine was destroyed"});
-  }
+  for (const auto& entry : std::exchange(streams_, {})) entry.second->Finish(SourceDestroyed());
   while (!sessions_.empty()) sessions_.back()->Close(kSourceGone);
   while (OutChunk* chunk = to_offer_.PopFront()) MaybeFree(*chunk);
   pool_ = nullptr;
 }
 
 void StreamSource::End() {
-  // So that the receiver hears why a stream was aborted.
-  loop_->Finish(tasks_, Later(loop_->Tick(), core().settings().drain_timeout), [&] {
-    return sessions_.empty() || std::ranges::none_of(streams_, [](const auto& entry) {
-             return entry.second->result_.has_value();
-           });
-  });
   Shutdown();
-  loop_->Finish(tasks_, kNever, [] { return true; });
+  loop_->Finish(tasks_, kNever, [&] { return linger_.stopped(); });
 }
 
 std::shared_ptr<LaneUser> StreamSource::NewLaneUser() {
@@ -143,7 +155,7 @@ void StreamSource::Review(const OutStream& stream) {
 }
 
 void StreamSource::PumpSoon() {
-  if (!closed_ && !pump_timer_.pending()) pump_timer_.Set(core().now());
+  if (!linger_.stopped() && !pump_timer_.pending()) pump_timer_.Set(core().now());
 }
 
 void StreamSource::Pump() {
@@ -207,7 +219,7 @@ void StreamSource::OnResult(uint64_t number, const Status& result) {
 void StreamSource::OnSessionEnded(SourceSession& session, const std::set<uint64_t>& offered) {
   std::erase(sessions_, &session);
   for (const uint64_t number : offered) {
-    if (!closed_) to_offer_.PushBack(chunks_.at(number));
+    if (!linger_.stopped()) to_offer_.PushBack(chunks_.at(number));
   }
   for (const auto& [number, stream] : streams_) {
     if (stream->told_ != &session) continue;
@@ -232,7 +244,7 @@ Status SourceSession::OnAccepted(std::string_view peer_terms) {
 }
 
 void SourceSession::OnChannelReady() {
-  if (source_->closed_) {
+  if (source_->linger_.stopped()) {
     Close(kSourceGone);
     return;
   }

@@ -14,7 +14,9 @@
 #include "transport/channel/channel.h"
 #include "transport/core/lane_keeper.h"
 #include "transport/core/loop.h"
+#include "transport/stream/linger.h"
 #include "transport/stream/protocol.h"
+#include "transport/stream/range_set.h"
 
 namespace fenceline::internal {
 
@@ -35,7 +37,7 @@ struct OutChunk : ListNode<OutChunk> {
 
 class OutStream final : public Task, public std::enable_shared_from_this<OutStream> {
  public:
-  using Fill = std::function<Status(uint64_t, std::span<std::byte>)>;
+  using Fill = stream::Writer::Fill;
 
   OutStream(std::shared_ptr<StreamSource> source, uint64_t number, std::string_view name);
 
@@ -65,6 +67,7 @@ class OutStream final : public Task, public std::enable_shared_from_this<OutStre
   const std::string name_;
   OutChunk* open_ = nullptr;
   uint64_t size_ = 0;
+  RangeSet written_;  // Chunks arrive in any order, so a second write might lose to the first.
   uint64_t chunks_made_ = 0;
   uint64_t chunks_taken_ = 0;
   size_t writers_ = 0;
@@ -123,6 +126,8 @@ class StreamSource final : public Tenant,
   std::shared_ptr<LaneUser> NewLaneUser() override;
   void OnNoLane(const Status& reason) override;
 
+  Linger::Owed Owed() const;
+  void Stop();
   Status Timeout() const;
   OutChunk& NewChunk(OutStream& stream, uint64_t offset);
   // The chunk is sealed and filled.
@@ -141,7 +146,6 @@ class StreamSource final : public Tenant,
   const std::string address_;
   stream::SourceOptions options_;
   uint64_t name_ = 0;
-  bool closed_ = false;
   TaskGroup tasks_;
   std::list<LaneKeeper> keepers_;
   std::vector<SourceSession*> sessions_;  // Those that are ready.
@@ -157,6 +161,7 @@ class StreamSource final : public Tenant,
   uint64_t last_stream_ = 0;
   Timer pump_timer_;
   Timer seal_timer_;
+  Linger linger_;
 };
 
 }  // namespace fenceline::internal

@@ -1,57 +1,48 @@
 #include "transport/stream/waiting_room.h"
 
-#include <fcntl.h>
-
 #include <algorithm>
-#include <cerrno>
-#include <cstdlib>
-
-#include "transport/base/errors.h"
-#include "transport/base/files.h"
-#include "transport/base/text.h"
 
 namespace fenceline::internal {
 
-void WaitingRoom::Add(uint64_t offset, size_t bytes, BufferPool::Buffer buffer) {
-  pieces_.emplace(offset, Piece{.bytes = bytes, .buffer = std::move(buffer)});
-  unspilled_.push_back(offset);
-  DropWhatIsRead();
+WaitingRoom::~WaitingRoom() {
+  while (!pieces_.empty()) DropFirst();
 }
 
-void WaitingRoom::DropWhatIsRead() {
-  while (!pieces_.empty() && pieces_.begin()->first + pieces_.begin()->second.bytes <= position_) {
-    const Piece piece = std::move(pieces_.extract(pieces_.begin()).mapped());
-    if (piece.buffer) continue;
-    fallocate(file_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
-              static_cast<off_t>(piece.file_offset), static_cast<off_t>(piece.bytes));
-  }
-  std::erase_if(unspilled_, [&](uint64_t offset) { return !pieces_.contains(offset); });
-  if (pieces_.empty()) file_bytes_ = 0;
+bool WaitingRoom::Add(uint64_t offset, size_t bytes, BufferPool::Buffer buffer) {
+  const auto after = pieces_.lower_bound(offset + bytes);
+  const bool overlaps =
+      after != pieces_.begin() && std::prev(after)->first + std::prev(after)->second.bytes > offset;
+  if (offset < position_ || overlaps) return false;
+  pieces_.emplace_hint(after, offset, Piece{.bytes = bytes, .buffer = std::move(buffer)});
+  unspilled_.insert(offset);
+  bytes_ += bytes;
+  return true;
 }
 
+void WaitingRoom::DropFirst() {
+  const auto& [offset, piece] = *pieces_.begin();
+  if (!piece.buffer) file_->Free({.offset = piece.file_offset, .bytes = piece.bytes});
+  unspilled_.erase(offset);
+  bytes_ -= piece.bytes;
+  pieces_.erase(pieces_.begin());
+}
+
+// The last first, as they are needed last.
 Status WaitingRoom::Spill() {
-  if (unspilled_.empty()) return {};
-  const char* temporary = secure_getenv("TMPDIR");
-  const std::string folder = !folder_.empty() ? folder_ : temporary != nullptr ? temporary : "/tmp";
-  const auto failure = [&](int error) {
-    return SystemFailure(
-        fmt::format("cannot keep early chunks in '{}', the spill_folder", Printable(folder)),
-        error);
-  };
-  if (!file_) {
-    std::string path = folder + "/fenceline-XXXXXX";
-    file_ = Descriptor(mkostemp(path.data(), O_CLOEXEC));
-    if (!file_) return failure(errno);
-    unlink(path.c_str());
-  }
-  for (const uint64_t offset : std::exchange(unspilled_, {})) {
-    for (auto [at, end] = pieces_.equal_range(offset); at != end; ++at) {
-      Piece& piece = at->second;
-      if (!piece.buffer) continue;
-      if (!WriteAt(file_.get(), file_bytes_, {piece.buffer.data(), piece.bytes}))
-        return failure(errno);
-      piece.buffer = {};
-      piece.file_offset = std::exchange(file_bytes_, file_bytes_ + piece.bytes);
+  while (!unspilled_.empty()) {
+    const uint64_t offset = *unspilled_.rbegin();
+    if (pieces_.at(offset).bytes > file_->room()) break;
+    unspilled_.erase(offset);
+    const Piece piece = std::move(pieces_.extract(offset).mapped());
+    // Its reader may have had the start.
+    size_t done = position_ - std::min(position_, offset);
+    bytes_ -= done;
+    while (done < piece.bytes) {
+      const auto extent = file_->Store({piece.buffer.data() + done, piece.bytes - done});
+      if (!extent.ok()) return extent.status();
+      pieces_[offset + done] = {
+          .bytes = extent->bytes, .buffer = {}, .file_offset = extent->offset};
+      done += extent->bytes;
     }
   }
   return {};
@@ -69,13 +60,13 @@ Result<size_t> WaitingRoom::Read(std::span<std::byte> into, std::optional<uint64
     limit(offset + piece.bytes);
     if (piece.buffer) {
       CopyBytes({piece.buffer.data() + (position_ - offset), into.size()}, into.data());
-    } else if (ReadAt(file_.get(), piece.file_offset + (position_ - offset), into) !=
-               std::ssize(into)) {
-      return SystemFailure("cannot read an early chunk back", errno);
+    } else if (Status status = file_->Load(piece.file_offset + (position_ - offset), into);
+               !status.ok()) {
+      return status;
     }
+    if (position_ + into.size() == offset + piece.bytes) DropFirst();
   }
   position_ += into.size();
-  DropWhatIsRead();
   return into.size();
 }
 

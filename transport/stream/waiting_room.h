@@ -1,22 +1,31 @@
 #pragma once
 
 #include <map>
-#include <string>
+#include <memory>
+#include <optional>
+#include <set>
 
-#include "transport/base/descriptor.h"
 #include "transport/channel/buffer_pool.h"
+#include "transport/stream/spill_file.h"
 
 namespace fenceline::internal {
 
-// Puts a stream's chunks in order for its reader. They wait in their buffers, or after Spill() in a
-// file with no name.
+// Puts a stream's chunks in order for its reader. They wait in their buffers, or after Spill() in
+// the spill file.
 class WaitingRoom {
  public:
-  explicit WaitingRoom(std::string folder) : folder_(std::move(folder)) {}
+  explicit WaitingRoom(std::shared_ptr<SpillFile> file) : file_(std::move(file)) {}
+  WaitingRoom(const WaitingRoom&) = delete;
+  WaitingRoom& operator=(const WaitingRoom&) = delete;
+  ~WaitingRoom();
 
-  void Add(uint64_t offset, size_t bytes, BufferPool::Buffer buffer);
+  // Returns false if it already has, or has handed over, one of those bytes.
+  bool Add(uint64_t offset, size_t bytes, BufferPool::Buffer buffer);
+  // Frees as many buffers as the file has room for.
   Status Spill();
 
+  size_t buffers() const { return unspilled_.size(); }
+  uint64_t bytes() const { return bytes_; }
   uint64_t position() const { return position_; }
   bool has_next_byte() const { return !pieces_.empty() && pieces_.begin()->first <= position_; }
   // Once the stream's `size` is known, its holes are read as zeros.
@@ -29,14 +38,13 @@ class WaitingRoom {
     uint64_t file_offset = 0;
   };
 
-  void DropWhatIsRead();
+  void DropFirst();
 
-  const std::string folder_;
-  std::multimap<uint64_t, Piece> pieces_;
-  std::vector<uint64_t> unspilled_;  // Their offsets. Some may have been read since.
+  const std::shared_ptr<SpillFile> file_;
+  std::map<uint64_t, Piece> pieces_;
+  std::set<uint64_t> unspilled_;  // Their offsets.
+  uint64_t bytes_ = 0;
   uint64_t position_ = 0;
-  Descriptor file_;
-  uint64_t file_bytes_ = 0;
 };
 
 }  // namespace fenceline::internal
