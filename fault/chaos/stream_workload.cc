@@ -3,7 +3,7 @@
 // Every other node streams to node 1, which hands every second stream to a reader and the rest to a
 // sink. It checks that only the right bytes are handed over, each once; that a stream which is said
 // to have succeeded is whole at the receiver; and that each close, and each sink, ends exactly
-// once.
+// once. Writers and sinks keep each chunk for a while, and the oracle forbids it meanwhile.
 #include <fenceline/stream.h>
 
 #include <algorithm>
@@ -155,18 +155,32 @@ class StreamWorkload final : public Workload {
     return &stream;
   }
 
+  // The chunk is the application's until its callback returns. The network goes on meanwhile, so
+  // whatever an old lane still has under way gets its chance.
+  void Hold(Engine& engine, Bytes chunk) {
+    const Duration time = setup_.Time("hold");
+    if (time == Duration::zero() || harness_.stage().cluster() == nullptr) return;
+    harness_.stage().oracle().Forbid(chunk);
+    engine.RunFor(time);
+    harness_.stage().oracle().Allow(chunk);
+  }
+
   // Returns how many it took, which is all if the stream has failed.
-  static size_t Put(StreamState& stream, size_t offset, size_t bytes) {
+  size_t Put(StreamState& stream, size_t offset, size_t bytes) {
     if (stream.bytes.size() < offset + bytes) {
       stream.bytes.resize(offset + bytes);
       FillPattern(stream.bytes, stream.number);
     }
-    const Result<size_t> taken =
-        stream.writer.TryWriteAt(offset, Bytes(stream.bytes).subspan(offset, bytes));
+    const auto fill = [&](uint64_t at, std::span<std::byte> part) {
+      CopyBytes(Bytes(stream.bytes).subspan(at, part.size()), part.data());
+      Hold(stream.from->engine, part);
+      return Status();
+    };
+    const Result<uint64_t> taken = stream.writer.TryWriteAt(offset, bytes, fill);
     return taken.ok() ? *taken : bytes;
   }
 
-  static void Write(StreamState& stream, size_t bytes, bool ahead) {
+  void Write(StreamState& stream, size_t bytes, bool ahead) {
     if (stream.size + 2 * bytes > kLongestStream) return;
     if (stream.hole < stream.hole_end && !ahead) {
       stream.hole += Put(stream, stream.hole, stream.hole_end - stream.hole);
@@ -206,6 +220,7 @@ class StreamWorkload final : public Workload {
     }
     Arrival& kept = arrivals_.emplace_back(std::move(arrival));
     const auto write = [this, &kept](uint64_t offset, Bytes bytes) {
+      Hold(harness_.nodes().front().engine, bytes);
       return OnBytes(kept, offset, bytes), Status();
     };
     const auto finish = [this, &kept](const Result<uint64_t>& size) {
@@ -284,7 +299,8 @@ Line DrawStreamSetup(Random& random, uint32_t /*nodes*/) {
   return Line(StreamTransport().setup)
       .Set("chunks", 2 + random.Below(4))
       .Set("room", 1 + random.Below(3))
-      .Set("lanes", 1 + random.Below(2));
+      .Set("lanes", 1 + random.Below(2))
+      .Set("hold", random.Below(3) * 100 * kMicrosecond);
 }
 
 Line DrawStreamStep(Random& random, uint32_t nodes, const Line& /*setup*/) {
@@ -315,7 +331,8 @@ TransportSpec MakeStreamTransport() {
                 {{.name = "chunks", .fallback = 4, .min = 1, .max = 64},
                  {.name = "chunk-size", .type = kSize, .fallback = 512, .min = 1, .max = 1 << 16},
                  {.name = "room", .fallback = 2, .min = 1, .max = 64},
-                 {.name = "lanes", .fallback = 2, .min = 1, .max = 8}}},
+                 {.name = "lanes", .fallback = 2, .min = 1, .max = 8},
+                 {.name = "hold", .type = kTime, .max = 500 * kMicrosecond}}},
       .steps = {{"write",
                  {node,
                   {.name = "size", .type = kSize, .fallback = 512, .max = kLongestStream / 2},
