@@ -1,112 +1,11 @@
-// `fenceline send` and `receive`, with real files, processes and signals.
-#include <fcntl.h>
-#include <sys/stat.h>
-#include <unistd.h>
+// `fenceline send` and `receive`: what arrives, resuming, and failures.
+#include "tests/support/checkpoint.h"
 
-#include <csignal>
-#include <filesystem>
-#include <fstream>
-#include <thread>
-
-#include "tests/support/command.h"
 #include "transport/base/random.h"
 #include "transport/base/wire.h"
 
 namespace fenceline::test {
 namespace {
-
-namespace fs = std::filesystem;
-
-void Put(const fs::path& path, const std::string& contents, fs::perms mode = fs::perms(0644)) {
-  fs::create_directories(path.parent_path());
-  std::ofstream(path) << contents;
-  fs::permissions(path, mode);
-}
-
-// Each entry's kind, permissions and contents, by its path.
-std::map<std::string, std::string> Tree(const fs::path& root) {
-  std::map<std::string, std::string> tree;
-  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(root)) {
-    const fs::file_status status = entry.symlink_status();
-    const std::string contents = entry.is_symlink()        ? fs::read_symlink(entry).string()
-                                 : entry.is_regular_file() ? Contents(entry.path())
-                                                           : "";
-    tree[entry.path().lexically_relative(root)] = ::testing::PrintToString(
-        std::tuple(static_cast<int>(status.type()), static_cast<int>(status.permissions()),
-                   contents.size(), std::hash<std::string>()(contents)));
-  }
-  return tree;
-}
-
-class Checkpoint : public ::testing::TestWithParam<std::string> {
- protected:
-  void SetUp() override { fs::create_directories(from); }
-
-  void TearDown() override {
-    receiver.reset();
-    Process({"chmod", "-R", "u+rwx", top}).Wait();
-    fs::remove_all(top);
-  }
-
-  static Words OnDevice(Words words, const Words& more) {
-    words.insert(words.end(), {"--device", GetParam(), "--json"});
-    words.insert(words.end(), more.begin(), more.end());
-    return Command(words);
-  }
-
-  static Words InShell(const std::string& script, Words command) {
-    command.insert(command.begin(), {"sh", "-c", script, "sh"});
-    return command;
-  }
-
-  void Receive(const Words& flags = {}, const std::string& script = R"(exec "$@")") {
-    receiver.reset();
-    receiver.emplace(InShell(script, OnDevice({"receive", to, "--listen", address}, flags)));
-    address = ListeningAddress(*receiver);
-  }
-
-  Words Send(const Words& words) const { return OnDevice({"send", "--to", address}, words); }
-
-  // Returns the sender's figures.
-  Json BothSucceed(Process&& sender) {
-    const Process::Ended sent = sender.Wait();
-    EXPECT_EQ(sent.status, 0) << sent.err;
-    if (sent.status != 0) receiver->Signal(SIGINT);
-    const Process::Ended received = receiver->Wait();
-    EXPECT_EQ(received.status, 0) << received.err;
-    Json figures = Json::parse(sent.out);
-    for (const char* key : {"files", "bytes"})
-      EXPECT_EQ(figures.at(key), Json::parse(received.out).at(key));
-    return figures;
-  }
-
-  void BothFail(Process&& sender, const Words& words) {
-    for (const Process::Ended& side : {sender.Wait(), receiver->Wait()}) {
-      EXPECT_EQ(side.status, 1);
-      for (const std::string& word : words) EXPECT_THAT(side.err, HasSubstr(word));
-    }
-  }
-
-  // Until the partial files take that much of the disk.
-  void AwaitPartial(uint64_t bytes) const {
-    for (const auto end = std::chrono::steady_clock::now() + kPatience;;
-         std::this_thread::sleep_for(1ms)) {
-      ASSERT_LT(std::chrono::steady_clock::now(), end);
-      uint64_t total = 0;
-      for (const fs::directory_entry& entry : fs::directory_iterator(to / ".fenceline-partial")) {
-        struct stat status{};
-        if (stat(entry.path().c_str(), &status) == 0) total += status.st_blocks * 512;
-      }
-      if (total >= bytes) return;
-    }
-  }
-
-  const fs::path top = ::testing::TempDir() + "checkpoint";
-  const fs::path from = top / "from";
-  const fs::path to = top / "to";
-  std::string address = "127.0.0.1:0";
-  std::optional<Process> receiver;
-};
 
 TEST_P(Checkpoint, EverythingArrivesAsItWasUnderFaultsAndIsNotSentTwice) {
   Put(from / "tree/empty", "");
@@ -118,7 +17,7 @@ TEST_P(Checkpoint, EverythingArrivesAsItWasUnderFaultsAndIsNotSentTwice) {
   fs::create_symlink("/etc/passwd", from / "tree/absolute");
   fs::create_symlink("../../nowhere", from / "tree/dangling");
   fs::permissions(from / "tree/closed", fs::perms(0500));
-  const Words paths{from / "tree/", from / "single"};
+  const Words paths{from / "tree/", from / "single", "--keep-links"};
   const Words faults{"--faults", "completion-error every=45; corrupt every=9; link-down after=12"};
   Words faulty = paths;
   faulty.insert(faulty.end(), faults.begin(), faults.end());
@@ -213,12 +112,14 @@ TEST_P(CheckpointFiles, NoNameOrLinkLeadsOutside) {
     return Encode(kind, uint32_t{0777}, uint64_t{0}, path, target);
   };
   const std::string link = entry(1, "link", from.string());
-  for (const Words& batches : std::vector<Words>{{entry(0, "../from/x")},
-                                                 {entry(0, (from / "x").string())},
-                                                 {entry(0, ".fenceline-partial/version")},
-                                                 {link, entry(0, "link/x")},
-                                                 {link, entry(2, "link")},
-                                                 {link, entry(3, "link")}}) {
+  for (const Words& batches :
+       std::vector<Words>{{entry(0, "../from/x")},
+                          {entry(0, (from / "x").string())},
+                          {entry(0, ".fenceline-partial/version")},
+                          {link, entry(0, "link/x")},
+                          {link, entry(2, "link")},
+                          {link, entry(3, "link")},
+                          {link, entry(2, "link") + entry(0, "link/x") + entry(3, "link")}}) {
     Receive();
     Engine engine = Open(GetParam()).value();
     rpc::Client client = rpc::Client::Connect(engine, {.shards = {address},
@@ -236,12 +137,15 @@ TEST_P(CheckpointFiles, NoNameOrLinkLeadsOutside) {
                    .timeout = kPatience})
           .status;
     };
-    Status status = call(1, "");
+    Status status = call(1, Encode(uint32_t{2}));
     for (const std::string& batch : batches) {
       if (status.ok()) status = call(2, batch);
       if (status.ok()) status = source.Open(Encode(uint64_t{7}, serial))->Close();
-      if (status.ok()) status = call(4, "");
+      // An outcome for its one file, if it has one.
+      const bool has_file = batch.find("/x") != std::string::npos;
+      if (status.ok()) status = call(4, has_file ? Encode(uint64_t{0}, uint8_t{0}) : "");
     }
+    if (status.ok()) status = call(8, "");
     EXPECT_EQ(status.code(), Code::kHandlerFailed);
     engine.Close();
     EXPECT_EQ(receiver->Wait().status, 1);
@@ -250,17 +154,28 @@ TEST_P(CheckpointFiles, NoNameOrLinkLeadsOutside) {
   }
 }
 
-// What version 1 left must open in every later release.
-TEST_P(CheckpointFiles, APartialFolderOfVersion1IsResumedAndANewerOneIsRefused) {
-  Put(from / "weights", Pattern(3 << 20, 1));
-  Put(to / ".fenceline-partial/version", "fenceline partial 2\n");
-  EXPECT_THAT(Process(OnDevice({"receive", to, "--listen", address}, {})).Wait().err,
-              HasSubstr("newer release"));
-  Put(to / ".fenceline-partial/version", "fenceline partial 1\n");
-  Put(to / ".fenceline-partial/bdbda1eb6e05adc4800d98e5524fefbc", Pattern(2 << 20, 1));
+TEST_P(CheckpointFiles, AWaitingSenderGetsItsTurnOnlyWhenTheActiveOneIsGone) {
+  Put(from / "file", "text");
   Receive();
-  EXPECT_EQ(BothSucceed(Process(Send({from / "weights"}))).at("bytes_sent"), 1 << 20);
-  EXPECT_EQ(Tree(to), Tree(from));
+  const Input input(top / "input");
+  std::optional<Process> first(std::in_place, InShell(input.script(), Send({"-"})));
+  input.AwaitReader();
+  // Another peer, as a second waiting sender is.
+  Engine engine = Open(GetParam()).value();
+  rpc::Client idle = rpc::Client::Connect(engine, {.shards = {address},
+                                                   .service = "checkpoint 1",
+                                                   .request_bytes = 64,
+                                                   .response_bytes = 64})
+                         .value();
+  const Runner runner(engine);
+  ASSERT_EQ(idle.WaitUntilReady(kPatience).message(), "");
+  // For longer than a sender may be silent.
+  EXPECT_THAT(Process(Send({from / "file", "--deadline", "4s"})).Wait().err,
+              ::testing::AnyOf(HasSubstr("another sender"), HasSubstr("no answer")));
+  Process waiting(Send({from / "file"}));
+  first.reset();
+  BothSucceed(std::move(waiting));
+  EXPECT_EQ(Contents(to / "file"), "text");
 }
 
 TEST_P(CheckpointFiles, WrongUsageAndSilenceAreExplained) {

@@ -105,6 +105,20 @@ void AddSendFlags(CLI::App& command, CheckpointFlags& flags) {
       ->default_str("");
   AddCheckpointFlags(command, flags, "--to");
   command.add_option("--name", flags.name, "What standard input arrives as")->type_name("NAME");
+  CLI::Option* follow = command.add_flag("-L,--follow-links", flags.follow_links,
+                                         "Send what each link leads to, in its place");
+  command
+      .add_flag("--keep-links", flags.keep_links,
+                "Send links as they are, also those that lead out of what is sent")
+      ->excludes(follow);
+}
+
+void AddReceiveFlags(CLI::App& command, CheckpointFlags& flags) {
+  command.add_option("DIR", flags.paths[0], "Where it arrives")->required()->type_name("");
+  AddCheckpointFlags(command, flags, "--listen");
+  CLI::Option* remove = command.add_flag("--delete", flags.delete_extras,
+                                         "Delete what a folder holds that its new version lacks");
+  command.add_flag("--merge", flags.merge, "Keep that, beside what arrives")->excludes(remove);
 }
 
 void AddChaosFlags(CLI::App& command, ChaosFlags& flags) {
@@ -223,8 +237,7 @@ int Run(int argc, char** argv) {
 
   CheckpointFlags receive_flags{.deadline = "10min", .paths = {""}};
   CLI::App* receive = app.add_subcommand("receive", "Receive one checkpoint");
-  receive->add_option("DIR", receive_flags.paths[0], "Where it arrives")->required()->type_name("");
-  AddCheckpointFlags(*receive, receive_flags, "--listen");
+  AddReceiveFlags(*receive, receive_flags);
 
   nic::Choices exec_flags;
   CLI::App* exec = app.add_subcommand("exec", "Run an unmodified verbs program on virtual NICs");

@@ -17,6 +17,10 @@ struct CheckpointFlags {
   std::vector<std::string> paths;  // For receive, its one folder.
   std::string name = "stdin";
   bool json = false;
+  bool follow_links = false;
+  bool keep_links = false;
+  bool delete_extras = false;
+  bool merge = false;
 };
 
 int RunSend(const CheckpointFlags& flags);

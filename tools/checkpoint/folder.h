@@ -1,16 +1,15 @@
 // The folder that a checkpoint arrives in. Failures are thrown, and name the file.
 //
-// Every path is walked from the folder's own descriptor, one name at a time, following no link. So
-// nothing that a peer sends leads outside. A file is written under a name of ours in the partial
-// folder, and those files are the whole record of progress: what they hold is compared, not
+// Each file is written under a name of ours in the partial folder, and stays there until the whole
+// checkpoint has arrived. Those files are the record of progress: what they hold is compared, not
 // trusted.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
-#include "tools/checkpoint/protocol.h"
-#include "transport/base/descriptor.h"
+#include "tools/checkpoint/switch.h"
 
 namespace fenceline::tools {
 
@@ -21,42 +20,43 @@ class Folder {
     uint8_t unchanged = 0;
   };
 
-  explicit Folder(const std::string& path);
-  // Removes the partial folder, if it is empty and no other receiver uses it.
-  ~Folder();
+  Folder(const std::string& path, Extras extras);
 
-  // Starts a batch: makes its folders, and returns what is held of each of its files.
+  // Starts a checkpoint, and gives up any that was under way.
+  void Start();
+  // Looks at entries that are to come, so that a refusal comes before any bytes do.
+  void Preview(const std::vector<Entry>& entries);
+
+  // Starts a batch, and returns what is held of each of its files.
   std::vector<Held> Begin(std::vector<Entry> entries);
   std::string Digests(uint32_t entry, uint64_t first_block);
   // Any number of threads may call this at once, while nothing else is called.
   void Write(uint64_t offset, Bytes bytes) const;
-  // Syncs the batch and gives its files their names. There is an outcome for each file.
+  // Syncs the batch. There is an outcome for each file.
   void Commit(const std::vector<Outcome>& outcomes);
+
+  // Gives all that was committed its names.
+  void Publish();
 
  private:
   struct File {
     uint32_t entry = 0;
     uint64_t base = 0;
     std::string partial;
-    Held held;
+    Held held = {};
+    uint64_t whole_stamp = 0;  // From before it was compared.
   };
 
-  void OpenPartialFolder();
-  void Claim(const Entry& entry) const;
-  // The folder that holds the entry, and its name there.
-  std::pair<int, const char*> Place(const Entry& entry);
-  void MakeFolder(const Entry& entry);
-  Held Inspect(const Entry& entry, const std::string& partial);
+  void Inspect(File& file);
+  void NotePartials() const;
   internal::Descriptor OpenFile(const File& file, bool whole);
   [[noreturn]] void OnSyncFailed(std::string_view path) const;
-  void Publish(const Entry& entry, bool sync_each);
 
-  const std::string path_;
-  internal::Descriptor root_;
-  internal::Descriptor partials_;
-  internal::Descriptor version_;
-  std::string parent_path_;
-  internal::Descriptor parent_;
+  const Extras extras_;
+  Tree tree_;
+  Partials partials_;
+  std::optional<Survey> preview_;
+  std::optional<Switch> switch_;
   std::vector<Entry> entries_;
   std::vector<File> files_;
 };

@@ -1,21 +1,27 @@
-// A checkpoint moves in batches of entries. Slot RPC carries the entries and the verdicts, and one
-// stream for each batch carries its files' bytes, end to end, so that small files share chunks.
+// A checkpoint is listed, moves in batches of entries, and then takes the place of the old one.
+// Slot RPC carries the entries and the verdicts, and one stream for each batch carries its files'
+// bytes, end to end, so that small files share chunks.
 #pragma once
 
 #include <array>
 #include <atomic>
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "tools/checkpoint/checkpoint.h"
 
 namespace fenceline::tools {
 
-// The names carry the version.
+// Hello carries the version. The names stay, so that any two releases meet and can say how they
+// differ.
+inline constexpr uint32_t kCheckpointVersion = 2;
 inline constexpr const char* kCheckpointService = "checkpoint 1";
 inline constexpr const char* kCheckpointData = "checkpoint 1 data";
 inline constexpr const char* kPartialFolder = ".fenceline-partial";
+// Ends the names of the files that stand while a checkpoint takes the place of another.
+inline constexpr std::string_view kMarkerSuffix = ".fenceline-incomplete";
 
 inline constexpr size_t kCheckpointCallBytes = size_t{256} << 10;
 inline constexpr size_t kMaxBatchEntries = 1024;
@@ -28,7 +34,17 @@ inline constexpr uint64_t kUnknownSize = stream::kMaxStreamBytes;
 
 // Each request starts with the sender's name and a serial number, and is answered as before if it
 // comes again.
-enum class CheckpointCall : uint32_t { kHello = 1, kBatch, kDigests, kCommit, kFinish, kAbort };
+enum class CheckpointCall : uint32_t {
+  kHello = 1,
+  kBatch,
+  kDigests,
+  kCommit,
+  kFinish,
+  kAbort,
+  kList,
+  kSwitch,
+  kAlive
+};
 // Each response starts with one.
 enum class Verdict : uint8_t { kDone, kStartOver, kBusy };
 
@@ -42,6 +58,12 @@ struct Entry {
   std::string path;
   std::string target = {};  // Of a link.
 };
+
+void EncodeEntry(const Entry& entry, std::string& to);
+// Throws if one is malformed, or leads outside the folder.
+std::vector<Entry> DecodeEntries(std::string_view encoded);
+
+inline bool IsRoot(const Entry& entry) { return entry.path.find('/') == std::string::npos; }
 
 // What the receiver already has under a file's name.
 struct Held {
@@ -63,6 +85,9 @@ struct Progress {
   std::atomic<uint64_t> bytes = 0;
   std::atomic<uint64_t> bytes_sent = 0;
 };
+
+// Throws unless `hello`, the body of the peer's Hello or of its answer, has our version.
+void CheckVersion(std::string_view hello, std::string_view peer);
 
 Duration ParseDeadline(const CheckpointFlags& flags);
 Engine OpenForCheckpoint(const CheckpointFlags& flags);

@@ -15,6 +15,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
+// A sender says ten times a second that it is alive. After this long, one that waits gets its turn.
+constexpr Duration kLongestSilence = 3s;
+
 std::string Answered(Verdict verdict) { return internal::Encode(verdict); }
 
 class Receiving {
@@ -32,11 +35,7 @@ class Receiving {
                                    {.service = kCheckpointService,
                                     .max_request_bytes = kCheckpointCallBytes,
                                     .max_response_bytes = kCheckpointCallBytes},
-                                   [this](rpc::Request request) {
-                                     const std::scoped_lock lock(queue_mutex_);
-                                     requests_.push_back(std::move(request));
-                                     arrived_.notify_one();
-                                   })
+                                   [this](rpc::Request request) { OnRequest(std::move(request)); })
                     .value()) {}
 
   // Until the checkpoint is whole. A failure is thrown, once the sender has had time to hear of it.
@@ -45,8 +44,10 @@ class Receiving {
     for (Duration leave_at = kForever; engine_.now() < leave_at && !Interrupted();) {
       ServeOne();
       progress_.Show(0);
-      const bool ended = finished_ || failure_;
       if (Peers() > 0) last_seen = engine_.now();
+      // The sender may have been killed before it could take its leave.
+      if (published_ && engine_.now() - last_heard_.load() > kLongestSilence) finished_ = true;
+      const bool ended = finished_ || failure_;
       if (ended) leave_at = Peers() == 0 ? 0s : std::min<Duration>(leave_at, engine_.now() + 3s);
       if (!ended && engine_.now() - last_seen > deadline) {
         failure_ = fmt::format("no sender for {}; start `fenceline send`, or raise --deadline",
@@ -54,13 +55,44 @@ class Receiving {
       }
     }
     ShowProgress({});
-    if (finished_) return;
+    if (published_) return;
     throw Error({Code::kUnavailable,
                  failure_.value_or("interrupted; run both again to send what is missing")});
   }
 
  private:
   uint64_t Peers() const { return engine_.counters().at("peers_connected"); }
+
+  // Signs of life are answered here, as the main thread may be waiting for the disk.
+  void OnRequest(rpc::Request request) {
+    uint64_t sender = 0;
+    internal::Reader{request.data().text()}(sender);
+    const std::scoped_lock lock(queue_mutex_);
+    if (sender == sender_) last_heard_ = engine_.now();
+    if (static_cast<CheckpointCall>(request.method()) == CheckpointCall::kAlive) {
+      Answer(request, Answered(Verdict::kDone));
+      return;
+    }
+    requests_.push_back(std::move(request));
+    arrived_.notify_one();
+  }
+
+  // A sender that misses an answer asks again.
+  static void Answer(rpc::Request& request, std::string_view answer) {
+    static_cast<void>(request.Reply(answer));
+  }
+
+  // Returns whether it is now this sender's turn. If it is our only peer, the last one has gone.
+  bool Admit(uint64_t sender) {
+    if (published_ || failure_) return false;
+    if (sender_ && Peers() > 1 && engine_.now() - last_heard_.load() <= kLongestSilence)
+      return false;
+    last_heard_ = engine_.now();
+    serial_ = 0;
+    const std::scoped_lock lock(queue_mutex_);
+    sender_ = sender;
+    return true;
+  }
 
   void ServeOne() {
     std::unique_lock lock(queue_mutex_);
@@ -70,20 +102,23 @@ class Receiving {
     requests_.pop_front();
     lock.unlock();
     const auto call = static_cast<CheckpointCall>(request.method());
-    internal::Reader body(request.data().text());
+    const std::string_view text = request.data().text();
     uint64_t sender = 0;
     uint64_t serial = 0;
-    body(sender, serial);
-    if (sender != sender_) {
-      // One that was killed is gone at once, and leaves the way free.
-      const bool busy = finished_ || (sender_ && Peers() > 1);
-      if (call != CheckpointCall::kHello || busy) {
-        (void)request.Reply(
-            Answered(call == CheckpointCall::kHello ? Verdict::kBusy : Verdict::kStartOver));
-        return;
-      }
-      sender_ = sender;
-      serial_ = 0;
+    internal::Reader{text}(sender, serial);
+    const std::string_view body = text.substr(std::min(text.size(), sizeof sender + sizeof serial));
+    const bool is_hello = call == CheckpointCall::kHello;
+    try {
+      if (is_hello) CheckVersion(body, "sender");
+    } catch (const Error& error) {
+      ShowProgress({});
+      fmt::print(stderr, "warning: {}\n", error.what());
+      static_cast<void>(request.Fail(error.what()));
+      return;
+    }
+    if (sender != sender_ && !(is_hello && Admit(sender))) {
+      Answer(request, Answered(is_hello ? Verdict::kBusy : Verdict::kStartOver));
+      return;
     }
     try {
       if (serial > serial_ && !failure_)
@@ -92,10 +127,15 @@ class Receiving {
     } catch (const Error& error) {
       failure_ = error.what();
     }
-    failure_&& call != CheckpointCall::kAbort ? request.Fail(*failure_) : request.Reply(answer_);
+    if (failure_ && call != CheckpointCall::kAbort) {
+      static_cast<void>(request.Fail(*failure_));
+    } else {
+      Answer(request, answer_);
+    }
   }
 
-  std::string Do(CheckpointCall call, uint64_t serial, internal::Reader& body) {
+  std::string Do(CheckpointCall call, uint64_t serial, std::string_view text) {
+    internal::Reader body(text);
     if (call == CheckpointCall::kDigests) {
       uint32_t entry = 0;
       uint64_t block = 0;
@@ -108,13 +148,22 @@ class Receiving {
     switch (call) {
       case CheckpointCall::kHello:
         progress_.files = progress_.bytes = committed_bytes_ = 0;
-        return {};
-      case CheckpointCall::kBatch: return Begin(serial, body);
+        folder_.Start();
+        return internal::Encode(kCheckpointVersion);
+      case CheckpointCall::kList: folder_.Preview(DecodeEntries(text)); return {};
+      case CheckpointCall::kBatch: return Begin(serial, DecodeEntries(text));
       case CheckpointCall::kCommit:
         if (!stream_was_whole) break;
         Commit(body);
         return {};
-      case CheckpointCall::kFinish: finished_ = true; return {};
+      case CheckpointCall::kSwitch:
+        folder_.Publish();
+        published_ = true;
+        return {};
+      case CheckpointCall::kFinish:
+        if (!published_) break;
+        finished_ = true;
+        return {};
       case CheckpointCall::kAbort:
         body(words);
         throw Error({Code::kCancelled,
@@ -133,19 +182,7 @@ class Receiving {
     return std::exchange(stream_is_whole_, false);
   }
 
-  std::string Begin(uint64_t serial, internal::Reader& body) {
-    std::vector<Entry> entries;
-    while (!body.complete()) {
-      Entry entry;
-      std::string_view path;
-      std::string_view target;
-      body(entry.kind, entry.mode, entry.size, path, target);
-      if (!body.ok() || entries.size() == kMaxBatchEntries)
-        throw Error({Code::kRefused, "the sender's batch is malformed"});
-      entry.path = path;
-      entry.target = target;
-      entries.push_back(std::move(entry));
-    }
+  std::string Begin(uint64_t serial, std::vector<Entry> entries) {
     std::string answer;
     for (const Held& held : folder_.Begin(std::move(entries)))
       internal::Writer{answer}(held.bytes, held.is_whole);
@@ -187,7 +224,8 @@ class Receiving {
       stream_is_whole_ = size.ok();
       return Status();
     };
-    (void)incoming.Consume({.write = write, .finish = finish});
+    // It fails only if the stream has, which its sender knows.
+    static_cast<void>(incoming.Consume({.write = write, .finish = finish}));
   }
 
   Engine& engine_;
@@ -203,10 +241,12 @@ class Receiving {
   bool stream_is_whole_ = false;
   std::optional<std::string> write_failure_;
 
-  std::optional<uint64_t> sender_;
+  std::optional<uint64_t> sender_;  // The main thread sets it, under `queue_mutex_`.
+  std::atomic<Duration> last_heard_;
   uint64_t serial_ = 0;
   std::string answer_;
   uint64_t committed_bytes_ = 0;
+  bool published_ = false;
   bool finished_ = false;
   std::optional<std::string> failure_;
 
@@ -224,7 +264,8 @@ int RunReceive(const CheckpointFlags& flags) {
   Progress progress;
   Engine engine = OpenForCheckpoint(flags);
   const std::string address = engine.Listen(flags.address).value();
-  Folder folder(flags.paths.front());
+  const Extras unless_merged = flags.delete_extras ? Extras::kDelete : Extras::kRefuse;
+  Folder folder(flags.paths.front(), flags.merge ? Extras::kKeep : unless_merged);
   Receiving receiving(engine, folder, progress);
   const Runner runner(engine);
   fmt::print(stderr, "listening on {} over {}\n", address, engine.device());

@@ -1,15 +1,11 @@
-#include <fcntl.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <thread>
 
-#include "tools/checkpoint/walk.h"
-#include "transport/base/descriptor.h"
+#include "tools/checkpoint/snapshot.h"
 #include "transport/base/errors.h"
-#include "transport/base/files.h"
 #include "transport/base/random.h"
 #include "transport/base/text.h"
 #include "transport/base/wire.h"
@@ -20,7 +16,7 @@ namespace {
 using namespace std::chrono_literals;
 using internal::Failure;
 
-// A batch ends after this much, so that files appear as the checkpoint goes.
+// A batch ends after this much, so that the receiver syncs as the checkpoint goes.
 constexpr uint64_t kBatchBytes = uint64_t{256} << 20;
 
 void Must(const Status& status) {
@@ -43,30 +39,42 @@ class Sending {
                     .value()),
         source_(stream::Source::Connect(engine, address,
                                         {.service = kCheckpointData, .timeout = deadline})
-                    .value()) {}
+                    .value()) {
+    Tick();
+  }
+  Sending(const Sending&) = delete;
+  Sending& operator=(const Sending&) = delete;
+  // Which ends Tick().
+  ~Sending() { engine_.Close(); }
 
   bool has_read_input() const { return has_read_input_; }
-  void Hello() { Ask(CheckpointCall::kHello, {}); }
+  std::string Hello() { return Ask(CheckpointCall::kHello, internal::Encode(kCheckpointVersion)); }
 
-  void SendAll(const std::vector<Root>& roots) {
+  void SendAll(const std::vector<Root>& roots, Links links) {
     progress_.files = progress_.bytes = 0;
     Reset();
-    const auto add = [this](const Entry& entry, const std::string& source) {
-      if (entry.size == kUnknownSize) SendBatch();
-      batch_.push_back({entry, source});
-      internal::Writer{encoded_}(entry.kind, entry.mode, entry.size, entry.path, entry.target);
-      batch_bytes_ += entry.size;
-      if (batch_.size() == kMaxBatchEntries || batch_bytes_ >= kBatchBytes ||
-          encoded_.size() > kCheckpointCallBytes * 3 / 4) {
-        SendBatch();
+    uint64_t total = 0;
+    Snapshot snapshot(roots, links, [&](const Found& found) {
+      total = std::min(total + found.entry.size, kUnknownSize);
+      if (found.is_left_out) {
+        ShowProgress({});
+        fmt::print(stderr, "warning: '{}' is no file, folder or link, and is left out\n",
+                   internal::Printable(found.source));
+      } else if (Add(found)) {
+        SendList();
       }
-    };
-    Walk(roots, add, [](const std::string& source) {
-      ShowProgress({});
-      fmt::print(stderr, "warning: '{}' is no file, folder or link, and is left out\n",
-                 internal::Printable(source));
     });
-    SendBatch();
+    SendList();
+    total_ = total < kUnknownSize ? total : 0;
+    snapshot.Revisit([&](const Found& found) {
+      if (found.is_left_out) return;
+      if (found.entry.size == kUnknownSize) SendBatch(snapshot);
+      batch_bytes_ += found.entry.size;
+      if (Add(found) || batch_bytes_ >= kBatchBytes) SendBatch(snapshot);
+    });
+    SendBatch(snapshot);
+    snapshot.Verify();
+    Ask(CheckpointCall::kSwitch, {});
   }
 
   // Everything is synced by now, so it does no harm if the answer is lost.
@@ -83,10 +91,35 @@ class Sending {
   }
 
  private:
-  struct Item {
-    Entry entry;
-    std::string source;
-  };
+  // On the runner's thread. Closing the engine ends whatever call the main thread is blocked in.
+  void Tick() {
+    engine_.After(100ms, [this] {
+      progress_.Show(total_);
+      if (Interrupted()) {
+        engine_.Close();
+        return;
+      }
+      if (!is_saying_alive_) SayAlive();
+      Tick();
+    });
+  }
+
+  // So that we keep our turn while we read, or wait for input.
+  void SayAlive() {
+    const std::string request = internal::Encode(name_, uint64_t{0});
+    const rpc::Call call{.method = static_cast<uint32_t>(CheckpointCall::kAlive),
+                         .request = request,
+                         .timeout = kLongestRun};
+    is_saying_alive_ =
+        client_.Start(call, [this](const rpc::Response&) { is_saying_alive_ = false; }).ok();
+  }
+
+  // Returns whether the call is full.
+  bool Add(const Found& found) {
+    batch_.emplace_back(found).names = {};
+    EncodeEntry(found.entry, encoded_);
+    return batch_.size() == kMaxBatchEntries || encoded_.size() > kCheckpointCallBytes * 3 / 4;
+  }
 
   void Reset() {
     batch_.clear();
@@ -102,7 +135,8 @@ class Sending {
                                                  .timeout = end - engine_.now()});
       if (answer.status.code() == Code::kInterrupted) continue;
       // A sync takes as long as the disk does.
-      if (answer.status.code() == Code::kTimeout && call == CheckpointCall::kCommit &&
+      if (answer.status.code() == Code::kTimeout &&
+          (call == CheckpointCall::kCommit || call == CheckpointCall::kSwitch) &&
           engine_.counters().at("peers_connected") > 0) {
         end = engine_.now() + deadline_;
         continue;
@@ -127,7 +161,12 @@ class Sending {
     }
   }
 
-  void SendBatch() {
+  void SendList() {
+    if (!batch_.empty()) Ask(CheckpointCall::kList, encoded_);
+    Reset();
+  }
+
+  void SendBatch(Snapshot& snapshot) {
     if (batch_.empty()) return;
     const std::string answer = Ask(CheckpointCall::kBatch, encoded_);
     internal::Reader holdings(answer);
@@ -140,7 +179,7 @@ class Sending {
       Held held;
       holdings(held.bytes, held.is_whole);
       file_ = {.index = index, .base = base, .held = held};
-      const bool unchanged = entry.size != kUnknownSize && SendFile(writer);
+      const bool unchanged = entry.size != kUnknownSize && SendFile(writer, snapshot);
       internal::Writer{outcomes}(entry.size == kUnknownSize ? SendInput(writer) : entry.size,
                                  static_cast<uint8_t>(unchanged));
       base += entry.size;
@@ -164,29 +203,17 @@ class Sending {
            Bytes(digest).text();
   }
 
-  void ReadWhole(int file, uint64_t offset, std::span<std::byte> into) const {
-    const Item& item = batch_[file_.index];
-    const ptrdiff_t count = internal::ReadAt(file, offset, into);
-    if (count < 0) FileError("read", item.source);
-    if (count == std::ssize(into)) return;
-    throw Error(
-        Failure(Code::kUnavailable,
-                "'{}' shrank from {} bytes while it was sent; send it again when it is finished",
-                internal::Printable(item.source), item.entry.size));
-  }
-
   // Returns whether the receiver's file of that name is the same already.
-  bool SendFile(stream::Writer& writer) {
-    const auto& [entry, source] = batch_[file_.index];
-    const internal::Descriptor file(
-        open(source.c_str(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC));
-    struct stat before{};
-    if (!file || fstat(file.get(), &before) != 0) FileError("read", source);
+  bool SendFile(stream::Writer& writer, Snapshot& snapshot) {
+    const Entry& entry = batch_[file_.index].entry;
+    SourceFile file = snapshot.Open(batch_[file_.index]);
     const auto matches = [&](uint64_t offset) {
       if (offset >= file_.held.bytes) return false;
       const std::span block = std::span(block_).first(std::min(kBlockBytes, entry.size - offset));
-      ReadWhole(file.get(), offset, block);
-      return IsThere(offset, block);
+      file.Read(offset, block);
+      if (!IsThere(offset, block)) return false;
+      file.AddToChecksum(block);
+      return true;
     };
     const uint64_t start = progress_.bytes;
     uint64_t same = 0;
@@ -194,12 +221,14 @@ class Sending {
       progress_.bytes = start + std::min(same += kBlockBytes, entry.size);
     }
     const bool unchanged = file_.held.is_whole != 0 && same >= entry.size;
+    if (!unchanged) file.ResetChecksum();
     const auto fill = [&](uint64_t at, std::span<std::byte> part) {
       try {
-        ReadWhole(file.get(), at - file_.base, part);
+        file.Read(at - file_.base, part);
       } catch (const Error& error) {
         return Status(error.code(), error.what());
       }
+      file.AddToChecksum(part);
       progress_.bytes_sent += part.size();
       return Status();
     };
@@ -209,17 +238,8 @@ class Sending {
         Must(writer.WriteAt(file_.base + offset, bytes, fill));
       progress_.bytes = start + offset + bytes;
     }
-    struct stat after{};
-    fstat(file.get(), &after);
-    const auto stamp = [](const struct stat& status) {
-      return std::pair(status.st_mtim.tv_sec, status.st_mtim.tv_nsec);
-    };
-    if (static_cast<uint64_t>(after.st_size) == entry.size && stamp(before) == stamp(after))
-      return unchanged;
-    throw Error(Failure(Code::kUnavailable,
-                        "'{}' {} while it was sent; send it again when it is finished",
-                        internal::Printable(source),
-                        static_cast<uint64_t>(after.st_size) < entry.size ? "shrank" : "changed"));
+    snapshot.Close(file);
+    return unchanged;
   }
 
   // Returns its size.
@@ -257,31 +277,22 @@ class Sending {
   stream::Source source_;
   const uint64_t name_ = internal::SystemRandom();
   uint64_t serial_ = 0;
-  std::vector<Item> batch_;
+  std::vector<Found> batch_;
   std::string encoded_;
   uint64_t batch_bytes_ = 0;
   CurrentFile file_;
   std::vector<std::byte> block_ = std::vector<std::byte>(kBlockBytes);
   bool has_read_input_ = false;
+  std::atomic<uint64_t> total_ = 0;  // Zero is unknown.
+  bool is_saying_alive_ = false;
 };
 
-// Closing the engine ends whatever call the main thread is blocked in.
-void Watch(Engine& engine, const Progress& progress, const std::atomic<uint64_t>& total) {
-  engine.After(100ms, [&] {
-    progress.Show(total);
-    Interrupted() ? engine.Close() : Watch(engine, progress, total);
-  });
-}
-
-uint64_t TotalBytes(const std::vector<Root>& roots) {
-  uint64_t total = 0;
-  bool known = true;
-  const auto add = [&](const Entry& entry, const std::string& /*source*/) {
-    known = known && entry.size != kUnknownSize;
-    total += entry.size;
-  };
-  Walk(roots, add, [](const std::string& /*source*/) {});
-  return known ? total : 0;
+// What may not be sent is refused with no receiver, which can then go on waiting. Other failures
+// come up again when it is there to hear of them.
+void RefuseEarly(const std::vector<Root>& roots, Links links) try {
+  const Snapshot snapshot(roots, links, [](const Found& /*found*/) {});
+} catch (const Error& error) {
+  if (error.code() == Code::kInvalidArgument) throw;
 }
 
 }  // namespace
@@ -290,18 +301,19 @@ int RunSend(const CheckpointFlags& flags) {
   const InterruptScope interrupts;
   const Duration deadline = ParseDeadline(flags);
   const std::vector<Root> roots = FindRoots(flags.paths, flags.name);
+  const Links unless_followed = flags.keep_links ? Links::kKeep : Links::kInside;
+  const Links links = flags.follow_links ? Links::kFollow : unless_followed;
+  RefuseEarly(roots, links);
   Progress progress;
-  std::atomic<uint64_t> total = 0;
   Engine engine = OpenForCheckpoint(flags);
   const Runner runner(engine);
   Sending sending(engine, flags.address, deadline, progress);
-  Watch(engine, progress, total);
   for (bool greeted = false;;) {
     try {
-      sending.Hello();
+      const std::string hello = sending.Hello();
       greeted = true;
-      if (isatty(STDERR_FILENO) != 0) total = TotalBytes(roots);
-      sending.SendAll(roots);
+      CheckVersion(hello, "receiver");
+      sending.SendAll(roots, links);
       sending.SayLast(CheckpointCall::kFinish, {});
       break;
     } catch (const Error& error) {

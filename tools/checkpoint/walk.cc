@@ -13,9 +13,6 @@
 namespace fenceline::tools {
 namespace {
 
-using Visit = std::function<void(const Entry&, const std::string&)>;
-using Skip = std::function<void(const std::string&)>;
-
 // Not set-user-ID or set-group-ID: the file gets another owner.
 constexpr mode_t kKeptMode = 01777;
 
@@ -36,41 +33,70 @@ Root RootOf(const std::string& path) {
   return {.source = path, .name = name};
 }
 
-void WalkFrom(const std::string& source, const std::string& path, const Visit& visit,
-              const Skip& skip) {
-  struct stat status{};
-  errno = ENAMETOOLONG;
-  if (path.size() > kMaxPathBytes || lstat(source.c_str(), &status) != 0) FileError("read", source);
-  Entry entry{.mode = status.st_mode & kKeptMode, .path = path};
-  std::error_code error;
-  std::vector<std::string> names;
-  if (S_ISREG(status.st_mode)) {
-    entry.size = status.st_size;
-  } else if (S_ISLNK(status.st_mode)) {
-    entry.kind = EntryKind::kLink;
-    entry.target = std::filesystem::read_symlink(source, error);
-  } else if (S_ISDIR(status.st_mode)) {
-    entry.kind = EntryKind::kFolder;
+class Walker {
+ public:
+  Walker(Links links, const Visit& visit) : follow_(links == Links::kFollow), visit_(visit) {}
+
+  void From(const std::string& source, const std::string& path) {
+    Found found{.entry = {.path = path}, .source = source};
+    errno = ENAMETOOLONG;
+    if (path.size() > kMaxPathBytes || lstat(source.c_str(), &found.status) != 0)
+      FileError("read", source);
+    if (follow_ && S_ISLNK(found.status.st_mode) && stat(source.c_str(), &found.status) != 0)
+      CannotFollow(source, errno);
+    found.entry.mode = found.status.st_mode & kKeptMode;
+    if (S_ISDIR(found.status.st_mode)) {
+      Enter(found);
+      return;
+    }
+    if (S_ISREG(found.status.st_mode)) {
+      found.entry.size = found.status.st_size;
+    } else if (S_ISLNK(found.status.st_mode)) {
+      found.entry.kind = EntryKind::kLink;
+      found.entry.target = ReadLink(source);
+    } else {
+      found.is_left_out = true;
+    }
+    visit_(found);
+  }
+
+ private:
+  [[noreturn]] static void CannotFollow(const std::string& source, int error) {
+    const std::string what =
+        fmt::format("cannot follow the link at '{}'", internal::Printable(source, kMaxPathBytes));
+    UsageError(internal::SystemFailure(what, error).message() +
+               "; remove it, or give --keep-links to send links as they are");
+  }
+
+  void Enter(Found& found) {
+    const std::string& source = found.source;
+    const std::pair identity(found.status.st_dev, found.status.st_ino);
+    if (follow_ && !entered_.insert(identity).second) CannotFollow(source, ELOOP);
+    std::error_code error;
+    std::vector<std::string> names;
     for (std::filesystem::directory_iterator at(source, error), end; at != end;
          at.increment(error)) {
       names.push_back(at->path().filename());
     }
+    errno = error.value();
+    if (error) FileError("read", source);
     std::ranges::sort(names);
-  } else {
-    skip(source);
-    return;
+    found.names = names;
+    found.entry.kind = EntryKind::kFolder;
+    visit_(found);
+    for (const std::string& name : names) {
+      From(fmt::format("{}{}{}", source, source.ends_with('/') ? "" : "/", name),
+           fmt::format("{}/{}", found.entry.path, name));
+    }
+    found.entry.kind = EntryKind::kFolderEnd;
+    visit_(found);
+    entered_.erase(identity);
   }
-  errno = error.value();
-  if (error) FileError("read", source);
-  visit(entry, source);
-  if (entry.kind != EntryKind::kFolder) return;
-  for (const std::string& name : names) {
-    WalkFrom(fmt::format("{}{}{}", source, source.ends_with('/') ? "" : "/", name),
-             fmt::format("{}/{}", path, name), visit, skip);
-  }
-  entry.kind = EntryKind::kFolderEnd;
-  visit(entry, source);
-}
+
+  const bool follow_;
+  const Visit& visit_;
+  std::set<std::pair<dev_t, ino_t>> entered_;
+};
 
 }  // namespace
 
@@ -93,16 +119,25 @@ std::vector<Root> FindRoots(const std::vector<std::string>& paths, const std::st
   return roots;
 }
 
-void Walk(const std::vector<Root>& roots, const Visit& visit, const Skip& skip) {
+std::string ReadLink(const std::string& source) {
+  std::error_code error;
+  std::string target = std::filesystem::read_symlink(source, error);
+  errno = error.value();
+  if (error) FileError("read", source);
+  return target;
+}
+
+void Walk(const std::vector<Root>& roots, Links links, const Visit& visit) {
   for (const Root& root : roots) {
     if (root.source != "-") {
-      WalkFrom(root.source, root.name, visit, skip);
+      Walker(links, visit).From(root.source, root.name);
       continue;
     }
     // As a shell would make it.
     const mode_t mask = umask(0);
     umask(mask);
-    visit({.mode = 0666 & ~mask, .size = kUnknownSize, .path = root.name}, root.source);
+    visit({.entry = {.mode = 0666 & ~mask, .size = kUnknownSize, .path = root.name},
+           .source = root.source});
   }
 }
 

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <sys/stat.h>
+
 #include <functional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -17,10 +20,25 @@ struct Root {
 // Refuses what is missing, and two of one name.
 std::vector<Root> FindRoots(const std::vector<std::string>& paths, const std::string& stdin_name);
 
-// Visits each entry with its path here, in an order that depends only on the names. Sockets, pipes
-// and devices go to `skip`.
-void Walk(const std::vector<Root>& roots,
-          const std::function<void(const Entry&, const std::string& source)>& visit,
-          const std::function<void(const std::string& source)>& skip);
+enum class Links : uint8_t {
+  kInside,  // They are sent as links, and must not lead out of what is sent.
+  kKeep,
+  kFollow,
+};
+
+struct Found {
+  Entry entry;
+  std::string source;  // Its path here.
+  struct stat status = {};
+  bool is_left_out = false;                 // A socket, a pipe or a device.
+  std::span<const std::string> names = {};  // Of what a folder holds, during the visit.
+};
+
+using Visit = std::function<void(const Found&)>;
+
+// Visits all that there is, in an order that depends only on the names.
+void Walk(const std::vector<Root>& roots, Links links, const Visit& visit);
+
+std::string ReadLink(const std::string& source);
 
 }  // namespace fenceline::tools

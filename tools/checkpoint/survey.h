@@ -1,0 +1,39 @@
+#pragma once
+
+#include <set>
+#include <string>
+#include <vector>
+
+#include "tools/checkpoint/protocol.h"
+#include "tools/checkpoint/tree.h"
+
+namespace fenceline::tools {
+
+// What becomes of the names in a folder that its new version lacks.
+enum class Extras : uint8_t { kRefuse, kDelete, kKeep };
+
+// Compares a checkpoint's entries with what is there, and throws if they cannot take its place.
+class Survey {
+ public:
+  Survey(Tree& tree, Extras extras) : tree_(tree), extras_(extras) { tree.Forget(); }
+
+  // For each entry in turn. Returns the paths that have to be deleted for it.
+  std::vector<std::string> Add(const Entry& entry);
+  // After the last.
+  void End() const;
+
+ private:
+  struct OpenFolder {
+    std::string path;
+    std::set<std::string> unclaimed;
+  };
+
+  void Look(const Entry& entry, const struct stat& status);
+  std::vector<std::string> Leave();
+
+  Tree& tree_;
+  const Extras extras_;
+  std::vector<OpenFolder> open_;
+};
+
+}  // namespace fenceline::tools
