@@ -1,13 +1,14 @@
 // Data headers: messages and write notices, handed to a live engine as if its device had them.
+#include "property_tests/fuzz/device_decorator.h"
 #include "property_tests/fuzz/victim.h"
 #include "transport/core/frames.h"
 
 namespace fenceline::internal {
 namespace {
 
-class ArrivalFeeder final : public Device {
+class ArrivalFeeder final : public DeviceDecorator {
  public:
-  explicit ArrivalFeeder(std::unique_ptr<Device> inner) : inner_(std::move(inner)) {}
+  using DeviceDecorator::DeviceDecorator;
 
   // The first byte says what the piece is. With `header`, which is a current one, the fuzzer gets
   // past the identity checks.
@@ -28,7 +29,7 @@ class ArrivalFeeder final : public Device {
   }
 
   std::span<const DeviceEvent> Poll(TimePoint now, bool sweep) override {
-    const std::span<const DeviceEvent> real = inner_->Poll(now, sweep);
+    const std::span<const DeviceEvent> real = DeviceDecorator::Poll(now, sweep);
     events_.assign(real.begin(), real.end());
     if (next_) events_.insert(events_.begin(), *std::exchange(next_, std::nullopt));
     return events_;
@@ -37,27 +38,14 @@ class ArrivalFeeder final : public Device {
   Result<Granted> Grant(LinkId link, RegionId region, std::span<std::byte> bytes,
                         Rights rights) override {
     inboxes_ = bytes;
-    return inner_->Grant(link, region, bytes, rights);
+    return DeviceDecorator::Grant(link, region, bytes, rights);
   }
   void Revoke(GrantId grant, Quiet quiet) override {
     inboxes_ = {};
-    inner_->Revoke(grant, quiet);
+    DeviceDecorator::Revoke(grant, quiet);
   }
-  const Limits& limits() const override { return inner_->limits(); }
-  Result<RegionId> Register(const MemoryRange& memory) override { return inner_->Register(memory); }
-  void Deregister(RegionId region) override { inner_->Deregister(region); }
-  Result<OpenedLink> OpenLink(const LinkOptions& options) override {
-    return inner_->OpenLink(options);
-  }
-  Status Connect(LinkId link, std::string_view address) override {
-    return inner_->Connect(link, address);
-  }
-  void CloseLink(LinkId link, Quiet quiet) override { inner_->CloseLink(link, quiet); }
-  size_t Post(std::span<const Work> batch) override { return inner_->Post(batch); }
-  Duration Arm(TimePoint now, Waits& descriptors) override { return inner_->Arm(now, descriptors); }
 
  private:
-  const std::unique_ptr<Device> inner_;
   std::span<std::byte> inboxes_;
   std::vector<std::byte> message_;
   std::optional<DeviceEvent> next_;

@@ -3,11 +3,10 @@
 
 #include <fenceline/rpc.h>
 
-#include <cstdio>
-#include <cstdlib>
 #include <deque>
 
 #include "fault/stage.h"
+#include "property_tests/fuzz/input.h"
 
 namespace fenceline::internal {
 
@@ -40,10 +39,8 @@ class Victim {
   ~Victim() {
     stage_.RunFor(std::chrono::milliseconds(2));
     client_ = {};
-    for (const std::string& violation : stage_.oracle().violations()) {
-      std::fprintf(stderr, "%s\n", violation.c_str());
-    }
-    if (answers_ != 1 || !stage_.oracle().violations().empty()) std::abort();
+    AbortOn(stage_.oracle().violations());
+    FL_CHECK(answers_ == 1);
   }
 
   // Of the engine that is fed.
@@ -70,12 +67,5 @@ class Victim {
   rpc::Server server_;
   rpc::Client client_;
 };
-
-// Splits off a piece whose length is in its first byte.
-inline std::string_view NextPiece(std::string_view& input) {
-  const std::string_view piece = input.substr(1, static_cast<unsigned char>(input.front()));
-  input.remove_prefix(1 + piece.size());
-  return piece;
-}
 
 }  // namespace fenceline::internal
