@@ -12,7 +12,7 @@ void Translate(std::exception_ptr thrown) {
     if (thrown) std::rethrow_exception(thrown);
   } catch (const Error& error) {
     if (LeftBehind()) return PyErr_SetNone(PyExc_SystemExit);
-    const std::string_view message = error.what();
+    const std::string message = error.what();
     const auto text = py::reinterpret_steal<py::object>(
         PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "backslashreplace"));
     const Py_ssize_t code =
