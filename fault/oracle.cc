@@ -27,6 +27,17 @@ void Oracle::Forbid(std::span<const std::byte> bytes) {
 
 void Oracle::Allow(std::span<const std::byte> bytes) { forbidden_.erase(StartOf(bytes)); }
 
+void Oracle::ForbidToEarlierWork(std::span<const std::byte> bytes, TimePoint now) {
+  handed_over_.emplace(now, bytes);
+}
+
+bool Oracle::WasHandedOverSince(std::span<const std::byte> bytes, TimePoint posted) const {
+  return std::any_of(handed_over_.upper_bound(posted), handed_over_.end(), [&](const auto& entry) {
+    return StartOf(entry.second) < StartOf(bytes) + bytes.size() &&
+           StartOf(bytes) < StartOf(entry.second) + entry.second.size();
+  });
+}
+
 bool Oracle::IsForbidden(std::span<const std::byte> bytes) const {
   const uintptr_t start = StartOf(bytes);
   return std::any_of(forbidden_.lower_bound(start - std::min(start, longest_forbidden_)),
@@ -38,7 +49,7 @@ bool Oracle::Permits(const MemoryAccess& access) {
   const Watched& owner = processes_.at(&access.owner);
   const bool by_peer = !access.initiator.empty();
   const char* problem = nullptr;
-  if (IsForbidden(access.bytes)) {
+  if (IsForbidden(access.bytes) || WasHandedOverSince(access.bytes, access.posted)) {
     problem = "which the application had been given back";
   } else if (by_peer && !owner.checker->IsGranted(access.bytes, access.is_write, access.initiator,
                                                   access.posted)) {

@@ -20,6 +20,8 @@ class Oracle {
   void Watch(const Process& process, const Checker& checker, std::string machine);
   void Forbid(std::span<const std::byte> bytes);
   void Allow(std::span<const std::byte> bytes);
+  // For a buffer that returns to a pool unseen: what was posted before `now` may never touch it.
+  void ForbidToEarlierWork(std::span<const std::byte> bytes, TimePoint now);
 
   bool Permits(const MemoryAccess& access);
 
@@ -37,10 +39,12 @@ class Oracle {
   };
 
   bool IsForbidden(std::span<const std::byte> bytes) const;
+  bool WasHandedOverSince(std::span<const std::byte> bytes, TimePoint posted) const;
 
   std::map<const Process*, Watched> processes_;  // For look-up only.
   std::map<uintptr_t, size_t> forbidden_;        // By start.
   size_t longest_forbidden_ = 0;
+  std::multimap<TimePoint, std::span<const std::byte>> handed_over_;
   std::vector<std::string> violations_;
   std::function<void(const std::string&)> listener_;
 };

@@ -156,10 +156,12 @@ class StreamWorkload final : public Workload {
   }
 
   // The chunk is the application's until its callback returns. The network goes on meanwhile, so
-  // whatever an old lane still has under way gets its chance.
+  // whatever an old lane still has under way gets its chance. That stays shut out afterwards too.
   void Hold(Engine& engine, Bytes chunk) {
     const Duration time = setup_.Time("hold");
-    if (time == Duration::zero() || harness_.stage().cluster() == nullptr) return;
+    if (harness_.stage().cluster() == nullptr) return;
+    harness_.stage().oracle().ForbidToEarlierWork(chunk, harness_.stage().now());
+    if (time == Duration::zero()) return;
     harness_.stage().oracle().Forbid(chunk);
     engine.RunFor(time);
     harness_.stage().oracle().Allow(chunk);
