@@ -167,16 +167,20 @@ class Tamperer final : public internal::ControlDecorator {
 class SimHandshake : public Handshake {};
 
 TEST_P(SimHandshake, AnotherProtocolVersionIsNamed) {
-  const auto newer = Tamperer::With([](std::string frame, const auto& send) {
-    frame[0] = 9;
-    send(frame + "with more fields");
-  });
-  const EchoServer echo(rig.Start("server"));
-  EXPECT_THAT(Refusal(rig.Start("client", {}, {}, newer), {.shards = {echo.address}}),
-              HasSubstr("protocol version differs: the client has 9 and the server has 1"));
-  const EchoServer newer_echo(rig.Start("newer", {}, {}, newer));
-  EXPECT_THAT(Refusal(rig.Start("older"), {.shards = {newer_echo.address}}),
-              HasSubstr("the client has 1 and the server has 9"));
+  for (const char version : {1, 9}) {
+    const auto other = Tamperer::With([version](std::string frame, const auto& send) {
+      frame[0] = version;
+      send(frame + "with more fields");
+    });
+    const std::string number = std::to_string(version);
+    const EchoServer echo(rig.Start("server"));
+    EXPECT_THAT(
+        Refusal(rig.Start("client", {}, {}, other), {.shards = {echo.address}}),
+        HasSubstr("protocol version differs: the client has " + number + " and the server has 2"));
+    const EchoServer other_echo(rig.Start("other", {}, {}, other));
+    EXPECT_THAT(Refusal(rig.Start("ours"), {.shards = {other_echo.address}}),
+                HasSubstr("the client has 2 and the server has " + number));
+  }
 }
 
 // Field failure F29.

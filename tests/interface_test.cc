@@ -6,7 +6,6 @@
 namespace fenceline::test {
 namespace {
 
-// NOLINTBEGIN(modernize-avoid-c-arrays)
 static_assert(!std::is_convertible_v<char (&)[8], Bytes>, "it may be text or data");
 
 TEST(Bytes, NeverEndAtAZeroInsideAnArray) {
@@ -23,7 +22,6 @@ TEST(Bytes, NeverEndAtAZeroInsideAnArray) {
   EXPECT_EQ(size_of(&text[0]), 3U);
   EXPECT_EQ(size_of(std::string("abcd").c_str()), 4U);
 }
-// NOLINTEND(modernize-avoid-c-arrays)
 
 TEST(EmptyCallbacks, ComeFromEmptyFunctionsAndNullPointers) {
   EXPECT_FALSE(Callback<void()>(std::function<void()>()));

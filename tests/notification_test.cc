@@ -51,6 +51,12 @@ TEST_P(Notifying, ADroppedReceiptFailsTheBatch) {
   EXPECT_NE(report.notification, transfer::Fate::kDone);
 }
 
+TEST_P(Notifying, ACallbackThatThrowsFailsTheBatch) {
+  from.on_notification = [] { throw std::runtime_error("cannot"); };
+  pool = from.agent.Open(from.address, "pool").value();
+  EXPECT_EQ(Finish(rig, Move(from, pool, {}, {.notify = ""})).status.code(), Code::kHandlerFailed);
+}
+
 TEST_P(Notifying, AnEmptyPartIsRefusedAndExposesNothing) {
   for (const Bytes part : {Bytes(), Bytes(bytes.data() + 16, 0)}) {
     const Status status = agent.Expose("part", memory, transfer::Access::kWrite, part).status();

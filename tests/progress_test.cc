@@ -82,6 +82,18 @@ TEST(HeldSends, LeaveWhileTheirCallbackWaitsForTheEffect) {
   });
 }
 
+TEST(HeldSends, LeaveIfTheirCallbackHasBeenBlockedForLong) {
+  Rig rig("tcp");
+  EchoServer echo(rig.Start("server"));
+  Engine& engine = rig.Start("client");
+  rpc::Client client = ReadyClient(rig, engine, {.shards = {echo.address}});
+  RunBundled(engine, [&] {
+    std::this_thread::sleep_for(400ms);
+    Track(client, {.timeout = kPatience});
+    EXPECT_TRUE(echo.engine.RunUntil([&] { return echo.served == 1; }, kPatience));
+  });
+}
+
 // The engine's clock runs on while its callback is blocked in another engine's call.
 TEST(HeldSends, AreNotPostedAfterTheirDeadline) {
   Rig rig("sim:rc");

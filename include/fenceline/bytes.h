@@ -21,7 +21,6 @@ class Bytes : public std::span<const std::byte> {
              !std::is_class_v<Text> && !std::is_null_pointer_v<Text>)
   Bytes(const Text& text) : Bytes(std::string_view(text)) {}
 
-  // NOLINTBEGIN(modernize-avoid-c-arrays)
   // A literal, with any zeros in it but without its terminator. C++ cannot tell other const char
   // arrays from literals, so give the size of one whose last byte is data and may be zero.
   template <size_t kSize>
@@ -29,7 +28,6 @@ class Bytes : public std::span<const std::byte> {
   // It may hold text or binary data. Say which: std::string_view(array), or std::span(array).
   template <size_t kSize>
   Bytes(char (&array)[kSize]) = delete;
-  // NOLINTEND(modernize-avoid-c-arrays)
 
   template <std::ranges::contiguous_range Range>
     requires(std::is_trivially_copyable_v<std::ranges::range_value_t<Range>> &&

@@ -5,9 +5,10 @@
 // never inside the call that submitted the work. An exception that leaves a callback is logged.
 //
 // Lifetime. Objects may be destroyed in any order, with work in flight. That work is answered as
-// cancelled, and its memory is safe, before the destructor returns. That wait has no limit in one
-// case: memory is lent on shm to a peer that is stopped in the middle of copying it. Messages and
-// replies that were accepted are not cancelled; see EngineOptions::linger.
+// cancelled, and its memory is safe, before the destructor returns. That wait has no limit in two
+// cases: memory is lent on shm to a peer that is stopped in the middle of copying it, or a NIC
+// refuses to free its key. Messages and replies that were accepted are not cancelled; see
+// EngineOptions::linger.
 //
 // Callbacks. One that has no default is required, and an empty one is refused.
 //

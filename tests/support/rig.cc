@@ -6,6 +6,7 @@
 #include <sstream>
 #include <thread>
 
+#include "fault/decorate.h"
 #include "transport/base/random.h"
 
 namespace fenceline::test {
@@ -39,6 +40,11 @@ std::string ParameterName(const ::testing::TestParamInfo<std::string>& info) {
   std::ranges::replace_if(
       name, [](unsigned char letter) { return std::isalnum(letter) == 0; }, '_');
   return name;
+}
+
+uint64_t Seed() {
+  const char* chosen = secure_getenv("FENCELINE_SEED");
+  return chosen != nullptr ? std::stoull(chosen) : 1;
 }
 
 std::string Pattern(size_t size, uint64_t seed) {
@@ -76,7 +82,14 @@ Engine& Rig::Start(const std::string& machine, EngineOptions options,
   if (!options.on_event) {
     options.on_event = [&node](const Event& event) { node.events.push_back(event); };
   }
-  node.engine = (cluster_ != nullptr ? cluster_->Start(machine, options, hardware, wrap)
+  const auto with_faults = [&](internal::Parts& parts, const internal::Process& process) {
+    if (options.faults) {
+      internal::Decorate(parts, internal::ParsePlan(*options.faults).value(),
+                         [](const std::string& breach) { ADD_FAILURE() << breach; });
+    }
+    if (wrap) wrap(parts, process);
+  };
+  node.engine = (cluster_ != nullptr ? cluster_->Start(machine, options, hardware, with_faults)
                                      : Open(device_, options))
                     .value();
   return node.engine;

@@ -27,6 +27,9 @@ std::vector<std::string> SimDevices();
 std::vector<std::string> AllDevices();
 std::string ParameterName(const ::testing::TestParamInfo<std::string>& info);
 
+// For random tests: FENCELINE_SEED, which ci/test takes from the commit, or else 1.
+uint64_t Seed();
+
 // `size` bytes that differ for every seed and position.
 std::string Pattern(size_t size, uint64_t seed);
 

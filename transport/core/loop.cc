@@ -299,9 +299,10 @@ void Loop::Close() {
     const TimePoint limit = Later(Tick(), core_.settings().peer_timeout);
     core_.CloseLanes();
     if (!Drive(limit, Predicate([&] { return core_.fenced(); }), nullptr) && loans_ > 0) {
-      core_.reporter().Log(LogLevel::kWarning,
-                           "closing waits for memory that was lent to a stopped peer, which the "
-                           "device cannot fence; continue or kill that peer");
+      core_.reporter().Log(
+          LogLevel::kWarning,
+          "closing waits for lent memory that the device cannot fence. On shm, "
+          "continue or kill the peer that is stopped; on a NIC, see the kernel's log");
       Drive(kNever, Predicate([&] { return loans_ == 0; }), nullptr);
     }
     // Peers need a moment to hear that we drained. Otherwise they use their device's fence.

@@ -56,7 +56,7 @@ void Standby::Watch() {
     const uint64_t rounds = loop_.rounds_;
     wake_.wait_for(loop_.mutex_, nap);
     const bool alerted = std::exchange(alerted_, false);
-    const bool needed = futures_ > 0 || !loop_.core_.corked().empty();
+    const bool needed = futures_ > 0 || loop_.core_.corking() || !loop_.core_.corked().empty();
     idle_looks = alerted || needed ? 0 : idle_looks + 1;
     nap = std::min(nap * 2, kLongestStandbyNap);
     if (needed && loop_.rounds_ == rounds && !loop_.sleeping_) {

@@ -83,13 +83,16 @@ void Notifications::Run(Loop& loop) {
     if (next->answer) continue;
     const std::string name = std::move(next->name);
     const std::string payload = std::move(next->payload);
-    if (auto callback = agent->on_notification()) {
+    auto callback = agent->on_notification();
+    bool returned = callback == nullptr;
+    if (callback != nullptr) {
       loop.CallUser(agent->tasks(), [&] {
         (*std::exchange(callback, {}))(
             {.exposure = name, .payload = payload, .delivery = next.get()});
+        returned = true;
       });
     }
-    if (!next->deferred) next->Settle(Seen::kYes);
+    if (!next->deferred) next->Settle(returned ? Seen::kYes : Seen::kNotHandled);
   }
 }
 

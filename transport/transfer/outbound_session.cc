@@ -220,7 +220,7 @@ void OutboundSession::OnSeen(Seen seen) {
       if (question.is_notification) batch->report.notification = transfer::Fate::kDone;
     } else if (seen == Seen::kNotHandled) {
       batch->Fail(
-          {Code::kHandlerFailed, "the peer dropped the notification's receipt unconfirmed"});
+          {Code::kHandlerFailed, "the peer's on_notification threw, or its receipt was dropped"});
     }
     batch->Review();
   }
