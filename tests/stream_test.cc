@@ -104,6 +104,10 @@ TEST_P(Stream, SmallWritesShareChunksAndAFileAppearsOnlyWhenItIsWhole) {
   for (size_t at = 0; at < bytes.size(); at += 100)
     ASSERT_TRUE(writer.Append(bytes.substr(at, 100)).ok());
   EXPECT_EQ(Contents(path), "older");
+  // So that a killed process leaves nothing behind.
+  for (const auto& entry : std::filesystem::directory_iterator(::testing::TempDir())) {
+    EXPECT_FALSE(entry.path().filename().string().starts_with(".fenceline-")) << entry.path();
+  }
   EXPECT_EQ(writer.Close().message(), "");
   EXPECT_TRUE(Contents(path) == bytes);
   if (rig.cluster() != nullptr) {

@@ -17,14 +17,20 @@
 namespace fenceline::stream {
 namespace {
 
-// A file beside its final place. It is removed unless it gets there.
+// A file beside its final place. It has no name until it is whole, so that a killed process leaves
+// nothing behind. NFS has no such files, so there it has a hidden name from the start.
 class Draft {
  public:
   explicit Draft(const std::string& path)
       : path_(path),
         folder_(std::filesystem::path(path).remove_filename() += "."),
         draft_(fmt::format("{}/.fenceline-{:016x}", folder_, internal::SystemRandom())),
-        file_(open(draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666)) {}
+        file_(open(folder_.c_str(), O_WRONLY | O_TMPFILE | O_CLOEXEC, 0666)),
+        is_named_(!file_) {
+    if (!is_named_) return;
+    file_ =
+        internal::Descriptor(open(draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  }
   ~Draft() { unlink(draft_.c_str()); }
 
   Status Check(bool succeeded) const {
@@ -38,14 +44,21 @@ class Draft {
   Status Commit(uint64_t size) const {
     const internal::Descriptor folder(open(folder_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
     return Check(folder && ftruncate(file(), static_cast<off_t>(size)) == 0 && fsync(file()) == 0 &&
-                 std::rename(draft_.c_str(), path_.c_str()) == 0 && fsync(folder.get()) == 0);
+                 (is_named_ || Name()) && std::rename(draft_.c_str(), path_.c_str()) == 0 &&
+                 fsync(folder.get()) == 0);
   }
 
  private:
+  bool Name() const {
+    const std::string unnamed = fmt::format("/proc/self/fd/{}", file());
+    return linkat(AT_FDCWD, unnamed.c_str(), AT_FDCWD, draft_.c_str(), AT_SYMLINK_FOLLOW) == 0;
+  }
+
   const std::string path_;
   const std::string folder_;
   const std::string draft_;
-  const internal::Descriptor file_;
+  internal::Descriptor file_;
+  const bool is_named_;
 };
 
 }  // namespace
