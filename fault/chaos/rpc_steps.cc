@@ -10,9 +10,10 @@ namespace {
 constexpr auto kHandlers =
     std::to_array<std::string_view>({"now", "later", "gather", "fail", "drop"});
 constexpr auto kCancelBy = std::to_array<std::string_view>({"id", "memory"});
+constexpr auto kReplaceBy = std::to_array<std::string_view>({"destroy", "drain"});
 constexpr uint64_t kLargestSlot = uint64_t{1} << 20;
 
-enum RpcStep : uint8_t { kCall, kAnswer, kCancel, kDisconnect };
+enum RpcStep : uint8_t { kCall, kAnswer, kCancel, kDisconnect, kReplaceServer };
 
 Line DrawRpcSetup(Random& random, uint32_t /*nodes*/) {
   return Line(RpcTransport().setup)
@@ -34,6 +35,7 @@ Line DrawRpcStep(Random& random, uint32_t nodes, const Line& setup) {
     return Line(kinds[kCancel]).Set("node", client).Set("by", random.Chance(0.2) ? 1 : 0);
   }
   if (pick < 22) return Line(kinds[kDisconnect]).Set("node", client);
+  if (pick < 24) return Line(kinds[kReplaceServer]).Set("node", server).Set("by", random.Below(2));
 
   const auto size = [&] {
     return random.Chance(0.55) ? random.Below(200) : random.Below(setup.Get("slot-size") + 1);
@@ -93,7 +95,8 @@ TransportSpec MakeRpcTransport() {
                   {.name = "handler", .type = kWord, .words = kHandlers}}},
                 {"answer", {node}},
                 {"cancel", {node, {.name = "by", .type = kWord, .words = kCancelBy}}},
-                {"disconnect", {node}}},
+                {"disconnect", {node}},
+                {"replace-server", {node, {.name = "by", .type = kWord, .words = kReplaceBy}}}},
       .draw_setup = DrawRpcSetup,
       .draw_step = DrawRpcStep,
       .check = CheckRpcLine,

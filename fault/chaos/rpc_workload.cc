@@ -61,6 +61,7 @@ class RpcWorkload final : public Workload {
   void OnStop(Node& node) override {
     Disconnect(node);
     Of(node).server = {};
+    Of(node).draining.clear();
     Of(node).held.clear();
   }
 
@@ -81,6 +82,8 @@ class RpcWorkload final : public Workload {
            harness_.Scaled(step.Time("timeout")), step.Word("lend") == "yes");
     } else if (step.Is("answer")) {
       AnswerOldest(node);
+    } else if (step.Is("replace-server")) {
+      ReplaceServer(node, step.Word("by") == "drain");
     } else if (step.Is("cancel")) {
       CancelNewest(node, step.Word("by") == "memory");
     } else {
@@ -142,6 +145,7 @@ class RpcWorkload final : public Workload {
   struct ProcessState {
     std::optional<rpc::Client> client;
     rpc::Server server;
+    std::vector<rpc::Server> draining;
     std::deque<rpc::Request> held;
   };
 
@@ -321,6 +325,19 @@ class RpcWorkload final : public Workload {
     CallState& call = calls_[request.method() - 1];
     if (!IsIntact(call, request)) Violate(call, "changed while its handler held it");
     Respond(node, call, request);
+  }
+
+  // The engine stays, and so do the requests that are held.
+  void ReplaceServer(Node& node, bool drains) {
+    harness_.Note(node.number, Trace::Sort::kStep, 0, {drains}, [&] {
+      return fmt::format("{} its server, and starts another", drains ? "drains" : "destroys");
+    });
+    if (drains) {
+      (void)Of(node).server.Drain({});  // The loop goes on with it.
+      Of(node).draining.push_back(std::move(Of(node).server));
+    }
+    Of(node).server = {};
+    OnStart(node);
   }
 
   void CancelNewest(Node& node, bool by_memory) {
