@@ -98,6 +98,6 @@ def scenarios() -> None:
         command = [FENCELINE, "chaos", "--transport", transport, "--seconds", "1", "--json"]
         return float(json.loads(subprocess.check_output(command))["scenarios_per_s"])
 
-    transports = ["rpc", "transfer", "messaging", "stream", "token"]
+    transports = ["rpc", "transfer", "messaging", "pubsub", "stream", "token"]
     heading(*(f"`{name}`" for name in transports))
     row(*(f"{each:,.0f}" for each in in_turns(*(partial(rate, name) for name in transports))))
