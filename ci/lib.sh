@@ -5,6 +5,8 @@ cache_dir=${FENCELINE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/fenceline}
 
 say() { printf '%s\n' "$*" >&2; }
 
+step() { say "== $((SECONDS / 60)) min $((SECONDS % 60)) s: $*"; }
+
 die() {
   say "error: $*"
   exit 1

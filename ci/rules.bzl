@@ -20,8 +20,8 @@ FAST = select({
     "//conditions:default": [],
 })
 
-def fl_library(name, srcs = [], copts = [], **kwargs):
-    """A library. Its sources are compiled as one: that takes a third of the time, and inlines more."""
+def _join(name, srcs):
+    """A file that includes them all. That compiles in a third of the time, and inlines more."""
     native.genrule(
         name = name + "_joined",
         outs = [name + "_joined.cc"],
@@ -31,10 +31,14 @@ def fl_library(name, srcs = [], copts = [], **kwargs):
         ])),
         tags = ["manual"],
     )
+    return name + "_joined.cc"
+
+def fl_library(name, srcs = [], copts = [], **kwargs):
+    """A library. Its sources are compiled as one."""
     native.cc_library(
         # buildifier: disable=native-cc
         name = name,
-        srcs = [name + "_joined.cc"] if srcs else [],
+        srcs = [_join(name, srcs)] if srcs else [],
         textual_hdrs = srcs,
         copts = _COPTS + ["-Wno-subobject-linkage"] + copts,
         **kwargs
@@ -43,12 +47,17 @@ def fl_library(name, srcs = [], copts = [], **kwargs):
 def fl_binary(name, copts = [], **kwargs):
     native.cc_binary(name = name, copts = _COPTS + copts, **kwargs)  # buildifier: disable=native-cc
 
-def fl_test(name, linkopts = [], **kwargs):
-    """A googletest. Tests are built without optimisation: they compile in half the time."""
+def fl_test(name, srcs, deps = [], linkopts = [], **kwargs):
+    """A googletest. Its sources are compiled as one, and without optimisation, in half the time."""
+
+    # buildifier: disable=native-cc
+    native.cc_library(name = name + "_sources", testonly = True, textual_hdrs = srcs)
     native.cc_test(
         # buildifier: disable=native-cc
         name = name,
-        copts = _COPTS + ["-O0"],
+        srcs = [_join(name, srcs)],
+        copts = _COPTS + ["-O0", "-Wno-subobject-linkage"],
         linkopts = linkopts + ["-lgmock", "-lgtest_main", "-lgtest"],
+        deps = deps + [name + "_sources"],
         **kwargs
     )

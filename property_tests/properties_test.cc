@@ -1,9 +1,11 @@
 // The properties, over random clusters, workloads and faults. The harness checks them all in every
-// run; docs/chaos.md lists them. RC_PARAMS="seed=N max_success=M" draws other cases, or more.
+// run; docs/chaos.md lists them. FENCELINE_SEED chooses the cases, and RC_PARAMS="max_success=M"
+// more.
 #include <fmt/core.h>
 #include <rapidcheck.h>
 
 #include <cstdlib>
+#include <cstring>
 
 #include "fault/chaos/harness.h"
 #include "fault/shrink.h"
@@ -39,10 +41,9 @@ rc::Gen<Scenario> AnyScenario(const SimProfile* profile) {
 template <typename Property>
 void Check(int cases, const Property& property) {
   rc::detail::TestParams params = rc::detail::configuration().testParams;
-  if (secure_getenv("RC_PARAMS") == nullptr) {
-    params.seed = 1;
-    params.maxSuccess = cases;
-  }
+  const char* chosen = secure_getenv("RC_PARAMS");
+  if (chosen == nullptr) params.maxSuccess = cases;
+  if (chosen == nullptr || std::strstr(chosen, "seed=") == nullptr) params.seed = test::Seed();
   const rc::detail::TestResult result =
       rc::detail::checkTestable(property, rc::detail::TestMetadata(), params);
   std::ostringstream message;

@@ -109,7 +109,7 @@ TEST_P(Lifetime, EveryTransportEndsInAnyOrderAndFromItsCallbacks) {
   // A real device waits out real timeouts, because its peer stands still meanwhile.
   const uint64_t seeds = rig.cluster() != nullptr ? 80 : 1;
   for (const char* transport : kTransports) {
-    for (uint64_t seed = 1; seed <= seeds && EndInSomeOrder(GetParam(), transport, seed);) ++seed;
+    for (uint64_t i = 0; i < seeds && EndInSomeOrder(GetParam(), transport, Seed() + i);) ++i;
   }
 }
 
