@@ -65,6 +65,38 @@ class CheckpointSet : public Checkpoint {
     for (const std::string& part : message) EXPECT_THAT(run.err, HasSubstr(part));
   }
 
+  // Stops the switch of `folder` and `index` half way: a second receiver comes for `index`.
+  void LeaveHalfSwitched(const fs::path& folder, const Words& flags) {
+    Put(from / "index", "newer");
+    const Input input(top / "rival");
+    const Process rival(OnDevice({"receive", to, "--listen", "127.0.0.1:0"}, {}));
+    std::optional<Process> rivals_sender;
+    const auto interfere = [&] {
+      rivals_sender.emplace(
+          InShell(input.script(),
+                  OnDevice({"send", "-", "--to", ListeningAddress(rival)}, {"--name", "index"})));
+      input.AwaitReader();
+    };
+    Receive(flags);
+    BothFail(SendWithPause({folder, from / "index"}, interfere),
+             {"another receiver", "incomplete"});
+  }
+
+  // Those of `set`, beside it and inside it.
+  size_t MarkersOfSet() const {
+    return std::ranges::count_if(Tree(to), [](const auto& entry) {
+      return entry.first.starts_with("set") && entry.first.ends_with(".fenceline-incomplete");
+    });
+  }
+
+  // The receiver refuses `set`, and leaves all as it was.
+  void ExpectNoDamage(const Words& flags, const std::string& script, const Words& message) {
+    const auto before = Visible();
+    Receive(flags, script);
+    BothFail(Process(Send({set})), message);
+    EXPECT_EQ(Visible(), before);
+  }
+
   const fs::path set = from / "set";
   std::optional<Process> sender;
 };
@@ -154,22 +186,8 @@ TEST_P(CheckpointSet, MarkersStandWhileTheSwitchIsUnfinishedAndARerunFinishesIt)
   PutShards(to / "set", 1);
   PutShards(set, 2);
   Put(to / "index", "older");
-  Put(from / "index", "newer");
   const Words paths{set, from / "index"};
-  // A second receiver that comes for `index` stops the switch half way.
-  const Input input(top / "rival");
-  std::optional<Process> rival(std::in_place, OnDevice({"receive", to, "--listen", address}, {}));
-  std::optional<Process> rivals_sender;
-  const auto interfere = [&] {
-    rivals_sender.emplace(
-        InShell(input.script(),
-                OnDevice({"send", "-", "--to", ListeningAddress(*rival)}, {"--name", "index"})));
-    input.AwaitReader();
-  };
-  Receive();
-  BothFail(SendWithPause(paths, interfere), {"another receiver", "incomplete"});
-  rivals_sender.reset();
-  rival.reset();
+  LeaveHalfSwitched(set, {});
   EXPECT_TRUE(Contents(to / "set/1") == Contents(set / "1"));
   EXPECT_EQ(Contents(to / "index"), "older");
   for (const char* marked : {"set", "set/set", "index"})
@@ -179,6 +197,109 @@ TEST_P(CheckpointSet, MarkersStandWhileTheSwitchIsUnfinishedAndARerunFinishesIt)
   Put(from / "stdin", "x");
   Receive();
   EXPECT_EQ(BothSucceed(Process(Send(paths + Words{from / "stdin"}))).at("bytes_sent"), 0);
+  EXPECT_EQ(Tree(to), Tree(from));
+}
+
+TEST_P(CheckpointSet, APartThatWasCutShortStaysMarkedUntilItOrTheWholeArrives) {
+  Put(top / "a/set/1", "one");
+  Put(top / "b/set/2", "two");
+  LeaveHalfSwitched(top / "a/set", {"--merge"});
+  Receive({"--merge"});
+  BothSucceed(Process(Send({top / "b/set"})));
+  EXPECT_EQ(MarkersOfSet(), 2U);
+  ExpectRefusal({to / "set/2"}, {"incomplete"});
+  Receive({"--merge"});
+  BothSucceed(Process(Send({top / "a/set"})));
+  EXPECT_EQ(MarkersOfSet(), 0U);
+
+  LeaveHalfSwitched(top / "b/set", {"--merge"});
+  EXPECT_EQ(MarkersOfSet(), 2U);
+  PutShards(set, 1);
+  Receive();
+  BothSucceed(Process(Send({set})));
+  EXPECT_EQ(MarkersOfSet(), 0U);
+  EXPECT_TRUE(fs::exists(to / "index.fenceline-incomplete"));
+}
+
+TEST_P(CheckpointSet, NothingThatIsMarkedFromOutsideIsSent) {
+  for (const char* name : {"file", "file.fenceline-incomplete", "set/model/1",
+                           "set.fenceline-incomplete", "set.other"}) {
+    Put(from / name, "");
+  }
+  fs::create_directory(top / "links");
+  fs::create_directory_symlink(set / "model", top / "links/model");
+  Receive();
+  for (const Words& words : std::vector<Words>{{from / "file"},
+                                               {set},
+                                               {set / "model/"},
+                                               {set / "model/."},
+                                               {set / "model/1"},
+                                               {top / "links/model/1"},
+                                               {top / "links", "-L"}}) {
+    SCOPED_TRACE(words.front());
+    ExpectRefusal(words, {".fenceline-incomplete' marks"});
+  }
+  BothSucceed(Process(Send({from / "set.other", top / "links/model", "--keep-links"})));
+}
+
+TEST_P(CheckpointSet, AMarkerOfAnotherCheckpointInASentFolderIsAnExtra) {
+  Put(set / "inner/file", "");
+  for (const char* marked : {"inner", "inner/inner", "inner/set"})
+    Put(to / "set" / (std::string(marked) + ".fenceline-incomplete"), "");
+  ExpectNoDamage({}, R"(exec "$@")", {".fenceline-incomplete'", "--delete"});
+  Receive({"--delete"});
+  BothSucceed(Process(Send({set})));
+  EXPECT_EQ(Tree(to), Tree(from));
+}
+
+TEST_P(CheckpointSet, AFileNeverTakesThePlaceOfAFolderThatWasNotSent) {
+  PutShards(to / "set", 1);
+  Put(set, "a file");
+  ExpectNoDamage({"--delete"}, R"(exec "$@")", {"'set' exists, and is a folder"});
+}
+
+TEST_P(CheckpointSet, ABindMountIsRefusedBeforeAnythingIsReplaced) {
+  if (Process({"unshare", "-rm", "true"}).Wait().status != 0)
+    GTEST_SKIP() << "it needs a mount namespace";
+  Put(top / "outside/file", "stays");
+  for (const char* name : {"1", "kept/file"}) Put(set / name, "newer");
+  for (const char* name : {"1", "kept/file", "extra/deep/file"}) Put(to / "set" / name, "older");
+  for (const std::string point : {"extra/deep", "extra/deep/file", "kept", "kept/file"}) {
+    SCOPED_TRACE(point);
+    const fs::path source = top / (point.ends_with("file") ? "outside/file" : "outside");
+    ExpectNoDamage({"--delete"},
+                   R"(exec unshare -rm sh -c 'mount --bind "$0" "$1" && shift && exec "$@"' ')" +
+                       source.string() + "' '" + (to / "set" / point).string() + R"(' "$@")",
+                   {"'set/" + point + "' is a mount point"});
+    EXPECT_EQ(Contents(top / "outside/file"), "stays");
+  }
+}
+
+TEST_P(CheckpointSet, AColleaguesFolderIsWrittenIfItMayBeAndElseNothingIs) {
+  const auto give_away = [&](const char* name, mode_t mode) {
+    const fs::path path = to / "set" / name;
+    return chown(path.c_str(), 65534, getegid()) == 0 && chmod(path.c_str(), mode) == 0;
+  };
+  const std::string as_user =
+      R"(exec setpriv --bounding-set=-dac_override,-dac_read_search,-fowner "$@")";
+  for (const char* name : {"1", "shared/file"}) Put(set / name, "newer");
+  for (const char* name : {"1", "shared/file", "extra/theirs/file"})
+    Put(to / "set" / name, "older");
+  if (geteuid() != 0 || !give_away(".", 02775))
+    GTEST_SKIP() << "it needs root, to make another user's files";
+  ASSERT_TRUE(give_away("extra/theirs", 0755));
+  ExpectNoDamage({"--delete"}, as_user, {"remove 'set/extra/theirs'", "Permission denied"});
+  ASSERT_TRUE(give_away("extra/theirs", 0775) && give_away("shared", 01777) &&
+              give_away("shared/file", 0644));
+  ExpectNoDamage({"--delete"}, as_user, {"remove 'set/shared/file'", "not permitted"});
+
+  ASSERT_TRUE(give_away("shared", 02775));
+  Receive({"--delete"}, as_user);
+  BothSucceed(Process(Send({set})));
+  for (const char* name : {".", "shared"}) {
+    EXPECT_EQ(fs::status(to / "set" / name).permissions(), fs::perms(02775));
+    fs::permissions(set / name, fs::perms(02775));
+  }
   EXPECT_EQ(Tree(to), Tree(from));
 }
 

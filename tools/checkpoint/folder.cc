@@ -26,7 +26,7 @@ void Folder::Preview(const std::vector<Entry>& entries) {
   for (const Entry& entry : entries) {
     if (IsRoot(entry) && entry.kind == EntryKind::kFolder)
       partials_.ClaimRoot(entry.path, extras_ == Extras::kKeep);
-    preview_.value().Add(entry);
+    preview_.value().Try(entry);
   }
 }
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "tools/checkpoint/links.h"
+#include "tools/checkpoint/markers.h"
 #include "transport/base/errors.h"
 #include "transport/base/files.h"
 #include "transport/base/text.h"
@@ -75,16 +76,20 @@ void SourceFile::RequireSameStatus() const {
 Snapshot::Snapshot(const std::vector<Root>& roots, Links links, const Visit& visit)
     : roots_(roots), links_(links) {
   const LinkCheck link_check(roots);
+  // Where the walk comes in from outside, and whether it goes on to what that leads to.
+  std::vector<std::pair<std::string, bool>> entrances;
   Walk(roots, links, [&](const Found& found) {
     RequireUninterrupted();
-    if (found.entry.path.ends_with(kMarkerSuffix)) {
-      UsageError(fmt::format("'{}' marks a checkpoint that is incomplete; receive that one again",
-                             internal::Printable(found.source, kMaxPathBytes)));
-    }
+    if (found.entry.path.ends_with(kMarkerSuffix)) RefuseMarked(found.source);
+    if (found.is_followed || (IsRoot(found.entry) && found.source != "-"))
+      entrances.emplace_back(found.source, found.entry.kind != EntryKind::kLink);
     if (links == Links::kInside && found.entry.kind == EntryKind::kLink) link_check.Require(found);
     stamps_.push_back(StampOf(found));
     visit(found);
   });
+  // After the walk: a switch that starts later, and changes anything, changes a stamp.
+  MarkerCheck marker_check;
+  for (const auto& [source, follow] : entrances) marker_check.Require(source, follow);
 }
 
 // A folder's stamp covers its names, so the walks stay in step for as long as the stamps agree.

@@ -19,6 +19,8 @@ class Survey {
 
   // For each entry in turn. Returns the paths that have to be deleted for it.
   std::vector<std::string> Add(const Entry& entry);
+  // In the place of Add(), for a dry run. It also throws if those paths cannot be deleted.
+  void Try(const Entry& entry);
   // After the last.
   void End() const;
 

@@ -1,29 +1,18 @@
 #include "tools/checkpoint/switch.h"
 
 #include <cerrno>
-#include <climits>
 #include <cstdio>
+#include <set>
 
+#include "tools/checkpoint/markers.h"
 #include "transport/base/errors.h"
 #include "transport/base/files.h"
 #include "transport/base/text.h"
 #include "transport/base/wire.h"
 
 namespace fenceline::tools {
-namespace {
 
 using internal::Descriptor;
-
-// Each root has its own, so that no other checkpoint's success takes it away.
-std::string MarkerOf(const Entry& root) {
-  const bool fits = root.path.size() + kMarkerSuffix.size() <= NAME_MAX;
-  return (fits ? root.path : PartialName(root.path)) + std::string(kMarkerSuffix);
-}
-
-// For a reader that is given only that folder.
-std::string InnerMarkerOf(const Entry& root) { return root.path + "/" + MarkerOf(root); }
-
-}  // namespace
 
 uint64_t StampOfStaged(const struct stat& status) {
   return DigestOf(internal::Encode(status.st_ino, status.st_size, status.st_mtim.tv_sec,
@@ -37,7 +26,14 @@ void Switch::Add(const std::vector<Entry>& entries, const std::vector<Staged>& s
   std::string encoded;
   for (const Entry& entry : entries) {
     EncodeEntry(entry, encoded);
-    if (IsRoot(entry) && entry.kind != EntryKind::kFolderEnd) roots_.push_back(entry);
+    if (IsRoot(entry) && entry.kind != EntryKind::kFolderEnd) {
+      const bool is_merged = extras_ == Extras::kKeep && entry.kind == EntryKind::kFolder;
+      roots_.push_back({.entry = entry, .part = {}});
+      if (is_merged) roots_.back().part = 0;
+    }
+    if (roots_.empty()) continue;
+    if (std::optional<uint64_t>& part = roots_.back().part)
+      part = DigestOf(internal::Encode(*part, entry.path))[0];
   }
   std::string batch = internal::Encode(encoded);
   for (const Staged& each : staged) internal::Writer{batch}(each.is_in_place, each.stamp);
@@ -69,8 +65,11 @@ void Switch::ForEach(const std::function<void(const Entry&, const Staged&)>& vis
 void Switch::Run() {
   Survey before(tree_, extras_);
   ForEach([&](const Entry& entry, const Staged& staged) {
-    before.Add(entry);
+    before.Try(entry);
     Check(entry, staged);
+    const bool is_renamed = entry.kind == EntryKind::kLink ||
+                            (entry.kind == EntryKind::kFile && staged.is_in_place == 0);
+    if (is_renamed) tree_.RequireRemovable(entry.path);
   });
   before.End();
   try {
@@ -80,6 +79,7 @@ void Switch::Run() {
       for (const std::string& path : survey.Add(entry)) tree_.Remove(path);
       Apply(entry, staged);
     });
+    ForEach([&](const Entry& entry, const Staged& /*staged*/) { Finish(entry); });
     Sync();
     Unmark();
   } catch (const Error& error) {
@@ -87,8 +87,8 @@ void Switch::Run() {
         error.code(), "{}. The checkpoint in '{}' is incomplete until it is received again",
         error.what(), internal::Printable(tree_.path(), kMaxPathBytes)));
   }
-  for (const Entry& root : roots_) {
-    if (extras_ != Extras::kKeep) partials_.Sweep(root.path);
+  for (const Root& root : roots_) {
+    if (extras_ != Extras::kKeep) partials_.Sweep(root.entry.path);
   }
 }
 
@@ -110,42 +110,44 @@ void Switch::Check(const Entry& entry, const Staged& staged) {
 }
 
 void Switch::Mark() {
-  for (const Entry& root : roots_) tree_.Open(MarkerOf(root), O_RDONLY | O_CREAT | kFileFlags);
+  for (const auto& [root, part] : roots_)
+    tree_.Open(MarkerOf(root.path, part), O_RDONLY | O_CREAT | kFileFlags);
   Sync();
-  for (const Entry& root : roots_) {
+  for (const auto& [root, part] : roots_) {
     if (root.kind != EntryKind::kFolder) continue;
     const std::optional<struct stat> status = tree_.Find(root.path);
     if (status && !S_ISDIR(status->st_mode) && extras_ == Extras::kDelete) tree_.Remove(root.path);
     MakeFolder(root);
-    tree_.Open(InnerMarkerOf(root), O_RDONLY | O_CREAT | kFileFlags);
+    // For a reader that is given only that folder.
+    tree_.Open(root.path + "/" + MarkerOf(root.path, part), O_RDONLY | O_CREAT | kFileFlags);
     if (entries_ <= kSyncEachUpTo) touched_.push_back(tree_.Open(root.path, kFolderFlags));
   }
   Sync();
 }
 
-// A root folder gets its permissions only now, as they may forbid removing its marker.
+// A part answers only for itself. A whole root has also replaced whatever any part left half done.
 void Switch::Unmark() {
-  for (const Entry& root : roots_) {
+  std::set<std::string> ours;
+  for (const auto& [root, part] : roots_) ours.insert(MarkerOf(root.path, part));
+  for (const auto& [root, part] : roots_) {
     if (root.kind != EntryKind::kFolder) continue;
-    tree_.Remove(InnerMarkerOf(root));
+    const std::string marker = MarkerOf(root.path, part);
+    for (const std::string& name : tree_.List(root.path)) {
+      if (name == marker || WithoutPart(name) == marker) tree_.Remove(root.path + "/" + name);
+    }
+    // Only now, as its permissions may forbid removing the marker.
     SetMode(root);
   }
   Sync();
-  for (const Entry& root : roots_) tree_.Remove(MarkerOf(root));
+  for (const std::string& name : tree_.List(".")) {
+    if (ours.contains(name) || ours.contains(WithoutPart(name))) tree_.Remove(name);
+  }
   Sync();
 }
 
 void Switch::Apply(const Entry& entry, const Staged& staged) {
-  if (entry.kind == EntryKind::kFolder) {
-    MakeFolder(entry);
-    return;
-  }
-  if (entry.kind == EntryKind::kFolderEnd) {
-    if (!IsRoot(entry)) SetMode(entry);
-    if (IsRoot(entry) && entries_ <= kSyncEachUpTo)
-      touched_.push_back(tree_.Open(entry.path, kFolderFlags));
-    return;
-  }
+  if (entry.kind == EntryKind::kFolder) MakeFolder(entry);
+  if (entry.kind == EntryKind::kFolder || entry.kind == EntryKind::kFolderEnd) return;
   // A receiver that merges into the same folder may have come for the same file.
   partials_.ReleaseFiles();
   partials_.ClaimFile(entry.path);
@@ -167,6 +169,17 @@ void Switch::Apply(const Entry& entry, const Staged& staged) {
     FileError("write", entry.path);
 }
 
+// After the last deletion. A folder gets its permissions once we have looked at all that it holds.
+void Switch::Finish(const Entry& entry) {
+  if (entry.kind != EntryKind::kFolderEnd) {
+    if (!tree_.Find(entry.path)) FileError("find", entry.path);
+  } else if (!IsRoot(entry)) {
+    SetMode(entry);
+  } else if (entries_ <= kSyncEachUpTo) {
+    touched_.push_back(tree_.Open(entry.path, kFolderFlags));
+  }
+}
+
 // It stays open to us until it has all its entries.
 void Switch::MakeFolder(const Entry& entry) {
   const auto [parent, name] = tree_.Place(entry.path);
@@ -183,7 +196,8 @@ void Switch::SetMode(const Entry& entry) {
       tree_.Open(entry.path, entry.kind == EntryKind::kFile ? O_RDONLY | kFileFlags : kFolderFlags);
   struct stat status{};
   if (fstat(opened.get(), &status) != 0 ||
-      ((status.st_mode & 07777) != entry.mode && fchmod(opened.get(), entry.mode) != 0)) {
+      ((status.st_mode & 07777) != entry.mode && fchmod(opened.get(), entry.mode) != 0 &&
+       !IsOthersToChmod(status))) {
     FileError("set the permissions of", entry.path);
   }
   if (entries_ <= kSyncEachUpTo) touched_.push_back(std::move(opened));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -33,11 +34,18 @@ class Switch {
   void Run();
 
  private:
+  struct Root {
+    Entry entry;
+    // Of a folder that is merged: a digest of the paths that we bring.
+    std::optional<uint64_t> part;
+  };
+
   void ForEach(const std::function<void(const Entry&, const Staged&)>& visit) const;
   void Check(const Entry& entry, const Staged& staged);
   void Mark();
   void Unmark();
   void Apply(const Entry& entry, const Staged& staged);
+  void Finish(const Entry& entry);
   void MakeFolder(const Entry& entry);
   void SetMode(const Entry& entry);
   // Syncs the markers, and whatever has happened to the entries.
@@ -51,7 +59,7 @@ class Switch {
   std::vector<size_t> batch_bytes_;
   uint64_t file_bytes_ = 0;
   size_t entries_ = 0;
-  std::vector<Entry> roots_;
+  std::vector<Root> roots_;
   // For a small checkpoint: what Sync() syncs, besides the folder itself.
   std::vector<internal::Descriptor> touched_;
 };

@@ -7,19 +7,37 @@
 #include <memory>
 
 #include "tools/checkpoint/protocol.h"
+#include "transport/base/errors.h"
 #include "transport/base/text.h"
 
 namespace fenceline::tools {
 
 using internal::Descriptor;
 
+namespace {
+
+constexpr unsigned kDescribed = STATX_TYPE | STATX_MNT_ID;
+
+// In a sticky folder, only its owner may remove another user's name.
+bool ProtectsNamesOfOthers(int folder) {
+  struct stat status{};
+  if (fstat(folder, &status) != 0 || (status.st_mode & S_ISVTX) == 0) return false;
+  // O_NOATIME takes the same right: to be the owner, or to have CAP_FOWNER.
+  return !Descriptor(openat(folder, ".", kFolderFlags | O_NOATIME));
+}
+
+}  // namespace
+
+bool IsOthersToChmod(const struct stat& status) {
+  return errno == EPERM && S_ISDIR(status.st_mode) && status.st_uid != geteuid();
+}
+
 Tree::Tree(const std::string& path) : path_(path) {
   std::error_code ignored;
   std::filesystem::create_directories(path, ignored);
   root_ = Descriptor(open(path.c_str(), kFolderFlags & ~O_NOFOLLOW));
-  struct stat status{};
-  if (!root_ || fstat(root(), &status) != 0) FileError("receive into", path);
-  device_ = status.st_dev;
+  if (!root_ || statx(root(), "", AT_EMPTY_PATH, kDescribed, &root_status_) != 0)
+    FileError("receive into", path);
 }
 
 std::pair<int, const char*> Tree::Reach(const std::string& path) {
@@ -82,8 +100,51 @@ std::set<std::string> Tree::List(const std::string& path) {
 void Tree::OpenUp(const std::string& path, const struct stat& status, mode_t rights) {
   if ((status.st_mode & rights) == rights) return;
   const auto [parent, name] = Place(path);
-  if (fchmodat(parent, name, (status.st_mode & 07777) | rights, AT_SYMLINK_NOFOLLOW) != 0)
+  if (fchmodat(parent, name, (status.st_mode & 07777) | rights, AT_SYMLINK_NOFOLLOW) != 0 &&
+      !IsOthersToChmod(status)) {
     FileError("write in", path);
+  }
+}
+
+struct statx Tree::Describe(const std::string& path) {
+  const auto [parent, name] = Place(path);
+  struct statx status{};
+  if (statx(parent, name, AT_SYMLINK_NOFOLLOW | AT_NO_AUTOMOUNT, kDescribed, &status) != 0)
+    FileError("look at", path);
+  return status;
+}
+
+// A bind mount may have our device, and a Btrfs subvolume has our mount. On overlayfs only folders
+// tell the device.
+void Tree::RequireOurMount(const std::string& path) {
+  const struct statx status = Describe(path);
+  const bool has_our_device = status.stx_dev_major == root_status_.stx_dev_major &&
+                              status.stx_dev_minor == root_status_.stx_dev_minor;
+  if (status.stx_mnt_id == root_status_.stx_mnt_id && (has_our_device || !S_ISDIR(status.stx_mode)))
+    return;
+  throw Error(internal::Failure(Code::kUnavailable,
+                                "'{}' is a mount point, or on another file system; unmount it, or "
+                                "receive into another folder",
+                                internal::Printable(path, kMaxPathBytes)));
+}
+
+void Tree::RequireRemovable(const std::string& path) {
+  const std::optional<struct stat> status = Find(path);
+  if (!status) return;
+  RequireOurMount(path);
+  const bool is_ours = status->st_uid == geteuid();
+  if ((Describe(path).stx_attributes & (STATX_ATTR_IMMUTABLE | STATX_ATTR_APPEND)) != 0 ||
+      (!is_ours && ProtectsNamesOfOthers(Place(path).first))) {
+    errno = EPERM;
+    FileError("remove", path);
+  }
+  if (!S_ISDIR(status->st_mode)) return;
+  OpenUp(path, *status, 0500);
+  const std::set<std::string> names = List(path);
+  const auto [parent, name] = Place(path);
+  if (!is_ours && !names.empty() && faccessat(parent, name, W_OK | X_OK, AT_EACCESS) != 0)
+    FileError("remove", path);
+  for (const std::string& each : names) RequireRemovable((path + "/").append(each));
 }
 
 void Tree::Remove(const std::string& path) {
@@ -91,8 +152,7 @@ void Tree::Remove(const std::string& path) {
   if (!status) return;
   const bool is_folder = S_ISDIR(status->st_mode);
   if (is_folder) {
-    errno = EXDEV;
-    if (!IsOnOurFileSystem(*status)) FileError("remove", path);
+    RequireOurMount(path);
     OpenUp(path, *status, 0700);
     for (const std::string& name : List(path)) Remove((path + "/").append(name));
     Forget();

@@ -18,6 +18,9 @@ namespace fenceline::tools {
 inline constexpr int kFolderFlags = O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC;
 inline constexpr int kFileFlags = O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC;
 
+// Whether a chmod has just failed only because the folder is another user's.
+bool IsOthersToChmod(const struct stat& status);
+
 class Tree {
  public:
   // Makes the folder if need be.
@@ -31,22 +34,25 @@ class Tree {
   std::optional<struct stat> Find(const std::string& path);
   internal::Descriptor Open(const std::string& path, int flags);
   std::set<std::string> List(const std::string& path);
-  // Gives us `rights` to a folder that an earlier run has closed.
+  // Gives us `rights` to a folder that an earlier run has closed. Another user's may stay as it is.
   void OpenUp(const std::string& path, const struct stat& status, mode_t rights);
   // With all that it holds. It need not exist.
   void Remove(const std::string& path);
+  // Throws what Remove(), or a rename over it, can be known to throw. It removes nothing.
+  void RequireRemovable(const std::string& path);
+  // Throws unless files can move between it and the root.
+  void RequireOurMount(const std::string& path);
   // Place() remembers a folder, which somebody may have moved since.
   void Forget() { parent_path_.clear(); }
-  // Whether a file can move there from the root.
-  bool IsOnOurFileSystem(const struct stat& status) const { return status.st_dev == device_; }
 
  private:
   // As Place(), but negative, with errno set, if it cannot be reached.
   std::pair<int, const char*> Reach(const std::string& path);
+  struct statx Describe(const std::string& path);
 
   const std::string path_;
   internal::Descriptor root_;
-  dev_t device_ = 0;
+  struct statx root_status_ = {};
   std::string parent_path_;
   internal::Descriptor parent_;
 };

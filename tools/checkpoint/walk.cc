@@ -42,8 +42,8 @@ class Walker {
     errno = ENAMETOOLONG;
     if (path.size() > kMaxPathBytes || lstat(source.c_str(), &found.status) != 0)
       FileError("read", source);
-    if (follow_ && S_ISLNK(found.status.st_mode) && stat(source.c_str(), &found.status) != 0)
-      CannotFollow(source, errno);
+    found.is_followed = follow_ && S_ISLNK(found.status.st_mode);
+    if (found.is_followed && stat(source.c_str(), &found.status) != 0) CannotFollow(source, errno);
     found.entry.mode = found.status.st_mode & kKeptMode;
     if (S_ISDIR(found.status.st_mode)) {
       Enter(found);

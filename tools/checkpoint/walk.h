@@ -30,7 +30,8 @@ struct Found {
   Entry entry;
   std::string source;  // Its path here.
   struct stat status = {};
-  bool is_left_out = false;                 // A socket, a pipe or a device.
+  bool is_left_out = false;  // A socket, a pipe or a device.
+  bool is_followed = false;  // `source` is a link, and the rest is about what it leads to.
   std::span<const std::string> names = {};  // Of what a folder holds, during the visit.
 };
 
