@@ -86,7 +86,8 @@ Status Initiators::Grow() {
                               IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM;
   mlx5dv_qp_init_attr direct{};
   direct.comp_mask = MLX5DV_QP_INIT_ATTR_MASK_DC | MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS;
-  // The processor would copy a small read out of its completion, and cannot reach a GPU's memory.
+  // The processor would copy a small read out of its completion, to the NIC's address for it. That
+  // is no pointer here, and may be a GPU's memory.
   direct.create_flags = MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE;
   direct.dc_init_attr.dc_type = MLX5DV_DCTYPE_DCI;
   initiator.pair_.reset(LoadLibmlx5()->create_qp(attributes.pd->context, &attributes, &direct));

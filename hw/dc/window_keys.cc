@@ -106,7 +106,8 @@ void WindowKeys::LayAside(Window window) {
 
 bool WindowKeys::Withdraw(Window& window) {
   if (window.handle == nullptr) return true;
-  if (Rebind(window, {}).ok()) {
+  window.unbind_failed = window.unbind_failed || !Rebind(window, {}).ok();
+  if (!window.unbind_failed) {
     window.binds < kBindsPerWindow ? free_.push_back(std::move(window))
                                    : LayAside(std::move(window));
     return true;

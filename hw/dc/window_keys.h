@@ -26,6 +26,7 @@ class WindowKeys : public std::enable_shared_from_this<WindowKeys> {
   struct Window {
     Owned<ibv_mw> handle;
     uint32_t binds = 0;
+    bool unbind_failed = false;  // Each try may hold the loop for a second, so there is only one.
   };
   class WindowKey;
 

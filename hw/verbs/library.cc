@@ -52,9 +52,10 @@ const Result<Libibverbs>& LoadLibibverbs() {
   return *library;
 }
 
+// The kernel makes a channel with no help from the firmware, which may be what is failing.
 bool IsGone(ibv_context& context) {
-  ibv_device_attr attributes{};
-  return Ibv().query_device(&context, &attributes) == EIO;
+  const Owned<ibv_comp_channel> channel(Ibv().create_comp_channel(&context));
+  return channel == nullptr && errno == EIO;
 }
 
 size_t LockedMemoryLimit() {
