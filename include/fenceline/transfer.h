@@ -140,7 +140,7 @@ class Receipt {
   Receipt& operator=(Receipt&& other) noexcept;
   ~Receipt();
 
-  // Lets the sender's batch finish. Its later notifications are answered only after this one.
+  // Lets the sender's batch finish. Until then only the batch's timeout applies.
   void Confirm();
 
  private:

@@ -132,6 +132,7 @@ class Core final : private ControlPlane::Sink {
   Counters& counters() { return counters_; }
   const Counters& counters() const { return counters_; }
   Statistics& statistics() { return statistics_; }
+  size_t known_peers() const { return peers_.size(); }
   size_t operations_in_flight() const { return posted_.size(); }
   TimerQueue& timers() { return timers_; }
   TaskQueue& tasks() { return tasks_; }

@@ -130,6 +130,7 @@ void Lane::MaybeReady() {
   deadline_ = kNever;
   timer_.Cancel();
   if (dials_) Send({.type = FrameType::kLaneReady});
+  if (retiring_) SpeakAfresh();
   if (keeper_ != nullptr && keeper_->OnLaneReady()) {
     ++core_.counters().lanes_rebuilt;
     Report(Event::Kind::kLaneRebuilt, {});

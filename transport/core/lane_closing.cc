@@ -12,8 +12,9 @@
 namespace fenceline::internal {
 
 void Lane::Retire(TimePoint deadline) {
-  if (state_ < State::kReady) Close();
-  if (state_ != State::kReady) return;
+  // The dialler may be using a lane that is not ready on our side, so it is asked once that is.
+  if (state_ < State::kReady && (dials_ || deadline != kNever)) Close();
+  if (state_ > State::kReady) return;
   deadline_ = std::min(deadline_, deadline);
   const bool first = !std::exchange(retiring_, true);
   SpeakAfresh();

@@ -109,6 +109,7 @@ size_t Loop::Round(TaskGroup* only, int looks) {
     while (work == 0 && --looks > 0) work = core_.Pump(now, false);
   }
   if (core_.tasks().size() > 0) work += Dispatch(only);
+  if (only != nullptr && chores_.queued > 0) work += Dispatch(&chores_);
   if (work > 0 && followers_ > 0) progress_.notify_all();
   return work;
 }
@@ -118,14 +119,13 @@ size_t Loop::Dispatch(TaskGroup* only) {
   const size_t due = only != nullptr ? only->queued : core_.tasks().size();
   if (tasks_to_time_ == 0) tasks_began_ = core_.now();
   tasks_to_time_ += due;
-  const bool corks = due > 1 && core_.settings().bundle_calls &&
-                     (virtual_time_ || brief_tasks_ >= kBriefTasksBeforeCorking) &&
-                     standby_.Alert();
+  const bool corks =
+      core_.settings().bundle_calls && (virtual_time_ || brief_tasks_ >= kBriefTasksBeforeCorking);
   size_t ran = 0;
   for (; ran < due; ++ran) {
     Task* task = core_.tasks().Pop(only);
     if (task == nullptr) break;
-    core_.set_corking(corks && ran + 1 < due);
+    core_.set_corking(corks && ran + 1 < due && standby_.Alert());
     task->Run(*this);
   }
   Uncork();
@@ -219,7 +219,7 @@ void Loop::Follow(Duration nap) {
 
 Duration Loop::PrepareToSleep(const TaskGroup* only) {
   descriptors_.clear();
-  if ((only != nullptr ? only->queued : core_.tasks().size()) > 0) return {};
+  if ((only != nullptr ? only->queued + chores_.queued : core_.tasks().size()) > 0) return {};
   if (released_) return Duration::max();
   next_sweep_ = {};
   return core_.Arm(descriptors_);

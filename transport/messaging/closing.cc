@@ -45,6 +45,8 @@ void MessageConnection::End() {
 void MessageConnection::Leave() {
   EndForUser(false);
   leaving_ = flush_wanted_ = true;
+  // It may have had no lane only because nothing drove the loop.
+  laneless_since_ = core().now();
   lingering_self_ = shared_from_this();
   ++loop_->lingering();
   close_deadline_ = std::min(close_deadline_, Later(core().now(), core().settings().linger));
@@ -63,7 +65,8 @@ void MessageConnection::Recall(Parcel& parcel) {
 }
 
 void MessageConnection::AwaitCopiedMemory() {
-  fence_deadline_ = std::min(fence_deadline_, Later(core().now(), core().settings().drain_timeout));
+  fence_deadline_ =
+      std::min(fence_deadline_, Later(loop_->Tick(), core().settings().drain_timeout));
   Review();
 }
 
@@ -71,9 +74,11 @@ void MessageConnection::AwaitCopiedMemory() {
 void MessageConnection::AdvanceClosing() {
   if (result_ || !flowing_) return;
   if (leaving_) {
-    // Two that are leaving would each wait for the other to deliver.
-    if (outbox_.empty() || heard_.leaving) {
-      closing_&& outbox_.empty() ? Finish({}, Farewell::kClosed) : Abort(Destroyed());
+    if (outbox_.empty() && (closing_ || heard_.closing)) {
+      Finish({}, Farewell::kClosed);
+    } else if (outbox_.empty() || heard_.leaving) {
+      // Two that are leaving would each wait for the other to deliver.
+      Abort(Destroyed());
     } else if (!std::exchange(told_.leaving, true)) {
       session_->Tell(MessagingRecord::kLeaving);
     }
@@ -160,11 +165,15 @@ void MessageConnection::StopLingering(const Status& reason) {
   self_ = std::move(lingering_self_);
   core().tasks().Push(*this);
   // A peer that has ended the connection itself wants no more.
-  if (backlog() == 0 || heard_.leaving || reason.ok() || reason.code() == Code::kInterrupted)
-    return;
+  if (heard_.leaving || reason.ok() || reason.code() == Code::kInterrupted) return;
+  WarnOfLoss(backlog(), reason.message());
+}
+
+void MessageConnection::WarnOfLoss(uint64_t messages, std::string_view reason) const {
+  if (messages == 0) return;
   core().reporter().Log(LogLevel::kWarning,
-                        "{} messages of a connection that was destroyed may be lost: {}", backlog(),
-                        reason.message());
+                        "{} messages of a connection that was destroyed may be lost: {}", messages,
+                        reason);
 }
 
 }  // namespace fenceline::internal

@@ -162,11 +162,13 @@ bool MessageConnection::OnWelcome(std::string_view body) {
 }
 
 void MessageConnection::NoteGap(uint64_t end) {
-  if (!ended()) {
+  const messaging::Gap gap{.first_unsure = outbox_.FirstMessageOf(outbox_.settled()),
+                           .end_unsure = outbox_.FirstMessageOf(end)};
+  if (leaving_) {
+    WarnOfLoss(gap.end_unsure - gap.first_unsure, "the peer is a new process");
+  } else {
     ++core().counters().messaging_gaps;
-    gaps_.emplace_back(inbox_.received(),
-                       messaging::Gap{.first_unsure = outbox_.FirstMessageOf(outbox_.settled()),
-                                      .end_unsure = outbox_.FirstMessageOf(end)});
+    gaps_.emplace_back(inbox_.received(), gap);
   }
   outbox_.Settle(end, false);
 }

@@ -175,6 +175,7 @@ class MessageConnection final : public Tenant,
   void OnTimer();
   void Leave();
   void StopLingering(const Status& reason);
+  void WarnOfLoss(uint64_t messages, std::string_view reason) const;
   void AdvanceClosing();
   void AwaitCopiedMemory();
   void EndForUser(bool in_good_order);

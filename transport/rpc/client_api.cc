@@ -53,9 +53,8 @@ Client& Client::operator=(Client&& other) noexcept {
 Client::~Client() {
   internal::EndHandle(client_, [&](auto& client) {
     client.Shutdown();
-    client.loop().Finish(client.tasks(), internal::kNever, [&] { return !client.has_loans(); });
-    // Its futures.
-    client.loop().Finish(client.loop().chores(), internal::kNever, [] { return true; });
+    client.loop().Finish(client.tasks(), internal::kNever,
+                         [&] { return !client.has_loans() && client.loop().chores().queued == 0; });
   });
 }
 

@@ -140,7 +140,7 @@ void ClientSession::DoneReading(uint32_t index) {
 void ClientSession::OnSent(uint32_t index) {
   // A call that lent nothing and awaits its response is none the wiser.
   const CallRecord* call = slots_[index].call;
-  if (call == nullptr || call->answered || call->memory != nullptr) Review(index);
+  if (call == nullptr || call->memory != nullptr) Review(index);
 }
 
 [[gnu::noinline]] void ClientSession::BeginDoubt(Slot& slot) {

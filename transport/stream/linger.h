@@ -33,6 +33,7 @@ class Linger {
   bool started_ = false;
   bool stopped_ = false;
   TimePoint began_;
+  TimePoint last_reachable_;  // When a success was last owed to a peer that had a lane.
   Timer timer_;
 };
 

@@ -66,11 +66,6 @@ class OutboundSession final : public Channel, public ListNode<OutboundSession> {
   bool Carries(const BatchRecord& batch) const;
 
  private:
-  struct Question {
-    Id<BatchRecord> batch;
-    bool is_notification = false;
-  };
-
   Result<std::string> Open(Lane& lane, std::string_view peer_terms) override;
   Status OnAccepted(std::string_view peer_terms) override;
   void OnChannelReady() override;
@@ -82,13 +77,14 @@ class OutboundSession final : public Channel, public ListNode<OutboundSession> {
 
   bool OnBound(std::string_view body);
   bool OnNotBound(std::string_view body);
-  void OnSeen(Seen seen);
+  void AskForFlush(Id<BatchRecord> batch);
+  void OnFlushed(bool succeeded);
+  void OnNotified(uint64_t serial, Seen seen);
   void Land(Slice& slice);
   void MaybeRelease(Binding& binding);
   void StopTakingSlices();
   bool busy() const {
-    return !slices_.empty() || !questions_.empty() || !fences_asked_.empty() ||
-           unanswered_binds_ > 0;
+    return !slices_.empty() || !flushes_.empty() || !fences_asked_.empty() || unanswered_binds_ > 0;
   }
   // Before work is added.
   void ExpectProgress();
@@ -107,7 +103,9 @@ class OutboundSession final : public Channel, public ListNode<OutboundSession> {
   size_t unanswered_binds_ = 0;
   List<Slice> slices_;
   size_t bytes_in_flight_ = 0;
-  std::deque<Question> questions_;
+  std::deque<Id<BatchRecord>> flushes_;
+  // By serial. The peer's application may take any time over them, so they do not count as busy().
+  std::map<uint64_t, Id<BatchRecord>> notifications_;
   bool retiring_ = false;
   Status reason_;
   TimePoint last_progress_;

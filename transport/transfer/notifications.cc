@@ -8,6 +8,8 @@ namespace fenceline::internal {
 namespace {
 
 constexpr size_t kRememberedSenders = 16384;
+// They must fit in a control frame.
+constexpr size_t kSerialsInLastWord = 4096;
 
 }  // namespace
 
@@ -15,56 +17,60 @@ void Delivery::Settle(Seen seen) {
   if (answer) return;
   answer = seen;
   name = payload = {};
-  for (InboundSession* session : agent->target().notifications().SessionsOf(sender)) {
-    session->SendAnswers();
+  for (const uint64_t session : std::exchange(askers, {})) {
+    agent->target().TellNotified(session, serial, seen);
   }
 }
 
 Notifications::Notifications(TransferAgent& agent) : Task(agent.tasks()), agent_(agent) {}
 
-void Notifications::OnSessionOpened(uint64_t sender, InboundSession& session) {
+void Notifications::OnSessionOpened(uint64_t sender) {
   Sender& record = senders_[sender];
-  if (record.sessions.empty()) departed_.erase(record.departure);
-  record.sessions.push_back(&session);
+  if (record.sessions++ == 0) departed_.erase(record.departure);
 }
 
-void Notifications::OnSessionFenced(uint64_t sender, InboundSession& session) {
+void Notifications::OnSessionFenced(uint64_t sender) {
   Sender& record = senders_[sender];
-  std::erase(record.sessions, &session);
-  if (!record.sessions.empty()) return;
+  if (--record.sessions > 0) return;
   departed_[record.departure = ++departures_] = sender;
   if (departed_.size() > kRememberedSenders) {
     senders_.erase(departed_.extract(departed_.begin()).mapped());
   }
 }
 
-std::span<InboundSession* const> Notifications::SessionsOf(uint64_t sender) const {
-  const auto found = senders_.find(sender);
-  return found != senders_.end() ? found->second.sessions : std::span<InboundSession* const>();
-}
-
-std::shared_ptr<Delivery> Notifications::Receive(const Arrival& arrival, const Exposed& exposed) {
+void Notifications::Receive(const Arrival& arrival, const Exposed& exposed) {
   Sender& sender = senders_[arrival.sender];
   sender.floor = std::max(sender.floor, arrival.floor);
   sender.known.erase(sender.known.begin(), sender.known.lower_bound(sender.floor));
+  const auto answer = [&](Seen seen) {
+    agent_.target().TellNotified(arrival.session, arrival.serial, seen);
+  };
   if (const auto found = sender.known.find(arrival.serial); found != sender.known.end()) {
     ++agent_.core().counters().transfer_notifications_repeated;
-    return found->second;
+    Delivery& first = *found->second;
+    return first.answer ? answer(*first.answer) : first.askers.push_back(arrival.session);
   }
-  auto delivery = std::make_shared<Delivery>();
   // Below the floor it may be a repeat that we have forgotten, and nobody waits for its answer.
-  if (exposed.ending() || arrival.serial < sender.floor) {
-    delivery->answer = Seen::kTooLate;
-    return delivery;
-  }
+  if (exposed.ending() || arrival.serial < sender.floor) return answer(Seen::kTooLate);
+  const auto delivery = std::make_shared<Delivery>();
   delivery->agent = &agent_;
-  delivery->sender = arrival.sender;
+  delivery->serial = arrival.serial;
+  delivery->askers = {arrival.session};
   delivery->exposure = exposed.terms().id;
   delivery->name = exposed.terms().name;
   delivery->payload = arrival.payload;
   waiting_.push_back(sender.known[arrival.serial] = delivery);
   agent_.core().tasks().Push(*this);
-  return delivery;
+}
+
+std::string Notifications::HandledSerials(uint64_t sender) const {
+  std::string serials;
+  const auto& known = senders_.at(sender).known;
+  for (auto newest = known.rbegin();
+       newest != known.rend() && serials.size() < kSerialsInLastWord * sizeof(uint64_t); ++newest) {
+    if (newest->second->answer == Seen::kYes) Writer{serials}(newest->first);
+  }
+  return serials;
 }
 
 void Notifications::Drop(uint64_t exposure) {

@@ -8,7 +8,6 @@
 #include <map>
 #include <memory>
 #include <optional>
-#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -18,8 +17,6 @@
 
 namespace fenceline::internal {
 
-class InboundSession;
-
 // One notification. A sender whose lane broke before the answer sends it again, and the repeat
 // shares this record, so both get the same answer.
 struct Delivery : std::enable_shared_from_this<Delivery> {
@@ -27,7 +24,8 @@ struct Delivery : std::enable_shared_from_this<Delivery> {
   void Settle(Seen seen);
 
   TransferAgent* agent = nullptr;
-  uint64_t sender = 0;
+  uint64_t serial = 0;
+  std::vector<uint64_t> askers;  // The tokens of the sessions that wait for the answer.
   uint64_t exposure = 0;
   std::string name;
   std::string payload;
@@ -40,18 +38,20 @@ class Notifications final : private Task {
   explicit Notifications(TransferAgent& agent);
 
   struct Arrival {
+    uint64_t session = 0;
     uint64_t sender = 0;
     uint64_t serial = 0;
     uint64_t floor = 0;  // The sender waits for none below this.
     std::string_view payload;
   };
 
-  void OnSessionOpened(uint64_t sender, InboundSession& session);
-  void OnSessionFenced(uint64_t sender, InboundSession& session);
-  std::span<InboundSession* const> SessionsOf(uint64_t sender) const;
+  void OnSessionOpened(uint64_t sender);
+  void OnSessionFenced(uint64_t sender);
 
-  // Queues it for the callback if it is new. Its record has the answer, now or later.
-  std::shared_ptr<Delivery> Receive(const Arrival& arrival, const Exposed& exposed);
+  // Queues it for the callback if it is new. Its session gets the answer, now or later.
+  void Receive(const Arrival& arrival, const Exposed& exposed);
+  // The last word of a lane to that sender, in place of the answers that may not have left.
+  std::string HandledSerials(uint64_t sender) const;
   // Those that still wait for their callback are not delivered.
   void Drop(uint64_t exposure);
 
@@ -59,7 +59,7 @@ class Notifications final : private Task {
   struct Sender {
     uint64_t floor = 0;
     std::map<uint64_t, std::shared_ptr<Delivery>> known;
-    std::vector<InboundSession*> sessions;
+    size_t sessions = 0;
     uint64_t departure = 0;
   };
 

@@ -94,9 +94,16 @@ bool OutboundSession::OnRecord(uint8_t kind, std::string_view body) {
       fences_asked_.erase(number);
       destination_.OnPeerFenced(number);
       return true;
-    case TransferRecord::kSeen:
-      if (!Decode(body, seen) || seen > Seen::kNotHandled || questions_.empty()) return false;
-      OnSeen(seen);
+    case TransferRecord::kFlushed:
+      if (!body.empty() || flushes_.empty()) return false;
+      OnFlushed(true);
+      return true;
+    case TransferRecord::kNotified:
+      if (!Decode(body, number, seen) || seen > Seen::kNotHandled ||
+          !notifications_.contains(number)) {
+        return false;
+      }
+      OnNotified(number, seen);
       return true;
     default: return false;
   }
@@ -195,30 +202,41 @@ void OutboundSession::AskForFence(uint64_t token) {
 }
 
 void OutboundSession::Flush(BatchRecord& batch) {
-  ExpectProgress();
-  questions_.push_back({.batch = batch.id, .is_notification = false});
   ++batch.answers_awaited;
+  AskForFlush(batch.id);
+}
+
+void OutboundSession::AskForFlush(Id<BatchRecord> batch) {
+  ExpectProgress();
+  flushes_.push_back(batch);
   Tell(TransferRecord::kFlush);
 }
 
 void OutboundSession::Notify(BatchRecord& batch, const Binding& binding, uint64_t floor) {
   ExpectProgress();
-  questions_.push_back({.batch = batch.id, .is_notification = true});
+  notifications_[batch.notification_serial] = batch.id;
   ++batch.answers_awaited;
   batch.report.notification = transfer::Fate::kUnknown;
   Tell(TransferRecord::kNotify, binding.id, batch.notification_serial, floor, batch.plan().payload);
 }
 
-// After kTooLate the review asks again, or fails the batch if its segment has ended.
-void OutboundSession::OnSeen(Seen seen) {
-  const Question question = questions_.front();
-  questions_.pop_front();
-  if (BatchRecord* batch = agent_->Find(question.batch)) {
+void OutboundSession::OnFlushed(bool succeeded) {
+  BatchRecord* batch = agent_->Find(flushes_.front());
+  flushes_.pop_front();
+  if (batch != nullptr) {
     --batch->answers_awaited;
-    if (seen == Seen::kYes) {
-      std::erase(batch->unflushed, token_);
-      if (question.is_notification) batch->report.notification = transfer::Fate::kDone;
-    } else if (seen == Seen::kNotHandled) {
+    if (succeeded) std::erase(batch->unflushed, token_);
+    batch->Review();
+  }
+  if (retiring_ && live()) OnRetiring();
+}
+
+// After kTooLate the review asks again, or fails the batch if its segment has ended.
+void OutboundSession::OnNotified(uint64_t serial, Seen seen) {
+  if (BatchRecord* batch = agent_->Find(notifications_.extract(serial).mapped())) {
+    --batch->answers_awaited;
+    if (seen == Seen::kYes) batch->report.notification = transfer::Fate::kDone;
+    if (seen == Seen::kNotHandled) {
       batch->Fail(
           {Code::kHandlerFailed, "the peer's on_notification threw, or its receipt was dropped"});
     }
@@ -253,8 +271,11 @@ void OutboundSession::ExpectProgress() {
 // A NIC may say nothing of a dead path.
 void OutboundSession::OnStallTimer() {
   const TimePoint due = Later(last_progress_, agent_->stall_timeout());
-  if (!busy()) {
-    if (retiring_) Close();
+  if (!busy() && retiring_) {
+    Close();
+  } else if (!busy()) {
+    // This tells a slow application from a dead path.
+    if (!notifications_.empty()) AskForFlush({});
   } else if (core().now() < due) {
     stall_timer_.Set(due);
   } else {
@@ -272,7 +293,7 @@ void OutboundSession::StopTakingSlices() {
 
 [[gnu::noinline]] void OutboundSession::OnRetiring() {
   if (!std::exchange(retiring_, true)) StopTakingSlices();
-  if (slices_.empty() && questions_.empty()) Close();
+  if (slices_.empty() && flushes_.empty() && notifications_.empty()) Close();
 }
 
 void OutboundSession::OnEnded(const Status& reason) {
@@ -286,7 +307,13 @@ void OutboundSession::OnEnded(const Status& reason) {
     Land(slice);
     slice.batch->OnSliceReturned(slice, reason);
   }
-  while (!questions_.empty()) OnSeen(Seen::kTooLate);
+  while (!flushes_.empty()) OnFlushed(false);
+  for (Reader handled(lane().peers_last_word()); handled.ok() && !handled.complete();) {
+    uint64_t serial = 0;
+    handled(serial);
+    if (notifications_.contains(serial)) OnNotified(serial, Seen::kYes);
+  }
+  while (!notifications_.empty()) OnNotified(notifications_.begin()->first, Seen::kTooLate);
   destination_.OnEnded();
 }
 

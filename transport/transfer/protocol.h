@@ -22,7 +22,8 @@ enum class TransferRecord : uint8_t {
   kNotBound = 17,
   kStop = 18,  // Asks for kRelease.
   kFenced = 19,
-  kSeen = 20,  // Answers each kFlush and kNotify, in order, with a Seen.
+  kFlushed = 20,   // Answers each kFlush, in order.
+  kNotified = 21,  // Answers a kNotify with a Seen, whenever the application has finished.
 };
 
 enum class Seen : uint8_t {

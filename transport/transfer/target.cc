@@ -171,8 +171,15 @@ std::shared_ptr<Exposed> Target::Add(Registration& memory, Exposed::Terms terms)
 }
 
 void Target::Shutdown() {
-  for (const auto& entry : sessions_) entry.second->Close();
+  for (const auto& entry : sessions_) {
+    entry.second->Close(notifications_.HandledSerials(entry.second->sender()));
+  }
   for (const auto& entry : std::map(exposed_)) entry.second->End();
+}
+
+void Target::TellNotified(uint64_t session, uint64_t serial, Seen seen) {
+  const auto found = sessions_.find(session);
+  if (found != sessions_.end()) found->second->Tell(TransferRecord::kNotified, serial, seen);
 }
 
 std::shared_ptr<LaneUser> Target::NewLaneUser() {
@@ -192,7 +199,7 @@ Result<std::string> InboundSession::Open(Lane& lane, std::string_view peer_terms
     return Status(Code::kUnavailable, "that lane's token is in use");
   }
   token_ = token;
-  target_.notifications().OnSessionOpened(sender_, *this);
+  target_.notifications().OnSessionOpened(sender_);
   if (Status status = OpenChannel(lane, kTransferMessageBytes); !status.ok()) return status;
   return Encode(kTransferTerms, target_.name_);
 }
@@ -203,10 +210,7 @@ bool InboundSession::OnRecord(uint8_t kind, std::string_view body) {
     case TransferRecord::kBind: return OnBind(body);
     case TransferRecord::kNotify: return OnNotify(body);
     // Its arrival is all that it is for: that makes this lane's earlier writes visible.
-    case TransferRecord::kFlush:
-      unanswered_.emplace_back();
-      SendAnswers();
-      return body.empty();
+    case TransferRecord::kFlush: Tell(TransferRecord::kFlushed); return body.empty();
     case TransferRecord::kFence:
       if (!Decode(body, number) || number == token_) return false;
       OnFence(number);
@@ -298,23 +302,13 @@ void InboundSession::OnFence(uint64_t token) {
 
 bool InboundSession::OnNotify(std::string_view body) {
   uint64_t binding = 0;
-  Notifications::Arrival arrival{.sender = sender_, .payload = {}};
+  Notifications::Arrival arrival{.session = token_, .sender = sender_, .payload = {}};
   if (!Decode(body, binding, arrival.serial, arrival.floor, arrival.payload) ||
       !bindings_.contains(binding) || arrival.payload.size() > transfer::kMaxNotificationBytes) {
     return false;
   }
-  unanswered_.push_back(target_.notifications().Receive(arrival, *bindings_[binding]));
-  SendAnswers();
+  target_.notifications().Receive(arrival, *bindings_[binding]);
   return true;
-}
-
-void InboundSession::SendAnswers() {
-  for (; !unanswered_.empty(); unanswered_.pop_front()) {
-    const std::optional<Seen> answer =
-        unanswered_.front() != nullptr ? unanswered_.front()->answer : Seen::kYes;
-    if (!answer) return;
-    Tell(TransferRecord::kSeen, *answer);
-  }
 }
 
 void InboundSession::OnSafe() {
@@ -324,7 +318,7 @@ void InboundSession::OnSafe() {
     const auto found = target_.sessions_.find(watcher);
     if (found != target_.sessions_.end()) found->second->Tell(TransferRecord::kFenced, token_);
   }
-  target_.notifications().OnSessionFenced(sender_, *this);
+  target_.notifications().OnSessionFenced(sender_);
 }
 
 }  // namespace fenceline::internal

@@ -19,6 +19,8 @@
 
 namespace fenceline::internal {
 
+class InboundSession;
+
 class Exposed final : public Task, public Loan, public std::enable_shared_from_this<Exposed> {
  public:
   struct Terms {
@@ -75,6 +77,7 @@ class Target final : public Service {
   void Shutdown();
   bool idle() const { return exposed_.empty(); }
   Notifications& notifications() { return notifications_; }
+  void TellNotified(uint64_t session, uint64_t serial, Seen seen);
 
  private:
   friend class Exposed;
@@ -98,8 +101,8 @@ class InboundSession final : public Channel {
   InboundSession(std::shared_ptr<TransferAgent> agent, Target& target);
 
   uint64_t token() const { return token_; }
+  uint64_t sender() const { return sender_; }
   void OnExposed(Exposed& exposed);
-  void SendAnswers();
 
  private:
   Result<std::string> Open(Lane& lane, std::string_view peer_terms) override;
@@ -119,9 +122,7 @@ class InboundSession final : public Channel {
   uint64_t sender_ = 0;
   std::map<uint64_t, Exposed*> bindings_;
   std::map<uint64_t, std::string> awaited_names_;  // By binding.
-  // Notifications and flushes, which are answered in turn. A flush has no record.
-  std::deque<std::shared_ptr<Delivery>> unanswered_;
-  std::set<uint64_t> watchers_;  // Sessions that have asked for this one's fence.
+  std::set<uint64_t> watchers_;                    // Sessions that have asked for this one's fence.
 };
 
 }  // namespace fenceline::internal
