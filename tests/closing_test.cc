@@ -113,7 +113,8 @@ TEST_P(Closing, AZeroCopyMessageOutlivesItsMemoryAndItsConnection) {
     ASSERT_TRUE(near.connection.SendZeroCopy({key, 0, &memories[key], pieces}, key).ok());
   }
   memories[1] = {};
-  std::ranges::fill(texts[1], '!');
+  memories[2] = {};
+  for (const size_t gone : {1, 2}) std::ranges::fill(texts[gone], '!');
   EXPECT_TRUE(near.connection.Send({.tag = 3}).ok()) << "the connection goes on";
   near.connection = {};
   EXPECT_EQ(near.keys.size(), 3U);
@@ -133,6 +134,19 @@ TEST_P(Closing, CloseLetsThePeerFinishWhatItWasSending) {
   EXPECT_EQ(near.tags, Counting(10));
   EXPECT_TRUE(near.gaps.empty() && far.gaps.empty());
   EXPECT_EQ(far.connection.Send({}).code(), Code::kClosed);
+}
+
+TEST_P(Closing, CloseEndsAnIdleConnectionOrOneThatThePeerIsLeaving) {
+  for (const bool peer_leaves : {false, true}) {
+    Heard end;
+    Heard& far = Establish(StartLeaver(), end);
+    if (peer_leaves) SendSome(far, 10);
+    if (peer_leaves) far.connection = {};
+    end.connection.Close();
+    ASSERT_TRUE(rig.RunUntil([&] { return end.closed && far.closed; }, kPatience / 2));
+    EXPECT_EQ(end.closed->message(), "");
+    EXPECT_EQ(end.tags.size(), peer_leaves ? 10U : 0U);
+  }
 }
 
 TEST_P(Closing, TwoEndsThatAreDestroyedDoNotWaitForEachOther) {
@@ -170,6 +184,7 @@ TEST_P(Closing, APublishersQueueOutlivesItAndASuccessorMayHaveItsName) {
   publisher = {};
   EXPECT_EQ(messaging::Publisher::Start(engine).status().message(), "");
   EXPECT_TRUE(rig.RunUntil([&] { return messages == 10; }));
+  EXPECT_THAT(warnings, IsEmpty());
 }
 
 TEST_P(Closing, RepliesOutliveTheServerAndItsEngine) {
@@ -224,7 +239,9 @@ TEST_P(Closing, ADrainFinishesEveryCallAndASuccessorTakesTheNext) {
   echo.server = {};
   EXPECT_EQ(Finish(rig, next).data, "next");
   EXPECT_EQ(std::pair(echo.served, successor.served), std::pair(size_t{3}, size_t{1}));
-  EXPECT_EQ(echo.server.Drain(0s).code(), Code::kClosed);
+  EchoServer last(StartLeaver());
+  last.engine.Close();
+  EXPECT_EQ(last.server.Drain(0s).code(), Code::kClosed);
 }
 
 INSTANTIATE_TEST_SUITE_P(Device, Closing, ::testing::ValuesIn(AllDevices()), ParameterName);
@@ -246,6 +263,18 @@ TEST(Lingering, ALostPeerEndsItEarlyAndASlowOneAtTheLimit) {
     EXPECT_GE(engine.now() - start, expected);
     EXPECT_LT(engine.now() - start, expected + 500ms);
   }
+}
+
+TEST(Lingering, AConnectionThatWasNeverDrivenStillGetsItsChance) {
+  Rig rig("sim:rc");
+  Acceptor far(rig.Start("far"), {});
+  Engine& engine = rig.Start("near");
+  rig.Pause(engine);
+  auto connection = messaging::Connection::Connect(engine, far.address, {}).value();
+  ASSERT_TRUE(connection.Send({}).ok());
+  rig.RunFor(5s);
+  engine.Close();
+  EXPECT_TRUE(far.ends.size() == 1 && far.ends[0].tags.size() == 1);
 }
 
 TEST(Lingering, AReplyThatCannotLeaveIsGivenUpWithAWarning) {

@@ -366,6 +366,23 @@ TEST_P(Conformance, AFenceLetsOtherLinksFinishAndNewOnesOpen) {
   EXPECT_TRUE(works(fresh));
 }
 
+// A closed endpoint's completions may vanish or not, so it takes several rounds.
+TEST_P(Conformance, AFenceFailsNoWorkOfAnotherEndpoint) {
+  if (!limits().fences_alone) GTEST_SKIP() << "its links share an endpoint";
+  const Segment source = Filled(*a, kMiB, 1);
+  const Segment target = b->Allocate(kMiB);
+  const RemoteKey key = b->Grant(link.acceptor, target).key;
+  for (int round = 0; round < (simulated() ? 8 : 1); ++round) {
+    Side& c = NewSide();
+    const Link doomed = Connect(*a, c);
+    const RemoteKey other = c.Grant(doomed.acceptor, c.Allocate(kMiB)).key;
+    const uint64_t healthy = Write(*a, link.dialler, source, key);
+    Write(*a, doomed.dialler, source, other);
+    CloseAndWait(*a, doomed.dialler);
+    EXPECT_EQ(Await(*a, healthy), WorkError::kNone);
+  }
+}
+
 TEST_P(Conformance, AMalformedAddressIsAnError) {
   const LinkId id = a->device->OpenLink({.dials = true, .local_host = "127.0.0.1"}).value().id;
   for (const char* address : {"", "x", "../../etc/passwd-and-more"}) {

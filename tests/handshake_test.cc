@@ -183,6 +183,43 @@ TEST_P(SimHandshake, AnotherProtocolVersionIsNamed) {
   }
 }
 
+TEST_P(SimHandshake, AFrameThatOnlyTheOtherSideMaySendEndsTheConnection) {
+  const auto confused = Tamperer::With([](std::string frame, const auto& send) {
+    internal::EncodeFrame({.type = internal::FrameType::kRefuse}, frame);
+    send(frame);
+  });
+  const EchoServer echo(rig.Start("server"));
+  const auto client =
+      rpc::Client::Connect(rig.Start("client", {}, {}, confused), {.shards = {echo.address}});
+  EXPECT_TRUE(
+      rig.RunUntil([&] { return echo.engine.counters().at("control_frames_bad") > 0; }, 1s));
+}
+
+TEST_P(SimHandshake, ADrainServesALaneThatIsReadyOnlyAtTheClient) {
+  EchoServer echo(rig.Start("server"));
+  rpc::Client client =
+      ReadyClient(rig, rig.Start("client"), {.shards = {echo.address}, .lanes = 1});
+  const auto call = Track(client, {.request = "first", .timeout = kPatience});
+  EXPECT_EQ(echo.server.Drain(1s).message(), "");
+  EXPECT_EQ(Finish(rig, call).data, "first");
+}
+
+TEST_P(SimHandshake, AnIdleLaneFallsSilentThoughItsLastFrameWasLost) {
+  using internal::FrameType;
+  int readies = 0;
+  int accepts = 0;
+  const auto lossy = Tamperer::With([&](const std::string& frame, const auto& send) {
+    accepts += frame[2] == static_cast<char>(FrameType::kLaneAccept);
+    if (frame[2] != static_cast<char>(FrameType::kLaneReady) || ++readies > 1) send(frame);
+  });
+  const EchoServer echo(rig.Start("server", {}, {}, lossy));
+  Engine& engine = rig.Start("client", {}, {}, lossy);
+  rpc::Client client = ReadyClient(rig, engine, {.shards = {echo.address}, .lanes = 1});
+  rig.RunFor(5s);
+  EXPECT_EQ(accepts, 2);
+  for (Engine* side : {&engine, &echo.engine}) side->Close();
+}
+
 // Field failure F29.
 TEST_P(SimHandshake, BothSidesDialAtOnceWhileEachFrameInTurnIsDroppedDelayedOrRepeated) {
   for (int harm = 0; harm < 3; ++harm) {

@@ -23,6 +23,42 @@ TEST(Bytes, NeverEndAtAZeroInsideAnArray) {
   EXPECT_EQ(size_of(std::string("abcd").c_str()), 4U);
 }
 
+TEST(EmptyHandles, SayThatTheyAreClosed) {
+  Engine none;
+  const auto ignore = [](auto /*argument*/) {};
+  for (const Status& status : {
+           rpc::Server().Drain(0s),
+           rpc::Server::Start(none, {}, ignore).status(),
+           rpc::Client::Connect(none, {}).status(),
+           rpc::Client().Invoke({}).status,
+           transfer::Agent::Start(none).status(),
+           transfer::Agent().Open("a:1", "name").status(),
+           transfer::Agent().Expose("name", {}).status(),
+           transfer::Exposure().TakeBack([] {}),
+           messaging::Listener::Start(none, {}, ignore).status(),
+           messaging::Connection::Connect(none, "a:1", {}).status(),
+           messaging::Connection().Send({}),
+           messaging::Publisher::Start(none).status(),
+           messaging::Publisher().Publish({}).status(),
+           messaging::Subscriber().Subscribe(0),
+           stream::Source::Connect(none, "a:1").status(),
+           stream::Source().Open("name").status(),
+           stream::Writer().Close(),
+           token::Agent::Start(none).status(),
+           token::Agent().Allocate(1).status(),
+       }) {
+    EXPECT_EQ(status.code(), Code::kClosed) << status.message();
+  }
+}
+
+TEST(TokenBuffers, TakeTheirBytesAlongWhenTheyAreAssigned) {
+  Rig rig("sim:rc");
+  token::Agent agent = token::Agent::Start(rig.Start("node")).value();
+  token::Buffer buffer = agent.Allocate(1).value();
+  buffer = agent.Allocate(5000).value();
+  EXPECT_EQ(buffer.bytes().size(), 5000U);
+}
+
 TEST(EmptyCallbacks, ComeFromEmptyFunctionsAndNullPointers) {
   EXPECT_FALSE(Callback<void()>(std::function<void()>()));
   EXPECT_FALSE(Callback<void()>(static_cast<void (*)()>(nullptr)));

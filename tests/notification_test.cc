@@ -13,6 +13,7 @@ class Notifying : public ::testing::TestWithParam<std::string> {
   transfer::Agent StartDeferring() {
     const auto on_notification = [this](const transfer::Notification& news) {
       receipts.push_back(news.Defer());
+      news.Defer().Confirm();  // A second receipt is empty.
       EXPECT_EQ(news.payload.text(), "ready");
     };
     return transfer::Agent::Start(far, {.on_notification = on_notification}).value();
@@ -42,6 +43,14 @@ TEST_P(Notifying, ABatchWaitsForItsReceiptAcrossARebuild) {
   EXPECT_EQ(receipts.size(), 1U);
 }
 
+TEST_P(Notifying, AnAgentMayLeaveAsSoonAsItHasConfirmed) {
+  const auto batch = Notify();
+  ASSERT_TRUE(rig.RunUntil([&] { return receipts.size() == 1; }));
+  receipts[0].Confirm();
+  agent = {};
+  EXPECT_EQ(Finish(rig, batch).status.message(), "");
+}
+
 TEST_P(Notifying, ADroppedReceiptFailsTheBatch) {
   const auto batch = Notify();
   ASSERT_TRUE(rig.RunUntil([&] { return receipts.size() == 1; }));
@@ -67,7 +76,35 @@ TEST_P(Notifying, AnEmptyPartIsRefusedAndExposesNothing) {
 
 INSTANTIATE_TEST_SUITE_P(Device, Notifying, ::testing::ValuesIn(AllDevices()), ParameterName);
 
-// The sender gives its lane up while the target is in another callback, and asks again.
+TEST(Notification, ReceiptsMayBeHeldForLongAndConfirmedInAnyOrder) {
+  Rig rig("sim:rc");
+  Engine& far = rig.Start("target", {}, {.rails = 2});
+  std::vector<transfer::Receipt> receipts;
+  transfer::Agent agent =
+      transfer::Agent::Start(
+          far, {.on_notification = [&](const auto& news) { receipts.push_back(news.Defer()); }})
+          .value();
+  std::string bytes(1 << 20, '.');
+  const Memory memory = far.Register(bytes.data(), bytes.size()).value();
+  transfer::Exposure exposure = agent.Expose("pool", memory).value();
+  PoolAgent from(rig.Start("initiator", {}, {.rails = 2}), Pattern(bytes.size(), 1));
+  transfer::Segment pool = from.agent.Open(far.Listen("127.0.0.1:0").value(), "pool").value();
+  ASSERT_TRUE(pool.WaitUntilReady(1s).ok());
+  std::vector<std::shared_ptr<Moved>> batches;
+  while (batches.size() < 3) {
+    batches.push_back(Move(from, pool, {{0, 0, bytes.size()}}, {.notify = ""}));
+    ASSERT_TRUE(rig.RunUntil([&] { return receipts.size() == batches.size(); }, 100ms));
+  }
+  exposure = {};
+  rig.RunFor(10s);
+  for (size_t i = batches.size(); i-- > 0;) {
+    receipts[i].Confirm();
+    EXPECT_EQ(Finish(rig, batches[i]).status.message(), "");
+  }
+  EXPECT_EQ(from.engine.counters().at("lanes_broken"), 0U);
+}
+
+// The lane is rebuilt while the target is in another callback, and the sender asks again.
 TEST(Notification, ThatWasRepeatedAndThenDroppedIsNotDone) {
   Rig rig("sim:rc");
   PoolAgent to(rig.Start("target"), std::string(4096, '.'));
@@ -77,9 +114,12 @@ TEST(Notification, ThatWasRepeatedAndThenDroppedIsNotDone) {
   std::shared_ptr<Moved> batch;
   to.engine.After(0s, [&] {
     batch = Move(from, pool, {{0, 0, 4096}}, {.notify = "ready"});
-    to.engine.RunFor(4s);
+    to.engine.RunFor(1s);
+    EXPECT_TRUE(to.engine.AdvanceEpoch(2).ok());
+    to.engine.RunFor(1s);
     to.exposure = {};
   });
+  from.engine.After(1s, [&] { EXPECT_TRUE(from.engine.AdvanceEpoch(2).ok()); });
   ASSERT_TRUE(rig.RunUntil([&] { return batch != nullptr && batch->answers > 0; }));
   EXPECT_GT(to.engine.counters().at("transfer_notifications_repeated"), 0U);
   EXPECT_EQ(to.notifications.size(), 0U);

@@ -40,6 +40,30 @@ TEST_P(Futures, AreAnsweredInsideACallback) {
   EXPECT_EQ(answer, "nested");
 }
 
+// The receiver's destructor waits for the sink, and the sink for the future.
+TEST_P(Futures, AreAnsweredWhileACallbackWaitsInADestructor) {
+  if (rig.cluster() != nullptr) GTEST_SKIP() << "a simulated cluster belongs to one thread";
+  rpc::Client client = Connect();
+  stream::Receiver receiver;
+  std::string answer;
+  bool destroyed = false;
+  const auto write = [&](uint64_t /*offset*/, Bytes /*bytes*/) {
+    std::promise<void> in_callback;
+    engine.After(0s, [&] { in_callback.set_value(), receiver = {}, destroyed = true; });
+    in_callback.get_future().wait();
+    answer = client.Submit({.request = "from a sink", .timeout = kPatience}).get().text();
+    return Status();
+  };
+  receiver = stream::Receiver::Start(engine, {}, [&](stream::Incoming incoming) {
+               EXPECT_TRUE(incoming.Consume({.write = write}).ok());
+             }).value();
+  auto source = stream::Source::Connect(echo.engine, engine.Listen("127.0.0.1:0").value()).value();
+  stream::Writer writer = source.Open("name").value();
+  ASSERT_TRUE(writer.Append("bytes").ok());
+  ASSERT_TRUE(engine.RunUntil([&] { return destroyed; }, kPatience));
+  EXPECT_EQ(answer, "from a sink");
+}
+
 TEST_P(Futures, AreReadyOnceTheirClientOrEngineHasGone) {
   for (const bool closes_engine : {false, true}) {
     rpc::Client client = Connect();
@@ -92,6 +116,23 @@ TEST(HeldSends, LeaveIfTheirCallbackHasBeenBlockedForLong) {
     Track(client, {.timeout = kPatience});
     EXPECT_TRUE(echo.engine.RunUntil([&] { return echo.served == 1; }, kPatience));
   });
+}
+
+TEST(Waking, EndsASleepOnceAndTheLoopSleepsAgain) {
+  Engine engine = Open("tcp").value();
+  std::atomic<bool> done = false;
+  std::atomic<int> looks = 0;
+  const std::jthread waker([&] {
+    for (const bool last : {false, true}) {
+      std::this_thread::sleep_for(100ms);
+      done = last;
+      engine.Wake();
+    }
+  });
+  const Duration start = engine.now();
+  EXPECT_TRUE(engine.RunUntil([&] { return ++looks, done.load(); }, kPatience));
+  EXPECT_LT(engine.now() - start, kPatience);
+  EXPECT_LT(looks, 5000);
 }
 
 // The engine's clock runs on while its callback is blocked in another engine's call.

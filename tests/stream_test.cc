@@ -212,6 +212,42 @@ TEST_P(Stream, AFailureOnEitherSideReachesTheOther) {
               HasSubstr("1 to 4096 chunks"));
 }
 
+TEST_P(Stream, AReaderOrASourceThatIsDestroyedEarlyFailsTheOtherSideAtOnce) {
+  Start({.timeout = kForever});
+  stream::Writer unread = source.Open("unread").value();
+  Take("unread").Read().value();
+  EXPECT_THAT(unread.Close().message(), HasSubstr("the reader stopped before the end"));
+
+  const stream::Writer unfinished = source.Open("unfinished").value();
+  stream::Reader reader = Take("unfinished").Read().value();
+  source = {};
+  std::array<std::byte, 1> byte{};
+  EXPECT_EQ(reader.Read(byte, kPatience).status().code(), Code::kCancelled);
+}
+
+TEST_P(Stream, ASourceHasOnePoolAndGivesItBack) {
+  Start({.chunks = 4, .max_pool_bytes = 4 * 4096, .timeout = kForever});
+  for (const char* name : {"first", "second"}) {
+    stream::Writer writer = source.Open(name).value();
+    ASSERT_TRUE(Take(name).Consume({.write = [](uint64_t, Bytes) { return Status(); }}).ok());
+    ASSERT_TRUE(writer.Append(Pattern(50'000, 1)).ok() && writer.Close().ok());
+    EXPECT_TRUE(rig.RunUntil([&] { return host.counters().at("lanes_open") == 2; }));
+    source = stream::Source::Connect(engine, address, {.chunks = 4, .chunk_bytes = 4096}).value();
+  }
+}
+
+TEST_P(Stream, AReaderThatDoesNotReadCannotStarveASink) {
+  Start({.chunks = 2});
+  stream::Writer idle = source.Open("idle").value();
+  const stream::Reader reader = Take("idle").Read().value();
+  ASSERT_TRUE(idle.Append(Pattern(2 * 4096, 1)).ok());
+  ASSERT_TRUE(rig.RunUntil([&] { return host.counters().at("stream_chunks_pulled") == 2; }));
+  stream::Writer busy = source.Open("busy").value();
+  ASSERT_TRUE(Take("busy").Consume({.write = [](uint64_t, Bytes) { return Status(); }}).ok());
+  ASSERT_TRUE(busy.Append("bytes").ok());
+  EXPECT_EQ(busy.Close().message(), "");
+}
+
 TEST_P(Stream, TheSpillFileHoldsNoMoreThanTheWritersAreAhead) {
   const std::string folder = NewFolder("spill");
   Start({.chunks = 2, .spill_folder = folder});

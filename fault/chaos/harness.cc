@@ -231,9 +231,10 @@ void Harness::CheckRecovery() {
   }
   const auto is_idle = [](Node& node) {
     if (!node.alive) return true;
-    const Counters& counters = Access::loop(node.engine)->core().counters();
-    return counters.lanes_open + counters.peers_connected + counters.registered_bytes +
-               counters.quarantined_bytes ==
+    const Core& core = Access::loop(node.engine)->core();
+    const Counters& counters = core.counters();
+    return core.known_peers() + counters.lanes_open + counters.peers_connected +
+               counters.registered_bytes + counters.quarantined_bytes ==
            0;
   };
   const auto all_returned = [&] {

@@ -46,7 +46,7 @@ void Decode(std::string_view input) {
   std::string in(input);
   std::string out;
   Authenticator authenticator(secret, input.size() % 2 == 0, out);
-  authenticator.Advance(in, out);
+  (void)authenticator.Advance(in, out);
   FL_CHECK(!authenticator.done());
 }
 
