@@ -1,8 +1,8 @@
 """Runs clang-tidy on every C++ file whose content, or whose headers' content, has changed.
 
-Most of clang-tidy's time goes into the standard library's headers, once for each file. So the files
-of one folder are joined and checked together, as text, which keeps each of them the main file for
-the checks that look only there. Names in unnamed namespaces must therefore differ within a folder.
+The files of one folder are joined and checked together, as text. That parses the headers once, and
+keeps each the main file for the checks that look only there. Names in unnamed namespaces must
+therefore differ within a folder. Usage: tidy.py CLANG_TIDY CACHE_FOLDER [FLAG...]
 """
 
 import bisect
@@ -19,7 +19,6 @@ from pathlib import Path
 
 from sources import FLAGS, ROOT, with_suffix
 
-TIDY = "clang-tidy-19"
 INCLUDE = re.compile(r'^#include (?:"([^"]+)"|<(fenceline/[^>]+)>)', re.MULTILINE)
 
 
@@ -53,10 +52,10 @@ def configuration_of(source: str) -> str:
     return "ci/tidy-tests.yaml" if source.partition("/")[0].endswith("tests") else ".clang-tidy"
 
 
-def check(cache_dir: Path, version: str, group: list[str]) -> bool:
+def check(tidy: list[str], cache_dir: Path, version: str, group: list[str]) -> bool:
     configuration = configuration_of(group[0])
     inputs = [".clang-tidy", configuration, *with_headers(group)]
-    key = repr([version, FLAGS, [(path, text_of(path)) for path in inputs]])
+    key = repr([tidy, version, FLAGS, [(path, text_of(path)) for path in inputs]])
     stamp = cache_dir / hashlib.sha256(key.encode()).hexdigest()
     if stamp.exists():
         return True
@@ -73,7 +72,7 @@ def check(cache_dir: Path, version: str, group: list[str]) -> bool:
     with tempfile.NamedTemporaryFile("w", dir=ROOT, prefix=".tidy-", suffix=".cpp") as joined:
         joined.write("".join(map(text_of, group)))
         joined.flush()
-        command = [TIDY, "--quiet", f"--config-file={configuration}", joined.name, "--", *FLAGS]
+        command = [*tidy, "--quiet", f"--config-file={configuration}", joined.name, "--", *FLAGS]
         result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     if result.returncode == 0:
         stamp.touch()
@@ -83,11 +82,11 @@ def check(cache_dir: Path, version: str, group: list[str]) -> bool:
 
 
 def main() -> int:
-    cache_dir = Path(sys.argv[1])
+    tidy, cache_dir = [sys.argv[1], *sys.argv[3:]], Path(sys.argv[2])
     cache_dir.mkdir(parents=True, exist_ok=True)
-    version = subprocess.check_output([TIDY, "--version"], text=True)
+    version = subprocess.check_output([tidy[0], "--version"], text=True)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        results = list(pool.map(partial(check, cache_dir, version), groups()))
+        results = list(pool.map(partial(check, tidy, cache_dir, version), groups()))
     return 0 if all(results) else 1
 
 
