@@ -277,6 +277,15 @@ TEST(Lingering, AConnectionThatWasNeverDrivenStillGetsItsChance) {
   EXPECT_TRUE(far.ends.size() == 1 && far.ends[0].tags.size() == 1);
 }
 
+TEST(Lingering, AListenerThatStartsLateGetsTheMessages) {
+  Rig rig("sim:rc");
+  Engine& engine = rig.Start("near");
+  ASSERT_TRUE(messaging::Connection::Connect(engine, "far:1", {}).value().Send({}).ok());
+  rig.RunFor(8s);
+  const Acceptor far(rig.Start("far"), {}, "far:1");
+  EXPECT_TRUE(rig.RunUntil([&] { return !far.ends.empty() && far.ends[0].tags.size() == 1; }));
+}
+
 TEST(Lingering, AReplyThatCannotLeaveIsGivenUpWithAWarning) {
   Rig rig("sim:tcp");
   std::vector<std::string> warnings;

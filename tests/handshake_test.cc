@@ -185,7 +185,7 @@ TEST_P(SimHandshake, AnotherProtocolVersionIsNamed) {
 
 TEST_P(SimHandshake, AFrameThatOnlyTheOtherSideMaySendEndsTheConnection) {
   const auto confused = Tamperer::With([](std::string frame, const auto& send) {
-    internal::EncodeFrame({.type = internal::FrameType::kRefuse}, frame);
+    internal::EncodeFrame({.type = internal::FrameType::kLaneRetire}, frame);
     send(frame);
   });
   const EchoServer echo(rig.Start("server"));

@@ -150,6 +150,23 @@ TEST(Notification, WaitsForTheWritesOfARailThatHasDied) {
   EXPECT_GT(broken, 0U);
 }
 
+TEST(Notification, NoneComesAfterAnEarlierOneHasClosedTheEngine) {
+  Rig rig("sim:rc");
+  PoolAgent to(rig.Start("target"), ".");
+  PoolAgent from(rig.Start("initiator"), "a");
+  transfer::Segment pool = from.agent.Open(to.address, "pool").value();
+  ASSERT_TRUE(pool.WaitUntilReady(1s).ok());
+  bool closed = false;
+  to.on_notification = [&] {
+    EXPECT_FALSE(closed);
+    if (to.notifications.size() > 1) return;
+    to.engine.Close();
+    closed = true;
+  };
+  for (int i = 0; i < 3; ++i) Move(from, pool, {}, {.notify = ""});
+  EXPECT_TRUE(rig.RunUntil([&] { return closed; }));
+}
+
 TEST(WriteDelay, HidesAWriteUntilAnArrivalOrItsTimeIsUp) {
   Rig rig("sim:rc");
   PoolAgent to(rig.Start("target", {}, {.write_delay = 1s}), "..");

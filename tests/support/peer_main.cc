@@ -25,8 +25,8 @@ void Serve(fenceline::Engine& engine, const std::string& address) {
     }
     uint64_t id = 0;
     std::memcpy(&id, request.data().data(), sizeof id);
-    seen.insert(id).second ? request.Reply(request.data())
-                           : (void)request.Fail("the call ran twice");
+    (void)(seen.insert(id).second ? request.Reply(request.data())
+                                  : request.Fail("the call ran twice"));
   };
   const rpc::Server server = rpc::Server::Start(engine, {}, handler).value();
   std::cout << engine.Listen(address).value() << '\n' << std::flush;

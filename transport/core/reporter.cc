@@ -79,6 +79,8 @@ void Reporter::Run(Loop& loop) {
   for (size_t left = notices_.size(); left > 0 && !notices_.empty(); --left) {
     const std::variant<Line, Event> notice = std::move(notices_.front());
     notices_.pop_front();
+    // If the callback closes the engine, that must find the rest queued.
+    if (!notices_.empty()) loop.core().tasks().Push(*this);
     loop.CallUser(group_, [&] {
       if (const Event* event = std::get_if<Event>(&notice)) {
         on_event_(*event);

@@ -91,9 +91,9 @@ void MessageConnection::AdvanceClosing() {
   }
 }
 
-// One that has no work of the user's left does not wait long for a peer that seems dead.
+// One that has no work of the user's left does not wait long for a peer that it has lost.
 TimePoint MessageConnection::NextDeadline() const {
-  const bool impatient = session_ == nullptr && (leaving_ || has_closed_own_half());
+  const bool impatient = established_ && session_ == nullptr && (leaving_ || has_closed_own_half());
   return std::min({lane_deadline_, close_deadline_, fence_deadline_, outbox_.NextDeadline(),
                    impatient ? Later(laneless_since_, core().settings().peer_timeout) : kNever});
 }

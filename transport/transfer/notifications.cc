@@ -87,6 +87,8 @@ void Notifications::Run(Loop& loop) {
     const std::shared_ptr<Delivery> next = std::move(waiting_.front());
     waiting_.pop_front();
     if (next->answer) continue;
+    // If the callback ends the agent or the engine, that must find the rest queued.
+    if (!waiting_.empty()) agent->core().tasks().Push(*this);
     const std::string name = std::move(next->name);
     const std::string payload = std::move(next->payload);
     auto callback = agent->on_notification();

@@ -83,6 +83,8 @@ void Exposed::MaybeBecomeSafe() {
 void Exposed::Run(Loop& loop) {
   const std::shared_ptr<Exposed> self = std::move(self_);
   Callback<void()> on_safe = std::move(on_safe_);
+  // Some still wait only if this runs inside another's callback.
+  agent_->target().notifications().Drop(terms_.id);
   loop.CallUser(agent_->tasks(), [&] { std::exchange(on_safe, {})(); });
 }
 
