@@ -92,8 +92,9 @@ struct EngineOptions {
   std::function<void(const Event&)> on_event = {};
 
   // When a Connection, a Publisher or an rpc::Server is destroyed, the loop goes on delivering the
-  // messages and replies that it had accepted, for up to this long, and Close() waits for that. A
-  // peer that is lost ends it sooner. What is left then is dropped, with a warning.
+  // messages and replies that it had accepted, for up to this long, and Close() waits for that. So
+  // it is with the results of closed streams. A peer that is lost ends it sooner. What is left then
+  // is dropped, with a warning.
   Duration linger = std::chrono::seconds(10);
 };
 
@@ -127,8 +128,8 @@ class Memory {
   std::shared_ptr<internal::Registration> registration_;
 };
 
-// Made by Open() in <fenceline/fenceline.h>. Nothing moves unless something drives the loop: a
-// Runner, RunUntil(), a blocking call, or your own loop around Poll().
+// Made by Open() in <fenceline/fenceline.h>. Nothing but a future moves unless something drives the
+// loop: a Runner, RunUntil(), a blocking call, or your own loop around Poll().
 class Engine {
  public:
   Engine() = default;

@@ -153,7 +153,7 @@ class Receipt {
 
 // Valid until the callback returns.
 struct Notification {
-  // Makes the sender wait for the receipt, and not for the callback. A second receipt is empty.
+  // Makes the sender wait for the receipt, whatever the callback does. A second receipt is empty.
   Receipt Defer() const;
 
   std::string_view exposure;  // Its name().
