@@ -18,8 +18,11 @@ class Bounds : public ::testing::TestWithParam<std::string> {
 
 TEST_P(Bounds, AnIdlePairLosesNothingAndWhoeverLeavesHasLostNoPeer) {
   rpc::Client client = Connect(engine);
+  Engine& hasty = rig.Start("hasty", {.peer_timeout = 500ms});
+  const rpc::Client other = Connect(hasty);
   rig.RunFor(20s);
-  for (Engine* side : {&engine, &echo.engine}) EXPECT_EQ(side->counters().at("peers_lost"), 0U);
+  for (Engine* side : {&engine, &hasty, &echo.engine})
+    EXPECT_EQ(side->counters().at("peers_lost"), 0U);
   client = {};
   rig.RunFor(1s);
   EXPECT_EQ(engine.counters().at("peers_lost"), 0U);

@@ -38,6 +38,7 @@ Line DrawTransferStep(Random& random, uint32_t nodes, const Line& /*setup*/) {
   batch.Set("node", initiator).Set("to", target).Set("pages", 1 + random.Below(3));
   if (random.Chance(0.35)) batch.SetWord("op", "read");
   if (random.Chance(0.5)) batch.SetWord("notify", "yes");
+  if (random.Chance(0.25)) batch.Set("pages", 1).SetWord("named", "yes");
   if (random.Chance(0.4)) {
     batch.Set("timeout", kMicrosecond * random.Below(random.Chance(0.3) ? 30 : 1500));
   }
@@ -60,6 +61,7 @@ TransportSpec MakeTransferTransport() {
                   {.name = "op", .type = kWord, .words = kOps},
                   {.name = "pages", .fallback = 1, .min = 1, .max = kTransferPoolPages},
                   {.name = "notify", .type = kWord, .words = kNoOrYes},
+                  {.name = "named", .type = kWord, .words = kNoOrYes},
                   {.name = "timeout",
                    .type = kTime,
                    .fallback = 3000 * kMicrosecond,

@@ -27,6 +27,7 @@ struct BatchState {
   Node* to = nullptr;
   bool reads = false;
   bool notifies = false;
+  bool named = false;  // Its one page is exposed by a name, and not lent with a ticket.
 
   PoolProcess* lender = nullptr;
   std::vector<uint32_t> pages;
@@ -71,7 +72,8 @@ class TransferWorkload final : public Workload {
       Submit({.from = &node,
               .to = &harness_.nodes()[step.Get("to") - 1],
               .reads = step.Word("op") == "read",
-              .notifies = step.Word("notify") == "yes"},
+              .notifies = step.Word("notify") == "yes",
+              .named = step.Word("named") == "yes" && step.Get("pages") == 1},
              step.Get("pages"), harness_.Scaled(step.Time("timeout")));
     } else if (step.Is("abort")) {
       AbortNewest(node, step.Word("by"));
@@ -183,8 +185,11 @@ class TransferWorkload final : public Workload {
       FillPattern(Destination(batch, i), kPoisonSeed);
       blocks.push_back({.local = i * page_bytes_, .remote = i * page_bytes_, .bytes = page_bytes_});
     }
+    constexpr auto kAccess = transfer::Access::kReadWrite;
     batch.loan =
-        lender->agent.Lend(lender->memory, page_bytes_, batch.pages, transfer::Access::kReadWrite)
+        (batch.named ? lender->agent.Expose(fmt::format("batch {}", batch.number), lender->memory,
+                                            kAccess, Remote(batch, 0))
+                     : lender->agent.Lend(lender->memory, page_bytes_, batch.pages, kAccess))
             .value();
     ++lent_;
     batch.segment = own->agent.Open(batch.to->address, batch.loan.name()).value();
