@@ -30,21 +30,38 @@ std::string_view ToString(Code code);
 
 class [[nodiscard]] Status {
  public:
+  // What became of an operation at its peer.
+  enum class Outcome : uint8_t {
+    kDone,        // The peer has finished with it: with success, or with an error of its own.
+    kNotStarted,  // It had no effect, and never will. A retry is safe.
+    kUnknown,     // Any part of it may have taken effect, or may still.
+  };
+
   Status() = default;
   Status(Code code, std::string message, int vendor_code = 0)
-      : code_(code), vendor_code_(vendor_code), message_(std::move(message)) {}
+      : code_(code),
+        outcome_(code == Code::kOk ? Outcome::kDone : Outcome::kNotStarted),
+        vendor_code_(vendor_code),
+        message_(std::move(message)) {}
+  Status(Status status, Outcome outcome) : Status(std::move(status)) { outcome_ = outcome; }
 
   bool ok() const { return code_ == Code::kOk; }
   Code code() const { return code_; }
   const std::string& message() const { return message_; }
+  // Of the call, batch, zero-copy message, stream or token request that this answers. One that was
+  // refused is not started.
+  Outcome outcome() const { return outcome_; }
   // The errno or provider code behind the failure, or 0. For diagnosis only.
   int vendor_code() const { return vendor_code_; }
 
  private:
   Code code_ = Code::kOk;
+  Outcome outcome_ = Outcome::kDone;
   int vendor_code_ = 0;
   std::string message_;
 };
+
+std::string_view ToString(Status::Outcome outcome);
 
 // Thrown by Result::value() and by nothing else.
 class Error : public std::runtime_error {

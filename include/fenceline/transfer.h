@@ -116,11 +116,8 @@ class Prepared {
   std::shared_ptr<const internal::BatchPlan> plan_;
 };
 
-enum class Fate : uint8_t {
-  kDone,
-  kNotStarted,  // Its destination is untouched, and stays so.
-  kUnknown,     // Any part of it may have arrived.
-};
+// Of one block: kNotStarted says that its destination is untouched, and stays so.
+using Fate = Status::Outcome;
 
 struct Report {
   Status status;

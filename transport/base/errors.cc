@@ -9,6 +9,16 @@
 
 namespace fenceline {
 
+std::string_view ToString(Status::Outcome outcome) {
+  using Outcome = Status::Outcome;
+  switch (outcome) {
+    case Outcome::kDone: return "done";
+    case Outcome::kNotStarted: return "not started";
+    case Outcome::kUnknown: break;
+  }
+  return "outcome unknown";
+}
+
 std::string_view ToString(Code code) {
   switch (code) {
     case Code::kOk: return "ok";
