@@ -2,7 +2,7 @@
 //
 // It promises only what the weakest device does:
 //  - Nothing is ordered: not operations, not completions, not the bytes of one write. Announce data
-//    by a notice on the write, or by a message posted after the writes completed.
+//    by immediate data on the write, or by a message posted after the writes completed.
 //  - A successful write has been placed. A successful read has filled its buffer. A successful
 //    send has freed its buffer, and may never arrive.
 //  - What is placed may be out of the target's sight, in a buffer of its NIC. It is visible there
@@ -13,6 +13,11 @@
 //  - Each accepted operation completes exactly once, at the latest before kLinkClosed.
 //
 // One thread at a time calls a device. No call blocks, and every event comes out of Poll().
+//
+// Register, Deregister, Grant, Revoke, OpenLink and CloseLink are commands. They may take seconds,
+// so a device runs them aside and goes on carrying work. Each ends in exactly one event, in any
+// order. An id may be used only after the event that reports its success; after a failure it is
+// void, and needs no clean-up.
 #pragma once
 
 #include <fenceline/status.h>
@@ -26,6 +31,7 @@
 #include <vector>
 
 #include "transport/base/clock.h"
+#include "transport/base/descriptor.h"
 #include "transport/base/slot_map.h"
 #include "transport/base/waits.h"
 
@@ -54,6 +60,8 @@ struct Limits {
   bool fences_alone = false;
   // See LinkOptions::public_key.
   bool has_public_links = false;
+  // It can register memory that is not the host's.
+  bool reaches_gpu_memory = false;
   // Where each rail's NIC is attached, or -1.
   std::vector<int> rail_numa_nodes = {-1};
 };
@@ -81,6 +89,8 @@ struct MemoryRange {
   // It is large and lasts, so its grants may share one key with all rights. Revoking one of them as
   // quiet then withdraws nothing. The fence works as ever.
   bool is_pool = false;
+  // Only links of this rail use it, so no other rail need pin it.
+  std::optional<uint32_t> rail = {};
 };
 
 enum class Rights : uint8_t { kRead = 1, kWrite = 2, kReadWrite = 3 };
@@ -95,17 +105,14 @@ struct RemoteKey {
   uint64_t key = 0;
 };
 
-struct Granted {
-  GrantId id;
-  RemoteKey key;
-};
-
 struct LinkOptions {
   // Exactly one of a link's two ends dials.
   bool dials = false;
   // The numeric address of the interface that reaches the peer. Devices that run over IP bind to
   // it, so data is exposed no further than the control plane is.
   std::string_view local_host;
+  // On the end that dials: the address that the control plane dialled. See Device::AdoptSocket().
+  std::string_view remote_address = {};
   // The same for all links to one peer.
   uint64_t peer = 0;
   uint32_t rail = 0;
@@ -116,11 +123,13 @@ struct LinkOptions {
   std::optional<uint64_t> public_key = {};
 };
 
-struct OpenedLink {
-  LinkId id;
-  std::string address;  // Opaque. The other end passes it to Connect().
-  // It comes up with no help from the other end, and loses what arrives before that. So an end that
-  // does not dial gives out its address only then.
+// How Register(), Grant() or OpenLink() has ended.
+struct CommandResult {
+  Status status;
+  RemoteKey key = {};        // Of a grant.
+  std::string address = {};  // Of a link. Opaque. The other end passes it to Connect().
+  // The link comes up with no help from the other end, and loses what arrives before that. So an
+  // end that does not dial gives out its address only then.
   bool comes_up_alone = false;
 };
 
@@ -137,9 +146,9 @@ enum class Opcode : uint8_t { kSend, kWrite, kRead };
 
 struct Work {
   Opcode opcode = Opcode::kSend;
-  // Writes only: the target gets kWritten with `notice` once this write's bytes are placed.
-  bool has_notice = false;
-  uint32_t notice = 0;
+  // Writes only: the target gets kWritten with `immediate` once this write's bytes are placed.
+  bool has_immediate = false;
+  uint32_t immediate = 0;
   LinkId link;
   uint64_t id = 0;  // The caller's; comes back in kCompleted.
   // The list is needed only during Post(). The bytes are lent until the operation succeeds.
@@ -167,9 +176,13 @@ struct DeviceEvent {
     // message. The device owns the receive buffers, and takes this one back at the next Poll().
     // Arrivals do not say which link they came by.
     kReceived,
-    kWritten,   // notice
-    kLinkUp,    // link. Arrivals may precede it.
-    kLinkDown,  // link, error. Close it. Its grants are not fenced yet.
+    kWritten,       // immediate
+    kRegistered,    // region, result
+    kDeregistered,  // region. The memory may be freed.
+    kGranted,       // grant, result
+    kLinkOpened,    // link, result. It precedes the link's other events.
+    kLinkUp,        // link. Arrivals may precede it.
+    kLinkDown,      // link, error. Close it. Its grants are not fenced yet.
     // link. It shares an endpoint with a link that must be fenced. It still works, and the fence
     // waits until it is closed, so finish its work soon. New links get a new endpoint.
     kLinkExpiring,
@@ -180,43 +193,52 @@ struct DeviceEvent {
   Kind kind = Kind::kCompleted;
   WorkError error = WorkError::kNone;
   int vendor_code = 0;
-  uint32_t notice = 0;
+  uint32_t immediate = 0;
   LinkId link = {};
   GrantId grant = {};
   uint64_t id = 0;
   std::span<const std::byte> message = {};
+  RegionId region = {};
+  const CommandResult* result = nullptr;
 };
 
 class Device {
  public:
-  // Fences everything that it can. Close links and revoke grants first to learn whether it could.
+  // Waits for the commands that have begun, and fences everything that it can. Close links and
+  // revoke grants first to learn whether it could.
   virtual ~Device() = default;
 
   virtual const Limits& limits() const = 0;
 
   // For local use. Deregister once no operation or grant uses the region.
-  virtual Result<RegionId> Register(const MemoryRange& memory) = 0;
+  virtual RegionId Register(const MemoryRange& memory) = 0;
   virtual void Deregister(RegionId region) = 0;
 
-  // Lends `bytes`, a part of `region`, to the peer of `link`, until kRevoked.
-  virtual Result<Granted> Grant(LinkId link, RegionId region, std::span<std::byte> bytes,
-                                Rights rights) = 0;
+  // Lends `bytes`, a part of `region`, to the peer of `link`, until kRevoked. The link may be
+  // closed before kGranted; if that reports success all the same, revoke the grant.
+  virtual GrantId Grant(LinkId link, RegionId region, std::span<std::byte> bytes,
+                        Rights rights) = 0;
   // With Quiet::kNo this is the fence, and it may take the grant's link down. Call it once.
   virtual void Revoke(GrantId grant, Quiet quiet) = 0;
 
   // Both ends open, swap addresses and connect: the end that does not dial first. Post after
   // kLinkUp.
-  virtual Result<OpenedLink> OpenLink(const LinkOptions& options) = 0;
+  virtual LinkId OpenLink(const LinkOptions& options) = 0;
   virtual Status Connect(LinkId link, std::string_view remote_address) = 0;
-  // Call it once for every link, broken or not. It leaves the link's grants to Revoke().
+  // Hands over a connection that reached the control plane's port and opened with `token`, so that
+  // a device which runs over sockets needs no port of its own. One that expects no such token
+  // closes it.
+  virtual void AdoptSocket(Descriptor socket, std::string_view token) = 0;
+  // Call it once for every link that opened, broken or not. It leaves the link's grants to
+  // Revoke().
   virtual void CloseLink(LinkId link, Quiet quiet) = 0;
 
   // Accepts a prefix of `batch` and returns its length. Poll, then offer the rest again; that may
   // go on for ever. Failures come as completions.
   virtual size_t Post(std::span<const Work> batch) = 0;
 
-  // The events are valid until the next Poll(). Slow sources, such as connection events, may be
-  // read only when `sweep` is set.
+  // The events, and all that they point to, are valid until the next Poll(). Slow sources, such as
+  // connection events, may be read only when `sweep` is set.
   virtual std::span<const DeviceEvent> Poll(TimePoint now, bool sweep) = 0;
 
   // Prepares to sleep: appends the descriptors that become readable when there is work, and

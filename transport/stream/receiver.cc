@@ -356,17 +356,17 @@ StreamReceiver::StreamReceiver(std::shared_ptr<Loop> loop, stream::ReceiverOptio
 
 Status StreamReceiver::Start(OnStream& on_stream) {
   if (loop_->closed()) return EngineClosed();
-  constexpr uint32_t kMaxIoThreads = 256;
+  constexpr uint32_t kMaxWorkers = 256;
   if (options_.chunks == 0 || options_.chunks > stream::kMaxChunks ||
-      options_.io_threads > kMaxIoThreads) {
+      options_.io_threads > kMaxWorkers) {
     return Failure(Code::kInvalidArgument, "give 1 to {} chunks, and at most {} io_threads",
-                   stream::kMaxChunks, kMaxIoThreads);
+                   stream::kMaxChunks, kMaxWorkers);
   }
   Status status = Channel::CheckDevice(core().limits(), "streaming");
   if (status.ok()) status = core().AddService(options_.service, *this);
   if (!status.ok()) return status;
   if (options_.io_threads > 0 && !loop_->host().has_virtual_time()) {
-    threads_ = std::make_unique<IoThreads>(options_.io_threads);
+    threads_ = std::make_unique<Workers>(options_.io_threads, "fenceline-io");
   }
   on_stream_ = std::move(on_stream);
   loop_->tenants().PushBack(*this);
@@ -408,7 +408,7 @@ void StreamReceiver::End() {
   for (bool more = true; more; more = unfinished_sinks > 0) {
     loop_->Finish(tasks_, kNever, [] { return true; });
     OnStream on_stream = std::move(on_stream_);
-    std::unique_ptr<IoThreads> threads = std::move(threads_);
+    std::unique_ptr<Workers> threads = std::move(threads_);
     const Loop::Unlock unlock(*loop_);
     on_stream = nullptr;
     threads = nullptr;

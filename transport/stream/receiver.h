@@ -1,4 +1,4 @@
-// The side of streaming that pulls. All of it is guarded by the loop's lock, but for IoThreads.
+// The side of streaming that pulls. All of it is guarded by the loop's lock, but for Workers.
 #pragma once
 
 #include <fenceline/stream.h>
@@ -14,7 +14,7 @@
 #include "transport/channel/buffer_pool.h"
 #include "transport/channel/channel.h"
 #include "transport/core/loop.h"
-#include "transport/stream/io_threads.h"
+#include "transport/base/workers.h"
 #include "transport/stream/linger.h"
 #include "transport/stream/protocol.h"
 #include "transport/stream/waiting_room.h"
@@ -197,7 +197,7 @@ class StreamReceiver final : public Service,
   OnStream on_stream_;
   std::map<uint64_t, std::shared_ptr<Inflow>> inflows_;
   std::deque<Callback<void()>> jobs_;  // For the loop.
-  std::unique_ptr<IoThreads> threads_;
+  std::unique_ptr<Workers> threads_;
   Linger linger_;
 };
 

@@ -1,19 +1,19 @@
-#include "transport/stream/io_threads.h"
+#include "transport/base/workers.h"
 
 #include "transport/base/signals.h"
 
 namespace fenceline::internal {
 
-IoThreads::IoThreads(size_t count) {
+Workers::Workers(size_t count, const char* name) {
   const SignalsBlocked blocked;
   while (threads_.size() < count) {
-    threads_.emplace_back([this](const std::stop_token& stop) { Work(stop); });
+    threads_.emplace_back([this, name](const std::stop_token& stop) { Work(stop, name); });
   }
 }
 
-IoThreads::~IoThreads() = default;
+Workers::~Workers() = default;
 
-void IoThreads::Run(Callback<void()> job) {
+void Workers::Run(Callback<void()> job) {
   {
     const std::scoped_lock lock(mutex_);
     jobs_.push_back(std::move(job));
@@ -21,8 +21,8 @@ void IoThreads::Run(Callback<void()> job) {
   wake_.notify_one();
 }
 
-void IoThreads::Work(const std::stop_token& stop) {
-  pthread_setname_np(pthread_self(), "fenceline-io");
+void Workers::Work(const std::stop_token& stop, const char* name) {
+  pthread_setname_np(pthread_self(), name);
   while (true) {
     Callback<void()> job;
     {

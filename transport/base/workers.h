@@ -11,16 +11,17 @@
 namespace fenceline::internal {
 
 // Runs jobs that may block, so that the loop does not.
-class IoThreads {
+class Workers {
  public:
-  explicit IoThreads(size_t count);
+  // `name` is the threads', of up to 15 bytes.
+  Workers(size_t count, const char* name);
   // Finishes the jobs that it has.
-  ~IoThreads();
+  ~Workers();
 
   void Run(Callback<void()> job);
 
  private:
-  void Work(const std::stop_token& stop);
+  void Work(const std::stop_token& stop, const char* name);
 
   std::mutex mutex_;
   std::condition_variable_any wake_;
