@@ -20,7 +20,7 @@
 #include "transport/base/text.h"
 #include "transport/control/tcp_control.h"
 #include "transport/core/reporter.h"
-#include "transport/core/system_host.h"
+#include "transport/runtime/system_host.h"
 
 namespace fenceline {
 namespace internal {

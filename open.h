@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "transport/core/loop.h"
+#include "transport/runtime/loop.h"
 
 namespace fenceline::internal {
 

@@ -4,8 +4,8 @@
 
 #include "transport/base/wire.h"
 #include "transport/control/tcp_control.h"
-#include "transport/core/loop.h"
-#include "transport/core/system_host.h"
+#include "transport/runtime/loop.h"
+#include "transport/runtime/system_host.h"
 
 namespace fenceline::benchmarks {
 namespace {

@@ -19,7 +19,7 @@
 #include <thread>
 
 #include "directory/etcd.h"
-#include "transport/core/loop.h"
+#include "transport/runtime/loop.h"
 
 namespace fenceline::internal {
 

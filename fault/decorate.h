@@ -4,7 +4,7 @@
 
 #include "fault/checker.h"
 #include "fault/injector.h"
-#include "transport/core/loop.h"
+#include "transport/runtime/loop.h"
 
 namespace fenceline::internal {
 

@@ -48,6 +48,13 @@ class Callback<void(Args...)> {
 
   explicit operator bool() const { return call_ != nullptr; }
   void operator()(Args... args) { call_(storage_.data(), std::forward<Args>(args)...); }
+  // Calls it for the last time. It is empty from the start of that call, which must not assign to
+  // it.
+  void CallAndReset(Args... args) {
+    const auto reset = [](Callback* self) { self->Reset(); };
+    const std::unique_ptr<Callback, decltype(reset)> afterwards(this);
+    std::exchange(call_, nullptr)(storage_.data(), std::forward<Args>(args)...);
+  }
 
  private:
   static constexpr size_t kInlineBytes = 48;

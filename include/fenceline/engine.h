@@ -10,6 +10,10 @@
 // refuses to free its key. Messages and replies that were accepted are not cancelled; see
 // EngineOptions::linger.
 //
+// Operations. Each is answered once, and then released once: its memory is the caller's again. The
+// answer's Status::outcome() says what became of it. A call that blocks waits out a full queue
+// until its timeout; one that does not block fails with kBusy.
+//
 // Callbacks. One that has no default is required, and an empty one is refused.
 //
 // Fork. A child may destroy what it inherited, which runs no callback and leaves the parent alone.
@@ -17,6 +21,7 @@
 #pragma once
 
 #include <fenceline/callback.h>
+#include <fenceline/handle.h>
 #include <fenceline/status.h>
 
 #include <chrono>
@@ -33,9 +38,7 @@
 namespace fenceline {
 
 namespace internal {
-class Loop;
-class Registration;
-struct Access;
+class Region;
 }  // namespace internal
 
 using Duration = std::chrono::nanoseconds;
@@ -112,20 +115,16 @@ struct MemoryOptions {
 };
 
 // Memory that the device may use with no copy. The bytes stay the caller's, and must outlive
-// this handle.
+// this handle. Destroying it ends the work that uses the memory, and returns once the network
+// cannot touch it.
 class Memory {
  public:
-  Memory() = default;
-  Memory(Memory&& other) noexcept = default;
-  Memory& operator=(Memory&& other) noexcept;
-  // Ends the work that uses the memory, and returns once the network cannot touch it.
-  ~Memory();
-
   std::span<std::byte> bytes() const;
 
  private:
   friend struct internal::Access;
-  std::shared_ptr<internal::Registration> registration_;
+  friend class internal::Region;
+  detail::Handle<internal::Region> handle_;
 };
 
 // Made by Open() in <fenceline/fenceline.h>. Nothing but a future moves unless something drives the
@@ -140,6 +139,7 @@ class Engine {
   // Accepts peers at "host:port" or "[v6]:port". Returns the address, with port 0 filled in.
   Result<std::string> Listen(std::string_view address);
 
+  // Blocks while the device pins the memory. The engine's other work goes on meanwhile.
   Result<Memory> Register(void* data, size_t bytes, const MemoryOptions& options = {});
 
   // Starts a newer term. Every lane is fenced, and peers of an older epoch are refused from now on.

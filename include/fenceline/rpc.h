@@ -18,9 +18,8 @@
 #include <vector>
 
 namespace fenceline::internal {
-class Loop;
-class RpcClient;
-class RpcServer;
+class RpcClientDriver;
+class RpcServerDriver;
 class ServerSession;
 }  // namespace fenceline::internal
 
@@ -31,7 +30,7 @@ inline constexpr uint32_t kMaxSlotsPerLane = 4096;
 inline constexpr uint32_t kMaxLanesPerShard = 256;
 inline constexpr uint32_t kMaxShards = 65536;
 
-// What happened on the server.
+// What happened on the server: Status::outcome(), in the words of RPC.
 enum class Outcome : uint8_t {
   kRan,      // The handler ran and answered, with a result or with an error.
   kNotRun,   // The handler did not run and never will. A retry is safe.
@@ -98,17 +97,12 @@ struct ClientOptions {
   size_t max_queued_bytes = size_t{64} << 20;
 };
 
+// Destroying it cancels every call. All callbacks have run by then, except that a call whose
+// on_response destroys the client still gets its on_released afterwards.
 class Client {
  public:
   // Returns at once. Shards are dialled from the loop, and dialled again whenever they go away.
   static Result<Client> Connect(Engine& engine, ClientOptions options);
-
-  Client() = default;
-  Client(Client&& other) noexcept = default;
-  Client& operator=(Client&& other) noexcept;
-  // Cancels every call. All callbacks have run when it returns, except that a call whose
-  // on_response destroys the client still gets its on_released afterwards.
-  ~Client();
 
   // Starts a call. If that fails the call is not run, and neither callback is called. Otherwise
   // `on_response` runs exactly once, by the deadline, and then `on_released` runs exactly once,
@@ -132,7 +126,8 @@ class Client {
   Status WaitUntilReady(Duration timeout);
 
  private:
-  std::shared_ptr<internal::RpcClient> client_;
+  friend struct internal::Access;
+  detail::Handle<internal::RpcClientDriver> handle_;
 };
 
 // One call, on the server. Answer it once: in the handler, or later from any thread. A request
@@ -148,15 +143,15 @@ class Request {
   Request(Request&& other) noexcept = default;
   Request& operator=(Request&& other) noexcept;
   ~Request() {
-    if (session_ != nullptr) Drop();
+    if (handle_) Drop();
   }
 
   uint32_t method() const { return method_; }
   // The request, in its slot, aligned to 64 bytes. Valid until the request is answered.
-  Bytes data() const { return session_ ? data_ : Bytes(); }
+  Bytes data() const { return handle_ ? data_ : Bytes(); }
   // Room to build the response in place, as large as the client allows and aligned to 64 bytes.
   // Valid until the request is answered.
-  std::span<std::byte> buffer() const { return session_ ? buffer_ : std::span<std::byte>(); }
+  std::span<std::byte> buffer() const { return handle_ ? buffer_ : std::span<std::byte>(); }
 
   // Copies `response`, unless it is the start of buffer().
   Status Reply(Bytes response = {});
@@ -170,10 +165,10 @@ class Request {
   Status Fail(std::string_view message);
 
  private:
-  friend class internal::ServerSession;
+  friend class internal::RpcServerDriver;
   void Drop();
 
-  std::shared_ptr<internal::ServerSession> session_;
+  detail::Handle<internal::ServerSession> handle_;
   uint32_t slot_ = 0;
   uint32_t method_ = 0;
   Bytes data_;
@@ -194,6 +189,10 @@ struct ServerOptions {
   size_t copy_below_bytes = size_t{16} << 10;
 };
 
+// No callback runs once it is destroyed. Responses that were accepted are still delivered, within
+// EngineOptions::linger, and the destructor waits for those that were gathered. Requests that the
+// handler has not had are answered kNotRun. Those that you hold stay safe to use, and are answered
+// kUnknown.
 class Server {
  public:
   // Serves the peers that reach `engine`; see Engine::Listen(). `handler` runs from the loop, so
@@ -201,21 +200,14 @@ class Server {
   static Result<Server> Start(Engine& engine, ServerOptions options,
                               Callback<void(Request)> handler);
 
-  Server() = default;
-  Server(Server&& other) noexcept = default;
-  Server& operator=(Server&& other) noexcept;
-  // No callback runs afterwards. Responses that were accepted are still delivered, within
-  // EngineOptions::linger, and it waits for those that were gathered. Requests that the handler has
-  // not had are answered kNotRun. Those that you hold stay safe to use, and are answered kUnknown.
-  ~Server();
-
   // Stops taking calls, and blocks until each client has the answers to those that it had sent. The
   // handler still gets these, so do not call this from a callback. Later calls wait for a
   // successor. It drives the loop if no other thread does. After kTimeout it may be called again.
   Status Drain(Duration timeout);
 
  private:
-  std::shared_ptr<internal::RpcServer> server_;
+  friend struct internal::Access;
+  detail::Handle<internal::RpcServerDriver> handle_;
 };
 
 }  // namespace fenceline::rpc

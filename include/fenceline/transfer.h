@@ -1,5 +1,5 @@
 // Batch transfer: one-sided reads and writes between registered memory, over one rail or many, and
-// a sure word on when an aborted transfer has stopped touching memory. docs/transfer.md is the
+// certainty about when an aborted transfer has stopped touching memory. docs/transfer.md is the
 // guide; <fenceline/engine.h> has the rules on threads.
 #pragma once
 
@@ -20,12 +20,11 @@
 #include <vector>
 
 namespace fenceline::internal {
-class TransferAgent;
-class Exposed;
-struct BatchPlan;
+class HostedExposure;
+class TransferDriver;
 struct Delivery;
+struct PreparedPlan;
 struct SegmentState;
-struct TransferAccess;
 }  // namespace fenceline::internal
 
 namespace fenceline::transfer {
@@ -50,14 +49,9 @@ Result<std::vector<Block>> Pages(size_t page_bytes, std::span<const uint32_t> lo
                                  std::span<const uint32_t> remote);
 
 // Memory of ours that peers may reach: a named segment, or pages that are lent for one request.
+// Destroying it takes the memory back, and returns once that is safe to reuse.
 class Exposure {
  public:
-  Exposure() = default;
-  Exposure(Exposure&& other) noexcept = default;
-  Exposure& operator=(Exposure&& other) noexcept;
-  // Takes the memory back, and returns once it is safe to reuse.
-  ~Exposure();
-
   // What a peer passes to Agent::Open(): the segment's name, or the ticket for lent pages.
   const std::string& name() const;
 
@@ -67,21 +61,15 @@ class Exposure {
   Status TakeBack(Callback<void()> on_safe);
 
  private:
-  friend class Agent;
-  friend struct internal::TransferAccess;
-  std::shared_ptr<internal::Exposed> exposed_;
+  friend struct internal::Access;
+  detail::Handle<internal::HostedExposure> handle_;
 };
 
 // A peer's exposure. From its first use it stands for that one exposure of that one process: if the
 // peer restarts or takes it back, batches fail with kStale, and never reach what came after.
+// Destroying it cancels its batches, which are answered as usual.
 class Segment {
  public:
-  Segment() = default;
-  Segment(Segment&& other) noexcept = default;
-  Segment& operator=(Segment&& other) noexcept;
-  // Cancels its batches. They are answered as usual.
-  ~Segment();
-
   // Connects every rail ahead of the first batch, and blocks until each is ready or has failed. One
   // that is ready is enough for success. With a timeout of zero it only starts that, and asks.
   Status WaitUntilReady(Duration timeout);
@@ -89,10 +77,8 @@ class Segment {
   std::optional<uint64_t> size() const;
 
  private:
-  friend class Agent;
-  friend class internal::TransferAgent;
-  std::shared_ptr<internal::TransferAgent> agent_;
-  std::shared_ptr<internal::SegmentState> state_;
+  friend struct internal::Access;
+  detail::Handle<internal::SegmentState> handle_;
 };
 
 struct Batch {
@@ -113,7 +99,7 @@ struct Batch {
 class Prepared {
  private:
   friend class Agent;
-  std::shared_ptr<const internal::BatchPlan> plan_;
+  std::shared_ptr<const detail::Handle<internal::PreparedPlan>> plan_;
 };
 
 // Of one block: kNotStarted says that its destination is untouched, and stays so.
@@ -132,20 +118,12 @@ struct Report {
 // the sender's batch fails with kHandlerFailed.
 class Receipt {
  public:
-  Receipt() = default;
-  Receipt(Receipt&& other) noexcept = default;
-  Receipt& operator=(Receipt&& other) noexcept;
-  ~Receipt();
-
   // Lets the sender's batch finish. Until then only the batch's timeout applies.
   void Confirm();
 
  private:
-  friend struct Notification;
-  void Settle(bool handled);
-
-  std::shared_ptr<internal::TransferAgent> agent_;
-  std::shared_ptr<internal::Delivery> delivery_;
+  friend struct internal::Access;
+  detail::Handle<internal::Delivery> handle_;
 };
 
 // Valid until the callback returns.
@@ -178,16 +156,11 @@ struct AgentOptions {
 };
 
 // Both sides of batch transfer. To be reached, its engine must listen and be driven, as by a
-// Runner.
+// Runner. Destroying it cancels every batch and takes back every exposure, and their callbacks have
+// run by then.
 class Agent {
  public:
   static Result<Agent> Start(Engine& engine, AgentOptions options = {});
-
-  Agent() = default;
-  Agent(Agent&& other) noexcept = default;
-  Agent& operator=(Agent&& other) noexcept;
-  // Cancels every batch and takes back every exposure. Their callbacks have run when it returns.
-  ~Agent();
 
   // Names all of `memory`, or `part` of it, which must not be empty. Destroying the Memory takes it
   // back.
@@ -215,12 +188,13 @@ class Agent {
   // Fails the batch with kCancelled. Returns false if it has failed or finished already.
   bool Cancel(BatchId id);
 
-  // Blocks until the batch is done, and drives the loop if no other thread does.
+  // Blocks until the batch is done, and drives the loop if no other thread does. It waits out
+  // back-pressure.
   Report Run(const Batch& batch);
 
  private:
-  friend struct internal::TransferAccess;
-  std::shared_ptr<internal::TransferAgent> agent_;
+  friend struct internal::Access;
+  detail::Handle<internal::TransferDriver> handle_;
 };
 
 }  // namespace fenceline::transfer

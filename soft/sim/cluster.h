@@ -13,7 +13,7 @@
 
 #include "soft/sim/profile.h"
 #include "soft/sim/world.h"
-#include "transport/core/loop.h"
+#include "transport/runtime/loop.h"
 #include "transport/core/timers.h"
 
 namespace fenceline::internal {

@@ -3,7 +3,7 @@
 #include <fenceline/engine.h>
 
 #include "soft/sim/profile.h"
-#include "transport/core/loop.h"
+#include "transport/runtime/loop.h"
 
 namespace fenceline::internal {
 

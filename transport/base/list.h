@@ -36,6 +36,21 @@ class List {
   T* back() const { return static_cast<T*>(tail_); }
   static T* Next(T& item) { return static_cast<T*>(static_cast<Node&>(item).next_); }
 
+  // It has read ahead, so the item in hand may leave the list. No other may.
+  class Iterator {
+   public:
+    explicit Iterator(T* item) : item_(item), next_(item != nullptr ? Next(*item) : nullptr) {}
+    T& operator*() const { return *item_; }
+    Iterator& operator++() { return *this = Iterator(next_); }
+    bool operator==(const Iterator& other) const { return item_ == other.item_; }
+
+   private:
+    T* item_;
+    T* next_;
+  };
+  Iterator begin() const { return Iterator(front()); }
+  Iterator end() const { return Iterator(nullptr); }
+
   void PushBack(T& item) {
     Node& node = item;
     FL_CHECK(!node.linked_);

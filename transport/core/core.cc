@@ -30,7 +30,13 @@ Status CheckServiceName(std::string_view name) {
                  name.size(), kMaxServiceNameBytes);
 }
 
-Core::Core(const EngineOptions& options, Settings settings, std::unique_ptr<Device> device,
+void Counted::FreeSoon() {
+  if (std::exchange(awaits_freeing_, true)) return;
+  core_.unreferenced_.push_back(this);
+  core_.free_timer_.Defer();
+}
+
+Core::Core(Settings settings, Consumer& reports, std::unique_ptr<Device> device,
            std::unique_ptr<ControlPlane> control, uint64_t seed, TimePoint now)
     : settings_(std::move(settings)),
       device_(std::move(device)),
@@ -40,115 +46,77 @@ Core::Core(const EngineOptions& options, Settings settings, std::unique_ptr<Devi
       incarnation_{random_.Next() | 1},  // Zero means "not known yet".
       epoch_(settings_.first_epoch),
       now_(now),
-      last_pump_(now),
-      reporter_(options, settings_.log_level, tasks_, reports_, counters_) {}
+      pump_due_(After(settings_.peer_timeout / 2)),
+      reporter_(*this, reports),
+      free_timer_(timers_, [this] { FreeClosed(); }) {}
 
-// Whatever still has a grant could not be fenced; see Release().
-Core::~Core() {
-  for (auto& entry : regions_) {
-    if (!entry.second.grants.empty()) entry.second.disposed.Leak();
-  }
-}
+Core::~Core() { FreeClosed(); }
 
 // The control plane comes first and timers last. After this process was paused, that reads the
 // heartbeats which came meanwhile before it judges their senders silent.
 size_t Core::Pump(TimePoint now, bool sweep) {
-  now_ = last_pump_ = now;
+  now_ = now;
   Uncork();
-  if (sweep) control_->Poll(now, *this);
-  size_t work = std::exchange(control_events_, 0);
+  size_t work = 0;
+  if (sweep || loop_stalled()) {
+    pump_due_ = After(settings_.peer_timeout / 2);
+    control_->Poll(now, *this);
+    work = std::exchange(control_events_, 0);
+  }
+  Settle();
   const std::span<const DeviceEvent> events = device_->Poll(now, sweep);
   for (const DeviceEvent& event : events) {
-    const bool completes = event.kind == DeviceEvent::Kind::kCompleted && public_links_.empty();
-    completes ? Complete(event) : Route(event);
+    if (event.kind == DeviceEvent::Kind::kCompleted) {
+      const Posted posted = posted_.Take(PostedId::Unpack(event.id));
+      posted.lane->OnCompleted(*posted.op, event);
+    } else if (event.kind != DeviceEvent::Kind::kReceived) {
+      Route(event);
+    } else if (event.message.size() < DataHeader::kBytes) {
+      ++counters_.messages_bad;
+    } else if (Lane* lane = Admit(event.message.data())) {
+      lane->OnMessage(event.message.subspan(DataHeader::kBytes));
+    }
+    Settle();
   }
   work += events.size();
-  if (timers_.next() <= now) work += timers_.Expire(now);
+  if (timers_.MayBeDue(now)) work += timers_.Expire(now);
   // After the timers, which withdraw the work that is past its deadline.
   if (!blocked_.empty()) work += RetryBlockedLanes();
-  if (!dead_lanes_.empty() || !dead_peers_.empty()) Bury();
   return work;
 }
 
 Duration Core::Arm(Waits& descriptors) {
-  if (!dead_lanes_.empty() || !dead_peers_.empty() || !corked_.empty()) return {};
+  if (!corked_.empty()) return {};
   Duration sleep = std::min({Until(now_, timers_.next()), control_->Arm(now_, descriptors),
                              device_->Arm(now_, descriptors)});
-  for (Lane* lane = blocked_.front(); lane != nullptr; lane = blocked_.Next(*lane)) {
-    sleep = std::min(sleep, std::clamp(lane->blocked_for() / 2, kShortestNap, kLongestNap));
+  for (const Lane& lane : blocked_) {
+    sleep = std::min(sleep, std::clamp(lane.blocked_for() / 2, kShortestNap, kLongestNap));
   }
   return sleep;
 }
 
-[[gnu::always_inline]] inline void Core::Complete(const DeviceEvent& event) {
-  const Posted posted = posted_.Take(PostedId::Unpack(event.id));
-  posted.lane->OnCompleted(*posted.op, event, now_);
-}
-
-void Core::Route(const DeviceEvent& event) {
+[[gnu::noinline]] void Core::Route(const DeviceEvent& event) {
   using Kind = DeviceEvent::Kind;
-  if ((!public_links_.empty() || !public_grants_.empty()) && RoutePublic(event)) return;
   switch (event.kind) {
-    case Kind::kCompleted: Complete(event); return;
-    case Kind::kReceived:
-      if (event.message.size() < DataHeader::kBytes) {
-        ++counters_.messages_bad;
-      } else if (Lane* lane = Admit(event.message.data())) {
-        lane->OnMessage(event.message.subspan(DataHeader::kBytes));
-      }
-      return;
     case Kind::kWritten:
-      if (Lane* lane = OpenLaneAt(event.notice >> kNoticeTagBits)) {
-        lane->OnWritten(event.notice & ((1U << kNoticeTagBits) - 1));
+      if (Lane* lane = OpenLaneAt(event.immediate >> kImmediateTagBits)) {
+        lane->OnWritten(event.immediate & ((1U << kImmediateTagBits) - 1));
       } else {
         ++counters_.stale_generation;
       }
       return;
-    case Kind::kRevoked: OnRevoked(event.grant); return;
-    case Kind::kLinkClosed:
-      if (auto entry = links_.extract(event.link)) entry.mapped()->OnFenceEvent();
+    case Kind::kRegistered: regions_.at(event.region)->OnRegistered(event.result->status); return;
+    case Kind::kDeregistered: regions_.at(event.region)->OnDeregistered(); return;
+    case Kind::kGranted:
+    case Kind::kRevoked: {
+      Grant& grant = *grants_.at(event.grant);
+      event.kind == Kind::kGranted ? grant.lane.OnGranted(grant, *event.result)
+                                   : grant.lane.OnRevoked(grant);
       return;
-    case Kind::kLinkUp:
-    case Kind::kLinkDown:
-    case Kind::kLinkExpiring:
+    }
+    default:
       if (Lane* lane = Lookup(links_, event.link)) lane->OnLinkEvent(event);
-      return;
   }
-}
-
-bool Core::RoutePublic(const DeviceEvent& event) {
-  const bool is_revoked = event.kind == DeviceEvent::Kind::kRevoked;
-  PublicUser* user =
-      is_revoked ? Lookup(public_grants_, event.grant) : Lookup(public_links_, event.link);
-  if (user == nullptr) return false;
-  if (is_revoked) public_grants_.erase(event.grant);
-  if (event.kind == DeviceEvent::Kind::kLinkClosed) public_links_.erase(event.link);
-  user->OnEvent(event);
-  return true;
-}
-
-Result<OpenedLink> Core::OpenPublicLink(const LinkOptions& options, PublicUser& user) {
-  Result<OpenedLink> link = device_->OpenLink(options);
-  if (link.ok()) public_links_[link->id] = &user;
-  return link;
-}
-
-Result<Granted> Core::GrantPublicly(LinkId link, const Segment& range, Rights rights) {
-  Result<Granted> granted = device_->Grant(link, range.region, {range.data, range.bytes}, rights);
-  if (granted.ok()) public_grants_[granted->id] = public_links_.at(link);
-  return granted;
-}
-
-void Core::OnRevoked(GrantId grant) {
-  const auto entry = grants_.extract(grant);
-  if (!entry) return;
-  const auto region = regions_.find(entry.mapped().region);
-  if (region != regions_.end()) {
-    region->second.grants.erase(grant);
-    if (region->second.grants.empty() && !region->second.disposed.bytes().empty())
-      Deregister(region->first);
-  }
-  entry.mapped().lane->OnRevoked(grant);
 }
 
 Lane* Core::OpenLaneAt(uint32_t index) {
@@ -179,15 +147,20 @@ size_t Core::RetryBlockedLanes() {
   for (size_t left = blocked_.size(); left > 0 && !blocked_.empty(); --left) {
     blocked_.PopFront()->RetryPosting();
   }
+  Settle();
   return counters_.operations_posted - before;
 }
 
-void Core::Bury() {
-  for (const LaneId id : dead_lanes_) lanes_.Take(id);
-  dead_lanes_.clear();
-  for (const PeerId id : dead_peers_) peers_.Take(id);
-  dead_peers_.clear();
+void Core::FreeClosed() {
+  for (const LaneId id : std::exchange(closed_lanes_, {})) lanes_.Take(id);
+  for (const PeerId id : std::exchange(closed_peers_, {})) peers_.Take(id);
   counters_.lanes_open = lanes_.size();
+  while (!unreferenced_.empty()) {
+    Counted* object = unreferenced_.back();
+    unreferenced_.pop_back();
+    object->awaits_freeing_ = false;
+    if (object->references_ == 0) delete object;
+  }
 }
 
 void Core::OnDialled(ChannelId channel, const ControlPlane::Ends& ends) {
@@ -208,6 +181,7 @@ void Core::OnAccepted(ChannelId channel, const ControlPlane::Ends& ends) {
 void Core::OnFrame(ChannelId channel, std::string_view frame) {
   ++control_events_;
   if (Peer* peer = Lookup(channels_, channel)) peer->OnFrame(frame);
+  Settle();
 }
 
 void Core::OnClosed(ChannelId channel, const Status& reason) {
@@ -237,15 +211,14 @@ Peer& Core::DialledPeer(const std::string& address) {
   return *peer;
 }
 
-Result<Lane*> Core::NewLane(Peer& peer, std::shared_ptr<LaneUser> user) {
+Result<Lane*> Core::NewLane(Peer* peer, Session& session) {
   if (closing_) return Status(Code::kUnavailable, "the engine is closing");
   if (lanes_.size() >= kMaxLanes) {
     return Failure(Code::kUnavailable, "the engine has {} lanes, its limit; use more engines",
                    kMaxLanes);
   }
   const LaneId id = lanes_.Insert(nullptr);
-  lanes_[id] =
-      std::make_unique<Lane>(*this, id, Generation{++last_generation_}, peer, std::move(user));
+  lanes_[id] = std::make_unique<Lane>(*this, id, Generation{++last_generation_}, peer, session);
   counters_.lanes_open = lanes_.size();
   return lanes_[id].get();
 }
@@ -262,27 +235,14 @@ Status Core::AddService(const std::string& name, Service& service) {
                  Printable(name));
 }
 
-Result<RegionId> Core::Register(const MemoryRange& memory) {
-  Result<RegionId> region = device_->Register(memory);
-  if (!region.ok()) return region;
-  counters_.registered_bytes += memory.bytes.size();
-  regions_[*region].bytes = memory.bytes;
-  return region;
+void Core::RemoveService(const std::string& name, const Service& service) {
+  if (Lookup(services_, name) == &service) services_.erase(name);
 }
 
-void Core::Deregister(RegionId region) {
-  const auto entry = regions_.extract(region);
-  counters_.registered_bytes -= entry.mapped().bytes.size();
-  if (device_ != nullptr) device_->Deregister(region);
-}
-
-void Core::Dispose(RegionId region, Pages pages) {
-  regions_.at(region).disposed = std::move(pages);
-  granted(region) ? Ungrant(region) : Deregister(region);
-}
-
-void Core::Ungrant(RegionId region) {
-  for (const GrantId grant : regions_.at(region).grants) grants_.at(grant).lane->Ungrant(grant);
+Status Core::OpenPublicLane(Session& session, uint64_t public_key, std::string_view target) {
+  const Result<Lane*> lane = NewLane(nullptr, session);
+  if (lane.ok()) (*lane)->OpenPublicly(public_key, target);
+  return lane.status();
 }
 
 Status Core::AdvanceEpoch(Epoch epoch) {
@@ -298,28 +258,40 @@ Status Core::AdvanceEpoch(Epoch epoch) {
   return {};
 }
 
+void Core::ShutDownMachines() {
+  while (!machines_.empty()) machines_.front()->Shutdown();
+}
+
 void Core::CloseLanes() {
   closing_ = true;
   for (const LaneId id : lanes_.Keys()) lanes_[id]->Close();
 }
 
+bool Core::acquiring() const {
+  using std::ranges::any_of;
+  return any_of(regions_, [](const auto& entry) { return entry.second->registering(); }) ||
+         any_of(links_, [](const auto& entry) { return entry.second->opens_link(); }) ||
+         any_of(grants_, [](auto& entry) { return entry.second->state == Grant::State::kGranting; });
+}
+
 void Core::Release() {
   for (const PeerId id : peers_.Keys()) peers_[id]->Leave();
-  Bury();
+  Settle();
   control_.reset();
-  if (fenced()) {
-    device_.reset();
-    return;
+  if (!fenced()) {
+    // Freeing memory that a peer can still reach would break the second promise, so it stays.
+    reporter_.Log(LogLevel::kError,
+                  "closing with {} lanes that the device could not fence, because a peer is "
+                  "stopped inside it. Their slots are leaked",
+                  lanes_.size());
+    // NOLINTBEGIN(bugprone-unused-return-value)
+    static_cast<void>(device_.release());
+    for (const LaneId id : lanes_.Keys()) static_cast<void>(lanes_[id].release());
+    // NOLINTEND(bugprone-unused-return-value)
+    for (const auto& entry : regions_) entry.second->Ref();
   }
-  // Freeing memory that a peer can still reach would break the second promise, so it stays.
-  reporter_.Log(LogLevel::kError,
-                "closing with {} lanes that the device could not fence, because a peer is stopped "
-                "inside it. Their slots are leaked",
-                lanes_.size());
-  // NOLINTBEGIN(bugprone-unused-return-value)
-  static_cast<void>(device_.release());
-  for (const LaneId id : lanes_.Keys()) static_cast<void>(lanes_[id].release());
-  // NOLINTEND(bugprone-unused-return-value)
+  device_.reset();
+  while (!regions_.empty()) regions_.begin()->second->OnDeregistered();
 }
 
 }  // namespace fenceline::internal

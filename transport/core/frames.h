@@ -109,9 +109,10 @@ struct DataHeader {
   }
 };
 
-// A write's 32-bit notice is the receiver's lane index, then a tag that the transport chooses.
-inline constexpr uint32_t kNoticeTagBits = 12;
-inline constexpr uint32_t kMaxLanes = uint32_t{1} << (32 - kNoticeTagBits);
+// A write's 32 bits of immediate data are the receiver's lane index, then a tag that the transport
+// chooses.
+inline constexpr uint32_t kImmediateTagBits = 12;
+inline constexpr uint32_t kMaxLanes = uint32_t{1} << (32 - kImmediateTagBits);
 
 // A device must carry messages of at least this size.
 inline constexpr uint32_t kMinSendBytes = 256;

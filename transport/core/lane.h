@@ -1,7 +1,8 @@
 // A lane: one link to a peer, one generation, and the memory granted over it.
 //
 // This is the only place that connects, detects failure, drains and fences. A Lane is one
-// generation; LaneKeeper opens the next. docs/formats.md has the handshakes.
+// generation; LaneKeeper opens the next. docs/formats.md has the handshakes. A public lane has a
+// public link, and so no peer and no handshake.
 #pragma once
 
 #include <fenceline/bytes.h>
@@ -10,178 +11,220 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <memory>
+#include <list>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "transport/base/list.h"
+#include "transport/base/pool.h"
 #include "transport/core/frames.h"
-#include "transport/core/timers.h"
-#include "transport/device.h"
+#include "transport/core/region.h"
+#include "transport/core/session.h"
 
 namespace fenceline::internal {
 
-class Core;
-class Lane;
 class LaneKeeper;
 class Peer;
+struct Pieces;
 
-using LaneId = Id<Lane>;
-
-// Owned by the transport. It, its segment list and their bytes are lent to the lane from Submit()
-// until OnCompleted(), a successful Withdraw() or OnFenced().
+// Owned by the transport. It and its segment list are the lane's from Submit() until OnCompleted(),
+// a successful Withdraw() or OnFenced().
 struct LaneOp : ListNode<LaneOp> {
   Work work;         // Without `link` and `id`, which are the lane's.
   uint32_t tag = 0;  // The transport's.
-  // The device took it. If this is false when the lane breaks, it had no effect and never will.
+  // The device took it, or a part. If not when the lane ends, it had no effect and never will.
   bool posted = false;
+  Hold* hold = nullptr;
+  Pieces* pieces = nullptr;
 };
 
-// A transport's state for one lane. The lane keeps it alive until OnFenced(). Every method may call
-// the lane.
-class LaneUser {
- public:
-  virtual ~LaneUser() = default;
+// An operation that is too large for the device. It carries the first piece itself.
+struct Pieces {
+  LaneOp* whole = nullptr;
+  std::vector<Segment> segments;
+  std::vector<LaneOp> rest;
+  size_t unfinished = 0;
+};
 
-  // Sets up memory and grants, and returns this side's terms. `peer_terms` is empty on the side
-  // that dials. Fail with kRefused if trying again cannot help.
-  virtual Result<std::string> Open(Lane& lane, std::string_view peer_terms) = 0;
-  // The side that dials: the other side's terms.
-  virtual Status OnAccepted(std::string_view /*peer_terms*/) { return {}; }
-  virtual void OnReady() {}
+// A key that a lane has given out, or is about to.
+struct Grant {
+  enum class State : uint8_t { kWanted, kGranting, kGranted, kRevoking };
 
-  // What follows the data header. Valid during the call. It may precede OnReady().
-  virtual void OnMessage(Bytes message) = 0;
-  // A write with a notice was placed. Check its header with Lane::Admits().
-  virtual void OnWritten(uint32_t tag) = 0;
-  // Successes only. A failure breaks the lane.
-  virtual void OnCompleted(LaneOp& op) = 0;
-
-  // The side that dials: start nothing new, and call Close() when the rest has finished.
-  virtual void OnRetiring() {}
-  // Answer everything now, but keep all memory: the network may still touch it.
-  virtual void OnBroken(const Status& reason) = 0;
-  // Follows OnBroken(). All memory is back, and the lane is gone.
-  virtual void OnFenced() = 0;
+  Lane& lane;
+  Shared<Region> region;
+  std::span<std::byte> bytes;
+  Rights rights = Rights::kRead;
+  State state = State::kWanted;
+  GrantId id = {};
+  RemoteKey key = {};
+  bool unwanted = false;
+  // See Lane::GrantAlone().
+  Hold* hold = nullptr;
+  std::optional<Result<RemoteKey>>* result = nullptr;
+  std::list<Grant>::iterator position = {};
 };
 
 class Lane : public ListNode<Lane> {
  public:
-  Lane(Core& core, LaneId id, Generation generation, Peer& peer, std::shared_ptr<LaneUser> user);
+  Lane(Core& core, LaneId id, Generation generation, Peer* peer, Session& session);
 
-  // For the lane's user.
+  // For its session: memory.
 
-  // Lends `bytes` to the peer until OnFenced().
-  Result<RemoteKey> Grant(RegionId region, std::span<std::byte> bytes, Rights rights);
-  // The key to `part`, from a grant that the lane has, or else from a new one for as much of its
-  // region as one key can cover. That lasts until OnFenced() or Core::Ungrant().
-  Result<RemoteKey> KeyTo(const Segment& part, Rights rights);
+  // For Open(). The lane is offered to the peer only when these have succeeded.
+  // Memory for this generation alone. It is deregistered after the fence.
+  Result<Region*> Allocate(size_t bytes);
+  void Await(Region& region);
+  void GrantAccess(Region& region, std::span<std::byte> bytes, Rights rights);
+
+  // The key to `part`, if a grant covers it. If not, the lane asks for as much of the region as one
+  // key can cover, and OnKeys() or OnBroken() follows. A grant lasts until the fence or the
+  // region's end, so hold a lease for as long as the peer may use the key.
+  std::optional<RemoteKey> KeyTo(Region& region, std::span<std::byte> part, Rights rights);
+  // A key for `lease` alone, which the lane holds until the lease fences it. `key` must last as long
+  // as that hold, and is set if the device is asked. A failure spares the lane.
+  void GrantAlone(Lease& lease, std::span<std::byte> bytes, Rights rights,
+                  std::optional<Result<RemoteKey>>& key);
   // What a key that the peer has sent stands for, if it was granted over this lane.
   std::optional<Segment> Resolve(RemoteKey key, size_t bytes, Rights rights) const;
 
-  // Posts in order, now or when the lane and the device are ready.
-  void Submit(std::span<LaneOp> ops);
+  // For its session: work. It is posted in order, when the lane and the device are ready.
+
+  // An operation on the lane's own memory, within the device's limits.
+  void Submit(LaneOp& op);
   // The same in two steps, so that many operations share a doorbell.
   void Enqueue(LaneOp& op) {
-    FL_CHECK(state_ <= State::kReady);
     op.posted = false;
-    queue_.PushBack(op);
-  }
-  // Takes them all. None may be marked as posted.
-  void Enqueue(List<LaneOp>& ops) {
-    FL_CHECK(state_ <= State::kReady);
-    queue_.Append(ops);
+    op.hold = nullptr;
+    op.pieces = nullptr;
+    if (live()) queue_.PushBack(op);
   }
   void Push() {
     if (!linked()) Flush();
   }
-  // Takes back an operation that was not posted yet.
-  void Withdraw(LaneOp& op);
+  // A read or write of any size, which is split if need be. It holds `lease` until it has ended.
+  void Enqueue(LaneOp& op, Lease* lease);
+  bool NeedsSplitting(std::span<const Segment> local) const;
+  // Takes them all. The lane must be live, and each must be within the limits, and have its hold.
+  void Enqueue(List<LaneOp>& ops) { queue_.Append(ops); }
+  // Takes back what the device has not taken. If that is not all that was left, OnCompleted() still
+  // follows.
+  bool Withdraw(LaneOp& op);
 
-  // The header that must start every message and every write with a notice.
+  // The header that must start every message and every write with immediate data.
   void StoreHeader(std::byte* at) const { remote_.StoreAt(at); }
-  uint32_t Notice(uint32_t tag) const { return remote_.lane.index << kNoticeTagBits | tag; }
+  uint32_t Immediate(uint32_t tag) const { return remote_.lane.index << kImmediateTagBits | tag; }
   bool Admits(const std::byte* header);
   // Whether what is submitted now goes straight to the device.
-  bool clear() const { return state_ == State::kReady && !linked(); }
+  bool posts_at_once() const { return may_post_ && !linked(); }
   size_t max_send_bytes() const { return max_send_bytes_; }
 
+  // For its session: the end.
+
+  bool live() const { return state_ <= State::kReady; }
   // Asks for a new generation, and lets this one finish its work.
   void Retire() { Retire(kNever); }
-  // An orderly end. Both do nothing on a lane that has already ended. The peer's OnBroken() finds
-  // `last_word` in peers_last_word(), unless its end has broken first.
-  void Close(std::string_view last_word = {});
-  std::string_view peers_last_word() const { return peers_last_word_; }
+  // An orderly end. The peer's OnBroken() finds `close_reason` in peers_close_reason(), unless its
+  // end has broken first. Neither does anything to a lane that has ended.
+  void Close(std::string_view close_reason = {});
+  void Break(const Status& reason) { End(reason, false); }
   // For OnBroken().
+  std::string_view peers_close_reason() const { return peers_close_reason_; }
   bool was_closed_by_peer() const { return closed_by_peer_; }
-  void Break(const Status& reason);
+  WorkError error() const { return error_; }
 
   Generation generation() const { return generation_; }
   Incarnation peer_incarnation() const { return peer_incarnation_; }
   const std::string& peer_name() const { return peer_name_; }
+  const std::string& link_address() const { return link_address_; }
 
-  // For the core, peers and keepers.
+  // For the core, peers, keepers, regions and leases.
 
+  void Dial(LaneKeeper& keeper, std::string_view service, uint32_t rail);
   // On failure the lane closes itself.
-  Status Dial(LaneKeeper& keeper, std::string_view service, uint32_t rail);
   Status Accept(const Frame& open);
+  // With a `target` it dials that. Without, it is one, and only gives out keys.
+  void OpenPublicly(uint64_t public_key, std::string_view target);
   void OnFrame(const Frame& frame);
   void OnPeerLost(const Status& reason);
   void ForgetKeeper() { keeper_ = nullptr; }
 
-  void OnMessage(Bytes message);
-  void OnWritten(uint32_t tag);
-  void OnCompleted(LaneOp& op, const DeviceEvent& event, TimePoint now) {
+  void OnMessage(Bytes message) {
+    if (!carried_traffic_) OnFirstArrival();
+    if (live()) session_->OnMessage(message);
+  }
+  void OnWritten(uint32_t tag) { session_->OnWritten(tag); }
+  void OnCompleted(LaneOp& op, const DeviceEvent& event) {
     --outstanding_;
-    if (event.error != WorkError::kNone || state_ != State::kReady) return OnFutile(event);
-    if (blocked_since_ != kNever) blocked_since_ = now;
-    user_->OnCompleted(op);
+    if (event.error != WorkError::kNone || state_ != State::kReady) {
+      return OnFailedOrLateCompletion(event);
+    }
+    progressed_ = true;
+    if (LaneOp* whole = Finish(op)) session_->OnCompleted(*whole);
   }
   void OnLinkEvent(const DeviceEvent& event);
-  void OnFenceEvent();
-  void Ungrant(GrantId id);
-  void OnRevoked(GrantId id);
+  void OnGranted(Grant& grant, const CommandResult& result);
+  void OnRevoked(Grant& grant);
+  // Starts the device commands that can start, and draws the consequences of those that have ended.
+  void AdvanceCommands();
+  // Fences whatever gives the lane this hold.
+  void Evict(const Hold& hold);
   void RetryPosting();
 
-  bool opening() const { return state_ == State::kOpening; }
+  bool opening() const { return state_ <= State::kOpening; }
+  bool opens_link() const { return link_state_ == LinkState::kOpening; }
   bool takes_arrivals() const { return state_ == State::kConnecting || state_ == State::kReady; }
   Duration blocked_for() const;
 
  private:
+  friend class Lease;
+  friend struct Hold;
+
   enum class State : uint8_t {
+    kPreparing,   // Waiting for the device: the link, memory and grants.
     kOpening,     // The peer's end is not known yet.
-    kConnecting,  // Waiting for the link, and on the accepting side for the dialler's word.
+    kConnecting,  // Waiting for the link, and on the accepting side for the dialler to be ready.
     kReady,
     kDraining,  // Broken or closed. Waiting for both ends to fall quiet.
     kFencing,   // Waiting for the device.
-    kFenced,    // Waiting for the peer to acknowledge our last word.
+    kFenced,    // Waiting for the peer to acknowledge our close frame.
   };
+  enum class LinkState : uint8_t { kNone, kOpening, kOpen, kClosing };
 
-  struct GrantRecord {
-    GrantId id;
-    Segment range;
-    Rights rights = Rights::kRead;
-    RemoteKey key;
-    bool revoking = false;
-  };
-
-  // lane.cc: opening and carrying.
-  Status OpenLocalEnd(std::string_view peer_terms);
-  Status ConnectTo(const Frame& frame);
+  // lane.cc: opening.
+  Status OpenSession(std::string_view peer_terms, LinkOptions options);
+  void OnLinkOpened(const CommandResult& result);
+  void OnPrepared();
+  void NotePeersEnd(const Frame& frame);
+  void Connect();
   void OnAcceptFrame(const Frame& frame);
   void MaybeReady();
-  void OnArrival();
-  // An operation has failed, or has completed on a lane that has ended.
-  void OnFutile(const DeviceEvent& event);
-  void Flush();
+  void OnFirstArrival();
   void Send(Frame frame);
   // Sends what the state calls for, and sets the timer to repeat it.
-  void Speak();
-  void SpeakAfresh();
+  void SendHandshake();
+  void RestartHandshake();
   void OnTimer();
+
+  // lane_posting.cc
+  void Split(LaneOp& op);
+  // Returns the operation if that was its last piece.
+  LaneOp* Finish(LaneOp& piece) {
+    LaneOp* op = piece.pieces == nullptr ? &piece : FinishPiece(*piece.pieces);
+    if (op != nullptr && op->hold != nullptr) op->hold->Release();
+    return op;
+  }
+  LaneOp* FinishPiece(Pieces& pieces);
+  void Flush();
+  void OnRefused();
+  void OnFailedOrLateCompletion(const DeviceEvent& event);
+
+  // lane_memory.cc
+  bool prepared() const;
+  Grant& AddGrant(Region& region, std::span<std::byte> bytes, Rights rights);
+  void Advance(Grant& grant);
+  void Forget(Grant& grant);
 
   // lane_closing.cc: retiring, draining and fencing.
   void Retire(TimePoint deadline);
@@ -189,6 +232,8 @@ class Lane : public ListNode<Lane> {
   void OnCloseFrame(const Frame& frame);
   void AdvanceClosing();
   void Fence(Quiet quiet);
+  void AdvanceFence();
+  void TellSession();
   void MaybeFinish();
   void LeaveKeeper(const Status& reason);
   void Report(Event::Kind kind, std::string_view detail);
@@ -197,22 +242,24 @@ class Lane : public ListNode<Lane> {
   const LaneId id_;
   const Generation generation_;
   Peer* peer_;  // Null once it is lost.
-  const std::string peer_name_;
-  const Incarnation peer_incarnation_;
-  const bool dials_;
+  const bool is_public_;
+  std::string peer_name_;
+  Incarnation peer_incarnation_{};
+  bool dials_ = false;
   LaneKeeper* keeper_ = nullptr;
-  std::shared_ptr<LaneUser> user_;
+  Shared<Session> session_;  // Null if it failed to open.
 
-  State state_ = State::kOpening;
+  State state_ = State::kPreparing;
   Generation name_{};  // The dialler's generation, by which frames name the lane.
   DataHeader remote_;
   size_t max_send_bytes_;
+  size_t max_transfer_bytes_;
   LinkId link_;
+  LinkState link_state_ = LinkState::kNone;
   uint32_t rail_ = 0;
-  std::vector<GrantRecord> grants_;  // Until they are revoked.
-  size_t granted_bytes_ = 0;
   std::string service_;
   std::string link_address_;
+  std::string remote_address_;
   std::string terms_;
   bool link_up_ = false;
   bool accepts_once_up_ = false;
@@ -221,26 +268,43 @@ class Lane : public ListNode<Lane> {
   bool carried_traffic_ = false;
   bool retiring_ = false;
 
+  Shared<Region> own_memory_;
+  std::vector<Shared<Region>> awaited_;  // Nothing is posted until they are registered.
+  std::list<Grant> grants_;
+  size_t granted_bytes_ = 0;
+  List<Hold, Lane> holds_;
+
+  bool may_post_ = false;
   List<LaneOp> queue_;
+  Pool<Pieces> pieces_;
   size_t outstanding_ = 0;
+  size_t max_outstanding_ = SIZE_MAX;
+  bool progressed_ = false;  // Since the last refusal.
   TimePoint blocked_since_ = kNever;
   TimePoint last_refusal_;
 
   Status reason_;
-  std::string last_word_;
-  std::string peers_last_word_;
+  std::string close_reason_;
+  std::string peers_close_reason_;
   bool orderly_ = false;
   bool closed_by_peer_ = false;
+  WorkError error_ = WorkError::kNone;
   bool failed_ = false;  // An operation or the link failed, so bytes may land late.
   Drain mine_ = Drain::kPending;
   Drain theirs_ = Drain::kPending;
-  bool acknowledged_ = false;  // The peer has our last word, or needs none.
-  size_t fence_events_left_ = 0;
+  Quiet fence_ = Quiet::kYes;
+  bool acknowledged_ = false;  // The peer has our close frame, or needs none.
+  bool told_retiring_ = false;
+  bool told_broken_ = false;
+  bool told_fenced_ = false;
   bool finished_ = false;
 
+  Timer news_;  // For its session.
   Timer timer_;
   TimePoint deadline_ = kNever;  // Of the present state.
   Duration resend_after_{};
 };
+
+inline bool Session::live() const { return lane_ != nullptr && lane_->live(); }
 
 }  // namespace fenceline::internal

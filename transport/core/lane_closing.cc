@@ -14,23 +14,20 @@ namespace fenceline::internal {
 void Lane::Retire(TimePoint deadline) {
   // The dialler may be using a lane that is not ready on our side, so it is asked once that is.
   if (state_ < State::kReady && (dials_ || deadline != kNever)) Close();
-  if (state_ > State::kReady) return;
+  if (!live()) return;
   deadline_ = std::min(deadline_, deadline);
   const bool first = !std::exchange(retiring_, true);
-  SpeakAfresh();
+  RestartHandshake();
   if (!first) return;
   ++core_.counters().lanes_retired;
-  LeaveKeeper({});
-  if (dials_) user_->OnRetiring();
+  news_.Defer();
 }
 
-void Lane::Close(std::string_view last_word) {
-  if (state_ > State::kReady) return;
-  last_word_ = last_word;
+void Lane::Close(std::string_view close_reason) {
+  if (!live()) return;
+  close_reason_ = close_reason;
   End({Code::kInterrupted, "the lane was closed"}, true);
 }
-
-void Lane::Break(const Status& reason) { End(reason, false); }
 
 void Lane::OnPeerLost(const Status& reason) {
   peer_ = nullptr;
@@ -40,12 +37,12 @@ void Lane::OnPeerLost(const Status& reason) {
 }
 
 void Lane::OnCloseFrame(const Frame& frame) {
-  // Frames repeat and overtake each other, so the first final word stands.
+  // Frames repeat and overtake each other, so the first final report stands.
   if (theirs_ == Drain::kPending) theirs_ = frame.drain;
-  if (state_ <= State::kReady) {
+  if (live()) {
     const bool orderly = frame.code == Code::kClosed;
     closed_by_peer_ = orderly;
-    if (orderly) peers_last_word_ = frame.reason;
+    if (orderly) peers_close_reason_ = frame.reason;
     End({Code::kInterrupted, orderly ? "the peer closed the lane"
                                      : "the peer broke the lane: " + Printable(frame.reason)},
         orderly);
@@ -54,16 +51,21 @@ void Lane::OnCloseFrame(const Frame& frame) {
 }
 
 void Lane::End(const Status& reason, bool orderly) {
-  if (state_ > State::kReady) return;
+  if (!live()) return;
   // The accepting side posts only after the dialler was ready, and the dialler only after it was
   // sent the accepting side's keys.
-  if (dials_ ? !was_ready_ : state_ == State::kOpening) theirs_ = Drain::kQuiet;
+  const bool is_unannounced = state_ == State::kPreparing;
+  if (is_unannounced || is_public_ || (dials_ && !was_ready_)) theirs_ = Drain::kQuiet;
+  if (is_unannounced && dials_) acknowledged_ = true;
+  if (is_unannounced && !dials_ && !orderly) {
+    Send({.type = FrameType::kLaneRefuse, .code = Code::kUnavailable, .reason = reason.message()});
+  }
   state_ = State::kDraining;
+  may_post_ = false;
   reason_ = reason;
   orderly_ = orderly;
-  deadline_ = Later(core_.now(), core_.settings().drain_timeout);
-  while (queue_.PopFront() != nullptr) {
-  }
+  deadline_ = core_.After(core_.settings().drain_timeout);
+  while (LaneOp* op = queue_.PopFront()) Finish(*op);
   if (linked()) core_.blocked_.Remove(*this);
 
   core_.counters().quarantined_bytes += granted_bytes_;
@@ -71,10 +73,31 @@ void Lane::End(const Status& reason, bool orderly) {
     ++core_.counters().lanes_broken;
     Report(Event::Kind::kLaneBroken, reason.message());
   }
-  LeaveKeeper(orderly ? Status() : reason);
-  user_->OnBroken(reason);
-  AdvanceClosing();
-  if (mine_ == Drain::kPending) SpeakAfresh();
+  news_.Defer();
+}
+
+// Its session learns of everything here, so that none of its own calls comes back to it.
+void Lane::TellSession() {
+  if (state_ == State::kPreparing && prepared()) OnPrepared();
+  if (state_ == State::kReady && retiring_ && !std::exchange(told_retiring_, true)) {
+    LeaveKeeper({});
+    if (dials_ || is_public_) session_->OnRetiring();
+  }
+  if (!live() && !std::exchange(told_broken_, true)) {
+    LeaveKeeper(orderly_ ? Status() : reason_);
+    if (session_) session_->OnBroken(reason_);
+    AdvanceClosing();
+    if (mine_ == Drain::kPending) RestartHandshake();
+  }
+  if (state_ == State::kFenced && !std::exchange(told_fenced_, true)) {
+    while (!holds_.empty()) holds_.front()->Drop();
+    if (const Shared<Session> session = std::move(session_)) {
+      session->OnFenced();
+      session->lane_ = nullptr;
+    }
+    if (own_memory_) own_memory_->Close();
+    MaybeFinish();
+  }
 }
 
 void Lane::AdvanceClosing() {
@@ -90,46 +113,43 @@ void Lane::AdvanceClosing() {
       if (mine_ == Drain::kPending) mine_ = Drain::kDirty;
       Fence(Quiet::kNo);
     }
-    if (mine_ != said || state_ != State::kDraining) SpeakAfresh();
+    if (mine_ != said || state_ != State::kDraining) RestartHandshake();
   }
   MaybeFinish();
 }
 
 void Lane::Fence(Quiet quiet) {
   state_ = State::kFencing;
+  fence_ = quiet;
   deadline_ = kNever;
   ++(quiet == Quiet::kYes ? core_.counters().fences_by_drain : core_.counters().fences_by_device);
-  fence_events_left_ = grants_.size() + 1;
-  for (const GrantRecord& grant : grants_) {
-    if (!grant.revoking) core_.device().Revoke(grant.id, quiet);
-  }
-  if (link_) {
-    core_.device().CloseLink(link_, quiet);
-  } else {
-    OnFenceEvent();
-  }
+  AdvanceCommands();
 }
 
-void Lane::OnFenceEvent() {
-  FL_CHECK(state_ == State::kFencing);
-  if (--fence_events_left_ > 0) return;
+void Lane::AdvanceFence() {
+  if (state_ != State::kFencing) return;
+  if (link_state_ == LinkState::kOpen) {
+    link_state_ = LinkState::kClosing;
+    core_.device().CloseLink(link_, fence_);
+  }
+  if (link_state_ != LinkState::kNone || !grants_.empty()) return;
   FL_CHECK(outstanding_ == 0);
   state_ = State::kFenced;
   core_.counters().quarantined_bytes -= granted_bytes_;
   if (was_ready_ && !orderly_) {
     Report(Event::Kind::kLaneFenced, FormatSize(granted_bytes_) + " left quarantine");
   }
-  std::exchange(user_, nullptr)->OnFenced();
-  MaybeFinish();
+  news_.Defer();
 }
 
-// The lane is forgotten only after the peer has our last word. That is why a frame for an unknown
+// The lane is forgotten only after the peer has our close frame. That is why a frame for an unknown
 // lane may be answered "quiet": a peer that had to hear "dirty" has heard it.
 void Lane::MaybeFinish() {
-  if (state_ != State::kFenced || !acknowledged_ || std::exchange(finished_, true)) return;
+  if (!told_fenced_ || !acknowledged_ || std::exchange(finished_, true)) return;
   timer_.Cancel();
   if (peer_ != nullptr) std::exchange(peer_, nullptr)->RemoveLane(name_);
-  core_.dead_lanes_.push_back(id_);
+  core_.closed_lanes_.push_back(id_);
+  core_.free_timer_.Defer();
 }
 
 void Lane::LeaveKeeper(const Status& reason) {
@@ -137,6 +157,7 @@ void Lane::LeaveKeeper(const Status& reason) {
 }
 
 void Lane::Report(Event::Kind kind, std::string_view detail) {
+  if (is_public_) return;
   core_.reporter().Report(LogLevel::kInfo, kind, peer_name_, Number(peer_incarnation_),
                           Number(name_), detail);
 }

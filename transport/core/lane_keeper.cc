@@ -36,13 +36,10 @@ void LaneKeeper::OnPeerUp() {
 void LaneKeeper::Open() {
   if (lane_ != nullptr || !peer_.up() || !owner_.MayOpen()) return;
   const uint32_t rail = rail_.value_or(turn_++ % core_.limits().rails());
-  const Result<Lane*> lane = core_.NewLane(peer_, owner_.NewLaneUser());
-  const Status status = lane.ok() ? (*lane)->Dial(*this, service_, rail) : lane.status();
-  if (status.ok()) {
-    lane_ = *lane;
-  } else {
-    OnLaneGone(status, false);
-  }
+  const Result<Lane*> lane = core_.NewLane(&peer_, owner_.NewSession());
+  if (!lane.ok()) return OnLaneGone(lane.status(), false);
+  lane_ = *lane;
+  lane_->Dial(*this, service_, rail);
 }
 
 bool LaneKeeper::OnLaneReady() { return std::exchange(was_ready_, true); }
@@ -52,7 +49,7 @@ void LaneKeeper::OnLaneGone(const Status& reason, bool carried_traffic) {
   lane_ = nullptr;
   has_failed_ = !reason.ok();
   if (carried_traffic) backoff_ = {};
-  timer_.Set(Later(core_.now(), NextPause(backoff_, core_.settings().max_backoff, core_.random())));
+  timer_.Set(core_.After(NextPause(backoff_, core_.settings().max_backoff, core_.random())));
   if (reason.ok()) return;
   core_.reporter().Log(LogLevel::kDebug, "{}: no lane: {}", peer_.name(), reason.message());
   owner_.OnNoLane(reason);

@@ -2,7 +2,6 @@
 
 #include <fenceline/status.h>
 
-#include <memory>
 #include <optional>
 #include <string>
 
@@ -18,7 +17,7 @@ class LaneKeeper : public ListNode<LaneKeeper> {
  public:
   class Owner {
    public:
-    virtual std::shared_ptr<LaneUser> NewLaneUser() = 0;
+    virtual Session& NewSession() = 0;
     // Why there is no lane. The keeper goes on trying, also after kRefused.
     virtual void OnNoLane(const Status& reason) = 0;
     // If not, the keeper waits for Retry().
@@ -31,7 +30,7 @@ class LaneKeeper : public ListNode<LaneKeeper> {
   // With no `rail` it takes them in turn, and so leaves one that fails.
   LaneKeeper(Core& core, const std::string& address, std::string service, Owner& owner,
              std::optional<uint32_t> rail = {});
-  // Leaves the present lane open; its user closes it.
+  // Leaves the present lane open; its session closes it.
   ~LaneKeeper();
 
   void Retry();

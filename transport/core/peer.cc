@@ -53,7 +53,7 @@ Peer::Peer(Core& core, PeerId id, ChannelId channel, const ControlPlane::Ends& e
       timer_(core.timers(), [this] { OnTimer(); }),
       last_heard_(core.now()) {
   core.channels_[channel] = this;
-  timer_.Set(Later(core.now(), core.settings().peer_timeout));
+  timer_.Set(core.After(core.settings().peer_timeout));
 }
 
 void Peer::OnTimer() {
@@ -77,10 +77,10 @@ void Peer::OnTimer() {
   TimePoint next = give_up;
   if (state_ == State::kUp) {
     Send({.type = FrameType::kHeartbeat});
-    next = Later(core_.now(), interval_);
+    next = core_.After(interval_);
   } else if (state_ == State::kGreeting && dialled_) {
     Send(Greeting(FrameType::kHello));
-    next = Later(core_.now(), interval_);
+    next = core_.After(interval_);
     interval_ = std::min(interval_ * 2, core_.settings().max_backoff);
   }
   timer_.Set(std::min(next, give_up));
@@ -200,7 +200,7 @@ void Peer::ComeUp(const Frame& greeting) {
   // Often enough for the peer too, whose timeout may be shorter than ours.
   const Duration heartbeat = core_.settings().heartbeat;
   interval_ = std::clamp<Duration>(Duration(greeting.timeout_ns / 12), heartbeat / 1024, heartbeat);
-  timer_.Set(Later(core_.now(), interval_));
+  timer_.Set(core_.After(interval_));
 
   ++core_.counters().peers_connected;
   if (back) ++core_.counters().peers_back;
@@ -208,9 +208,7 @@ void Peer::ComeUp(const Frame& greeting) {
   core_.reporter().Report(LogLevel::kInfo,
                           back ? Event::Kind::kPeerBack : Event::Kind::kPeerConnected, name_,
                           Number(incarnation_), 0, restarted ? "as a new process" : "");
-  for (LaneKeeper* keeper = keepers_.front(); keeper != nullptr; keeper = keepers_.Next(*keeper)) {
-    keeper->OnPeerUp();
-  }
+  for (LaneKeeper& keeper : keepers_) keeper.OnPeerUp();
 }
 
 void Peer::OnLaneFrame(const Frame& frame) {
@@ -231,11 +229,10 @@ void Peer::OnLaneFrame(const Frame& frame) {
 }
 
 void Peer::OnLaneOpen(const Frame& open) {
-  floor_ = std::max(floor_, open.floor);
-  accepted_.erase(accepted_.begin(), accepted_.lower_bound(floor_));
+  accepted_.RaiseFloor(Number(open.floor));
   const Status status = AcceptLane(open);
   if (status.ok()) {
-    accepted_.insert(open.lane);
+    accepted_.Add(Number(open.lane));
     return;
   }
   if (status.code() == Code::kRefused) NoteRefusal(status, false);
@@ -246,7 +243,7 @@ void Peer::OnLaneOpen(const Frame& open) {
 }
 
 Status Peer::AcceptLane(const Frame& open) {
-  if (open.lane < floor_ || accepted_.contains(open.lane)) {
+  if (!accepted_.IsNew(Number(open.lane))) {
     ++core_.counters().lane_opens_stale;
     return {Code::kUnavailable, "that generation has ended"};
   }
@@ -255,7 +252,7 @@ Status Peer::AcceptLane(const Frame& open) {
     return Failure(Code::kUnavailable, "the peer does not serve '{}'; check the service name",
                    Printable(open.service, kMaxServiceNameBytes));
   }
-  const Result<Lane*> lane = core_.NewLane(*this, service->second->NewLaneUser());
+  const Result<Lane*> lane = core_.NewLane(this, service->second->NewSession());
   return lane.ok() ? (*lane)->Accept(open) : lane.status();
 }
 
@@ -285,6 +282,7 @@ void Peer::Disconnect(const Status& reason, LogLevel level) {
     }
     const Status lost = Failure(Code::kInterrupted, "the peer was lost: {}", reason.message());
     for (const auto& [name, lane] : std::exchange(lanes_, {})) lane->OnPeerLost(lost);
+    core_.Settle();  // So that keepers hear the cause last.
     backoff_ = {};
   }
   if (dialled_) {
@@ -293,8 +291,7 @@ void Peer::Disconnect(const Status& reason, LogLevel level) {
   }
   if (was_up) core_.lost_.push_back(incarnation_);
   if (core_.lost_.size() > kRememberedLosses) core_.lost_.pop_front();
-  timer_.Cancel();
-  core_.dead_peers_.push_back(id_);
+  FreeSoon();
 }
 
 void Peer::Restart(const Status& reason) {
@@ -307,10 +304,8 @@ void Peer::Restart(const Status& reason) {
 }
 
 void Peer::Rest(const Status& reason) {
-  timer_.Set(Later(core_.now(), NextPause(backoff_, core_.settings().max_backoff, core_.random())));
-  for (LaneKeeper* keeper = keepers_.front(); keeper != nullptr; keeper = keepers_.Next(*keeper)) {
-    keeper->OnPeerDown(reason);
-  }
+  timer_.Set(core_.After(NextPause(backoff_, core_.settings().max_backoff, core_.random())));
+  for (LaneKeeper& keeper : keepers_) keeper.OnPeerDown(reason);
 }
 
 void Peer::Leave() {
@@ -320,9 +315,22 @@ void Peer::Leave() {
   if (!dialled_) return;
   FL_CHECK(keepers_.empty());
   state_ = State::kGone;
-  timer_.Cancel();
   core_.dialled_.erase(name_);
-  core_.dead_peers_.push_back(id_);
+  FreeSoon();
+}
+
+void Peer::FreeSoon() {
+  timer_.Cancel();
+  core_.closed_peers_.push_back(id_);
+  core_.free_timer_.Defer();
+}
+
+LinkOptions Peer::link_options() const {
+  return {.dials = dialled_,
+          .local_host = local_host_,
+          .remote_address = dialled_ ? name_ : std::string_view(),
+          // It outlasts a connection: the address that we dial, or the process that dials us.
+          .peer = dialled_ ? id_.Pack() : Number(incarnation_)};
 }
 
 void Peer::AddKeeper(LaneKeeper& keeper) { keepers_.PushBack(keeper); }

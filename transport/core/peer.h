@@ -3,16 +3,17 @@
 #include <fenceline/engine.h>
 
 #include <map>
-#include <set>
 #include <string>
 #include <string_view>
 
 #include "transport/base/list.h"
 #include "transport/base/random.h"
+#include "transport/base/repeat_filter.h"
 #include "transport/base/slot_map.h"
 #include "transport/core/control_plane.h"
 #include "transport/core/frames.h"
 #include "transport/core/timers.h"
+#include "transport/device.h"
 
 namespace fenceline::internal {
 
@@ -59,16 +60,15 @@ class Peer {
   bool up() const { return state_ == State::kUp; }
   bool dialled() const { return dialled_; }
   const std::string& name() const { return name_; }
-  const std::string& local_host() const { return local_host_; }
   Incarnation incarnation() const { return incarnation_; }
-  // Outlasts a connection: the address that we dial, or the process that dials us.
-  uint64_t identity() const { return dialled_ ? id_.Pack() : Number(incarnation_); }
+  LinkOptions link_options() const;
 
  private:
   enum class State : uint8_t { kResting, kDialling, kGreeting, kUp, kGone };
 
   bool unused() const { return dialled_ && keepers_.empty() && lanes_.empty(); }
   void OnTimer();
+  void FreeSoon();
   void Rest(const Status& reason);
   Frame Greeting(FrameType type) const;
   void OnHello(const Frame& hello);
@@ -91,10 +91,8 @@ class Peer {
 
   List<LaneKeeper> keepers_;
   std::map<Generation, Lane*> lanes_;
-  // A repeated kLaneOpen must not bring back a lane that has ended. These are the lanes that were
-  // accepted, as far as they are not below `floor_`.
-  std::set<Generation> accepted_;
-  Generation floor_{};
+  // A repeated kLaneOpen must not bring back a lane that has ended.
+  RepeatFilter<> accepted_;
 
   Timer timer_;
   TimePoint last_heard_;

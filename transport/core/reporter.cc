@@ -6,7 +6,7 @@
 
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
-#include "transport/core/loop.h"
+#include "transport/core/core.h"
 
 namespace fenceline {
 
@@ -27,21 +27,16 @@ std::string_view ToString(Event::Kind kind) {
 namespace internal {
 namespace {
 
-constexpr size_t kMaxNotices = 65536;
+constexpr size_t kMaxQueuedReports = 65536;
 constexpr auto kLevelNames =
     std::to_array<std::string_view>({"off", "error", "warning", "info", "debug"});
 
 }  // namespace
 
-Reporter::Reporter(const EngineOptions& options, LogLevel level, TaskQueue& tasks, TaskGroup& group,
-                   Counters& counters)
-    : Task(group),
-      level_(level),
-      on_log_(options.on_log),
-      on_event_(options.on_event),
-      tasks_(tasks),
-      group_(group),
-      counters_(counters) {}
+Reporter::Reporter(Core& core, Consumer& consumer)
+    : Counted(core), Output(&consumer, *this), level_(core.settings().log_level) {
+  Ref();  // It is a member of the core.
+}
 
 void Reporter::Report(LogLevel level, Event::Kind kind, std::string_view peer, uint64_t incarnation,
                       uint64_t generation, std::string_view detail) {
@@ -51,13 +46,13 @@ void Reporter::Report(LogLevel level, Event::Kind kind, std::string_view peer, u
     if (!detail.empty()) text += fmt::format(": {}", detail);
     Write(level, std::move(text));
   }
-  if (on_event_) {
+  if (core().settings().wants_events) {
     Queue(Event{kind, std::string(peer), incarnation, generation, std::string(detail)});
   }
 }
 
 void Reporter::Write(LogLevel level, std::string text) {
-  if (on_log_) {
+  if (core().settings().wants_log_lines) {
     Queue(Line{level, std::move(text)});
     return;
   }
@@ -66,34 +61,20 @@ void Reporter::Write(LogLevel level, std::string text) {
   std::fwrite(line.data(), 1, line.size(), stderr);
 }
 
-void Reporter::Queue(std::variant<Line, Event> notice) {
-  if (notices_.size() >= kMaxNotices) {
-    ++counters_.notices_dropped;
+void Reporter::Queue(std::variant<Line, Event> report) {
+  if (reports_.size() >= kMaxQueuedReports) {
+    ++core().counters().notices_dropped;
     return;
   }
-  notices_.push_back(std::move(notice));
-  tasks_.Push(*this);
+  reports_.push_back(std::move(report));
+  Emit();
 }
 
-void Reporter::Run(Loop& loop) {
-  for (size_t left = notices_.size(); left > 0 && !notices_.empty(); --left) {
-    const std::variant<Line, Event> notice = std::move(notices_.front());
-    notices_.pop_front();
-    // If the callback closes the engine, that must find the rest queued.
-    if (!notices_.empty()) loop.core().tasks().Push(*this);
-    loop.CallUser(group_, [&] {
-      if (const Event* event = std::get_if<Event>(&notice)) {
-        on_event_(*event);
-        return;
-      }
-      try {
-        on_log_(std::get<Line>(notice).level, std::get<Line>(notice).text);
-      } catch (...) {
-        // Logging this in the usual way would call the same sink again, without end.
-        std::fputs("fenceline error: on_log threw an exception\n", stderr);
-      }
-    });
-  }
+std::variant<Reporter::Line, Event> Reporter::Next() {
+  std::variant<Line, Event> report = std::move(reports_.front());
+  reports_.pop_front();
+  if (!reports_.empty()) Emit();
+  return report;
 }
 
 Result<LogLevel> ParseLogLevel(std::string_view text) {

@@ -4,22 +4,24 @@
 #include <fmt/core.h>
 
 #include <deque>
-#include <functional>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <variant>
 
-#include "transport/core/counters.h"
-#include "transport/core/task.h"
+#include "transport/core/output.h"
 
 namespace fenceline::internal {
 
 // Log lines and events, on their way to the user.
-class Reporter final : public Task {
+class Reporter final : public Counted, public Output {
  public:
-  Reporter(const EngineOptions& options, LogLevel level, TaskQueue& tasks, TaskGroup& group,
-           Counters& counters);
+  struct Line {
+    LogLevel level;
+    std::string text;
+  };
+
+  Reporter(Core& core, Consumer& consumer);
 
   template <typename... Args>
   void Log(LogLevel level, fmt::format_string<Args...> format, Args&&... args) {
@@ -33,23 +35,14 @@ class Reporter final : public Task {
   // Whatever the engine's level.
   void Write(LogLevel level, std::string text);
 
-  void Run(Loop& loop) override;
+  // It must have one, as it does whenever it was emitted.
+  std::variant<Line, Event> Next();
 
  private:
-  struct Line {
-    LogLevel level;
-    std::string text;
-  };
+  void Queue(std::variant<Line, Event> report);
 
-  void Queue(std::variant<Line, Event> notice);
-
-  LogLevel level_;
-  std::function<void(LogLevel, std::string_view)> on_log_;
-  std::function<void(const Event&)> on_event_;
-  TaskQueue& tasks_;
-  TaskGroup& group_;
-  Counters& counters_;
-  std::deque<std::variant<Line, Event>> notices_;
+  const LogLevel level_;
+  std::deque<std::variant<Line, Event>> reports_;
 };
 
 Result<LogLevel> ParseLogLevel(std::string_view text);

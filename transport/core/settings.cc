@@ -77,6 +77,8 @@ Result<Settings> Settings::From(const EngineOptions& options) {
   settings.deployment = options.deployment;
   settings.first_epoch = Epoch{options.epoch};
   settings.log_level = options.log_level.value_or(LogLevel::kWarning);
+  settings.wants_log_lines = options.on_log != nullptr;
+  settings.wants_events = options.on_event != nullptr;
   settings.bundle_calls = options.bundle_calls;
   settings.spin = options.spin;
   settings.peer_timeout = options.peer_timeout;
@@ -84,7 +86,7 @@ Result<Settings> Settings::From(const EngineOptions& options) {
   settings.heartbeat = options.peer_timeout / 12;
   settings.max_backoff = std::min<Duration>(250ms, settings.heartbeat);
   settings.drain_timeout = std::min<Duration>(100ms, options.peer_timeout / 30);
-  settings.patience = options.peer_timeout / 3;
+  settings.stall_timeout = options.peer_timeout / 3;
   return settings;
 }
 

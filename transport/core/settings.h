@@ -17,6 +17,8 @@ struct Settings {
   std::string configuration;  // Encoded: key, value, key, value.
   Epoch first_epoch{};
   LogLevel log_level = LogLevel::kWarning;
+  bool wants_log_lines = false;  // Otherwise they go to standard error.
+  bool wants_events = false;
 
   bool bundle_calls = true;
   Duration spin{};
@@ -28,7 +30,7 @@ struct Settings {
   // How long a peer gets to say that it has drained, before the device fences.
   Duration drain_timeout{};
   // How long a lane may take to connect, to finish its work before it expires, or to accept a post.
-  Duration patience{};
+  Duration stall_timeout{};
 };
 
 // Compares a peer's kHello or kWelcome with ours. The message is worded to be true on both sides.

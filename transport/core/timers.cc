@@ -16,8 +16,21 @@ bool TimerQueue::Earlier(const Timer* a, const Timer* b) {
 
 size_t TimerQueue::Expire(TimePoint now) {
   size_t expired = 0;
-  for (; next() <= now; ++expired) ExpireOne();
-  return expired;
+  for (;; ++expired) {
+    RunDeferred();
+    none_before_ = NextTimed();
+    if (none_before_ <= now) {
+      ExpireOne();
+    } else if (Timer* timer = soon_.PopFront()) {
+      timer->on_expiry_();
+    } else {
+      return expired;
+    }
+  }
+}
+
+void TimerQueue::RunEachDeferred() {
+  while (Timer* timer = deferred_.PopFront()) timer->on_expiry_();
 }
 
 void TimerQueue::ExpireOne() {
@@ -30,6 +43,7 @@ void TimerQueue::ExpireOne() {
 
 void TimerQueue::Insert(Timer& timer) {
   timer.order_ = next_order_++;
+  none_before_ = std::min(none_before_, timer.when_);
   heap_.push_back(&timer);
   Settle(timer, heap_.size() - 1);
 }

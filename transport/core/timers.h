@@ -14,7 +14,7 @@ namespace fenceline::internal {
 
 class TimerQueue;
 
-// Embedded in its owner. Destroying a pending timer cancels it, which needs the loop's lock.
+// Embedded in its owner. Destroying a pending timer cancels it.
 class Timer : public ListNode<Timer> {
  public:
   Timer(TimerQueue& queue, Callback<void()> on_expiry)
@@ -28,6 +28,12 @@ class Timer : public ListNode<Timer> {
   // The same, and cheaper where most such timers are set in the order of their times, as deadlines
   // are.
   void SetInOrder(TimePoint when);
+  // In the present pump or the next: after its device events and the timers that are due. Work that
+  // many events ask for is then done once.
+  void Soon();
+  // As soon as the present call or event has been handled, in the order of asking. A timer that is
+  // pending stays as it is.
+  void Defer();
   void Cancel();
   bool pending() const { return position_ != kIdle || linked(); }
   TimePoint when() const { return when_; }
@@ -35,8 +41,10 @@ class Timer : public ListNode<Timer> {
  private:
   friend class TimerQueue;
   static constexpr size_t kIdle = SIZE_MAX;
+  void Join(List<Timer>& list, TimePoint when);
 
   TimerQueue& queue_;
+  List<Timer>* list_ = nullptr;
   Callback<void()> on_expiry_;
   TimePoint when_;
   uint64_t order_ = 0;  // Breaks ties, so that a seed replays.
@@ -47,29 +55,42 @@ class Timer : public ListNode<Timer> {
 class TimerQueue {
  public:
   TimePoint next() const {
-    return std::min(heap_.empty() ? kNever : heap_.front()->when_,
-                    in_order_.empty() ? kNever : in_order_.front()->when_);
+    if (!soon_.empty() || !deferred_.empty()) return {};
+    return NextTimed();
   }
+  // Cheaper than next(), and it errs towards yes.
+  bool MayBeDue(TimePoint now) const { return none_before_ <= now; }
   // Returns how many expired.
   size_t Expire(TimePoint now);
+  void RunDeferred() {
+    if (!deferred_.empty()) RunEachDeferred();
+  }
   // The earliest, whatever its time.
   void ExpireOne();
 
  private:
   friend class Timer;
   static bool Earlier(const Timer* a, const Timer* b);
+  TimePoint NextTimed() const {
+    return std::min(heap_.empty() ? kNever : heap_.front()->when_,
+                    in_order_.empty() ? kNever : in_order_.front()->when_);
+  }
+  void RunEachDeferred();
   void Insert(Timer& timer);
   void Remove(Timer& timer);
   void Settle(Timer& timer, size_t position);
 
   std::vector<Timer*> heap_;
   List<Timer> in_order_;
+  List<Timer> soon_;
+  List<Timer> deferred_;
+  TimePoint none_before_ = kNever;
   uint64_t next_order_ = 0;
 };
 
 inline void Timer::Cancel() {
   if (linked()) {
-    queue_.in_order_.Remove(*this);
+    list_->Remove(*this);
   } else if (position_ != kIdle) {
     queue_.Remove(*this);
   }
@@ -78,9 +99,25 @@ inline void Timer::Cancel() {
 inline void Timer::SetInOrder(TimePoint when) {
   const Timer* last = queue_.in_order_.back();
   if (pending() || when == kNever || (last != nullptr && when < last->when_)) return Set(when);
-  when_ = when;
   order_ = queue_.next_order_++;
-  queue_.in_order_.PushBack(*this);
+  Join(queue_.in_order_, when);
+}
+
+inline void Timer::Soon() {
+  if (linked() && list_ == &queue_.soon_) return;
+  Cancel();
+  Join(queue_.soon_, {});
+}
+
+inline void Timer::Defer() {
+  if (!pending()) Join(queue_.deferred_, {});
+}
+
+inline void Timer::Join(List<Timer>& list, TimePoint when) {
+  when_ = when;
+  list_ = &list;
+  list.PushBack(*this);
+  queue_.none_before_ = std::min(queue_.none_before_, when);
 }
 
 }  // namespace fenceline::internal

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <cstring>
 
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
@@ -7,26 +6,34 @@
 
 namespace fenceline::internal {
 
-ClientSession::ClientSession(std::shared_ptr<RpcClient> client, Shard& shard)
-    : SlotChannel(client->core()),
-      client_(std::move(client)),
+ClientSession::ClientSession(RpcClient& client, Shard& shard)
+    : SlotChannel(client.core()),
+      client_(client),
       shard_(shard),
+      slots_(client.options().slots_per_lane),
       doubt_timer_(core().timers(), [this] { OnDoubtTimer(); }) {}
 
-Result<std::string> ClientSession::Open(Lane& lane, std::string_view /*peer_terms*/) {
+SlotTerms ClientSession::terms() const {
   const rpc::ClientOptions& options = client_->options();
-  const SlotTerms terms{.shard = shard_.index(),
-                        .shards = static_cast<uint32_t>(options.shards.size()),
-                        .slots = options.slots_per_lane,
-                        .request_bytes = static_cast<uint32_t>(options.request_bytes),
-                        .response_bytes = static_cast<uint32_t>(options.response_bytes)};
-  const Result<RemoteKey> key = Allocate(lane, terms, End::kClient);
-  if (!key.ok()) return key.status();
-  slots_.resize(terms.slots);
-  for (uint32_t index = terms.slots; index > 0; --index) free_.push_back(index - 1);
-  shard_.Add(*this);
-  return Encode(terms.shard, terms.shards, terms.slots, terms.request_bytes, terms.response_bytes,
-                key->address, key->key);
+  return {.shard = shard_.index(),
+          .shards = static_cast<uint32_t>(options.shards.size()),
+          .slots = options.slots_per_lane,
+          .request_bytes = static_cast<uint32_t>(options.request_bytes),
+          .response_bytes = static_cast<uint32_t>(options.response_bytes)};
+}
+
+Status ClientSession::Open(std::string_view /*peer_terms*/) {
+  for (ClientSlot& slot : slots_) free_.push_back(&slot);
+  Status status = Allocate(terms(), Side::kClient, {free_.begin(), free_.end()});
+  std::ranges::reverse(free_);
+  if (status.ok()) shard_.Add(*this);
+  return status;
+}
+
+std::string ClientSession::Terms() {
+  const auto [shard, shards, slots, request_bytes, response_bytes] = terms();
+  const RemoteKey key = OwnKey();
+  return Encode(shard, shards, slots, request_bytes, response_bytes, key.address, key.key);
 }
 
 Status ClientSession::OnAccepted(std::string_view peer_terms) {
@@ -43,156 +50,127 @@ void ClientSession::OnReady() {
   shard_.OnLaneReady();
 }
 
-void ClientSession::Launch(CallRecord& call) {
-  call.session = shared_from_this();
-  call.slot = free_.back();
+void ClientSession::Launch(Call& call, Bytes request) {
+  ClientSlot& slot = *free_.back();
   free_.pop_back();
-  Slot& slot = slots_[call.slot];
   slot.call = &call;
   slot.taken = slot.expecting = true;
+  call.session_ = *this;
+  call.slot_ = &slot;
   ++unanswered_;
 
-  const SlotHeader header{.slot = static_cast<uint16_t>(call.slot),
-                          .method = call.method,
-                          .bytes = static_cast<uint32_t>(call.request.size()),
+  const SlotHeader header{.slot = slot.index(),
+                          .method = call.method_,
+                          .bytes = static_cast<uint32_t>(request.size()),
                           .sequence = ++slot.sequence};
-  if (call.memory == nullptr) {
-    CopyBytes(call.request, outbox(call.slot).data());
-    Send(header);
-  } else if (!Send(header, call.memory->region(), {&call.request, 1}, 0)) {
-    client_->Release(call);
+  if (call.lent()) {
+    Send(slot, header, call, {&request, 1}, 0);
+    call.Lease::Seal();
+  } else {
+    CopyBytes(request, slot.outbox());
+    Send(slot, header);
   }
 }
 
-bool ClientSession::Expects(const SlotHeader& header) const {
-  const Slot& slot = slots_[header.slot];
-  return slot.expecting && slot.sequence == header.sequence;
+bool ClientSession::Expects(const Slot& slot, const SlotHeader& header) const {
+  const auto& own = static_cast<const ClientSlot&>(slot);
+  return own.expecting && own.sequence == header.sequence;
 }
 
-[[gnu::flatten]] void ClientSession::OnInbound(const SlotHeader& header) {
-  Slot& slot = slots_[header.slot];
-  slot.expecting = false;
+[[gnu::flatten]] void ClientSession::OnInbound(Slot& slot, const SlotHeader& header) {
+  auto& own = static_cast<ClientSlot&>(slot);
+  own.expecting = false;
   // The server's handler may still be reading this slot.
   if (header.verdict >= Verdict::kNotRun) {
     takes_calls_ = false;
     retiring_ = true;
   }
-  if (slot.call == nullptr || slot.call->answered) {
-    ++core().counters().rpc_responses_late;
-  } else {
+  const Bytes payload(slot.inbox(), header.bytes);
+  if (Call* call = std::exchange(own.call, nullptr)) {
     --unanswered_;
-    const Bytes payload = inbox(header.slot).first(header.bytes);
-    if (header.verdict != Verdict::kSucceeded) {
-      OnFailure(*slot.call, header.verdict, payload);
-    } else {
-      slot.reading = true;
-      client_->Succeed(*slot.call, payload);
-    }
+    own.reading = header.verdict == Verdict::kSucceeded;
+    own.reading ? call->OnResponse(payload) : OnFailure(*call, header.verdict, payload);
+  } else {
+    ++core().counters().rpc_responses_late;
   }
-  Review(header.slot);
+  Review(own);
 }
 
-[[gnu::noinline]] void ClientSession::OnFailure(CallRecord& call, Verdict verdict, Bytes message) {
+[[gnu::noinline]] void ClientSession::OnFailure(Call& call, Verdict verdict, Bytes message) {
   if (verdict == Verdict::kFailed) {
-    client_->Answer(call, {Code::kHandlerFailed, Printable(message.text(), kMaxErrorBytes)},
-                    rpc::Outcome::kRan);
+    call.OnFailure({Code::kHandlerFailed, Printable(message.text(), kMaxErrorBytes)}, Outcome::kDone);
   } else {
     Fail(call, Code::kInterrupted, "the server has stopped", verdict == Verdict::kAbandoned);
   }
 }
 
-void ClientSession::Fail(CallRecord& call, Code code, std::string_view why, bool may_run) {
-  client_->Answer(call,
-                  shard_.Describe(code, fmt::format("{}; the call {}", why,
-                                                    may_run ? "may have run" : "was not run")),
-                  may_run ? rpc::Outcome::kUnknown : rpc::Outcome::kNotRun);
+void ClientSession::Fail(Call& call, Code code, std::string_view why, bool may_run) {
+  const std::string_view fate = may_run ? "may have run" : "was not run";
+  call.OnFailure(shard_.Describe(code, fmt::format("{}; the call {}", why, fate)),
+              may_run ? Outcome::kUnknown : Outcome::kNotStarted);
 }
 
-// A timeout takes its slot off the list, and may put a waiting call on it.
-void ClientSession::BeforeUncork() {
-  if (core().timers().next() > core().now()) return;
-  for (size_t i = 0; i < corked_slots().size();) {
-    CallRecord& call = *slots_[corked_slots()[i]].call;
-    if (call.deadline.when() <= core().now()) {
-      client_->Abandon(call, Code::kTimeout);
-    } else {
-      ++i;
-    }
-  }
-}
-
-void ClientSession::Abandon(CallRecord& call, Code code, std::string_view why) {
-  const bool may_run = announced(call.slot);
+void ClientSession::Abandon(Call& call, Code code, std::string_view why) {
+  ClientSlot& slot = *call.slot_;
+  const bool may_run = slot.announced();
   if (!may_run) {
-    slots_[call.slot].expecting = false;
-    Withdraw(call.slot);
+    slot.expecting = false;
+    Withdraw(slot);
   }
+  slot.call = nullptr;
   --unanswered_;
   Fail(call, code, why, may_run);
-  Review(call.slot);
+  Review(slot);
 }
 
-void ClientSession::DoneReading(uint32_t index) {
-  slots_[index].reading = false;
-  Review(index);
-}
-
-void ClientSession::OnSent(uint32_t index) {
-  // A call that lent nothing and awaits its response is none the wiser.
-  const CallRecord* call = slots_[index].call;
-  if (call == nullptr || call->memory != nullptr) Review(index);
-}
-
-[[gnu::noinline]] void ClientSession::BeginDoubt(Slot& slot) {
-  slot.in_doubt_since = core().now();
-  if (!doubt_timer_.pending())
-    doubt_timer_.Set(Later(core().now(), core().settings().drain_timeout));
-}
-
-// Draws the consequences of any change to a slot.
-void ClientSession::Review(uint32_t index) {
-  Slot& slot = slots_[index];
-  if (slot.call != nullptr && !sending(index)) client_->Release(*slot.call);
-  const bool awaited = slot.call != nullptr && !slot.call->answered;
-  if (slot.call != nullptr && slot.call->finished()) slot.call = nullptr;
-  if (broken_) return;
-
-  const bool in_use = slot.expecting || sending(index);
-  if (!in_use) {
-    slot.in_doubt_since = kNever;
-  } else if (!awaited && slot.in_doubt_since == kNever) {
-    BeginDoubt(slot);
+void ClientSession::CancelAll() {
+  for (const ClientSlot& slot : slots_) {
+    if (slot.call != nullptr) slot.call->Abandon(Code::kCancelled);
   }
-  if (slot.taken && !in_use && !slot.reading) {
-    slot.taken = false;
-    free_.push_back(index);
-    shard_.Drain();
+  Close();
+}
+
+// A timeout takes its slot off the list.
+void ClientSession::BeforeUncork() {
+  if (!core().timers().MayBeDue(core().now())) return;
+  for (size_t i = corked_slots().size(); i-- > 0;) {
+    Call& call = *static_cast<ClientSlot*>(corked_slots()[i])->call;
+    if (call.deadline() <= core().now()) call.Abandon(Code::kTimeout);
+  }
+}
+
+void ClientSession::DoneReading(ClientSlot& slot) {
+  slot.reading = false;
+  Review(slot);
+}
+
+void ClientSession::OnSent(Slot& slot) {
+  auto& own = static_cast<ClientSlot&>(slot);
+  if (own.call == nullptr) Review(own);
+}
+
+void ClientSession::Review(ClientSlot& slot) {
+  if (slot.expecting || slot.sending()) {
+    slot.in_doubt_since = std::min(slot.in_doubt_since, core().now());
+    if (!doubt_timer_.pending()) doubt_timer_.Set(core().After(core().settings().drain_timeout));
+  } else {
+    slot.in_doubt_since = kNever;
+    if (!slot.reading && std::exchange(slot.taken, false)) {
+      free_.push_back(&slot);
+      shard_.OnRoom();
+    }
   }
   if (retiring_ && unanswered_ == 0) Close();
 }
 
-// A slot whose call has its answer, but which the network may still use, is never reused. If the
-// doubt lasts, the whole generation is replaced, which is how the slot comes back.
+// A slot in doubt is never reused. If the doubt lasts, the whole generation is replaced, which is
+// how the slot comes back.
 void ClientSession::OnDoubtTimer() {
-  TimePoint next = kNever;
-  bool overdue = false;
-  bool holds_a_loan = false;
-  for (const Slot& slot : slots_) {
-    if (slot.in_doubt_since == kNever) continue;
-    const TimePoint due = Later(slot.in_doubt_since, core().settings().drain_timeout);
-    if (due > core().now()) {
-      next = std::min(next, due);
-    } else {
-      overdue = true;
-      holds_a_loan = holds_a_loan || slot.call != nullptr;
-    }
-  }
-  doubt_timer_.Set(next);
-  if (holds_a_loan) {
-    Break({Code::kInterrupted, "the lane was fenced to take back a lent request"});
-  } else if (overdue) {
-    lane().Retire();
-  }
+  const TimePoint oldest =
+      std::ranges::min_element(slots_, {}, &ClientSlot::in_doubt_since)->in_doubt_since;
+  if (!live() || oldest == kNever) return;
+  const TimePoint due = Later(oldest, core().settings().drain_timeout);
+  due > core().now() ? doubt_timer_.Set(due) : lane().Retire();
 }
 
 void ClientSession::OnRetiring() {
@@ -203,19 +181,11 @@ void ClientSession::OnRetiring() {
 
 void ClientSession::OnBroken(const Status& reason) {
   takes_calls_ = false;
-  broken_ = true;
   DropCorked();
-  doubt_timer_.Cancel();
   shard_.Remove(*this);
-  for (const Slot& slot : slots_) {
-    if (slot.call == nullptr || slot.call->answered) continue;
-    Abandon(*slot.call, Code::kInterrupted, reason.message());
+  for (const ClientSlot& slot : slots_) {
+    if (slot.call != nullptr) Abandon(*slot.call, Code::kInterrupted, reason.message());
   }
-}
-
-void ClientSession::OnFenced() {
-  Deregister();
-  for (uint32_t index = 0; index < slots_.size(); ++index) Review(index);
 }
 
 }  // namespace fenceline::internal

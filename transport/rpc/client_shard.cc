@@ -10,19 +10,19 @@ Shard::Shard(RpcClient& client, uint32_t index, std::string address)
       index_(index),
       address_(std::move(address)),
       problem_(Code::kUnavailable, "the server has not answered yet"),
-      drain_timer_(client.core().timers(), [this] { Drain(); }) {
+      send_timer_(client.core().timers(), [this] { SendQueued(); }) {
   LaneKeeper::Owner& owner = *this;
   for (uint32_t lane = 0; lane < client.options().lanes; ++lane) {
     keepers_.emplace_back(client.core(), address_, client.options().service, owner);
   }
 }
 
-ClientSession* Shard::ChooseSession() {
+[[gnu::noinline]] ClientSession* Shard::ChooseSession() {
   const auto best = std::ranges::max_element(sessions_, {}, &ClientSession::free_slots);
   return last_ = best != sessions_.end() && (*best)->free_slots() > 0 ? *best : nullptr;
 }
 
-size_t Shard::ready_lanes() const {
+[[gnu::noinline]] size_t Shard::ready_lanes() const {
   return std::ranges::count_if(sessions_, &ClientSession::takes_calls);
 }
 
@@ -38,45 +38,64 @@ Status Shard::Problem(Code code, std::string_view prefix) const {
   return Describe(code, fmt::format("{}{}", prefix, cause));
 }
 
-[[gnu::noinline]] void Shard::DrainQueue() {
-  // The next round first finds out which lanes are still alive.
-  if (client_.core().neglected()) {
-    DrainSoon();
-    return;
+[[gnu::noinline]] void Shard::Enqueue(Call& call) {
+  if (!call.lent()) {
+    client_.copy_capacity_ -= call.copy_.capacity();
+    call.copy_.assign(call.request_.begin(), call.request_.end());
+    client_.copy_capacity_ += call.copy_.capacity();
+    client_.queued_bytes_ += call.copy_.size();
+    call.request_ = call.copy_;
   }
-  while (!queue_.empty()) {
-    ClientSession* session = SessionWithRoom();
-    if (session == nullptr) return;
-    CallRecord& call = *queue_.front();
-    if (client_.core().now() >= call.deadline.when()) {
-      client_.Abandon(call, Code::kTimeout);
-      continue;
-    }
-    session->Launch(call);
-    client_.Dequeue(call);
+  queue_.PushBack(call);
+  if (SessionWithRoom() != nullptr) send_timer_.Soon();
+}
+
+// The copy keeps its storage for the next call, as far as the byte limit allows.
+void Shard::Dequeue(Call& call) {
+  queue_.Remove(call);
+  client_.queued_bytes_ -= call.copy_.size();
+  call.copy_.clear();
+  if (client_.copy_capacity_ > client_.options().max_queued_bytes) {
+    client_.copy_capacity_ -= std::exchange(call.copy_, {}).capacity();
   }
 }
 
-void Shard::DrainSoon() { drain_timer_.Set(client_.core().now()); }
+void Shard::SendQueued() {
+  // The next round first finds out which lanes are still alive.
+  if (client_.core().loop_stalled()) return send_timer_.Soon();
+  for (Call& call : queue_) {
+    ClientSession* session = SessionWithRoom();
+    if (session == nullptr) return;
+    if (client_.core().now() >= call.deadline()) {
+      call.Abandon(Code::kTimeout);
+    } else {
+      session->Launch(call, call.request_);
+      Dequeue(call);
+    }
+  }
+}
+
+void Shard::Remove(ClientSession& session) {
+  std::erase(sessions_, &session);
+  last_ = nullptr;
+}
 
 void Shard::OnLaneReady() {
   problem_ = {};
-  Drain();
-}
-
-std::shared_ptr<LaneUser> Shard::NewLaneUser() {
-  return std::make_shared<ClientSession>(client_.shared_from_this(), *this);
+  OnRoom();
 }
 
 void Shard::OnNoLane(const Status& reason) {
   problem_ = reason;
-  while (!queue_.empty() && refused()) client_.Abandon(*queue_.front(), Code::kRefused);
+  if (!refused()) return;
+  for (Call& call : queue_) call.Abandon(Code::kRefused);
 }
 
 void Shard::Shutdown() {
   keepers_.clear();
-  drain_timer_.Cancel();
-  while (!sessions_.empty()) sessions_.back()->Close();
+  send_timer_.Cancel();
+  for (Call& call : queue_) call.Abandon(Code::kCancelled);
+  for (ClientSession* session : sessions_) session->CancelAll();
 }
 
 }  // namespace fenceline::internal

@@ -1,34 +1,20 @@
 #include "transport/rpc/server.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
-#include "transport/core/handle.h"
 
-namespace fenceline {
-namespace internal {
+namespace fenceline::internal {
 
-Status RpcServer::Start(Callback<void(rpc::Request)>& handler) {
-  if (loop_->closed()) return EngineClosed();
-  if (!handler) return EmptyCallback("the handler");
+Status RpcServer::Start() {
   if (options_.shard >= options_.shards || options_.shards > rpc::kMaxShards) {
     return Failure(Code::kInvalidArgument,
                    "shard {} of {} cannot be; number shards from 0, and have 1 to {} of them",
                    options_.shard, options_.shards, rpc::kMaxShards);
   }
-  Status status = SlotChannel::CheckDevice(loop_->core().limits());
-  if (status.ok()) status = loop_->core().AddService(options_.service, *this);
-  if (!status.ok()) return status;
-  serving_ = true;
-  handler_ = std::move(handler);
-  loop_->tenants().PushBack(*this);
-  return {};
-}
-
-std::shared_ptr<LaneUser> RpcServer::NewLaneUser() {
-  return std::make_shared<ServerSession>(shared_from_this());
+  const Status status = Session::CheckDevice(core().limits(), "slot RPC");
+  return status.ok() ? core().AddService(options_.service, *this) : status;
 }
 
 Status RpcServer::Admit(const SlotTerms& terms) const {
@@ -63,127 +49,19 @@ Status RpcServer::Admit(const SlotTerms& terms) const {
       FormatSize(needed), FormatSize(limit - reserved_bytes_));
 }
 
-// Another server may have the name by the second time.
-void RpcServer::StopServing() {
-  if (std::exchange(serving_, false)) loop_->core().RemoveService(options_.service);
+void RpcServer::Drain() {
+  core().RemoveService(options_.service, *this);
+  for (const ServerSession& session : sessions_) session.lane().Retire();
 }
 
-// The step may take its session off the list.
-void RpcServer::ForEachSession(void (ServerSession::*step)()) {
-  for (ServerSession* next = sessions_.front(); next != nullptr;) {
-    (std::exchange(next, sessions_.Next(*next))->*step)();
-  }
+void RpcServer::OnShutdown() {
+  core().RemoveService(options_.service, *this);
+  if (!sessions_.empty() && core().settings().linger > Duration::zero()) StartLingering();
+  for (ServerSession& session : sessions_) session.Leave();
 }
 
-Status RpcServer::Drain(Duration timeout) {
-  if (!linked()) return EngineClosed();
-  const TimePoint limit = Later(loop_->Tick(), timeout);
-  StopServing();
-  ForEachSession(&ServerSession::Retire);
-  loop_->Drive(limit, [&] { return sessions_.empty() || !linked(); });
-  if (!linked()) return {Code::kClosed, "the server or its engine was closed while it drained"};
-  if (sessions_.empty()) return {};
-  return Failure(Code::kTimeout,
-                 "{} lanes still had calls after {}; answer the requests that you hold, or allow "
-                 "more time",
-                 sessions_.size(), FormatDuration(timeout));
+void RpcServer::OnLingerTimeout() {
+  for (ServerSession& session : sessions_) session.Close();
 }
 
-void RpcServer::Shutdown() {
-  if (!linked()) return;
-  loop_->tenants().Remove(*this);
-  StopServing();
-  loop_->Tick();
-  loop_->core().Uncork();
-  ForEachSession(&ServerSession::Leave);
-}
-
-void RpcServer::End() {
-  Shutdown();
-  loop_->Finish(tasks_, kNever, [&] { return loans_ == 0; });
-  ended_ = true;
-  DropHandlerIfEnded();
-}
-
-// The handler may be the very callback that is destroying the server.
-[[gnu::noinline]] void RpcServer::DropHandlerIfEnded() {
-  if (!ended_ || tasks_.running > 0) return;
-  Callback<void(rpc::Request)> handler = std::move(handler_);
-  const Loop::Unlock unlock(*loop_);
-  handler = {};
-}
-
-}  // namespace internal
-
-namespace rpc {
-namespace {
-
-Status AnsweredAlready() {
-  return {Code::kInvalidArgument,
-          "the request was answered already, or moved from; answer it once"};
-}
-
-}  // namespace
-
-Result<Server> Server::Start(Engine& engine, ServerOptions options,
-                             Callback<void(Request)> handler) {
-  const std::shared_ptr<internal::Loop>& loop = internal::Access::loop(engine);
-  if (loop == nullptr) return internal::EngineClosed();
-  const internal::Loop::Lock lock(*loop);
-  auto state = std::make_shared<internal::RpcServer>(loop, std::move(options));
-  if (Status status = state->Start(handler); !status.ok()) return status;
-  Server server;
-  server.server_ = std::move(state);
-  return server;
-}
-
-Server& Server::operator=(Server&& other) noexcept {
-  Server old(std::move(other));
-  std::swap(server_, old.server_);
-  return *this;
-}
-
-Server::~Server() { internal::EndHandle(server_); }
-
-Status Server::Drain(Duration timeout) {
-  // Our own reference: a callback that runs meanwhile may destroy this Server.
-  const std::shared_ptr<internal::RpcServer> server = server_;
-  if (server == nullptr || server->loop().inherited()) {
-    return {Code::kClosed,
-            "this Server is empty, or was inherited through fork; use Server::Start()"};
-  }
-  const internal::Loop::Lock lock(server->loop());
-  return server->Drain(timeout);
-}
-
-Request& Request::operator=(Request&& other) noexcept {
-  Request old(std::move(other));
-  std::swap(session_, old.session_);
-  std::swap(slot_, old.slot_);
-  method_ = old.method_;
-  data_ = old.data_;
-  buffer_ = old.buffer_;
-  return *this;
-}
-
-[[gnu::noinline]] void Request::Drop() { (void)Fail("the handler dropped the request unanswered"); }
-
-Status Request::Reply(Bytes response) {
-  const auto session = std::move(session_);
-  return session != nullptr ? session->Reply(slot_, response) : AnsweredAlready();
-}
-
-Status Request::Gather(const Memory& memory, std::span<const Bytes> pieces,
-                       Callback<void()> on_released) {
-  const auto session = std::move(session_);
-  return session != nullptr ? session->Gather(slot_, memory, pieces, on_released)
-                            : AnsweredAlready();
-}
-
-Status Request::Fail(std::string_view message) {
-  const auto session = std::move(session_);
-  return session != nullptr ? session->Fail(slot_, message) : AnsweredAlready();
-}
-
-}  // namespace rpc
-}  // namespace fenceline
+}  // namespace fenceline::internal

@@ -1,127 +1,102 @@
-// The server's state. It is guarded by the loop's lock, except where a comment says otherwise.
+// The side of slot RPC that answers. Each request that arrives emits its slot, and the slot takes
+// no other until it has been answered.
 #pragma once
 
 #include <fenceline/rpc.h>
 
-#include <atomic>
-#include <memory>
 #include <string>
 #include <vector>
 
-#include "transport/core/loop.h"
-#include "transport/core/registration.h"
 #include "transport/rpc/slot_channel.h"
 
 namespace fenceline::internal {
 
+class RpcServer;
+
+struct ServerSlot : Slot, Output {
+  enum class State : uint8_t {
+    kIdle,
+    kArrived,  // A request waits for the last response to complete, and then for the handler.
+    kHandling,
+    kDeclined,  // For good, as the handler may still hold the slot.
+  };
+  using Output::Output;
+
+  State state = State::kIdle;
+  SlotHeader request;
+  TimePoint arrived_at;
+};
+
 // One lane generation from one client. Requests keep it alive past its lane, so a handler that is
 // late reads and writes memory that belongs to no other call.
-class ServerSession final : public SlotChannel,
-                            public ListNode<ServerSession>,
-                            public std::enable_shared_from_this<ServerSession> {
+class ServerSession final : public SlotChannel, public ListNode<ServerSession> {
  public:
-  explicit ServerSession(std::shared_ptr<RpcServer> server);
+  explicit ServerSession(RpcServer& server);
   ~ServerSession() override;
 
-  // These take the lock themselves. The caller has the slot's request, and so its outbox.
-  Status Reply(uint32_t index, Bytes response);
-  Status Gather(uint32_t index, const Memory& memory, std::span<const Bytes> pieces,
-                Callback<void()>& on_released);
-  Status Fail(uint32_t index, std::string_view message);
+  RpcServer& server() const { return *server_; }
+  // This and the outboxes' addresses never change.
+  size_t response_bytes() const { return terms_.response_bytes; }
+  Status TooLarge(size_t bytes) const;
 
-  // Asks the client to start nothing new here, and to close the lane once it has all its answers.
-  void Retire() { lane().Retire(); }
-  // The server has ended. It answers in the handler's place, and lingers until the client closes:
+  // For a slot that was emitted. False if its request has been dropped since.
+  bool BeginHandling(ServerSlot& slot);
+  // Each answers the request in that slot. The first sends `bytes` of its outbox.
+  bool Respond(uint32_t index, size_t bytes, Verdict verdict);
+  bool Gather(uint32_t index, Lease& lease, std::span<const Bytes> pieces, size_t bytes);
+  // Why they have returned false.
+  static Status ResponseRefused();
+
+  // The server has ended. It answers in the handler's place, and stays until the client closes:
   // nothing else shows that the responses have arrived.
   void Leave();
 
  private:
-  struct Slot final : Task, Loan {
-    enum class State : uint8_t {
-      kIdle,
-      kArrived,  // A request waits for the last response to complete, and then for the loop.
-      kHandling,
-      kDeclined,  // For good, as the handler may still hold the slot.
-    };
-
-    Slot(ServerSession& session, TaskGroup& group) : Task(group), session(session) {}
-    void Run(Loop& /*loop*/) override { session.Dispatch(*this); }
-    void Recall() override;
-
-    ServerSession& session;
-    std::shared_ptr<ServerSession> keep_alive;  // While the task is queued.
-    State state = State::kIdle;
-    SlotHeader request;
-    TimePoint arrived_at;
-    Registration* memory = nullptr;  // Set while gathered pieces are lent.
-    Callback<void()> on_released;
-  };
-
-  Result<std::string> Open(Lane& lane, std::string_view peer_terms) override;
+  Status Open(std::string_view peer_terms) override;
+  std::string Terms() override;
   void OnBroken(const Status& reason) override;
-  void OnFenced() override;
-  bool Expects(const SlotHeader& header) const override;
-  void OnInbound(const SlotHeader& header) override;
-  void OnSent(uint32_t index) override;
+  bool Expects(const Slot& slot, const SlotHeader& header) const override;
+  void OnInbound(Slot& slot, const SlotHeader& header) override;
+  void OnSent(Slot& slot) override;
 
   void OnOverdueTimer();
   // For a request that has arrived, once its slot's last response has completed.
-  void Serve(Slot& slot);
-  void Decline(Slot& slot, Verdict verdict);
-  void StopLingering();
-  void Schedule(Slot& slot);
-  void Dispatch(Slot& slot);
+  void Serve(ServerSlot& slot) { answers_ ? slot.Emit() : Decline(slot, Verdict::kNotRun); }
+  void Decline(ServerSlot& slot, Verdict verdict);
+  bool MayRespond();
   // Ends the request, and returns its response's header.
-  SlotHeader Conclude(uint32_t index, size_t bytes);
-  Status RefuseResponse();
-  Status SendOutbox(uint32_t index, size_t bytes, Verdict verdict);
-  Status Reject(uint32_t index, Status status);
-  Status TooLarge(size_t bytes) const;
+  SlotHeader Conclude(ServerSlot& slot, size_t bytes, Verdict verdict);
+  void WarnOfLoss() const;
 
-  const std::shared_ptr<RpcServer> server_;
+  const Shared<RpcServer> server_;
   SlotTerms terms_;
   size_t reserved_bytes_ = 0;
-  std::vector<std::unique_ptr<Slot>> slots_;
-  bool broken_ = false;
-  bool leaving_ = false;
+  std::vector<ServerSlot> slots_;
+  bool answers_ = true;  // Until its server or its lane ends.
   Timer overdue_timer_;
-  Timer linger_timer_;
 };
 
-class RpcServer final : public Service,
-                        public Tenant,
-                        public std::enable_shared_from_this<RpcServer> {
+class RpcServer : public Machine, private Service {
  public:
-  RpcServer(std::shared_ptr<Loop> loop, rpc::ServerOptions options)
-      : loop_(std::move(loop)), options_(std::move(options)) {}
+  RpcServer(Core& core, Consumer* consumer, rpc::ServerOptions options)
+      : Machine(core, consumer), options_(std::move(options)) {}
 
-  Status Start(Callback<void(rpc::Request)>& handler);
-  Status Drain(Duration timeout);
-  void Shutdown() override;
-  // For ~Server: shuts down, waits for callbacks and loans, and destroys the handler.
-  void End();
-
-  Loop& loop() const { return *loop_; }
+  Status Start();
+  // Takes no new lanes, and asks each client to close its own once it has all its answers.
+  void Drain();
+  size_t lanes() const { return sessions_.size(); }
 
  private:
   friend class ServerSession;
 
-  std::shared_ptr<LaneUser> NewLaneUser() override;
+  Session& NewSession() override { return New<ServerSession>(*this); }
+  void OnShutdown() override;
+  void OnLingerTimeout() override;
   Status Admit(const SlotTerms& terms) const;
-  void StopServing();
-  void ForEachSession(void (ServerSession::*step)());
-  void DropHandlerIfEnded();
 
-  const std::shared_ptr<Loop> loop_;
   const rpc::ServerOptions options_;
-  Callback<void(rpc::Request)> handler_;
-  TaskGroup tasks_;
   List<ServerSession> sessions_;  // Those that are not broken.
-  // Atomic, because the last Request of a session may be destroyed on any thread.
-  std::atomic<size_t> reserved_bytes_ = 0;
-  size_t loans_ = 0;
-  bool serving_ = false;
-  bool ended_ = false;
+  size_t reserved_bytes_ = 0;
 };
 
 }  // namespace fenceline::internal

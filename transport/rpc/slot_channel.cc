@@ -3,15 +3,12 @@
 #include <algorithm>
 #include <cstring>
 
-#include "transport/base/errors.h"
-
 namespace fenceline::internal {
 namespace {
 
-// A box is one cache line, which ends with the two headers, and then the payload.
 constexpr size_t kHeaderBytes = DataHeader::kBytes + SlotHeader::kBytes;
 static_assert(kHeaderBytes <= kCacheLineBytes);
-static_assert(rpc::kMaxSlotsPerLane <= 1U << kNoticeTagBits);
+static_assert(rpc::kMaxSlotsPerLane <= 1U << kImmediateTagBits);
 
 constexpr uint32_t kBundleTag = UINT32_MAX;
 
@@ -23,7 +20,7 @@ size_t ResponseRoom(const SlotTerms& terms) {
   return std::max<size_t>(terms.response_bytes, kMaxErrorBytes);
 }
 
-void StoreHeader(std::byte* at, SlotHeader header) {
+void StoreHeader(std::byte* at, const SlotHeader& header) {
   Store(at, header.slot);
   Store(at + 2, header.verdict);
   Store(at + 4, header.method);
@@ -39,6 +36,16 @@ SlotHeader LoadHeader(const std::byte* at) {
           .sequence = Load<uint64_t>(at + 12)};
 }
 
+// Neighbours are joined.
+void Append(std::vector<Segment>& segments, const Segment& next) {
+  Segment& last = segments.back();
+  if (last.region == next.region && last.data + last.bytes == next.data) {
+    last.bytes += next.bytes;
+  } else if (next.bytes > 0) {
+    segments.push_back(next);
+  }
+}
+
 }  // namespace
 
 size_t SlotChannel::MemoryFor(const SlotTerms& terms) {
@@ -46,234 +53,163 @@ size_t SlotChannel::MemoryFor(const SlotTerms& terms) {
          kBundles * kBundleBytes;
 }
 
-Status SlotChannel::CheckDevice(const Limits& limits) {
-  if (limits.can_write) return {};
-  return Failure(Code::kUnsupported,
-                 "slot RPC needs one-sided writes, which {} lacks; choose another device",
-                 limits.provider);
-}
-
-Result<RemoteKey> SlotChannel::Allocate(Lane& lane, const SlotTerms& terms, End end) {
-  lane_ = &lane;
-  Result<Pages> memory = Pages::Allocate(MemoryFor(terms));
+Status SlotChannel::Allocate(const SlotTerms& terms, Side side, std::vector<Slot*> slots) {
+  const Result<Region*> memory = lane().Allocate(MemoryFor(terms));
   if (!memory.ok()) return memory.status();
-  memory_ = std::move(*memory);
-  const Result<RegionId> region = core_.Register({.bytes = memory_.bytes()});
-  if (!region.ok()) return region.status();
-  region_ = *region;
-
-  max_in_bytes_ = end == End::kServer ? terms.request_bytes : ResponseRoom(terms);
-  in_stride_ = Stride(max_in_bytes_);
-  out_stride_ = Stride(end == End::kServer ? ResponseRoom(terms) : terms.request_bytes);
-  inboxes_ = memory_.bytes().data();
-  outboxes_ = inboxes_ + terms.slots * in_stride_;
-  transfers_.resize(terms.slots);
-  std::byte* room = outboxes_ + terms.slots * out_stride_;
+  memory_ = **memory;
+  slots_ = std::move(slots);
+  max_in_bytes_ = side == Side::kServer ? terms.request_bytes : ResponseRoom(terms);
+  const size_t in_stride = Stride(max_in_bytes_);
+  const size_t out_stride = Stride(side == Side::kServer ? ResponseRoom(terms) : terms.request_bytes);
+  inboxes_ = memory_->bytes().first(terms.slots * in_stride);
+  std::byte* next = inboxes_.data() + inboxes_.size();
+  for (uint32_t index = 0; index < terms.slots; ++index) {
+    Slot& slot = *slots_[index];
+    slot.index_ = static_cast<uint16_t>(index);
+    slot.inbox_ = &inboxes_[index * in_stride] + kCacheLineBytes;
+    slot.outbox_ = std::exchange(next, next + out_stride) + kCacheLineBytes;
+    slot.message_ = memory_->Part({slot.outbox_ - kHeaderBytes, kHeaderBytes});
+    slot.send_.work.local = {&slot.message_, 1};
+    slot.send_.tag = slot.write_.tag = index;
+  }
   for (Bundle& bundle : bundles_) {
-    bundle.segment = {
-        .data = std::exchange(room, room + kBundleBytes), .bytes = 0, .region = region_};
+    bundle.segment = memory_->Part({std::exchange(next, next + kBundleBytes), kBundleBytes});
     bundle.work.local = {&bundle.segment, 1};
     bundle.tag = kBundleTag;
   }
-  return lane.Grant(region_, {inboxes_, outboxes_}, Rights::kWrite);
+  lane().GrantAccess(*memory_, inboxes_, Rights::kWrite);
+  return {};
 }
 
-void SlotChannel::Deregister() {
-  if (region_) core_.Deregister(region_);
-  lane_ = nullptr;
-  for (Transfer& transfer : transfers_) transfer.pending = 0;
+RemoteKey SlotChannel::OwnKey() const {
+  return lane().KeyTo(*memory_, inboxes_, Rights::kWrite).value();
 }
 
-SlotChannel::Transfer& SlotChannel::Begin(const SlotHeader& header) {
-  Transfer& transfer = transfers_[header.slot];
-  FL_CHECK(transfer.pending == 0);
-  transfer.way = Way::kAlone;
-  std::byte* headers = outbox(header.slot).data() - kHeaderBytes;
-  lane_->StoreHeader(headers);
-  StoreHeader(headers + DataHeader::kBytes, header);
-  transfer.segments.clear();
-  transfer.segments.push_back({.data = headers, .bytes = kHeaderBytes, .region = region_});
-  return transfer;
+void SlotChannel::Begin(Slot& slot, const SlotHeader& header) const {
+  FL_CHECK(!slot.sending());
+  StoreHeader(slot.outbox_ - SlotHeader::kBytes, header);
+  slot.message_.bytes = kHeaderBytes + header.bytes;
+  slot.announced_ = false;
 }
 
-// Joins neighbours, and splits what is too long for one write.
-void SlotChannel::Append(Transfer& transfer, std::byte* data, size_t bytes, RegionId region) const {
-  const size_t longest = core_.limits().max_transfer_bytes;
-  while (bytes > 0) {
-    const Segment& last = transfer.segments.back();
-    if (last.region != region || last.data + last.bytes != data || last.bytes == longest) {
-      transfer.segments.push_back({.data = data, .bytes = 0, .region = region});
+void SlotChannel::Send(Slot& slot, const SlotHeader& header) {
+  Begin(slot, header);
+  if (!core().corking() && !corked()) return SendAlone(slot);
+  if (!corked()) core().corked().PushBack(*this);
+  corked_.push_back(&slot);
+  slot.way_ = Slot::Way::kCorked;
+  slot.announcer_ = nullptr;
+}
+
+void SlotChannel::SendAlone(Slot& slot) {
+  if (slot.message_.bytes > lane().max_send_bytes()) {
+    slot.segments_.assign(1, slot.message_);
+    return Write(slot, nullptr);
+  }
+  lane().StoreHeader(slot.message_.data);
+  slot.way_ = Slot::Way::kPosted;
+  slot.announcer_ = &slot.send_;
+  lane().Submit(slot.send_);
+}
+
+void SlotChannel::Send(Slot& slot, const SlotHeader& header, Lease& lease,
+                       std::span<const Bytes> pieces, size_t copy_below_bytes) {
+  if (kHeaderBytes + header.bytes <= lane().max_send_bytes()) copy_below_bytes = SIZE_MAX;
+  slot.segments_.assign(1, memory_->Part({slot.message_.data, kHeaderBytes}));
+  std::byte* staged = slot.outbox_;
+  bool lends = false;
+  for (const Bytes& piece : pieces) {
+    if (piece.size() < copy_below_bytes || piece.empty()) {
+      CopyBytes(piece, staged);
+      Append(slot.segments_,
+             memory_->Part({std::exchange(staged, staged + piece.size()), piece.size()}));
+    } else {
+      Append(slot.segments_, lease.region().Part(piece));
+      lends = true;
     }
-    const size_t taken = std::min(bytes, longest - transfer.segments.back().bytes);
-    transfer.segments.back().bytes += taken;
-    data += taken;
-    bytes -= taken;
   }
+  if (!lends) return Send(slot, header);
+  Begin(slot, header);
+  Write(slot, &lease);
 }
 
-[[gnu::flatten, gnu::noinline]] void SlotChannel::SendAlone(const SlotHeader& header) {
-  Transfer& transfer = Begin(header);
-  if (kHeaderBytes + header.bytes <= lane_->max_send_bytes()) {
-    transfer.segments.front().bytes += header.bytes;
-  } else {
-    Append(transfer, outbox(header.slot).data(), header.bytes, region_);
-  }
-  Launch(header);
+// Immediate data covers only its own write. So one that the lane must split is announced by a
+// message with the headers alone, after all of it has completed.
+[[gnu::noinline]] void SlotChannel::Write(Slot& slot, Lease* lease) {
+  lane().StoreHeader(slot.message_.data);
+  slot.message_.bytes = kHeaderBytes;
+  // The peer's inboxes have the layout of our outboxes.
+  const size_t offset = slot.message_.data - (inboxes_.data() + inboxes_.size());
+  const bool is_single = !lane().NeedsSplitting(slot.segments_);
+  slot.write_.work = {.opcode = Opcode::kWrite,
+                      .has_immediate = is_single,
+                      .immediate = lane().Immediate(slot.index_),
+                      .link = {},
+                      .local = slot.segments_,
+                      .remote = {.address = peer_key_.address + offset, .key = peer_key_.key}};
+  slot.way_ = Slot::Way::kPosted;
+  slot.announcer_ = is_single ? &slot.write_ : nullptr;
+  lane().Enqueue(slot.write_, lease);
+  lane().Push();
 }
 
-size_t SlotChannel::SendBundle(std::span<const uint16_t> slots) {
+size_t SlotChannel::SendBundle(std::span<Slot* const> slots) {
   auto* bundle = std::ranges::find(bundles_, false, &Bundle::busy);
-  if (slots.size() < 2 || bundle == bundles_.end() || !lane_->clear()) return 0;
+  if (slots.size() < 2 || bundle == bundles_.end() || !lane().posts_at_once()) return 0;
   std::byte* const first = bundle->segment.data;
-  const size_t room = std::min(kBundleBytes, lane_->max_send_bytes());
+  const size_t room = std::min(kBundleBytes, lane().max_send_bytes());
   size_t used = DataHeader::kBytes;
   size_t count = 0;
-  for (; count < slots.size(); ++count) {
-    const SlotHeader& header = transfers_[slots[count]].header;
-    if (used + SlotHeader::kBytes + header.bytes > room) break;
-    StoreHeader(first + used, header);
-    std::memcpy(first + used + SlotHeader::kBytes, outbox(header.slot).data(), header.bytes);
-    used += SlotHeader::kBytes + header.bytes;
+  for (const Slot* slot : slots) {
+    const size_t bytes = slot->message_.bytes - DataHeader::kBytes;
+    if (used + bytes > room) break;
+    std::memcpy(first + used, slot->message_.data + DataHeader::kBytes, bytes);
+    used += bytes;
+    ++count;
   }
   if (count < 2) return 0;
-  lane_->StoreHeader(first);
+  lane().StoreHeader(first);
   bundle->segment.bytes = used;
-  lane_->Enqueue(*bundle);
-  lane_->Push();
-  bundle->busy = bundle->posted;
+  lane().Submit(*bundle);
   // Each call must be free to be withdrawn while the device refuses it.
-  if (!bundle->posted) lane_->Withdraw(*bundle);
-  return bundle->posted ? count : 0;
+  bundle->busy = !lane().Withdraw(*bundle);
+  return bundle->busy ? count : 0;
 }
 
-// All is sent before anyone is told, because they may send again or end the lane.
+// All is sent before OnSent(), which may send again.
 void SlotChannel::Uncork() {
   BeforeUncork();
-  // Only now, as Withdraw() and DropCorked() take it off the list when they empty it.
+  // Only now, as Withdraw() takes it off the list when it empties it.
   if (!corked()) return;
-  core_.corked().Remove(*this);
-  uncorking_.swap(corked_slots_);
-  for (std::span<const uint16_t> rest = uncorking_; !rest.empty();) {
+  core().corked().Remove(*this);
+  uncorking_.swap(corked_);
+  for (std::span<Slot* const> rest = uncorking_; !rest.empty();) {
     const size_t bundled = SendBundle(rest);
-    for (const uint16_t slot : rest.first(bundled)) transfers_[slot].way = Way::kBundled;
-    if (bundled == 0) {
-      transfers_[rest.front()].pending = 0;
-      SendAlone(transfers_[rest.front()].header);
-    }
+    if (bundled == 0) SendAlone(*rest.front());
     rest = rest.subspan(std::max<size_t>(bundled, 1));
   }
-  for (const uint16_t slot : uncorking_) {
-    if (transfers_[slot].way != Way::kBundled) continue;
-    transfers_[slot].pending = 0;
-    OnSent(slot);
+  for (Slot* slot : uncorking_) {
+    if (slot->way_ != Slot::Way::kCorked) continue;
+    slot->way_ = Slot::Way::kNone;
+    slot->announced_ = true;
+    OnSent(*slot);
   }
   uncorking_.clear();
 }
 
 void SlotChannel::DropCorked() {
-  ended_ = true;
-  if (corked()) core_.corked().Remove(*this);
-  corked_slots_.clear();
+  if (corked()) core().corked().Remove(*this);
+  corked_.clear();
 }
 
-bool SlotChannel::Send(const SlotHeader& header, RegionId region, std::span<const Bytes> pieces,
-                       size_t copy_below_bytes) {
-  std::byte* staged = outbox(header.slot).data();
-  if (kHeaderBytes + header.bytes <= lane_->max_send_bytes()) {
-    for (const Bytes& piece : pieces)
-      CopyBytes(piece, std::exchange(staged, staged + piece.size()));
-    Send(header);
-    return false;
-  }
-  Transfer& transfer = Begin(header);
-  bool lent = false;
-  std::byte* run = staged;  // Of copies, which are appended as one.
-  for (const Bytes& piece : pieces) {
-    if (piece.size() < copy_below_bytes || piece.empty()) {
-      CopyBytes(piece, std::exchange(staged, staged + piece.size()));
-      continue;
-    }
-    Append(transfer, run, staged - run, region_);
-    run = staged;
-    // The device only reads the source of a write.
-    Append(transfer, const_cast<std::byte*>(piece.data()), piece.size(), region);
-    lent = true;
-  }
-  Append(transfer, run, staged - run, region_);
-  Launch(header);
-  return lent;
-}
-
-void SlotChannel::Launch(const SlotHeader& header) {
-  if (kHeaderBytes + header.bytes > lane_->max_send_bytes()) {
-    LaunchWrites(header);
-    return;
-  }
-  Transfer& transfer = transfers_[header.slot];
-  transfer.ops.resize(1);
-  LaneOp& op = transfer.ops.front();
-  op.work = {.opcode = Opcode::kSend, .link = {}, .local = transfer.segments, .remote = {}};
-  op.tag = header.slot;
-  transfer.pending = 1;
-  transfer.announce_later = false;
-  lane_->Submit(transfer.ops);
-}
-
-[[gnu::noinline]] void SlotChannel::LaunchWrites(const SlotHeader& header) {
-  Transfer& transfer = transfers_[header.slot];
-  const Limits& limits = core_.limits();
-  // The headers again, on their own, in case a message has to announce the writes.
-  Segment announcement = transfer.segments.front();
-  announcement.bytes = kHeaderBytes;
-  transfer.segments.push_back(announcement);
-  std::span<const Segment> rest(transfer.segments.data(), transfer.segments.size() - 1);
-
-  // The peer's inbox has the layout of our outbox.
-  RemoteKey target = peer_key_;
-  target.address += announcement.data - outboxes_;
-  transfer.ops.clear();
-  const auto add = [&](Opcode opcode, std::span<const Segment> local) {
-    LaneOp& op = transfer.ops.emplace_back();
-    op.work = {.opcode = opcode, .link = {}, .local = local, .remote = target};
-    op.tag = header.slot;
-  };
-  while (!rest.empty()) {
-    size_t count = 0;
-    size_t bytes = 0;
-    while (count < std::min(rest.size(), limits.max_segments) &&
-           bytes + rest[count].bytes <= limits.max_transfer_bytes) {
-      bytes += rest[count++].bytes;
-    }
-    add(Opcode::kWrite, rest.first(count));
-    target.address += bytes;
-    rest = rest.subspan(count);
-  }
-
-  // A notice covers only its own write, so several writes are announced after all have completed.
-  transfer.pending = transfer.ops.size();
-  transfer.announce_later = transfer.ops.size() > 1;
-  if (transfer.announce_later) {
-    add(Opcode::kSend, std::span(transfer.segments).last(1));
+void SlotChannel::Withdraw(Slot& slot) {
+  bool is_idle = true;
+  if (slot.way_ == Slot::Way::kCorked) {
+    if (std::erase(corked_, &slot) > 0 && !corked()) core().corked().Remove(*this);
   } else {
-    transfer.ops.front().work.has_notice = true;
-    transfer.ops.front().work.notice = lane_->Notice(header.slot);
+    is_idle = lane().Withdraw(slot.announcer_ == &slot.send_ ? slot.send_ : slot.write_);
   }
-  lane_->Submit(std::span(transfer.ops).first(transfer.pending));
-}
-
-void SlotChannel::Withdraw(uint32_t slot) {
-  Transfer& transfer = transfers_[slot];
-  transfer.announce_later = false;
-  if (transfer.way == Way::kCorked) {
-    transfer.pending = 0;
-    if (std::erase(corked_slots_, slot) > 0 && !corked()) core_.corked().Remove(*this);
-    return;
-  }
-  for (LaneOp& op : transfer.ops) {
-    if (!op.linked()) continue;
-    lane_->Withdraw(op);
-    --transfer.pending;
-  }
+  slot.way_ = is_idle ? Slot::Way::kNone : Slot::Way::kWithdrawn;
 }
 
 void SlotChannel::OnCompleted(LaneOp& op) {
@@ -281,30 +217,26 @@ void SlotChannel::OnCompleted(LaneOp& op) {
     static_cast<Bundle&>(op).busy = false;
     return;
   }
-  Transfer& transfer = transfers_[op.tag];
-  if (--transfer.pending > 0) return;
-  if (!std::exchange(transfer.announce_later, false)) {
-    OnSent(op.tag);
-    return;
+  Slot& slot = *slots_[op.tag];
+  slot.announced_ = slot.announcer_ != nullptr;
+  if (!slot.announced_ && slot.way_ == Slot::Way::kPosted) {
+    slot.announcer_ = &slot.send_;
+    return lane().Submit(slot.send_);
   }
-  transfer.pending = 1;
-  lane_->Submit(std::span(transfer.ops).last(1));
+  slot.way_ = Slot::Way::kNone;
+  OnSent(slot);
 }
 
-[[gnu::noinline]] void SlotChannel::OnMalformed() {
-  ++core_.counters().messages_bad;
-  lane_->Break({Code::kInterrupted, "the peer sent a malformed message"});
-}
-
-[[gnu::always_inline]] inline bool SlotChannel::Check(const SlotHeader& header) {
-  if (header.slot >= transfers_.size() || header.bytes > max_in_bytes_ ||
+[[gnu::always_inline]] inline Slot* SlotChannel::SlotFor(const SlotHeader& header) {
+  if (header.slot >= slots_.size() || header.bytes > max_in_bytes_ ||
       header.verdict > Verdict::kAbandoned) {
     OnMalformed();
-    return false;
+    return nullptr;
   }
-  if (Expects(header)) return true;
-  ++core_.counters().rpc_stale_sequence;
-  return false;
+  Slot* slot = slots_[header.slot];
+  if (Expects(*slot, header)) return slot;
+  ++core().counters().rpc_stale_sequence;
+  return nullptr;
 }
 
 void SlotChannel::OnMessage(Bytes message) {
@@ -317,24 +249,21 @@ void SlotChannel::OnMessage(Bytes message) {
     rest = rest.subspan(SlotHeader::kBytes);
     const size_t carried = announces ? 0 : header.bytes;
     if (carried > rest.size()) return OnMalformed();
-    if (Check(header)) {
-      std::memcpy(inbox(header.slot).data(), rest.data(), carried);
-      OnInbound(header);
+    if (Slot* slot = SlotFor(header)) {
+      std::memcpy(slot->inbox_, rest.data(), carried);
+      OnInbound(*slot, header);
     }
     rest = rest.subspan(carried);
-  } while (!rest.empty() && !ended_);
+  } while (!rest.empty() && lane().live());
 }
 
 void SlotChannel::OnWritten(uint32_t tag) {
-  if (tag >= transfers_.size()) {
-    OnMalformed();
-    return;
-  }
-  const std::byte* headers = inbox(tag).data() - kHeaderBytes;
-  if (!lane_->Admits(headers)) return;
+  if (tag >= slots_.size()) return OnMalformed();
+  const std::byte* headers = slots_[tag]->inbox_ - kHeaderBytes;
+  if (!lane().Admits(headers)) return;
   const SlotHeader header = LoadHeader(headers + DataHeader::kBytes);
   if (header.slot != tag) return OnMalformed();
-  if (Check(header)) OnInbound(header);
+  if (Slot* slot = SlotFor(header)) OnInbound(*slot, header);
 }
 
 }  // namespace fenceline::internal

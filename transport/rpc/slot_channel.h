@@ -1,5 +1,8 @@
 // The slots of one lane generation, and how a payload crosses from one end's slot to the other's.
 // Client and server use it alike, for requests and for responses.
+//
+// A payload that fits a message is sent, and may share that message with others. A larger one is
+// written into the peer's slot.
 #pragma once
 
 #include <fenceline/bytes.h>
@@ -11,9 +14,7 @@
 #include <span>
 #include <vector>
 
-#include "transport/base/pages.h"
 #include "transport/core/core.h"
-#include "transport/core/lane.h"
 
 namespace fenceline::internal {
 
@@ -49,73 +50,75 @@ struct SlotTerms {
 // A response slot always has room for an error message.
 inline constexpr size_t kMaxErrorBytes = 1024;
 
-class SlotChannel : public LaneUser, private Corked {
+// What both ends have of a slot. Each derives its own from it.
+class Slot {
+ public:
+  uint16_t index() const { return index_; }
+  // Each follows one cache line, which ends with the two headers.
+  std::byte* inbox() const { return inbox_; }
+  std::byte* outbox() const { return outbox_; }
+  // The device may still read the outbox.
+  bool sending() const { return way_ != Way::kNone; }
+  // Whether the peer may have learnt of the last Send().
+  bool announced() const { return announced_ || (sending() && announcer_ && announcer_->posted); }
+
+ private:
+  friend class SlotChannel;
+  enum class Way : uint8_t { kNone, kCorked, kPosted, kWithdrawn };
+
+  uint16_t index_ = 0;
+  Way way_ = Way::kNone;
+  bool announced_ = false;
+  std::byte* inbox_ = nullptr;
+  std::byte* outbox_ = nullptr;
+  Segment message_;  // The headers, and the payload if it fits.
+  LaneOp send_;
+  std::vector<Segment> segments_;
+  LaneOp write_;
+  const LaneOp* announcer_ = nullptr;  // One of those two.
+};
+
+class SlotChannel : public Session, private Corked {
  public:
   // The address space that one end needs.
   static size_t MemoryFor(const SlotTerms& terms);
-  static Status CheckDevice(const Limits& limits);
+  // Whether it holds sends back for a shared message.
+  bool corked() const { return !corked_.empty(); }
 
  protected:
-  enum class End : bool { kClient, kServer };
+  enum class Side : bool { kClient, kServer };
+  using Session::Session;
 
-  explicit SlotChannel(Core& core) : core_(core) {}
-
-  // Returns the key with which the peer writes to our inboxes.
-  Result<RemoteKey> Allocate(Lane& lane, const SlotTerms& terms, End end);
+  // For Open(). The memory stays mapped for as long as this object, for those who still read it.
+  Status Allocate(const SlotTerms& terms, Side side, std::vector<Slot*> slots);
+  // With which the peer writes to our inboxes.
+  RemoteKey OwnKey() const;
   void SetPeerKey(RemoteKey key) { peer_key_ = key; }
-  // For OnFenced(). The memory stays mapped for those who still read it.
-  void Deregister();
-
-  std::span<std::byte> outbox(uint32_t slot) const {
-    return {outboxes_ + slot * out_stride_ + kCacheLineBytes, out_stride_ - kCacheLineBytes};
-  }
-  std::span<std::byte> inbox(uint32_t slot) const {
-    return {inboxes_ + slot * in_stride_ + kCacheLineBytes, in_stride_ - kCacheLineBytes};
-  }
 
   // Sends the first `header.bytes` of the outbox. OnSent() follows, unless the lane breaks.
-  [[gnu::always_inline]] void Send(const SlotHeader& header) {
-    if (!core_.corking() && corked_slots_.empty()) return SendAlone(header);
-    Transfer& transfer = transfers_[header.slot];
-    transfer.header = header;
-    transfer.pending = 1;
-    transfer.way = Way::kCorked;
-    if (corked_slots_.empty()) core_.corked().PushBack(*this);
-    corked_slots_.push_back(header.slot);
-  }
-  bool corked() const { return !corked_slots_.empty(); }
-  std::span<const uint16_t> corked_slots() const { return corked_slots_; }
-  // For OnBroken(). What was held back is never sent.
-  void DropCorked();
-  // The same for `pieces` of `region`. Short ones are copied to the outbox. Returns whether any is
-  // lent, until OnSent() or OnFenced().
-  bool Send(const SlotHeader& header, RegionId region, std::span<const Bytes> pieces,
+  void Send(Slot& slot, const SlotHeader& header);
+  // The same for `pieces` of a lease, which the lane holds unless all are short enough to copy.
+  void Send(Slot& slot, const SlotHeader& header, Lease& lease, std::span<const Bytes> pieces,
             size_t copy_below_bytes);
-  bool sending(uint32_t slot) const { return transfers_[slot].pending > 0; }
-  // Whether the peer may have learnt of the last Send().
-  bool announced(uint32_t slot) const {
-    const Transfer& transfer = transfers_[slot];
-    return transfer.way == Way::kAlone ? transfer.ops.back().posted : transfer.way == Way::kBundled;
-  }
   // Stops a Send() that is not announced, so that it never will be. OnSent() follows only if the
   // slot is still sending().
-  void Withdraw(uint32_t slot);
+  void Withdraw(Slot& slot);
+  std::span<Slot* const> corked_slots() const { return corked_; }
+  void Uncork() final;
+  // For OnBroken(). What was held back is never sent.
+  void DropCorked();
 
   // Whether the inbox may take this payload. If not, it is counted and dropped.
-  virtual bool Expects(const SlotHeader& header) const = 0;
+  virtual bool Expects(const Slot& slot, const SlotHeader& header) const = 0;
   // The payload is in the inbox.
-  virtual void OnInbound(const SlotHeader& header) = 0;
-  virtual void OnSent(uint32_t slot) = 0;
-  // The last chance to Withdraw() what was held back. It may end the lane.
+  virtual void OnInbound(Slot& slot, const SlotHeader& header) = 0;
+  virtual void OnSent(Slot& slot) = 0;
+  // The last chance to Withdraw() what was held back.
   virtual void BeforeUncork() {}
-
-  Core& core() const { return core_; }
-  Lane& lane() const { return *lane_; }
 
  private:
   static constexpr size_t kBundles = 4;
   static constexpr size_t kBundleBytes = 4096;
-  enum class Way : uint8_t { kAlone, kCorked, kBundled };
 
   // A message with the payloads of several slots. It is posted at once, or not made at all.
   struct Bundle : LaneOp {
@@ -123,46 +126,26 @@ class SlotChannel : public LaneUser, private Corked {
     bool busy = false;
   };
 
-  struct Transfer {
-    Way way = Way::kAlone;
-    SlotHeader header;  // While it is corked.
-    std::vector<Segment> segments;
-    // The last one announces the payload. With several writes it is a message that follows them.
-    std::vector<LaneOp> ops;
-    size_t pending = 0;
-    bool announce_later = false;
-  };
-
   void OnMessage(Bytes message) final;
   void OnWritten(uint32_t tag) final;
   void OnCompleted(LaneOp& op) final;
 
-  void Uncork() final;
+  void Begin(Slot& slot, const SlotHeader& header) const;
+  void SendAlone(Slot& slot);
   // Returns how many of the slots went, which may be none.
-  size_t SendBundle(std::span<const uint16_t> slots);
-  void SendAlone(const SlotHeader& header);
-  Transfer& Begin(const SlotHeader& header);
-  void Append(Transfer& transfer, std::byte* data, size_t bytes, RegionId region) const;
-  void Launch(const SlotHeader& header);
-  void LaunchWrites(const SlotHeader& header);
-  bool Check(const SlotHeader& header);
-  void OnMalformed();
+  size_t SendBundle(std::span<Slot* const> slots);
+  void Write(Slot& slot, Lease* lease);
+  // Null if the header is malformed or stale.
+  Slot* SlotFor(const SlotHeader& header);
 
-  Core& core_;
-  Lane* lane_ = nullptr;
-  Pages memory_;
-  RegionId region_;
-  std::byte* inboxes_ = nullptr;
-  std::byte* outboxes_ = nullptr;
-  size_t in_stride_ = 0;
-  size_t out_stride_ = 0;
+  Shared<Region> memory_;
+  std::span<std::byte> inboxes_;
   size_t max_in_bytes_ = 0;
   RemoteKey peer_key_;
-  std::vector<Transfer> transfers_;
-  std::vector<uint16_t> corked_slots_;
-  std::vector<uint16_t> uncorking_;
+  std::vector<Slot*> slots_;
+  std::vector<Slot*> corked_;
+  std::vector<Slot*> uncorking_;
   std::array<Bundle, kBundles> bundles_;
-  bool ended_ = false;
 };
 
 }  // namespace fenceline::internal

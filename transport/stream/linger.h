@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "transport/core/loop.h"
+#include "transport/runtime/loop.h"
 
 namespace fenceline::internal {
 

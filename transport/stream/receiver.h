@@ -13,7 +13,7 @@
 
 #include "transport/channel/buffer_pool.h"
 #include "transport/channel/channel.h"
-#include "transport/core/loop.h"
+#include "transport/runtime/loop.h"
 #include "transport/base/workers.h"
 #include "transport/stream/linger.h"
 #include "transport/stream/protocol.h"

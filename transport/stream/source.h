@@ -13,7 +13,7 @@
 #include "transport/channel/buffer_pool.h"
 #include "transport/channel/channel.h"
 #include "transport/core/lane_keeper.h"
-#include "transport/core/loop.h"
+#include "transport/runtime/loop.h"
 #include "transport/stream/linger.h"
 #include "transport/stream/protocol.h"
 #include "transport/stream/range_set.h"

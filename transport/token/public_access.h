@@ -11,7 +11,7 @@
 #include <map>
 #include <memory>
 
-#include "transport/core/loop.h"
+#include "transport/runtime/loop.h"
 #include "transport/core/registration.h"
 #include "transport/public_target.h"
 

@@ -32,10 +32,7 @@ const transfer::Block* FindBadBlock(std::span<const transfer::Block> blocks, siz
 
 }  // namespace
 
-Status AgentClosed() {
-  return {Code::kClosed,
-          "the agent is empty, closed with its engine, or inherited through fork; start a new one"};
-}
+Status AgentClosed() { return {Code::kClosed, "the agent or its engine is closed; start a new one"}; }
 
 bool LinkBudget::MayOpen(Destination& destination) {
   if (open_ < limit_) return true;
@@ -66,7 +63,7 @@ void LinkBudget::Forget(Destination& destination) {
 }
 
 void LinkBudget::RebalanceSoon() {
-  if (!waiting_.empty()) timer_.Set(core_.now());
+  if (!waiting_.empty()) timer_.Soon();
 }
 
 void LinkBudget::Rebalance() {
@@ -77,63 +74,45 @@ void LinkBudget::Rebalance() {
   }
 }
 
-TransferAgent::TransferAgent(std::shared_ptr<Loop> loop, transfer::AgentOptions options)
-    : loop_(std::move(loop)),
+TransferAgent::TransferAgent(Core& core, Consumer* consumer, transfer::AgentOptions options)
+    : Machine(core, consumer),
       options_(std::move(options)),
-      slice_bytes_(SliceBytes(options_.slice_bytes, core().limits())),
+      slice_bytes_(SliceBytes(options_.slice_bytes, core.limits())),
       target_(*this),
-      links_(core(), options_.max_links),
-      tidy_timer_(core().timers(), [this] {
+      links_(core, options_.max_links),
+      tidy_timer_(core.timers(), [this] {
         for (const std::string& address : std::exchange(untidy_, {})) {
           const auto found = destinations_.find(address);
           if (found != destinations_.end() && found->second.unused()) destinations_.erase(found);
         }
       }) {}
 
-Status TransferAgent::Start(OnNotification& on_notification) {
-  if (loop_->closed()) return EngineClosed();
+Status TransferAgent::Start() {
   if (options_.max_links == 0 || options_.max_batches == 0) {
     return {Code::kInvalidArgument, "max_links or max_batches is 0; give each at least 1"};
   }
-  Status status = Channel::CheckDevice(core().limits(), "batch transfer");
-  if (status.ok()) status = core().AddService(options_.service, target_);
-  if (!status.ok()) return status;
-  on_notification_ = std::move(on_notification);
-  loop_->tenants().PushBack(*this);
-  return {};
+  const Status status = Session::CheckDevice(core().limits(), "batch transfer");
+  return status.ok() ? core().AddService(options_.service, target_) : status;
 }
 
 // With one rail there is no other to turn to, so a slow one gets longer.
 Duration TransferAgent::stall_timeout() const {
   const Settings& settings = core().settings();
-  return core().limits().rails() > 1 ? settings.patience : settings.peer_timeout;
+  return core().limits().rails() > 1 ? settings.stall_timeout : settings.peer_timeout;
 }
 
-void TransferAgent::Shutdown() {
-  if (std::exchange(closed_, true)) return;
-  loop_->tenants().Remove(*this);
-  loop_->Tick();
-  core().RemoveService(options_.service);
+void TransferAgent::OnShutdown() {
+  core().RemoveService(options_.service, target_);
   tidy_timer_.Cancel();
-  for (BatchRecord& record : records_) record.Recall();
+  for (const Id<BatchRecord> id : batches_.Keys()) batches_[id]->Cancel();
   for (auto& entry : destinations_) entry.second.Disconnect();
   target_.Shutdown();
 }
 
-void TransferAgent::End() {
-  Shutdown();
-  loop_->Finish(tasks_, kNever, [&] { return active_batches_ == 0 && target_.idle(); });
-  OnNotification callback = std::move(on_notification_);
-  const Loop::Unlock unlock(*loop_);
-  callback = nullptr;
-}
-
-Result<std::shared_ptr<SegmentState>> TransferAgent::Open(std::string_view address,
-                                                          std::string_view name) {
-  if (closed()) return AgentClosed();
+Result<SegmentState*> TransferAgent::Open(std::string_view address, std::string_view name) {
   address = Trim(address);
   if (Status status = core().control().CheckAddress(address); !status.ok()) return status;
-  const auto segment = std::make_shared<SegmentState>();
+  auto* segment = &New<SegmentState>(*this);
   if (Ticket::IsOne(name)) {
     Result<Ticket> ticket = Ticket::Parse(name);
     if (!ticket.ok()) return ticket.status();
@@ -153,29 +132,12 @@ Result<std::shared_ptr<SegmentState>> TransferAgent::Open(std::string_view addre
   return segment;
 }
 
-Status TransferAgent::WaitUntilReady(const std::shared_ptr<SegmentState>& segment,
-                                     Duration timeout) {
-  if (closed()) return AgentClosed();
-  if (!segment->ended.ok()) return segment->ended;
-  Destination& destination = *segment->destination;
-  const TimePoint limit = Later(loop_->Tick(), timeout);
-  destination.Enter();
-  Status status;
-  loop_->Drive(limit, [&] {
-    status = closed() ? AgentClosed() : segment->ended;
-    if (status.ok()) status = destination.Readiness(segment);
-    return status.code() != Code::kTimeout;
-  });
-  destination.Leave();
-  return status;
-}
-
-Status TransferAgent::Plan(const transfer::Batch& batch, BatchPlan& plan) const {
-  if (closed()) return AgentClosed();
-  if (batch.memory == nullptr || batch.segment == nullptr || batch.segment->agent_.get() != this) {
+Status TransferAgent::Plan(const transfer::Batch& batch, SegmentState* segment,
+                           BatchPlan& plan) const {
+  if (batch.memory == nullptr || segment == nullptr || segment->agent.get() != this) {
     return {Code::kInvalidArgument, "a batch needs memory, and a segment that this agent opened"};
   }
-  const Result<Registration*> memory = Registration::Of(*batch.memory, *loop_);
+  const Result<Region*> memory = Region::Of(*batch.memory, core());
   if (!memory.ok()) return memory.status();
   if (batch.op == transfer::Op::kRead && (*memory)->range().read_only) {
     return {Code::kInvalidArgument, "the memory is read_only, so nothing can be read into it"};
@@ -196,8 +158,8 @@ Status TransferAgent::Plan(const transfer::Batch& batch, BatchPlan& plan) const 
                    block - batch.blocks.data(), block->bytes, block->local, block->remote, size);
   }
   plan.op = batch.op;
-  plan.memory = Access::registration(*batch.memory);
-  plan.segment = batch.segment->state_;
+  plan.memory = **memory;
+  plan.segment = *segment;
   plan.blocks.assign(batch.blocks.begin(), batch.blocks.end());
   plan.timeout = batch.timeout;
   plan.notifies = batch.notify.has_value();
@@ -205,67 +167,34 @@ Status TransferAgent::Plan(const transfer::Batch& batch, BatchPlan& plan) const 
   return {};
 }
 
-BatchRecord& TransferAgent::NextRecord() {
-  if (free_records_.empty()) {
-    free_records_.push_back(&records_.emplace_back(*this, static_cast<uint32_t>(records_.size())));
-  }
-  return *free_records_.back();
-}
-
-Result<BatchRecord*> TransferAgent::Accept(const transfer::Batch& batch) {
+Status TransferAgent::Submit(BatchRecord& batch, const BatchPlan& plan, TimePoint deadline) {
   if (closed()) return AgentClosed();
-  BatchPlan& plan = NextRecord().own_plan;
-  if (Status status = Plan(batch, plan); !status.ok()) return status;
-  return Begin(plan);
-}
-
-Result<BatchRecord*> TransferAgent::Accept(const std::shared_ptr<const BatchPlan>& plan) {
-  if (closed()) return AgentClosed();
-  const Destination* destination = plan != nullptr ? plan->segment->destination : nullptr;
-  if (plan == nullptr || &plan->memory->loop() != loop_.get() || plan->memory->ending() ||
-      (destination != nullptr && !destination->BelongsTo(*this))) {
-    return Status(
-        Code::kInvalidArgument,
-        "the batch was not prepared by this agent, or its memory is gone; prepare it again");
+  if (plan.segment->agent.get() != this || plan.memory->ending()) {
+    return {Code::kInvalidArgument,
+            "the batch was not prepared by this agent, or its memory is gone; prepare it again"};
   }
-  Result<BatchRecord*> record = Begin(*plan);
-  if (record.ok()) (*record)->prepared = plan;
-  return record;
-}
-
-Result<BatchRecord*> TransferAgent::Begin(const BatchPlan& plan) {
   if (!plan.segment->ended.ok()) return plan.segment->ended;
   if (Status status = plan.CheckRemote(); !status.ok()) return status;
-  if (active_batches_ >= options_.max_batches) {
+  if (!has_room()) {
     return Failure(Code::kBusy, "{} batches are unfinished; wait for some, or raise max_batches",
-                   active_batches_);
+                   batches_.size());
   }
-  BatchRecord& record = NextRecord();
-  free_records_.pop_back();
-  ++active_batches_;
-  loop_->Tick();
-  record.Begin(plan);
-  return &record;
-}
-
-// After neglect the next round first finds out which lanes are still alive.
-void TransferAgent::Launch(const BatchRecord& batch) const {
-  if (!core().neglected() && batch.plan().timeout > Duration::zero()) {
-    batch.plan().segment->destination->Pump();
-  }
+  batch.id = batches_.Insert(&batch);
+  batch.Begin(plan, deadline);
+  // After a stall the next round first finds out which lanes are still alive.
+  if (!core().loop_stalled() && deadline > core().now()) plan.segment->destination->Pump();
+  return {};
 }
 
 BatchRecord* TransferAgent::Find(Id<BatchRecord> id) {
-  BatchRecord* record = id.index < records_.size() ? &records_[id.index] : nullptr;
-  return record != nullptr && record->id == id && record->active() ? record : nullptr;
+  BatchRecord** batch = batches_.Find(id);
+  return batch != nullptr ? *batch : nullptr;
 }
 
-[[gnu::noinline]] Slice& TransferAgent::AddSlice() { return slices_.emplace_back(); }
-
 void TransferAgent::Tidy(const Destination& destination) {
-  if (closed_ || !destination.unused()) return;
+  if (closed() || !destination.unused()) return;
   untidy_.insert(destination.address());
-  tidy_timer_.Set(core().now());
+  tidy_timer_.Soon();
 }
 
 }  // namespace fenceline::internal

@@ -10,6 +10,17 @@ namespace fenceline::internal {
 
 using transfer::Fate;
 
+namespace {
+
+void Aim(Slice& slice, const Route& route, const Binding::Piece& piece) {
+  slice.binding = &route.binding;
+  slice.hold = route.hold;
+  slice.work.remote = piece.KeyAt(slice.remote);
+  slice.posted = false;
+}
+
+}  // namespace
+
 Status TakenBack() { return {Code::kStale, "the peer has taken the memory back"}; }
 
 Status BatchPlan::CheckRemote() const {
@@ -26,43 +37,41 @@ Status BatchPlan::CheckRemote() const {
                  furthest, last.remote + last.bytes, *segment->size);
 }
 
-BatchRecord::BatchRecord(TransferAgent& agent, uint32_t index)
-    : Task(agent.tasks()),
-      id{.index = index, .version = 1},
-      agent_(agent),
-      timer_(agent.core().timers(), [this] { OnTimer(); }) {}
+SegmentState::SegmentState(TransferAgent& agent) : Counted(agent.core()), agent(agent) {}
 
-void BatchRecord::Begin(const BatchPlan& plan) {
+BatchRecord::BatchRecord(TransferAgent& agent)
+    : Operation(agent, agent.core().timers(), TransferAgent::kBatch),
+      agent_(agent),
+      peer_timer_(agent.core().timers(), [this] { OnPeerTimer(); }) {}
+
+void BatchRecord::Begin(const BatchPlan& plan, TimePoint deadline) {
+  Operation::Begin(deadline, true);
   plan_ = &plan;
   blocks_ = plan.blocks;
-  local_ = {.data = plan.memory->bytes().data(), .bytes = 0, .region = plan.memory->region()};
+  local_ = plan.memory->Part(plan.memory->bytes());
   ticket_ = plan.segment->ticket.pages.empty() ? nullptr : &plan.segment->ticket;
   opcode_ = plan.op == transfer::Op::kRead ? Opcode::kRead : Opcode::kWrite;
   destination_ = plan.segment->destination;
-  next_block_ = next_offset_ = answers_awaited = notification_serial = 0;
+  next_block_ = next_offset_ = started_slices_ = answers_awaited = notification_serial = 0;
   unflushed.clear();
-  asked_to_fence_ = done_ = checked = blocking = false;
-  report.status = {};
-  report.blocks.assign(plan.blocks.size(), Fate::kDone);
-  report.notification = Fate::kNotStarted;
-  report.peer_is_quiet = true;
-  plan.memory->Lend(*this);
+  checked = false;
+  answer.blocks.assign(plan.blocks.size(), Fate::kDone);
+  answer.notification = Fate::kNotStarted;
+  answer.peer_is_quiet = true;
+  Lend(*plan.memory, &agent_);
   plan.segment->batches.PushBack(*this);
   ++agent_.core().counters().transfer_batches_started;
   started_ = agent_.core().now();
-  timer_.SetInOrder(Later(agent_.core().now(), plan.timeout));
   while (next_block_ < blocks_.size() && blocks_[next_block_].bytes == 0) ++next_block_;
   destination_->Add(*this);
 }
 
-size_t BatchRecord::Cut(Binding& binding, size_t most, size_t quota, List<Slice>& cut,
-                        List<LaneOp>& ops) {
+size_t BatchRecord::Cut(const Route& route, List<Slice>& cut, List<LaneOp>& ops) {
   Slice* again = retries_.PopFront();
   if (again == nullptr) {
-    return ticket_ != nullptr ? CutNew<true>(binding, most, quota, cut, ops)
-                              : CutNew<false>(binding, most, quota, cut, ops);
+    return ticket_ != nullptr ? CutNew<true>(route, cut, ops) : CutNew<false>(route, cut, ops);
   }
-  again->Aim(binding, binding.PieceAt(again->remote).KeyAt(again->remote));
+  Aim(*again, route, route.binding.PieceAt(again->remote));
   cut.PushBack(*again);
   ops.PushBack(*again);
   return again->local.bytes;
@@ -70,9 +79,9 @@ size_t BatchRecord::Cut(Binding& binding, size_t most, size_t quota, List<Slice>
 
 // Its state is in locals, which the compiler could not otherwise keep in registers.
 template <bool kPaged>
-size_t BatchRecord::CutNew(Binding& binding, size_t most, size_t quota, List<Slice>& cut,
-                           List<LaneOp>& ops) {
-  const Binding::Piece* piece = &binding.pieces.front();
+size_t BatchRecord::CutNew(const Route& shared_route, List<Slice>& cut, List<LaneOp>& ops) {
+  const Route route = shared_route;
+  const Binding::Piece* piece = &route.binding.pieces.front();
   const transfer::Block* block = &blocks_[next_block_];
   const transfer::Block* const end = blocks_.data() + blocks_.size();
   List<Slice> new_slices;
@@ -89,16 +98,16 @@ size_t BatchRecord::CutNew(Binding& binding, size_t most, size_t quota, List<Sli
       bytes = std::min(bytes, ticket_->page_bytes - within);
     }
     if (remote < piece->start || remote >= piece->end) [[unlikely]] {
-      piece = &binding.PieceAt(remote);
+      piece = &route.binding.PieceAt(remote);
     }
     bytes = std::min(bytes, piece->end - remote);
-    Slice& slice = agent_.NewSlice();
+    Slice& slice = agent_.slices().Take();
     slice.batch = this;
     slice.block = block;
     slice.tries = 0;
     slice.remote = remote;
     slice.work.opcode = opcode_;
-    slice.Aim(binding, piece->KeyAt(remote));
+    Aim(slice, route, *piece);
     slice.local = {
         .data = local_.data + block->local + offset, .bytes = bytes, .region = local_.region};
     new_slices.PushBack(slice);
@@ -110,10 +119,11 @@ size_t BatchRecord::CutNew(Binding& binding, size_t most, size_t quota, List<Sli
       while (++block != end && block->bytes == 0) {
       }
     }
-  } while (new_ops.size() < most && total < quota && block != end);
+  } while (new_ops.size() < route.most_slices && total < route.most_bytes && block != end);
   next_block_ = block - blocks_.data();
   next_offset_ = offset;
   slices_ += new_slices.size();
+  started_slices_ += new_slices.size();
   Counters& counters = agent_.core().counters();
   (opcode_ == Opcode::kRead ? counters.transfer_read_bytes : counters.transfer_written_bytes) +=
       total;
@@ -123,7 +133,7 @@ size_t BatchRecord::CutNew(Binding& binding, size_t most, size_t quota, List<Sli
 }
 
 void BatchRecord::OnSliceDone(Slice& slice) {
-  agent_.FreeSlice(slice);
+  agent_.slices().Give(slice);
   if (--slices_ == 0) Review();
 }
 
@@ -141,94 +151,66 @@ void BatchRecord::OnSliceReturned(Slice& slice, const Status& reason) {
 }
 
 void BatchRecord::OnSliceAbandoned(Slice& slice) {
-  report.peer_is_quiet = false;
+  answer.peer_is_quiet = false;
   ++slice.tries;
   Drop(slice);
   Review();
 }
 
 void BatchRecord::Drop(Slice& slice) {
+  if (slice.tries == 0) --started_slices_;
   const bool untouched = slice.tries == 0 && slice.local.bytes == slice.block->bytes;
-  report.blocks[slice.block - blocks_.data()] = untouched ? Fate::kNotStarted : Fate::kUnknown;
-  agent_.FreeSlice(slice);
+  answer.blocks[slice.block - blocks_.data()] = untouched ? Fate::kNotStarted : Fate::kUnknown;
+  agent_.slices().Give(slice);
   --slices_;
 }
 
+// What is in flight gets a moment to finish before the lease fences its lanes. Then the peer gets
+// a moment to say that it has fenced too.
 void BatchRecord::Fail(const Status& status) {
-  if (!active() || failed()) return;
-  report.status = destination_->Describe(status.code(), status.message());
-  ++agent_.core().counters().transfer_batches_failed;
-  agent_.core().statistics().transfer_errors.Add(status.code());
-  if (on_failure) agent_.core().tasks().Push(*this);
-  std::fill(report.blocks.begin() + static_cast<ptrdiff_t>(next_block_), report.blocks.end(),
-            Fate::kNotStarted);
-  if (next_offset_ > 0) report.blocks[next_block_] = Fate::kUnknown;
-  next_block_ = plan_->blocks.size();
+  if (answered()) return;
+  Core& core = agent_.core();
+  Operation::Fail(destination_->Describe(status.code(), status.message()), Outcome::kUnknown);
+  ++core.counters().transfer_batches_failed;
+  core.statistics().transfer_errors.Add(status.code());
+  std::ranges::fill(std::span(answer.blocks).subspan(next_block_), Fate::kNotStarted);
+  if (next_offset_ > 0) answer.blocks[next_block_] = Fate::kUnknown;
+  next_block_ = blocks_.size();
   while (Slice* slice = retries_.PopFront()) Drop(*slice);
-  timer_.Set(Later(agent_.core().now(), agent_.core().settings().drain_timeout));
+  peer_timer_.Set(core.After(2 * core.settings().drain_timeout));
   // The extra slice keeps the batch from finishing halfway through.
   ++slices_;
   destination_->Withdraw(*this);
   --slices_;
+  if (started_slices_ == 0 && answer.notification == Fate::kNotStarted) {
+    answer.status = {answer.status, Outcome::kNotStarted};
+  }
   Review();
 }
 
-void BatchRecord::Recall() { Fail({Code::kCancelled, "cancelled"}); }
+void BatchRecord::OnDeadline() {
+  Fail(Failure(Code::kTimeout, "not done within {}: {}", FormatDuration(plan_->timeout),
+               destination_->WhyWaiting(*plan_->segment)));
+}
 
-// What is in flight gets a moment to finish. Then its lanes are fenced, and the peer gets a moment
-// to say that it has fenced too.
-void BatchRecord::OnTimer() {
-  if (!failed()) {
-    Fail(Failure(Code::kTimeout, "not done within {}: {}", FormatDuration(plan_->timeout),
-                 destination_->WhyWaiting(*plan_->segment)));
-    return;
-  }
-  timer_.Set(Later(agent_.core().now(), agent_.core().settings().drain_timeout));
-  std::exchange(asked_to_fence_, true) ? destination_->Abandon(this) : destination_->Fence(*this);
+void BatchRecord::OnPeerTimer() {
+  peer_timer_.Set(agent_.core().After(agent_.core().settings().drain_timeout));
+  destination_->Abandon(this);
 }
 
 [[gnu::noinline]] void BatchRecord::Review() {
-  if (done_) return;
+  if (destination_ == nullptr) return;
   if (!failed() && (has_slices_to_start() || awaits_notifying() || !checked)) {
-    plan_->segment->ended.ok() ? destination_->Queue(*this) : Fail(TakenBack());
-    return;
+    return plan_->segment->ended.ok() ? destination_->Queue(*this) : Fail(TakenBack());
   }
   if (slices_ > 0 || (answers_awaited > 0 && !failed())) return;
-  done_ = true;
   agent_.core().statistics().transfer_batches.Add(agent_.core().now() - started_);
-  timer_.Cancel();
+  peer_timer_.Cancel();
   plan_->segment->batches.Remove(*this);
-  plan_->memory->Return(*this);
   std::exchange(destination_, nullptr)->Remove(*this);
-  agent_.OnBatchDone();
-  if (!blocking) agent_.core().tasks().Push(*this);
-}
-
-// Runs twice after a failure. on_failure may destroy the agent, which runs the second time inside
-// it.
-void BatchRecord::Run(Loop& loop) {
-  const std::shared_ptr<TransferAgent> agent = agent_.shared_from_this();
-  Callback<void(const Status&)> early = std::move(on_failure);
-  if (early && failed()) {
-    if (done_) agent->core().tasks().Push(*this);
-    loop.CallUser(agent->tasks(),
-                  [&, status = report.status] { std::exchange(early, {})(status); });
-    return;
-  }
-  loop.CallUser(agent->tasks(), [&] {
-    early = {};
-    std::exchange(on_done, {})(report);
-  });
-  Recycle();
-}
-
-void BatchRecord::Recycle() {
-  ++id.version;
-  plan_ = nullptr;
-  prepared = nullptr;
-  own_plan.memory = nullptr;
-  own_plan.segment = nullptr;
-  agent_.FreeRecord(*this);
+  agent_.Forget(*this);
+  if (!answered()) Succeed();
+  OnPeerSettled();
 }
 
 }  // namespace fenceline::internal

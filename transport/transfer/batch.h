@@ -3,26 +3,28 @@
 
 #include <fenceline/transfer.h>
 
-#include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "transport/core/lane.h"
-#include "transport/core/registration.h"
+#include "transport/core/operation.h"
 #include "transport/transfer/ticket.h"
 
 namespace fenceline::internal {
 
 class BatchRecord;
 class Destination;
+class TransferAgent;
 struct Binding;
 
 Status TakenBack();
 
 // What a Segment handle refers to.
-struct SegmentState {
-  bool resolved() const { return rights.has_value(); }
+struct SegmentState final : Counted {
+  explicit SegmentState(TransferAgent& agent);
 
+  const Shared<TransferAgent> agent;
   std::string name;
   // For a name, only the incarnation and the exposure are set, by the first answer.
   Ticket ticket;
@@ -38,12 +40,12 @@ struct SegmentState {
 };
 
 struct BatchPlan {
-  // Whether the peer allows it. The segment must be resolved.
+  // Whether the peer allows it, as far as that is known.
   Status CheckRemote() const;
 
   transfer::Op op = transfer::Op::kWrite;
-  std::shared_ptr<Registration> memory;
-  std::shared_ptr<SegmentState> segment;
+  Shared<Region> memory;
+  Shared<SegmentState> segment;
   std::vector<transfer::Block> blocks;
   size_t furthest = 0;  // The block that ends last in the segment.
   Duration timeout{};
@@ -57,13 +59,6 @@ struct Slice : LaneOp, ListNode<Slice> {
   Slice(const Slice&) = delete;
   Slice& operator=(const Slice&) = delete;
 
-  void Aim(Binding& through, RemoteKey key) {
-    binding = &through;
-    work.remote = key;
-    posted = false;
-  }
-
-  Slice* next_free = nullptr;
   BatchRecord* batch = nullptr;
   Binding* binding = nullptr;
   Segment local;
@@ -72,35 +67,38 @@ struct Slice : LaneOp, ListNode<Slice> {
   uint32_t tries = 0;
 };
 
-// Records are reused, with their storage.
-class BatchRecord final : public Task,
-                          public Loan,
-                          public ListNode<BatchRecord>,
-                          public ListNode<SegmentState> {
- public:
-  BatchRecord(TransferAgent& agent, uint32_t index);
+// Where slices go: one binding of one session.
+struct Route {
+  Binding& binding;
+  Hold* hold = nullptr;
+  size_t most_slices = 0;
+  size_t most_bytes = 0;  // The last slice may pass it.
+};
 
-  void Begin(const BatchPlan& plan);
+// It is answered when it has failed, or when all its slices and its notification are done. After a
+// failure it is released once the peer has said that no write can still land, or has been given up.
+class BatchRecord : public Operation<transfer::Report>,
+                    public ListNode<BatchRecord>,
+                    public ListNode<SegmentState> {
+ public:
+  explicit BatchRecord(TransferAgent& agent);
+
+  // `plan` must last until the release.
+  void Begin(const BatchPlan& plan, TimePoint deadline);
   const BatchPlan& plan() const { return *plan_; }
   Opcode opcode() const { return opcode_; }
   bool queued() const { return ListNode<BatchRecord>::linked(); }
-  bool failed() const { return !report.status.ok(); }
-  bool active() const { return plan_ != nullptr && !done_; }
-  bool done() const { return done_; }
-  // Its deadline has passed, and its timer is about to say so.
-  bool overdue(TimePoint now) const { return timer_.when() <= now; }
 
   bool has_slices_to_start() const { return !retries_.empty() || next_block_ < blocks_.size(); }
   bool awaits_notifying() const {
     return plan_->notifies && slices_ == 0 && answers_awaited == 0 && !has_slices_to_start() &&
-           report.notification != transfer::Fate::kDone;
+           answer.notification != transfer::Fate::kDone;
   }
   bool awaits_notifications_answer() const {
-    return answers_awaited > 0 && report.notification == transfer::Fate::kUnknown;
+    return answers_awaited > 0 && answer.notification == transfer::Fate::kUnknown;
   }
-  // Appends the next slice to both lists, with its keys from `binding`, and more while they are
-  // fewer than `most` and have fewer bytes than `quota`. Returns their bytes.
-  size_t Cut(Binding& binding, size_t most, size_t quota, List<Slice>& cut, List<LaneOp>& ops);
+  // Appends at least one slice to both lists, and returns their bytes.
+  size_t Cut(const Route& route, List<Slice>& cut, List<LaneOp>& ops);
   void OnSliceDone(Slice& slice);
   // The slice did not succeed, and can no longer land. It is tried again if it may be.
   void OnSliceReturned(Slice& slice, const Status& reason);
@@ -109,19 +107,11 @@ class BatchRecord final : public Task,
 
   // The first failure stands.
   void Fail(const Status& status);
-  void Recall() override;
+  void Cancel() { Fail({Code::kCancelled, "cancelled"}); }
   // Draws the consequences of any change.
   void Review();
-  void Recycle();
 
   Id<BatchRecord> id;
-  BatchPlan own_plan;
-  std::shared_ptr<const BatchPlan> prepared;
-  transfer::Report report;
-  bool blocking = false;  // A thread waits for it, in place of callbacks.
-  Callback<void(const transfer::Report&)> on_done;
-  Callback<void(const Status&)> on_failure;
-
   bool checked = false;
   // The tokens of the lanes whose writes the peer's processor may not see yet, if it notifies.
   std::vector<uint64_t> unflushed;
@@ -129,10 +119,11 @@ class BatchRecord final : public Task,
   uint64_t notification_serial = 0;
 
  private:
-  void Run(Loop& loop) override;
+  void OnDeadline() override;
+  void OnWanted() override { Cancel(); }
   template <bool kPaged>
-  size_t CutNew(Binding& binding, size_t most, size_t quota, List<Slice>& cut, List<LaneOp>& ops);
-  void OnTimer();
+  size_t CutNew(const Route& route, List<Slice>& cut, List<LaneOp>& ops);
+  void OnPeerTimer();
   void Drop(Slice& slice);
 
   TransferAgent& agent_;
@@ -142,16 +133,14 @@ class BatchRecord final : public Task,
   Segment local_;
   const Ticket* ticket_ = nullptr;
   Opcode opcode_ = Opcode::kWrite;
-  Destination* destination_ = nullptr;
+  Destination* destination_ = nullptr;  // Until it has finished.
   TimePoint started_;
   size_t next_block_ = 0;
   uint64_t next_offset_ = 0;
-  size_t slices_ = 0;
+  size_t slices_ = 0;          // That have not ended.
+  size_t started_slices_ = 0;  // That were not dropped untried.
   List<Slice> retries_;
-  // The deadline, and after a failure the end of each wait for the peer.
-  Timer timer_;
-  bool asked_to_fence_ = false;
-  bool done_ = false;
+  Timer peer_timer_;
 };
 
 }  // namespace fenceline::internal

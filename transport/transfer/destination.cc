@@ -46,15 +46,12 @@ OutboundSession* Destination::AnySession() const {
 void Destination::End(SegmentState& segment, const Status& reason) {
   if (std::exchange(segment.destination, nullptr) == nullptr) return;
   segment.ended = Describe(reason.code(), reason.message());
-  for (BatchRecord* next = segment.batches.front(); next != nullptr;) {
-    BatchRecord& batch = *std::exchange(next, segment.batches.Next(*next));
+  for (BatchRecord& batch : segment.batches) {
     // The peer may be taking its memory back because it was notified, with the answer on another
     // rail.
     if (reason.code() != Code::kStale || !batch.awaits_notifications_answer()) batch.Fail(reason);
   }
-  for (auto* session = sessions_.front(); session != nullptr; session = sessions_.Next(*session)) {
-    session->Unbind(segment);
-  }
+  for (OutboundSession& session : sessions_) session.Unbind(segment);
   --segments_;
   agent_.Tidy(*this);
 }
@@ -72,11 +69,11 @@ void Destination::Enter() {
 
 void Destination::Leave() {
   if (--users_ > 0 || agent_.closed()) return;
-  idle_timer_.Set(Later(agent_.core().now(), agent_.options().idle_timeout));
+  idle_timer_.Set(agent_.core().After(agent_.options().idle_timeout));
   agent_.links().OnIdle(*this);
 }
 
-Status Destination::Readiness(const std::shared_ptr<SegmentState>& segment) {
+Status Destination::Readiness(SegmentState& segment) {
   size_t ready = 0;
   size_t awaited = 0;
   for (const Rail& rail : rails_) {
@@ -90,7 +87,7 @@ Status Destination::Readiness(const std::shared_ptr<SegmentState>& segment) {
   if (AnySession() == nullptr && problem_.code() == Code::kRefused) {
     return Describe(Code::kRefused, problem_.message());
   }
-  return Describe(Code::kTimeout, "not ready: " + WhyWaiting(*segment));
+  return Describe(Code::kTimeout, "not ready: " + WhyWaiting(segment));
 }
 
 void Destination::Add(BatchRecord& batch) {
@@ -111,24 +108,13 @@ void Destination::Remove(BatchRecord& batch) {
 
 void Destination::Withdraw(BatchRecord& batch) {
   if (batch.queued()) queue_.Remove(batch);
-  for (auto* session = sessions_.front(); session != nullptr; session = sessions_.Next(*session)) {
-    session->Withdraw(batch);
-  }
+  for (OutboundSession& session : sessions_) session.WithdrawSlices(batch);
   PumpSoon();
-}
-
-void Destination::Fence(const BatchRecord& batch) {
-  for (auto* session = sessions_.front(); session != nullptr; session = sessions_.Next(*session)) {
-    if (session->Carries(batch)) {
-      session->Break({Code::kInterrupted, "the lane was fenced to take back a batch's memory"});
-    }
-  }
 }
 
 void Destination::Abandon(const BatchRecord* batch) {
   for (auto& [token, doubts] : doubts_) {
-    for (Slice* next = doubts.slices.front(); next != nullptr;) {
-      Slice& slice = *std::exchange(next, doubts.slices.Next(*next));
+    for (Slice& slice : doubts.slices) {
       if (batch != nullptr && slice.batch != batch) continue;
       doubts.slices.Remove(slice);
       slice.batch->OnSliceAbandoned(slice);
@@ -137,14 +123,9 @@ void Destination::Abandon(const BatchRecord* batch) {
   std::erase_if(doubts_, [](const auto& entry) { return entry.second.slices.empty(); });
 }
 
-[[gnu::noinline]] void Destination::SetPumpTimer() {
-  if (!agent_.closed()) pump_timer_.Set(agent_.core().now());
-}
-
 void Destination::Pump() {
   if (!doubts_.empty()) AskAboutDoubts();
   const auto has_room = [](const Rail& rail) { return rail.session && rail.session->has_room(); };
-  // A lane that breaks meanwhile may finish any batch, so none is remembered across a step.
   for (size_t passed = 0; passed < queue_.size() && std::ranges::any_of(rails_, has_room);) {
     BatchRecord& batch = *queue_.front();
     const bool started = Advance(batch);
@@ -165,7 +146,7 @@ void Destination::Pump() {
 
 // The rail with the least in flight, of those on the memory's own NUMA node if one is up.
 std::pair<OutboundSession*, Binding*> Destination::Choose(const BatchRecord& batch) {
-  const int node = batch.plan().memory->numa_node();
+  const int node = batch.plan().memory->numa_node;
   const std::vector<int>& nodes = agent_.core().limits().rail_numa_nodes;
   const auto is_near = [&](const Rail& rail) {
     return rail.session && rail.session->has_answered() && nodes[rail.index] == node;
@@ -174,7 +155,7 @@ std::pair<OutboundSession*, Binding*> Destination::Choose(const BatchRecord& bat
   std::pair<OutboundSession*, Binding*> best;
   for (const Rail& rail : rails_) {
     if (rail.session == nullptr) continue;
-    Binding* binding = rail.session->Bind(batch.plan().segment);
+    Binding* binding = rail.session->Bind(*batch.plan().segment);
     if (binding == nullptr || (only_near && !is_near(rail)) || !rail.session->has_room()) continue;
     if (best.first == nullptr || rail.session->bytes_in_flight() < best.first->bytes_in_flight()) {
       best = {rail.session, binding};
@@ -184,7 +165,8 @@ std::pair<OutboundSession*, Binding*> Destination::Choose(const BatchRecord& bat
 }
 
 bool Destination::Advance(BatchRecord& batch) {
-  if (batch.overdue(agent_.core().now())) return false;
+  // Its timer is about to say so.
+  if (batch.deadline() <= agent_.core().now()) return false;
   do {
     const auto [session, binding] = Choose(batch);
     if (session == nullptr) return false;
@@ -208,8 +190,8 @@ bool Destination::Advance(BatchRecord& batch) {
 }
 
 OutboundSession* Destination::LiveSession(uint64_t token) const {
-  for (auto* session = sessions_.front(); session != nullptr; session = sessions_.Next(*session)) {
-    if (session->token() == token && session->live()) return session;
+  for (OutboundSession& session : sessions_) {
+    if (session.token() == token && session.live()) return &session;
   }
   return nullptr;
 }
@@ -261,19 +243,16 @@ void Destination::AskAboutDoubts() {
         continue;
       }
       // A new agent cannot speak for the old one. Binding there fails the batches as stale.
-      for (Slice* slice = doubts.slices.front(); slice != nullptr;
-           slice = doubts.slices.Next(*slice)) {
-        const std::shared_ptr<SegmentState>& segment = slice->batch->plan().segment;
-        if (segment->ended.ok()) rail.session->Bind(segment);
+      for (const Slice& slice : doubts.slices) {
+        SegmentState& segment = *slice.batch->plan().segment;
+        if (segment.ended.ok()) rail.session->Bind(segment);
       }
     }
   }
 }
 
 void Destination::OnPeerFenced(uint64_t token) {
-  for (BatchRecord* batch = queue_.front(); batch != nullptr; batch = queue_.Next(*batch)) {
-    std::erase(batch->unflushed, token);
-  }
+  for (BatchRecord& batch : queue_) std::erase(batch.unflushed, token);
   PumpSoon();
   const auto entry = doubts_.extract(token);
   while (Slice* slice = entry ? entry.mapped().slices.PopFront() : nullptr) {
@@ -288,9 +267,7 @@ void Destination::Disconnect() {
   agent_.links().Forget(*this);
   for (Rail& rail : rails_) rail.keeper.reset();
   problem_ = {};
-  for (auto* session = sessions_.front(); session != nullptr; session = sessions_.Next(*session)) {
-    session->Close();
-  }
+  for (OutboundSession& session : sessions_) session.Close();
   agent_.Tidy(*this);
 }
 
@@ -316,7 +293,7 @@ void Destination::OnUnready(const OutboundSession& session) {
 
 // An idle peer that has gone is not dialled again until it is needed.
 void Destination::OnEnded() {
-  if (idle_timer_.pending() && AnySession() == nullptr) idle_timer_.Set(agent_.core().now());
+  if (idle_timer_.pending() && AnySession() == nullptr) idle_timer_.Soon();
 }
 
 void Destination::OnFenced(OutboundSession& session) {
@@ -324,13 +301,8 @@ void Destination::OnFenced(OutboundSession& session) {
   agent_.Tidy(*this);
 }
 
-void Destination::FailQueued(const Status& reason) {
-  while (!queue_.empty()) queue_.front()->Fail(reason);
-}
-
-std::shared_ptr<LaneUser> Destination::Rail::NewLaneUser() {
-  return std::make_shared<OutboundSession>(destination.agent_.shared_from_this(), destination,
-                                           index);
+Session& Destination::Rail::NewSession() {
+  return New<OutboundSession>(destination.agent_, destination, index);
 }
 
 bool Destination::Rail::MayOpen() { return destination.agent_.links().MayOpen(destination); }
@@ -339,7 +311,7 @@ void Destination::Rail::OnNoLane(const Status& reason) {
   has_failed = keeper && keeper->has_failed();
   destination.problem_ = reason;
   if (reason.code() == Code::kRefused && destination.AnySession() == nullptr) {
-    destination.FailQueued(reason);
+    for (BatchRecord& batch : destination.queue_) batch.Fail(reason);
   }
 }
 

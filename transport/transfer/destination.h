@@ -4,19 +4,19 @@
 #include <algorithm>
 #include <deque>
 #include <map>
-#include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
 
-#include "transport/channel/channel.h"
+#include "transport/core/channel.h"
 #include "transport/core/lane_keeper.h"
 #include "transport/transfer/batch.h"
 #include "transport/transfer/protocol.h"
 
 namespace fenceline::internal {
 
-// The peer's leave to use one segment on one lane generation.
+// The peer's permission to use one segment on one lane generation.
 struct Binding {
   struct Piece {
     RemoteKey KeyAt(uint64_t offset) const { return {key.address + (offset - start), key.key}; }
@@ -32,7 +32,7 @@ struct Binding {
   }
 
   uint64_t id = 0;
-  std::shared_ptr<SegmentState> segment;
+  Shared<SegmentState> segment;
   std::vector<Piece> pieces;
   size_t in_flight = 0;
   bool answered = false;
@@ -41,7 +41,7 @@ struct Binding {
 // One lane generation to the peer, on one rail.
 class OutboundSession final : public Channel, public ListNode<OutboundSession> {
  public:
-  OutboundSession(std::shared_ptr<TransferAgent> agent, Destination& destination, uint32_t rail);
+  OutboundSession(TransferAgent& agent, Destination& destination, uint32_t rail);
 
   uint32_t rail() const { return rail_; }
   uint64_t token() const { return token_; }
@@ -51,7 +51,7 @@ class OutboundSession final : public Channel, public ListNode<OutboundSession> {
   bool has_room() const;
 
   // Asks for the segment's binding if it has none. Null until that is ready.
-  Binding* Bind(const std::shared_ptr<SegmentState>& segment);
+  Binding* Bind(SegmentState& segment);
   // Gives up the bindings of a segment that has ended, as they fall quiet.
   void Unbind(const SegmentState& segment);
   // One slice, and more while it has room and they are below `quota` bytes. Push() posts them.
@@ -62,25 +62,25 @@ class OutboundSession final : public Channel, public ListNode<OutboundSession> {
   void Notify(BatchRecord& batch, const Binding& binding, uint64_t floor);
 
   // Takes back those of a batch's slices that the device has not taken.
-  void Withdraw(const BatchRecord& batch);
-  bool Carries(const BatchRecord& batch) const;
+  void WithdrawSlices(const BatchRecord& batch);
 
  private:
-  Result<std::string> Open(Lane& lane, std::string_view peer_terms) override;
+  Status Open(std::string_view peer_terms) override;
+  std::string Terms() override;
   Status OnAccepted(std::string_view peer_terms) override;
   void OnChannelReady() override;
   void OnRetiring() override;
   bool OnRecord(uint8_t kind, std::string_view body) override;
   void OnDone(LaneOp& op) override;
   void OnEnded(const Status& reason) override;
-  void OnSafe() override;
+  void OnFenced() override;
 
   bool OnBound(std::string_view body);
   bool OnNotBound(std::string_view body);
   void AskForFlush(Id<BatchRecord> batch);
   void OnFlushed(bool succeeded);
   void OnNotified(uint64_t serial, Seen seen);
-  void Land(Slice& slice);
+  void Finish(Slice& slice);
   void MaybeRelease(Binding& binding);
   void StopTakingSlices();
   bool busy() const {
@@ -90,7 +90,7 @@ class OutboundSession final : public Channel, public ListNode<OutboundSession> {
   void ExpectProgress();
   void OnStallTimer();
 
-  const std::shared_ptr<TransferAgent> agent_;
+  const Shared<TransferAgent> agent_;
   Destination& destination_;
   const uint32_t rail_;
   const uint64_t token_;
@@ -123,7 +123,6 @@ class Destination final : public ListNode<IdleTag>, public ListNode<WaitingTag> 
   uint64_t sender() const { return sender_; }
   Status Describe(Code code, std::string_view what) const;
   std::string WhyWaiting(const SegmentState& segment) const;
-  bool BelongsTo(const TransferAgent& agent) const { return &agent == &agent_; }
   bool unused() const { return segments_ + users_ + sessions_.size() == 0 && !rails_[0].keeper; }
 
   // For segments.
@@ -134,7 +133,7 @@ class Destination final : public ListNode<IdleTag>, public ListNode<WaitingTag> 
   void Enter();
   void Leave();
   // Binds on every rail. kTimeout means not yet.
-  Status Readiness(const std::shared_ptr<SegmentState>& segment);
+  Status Readiness(SegmentState& segment);
 
   // For batches.
   void Add(BatchRecord& batch);
@@ -142,13 +141,12 @@ class Destination final : public ListNode<IdleTag>, public ListNode<WaitingTag> 
   void Remove(BatchRecord& batch);
   // The steps that end a failed one.
   void Withdraw(BatchRecord& batch);
-  void Fence(const BatchRecord& batch);
   void Abandon(const BatchRecord* batch);  // Null means all.
 
   // Starts all that can start.
   void Pump();
   void PumpSoon() {
-    if (!pump_timer_.pending()) SetPumpTimer();
+    if (!pump_timer_.pending()) pump_timer_.Soon();
   }
 
   // For the agent.
@@ -171,7 +169,7 @@ class Destination final : public ListNode<IdleTag>, public ListNode<WaitingTag> 
  private:
   struct Rail final : LaneKeeper::Owner {
     Rail(Destination& destination, uint32_t index) : destination(destination), index(index) {}
-    std::shared_ptr<LaneUser> NewLaneUser() override;
+    Session& NewSession() override;
     void OnNoLane(const Status& reason) override;
     bool MayOpen() override;
 
@@ -188,7 +186,6 @@ class Destination final : public ListNode<IdleTag>, public ListNode<WaitingTag> 
     List<Slice> slices;
   };
 
-  void SetPumpTimer();
   OutboundSession* AnySession() const;
   std::pair<OutboundSession*, Binding*> Choose(const BatchRecord& batch);
   // Returns whether the batch has started all that it can.
@@ -197,7 +194,6 @@ class Destination final : public ListNode<IdleTag>, public ListNode<WaitingTag> 
   // Returns false if it has to wait for the peer's fence of a lane.
   bool StartNotifying(BatchRecord& batch, OutboundSession& session, const Binding& binding);
   void AskAboutDoubts();
-  void FailQueued(const Status& reason);
 
   TransferAgent& agent_;
   const std::string address_;

@@ -13,22 +13,24 @@ constexpr size_t kWholeSlicesInFlight = 16;
 
 }  // namespace
 
-OutboundSession::OutboundSession(std::shared_ptr<TransferAgent> agent, Destination& destination,
+OutboundSession::OutboundSession(TransferAgent& agent, Destination& destination,
                                  uint32_t rail)
-    : Channel(agent->core()),
-      agent_(std::move(agent)),
+    : Channel(agent.core()),
+      agent_(agent),
       destination_(destination),
       rail_(rail),
       token_(agent_->NewName()),
       stall_timer_(core().timers(), [this] { OnStallTimer(); }) {}
 
-Result<std::string> OutboundSession::Open(Lane& lane, std::string_view /*peer_terms*/) {
-  peer_ = lane.peer_incarnation();
+Status OutboundSession::Open(std::string_view /*peer_terms*/) {
+  if (Status status = OpenChannel(kTransferMessageBytes); !status.ok()) return status;
+  peer_ = lane().peer_incarnation();
   destination_.OnOpened(*this);
   agent_->links().OnOpened();
-  if (Status status = OpenChannel(lane, kTransferMessageBytes); !status.ok()) return status;
-  return Encode(kTransferTerms, token_, destination_.sender());
+  return {};
 }
+
+std::string OutboundSession::Terms() { return Encode(kTransferTerms, token_, destination_.sender()); }
 
 Status OutboundSession::OnAccepted(std::string_view peer_terms) {
   std::string_view protocol;
@@ -39,21 +41,21 @@ Status OutboundSession::OnAccepted(std::string_view peer_terms) {
 void OutboundSession::OnChannelReady() { destination_.OnReady(*this); }
 
 bool OutboundSession::has_room() const {
-  return slices_.size() < kSlicesInFlight &&
+  return live() && slices_.size() < kSlicesInFlight &&
          bytes_in_flight_ < kWholeSlicesInFlight * agent_->slice_bytes();
 }
 
-Binding* OutboundSession::Bind(const std::shared_ptr<SegmentState>& segment) {
-  Binding*& binding = segment->bindings[rail_];
+Binding* OutboundSession::Bind(SegmentState& segment) {
+  Binding*& binding = segment.bindings[rail_];
   if (binding != nullptr) return binding->ready() ? binding : nullptr;
   ExpectProgress();
   ++unanswered_binds_;
   binding = &bindings_[++last_binding_];
   binding->id = last_binding_;
   binding->segment = segment;
-  const Ticket& ticket = segment->ticket;
-  Tell(TransferRecord::kBind, binding->id, ticket.incarnation, ticket.exposure, segment->digest,
-       ticket.exposure == 0 ? std::string_view(segment->name) : std::string_view());
+  const Ticket& ticket = segment.ticket;
+  Tell(TransferRecord::kBind, binding->id, ticket.incarnation, ticket.exposure, segment.digest,
+       ticket.exposure == 0 ? std::string_view(segment.name) : std::string_view());
   return nullptr;
 }
 
@@ -86,7 +88,7 @@ bool OutboundSession::OnRecord(uint8_t kind, std::string_view body) {
     case TransferRecord::kStop:
       if (!Decode(body, number)) return false;
       if (const auto found = bindings_.find(number); found != bindings_.end()) {
-        destination_.End(*std::shared_ptr(found->second.segment), TakenBack());
+        destination_.End(*found->second.segment, TakenBack());
       }
       return true;
     case TransferRecord::kFenced:
@@ -126,7 +128,7 @@ bool OutboundSession::OnBound(std::string_view body) {
   const auto found = bindings_.find(id);
   if (found == bindings_.end()) return true;  // Released meanwhile.
   Binding& binding = found->second;
-  const std::shared_ptr<SegmentState> segment = binding.segment;
+  SegmentState* segment = binding.segment.get();
   Ticket& ticket = segment->ticket;
   if (pieces.empty() || binding.ready() ||
       (!ticket.pages.empty() &&
@@ -158,7 +160,7 @@ bool OutboundSession::OnNotBound(std::string_view body) {
   const auto found = bindings_.find(id);
   if (found == bindings_.end()) return true;
   if (!std::exchange(found->second.answered, true)) --unanswered_binds_;
-  const std::shared_ptr<SegmentState> segment = found->second.segment;
+  SegmentState* segment = found->second.segment.get();
   if (code == Code::kUnavailable) {
     segment->waiting_for = {code, Printable(why)};
   } else {
@@ -170,18 +172,20 @@ bool OutboundSession::OnNotBound(std::string_view body) {
 void OutboundSession::Launch(BatchRecord& batch, Binding& binding, size_t quota) {
   ExpectProgress();
   const bool posts = PostsItself(batch.opcode());
-  const size_t before = slices_.size();
+  const Route route{
+      .binding = binding,
+      .hold = posts ? &batch.HoldOn(lane(), 0) : nullptr,
+      .most_slices = posts ? kSlicesInFlight - slices_.size() : 1,
+      .most_bytes = std::min(quota, kWholeSlicesInFlight * agent_->slice_bytes() - bytes_in_flight_)};
   List<LaneOp> ops;
-  bytes_in_flight_ +=
-      batch.Cut(binding, posts ? kSlicesInFlight - before : 1,
-                std::min(quota, kWholeSlicesInFlight * agent_->slice_bytes() - bytes_in_flight_),
-                slices_, ops);
-  binding.in_flight += slices_.size() - before;
-  // Asking the peer may break the lane.
-  posts ? lane().Enqueue(ops) : Start(*ops.PopFront());
+  bytes_in_flight_ += batch.Cut(route, slices_, ops);
+  binding.in_flight += ops.size();
+  if (!posts) return Enqueue(*ops.PopFront(), batch);
+  route.hold->count += ops.size();
+  lane().Enqueue(ops);
 }
 
-void OutboundSession::Land(Slice& slice) {
+void OutboundSession::Finish(Slice& slice) {
   slices_.Remove(slice);
   bytes_in_flight_ -= slice.local.bytes;
   if (--slice.binding->in_flight == 0) MaybeRelease(*slice.binding);
@@ -190,7 +194,7 @@ void OutboundSession::Land(Slice& slice) {
 [[gnu::flatten]] void OutboundSession::OnDone(LaneOp& op) {
   auto& slice = static_cast<Slice&>(op);
   last_progress_ = core().now();
-  Land(slice);
+  Finish(slice);
   slice.batch->OnSliceDone(slice);
   destination_.PumpSoon();
   if (retiring_) OnRetiring();
@@ -216,7 +220,7 @@ void OutboundSession::Notify(BatchRecord& batch, const Binding& binding, uint64_
   ExpectProgress();
   notifications_[batch.notification_serial] = batch.id;
   ++batch.answers_awaited;
-  batch.report.notification = transfer::Fate::kUnknown;
+  batch.answer.notification = transfer::Fate::kUnknown;
   Tell(TransferRecord::kNotify, binding.id, batch.notification_serial, floor, batch.plan().payload);
 }
 
@@ -228,44 +232,35 @@ void OutboundSession::OnFlushed(bool succeeded) {
     if (succeeded) std::erase(batch->unflushed, token_);
     batch->Review();
   }
-  if (retiring_ && live()) OnRetiring();
+  if (retiring_) OnRetiring();
 }
 
 // After kTooLate the review asks again, or fails the batch if its segment has ended.
 void OutboundSession::OnNotified(uint64_t serial, Seen seen) {
   if (BatchRecord* batch = agent_->Find(notifications_.extract(serial).mapped())) {
     --batch->answers_awaited;
-    if (seen == Seen::kYes) batch->report.notification = transfer::Fate::kDone;
+    if (seen == Seen::kYes) batch->answer.notification = transfer::Fate::kDone;
     if (seen == Seen::kNotHandled) {
       batch->Fail(
           {Code::kHandlerFailed, "the peer's on_notification threw, or its receipt was dropped"});
     }
     batch->Review();
   }
-  if (retiring_ && live()) OnRetiring();
+  if (retiring_) OnRetiring();
 }
 
-void OutboundSession::Withdraw(const BatchRecord& batch) {
-  for (Slice* next = slices_.front(); next != nullptr && live();) {
-    Slice& slice = *std::exchange(next, slices_.Next(*next));
-    if (slice.batch != &batch || slice.posted) continue;
-    lane().Withdraw(slice);
-    Land(slice);
+void OutboundSession::WithdrawSlices(const BatchRecord& batch) {
+  for (Slice& slice : slices_) {
+    if (slice.batch != &batch || !Withdraw(slice)) continue;
+    Finish(slice);
     slice.batch->OnSliceReturned(slice, {});
   }
-}
-
-bool OutboundSession::Carries(const BatchRecord& batch) const {
-  for (Slice* slice = slices_.front(); slice != nullptr; slice = slices_.Next(*slice)) {
-    if (slice->batch == &batch) return true;
-  }
-  return false;
 }
 
 void OutboundSession::ExpectProgress() {
   if (busy()) return;
   last_progress_ = core().now();
-  if (!stall_timer_.pending()) stall_timer_.Set(Later(core().now(), agent_->stall_timeout()));
+  if (!stall_timer_.pending()) stall_timer_.Set(core().After(agent_->stall_timeout()));
 }
 
 // A NIC may say nothing of a dead path.
@@ -301,14 +296,13 @@ void OutboundSession::OnEnded(const Status& reason) {
   stall_timer_.Cancel();
   agent_->links().OnEnded();
   StopTakingSlices();
-  for (Slice* next = slices_.front(); next != nullptr;) {
-    Slice& slice = *std::exchange(next, slices_.Next(*next));
+  for (Slice& slice : slices_) {
     if (slice.posted) continue;
-    Land(slice);
+    Finish(slice);
     slice.batch->OnSliceReturned(slice, reason);
   }
   while (!flushes_.empty()) OnFlushed(false);
-  for (Reader handled(lane().peers_last_word()); handled.ok() && !handled.complete();) {
+  for (Reader handled(lane().peers_close_reason()); handled.ok() && !handled.complete();) {
     uint64_t serial = 0;
     handled(serial);
     if (notifications_.contains(serial)) OnNotified(serial, Seen::kYes);
@@ -318,9 +312,9 @@ void OutboundSession::OnEnded(const Status& reason) {
 }
 
 // Our own fence has stopped the reads. Only the peer's stops the writes.
-void OutboundSession::OnSafe() {
+void OutboundSession::OnFenced() {
   while (Slice* slice = slices_.front()) {
-    Land(*slice);
+    Finish(*slice);
     if (slice->work.opcode == Opcode::kRead) {
       slice->batch->OnSliceReturned(*slice, reason_);
     } else {

@@ -27,7 +27,7 @@ enum class TransferRecord : uint8_t {
 };
 
 enum class Seen : uint8_t {
-  kTooLate = 0,  // The exposure has ended. A kStop has gone before.
+  kTooLate = 0,  // The exposure has ended, and a kStop was sent first.
   kYes = 1,
   kNotHandled = 2,  // The application dropped its receipt.
 };

@@ -5,178 +5,27 @@
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
 #include "transport/transfer/agent.h"
-#include "transport/transfer/ticket.h"
 
 namespace fenceline::internal {
-namespace {
-
-// Their table must fit in a record.
-constexpr size_t kMaxKeys = 16384;
-
-}  // namespace
-
-Exposed::Exposed(std::shared_ptr<TransferAgent> agent, Registration& memory, Terms terms)
-    : Task(agent->tasks()),
-      agent_(std::move(agent)),
-      memory_(&memory),
-      terms_(std::move(terms)),
-      timer_(agent_->core().timers(), [this] { FenceUsers(); }) {
-  memory.Lend(*this);
-}
-
-// The kStop must precede the answers to those notifications.
-void Exposed::Recall() {
-  const std::shared_ptr<Exposed> self = shared_from_this();
-  End();
-  agent_->target().notifications().Drop(terms_.id);
-}
-
-void Exposed::End() {
-  if (std::exchange(ending_, true)) return;
-  agent_->target().named_.erase(terms_.name);
-  for (const auto& [key, session] : users_) session->Tell(TransferRecord::kStop, key.second);
-  timer_.Set(Later(agent_->core().now(), agent_->core().settings().drain_timeout));
-  MaybeBecomeSafe();
-}
-
-Status Exposed::TakeBack(Callback<void()>& on_safe) {
-  if (agent_->closed()) return AgentClosed();
-  if (!on_safe) return EmptyCallback("on_safe");
-  if (std::exchange(was_taken_back_, true)) {
-    return {Code::kInvalidArgument, "it is being taken back already; wait for that callback"};
-  }
-  on_safe_ = std::move(on_safe);
-  ending_ ? MaybeBecomeSafe() : End();
-  return {};
-}
-
-// Time does not end the wait. It only ends the asking.
-void Exposed::FenceUsers() {
-  ++agent_->core().counters().transfer_take_backs_fenced;
-  for (const auto& [key, session] : users_) {
-    session->Break({Code::kInterrupted, "the lane was fenced to take memory back"});
-  }
-}
-
-void Exposed::AddUser(InboundSession& session, uint64_t binding) {
-  users_[{session.token(), binding}] = &session;
-}
-
-void Exposed::RemoveUser(const InboundSession& session, uint64_t binding) {
-  users_.erase({session.token(), binding});
-  MaybeBecomeSafe();
-}
-
-void Exposed::MaybeBecomeSafe() {
-  if (!ending_ || !users_.empty()) return;
-  timer_.Cancel();
-  if (on_safe_) {
-    self_ = shared_from_this();
-    agent_->core().tasks().Push(*this);
-  }
-  if (safe()) return;
-  std::exchange(memory_, nullptr)->Return(*this);
-  // The last reference may be the target's.
-  const auto last = agent_->target().exposed_.extract(terms_.id);
-}
-
-void Exposed::Run(Loop& loop) {
-  const std::shared_ptr<Exposed> self = std::move(self_);
-  Callback<void()> on_safe = std::move(on_safe_);
-  // Some still wait only if this runs inside another's callback.
-  agent_->target().notifications().Drop(terms_.id);
-  loop.CallUser(agent_->tasks(), [&] { std::exchange(on_safe, {})(); });
-}
 
 Target::Target(TransferAgent& agent)
     : agent_(agent), name_(agent.NewName()), notifications_(agent) {}
 
-Result<Registration*> Target::Check(const Memory& memory, transfer::Access access) const {
-  if (agent_.closed()) return AgentClosed();
-  Result<Registration*> found = Registration::Of(memory, agent_.loop());
-  if (!found.ok()) return found;
-  if ((*found)->range().read_only && access != transfer::Access::kRead) {
-    return Status(Code::kInvalidArgument, "the memory is read_only; expose it with Access::kRead");
-  }
-  if ((*found)->bytes().size() / kMaxKeys >= agent_.core().limits().max_grant_bytes) {
-    return Failure(Code::kUnsupported,
-                   "the memory would need more than {} keys on this device; register it in parts",
-                   kMaxKeys);
-  }
-  return found;
+void Target::Add(Exposure& exposure) {
+  exposures_[exposure.id()] = &exposure;
+  if (Ticket::IsOne(exposure.name())) return;
+  named_[exposure.name()] = &exposure;
+  for (const auto& entry : sessions_) entry.second->OnExposed(exposure);
 }
 
-Result<std::shared_ptr<Exposed>> Target::Expose(std::string_view name, const Memory& memory,
-                                                transfer::Access access, Bytes part) {
-  const Result<Registration*> found = Check(memory, access);
-  if (!found.ok()) return found.status();
-  if (name.empty() || name.size() > transfer::kMaxNameBytes || Ticket::IsOne(name)) {
-    return Failure(
-        Code::kInvalidArgument,
-        "'{}' cannot name a segment; give 1 to {} bytes that do not start as a ticket does",
-        Printable(name, 64), transfer::kMaxNameBytes);
-  }
-  if (named_.contains(name)) {
-    return Failure(Code::kInvalidArgument, "'{}' is exposed already; take that back first",
-                   Printable(name));
-  }
-  if (part.empty()) {
-    return Status(Code::kInvalidArgument,
-                  "`part` is empty; give at least one byte, or leave it out for all of the memory");
-  }
-  if (!(*found)->Contains(part)) {
-    return Status(Code::kInvalidArgument, "`part` lies outside the memory; register all of it");
-  }
-  const std::span<std::byte> all = (*found)->bytes();
-  const std::span<std::byte> bytes = all.subspan(part.data() - all.data(), part.size());
-  const std::shared_ptr<Exposed> exposed = Add(**found, {.id = agent_.NewName(),
-                                                         .name = std::string(name),
-                                                         .bytes = bytes,
-                                                         .rights = static_cast<Rights>(access)});
-  named_.emplace(name, exposed.get());
-  for (const auto& entry : sessions_) entry.second->OnExposed(*exposed);
-  return exposed;
+void Target::Remove(const Exposure& exposure) {
+  exposures_.erase(exposure.id());
+  named_.erase(exposure.name());
 }
 
-Result<std::shared_ptr<Exposed>> Target::Lend(const Memory& memory, size_t page_bytes,
-                                              std::span<const uint32_t> pages,
-                                              transfer::Access access,
-                                              std::optional<std::span<std::byte>> part) {
-  const Result<Registration*> found = Check(memory, access);
-  if (!found.ok()) return found.status();
-  const std::span<std::byte> bytes = part.value_or((*found)->bytes());
-  if (page_bytes == 0 || pages.empty() || pages.size() > transfer::kMaxBlocks) {
-    return Failure(Code::kInvalidArgument,
-                   "cannot lend {} pages of {} bytes; lend 1 to {}, not empty", pages.size(),
-                   page_bytes, transfer::kMaxBlocks);
-  }
-  const size_t count = bytes.size() / page_bytes;
-  if (const uint32_t last = std::ranges::max(pages); last >= count) {
-    return Failure(Code::kInvalidArgument, "there is no page {}; the memory has {} pages of {}",
-                   last, count, FormatSize(page_bytes));
-  }
-  const Ticket ticket{.incarnation = agent_.core().incarnation(),
-                      .exposure = agent_.NewName(),
-                      .page_bytes = page_bytes,
-                      .pages = {pages.begin(), pages.end()}};
-  return Add(**found, {.id = ticket.exposure,
-                       .name = ticket.ToString(),
-                       .digest = ticket.Digest(),
-                       .bytes = bytes,
-                       .rights = static_cast<Rights>(access)});
-}
-
-std::shared_ptr<Exposed> Target::Add(Registration& memory, Exposed::Terms terms) {
-  const uint64_t id = terms.id;
-  return exposed_[id] =
-             std::make_shared<Exposed>(agent_.shared_from_this(), memory, std::move(terms));
-}
-
-void Target::Shutdown() {
-  for (const auto& entry : sessions_) {
-    entry.second->Close(notifications_.HandledSerials(entry.second->sender()));
-  }
-  for (const auto& entry : std::map(exposed_)) entry.second->End();
+Exposure* Target::Named(std::string_view name) const {
+  const auto found = named_.find(name);
+  return found != named_.end() ? found->second : nullptr;
 }
 
 void Target::TellNotified(uint64_t session, uint64_t serial, Seen seen) {
@@ -184,26 +33,29 @@ void Target::TellNotified(uint64_t session, uint64_t serial, Seen seen) {
   if (found != sessions_.end()) found->second->Tell(TransferRecord::kNotified, serial, seen);
 }
 
-std::shared_ptr<LaneUser> Target::NewLaneUser() {
-  return std::make_shared<InboundSession>(agent_.shared_from_this(), *this);
+void Target::Shutdown() {
+  for (const auto& entry : sessions_) {
+    entry.second->Close(notifications_.HandledSerials(entry.second->sender()));
+  }
+  notifications_.Shutdown();
+  while (!exposures_.empty()) exposures_.begin()->second->End();
 }
 
-InboundSession::InboundSession(std::shared_ptr<TransferAgent> agent, Target& target)
-    : Channel(agent->core()), agent_(std::move(agent)), target_(target) {}
+Session& Target::NewSession() { return New<InboundSession>(agent_); }
 
-Result<std::string> InboundSession::Open(Lane& lane, std::string_view peer_terms) {
+InboundSession::InboundSession(TransferAgent& agent)
+    : Channel(agent.core()), agent_(agent), target_(agent.target()) {}
+
+Status InboundSession::Open(std::string_view peer_terms) {
   std::string_view protocol;
-  uint64_t token = 0;
-  if (!Decode(peer_terms, protocol, token, sender_) || protocol != kTransferTerms || token == 0) {
-    return Status(Code::kRefused, "that service is batch transfer; check the service name");
+  if (!Decode(peer_terms, protocol, token_, sender_) || protocol != kTransferTerms || token_ == 0) {
+    return {Code::kRefused, "that service is batch transfer; check the service name"};
   }
-  if (!target_.sessions_.emplace(token, this).second) {
-    return Status(Code::kUnavailable, "that lane's token is in use");
-  }
-  token_ = token;
-  target_.notifications().OnSessionOpened(sender_);
-  if (Status status = OpenChannel(lane, kTransferMessageBytes); !status.ok()) return status;
-  return Encode(kTransferTerms, target_.name_);
+  if (target_.sessions_.contains(token_)) return {Code::kUnavailable, "that lane's token is in use"};
+  if (Status status = OpenChannel(kTransferMessageBytes); !status.ok()) return status;
+  target_.sessions_[token_] = this;
+  target_.notifications_.OnSessionOpened(sender_);
+  return {};
 }
 
 bool InboundSession::OnRecord(uint8_t kind, std::string_view body) {
@@ -219,8 +71,7 @@ bool InboundSession::OnRecord(uint8_t kind, std::string_view body) {
       return true;
     case TransferRecord::kRelease:
       if (!Decode(body, number)) return false;
-      awaited_names_.erase(number);
-      if (auto entry = bindings_.extract(number)) entry.mapped()->RemoveUser(*this, number);
+      OnRelease(number);
       return true;
     default: return false;
   }
@@ -240,10 +91,10 @@ bool InboundSession::OnBind(std::string_view body) {
     if (code == Code::kStale) ++core().counters().transfer_stale_refused;
     Tell(TransferRecord::kNotBound, binding, code, why);
   };
-  const auto found = target_.exposed_.find(id);
+  const auto found = target_.exposures_.find(id);
   if (id == 0) {
-    if (const auto named = target_.named_.find(name); named != target_.named_.end()) {
-      Bind(binding, *named->second);
+    if (Exposure* named = target_.Named(name)) {
+      Bind(binding, *named);
       return true;
     }
     awaited_names_[binding] = name;
@@ -251,9 +102,9 @@ bool InboundSession::OnBind(std::string_view body) {
            fmt::format("the peer has not exposed '{}'; check the name", Printable(name)));
   } else if (incarnation != core().incarnation()) {
     refuse(Code::kStale, "the peer has restarted; open the segment again");
-  } else if (found == target_.exposed_.end() || found->second->ending()) {
+  } else if (found == target_.exposures_.end()) {
     refuse(Code::kStale, TakenBack().message());
-  } else if (found->second->terms().digest != digest) {
+  } else if (found->second->digest() != digest) {
     refuse(Code::kInvalidArgument, "the ticket is damaged; pass on the whole of Exposure::name()");
   } else {
     Bind(binding, *found->second);
@@ -261,35 +112,49 @@ bool InboundSession::OnBind(std::string_view body) {
   return true;
 }
 
-void InboundSession::OnExposed(Exposed& exposed) {
+void InboundSession::OnExposed(Exposure& exposure) {
   std::erase_if(awaited_names_, [&](const auto& entry) {
-    const bool matches = entry.second == exposed.terms().name;
-    if (matches && live()) Bind(entry.first, exposed);
+    const bool matches = entry.second == exposure.name();
+    if (matches && live()) Bind(entry.first, exposure);
     return matches;
   });
 }
 
-void InboundSession::Bind(uint64_t binding, Exposed& exposed) {
-  const Exposed::Terms& terms = exposed.terms();
-  const Registration& memory = exposed.memory();
-  const size_t piece = core().limits().max_grant_bytes;
+void InboundSession::Bind(uint64_t binding, Exposure& exposure) {
+  exposure.HoldOn(lane());
+  exposure.users[{token_, binding}] = this;
+  bindings_[binding] = exposure;
+  if (!TellKeys(binding)) keyless_.insert(binding);
+}
+
+void InboundSession::OnChannelKeys() {
+  std::erase_if(keyless_, [&](uint64_t binding) { return TellKeys(binding); });
+}
+
+bool InboundSession::TellKeys(uint64_t binding) {
+  const Exposure& exposure = *bindings_.at(binding);
+  Region& region = exposure.region();
+  const Rights rights = region.range().read_only ? Rights::kRead : Rights::kReadWrite;
+  const size_t reach = core().limits().max_grant_bytes;
   std::string keys;
-  for (std::span<std::byte> rest = terms.bytes; !rest.empty();) {
-    const size_t bytes =
-        std::min(rest.size(), piece - (rest.data() - memory.bytes().data()) % piece);
-    const Result<RemoteKey> key =
-        lane().KeyTo({.data = rest.data(), .bytes = bytes, .region = memory.region()},
-                     memory.range().read_only ? Rights::kRead : Rights::kReadWrite);
-    if (!key.ok()) {
-      Break(key.status());
-      return;
-    }
-    Writer{keys}(uint64_t{bytes}, key->address, key->key);
+  bool has_all = true;
+  for (std::span<std::byte> rest = exposure.bytes(); !rest.empty();) {
+    const size_t bytes = std::min(rest.size(), reach - (rest.data() - region.bytes().data()) % reach);
+    const std::optional<RemoteKey> key = lane().KeyTo(region, rest.first(bytes), rights);
+    key ? Writer{keys}(uint64_t{bytes}, key->address, key->key) : void(has_all = false);
     rest = rest.subspan(bytes);
   }
-  bindings_[binding] = &exposed;
-  exposed.AddUser(*this, binding);
-  Tell(TransferRecord::kBound, binding, terms.id, terms.rights, keys);
+  if (has_all) Tell(TransferRecord::kBound, binding, exposure.id(), exposure.rights(), keys);
+  return has_all;
+}
+
+void InboundSession::OnRelease(uint64_t binding) {
+  awaited_names_.erase(binding);
+  keyless_.erase(binding);
+  if (const auto entry = bindings_.extract(binding)) {
+    entry.mapped()->users.erase({token_, binding});
+    entry.mapped()->Release(lane());
+  }
 }
 
 void InboundSession::OnFence(uint64_t token) {
@@ -309,18 +174,18 @@ bool InboundSession::OnNotify(std::string_view body) {
       !bindings_.contains(binding) || arrival.payload.size() > transfer::kMaxNotificationBytes) {
     return false;
   }
-  target_.notifications().Receive(arrival, *bindings_[binding]);
+  target_.notifications_.Receive(arrival, *bindings_[binding]);
   return true;
 }
 
-void InboundSession::OnSafe() {
+void InboundSession::OnFenced() {
   target_.sessions_.erase(token_);
-  for (const auto& [binding, exposed] : bindings_) exposed->RemoveUser(*this, binding);
+  for (const auto& [binding, exposure] : bindings_) exposure->users.erase({token_, binding});
   for (const uint64_t watcher : watchers_) {
     const auto found = target_.sessions_.find(watcher);
     if (found != target_.sessions_.end()) found->second->Tell(TransferRecord::kFenced, token_);
   }
-  target_.notifications().OnSessionFenced(sender_);
+  target_.notifications_.OnSessionFenced(sender_);
 }
 
 }  // namespace fenceline::internal

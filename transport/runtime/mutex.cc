@@ -1,4 +1,4 @@
-#include "transport/core/mutex.h"
+#include "transport/runtime/mutex.h"
 
 #include <linux/futex.h>
 #include <sys/syscall.h>

@@ -4,29 +4,17 @@
 
 #include <array>
 #include <cstdint>
-#include <deque>
 #include <string>
 #include <string_view>
-#include <vector>
 
-#include "transport/base/pages.h"
 #include "transport/core/core.h"
-#include "transport/core/lane.h"
 
 namespace fenceline::internal {
 
 inline constexpr size_t kMaxRecordBytes = size_t{1} << 20;
 
-class Channel : public LaneUser {
+class Channel : public Session {
  public:
-  static Status CheckDevice(const Limits& limits, std::string_view transport);
-
-  // It has opened, and has not ended.
-  bool live() const { return lane_ != nullptr && !ended_; }
-  // These do nothing unless it is live.
-  void Close(std::string_view last_word = {});
-  void Break(const Status& reason);
-
   // Queues a record, which is lost if the lane ends first. Records of one round share messages. The
   // queue has no limit of its own, so each transport bounds what it has to say.
   template <typename Kind, typename... Fields>
@@ -35,33 +23,32 @@ class Channel : public LaneUser {
     const size_t start = backlog_.size();
     Writer{backlog_}(uint32_t{0}, static_cast<uint8_t>(kind), fields...);
     Store(&backlog_[start], static_cast<uint32_t>(backlog_.size() - start - sizeof(uint32_t)));
-    FlushSoon();
+    flush_timer_.Soon();
   }
+
+  // As the lane's, for a write, or a read of one segment. Lane::Push() posts it. A read may be done
+  // by the peer's write, and then the lease's region is granted to the peer.
+  void Enqueue(LaneOp& op, Lease& lease);
+  bool Withdraw(LaneOp& op);
+  bool PostsItself(Opcode opcode) const {
+    return opcode != Opcode::kRead || core().limits().can_read;
+  }
+  // As Lane::KeyTo(). With the key, the lane holds `lease` until Lease::Release() or its fence.
+  std::optional<RemoteKey> Share(Lease& lease, const Segment& part, Rights rights);
 
  protected:
-  explicit Channel(Core& core) : core_(core), flush_timer_(core.timers(), [this] { Flush(); }) {}
+  explicit Channel(Core& core) : Session(core), flush_timer_(core.timers(), [this] { Flush(); }) {}
 
   // For Open(). Records travel in messages of up to `message_bytes`.
-  Status OpenChannel(Lane& lane, size_t message_bytes);
+  Status OpenChannel(size_t message_bytes);
 
-  // As Lane::Enqueue(), for writes and for reads of one segment. Lane::Push() posts them. A read
-  // may be done by the peer's write, and then the region of its segment is granted to the peer. It
-  // may break the lane.
-  void Start(LaneOp& op) { PostsItself(op.work.opcode) ? lane_->Enqueue(op) : AskPeerToWrite(op); }
-  bool PostsItself(Opcode opcode) const {
-    return opcode != Opcode::kRead || core_.limits().can_read;
-  }
-
-  virtual void OnChannelReady() {}
   // Kinds from 240 up are the channel's own. Return false if the record is malformed.
   virtual bool OnRecord(uint8_t kind, std::string_view body) = 0;
-  virtual void OnDone(LaneOp& op) = 0;
-  // As OnBroken() and OnFenced().
-  virtual void OnEnded(const Status& reason) = 0;
-  virtual void OnSafe() = 0;
-
-  Core& core() const { return core_; }
-  Lane& lane() const { return *lane_; }
+  // As OnReady(), OnKeys(), OnCompleted() and OnBroken().
+  virtual void OnChannelReady() {}
+  virtual void OnChannelKeys() {}
+  virtual void OnDone(LaneOp& /*op*/) {}
+  virtual void OnEnded(const Status& /*reason*/) {}
 
  private:
   // With the messages that only return credit, this stays within kArrivalsPerLink.
@@ -73,35 +60,30 @@ class Channel : public LaneUser {
     bool busy = false;
     uint64_t read = 0;
   };
-  using ReadId = Id<LaneOp>;
+  struct Read {
+    LaneOp* op = nullptr;
+    Lease* lease = nullptr;
+  };
+  using ReadId = Id<Read>;
 
   void OnReady() final;
+  void OnKeys() final;
   void OnMessage(Bytes message) final;
-  void OnWritten(uint32_t /*tag*/) final { ++core_.counters().stale_generation; }
   void OnCompleted(LaneOp& op) final;
-  void OnOwnCompleted(LaneOp& op);
-  void AskPeerToWrite(LaneOp& op);
   void OnBroken(const Status& reason) final;
-  void OnFenced() final;
 
-  void FlushSoon() {
-    if (!flush_timer_.pending()) flush_timer_.Set(core_.now());
-  }
+  void OnOwnCompleted(OwnOp& op);
+  // Returns false if it lacks the key.
+  bool AskPeerToWrite(const Read& read);
   void Flush();
   void SendMessage(OwnOp& op, uint32_t sequence, std::string_view payload);
   void Consume(std::string_view payload);
   bool Dispatch(uint8_t kind, std::string_view body);
   bool ServeRead(std::string_view body);
-  void OnMalformed();
 
-  Core& core_;
-  Lane* lane_ = nullptr;
   bool ready_ = false;
-  bool ended_ = false;
   Timer flush_timer_;
 
-  Pages memory_;
-  RegionId region_;
   size_t message_bytes_ = 0;
   std::array<OwnOp, kWindow + 1> messages_;  // The last only returns credit.
   std::string backlog_;
@@ -114,9 +96,9 @@ class Channel : public LaneUser {
   std::array<std::string, kWindow> early_;  // Those that overtook others.
   std::string partial_;                     // The start of a record.
 
-  SlotMap<ReadId, LaneOp*> reads_;
-  std::deque<OwnOp> served_;
-  std::vector<OwnOp*> free_served_;
+  std::vector<Read> keyless_reads_;
+  SlotMap<ReadId, Read> reads_;
+  Pool<OwnOp> served_;
 };
 
 }  // namespace fenceline::internal

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "transport/core/host.h"
+#include "transport/runtime/host.h"
 
 namespace fenceline::internal {
 

@@ -1,4 +1,4 @@
-#include "transport/core/standby.h"
+#include "transport/runtime/standby.h"
 
 #include <pthread.h>
 
@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "transport/base/signals.h"
-#include "transport/core/loop.h"
+#include "transport/runtime/loop.h"
 
 namespace fenceline::internal {
 namespace {
@@ -60,7 +60,7 @@ void Standby::Watch() {
     idle_looks = alerted || needed ? 0 : idle_looks + 1;
     nap = std::min(nap * 2, kLongestStandbyNap);
     if (needed && loop_.rounds_ == rounds && !loop_.sleeping_) {
-      while (loop_.Round(&loop_.chores_) > 0 && futures_ > 0) {
+      while (loop_.Round(&loop_.no_callbacks_) > 0 && futures_ > 0) {
         nap = kShortestStandbyNap;
         loop_.mutex_.Yield();
       }

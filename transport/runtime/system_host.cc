@@ -1,4 +1,4 @@
-#include "transport/core/system_host.h"
+#include "transport/runtime/system_host.h"
 
 #include <linux/mempolicy.h>
 #include <poll.h>

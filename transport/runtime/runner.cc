@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "transport/base/signals.h"
-#include "transport/core/loop.h"
+#include "transport/runtime/entry.h"
 
 namespace fenceline {
 

@@ -1,8 +1,6 @@
-#include "transport/channel/channel.h"
+#include "transport/core/channel.h"
 
 #include <algorithm>
-
-#include "transport/base/errors.h"
 
 namespace fenceline::internal {
 namespace {
@@ -19,50 +17,30 @@ enum class OwnRecord : uint8_t { kRead = 240, kReadDone = 241 };
 
 }  // namespace
 
-Status Channel::CheckDevice(const Limits& limits, std::string_view transport) {
-  if (limits.can_write) return {};
-  return Failure(Code::kUnsupported,
-                 "{} needs one-sided writes, which {} lacks; choose another device", transport,
-                 limits.provider);
-}
-
-Status Channel::OpenChannel(Lane& lane, size_t message_bytes) {
-  lane_ = &lane;
-  message_bytes_ = std::min(message_bytes, lane.max_send_bytes());
-  Result<Pages> memory = Pages::Allocate(kWindow * message_bytes_ + kPrefixBytes);
+Status Channel::OpenChannel(size_t message_bytes) {
+  message_bytes_ = std::min(message_bytes, lane().max_send_bytes());
+  const Result<Region*> memory = lane().Allocate(kWindow * message_bytes_ + kPrefixBytes);
   if (!memory.ok()) return memory.status();
-  memory_ = std::move(*memory);
-  const Result<RegionId> region = core_.Register({.bytes = memory_.bytes()});
-  if (!region.ok()) return region.status();
-  region_ = *region;
   for (size_t i = 0; i < messages_.size(); ++i) {
     OwnOp& op = messages_[i];
-    op.segment = {.data = &memory_.bytes()[i * message_bytes_], .bytes = 0, .region = region_};
+    op.segment = (*memory)->Part((*memory)->bytes().subspan(i * message_bytes_, 0));
     op.work.local = {&op.segment, 1};
     op.tag = kMessageTag;
   }
   return {};
 }
 
-void Channel::Close(std::string_view last_word) {
-  if (live()) lane_->Close(last_word);
-}
-
-void Channel::Break(const Status& reason) {
-  if (live()) lane_->Break(reason);
-}
-
 void Channel::OnReady() {
   ready_ = true;
-  message_bytes_ = std::min(message_bytes_, lane_->max_send_bytes());
-  FlushSoon();
+  message_bytes_ = std::min(message_bytes_, lane().max_send_bytes());
+  flush_timer_.Soon();
   OnChannelReady();
 }
 
 // A buffer is used again only when the peer has given credit and the device has let go of it.
 // Either may come first.
 void Channel::Flush() {
-  if (!ready_) return;
+  if (!ready_ || !live()) return;
   while (backlog_sent_ < backlog_.size() && sent_ - acknowledged_ < kWindow) {
     auto* const end = messages_.end() - 1;
     auto* const free = std::find_if(messages_.begin(), end, [](auto& op) { return !op.busy; });
@@ -76,18 +54,18 @@ void Channel::Flush() {
   if (consumed_ - credited_ >= kWindow / 2 && !messages_.back().busy) {
     SendMessage(messages_.back(), 0, {});
   }
-  lane_->Push();
+  lane().Push();
 }
 
 void Channel::SendMessage(OwnOp& op, uint32_t sequence, std::string_view payload) {
   std::byte* at = op.segment.data;
-  lane_->StoreHeader(at);
+  lane().StoreHeader(at);
   Store(at + DataHeader::kBytes, sequence);
   Store(at + DataHeader::kBytes + 4, credited_ = consumed_);
   CopyBytes(Bytes(payload), at + kPrefixBytes);
   op.segment.bytes = kPrefixBytes + payload.size();
   op.busy = true;
-  lane_->Enqueue(op);
+  lane().Enqueue(op);
 }
 
 void Channel::OnMessage(Bytes message) {
@@ -100,12 +78,12 @@ void Channel::OnMessage(Bytes message) {
       total - acknowledged_ <= sent_ - acknowledged_) {
     acknowledged_ = total;
   }
-  FlushSoon();
+  flush_timer_.Soon();
   const std::string_view payload = message.text().substr(kCountsBytes);
   const uint32_t ahead = Load<uint32_t>(message.data()) - consumed_;
   if (payload.empty()) return;
   if (ahead >= kWindow) {
-    ++core_.counters().messages_repeated;
+    ++core().counters().messages_repeated;
   } else if (ahead > 0) {
     early_[ahead] = payload;
   } else {
@@ -139,27 +117,44 @@ bool Channel::Dispatch(uint8_t kind, std::string_view body) {
   if (kind != static_cast<uint8_t>(OwnRecord::kReadDone)) return OnRecord(kind, body);
   uint64_t id = 0;
   if (!Decode(body, id) || reads_.Find(ReadId::Unpack(id)) == nullptr) return false;
-  OnDone(*reads_.Take(ReadId::Unpack(id)));
+  const Read read = reads_.Take(ReadId::Unpack(id));
+  read.lease->Release(lane());
+  OnDone(*read.op);
   return true;
 }
 
-void Channel::OnMalformed() {
-  ++core_.counters().messages_bad;
-  Break({Code::kInterrupted, "the peer sent a malformed message"});
+std::optional<RemoteKey> Channel::Share(Lease& lease, const Segment& part, Rights rights) {
+  const auto key = lane().KeyTo(lease.region(), {part.data, part.bytes}, rights);
+  if (key) lease.HoldOn(lane());
+  return key;
+}
+
+void Channel::Enqueue(LaneOp& op, Lease& lease) {
+  if (PostsItself(op.work.opcode)) return lane().Enqueue(op, &lease);
+  op.posted = false;
+  if (!AskPeerToWrite({&op, &lease})) keyless_reads_.push_back({&op, &lease});
+}
+
+bool Channel::Withdraw(LaneOp& op) {
+  if (PostsItself(op.work.opcode)) return lane().Withdraw(op);
+  std::erase_if(keyless_reads_, [&](const Read& read) { return read.op == &op; });
+  return !op.posted;
+}
+
+void Channel::OnKeys() {
+  std::erase_if(keyless_reads_, [&](const Read& read) { return AskPeerToWrite(read); });
+  OnChannelKeys();
 }
 
 // The peer's write is fenced with this lane, just as a read of ours would be.
-void Channel::AskPeerToWrite(LaneOp& op) {
-  op.posted = false;
-  const Segment& into = op.work.local.front();
-  const Result<RemoteKey> key = lane_->KeyTo(into, Rights::kWrite);
-  if (!key.ok()) {
-    Break(key.status());
-    return;
-  }
-  op.posted = true;
-  Tell(OwnRecord::kRead, reads_.Insert(&op).Pack(), op.work.remote.address, op.work.remote.key,
-       key->address, key->key, static_cast<uint32_t>(into.bytes));
+bool Channel::AskPeerToWrite(const Read& read) {
+  const Work& work = read.op->work;
+  const std::optional<RemoteKey> key = Share(*read.lease, work.local.front(), Rights::kWrite);
+  if (!key) return false;
+  read.op->posted = true;
+  Tell(OwnRecord::kRead, reads_.Insert(read).Pack(), work.remote.address, work.remote.key,
+       key->address, key->key, static_cast<uint32_t>(work.local.front().bytes));
+  return true;
 }
 
 // The flush that follows each arrival posts it, together with its neighbours.
@@ -169,46 +164,38 @@ bool Channel::ServeRead(std::string_view body) {
   RemoteKey to;
   uint32_t bytes = 0;
   if (!Decode(body, id, from.address, from.key, to.address, to.key, bytes) ||
-      bytes > core_.limits().max_transfer_bytes) {
+      bytes > core().limits().max_transfer_bytes) {
     return false;
   }
-  const std::optional<Segment> source = lane_->Resolve(from, bytes, Rights::kRead);
-  if (!source || (free_served_.empty() && served_.size() == kMaxServedReads)) return false;
-  if (free_served_.empty()) free_served_.push_back(&served_.emplace_back());
-  OwnOp& op = *free_served_.back();
-  free_served_.pop_back();
+  const std::optional<Segment> source = lane().Resolve(from, bytes, Rights::kRead);
+  if (!source || (!served_.has_free() && served_.size() == kMaxServedReads)) return false;
+  OwnOp& op = served_.Take();
   op.segment = *source;
   op.read = id;
   op.work = {.opcode = Opcode::kWrite, .link = {}, .local = {&op.segment, 1}, .remote = to};
   op.tag = kServedTag;
-  lane_->Enqueue(op);
+  lane().Enqueue(op);
   return true;
 }
 
 void Channel::OnCompleted(LaneOp& op) {
-  op.tag == kMessageTag || op.tag == kServedTag ? OnOwnCompleted(op) : OnDone(op);
+  op.tag >= kServedTag ? OnOwnCompleted(static_cast<OwnOp&>(op)) : OnDone(op);
 }
 
-[[gnu::noinline]] void Channel::OnOwnCompleted(LaneOp& op) {
+[[gnu::noinline]] void Channel::OnOwnCompleted(OwnOp& op) {
   if (op.tag == kMessageTag) {
-    static_cast<OwnOp&>(op).busy = false;
-    if (!backlog_.empty() || consumed_ - credited_ >= kWindow / 2) FlushSoon();
+    op.busy = false;
+    if (!backlog_.empty() || consumed_ - credited_ >= kWindow / 2) flush_timer_.Soon();
   } else {
-    free_served_.push_back(&static_cast<OwnOp&>(op));
-    Tell(OwnRecord::kReadDone, free_served_.back()->read);
+    Tell(OwnRecord::kReadDone, op.read);
+    served_.Give(op);
   }
 }
 
 void Channel::OnBroken(const Status& reason) {
-  ended_ = true;
   flush_timer_.Cancel();
-  if (lane_ != nullptr) OnEnded(reason);
-}
-
-void Channel::OnFenced() {
-  if (region_) core_.Deregister(region_);
-  memory_ = {};
-  if (std::exchange(lane_, nullptr) != nullptr) OnSafe();
+  keyless_reads_.clear();
+  OnEnded(reason);
 }
 
 }  // namespace fenceline::internal

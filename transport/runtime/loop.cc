@@ -1,12 +1,14 @@
-#include "transport/core/loop.h"
+#include "transport/runtime/loop.h"
 
 #include <pthread.h>
-#include "transport/base/errors.h"
 
 #include <algorithm>
+#include <mutex>
 #include <utility>
 
+#include "transport/base/errors.h"
 #include "transport/base/text.h"
+#include "transport/runtime/own_callbacks.h"
 
 namespace fenceline::internal {
 namespace {
@@ -19,51 +21,43 @@ constexpr Duration kSweepInterval = 100us;
 // each.
 constexpr int kLooksPerSpin = 8;
 // What a callback sends waits for those that follow it in the round, and so may share a message
-// with theirs. That begins only after this many tasks in a row were this brief on average, so that
-// an engine with slow handlers among its fast ones holds nothing back.
-constexpr size_t kBriefTasksBeforeCorking = 1024;
-constexpr Duration kBriefTask = 25us;
-// How soon a waiting thread notices that the driver is stuck in a callback.
+// with theirs. That begins only after this many callbacks in a row were this brief on average, so
+// that an engine with slow handlers among its fast ones holds nothing back.
+constexpr size_t kBriefCallbacksBeforeCorking = 1024;
+constexpr Duration kBriefCallback = 25us;
+// How soon a waiting thread notices that the leader is stuck in a callback.
 constexpr Duration kFollowerNap = 10ms;
+
+[[gnu::always_inline]] inline void Consume(List<Output>& queue, Output& output) {
+  queue.Remove(output);
+  auto& driver = static_cast<Driver&>(*output.consumer);
+  --driver.queued;
+  Counted& owner = output.owner;
+  driver.Deliver(output);
+  owner.Unref();
+}
 
 }  // namespace
 
-class Loop::Alarm final : public Task {
+void Driver::DropCallbacksOnceIdle() {
+  drops_callbacks_ = running_ > 0;
+  if (running_ == 0) DropCallbacks();
+}
+
+// Makes this thread the leader, for as long as it lives.
+class Loop::Leader {
  public:
-  Alarm(Loop& loop, Callback<void()> callback)
-      : Task(loop.alarm_tasks_),
-        timer(loop.core_.timers(), [this, &loop] { loop.core_.tasks().Push(*this); }),
-        callback(std::move(callback)) {}
-
-  void Run(Loop& loop) override {
-    Callback<void()> due = std::move(callback);
-    loop.alarms_.erase(position);
-    loop.CallUser(loop.alarm_tasks_, [&, run = !loop.closing_] {
-      Callback<void()> local = std::move(due);
-      if (run) local();
-    });
-  }
-
-  Timer timer;
-  Callback<void()> callback;
-  std::list<std::shared_ptr<Alarm>>::iterator position;
-};
-
-// Makes this thread the driver, for as long as it lives.
-class Loop::Driver {
- public:
-  explicit Driver(Loop& loop)
-      : loop_(loop), previous_(std::exchange(loop.driver_, std::this_thread::get_id())) {}
-  Driver(const Driver&) = delete;
-  Driver& operator=(const Driver&) = delete;
-  ~Driver() {
-    loop_.driver_ = previous_;
+  explicit Leader(Loop& loop) : loop_(loop), previous_(std::exchange(loop.leader_, ThisThread())) {}
+  Leader(const Leader&) = delete;
+  Leader& operator=(const Leader&) = delete;
+  ~Leader() {
+    loop_.leader_ = previous_;
     if (loop_.followers_ > 0) loop_.progress_.notify_all();
   }
 
  private:
   Loop& loop_;
-  std::thread::id previous_;
+  const void* previous_;
 };
 
 Loop::Loop(Parts parts, const EngineOptions& options, Settings settings)
@@ -71,8 +65,22 @@ Loop::Loop(Parts parts, const EngineOptions& options, Settings settings)
       host_(std::move(parts.host)),
       virtual_time_(host_->has_virtual_time()),
       add_counters_(std::move(parts.add_counters)),
-      core_(options, std::move(settings), std::move(parts.device), std::move(parts.control),
+      own_callbacks_(std::make_unique<OwnCallbacks>(*this, options)),
+      core_(std::move(settings), *own_callbacks_, std::move(parts.device), std::move(parts.control),
             host_->Random(), host_->Now()) {}
+
+// A call on a closed engine may have emitted what no round will deliver.
+Loop::~Loop() {
+  while (Output* output = callbacks_.PopFront()) output->owner.Unref();
+  while (Output* output = chores_.PopFront()) output->owner.Unref();
+}
+
+void Loop::HoldSelf() { self_ = shared_from_this(); }
+
+void Loop::DropSelfAndUnlock() {
+  const std::shared_ptr<Loop> last = std::move(self_);
+  mutex_.unlock();
+}
 
 uint32_t Loop::CountForks() {
   [[maybe_unused]] static const int once = pthread_atfork(nullptr, nullptr, [] { ++forks_; });
@@ -93,79 +101,111 @@ std::map<std::string, uint64_t> Loop::AllCounters() {
   return counters;
 }
 
-size_t Loop::Round(TaskGroup* only, int looks) {
+[[gnu::always_inline]] inline size_t Loop::RoundInline(const Consumer* only, int looks) {
   size_t work = 0;
   ++rounds_;
   if (!released_) {
     const TimePoint now = host_->Now();
-    if (tasks_to_time_ > 0 && callbacks_running_ == 0) {
-      const bool brief = now - tasks_began_ < kBriefTask * tasks_to_time_;
-      brief_tasks_ = brief ? brief_tasks_ + tasks_to_time_ : 0;
-      tasks_to_time_ = 0;
+    if (callbacks_to_time_ > 0 && callbacks_running_ == 0) {
+      const bool brief = now - callbacks_began_ < kBriefCallback * callbacks_to_time_;
+      brief_callbacks_ = brief ? brief_callbacks_ + callbacks_to_time_ : 0;
+      callbacks_to_time_ = 0;
     }
-    const bool sweep = virtual_time_ || now >= next_sweep_;
-    if (sweep) next_sweep_ = now + kSweepInterval;
+    const bool sweep = now >= next_sweep_;
+    if (sweep && !virtual_time_) next_sweep_ = now + kSweepInterval;
     work = core_.Pump(now, sweep);
     while (work == 0 && --looks > 0) work = core_.Pump(now, false);
   }
-  if (core_.tasks().size() > 0) work += Dispatch(only);
-  if (only != nullptr && chores_.queued > 0) work += Dispatch(&chores_);
-  if (work > 0 && followers_ > 0) progress_.notify_all();
+  if (!callbacks_.empty()) work += RunCallbacks(only);
+  if (!chores_.empty()) work += RunChores();
+  if (followers_ > 0 && work > 0) progress_.notify_all();
   return work;
 }
 
+size_t Loop::Round(const Consumer* only, int looks) { return RoundInline(only, looks); }
+
 // Only what is queued now, or callbacks that queue more would starve the network.
-size_t Loop::Dispatch(TaskGroup* only) {
-  const size_t due = only != nullptr ? only->queued : core_.tasks().size();
-  if (tasks_to_time_ == 0) tasks_began_ = core_.now();
-  tasks_to_time_ += due;
-  const bool corks =
-      core_.settings().bundle_calls && (virtual_time_ || brief_tasks_ >= kBriefTasksBeforeCorking);
+[[gnu::always_inline]] inline size_t Loop::RunCallbacks(const Consumer* only) {
+  const size_t due = Due(only);
+  if (callbacks_to_time_ == 0) callbacks_began_ = core_.now();
+  callbacks_to_time_ += due;
+  const bool corks = due > 1 && core_.settings().bundle_calls &&
+                     (virtual_time_ || brief_callbacks_ >= kBriefCallbacksBeforeCorking);
   size_t ran = 0;
-  for (; ran < due; ++ran) {
-    Task* task = core_.tasks().Pop(only);
-    if (task == nullptr) break;
-    core_.set_corking(corks && ran + 1 < due && standby_.Alert());
-    task->Run(*this);
+  while (ran < due) {
+    Output* output = callbacks_.front();
+    while (only != nullptr && output != nullptr && output->consumer != only) {
+      output = callbacks_.Next(*output);
+    }
+    if (output == nullptr) break;
+    core_.set_corking(++ran < due && corks && standby_.Alert());
+    Consume(callbacks_, *output);
+    core_.Settle();
   }
-  Uncork();
+  core_.set_corking(false);
+  if (!core_.corked().empty()) Uncork();
+  return ran;
+}
+
+size_t Loop::RunChores() {
+  size_t ran = 0;
+  for (; !chores_.empty(); ++ran) {
+    Consume(chores_, *chores_.front());
+    core_.Settle();
+  }
   return ran;
 }
 
 // The callbacks may have taken so long that some of what was held is past its deadline.
 void Loop::Uncork() {
-  if (!core_.corked().empty()) Tick();
+  Tick();
   core_.Uncork();
+  core_.Settle();
+}
+
+void Loop::Wake() {
+  sleeping_ = false;
+  watcher_ = nullptr;
+  wants_waking_ = virtual_time_;
+  host_->Wake();
 }
 
 size_t Loop::Poll() {
-  if (watcher_ == std::this_thread::get_id()) watched_ = false;
-  const bool nested = driving();
-  if (!nested && driver_ != std::thread::id()) return 0;
-  const Driver driver(*this);
-  return Round(nested ? &chores_ : nullptr);
+  if (watcher_ == ThisThread()) {
+    watcher_ = nullptr;
+    wants_waking_ = virtual_time_ || sleeping_;
+  }
+  if (leader_ != nullptr) return leading() ? Round(&no_callbacks_) : 0;
+  const Leader leader(*this);
+  return RoundInline(nullptr, 1);
 }
 
-bool Loop::Drive(TimePoint limit, Predicate done, TaskGroup* only) {
+bool Loop::Drive(TimePoint limit, Predicate done, const Consumer* only) {
   if (inherited()) return false;
-  if (only != nullptr && !driving() && !virtual_time_) return Assist(limit, done, *only);
+  core_.Settle();
+  if (only != nullptr && !leading() && !virtual_time_) return Assist(limit, done, *only);
   while (!done()) {
-    if (driving() || driver_ == std::thread::id()) return Lead(limit, done, only);
+    if (leading() || leader_ == nullptr) return Lead(limit, done, only);
     if (Tick() >= limit) return false;
     Follow(std::min(kFollowerNap, Until(core_.now(), limit)));
   }
   return true;
 }
 
-// A thread that runs only some callbacks drives one round at a time. If it stayed the driver, it
+// A thread that runs only some callbacks leads one round at a time. If it stayed the leader, it
 // would hold up the rest, which another thread may be waiting to run.
-bool Loop::Assist(TimePoint limit, Predicate done, TaskGroup& only) {
+bool Loop::Assist(TimePoint limit, Predicate done, const Consumer& only) {
   for (Duration nap = kSweepInterval; !done(); nap = std::min(nap * 2, kFollowerNap)) {
-    if (driver_ == std::thread::id()) {
-      const Driver driver(*this);
-      if (Round(&only) > 0) nap = kSweepInterval / 2;
+    if (leader_ == nullptr) {
+      const Leader leader(*this);
+      const bool worked = Round(&only) > 0;
       if (done()) return true;
-      if (released_ && only.queued == 0) return false;
+      if (released_ && only.queued == 0 && !worked) return false;
+      if (worked) nap = kSweepInterval / 2;
+    } else if (&only == &no_callbacks_ && (sleeping_ || callbacks_running_ > 0)) {
+      // A registration need not wait for the leader, which may be waiting for this thread.
+      Round(&only);
+      if (done()) return true;
     }
     if (Tick() >= limit) return false;
     Follow(std::min(nap, Until(core_.now(), limit)));
@@ -173,14 +213,14 @@ bool Loop::Assist(TimePoint limit, Predicate done, TaskGroup& only) {
   return true;
 }
 
-bool Loop::Lead(TimePoint limit, Predicate done, TaskGroup* only) {
-  const Driver driver(*this);
+bool Loop::Lead(TimePoint limit, Predicate done, const Consumer* only) {
+  const Leader leader(*this);
   const Duration spin = virtual_time_ ? Duration::zero() : core_.settings().spin;
   TimePoint last_work = core_.now();
   for (bool spinning = false;;) {
-    const size_t work = Round(only, spinning ? kLooksPerSpin : 1);
+    const size_t work = RoundInline(only, spinning ? kLooksPerSpin : 1);
     if (done()) return true;
-    if (released_ && (only != nullptr ? only->queued : core_.tasks().size()) == 0) return false;
+    if (released_ && Due(only) == 0) return false;
     if (core_.now() >= limit) return false;
     if (work > 0) last_work = core_.now();
     spinning = core_.now() - last_work < spin;
@@ -195,12 +235,13 @@ bool Loop::Lead(TimePoint limit, Predicate done, TaskGroup* only) {
     }
     // Ours alone while we sleep: another thread may call Arm().
     Waits descriptors = std::move(descriptors_);
-    sleeping_ = true;
+    sleeping_ = wants_waking_ = true;
     {
       const Unlock unlock(*this);
       host_->Sleep(sleep, descriptors);
     }
     sleeping_ = false;
+    wants_waking_ = virtual_time_ || watcher_ != nullptr;
     descriptors_ = std::move(descriptors);
   }
 }
@@ -212,14 +253,14 @@ void Loop::Follow(Duration nap) {
   --followers_;
   // A slow callback must not make this thread miss its deadline.
   if (outcome == std::cv_status::timeout && callbacks_running_ > 0) {
-    Round(&chores_);
+    Round(&no_callbacks_);
     Rouse();
   }
 }
 
-Duration Loop::PrepareToSleep(const TaskGroup* only) {
+Duration Loop::PrepareToSleep(const Consumer* only) {
   descriptors_.clear();
-  if ((only != nullptr ? only->queued + chores_.queued : core_.tasks().size()) > 0) return {};
+  if (Due(only) > 0 || !chores_.empty()) return {};
   if (released_) return Duration::max();
   next_sweep_ = {};
   return core_.Arm(descriptors_);
@@ -227,10 +268,10 @@ Duration Loop::PrepareToSleep(const TaskGroup* only) {
 
 Duration Loop::Arm() {
   Tick();
-  const Duration sleep = PrepareToSleep(driving() ? &chores_ : nullptr);
+  const Duration sleep = PrepareToSleep(leading() ? &no_callbacks_ : nullptr);
   if (!virtual_time_ && !host_->Watch(descriptors_).ok()) return std::min<Duration>(sleep, 1ms);
-  watched_ = true;
-  watcher_ = std::this_thread::get_id();
+  watcher_ = ThisThread();
+  wants_waking_ = true;
   return sleep;
 }
 
@@ -247,9 +288,7 @@ bool Loop::RefuseEmpty(std::string_view callback) {
 bool Loop::After(Duration delay, Callback<void()>& callback) {
   if (closed()) return false;
   if (!callback) return RefuseEmpty("the callback of After()");
-  Alarm& alarm = *alarms_.emplace_back(std::make_shared<Alarm>(*this, std::move(callback)));
-  alarm.position = std::prev(alarms_.end());
-  alarm.timer.Set(Later(Tick(), delay));
+  own_callbacks_->After(Later(Tick(), delay), std::move(callback));
   return true;
 }
 
@@ -287,40 +326,34 @@ Result<std::string> Loop::AddressForPeers(std::string_view option) const {
 }
 
 void Loop::Close() {
-  const bool nested = driving();
+  const bool nested = leading();
   if (!std::exchange(closing_, true)) {
-    Tick();
-    while (!tenants_.empty()) tenants_.front()->Shutdown();
-    for (const std::shared_ptr<Alarm>& alarm : alarms_) {
-      alarm->timer.Cancel();
-      core_.tasks().Push(*alarm);
-    }
-    Drive(kNever, Predicate([&] { return lingering_ == 0; }), nullptr);
-    const TimePoint limit = Later(Tick(), core_.settings().peer_timeout);
+    core_.ShutDownMachines();
+    own_callbacks_->DropAlarms();
+    Drive(kNever, [&] { return !core_.lingering(); });
     core_.CloseLanes();
-    if (!Drive(limit, Predicate([&] { return core_.fenced(); }), nullptr) && loans_ > 0) {
+    // These end whatever the peers do, so they do not count against the time for fences.
+    Drive(kNever, [&] { return !core_.acquiring(); });
+    const TimePoint limit = Later(Tick(), core_.settings().peer_timeout);
+    if (!Drive(limit, [&] { return core_.fenced(); }) && core_.has_leases()) {
       core_.reporter().Log(
           LogLevel::kWarning,
           "closing waits for lent memory that the device cannot fence. On shm, "
           "continue or kill the peer that is stopped; on a NIC, see the kernel's log");
-      Drive(kNever, Predicate([&] { return loans_ == 0; }), nullptr);
+      Drive(kNever, [&] { return !core_.has_leases(); });
     }
     // Peers need a moment to hear that we drained. Otherwise they use their device's fence.
-    Drive(Later(Tick(), core_.settings().drain_timeout), Predicate([&] { return core_.idle(); }),
-          nullptr);
+    Drive(Later(Tick(), core_.settings().drain_timeout), [&] { return core_.idle(); });
     standby_.Stop();
     core_.Release();
     released_ = true;
   }
-  const auto finished = [&] {
-    return released_ && core_.tasks().size() == 0 && (nested || callbacks_running_ == 0);
-  };
-  if (released_ || !nested) {
-    Drive(kNever, Predicate(finished), nullptr);
-  } else {
-    // From a callback of the first Close(), which is left to finish once the user's memory is safe.
-    Drive(kNever, Predicate([&] { return loans_ == 0 && core_.tasks().size() == 0; }), nullptr);
-  }
+  // A callback of the first Close() leaves that one to finish, once the user's memory is safe.
+  const bool is_within_close = nested && !released_;
+  Drive(kNever, [&] {
+    return (is_within_close ? !core_.has_leases() : released_) && callbacks_.empty() &&
+           chores_.empty() && (nested || callbacks_running_ == 0);
+  });
 }
 
 void Loop::LogException(const std::exception_ptr& thrown) {

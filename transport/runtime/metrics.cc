@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "transport/core/loop.h"
+#include "transport/runtime/entry.h"
 
 namespace fenceline {
 namespace {

@@ -1,0 +1,163 @@
+// A lane's memory and keys, and the order of the device commands behind them.
+#include <algorithm>
+
+#include "transport/core/core.h"
+
+namespace fenceline::internal {
+namespace {
+
+// An offset that has wrapped is large, and so fails too.
+bool Covers(const Grant& grant, uint64_t offset, size_t bytes, Rights rights) {
+  return !grant.unwanted && grant.hold == nullptr &&
+         (grant.rights == rights || grant.rights == Rights::kReadWrite) &&
+         offset <= grant.bytes.size() && bytes <= grant.bytes.size() - offset;
+}
+
+}  // namespace
+
+Result<Region*> Lane::Allocate(size_t bytes) {
+  Result<Region*> region = Region::Allocate(core_, bytes, {.rail = rail_});
+  if (!region.ok()) return region;
+  own_memory_ = **region;
+  Await(**region);
+  return region;
+}
+
+void Lane::Await(Region& region) {
+  if (!region.status().ok()) Break(region.status());
+  if (!region.registering() || !live()) return;
+  region.AddUser(id_);
+  awaited_.emplace_back(region);
+  may_post_ = false;
+}
+
+Grant& Lane::AddGrant(Region& region, std::span<std::byte> bytes, Rights rights) {
+  region.AddUser(id_);
+  const auto grant = grants_.insert(
+      grants_.end(), {.lane = *this, .region = region, .bytes = bytes, .rights = rights});
+  grant->position = grant;
+  return *grant;
+}
+
+void Lane::GrantAccess(Region& region, std::span<std::byte> bytes, Rights rights) {
+  Advance(AddGrant(region, bytes, rights));
+}
+
+void Lane::GrantAlone(Lease& lease, std::span<std::byte> bytes, Rights rights,
+                      std::optional<Result<RemoteKey>>& key) {
+  Grant& grant = AddGrant(lease.region(), bytes, rights);
+  grant.hold = &lease.HoldOn(*this);
+  grant.hold->sole_grant = &grant;
+  grant.result = &key;
+  Advance(grant);
+}
+
+std::optional<RemoteKey> Lane::KeyTo(Region& region, std::span<std::byte> part, Rights rights) {
+  if (!live()) return std::nullopt;
+  for (const Grant& grant : grants_) {
+    const uint64_t offset = part.data() - grant.bytes.data();
+    if (grant.region.get() != &region || !Covers(grant, offset, part.size(), rights)) continue;
+    if (grant.state != Grant::State::kGranted) return std::nullopt;
+    return RemoteKey{.address = grant.key.address + offset, .key = grant.key.key};
+  }
+  const std::span<std::byte> whole = region.bytes();
+  const size_t reach = core_.limits().max_grant_bytes;
+  const size_t offset = part.data() - whole.data();
+  const size_t start = offset % reach + part.size() <= reach ? offset / reach * reach : offset;
+  const size_t bytes = std::max(std::min(reach, whole.size() - start), part.size());
+  GrantAccess(region, whole.subspan(start, bytes), rights);
+  return std::nullopt;
+}
+
+std::optional<Segment> Lane::Resolve(RemoteKey key, size_t bytes, Rights rights) const {
+  for (const Grant& grant : grants_) {
+    const uint64_t offset = key.address - grant.key.address;
+    if (grant.state == Grant::State::kGranted && grant.key.key == key.key &&
+        Covers(grant, offset, bytes, rights)) {
+      return grant.region->Part(grant.bytes.subspan(offset, bytes));
+    }
+  }
+  return std::nullopt;
+}
+
+void Lane::AdvanceCommands() {
+  Status failure;
+  std::erase_if(awaited_, [&](const Shared<Region>& region) {
+    if (region->registering() && live()) return false;
+    if (failure.ok()) failure = region->status();
+    region->RemoveUser(id_);
+    return true;
+  });
+  if (!failure.ok()) Break(failure);
+  for (auto next = grants_.begin(); next != grants_.end();) Advance(*next++);
+  if (!live()) return AdvanceFence();
+  may_post_ = state_ == State::kReady && awaited_.empty();
+  Push();
+  if (state_ == State::kPreparing) news_.Defer();
+}
+
+bool Lane::prepared() const {
+  const auto is_granted = [](const Grant& grant) { return grant.state >= Grant::State::kGranted; };
+  return link_state_ == LinkState::kOpen && awaited_.empty() &&
+         std::ranges::all_of(grants_, is_granted);
+}
+
+// It may forget this grant, and no other.
+void Lane::Advance(Grant& grant) {
+  const Region& region = *grant.region;
+  grant.unwanted = grant.unwanted || (region.closing_ && live());
+  if (grant.state == Grant::State::kWanted) {
+    if (grant.unwanted || !live()) return Forget(grant);
+    if (!region.status().ok()) return Break(region.status());
+    if (region.registering() || link_state_ != LinkState::kOpen) return;
+    grant.state = Grant::State::kGranting;
+    grant.id = core_.device().Grant(link_, region.id_, grant.bytes, grant.rights);
+    core_.grants_[grant.id] = &grant;
+  } else if (grant.state == Grant::State::kGranted &&
+             (grant.unwanted || state_ == State::kFencing)) {
+    grant.state = Grant::State::kRevoking;
+    if (live()) granted_bytes_ -= grant.bytes.size();
+    core_.device().Revoke(grant.id, grant.unwanted ? Quiet::kYes : fence_);
+  }
+}
+
+void Lane::OnGranted(Grant& grant, const CommandResult& result) {
+  const bool is_sole = grant.result != nullptr;
+  if (is_sole) *grant.result = result.status.ok() ? Result(result.key) : result.status;
+  if (result.status.ok()) {
+    grant.state = Grant::State::kGranted;
+    grant.key = result.key;
+    // Nobody will be told of a key that comes this late.
+    live() ? void(granted_bytes_ += grant.bytes.size()) : void(grant.unwanted = true);
+    Advance(grant);
+  } else {
+    core_.grants_.erase(grant.id);
+    Forget(grant);
+    if (!is_sole) Break(result.status);
+  }
+  if (state_ == State::kPreparing || !live()) return AdvanceCommands();
+  session_->OnKeys();
+}
+
+void Lane::OnRevoked(Grant& grant) {
+  core_.grants_.erase(grant.id);
+  Forget(grant);
+  AdvanceFence();
+}
+
+void Lane::Forget(Grant& grant) {
+  if (grant.hold != nullptr) grant.hold->Release();
+  grant.region->RemoveUser(id_);
+  grants_.erase(grant.position);
+}
+
+void Lane::Evict(const Hold& hold) {
+  if (hold.sole_grant == nullptr) {
+    Break({Code::kInterrupted, "the lane was fenced to take memory back"});
+  } else if (live()) {
+    hold.sole_grant->unwanted = true;
+    Advance(*hold.sole_grant);
+  }
+}
+
+}  // namespace fenceline::internal

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <fenceline/bytes.h>
+#include <fenceline/engine.h>
+
+#include <cstddef>
+#include <map>
+#include <span>
+
+#include "transport/base/pages.h"
+#include "transport/core/lease.h"
+#include "transport/core/machine.h"
+#include "transport/device.h"
+
+namespace fenceline::internal {
+
+using LaneId = Id<Lane>;
+
+// Memory that is registered with the device, or on its way there: the user's, or our own. Lanes may
+// be given it at once, and wait for the registration.
+class Region final : public Counted {
+ public:
+  Region(Core& core, const MemoryRange& range, Pages pages = {});
+  // Our own, in place of `like.bytes`. It stays mapped for as long as the region is held.
+  static Result<Region*> Allocate(Core& core, size_t bytes, MemoryRange like);
+
+  // The region behind `memory`, if it is registered with `core`.
+  static Result<Region*> Of(const Memory& memory, const Core& core);
+  // For memory that has passed that check.
+  static Region& Behind(const Memory& memory) { return *memory.handle_; }
+  // As Of(), for a transport that may copy from it.
+  static Result<Region*> OfHost(const Memory& memory, const Core& core);
+
+  const MemoryRange& range() const { return range_; }
+  std::span<std::byte> bytes() const { return range_.bytes; }
+  bool Contains(Bytes part) const;
+  // Of them all together. It fails if one lies outside.
+  Result<size_t> SizeOf(std::span<const Bytes> pieces) const;
+  // The device only reads the source of a write, so `part` may be the user's constant bytes.
+  Segment Part(Bytes part) const { return {const_cast<std::byte*>(part.data()), part.size(), id_}; }
+
+  bool registering() const { return state_ == State::kRegistering; }
+  // Why the device has refused it.
+  const Status& status() const { return status_; }
+  // Calls its OnRegistered().
+  void ReportTo(Machine& machine) { watcher_ = machine; }
+
+  // Ending it: take no new leases, and ask for those that are out until there is none. Then
+  // Close(), which revokes its grants and deregisters it.
+  void AskForLeases(bool also_those_that_end_by_themselves);
+  bool ending() const { return ending_; }
+  bool has_leases() const { return !leases_.empty(); }
+  void Close();
+  bool deregistered() const { return state_ == State::kGone; }
+
+  int numa_node = -1;
+
+ private:
+  friend class Core;
+  friend class Lane;
+  friend class Lease;
+  enum class State : uint8_t { kRegistering, kRegistered, kDeregistering, kGone };
+
+  // Lanes that have a grant on it, or wait for it.
+  void AddUser(LaneId lane) { ++users_[lane]; }
+  void RemoveUser(LaneId lane);
+  void TellUsers();
+  void OnRegistered(const Status& status);
+  void MaybeDeregister();
+  void OnDeregistered();
+
+  const MemoryRange range_;
+  const Pages pages_;
+  const RegionId id_;
+  State state_ = State::kRegistering;
+  Status status_;
+  Shared<Machine> watcher_;
+  List<Lease> leases_;
+  std::map<LaneId, size_t> users_;
+  bool ending_ = false;
+  bool closing_ = false;
+};
+
+}  // namespace fenceline::internal

@@ -1,0 +1,156 @@
+// The way from a public class into its state machine.
+#pragma once
+
+#include <fenceline/engine.h>
+#include <fenceline/handle.h>
+
+#include <type_traits>
+#include <utility>
+
+#include "transport/runtime/loop.h"
+
+namespace fenceline::internal {
+
+using detail::Handle;
+
+Status HandleClosed();
+
+enum class Entering : uint8_t {
+  kTimed,
+  kUntimed,  // It starts no deadline, and so is spared reading the clock.
+  kQuiet,    // Nor does it give the loop anything to do, so a sleeping driver sleeps on.
+};
+
+// Holds the lock and the loop. At its end the machines have settled.
+template <Entering kHow = Entering::kTimed>
+class Entry {
+ public:
+  [[gnu::always_inline]] explicit Entry(Loop& loop) : loop_(loop) {
+    loop.LockAndHold();
+    if constexpr (kHow == Entering::kTimed) loop.Tick();
+  }
+  Entry(const Entry&) = delete;
+  Entry& operator=(const Entry&) = delete;
+  [[gnu::always_inline]] ~Entry() {
+    kHow == Entering::kQuiet ? loop_.core().Settle() : loop_.SettleAndWake();
+    loop_.DropAndUnlock();
+  }
+
+ private:
+  Loop& loop_;
+};
+
+struct Access {
+  static std::shared_ptr<Loop>& loop(Engine& engine) { return engine.loop_; }
+  static const std::shared_ptr<Loop>& loop(const Engine& engine) { return engine.loop_; }
+  template <typename Public>
+  static auto& handle(Public& object) {
+    return object.handle_;
+  }
+
+  // Under the lock. `Close` is a lambda with no captures. It gets the loop and the state when the
+  // handle is destroyed.
+  template <typename State, typename Close>
+  static void Bind(Handle<State>& handle, Loop& loop, std::type_identity_t<State>& state,
+                   Close /*close*/) {
+    loop.Hold();
+    state.Ref();
+    handle.loop_ = &loop;
+    handle.state_ = &state;
+    handle.closer_ = [](Loop& its_loop, Counted& counted) {
+      Close()(its_loop, static_cast<State&>(counted));
+    };
+  }
+  template <typename Public, typename State, typename Close>
+  static Public Wrap(Loop& loop, State& state, Close close) {
+    Public object;
+    Bind(object.handle_, loop, state, close);
+    return object;
+  }
+  // Under the lock. Empties the handle without closing its state.
+  template <typename State>
+  static void Unbind(Handle<State>& handle) {
+    handle.state_->Unref();
+    std::exchange(handle.loop_, nullptr)->Drop();
+  }
+};
+
+inline constexpr auto kNothingToClose = [](Loop& /*loop*/, auto& /*state*/) {};
+
+template <typename Answer>
+Answer Refused(Status (*why)()) {
+  if constexpr (std::is_constructible_v<Answer, Status>) {
+    return Answer(why());
+  } else {
+    return Answer();
+  }
+}
+
+template <typename Action, typename State>
+decltype(auto) Apply(const Action& action, Loop& loop, State& state) {
+  if constexpr (std::is_invocable_v<Action, State&>) {
+    return action(state);
+  } else {
+    return action(state, loop);
+  }
+}
+
+// Calls `action` with the handle's state, and with the loop if it takes that too. Both last until
+// it returns, although a callback may destroy the handle meanwhile.
+//
+// If the handle is empty or inherited, or its machine is closed, the answer is kClosed; or nothing,
+// where it has no room for a Status.
+template <Entering kHow = Entering::kTimed, typename State, typename Action>
+[[gnu::always_inline]] inline auto Enter(const Handle<State>& handle, const Action& action) {
+  using Answer = decltype(Apply(action, handle.loop(), *handle));
+  if (!handle || handle.loop().inherited()) return Refused<Answer>(HandleClosed);
+  Loop& loop = handle.loop();
+  const Entry<kHow> entry(loop);
+  const Shared<State> state = *handle;
+  if constexpr (std::is_base_of_v<Machine, State>) {
+    if (state->closed()) return Refused<Answer>(HandleClosed);
+  }
+  return Apply(action, loop, *state);
+}
+
+// The same for an engine that is open. `action` gets its loop.
+template <Entering kHow = Entering::kTimed, typename Action>
+auto Enter(Loop* loop, const Action& action) {
+  using Answer = decltype(action(*loop));
+  if (loop == nullptr || loop->inherited()) return Refused<Answer>(EngineClosed);
+  const Entry<kHow> entry(*loop);
+  return loop->closed() ? Refused<Answer>(EngineClosed) : action(*loop);
+}
+
+template <typename Action>
+auto Enter(Engine& engine, const Action& action) {
+  return Enter(Access::loop(engine).get(), action);
+}
+
+// Blocks until the device has taken `region`, or has refused it.
+Status AwaitRegistration(Loop& loop, Region& region);
+// The same, and makes it the user's.
+Result<Memory> ToMemory(Loop& loop, Region& region);
+
+// Blocks while `readiness` says kTimeout, and returns what it said last.
+template <typename Readiness>
+Status AwaitReadiness(Loop& loop, Duration timeout, const Readiness& readiness) {
+  Status status;
+  loop.Drive(loop.core().After(timeout),
+             [&] { return (status = readiness()).code() != Code::kTimeout; });
+  return status;
+}
+
+// How every blocking call runs an operation: it waits out a full queue until `deadline`, starts,
+// and waits for the release. Returns why it could not start.
+template <typename HasRoom, typename Start, typename Released>
+Status RunBlocking(Loop& loop, TimePoint deadline, const HasRoom& has_room, const Start& start,
+                   const Released& released) {
+  loop.Drive(deadline, has_room);
+  Status status = start();
+  // Closing the engine answers every operation and waits for its memory, so this cannot end early.
+  if (status.ok()) FL_CHECK(loop.Drive(kNever, released));
+  return status;
+}
+
+}  // namespace fenceline::internal
