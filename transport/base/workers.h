@@ -1,32 +1,30 @@
 #pragma once
 
 #include <fenceline/callback.h>
+#include <sys/types.h>
 
-#include <condition_variable>
-#include <deque>
-#include <mutex>
-#include <thread>
-#include <vector>
+#include <cstddef>
+#include <memory>
 
 namespace fenceline::internal {
 
-// Runs jobs that may block, so that the loop does not.
+// Runs jobs that may block, so that the loop does not. A thread starts when a job finds none idle,
+// takes none of the application's signals, and ends when it has been idle for a while.
 class Workers {
  public:
-  // `name` is the threads', of up to 15 bytes.
+  // Up to `count` jobs run at once. `name` is the threads', of up to 15 bytes.
   Workers(size_t count, const char* name);
-  // Finishes the jobs that it has.
+  // Finishes the jobs that it has. In a forked child, which lacks the threads, it does nothing.
   ~Workers();
 
+  // If the system gives it no thread at all, the job runs in this call.
   void Run(Callback<void()> job);
 
  private:
-  void Work(const std::stop_token& stop, const char* name);
+  struct Pool;
 
-  std::mutex mutex_;
-  std::condition_variable_any wake_;
-  std::deque<Callback<void()>> jobs_;
-  std::vector<std::jthread> threads_;
+  const pid_t process_;
+  std::unique_ptr<Pool> pool_;
 };
 
 }  // namespace fenceline::internal
