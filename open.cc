@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <thread>
 #include <utility>
 
 #include "fault/decorate.h"
@@ -202,14 +203,23 @@ Result<Engine> AssembleWithFaults(Parts parts, const Plan& plan, const EngineOpt
   return engine;
 }
 
+Status OpenOneLink(Device& device) {
+  device.OpenLink({.dials = false, .local_host = "127.0.0.1"});
+  while (true) {
+    for (const DeviceEvent& event : device.Poll(std::chrono::steady_clock::now(), false)) {
+      if (event.kind == DeviceEvent::Kind::kLinkOpened) return event.result->status;
+    }
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+  }
+}
+
 // Opening a link opens the provider's endpoints and queues, which is where most set-ups fail.
 Result<std::string> Probe(std::string_view text) {
   const DeviceName name = ParseDeviceName(text).value();
   if (name.simulated()) return std::string("simulated; engines must be in one process");
   const Result<std::unique_ptr<Device>> device = OpenDevice(name);
   if (!device.ok()) return device.status();
-  const Result<OpenedLink> link = (*device)->OpenLink({.dials = false, .local_host = "127.0.0.1"});
-  if (!link.ok()) return link.status();
+  if (Status status = OpenOneLink(**device); !status.ok()) return status;
   if (text == "dc") return std::string("mlx5's dynamically connected transport");
   return fmt::format("libfabric {}, provider {}", *LibfabricVersion(),
                      (*device)->limits().provider);

@@ -20,25 +20,33 @@ TimePoint paced = kNever;  // NOLINT(*-non-const-global-variables)
 class InstantDevice final : public Device {
  public:
   const Limits& limits() const override { return limits_; }
-  Result<RegionId> Register(const MemoryRange& /*memory*/) override {
-    return RegionId{++last_id_, 1};
-  }
-  void Deregister(RegionId /*region*/) override {}
 
-  Result<Granted> Grant(LinkId /*link*/, RegionId /*region*/, std::span<std::byte> /*bytes*/,
-                        Rights /*rights*/) override {
-    ++last_id_;
-    return Granted{.id = {last_id_, 1}, .key = {.address = 0, .key = last_id_}};
+  RegionId Register(const MemoryRange& /*memory*/) override {
+    const RegionId region{++last_id_, 1};
+    filling_.events.push_back({.kind = Kind::kRegistered, .region = region, .result = &result_});
+    return region;
+  }
+
+  void Deregister(RegionId region) override {
+    filling_.events.push_back({.kind = Kind::kDeregistered, .region = region});
+  }
+
+  GrantId Grant(LinkId /*link*/, RegionId /*region*/, std::span<std::byte> /*bytes*/,
+                Rights /*rights*/) override {
+    const GrantId grant{++last_id_, 1};
+    filling_.events.push_back({.kind = Kind::kGranted, .grant = grant, .result = &result_});
+    return grant;
   }
 
   void Revoke(GrantId grant, Quiet /*quiet*/) override {
     filling_.events.push_back({.kind = Kind::kRevoked, .grant = grant});
   }
 
-  Result<OpenedLink> OpenLink(const LinkOptions& /*options*/) override {
+  LinkId OpenLink(const LinkOptions& /*options*/) override {
+    const LinkId link{static_cast<uint32_t>(peers_.size()), 1};
     peers_.push_back(nullptr);
-    return OpenedLink{.id = {static_cast<uint32_t>(peers_.size() - 1), 1},
-                      .address = Encode(reinterpret_cast<uint64_t>(this))};
+    filling_.events.push_back({.kind = Kind::kLinkOpened, .link = link, .result = &result_});
+    return link;
   }
 
   Status Connect(LinkId link, std::string_view address) override {
@@ -47,6 +55,8 @@ class InstantDevice final : public Device {
     filling_.events.push_back({.kind = Kind::kLinkUp, .link = link});
     return {};
   }
+
+  void AdoptSocket(Descriptor /*socket*/, std::string_view /*token*/) override {}
 
   void CloseLink(LinkId link, Quiet /*quiet*/) override {
     filling_.events.push_back({.kind = Kind::kLinkClosed, .link = link});
@@ -99,6 +109,10 @@ class InstantDevice final : public Device {
                        .can_read = true,
                        .passive_target = true,
                        .fences_alone = true};
+  // Of every command. No write or read moves a byte, so one key serves all grants.
+  const CommandResult result_{.status = {},
+                              .key = {.address = 0, .key = 1},
+                              .address = Encode(reinterpret_cast<uint64_t>(this))};
   uint32_t last_id_ = 0;
   std::vector<InstantDevice*> peers_;
   Arrivals filling_;

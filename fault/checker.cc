@@ -6,13 +6,13 @@
 namespace fenceline::internal {
 namespace {
 
+using Kind = DeviceEvent::Kind;
+
 bool Within(std::span<const std::byte> part, const std::byte* data, size_t bytes) {
   const uintptr_t offset =
       reinterpret_cast<uintptr_t>(part.data()) - reinterpret_cast<uintptr_t>(data);
   return offset <= bytes && part.size() <= bytes - offset;
 }
-
-Status Unchecked() { return {Code::kInvalidArgument, "the call breaks the device contract"}; }
 
 }  // namespace
 
@@ -27,16 +27,21 @@ bool Checker::Inner(bool holds, const char* otherwise) const {
 }
 
 bool Checker::IsOpen(LinkId link) const {
-  const auto found = links_.find(link);
-  return Transport(found != links_.end() && !found->second.closing,
-                   "used a link that it had closed");
+  return Transport(!IsIn(Phase::kStarting, links_, link), "used a link before it had opened") &&
+         Transport(IsIn(Phase::kUsable, links_, link),
+                   "used a link that it had closed, or that had failed to open");
 }
 
-bool Checker::IsRegistered(const Segment& segment) const {
-  const auto region = regions_.find(segment.region);
-  return Transport(region != regions_.end() && Within({segment.data, segment.bytes},
-                                                      region->second.data(), region->second.size()),
-                   "used memory outside its registered region");
+bool Checker::IsRegistered(const Segment& segment, LinkId link) const {
+  if (!Transport(IsIn(Phase::kUsable, regions_, segment.region),
+                 "used a region that was not registered yet, or no longer")) {
+    return false;
+  }
+  const Region& region = regions_.at(segment.region);
+  return Transport(Within({segment.data, segment.bytes}, region.bytes.data(), region.bytes.size()),
+                   "used memory outside its registered region") &&
+         Transport(!region.rail || region.rail == links_.at(link).rail,
+                   "used a region on a rail that it was not registered for");
 }
 
 template <typename Predicate>
@@ -62,17 +67,19 @@ bool Checker::IsGranted(std::span<const std::byte> bytes, bool is_write, std::st
                         TimePoint posted) const {
   return std::ranges::any_of(grants_, [&](const auto& entry) {
     const GrantRecord& grant = entry.second;
-    return grant.since <= posted && *grant.peer == initiator &&
+    return grant.phase != Phase::kStarting && grant.since <= posted && *grant.peer == initiator &&
            Allows(grant.rights, is_write ? Rights::kWrite : Rights::kRead) &&
            Within(bytes, grant.range.data, grant.range.bytes);
   });
 }
 
-Result<RegionId> Checker::Register(const MemoryRange& memory) {
-  Result<RegionId> region = inner_->Register(memory);
-  if (region.ok()) {
-    Inner(regions_.emplace(*region, memory.bytes).second, "gave out a live region's id");
+RegionId Checker::Register(const MemoryRange& memory) {
+  if (!Transport(memory.rail.value_or(0) < limits().rails(), "named a rail that does not exist")) {
+    return {};
   }
+  const RegionId region = inner_->Register(memory);
+  Inner(regions_.emplace(region, Region{.bytes = memory.bytes, .rail = memory.rail}).second,
+        "gave out a live region's id");
   return region;
 }
 
@@ -82,44 +89,40 @@ void Checker::Deregister(RegionId region) {
       std::ranges::any_of(grants_,
                           [&](const auto& grant) { return grant.second.range.region == region; });
   Transport(!in_use, "deregistered memory that was still lent or granted");
-  if (Transport(regions_.erase(region) == 1, "deregistered a region twice")) {
+  if (Transport(IsIn(Phase::kUsable, regions_, region),
+                "deregistered a region twice, or one that was not registered")) {
+    regions_[region].phase = Phase::kEnding;
     inner_->Deregister(region);
   }
 }
 
-Result<Granted> Checker::Grant(LinkId link, RegionId region, std::span<std::byte> bytes,
-                               Rights rights) {
+GrantId Checker::Grant(LinkId link, RegionId region, std::span<std::byte> bytes, Rights rights) {
   const Segment range{.data = bytes.data(), .bytes = bytes.size(), .region = region};
-  if (!IsOpen(link) || !IsRegistered(range)) return Unchecked();
-  Result<Granted> granted = inner_->Grant(link, region, bytes, rights);
-  if (granted.ok()) {
-    Inner(grants_
-              .emplace(granted->id, GrantRecord{.range = range,
-                                                .rights = rights,
-                                                .since = clock_(),
-                                                .peer = links_[link].peer})
-              .second,
-          "gave out a live grant's id");
-  }
-  return granted;
+  if (!IsOpen(link) || !IsRegistered(range, link)) return {};
+  const GrantId grant = inner_->Grant(link, region, bytes, rights);
+  const GrantRecord record{.range = range, .rights = rights, .peer = links_[link].peer};
+  Inner(grants_.emplace(grant, record).second, "gave out a live grant's id");
+  return grant;
 }
 
 void Checker::Revoke(GrantId grant, Quiet quiet) {
-  const auto found = grants_.find(grant);
-  if (Transport(found != grants_.end() && !std::exchange(found->second.revoking, true),
-                "revoked a grant twice")) {
+  if (Transport(IsIn(Phase::kUsable, grants_, grant),
+                "revoked a grant twice, or one that was not granted")) {
+    grants_[grant].phase = Phase::kEnding;
     inner_->Revoke(grant, quiet);
   }
 }
 
-Result<OpenedLink> Checker::OpenLink(const LinkOptions& options) {
-  Result<OpenedLink> link = inner_->OpenLink(options);
-  if (link.ok()) Inner(links_.try_emplace(link->id).second, "gave out a live link's id");
+LinkId Checker::OpenLink(const LinkOptions& options) {
+  if (!Transport(options.rail < limits().rails(), "named a rail that does not exist")) return {};
+  const LinkId link = inner_->OpenLink(options);
+  Inner(links_.try_emplace(link).second, "gave out a live link's id");
+  links_[link].rail = options.rail;
   return link;
 }
 
 Status Checker::Connect(LinkId link, std::string_view remote_address) {
-  if (!IsOpen(link)) return Unchecked();
+  if (!IsOpen(link)) return {Code::kInvalidArgument, "the call breaks the device contract"};
   *links_[link].peer = remote_address;
   return inner_->Connect(link, remote_address);
 }
@@ -127,7 +130,7 @@ Status Checker::Connect(LinkId link, std::string_view remote_address) {
 void Checker::CloseLink(LinkId id, Quiet quiet) {
   if (!IsOpen(id)) return;
   Link& link = links_[id];
-  link.closing = true;
+  link.phase = Phase::kEnding;
   Transport(quiet == Quiet::kNo || (link.outstanding == 0 && link.failed.empty()),
             "closed a link as quiet while its work could still land");
   inner_->CloseLink(id, quiet);
@@ -141,14 +144,14 @@ bool Checker::IsValid(const Work& work) const {
                        (work.opcode == Opcode::kRead ? most.can_read : most.can_write);
   return IsOpen(work.link) && Transport(links_.at(work.link).up, "posted before the link was up") &&
          Transport(!ops_.contains(work.id), "used the id of an operation in flight") &&
-         Transport(offered && (!work.has_notice || work.opcode == Opcode::kWrite),
+         Transport(offered && (!work.has_immediate || work.opcode == Opcode::kWrite),
                    "posted what the device does not offer") &&
          Transport(work.local.size() <= most.max_segments &&
                        bytes <= (work.opcode == Opcode::kSend ? most.max_send_bytes
                                                               : most.max_transfer_bytes),
                    "posted more than the device's limits allow") &&
-         std::ranges::all_of(work.local,
-                             [&](const Segment& segment) { return IsRegistered(segment); });
+         std::ranges::all_of(
+             work.local, [&](const Segment& segment) { return IsRegistered(segment, work.link); });
 }
 
 size_t Checker::Post(std::span<const Work> batch) {
@@ -176,30 +179,59 @@ std::span<const DeviceEvent> Checker::Poll(TimePoint now, bool sweep) {
   return events_;
 }
 
+template <typename Records, typename Key>
+bool Checker::NoteStarted(Records& records, Key id, const CommandResult* result) {
+  if (!Inner(IsIn(Phase::kStarting, records, id),
+             "ended a command twice, or one that it was not given") ||
+      !Inner(result != nullptr, "ended a command with no result")) {
+    return false;
+  }
+  records[id].phase = Phase::kUsable;
+  if (!result->status.ok()) records.erase(id);
+  return true;
+}
+
+template <typename Records, typename Key>
+bool Checker::NoteEnded(Records& records, Key id, const char* otherwise) {
+  return Inner(IsIn(Phase::kEnding, records, id), otherwise) && records.erase(id) == 1;
+}
+
 bool Checker::Note(const DeviceEvent& event) {
-  using Kind = DeviceEvent::Kind;
-  if (event.kind == Kind::kCompleted) return NoteCompletion(event);
-  if (event.kind == Kind::kReceived) {
-    return Inner(event.message.size() <= limits().max_send_bytes,
-                 "delivered a message beyond its limit");
+  switch (event.kind) {
+    case Kind::kCompleted: return NoteCompletion(event);
+    case Kind::kReceived:
+      return Inner(event.message.size() <= limits().max_send_bytes,
+                   "delivered a message beyond its limit");
+    case Kind::kWritten:
+      return Inner(!grants_.empty(), "announced a write when nothing was granted");
+    case Kind::kRegistered: return NoteStarted(regions_, event.region, event.result);
+    case Kind::kDeregistered:
+      return NoteEnded(regions_, event.region, "deregistered a region unasked");
+    case Kind::kGranted:
+      if (IsIn(Phase::kStarting, grants_, event.grant)) grants_[event.grant].since = clock_();
+      return NoteStarted(grants_, event.grant, event.result);
+    case Kind::kRevoked:
+      return NoteEnded(grants_, event.grant, "reported a revoke that was not asked for");
+    case Kind::kLinkOpened: return NoteStarted(links_, event.link, event.result);
+    case Kind::kLinkUp:
+    case Kind::kLinkDown:
+    case Kind::kLinkExpiring:
+    case Kind::kLinkClosed: break;
   }
-  if (event.kind == Kind::kWritten) {
-    return Inner(!grants_.empty(), "announced a write when nothing was granted");
-  }
-  if (event.kind == Kind::kRevoked) {
-    const auto grant = grants_.find(event.grant);
-    return Inner(grant != grants_.end() && grant->second.revoking,
-                 "reported a revoke that was not asked for") &&
-           grants_.erase(event.grant) == 1;
-  }
-  const auto link = links_.find(event.link);
-  if (!Inner(link != links_.end(), "spoke of a link after it had closed")) return false;
+  return NoteLinkEvent(event);
+}
+
+bool Checker::NoteLinkEvent(const DeviceEvent& event) {
+  const auto found = links_.find(event.link);
+  if (!Inner(found != links_.end(), "spoke of a link after it had closed")) return false;
+  Link& link = found->second;
+  if (!Inner(link.phase != Phase::kStarting, "spoke of a link before it had opened")) return false;
   if (event.kind == Kind::kLinkUp) {
-    return Inner(!std::exchange(link->second.up, true), "brought a link up twice");
+    return Inner(!std::exchange(link.up, true), "brought a link up twice");
   }
   if (event.kind != Kind::kLinkClosed) return true;
-  return Inner(link->second.closing, "closed a link unasked") &&
-         Inner(link->second.outstanding == 0, "closed a link while it owed a completion") &&
+  return Inner(link.phase == Phase::kEnding, "closed a link unasked") &&
+         Inner(link.outstanding == 0, "closed a link while it owed a completion") &&
          links_.erase(event.link) == 1;
 }
 

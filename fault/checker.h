@@ -16,7 +16,7 @@ class Checker final : public Device {
  public:
   using Report = std::function<void(const std::string& violation)>;
 
-  // A call that would corrupt the device is reported, and not passed on.
+  // A call that would corrupt the device is reported, and not passed on. No event ends it.
   Checker(
       std::unique_ptr<Device> inner, Report report,
       std::function<TimePoint()> clock = [] { return TimePoint(); })
@@ -33,54 +33,75 @@ class Checker final : public Device {
                  TimePoint posted) const;
   bool IsLent(std::span<const std::byte> bytes, bool is_write) const;
 
-  // Regions, grants, links and operations.
+  // Regions, grants, links and operations, from their first command to their last event.
   size_t live_resources() const {
     return regions_.size() + grants_.size() + links_.size() + ops_.size();
   }
 
   const Limits& limits() const override { return inner_->limits(); }
-  Result<RegionId> Register(const MemoryRange& memory) override;
+  RegionId Register(const MemoryRange& memory) override;
   void Deregister(RegionId region) override;
-  Result<Granted> Grant(LinkId link, RegionId region, std::span<std::byte> bytes,
-                        Rights rights) override;
+  GrantId Grant(LinkId link, RegionId region, std::span<std::byte> bytes, Rights rights) override;
   void Revoke(GrantId grant, Quiet quiet) override;
-  Result<OpenedLink> OpenLink(const LinkOptions& options) override;
+  LinkId OpenLink(const LinkOptions& options) override;
   Status Connect(LinkId link, std::string_view remote_address) override;
+  void AdoptSocket(Descriptor socket, std::string_view token) override {
+    inner_->AdoptSocket(std::move(socket), token);
+  }
   void CloseLink(LinkId link, Quiet quiet) override;
   size_t Post(std::span<const Work> batch) override;
   std::span<const DeviceEvent> Poll(TimePoint now, bool sweep) override;
   Duration Arm(TimePoint now, Waits& descriptors) override { return inner_->Arm(now, descriptors); }
 
  private:
+  // Of a region, grant or link. It may be used only between its two commands.
+  enum class Phase : uint8_t { kStarting, kUsable, kEnding };
+
+  struct Region {
+    Phase phase = Phase::kStarting;
+    std::span<std::byte> bytes;
+    std::optional<uint32_t> rail;
+  };
   struct Loan {
     std::vector<Segment> segments;
     bool is_destination = false;
     LinkId link;
   };
   struct Link {
+    Phase phase = Phase::kStarting;
+    uint32_t rail = 0;
     bool up = false;
-    bool closing = false;
     size_t outstanding = 0;
     std::shared_ptr<std::string> peer = std::make_shared<std::string>();
     std::vector<Loan> failed;  // Lent until the link has closed.
   };
   struct GrantRecord {
+    Phase phase = Phase::kStarting;
     Segment range;
     Rights rights = Rights::kRead;
-    TimePoint since;
+    TimePoint since = {};  // When its key became known.
     // The address that its link is connected to. It may outlive the link.
     std::shared_ptr<std::string> peer;
-    bool revoking = false;
   };
 
   // Reports unless `holds`, and returns it.
   bool Transport(bool holds, const char* otherwise) const;
   bool Inner(bool holds, const char* otherwise) const;
   bool IsOpen(LinkId link) const;
-  bool IsRegistered(const Segment& segment) const;
+  bool IsRegistered(const Segment& segment, LinkId link) const;
   bool IsValid(const Work& work) const;
   bool Note(const DeviceEvent& event);
   bool NoteCompletion(const DeviceEvent& event);
+  bool NoteLinkEvent(const DeviceEvent& event);
+  template <typename Records, typename Key>
+  bool NoteStarted(Records& records, Key id, const CommandResult* result);
+  template <typename Records, typename Key>
+  bool NoteEnded(Records& records, Key id, const char* otherwise);
+  template <typename Records, typename Key>
+  static bool IsIn(Phase phase, const Records& records, Key id) {
+    const auto found = records.find(id);
+    return found != records.end() && found->second.phase == phase;
+  }
   template <typename Predicate>
   bool AnyLoan(const Predicate& predicate) const;
 
@@ -89,7 +110,7 @@ class Checker final : public Device {
   const std::function<TimePoint()> clock_;
   std::function<void(const Work&)> on_post_;
 
-  std::map<RegionId, std::span<std::byte>> regions_;
+  std::map<RegionId, Region> regions_;
   std::map<GrantId, GrantRecord> grants_;
   std::map<LinkId, Link> links_;
   std::map<uint64_t, Loan> ops_;

@@ -9,10 +9,10 @@
 namespace fenceline::internal {
 
 // Holds device events back, without breaking the two orders that the contract promises: a link's
-// completions come before its closing, and no notice comes after a revoke.
+// completions come before its closing, and no immediate data comes after a revoke.
 class EventDelay {
  public:
-  // A message is copied if it has to wait.
+  // A message is copied if it has to wait. A command's result is not, so give it no `due`.
   void Push(const DeviceEvent& event, TimePoint due = {});
   // Holds the completions and arrivals that are pushed from now on. A fence is never held up.
   void StallUntil(TimePoint until);

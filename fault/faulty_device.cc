@@ -16,31 +16,36 @@ class FaultyDevice final : public Device {
 
   const Limits& limits() const override { return inner_->limits(); }
 
-  Result<RegionId> Register(const MemoryRange& memory) override {
-    if (Refuses(Fault::kRegistrationError)) return Injected("cannot register memory");
-    return inner_->Register(memory);
+  RegionId Register(const MemoryRange& memory) override {
+    if (!Refuses(Fault::kRegistrationError)) return inner_->Register(memory);
+    return FailCommand(Kind::kRegistered, &DeviceEvent::region, "cannot register memory");
   }
 
   void Deregister(RegionId region) override { inner_->Deregister(region); }
 
-  Result<Granted> Grant(LinkId link, RegionId region, std::span<std::byte> bytes,
-                        Rights rights) override {
-    if (links_.at(link).down) return Injected("the link is down");
-    if (Refuses(Fault::kRegistrationError)) return Injected("cannot grant memory");
+  GrantId Grant(LinkId link, RegionId region, std::span<std::byte> bytes, Rights rights) override {
+    if (links_.at(link).down) {
+      return FailCommand(Kind::kGranted, &DeviceEvent::grant, "the link is down");
+    }
+    if (Refuses(Fault::kRegistrationError)) {
+      return FailCommand(Kind::kGranted, &DeviceEvent::grant, "cannot grant memory");
+    }
     return inner_->Grant(link, region, bytes, rights);
   }
 
   void Revoke(GrantId grant, Quiet quiet) override { inner_->Revoke(grant, quiet); }
 
-  Result<OpenedLink> OpenLink(const LinkOptions& options) override {
+  LinkId OpenLink(const LinkOptions& options) override {
     const LinkPlace place{.peer = peers_.try_emplace(options.peer, peers_.size() + 1).first->second,
                           .rail = options.rail + 1U};
     if (injector_->Now() < std::max(port_down_until_[0], port_down_until_[place.rail])) {
-      return Injected("the port is down");
+      return FailCommand(Kind::kLinkOpened, &DeviceEvent::link, "the port is down");
     }
-    if (Refuses(Fault::kResourceError)) return Injected("cannot create an endpoint");
-    Result<OpenedLink> link = inner_->OpenLink(options);
-    if (link.ok()) links_[link->id].place = place;
+    if (Refuses(Fault::kResourceError)) {
+      return FailCommand(Kind::kLinkOpened, &DeviceEvent::link, "cannot create an endpoint");
+    }
+    const LinkId link = inner_->OpenLink(options);
+    opening_[link] = place;
     return link;
   }
 
@@ -48,6 +53,10 @@ class FaultyDevice final : public Device {
     if (links_.at(link).down) return Injected("the link is down");
     if (Refuses(Fault::kResourceError)) return Injected("cannot connect");
     return inner_->Connect(link, remote_address);
+  }
+
+  void AdoptSocket(Descriptor socket, std::string_view token) override {
+    inner_->AdoptSocket(std::move(socket), token);
   }
 
   void CloseLink(LinkId id, Quiet quiet) override {
@@ -123,6 +132,16 @@ class FaultyDevice final : public Device {
 
   static Status Injected(const char* what) {
     return {Code::kUnavailable, std::string(what) + " (an injected fault)"};
+  }
+
+  // The device never sees the command, so its id has an index that no device reaches.
+  template <typename Tag>
+  Id<Tag> FailCommand(Kind kind, Id<Tag> DeviceEvent::* subject, const char* what) {
+    const auto result = failures_.try_emplace(what, CommandResult{.status = Injected(what)}).first;
+    DeviceEvent event{.kind = kind, .result = &result->second};
+    event.*subject = {.index = UINT32_MAX, .version = ++failed_commands_};
+    delay_.Push(event);
+    return event.*subject;
   }
 
   // A resource error strikes every kind of creating call; a registration error only its own.
@@ -269,6 +288,13 @@ class FaultyDevice final : public Device {
         }
         [[fallthrough]];
       case Kind::kWritten: delay_.Push(event, Later(now_, std::exchange(reorder_by_, {}))); return;
+      case Kind::kLinkOpened:
+        if (event.result->status.ok()) links_[event.link].place = opening_.at(event.link);
+        opening_.erase(event.link);
+        [[fallthrough]];
+      case Kind::kRegistered:
+      case Kind::kDeregistered:
+      case Kind::kGranted:
       case Kind::kRevoked: delay_.Push(event); return;
       case Kind::kLinkClosed:
         links_.at(event.link).inner_closed = true;
@@ -305,8 +331,11 @@ class FaultyDevice final : public Device {
   const std::unique_ptr<Device> inner_;
   const std::shared_ptr<Injector> injector_;
   TimePoint now_;
-  std::map<uint64_t, uint64_t> peers_;  // Their numbers, from 1, in the order of first contact.
+  std::map<uint64_t, uint64_t> peers_;   // Their numbers, from 1, in the order of first contact.
+  std::map<LinkId, LinkPlace> opening_;  // No fault strikes them yet.
   std::map<LinkId, Link> links_;
+  std::map<std::string_view, CommandResult> failures_;  // One for each message.
+  uint32_t failed_commands_ = 0;
   // Our own ids go down, because an operation may be reported while the device still has it.
   SlotMap<Id<Op>, Op> ops_;
   EventDelay delay_;

@@ -1,19 +1,25 @@
-// What all adapters share: the books on links, grants and operations, and the order of a fence.
+// What all adapters share: the books on commands and operations, and the order of a fence.
 //
 // A back end supplies endpoints. An endpoint is the smallest thing that the back end can close so
 // that no byte moves any more: a connection, a queue pair, or an endpoint that many links share.
-// To fence one link of a shared endpoint, the adapter condemns the endpoint, lets its other links
+// To fence one link of a shared endpoint, the adapter retires the endpoint, lets its other links
 // finish, and closes it when they have. New links meanwhile get a new endpoint, so traffic goes on.
+//
+// The adapter calls a back end only on the loop, but for Key::Withdraw(). The back end gives what
+// is slow to RunAside(), and calls the `done` that it was handed once, on the loop, now or later.
 #pragma once
 
 #include <cstddef>
+#include <forward_list>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "hw/executor.h"
 #include "transport/device.h"
 
 namespace fenceline::internal {
@@ -25,8 +31,8 @@ class Key {
  public:
   virtual ~Key() = default;
   virtual RemoteKey remote() const = 0;
-  // It is called until it returns true, which says that the key admits nothing new. A write that
-  // has begun may go on.
+  // It is called aside until it returns true, which says that the key admits nothing new. A write
+  // that has begun may go on.
   [[nodiscard]] virtual bool Withdraw() { return true; }
 };
 
@@ -40,6 +46,13 @@ class BorrowedKey final : public Key {
   const RemoteKey remote_;
 };
 
+class Endpoint;
+using KeyCallback = Callback<void(Result<std::unique_ptr<Key>>)>;
+using EndpointCallback = Callback<void(Result<std::shared_ptr<Endpoint>>)>;
+using StatusCallback = Callback<void(const Status&)>;
+
+inline Status LinkIsDown() { return {Code::kUnavailable, "the link is down"}; }
+
 class Endpoint : public std::enable_shared_from_this<Endpoint> {
  public:
   virtual ~Endpoint() = default;
@@ -50,16 +63,18 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   virtual bool comes_up_alone() const { return false; }
   // Forgets a link that has nothing in flight.
   virtual void Detach(LinkId link) = 0;
-  virtual Result<std::unique_ptr<Key>> Expose(RegionId region, std::span<std::byte> bytes,
-                                              Rights rights) = 0;
+  // The endpoint may be closed before `done`, and lives until then.
+  virtual void Expose(RegionId region, std::span<std::byte> bytes, Rights rights,
+                      KeyCallback done) = 0;
   // As Device::Post(), for work of one link that is up. `ops` names each for Adapter::Complete().
   virtual size_t Post(std::span<const Work> batch, std::span<const OpId> ops) = 0;
   // The fence. It is called until it returns true, which says that neither the endpoint nor its
-  // peers will touch our memory again. Completions may be dropped. kNever means: now, at any cost.
+  // peers will touch our memory again. Completions may be dropped. kNever means: now, at any cost;
+  // no job is running then, and a new one ends at once.
   virtual bool Close(TimePoint now) = 0;
 
   // It takes no new links.
-  bool condemned() const { return condemned_; }
+  bool retired() const { return retired_; }
 
  private:
   friend class Adapter;
@@ -67,7 +82,7 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   std::map<LinkId, bool> links_;
   size_t links_at_work_ = 0;
   std::vector<GrantId> revoking_;
-  bool condemned_ = false;
+  bool retired_ = false;
   bool close_was_tried_ = false;
   bool closed_ = false;
 };
@@ -75,13 +90,14 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
 class Adapter : public Device {
  public:
   const Limits& limits() const final { return limits_; }
-  Result<RegionId> Register(const MemoryRange& memory) final;
+  RegionId Register(const MemoryRange& memory) final;
   void Deregister(RegionId region) final;
-  Result<Granted> Grant(LinkId link, RegionId region, std::span<std::byte> bytes,
-                        Rights rights) final;
+  GrantId Grant(LinkId link, RegionId region, std::span<std::byte> bytes, Rights rights) final;
   void Revoke(GrantId id, Quiet quiet) final;
-  Result<OpenedLink> OpenLink(const LinkOptions& options) final;
+  LinkId OpenLink(const LinkOptions& options) final;
   Status Connect(LinkId id, std::string_view remote_address) final;
+  // A back end that runs over the control plane's port overrides it.
+  void AdoptSocket(Descriptor /*socket*/, std::string_view /*token*/) override {}
   void CloseLink(LinkId id, Quiet quiet) final;
   size_t Post(std::span<const Work> batch) final;
   std::span<const DeviceEvent> Poll(TimePoint now, bool sweep) final;
@@ -90,25 +106,36 @@ class Adapter : public Device {
   // For the back end, at any time. What comes late or twice is ignored.
   void Complete(OpId id, WorkError error, int vendor_code = 0);
   void Received(std::span<const std::byte> message);
-  void Written(uint32_t notice);
+  void Written(uint32_t immediate);
   void LinkUp(LinkId id);
   void LinkDown(LinkId id, WorkError error, int vendor_code = 0);
   // The endpoint works, but should be replaced when its links have finished.
-  void Condemn(Endpoint& endpoint);
+  void RetireEndpoint(Endpoint& endpoint);
   // The endpoint cannot go on.
   void Fail(Endpoint& endpoint, WorkError error);
 
-  const MemoryRange& memory(RegionId region) { return regions_[region]; }
+  // Runs `work` off the loop, and then `then` on it, with what `work` returned. Where the back end
+  // has no executor, both run in this call.
+  template <typename Function, typename Then>
+  void RunAside(JobCost cost, Function work, Then then);
+
+  bool IsRegistered(RegionId id) {
+    const Region* region = regions_.Find(id);
+    return region != nullptr && region->registered;
+  }
+  const MemoryRange& memory(RegionId region) { return regions_[region].memory; }
 
  protected:
-  explicit Adapter(Limits limits) : limits_(std::move(limits)) {}
-  // The back end's destructor calls this first, while endpoints can still refer to it.
+  // `executor` is null for a back end whose commands are all quick.
+  Adapter(Limits limits, std::unique_ptr<Executor> executor)
+      : limits_(std::move(limits)), executor_(std::move(executor)) {}
+  // The back end's destructor calls this first, while jobs and endpoints can still refer to it.
   void CloseEverything();
 
-  // An endpoint that is not condemned, old or new.
-  virtual Result<std::shared_ptr<Endpoint>> EndpointFor(const LinkOptions& options) = 0;
-  virtual Status OnRegister(RegionId region, const MemoryRange& memory) = 0;
-  virtual void OnDeregister(RegionId region) = 0;
+  // Gives an endpoint that is not retired, old or new. `options` last until `done`.
+  virtual void FindEndpoint(const LinkOptions& options, EndpointCallback done) = 0;
+  virtual void Pin(RegionId region, const MemoryRange& memory, StatusCallback done) = 0;
+  virtual void Unpin(RegionId region, Callback<void()> done) = 0;
 
   enum class Effort : uint8_t {
     kQuick,
@@ -122,8 +149,12 @@ class Adapter : public Device {
   virtual Duration ArmBackEnd(TimePoint now, Waits& descriptors) = 0;
 
  private:
+  struct Region {
+    MemoryRange memory;
+    bool registered = false;
+  };
   struct Link {
-    std::shared_ptr<Endpoint> endpoint;
+    std::shared_ptr<Endpoint> endpoint;  // Null until it has opened.
     bool is_public = false;
     size_t outstanding = 0;
     bool up = false;
@@ -133,39 +164,69 @@ class Adapter : public Device {
   struct GrantRecord {
     std::shared_ptr<Endpoint> endpoint;
     LinkId link;
-    std::unique_ptr<Key> key;
+    std::unique_ptr<Key> key;  // Null until it is granted.
   };
   struct Op {
     LinkId link;
     uint64_t id = 0;
   };
 
+  void StartJob(Job job);
+  void EndGrant(GrantId id, Result<std::unique_ptr<Key>> key);
+  Result<std::string> Attach(LinkId id, const std::shared_ptr<Endpoint>& endpoint,
+                             const LinkOptions& options);
+  void Report(DeviceEvent event, CommandResult result);
   size_t PostToLink(std::span<const Work> batch);
   // The fence stops waiting for this link.
   static void Release(Endpoint& endpoint, LinkId link);
+  bool has_teardown_to_finish() const {
+    return !finished_links_.empty() || !fenced_grants_.empty() || !withdrawn_grants_.empty();
+  }
   void TearDown(TimePoint now, bool sweep);
   void DetachQuietLinks();
+  // Returns whether any has closed.
+  bool CloseRetiredEndpoints(TimePoint now);
   void WithdrawKeys(TimePoint now);
   void FlushClosedEndpoints();
 
   const Limits limits_;
-  SlotMap<RegionId, MemoryRange> regions_;
+  std::unique_ptr<Executor> executor_;
+  SlotMap<RegionId, Region> regions_;
   SlotMap<LinkId, Link> links_;
   SlotMap<GrantId, GrantRecord> grants_;
   SlotMap<OpId, Op> ops_;
 
-  std::vector<std::shared_ptr<Endpoint>> condemned_;
-  // These need no fence, or have had it. Their events go out after the next drain.
+  std::vector<std::shared_ptr<Endpoint>> retired_;
+  // These need no fence, or have had it. Their keys are still to be withdrawn.
+  std::vector<GrantId> fenced_grants_;
+  // Their events go out after the next drain.
   std::vector<LinkId> finished_links_;
-  std::vector<GrantId> finished_grants_;
-  bool fence_is_waiting_ = false;  // An endpoint's Close() said no.
+  std::vector<GrantId> withdrawn_grants_;
+  bool has_work_to_flush_ = false;  // An endpoint closed while it owed completions.
+  bool fence_is_waiting_ = false;   // An endpoint's Close() said no.
   // The device would not withdraw their keys, so their memory stays in quarantine.
   std::vector<GrantId> refused_grants_;
   TimePoint withdraw_again_at_ = kNever;
 
   std::vector<DeviceEvent> events_;
   std::vector<DeviceEvent> delivered_;
+  // What those two point to.
+  std::forward_list<CommandResult> results_;
+  std::forward_list<CommandResult> delivered_results_;
   std::vector<OpId> batch_ops_;
 };
+
+template <typename Function, typename Then>
+void Adapter::RunAside(JobCost cost, Function work, Then then) {
+  using Value = std::invoke_result_t<Function&>;
+  if constexpr (std::is_void_v<Value>) {
+    StartJob({.cost = cost, .work = std::move(work), .then = std::move(then)});
+  } else {
+    const auto value = std::make_shared<std::optional<Value>>();
+    StartJob({.cost = cost,
+              .work = [value, work = std::move(work)]() mutable { value->emplace(work()); },
+              .then = [value, then = std::move(then)]() mutable { then(std::move(**value)); }});
+  }
+}
 
 }  // namespace fenceline::internal

@@ -1,6 +1,10 @@
 #include "hw/rails.h"
 
+#include <fcntl.h>
+
 #include <algorithm>
+#include <forward_list>
+#include <map>
 
 namespace fenceline::internal {
 namespace {
@@ -22,6 +26,7 @@ Limits Weakest(const std::vector<std::unique_ptr<Device>>& rails) {
     all.can_read = all.can_read && one.can_read;
     all.passive_target = all.passive_target && one.passive_target;
     all.fences_alone = all.fences_alone && one.fences_alone;
+    all.reaches_gpu_memory = all.reaches_gpu_memory && one.reaches_gpu_memory;
     all.rail_numa_nodes.push_back(one.rail_numa_nodes.front());
   }
   // Like rails can meet any number of their kind. Unlike ones need the same list.
@@ -36,42 +41,47 @@ class Rails final : public Device {
 
   const Limits& limits() const override { return limits_; }
 
-  Result<RegionId> Register(const MemoryRange& memory) override {
-    std::vector<RegionId> ids;
-    for (const std::unique_ptr<Device>& rail : rails_) {
-      const Result<RegionId> id = rail->Register(memory);
-      if (!id.ok()) {
-        DeregisterEach(ids);
-        return id;
-      }
-      ids.push_back(*id);
+  RegionId Register(const MemoryRange& memory) override {
+    FL_CHECK(memory.rail.value_or(0) < rails_.size());
+    const RegionId id = regions_.Insert({.parts = std::vector<RegionId>(rails_.size())});
+    MemoryRange part = memory;
+    part.rail.reset();
+    for (size_t rail = 0; rail < rails_.size(); ++rail) {
+      if (memory.rail.value_or(rail) != rail) continue;
+      Region& region = regions_[id];
+      region.parts[rail] = rails_[rail]->Register(part);
+      wholes_[{rail, region.parts[rail]}] = id;
+      ++region.pending;
     }
-    return regions_.Insert(std::move(ids));
+    return id;
   }
 
-  void Deregister(RegionId region) override { DeregisterEach(regions_.Take(region)); }
+  void Deregister(RegionId region) override { DeregisterParts(regions_[region]); }
 
-  Result<Granted> Grant(LinkId link, RegionId region, std::span<std::byte> bytes,
-                        Rights rights) override {
+  GrantId Grant(LinkId link, RegionId region, std::span<std::byte> bytes, Rights rights) override {
     const size_t rail = RailOf(link);
-    Result<Granted> granted =
-        rails_[rail]->Grant(Inner(link), regions_[region][rail], bytes, rights);
-    if (granted.ok()) granted->id = Outer(granted->id, rail);
-    return granted;
+    return Outer(rails_[rail]->Grant(Inner(link), regions_[region].parts[rail], bytes, rights),
+                 rail);
   }
 
   void Revoke(GrantId grant, Quiet quiet) override {
     rails_[RailOf(grant)]->Revoke(Inner(grant), quiet);
   }
 
-  Result<OpenedLink> OpenLink(const LinkOptions& options) override {
-    Result<OpenedLink> link = rails_[options.rail]->OpenLink(options);
-    if (link.ok()) link->id = Outer(link->id, options.rail);
-    return link;
+  LinkId OpenLink(const LinkOptions& options) override {
+    return Outer(rails_[options.rail]->OpenLink(options), options.rail);
   }
 
   Status Connect(LinkId link, std::string_view remote_address) override {
     return rails_[RailOf(link)]->Connect(Inner(link), remote_address);
+  }
+
+  // Only a rail knows its tokens. Each gets a copy, and the connection ends if all close theirs.
+  void AdoptSocket(Descriptor socket, std::string_view token) override {
+    for (const std::unique_ptr<Device>& rail : rails_) {
+      Descriptor copy(fcntl(socket.get(), F_DUPFD_CLOEXEC, 0));
+      if (copy) rail->AdoptSocket(std::move(copy), token);
+    }
   }
 
   void CloseLink(LinkId link, Quiet quiet) override {
@@ -92,8 +102,13 @@ class Rails final : public Device {
 
   std::span<const DeviceEvent> Poll(TimePoint now, bool sweep) override {
     events_.clear();
+    results_.clear();
     for (size_t rail = 0; rail < rails_.size(); ++rail) {
       for (DeviceEvent event : rails_[rail]->Poll(now, sweep)) {
+        if (event.kind == Kind::kRegistered || event.kind == Kind::kDeregistered) {
+          OnPartEnded(rail, event);
+          continue;
+        }
         // Only a faulty peer sends more than the weakest rail takes.
         if (event.message.size() > limits_.max_send_bytes) continue;
         event.link = Outer(event.link, rail);
@@ -111,6 +126,14 @@ class Rails final : public Device {
   }
 
  private:
+  using Kind = DeviceEvent::Kind;
+
+  struct Region {
+    std::vector<RegionId> parts;  // By rail. The default id where it is not registered.
+    size_t pending = 0;           // Commands.
+    Status status = {};           // The first failure to register a part.
+  };
+
   template <typename Tag>
   static Id<Tag> Outer(Id<Tag> id, size_t rail) {
     return {static_cast<uint32_t>(id.index * kMaxRails + rail), id.version};
@@ -124,8 +147,33 @@ class Rails final : public Device {
     return id.index % kMaxRails;
   }
 
-  void DeregisterEach(const std::vector<RegionId>& ids) {
-    for (size_t rail = 0; rail < ids.size(); ++rail) rails_[rail]->Deregister(ids[rail]);
+  void DeregisterParts(Region& region) {
+    for (size_t rail = 0; rail < rails_.size(); ++rail) {
+      if (!region.parts[rail]) continue;
+      rails_[rail]->Deregister(region.parts[rail]);
+      ++region.pending;
+    }
+  }
+
+  // The caller may free the memory after a failure, so that is reported once no rail has it.
+  void OnPartEnded(size_t rail, const DeviceEvent& event) {
+    const RegionId id = wholes_.at({rail, event.region});
+    Region& region = regions_[id];
+    const bool registers = event.kind == Kind::kRegistered;
+    if (registers && region.status.ok()) region.status = event.result->status;
+    if (!registers || !event.result->status.ok()) {
+      wholes_.erase({rail, event.region});
+      region.parts[rail] = {};
+    }
+    if (--region.pending == 0 && !region.status.ok()) DeregisterParts(region);
+    if (region.pending > 0) return;
+    if (registers || !region.status.ok()) {
+      results_.push_front({.status = region.status});
+      events_.push_back({.kind = Kind::kRegistered, .region = id, .result = &results_.front()});
+    } else {
+      events_.push_back({.kind = Kind::kDeregistered, .region = id});
+    }
+    if (!registers || !region.status.ok()) regions_.Take(id);
   }
 
   // The leading work of one rail, in that rail's own names.
@@ -136,7 +184,7 @@ class Rails final : public Device {
     for (const Work& work : batch) {
       if (RailOf(work.link) != rail) break;
       for (const Segment& segment : work.local) {
-        segments_.push_back({segment.data, segment.bytes, regions_[segment.region][rail]});
+        segments_.push_back({segment.data, segment.bytes, regions_[segment.region].parts[rail]});
       }
       work_.push_back(work);
       work_.back().link = Inner(work.link);
@@ -146,10 +194,12 @@ class Rails final : public Device {
 
   const Limits limits_;
   const std::vector<std::unique_ptr<Device>> rails_;
-  SlotMap<RegionId, std::vector<RegionId>> regions_;
+  SlotMap<RegionId, Region> regions_;
+  std::map<std::pair<size_t, RegionId>, RegionId> wholes_;  // By rail and part.
   std::vector<Work> work_;
   std::vector<Segment> segments_;
   std::vector<DeviceEvent> events_;
+  std::forward_list<CommandResult> results_;
 };
 
 }  // namespace

@@ -1,8 +1,11 @@
 // The contract of transport/device.h. Every device runs all of it. Where a provider is known to
 // deviate, the test is skipped with the reason.
 #include <poll.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
 
 #include <algorithm>
+#include <array>
 #include <csignal>
 #include <cstring>
 
@@ -102,18 +105,18 @@ TEST_P(Conformance, GatheredWritesAndScatteredReadsKeepTheirOrder) {
   for (size_t i = 0; i < pieces.size(); ++i) EXPECT_TRUE(Text(copies[i]) == Text(pieces[i]));
 }
 
-TEST_P(Conformance, ANoticeHasAll32BitsAndFollowsItsBytes) {
+TEST_P(Conformance, ImmediateDataHasAll32BitsAndFollowsItsBytes) {
   for (const size_t size : {size_t{8}, 4 * kMiB}) {
     const Segment source = a->Allocate(Pattern(size, 3));
     const Segment target = b->Allocate(size);
     Post(*a, {.opcode = Opcode::kWrite,
-              .has_notice = true,
-              .notice = 0xfedcba98,
+              .has_immediate = true,
+              .immediate = 0xfedcba98,
               .link = link.dialler,
               .local = {&source, 1},
               .remote = b->Grant(link.acceptor, target).key});
-    ASSERT_TRUE(RunUntil([&] { return !b->notices.empty(); }));
-    EXPECT_THAT(std::exchange(b->notices, {}), ::testing::ElementsAre(0xfedcba98));
+    ASSERT_TRUE(RunUntil([&] { return !b->immediates.empty(); }));
+    EXPECT_THAT(std::exchange(b->immediates, {}), ::testing::ElementsAre(0xfedcba98));
     EXPECT_TRUE(Text(target) == Text(source));
   }
 }
@@ -254,7 +257,7 @@ TEST_P(Conformance, AWriteThatOutlivesItsInitiatorIsStoppedByTheOwner) {
   const Granted grant = b->Grant(link.acceptor, target);
   b->polls = false;
   Post(*a, {.opcode = Opcode::kWrite,
-            .has_notice = true,
+            .has_immediate = true,
             .link = link.dialler,
             .local = {&source, 1},
             .remote = grant.key});
@@ -262,10 +265,10 @@ TEST_P(Conformance, AWriteThatOutlivesItsInitiatorIsStoppedByTheOwner) {
   b->polls = true;
   Fence(*b, grant.id);
   std::memset(target.data, 0, target.bytes);
-  b->notices.clear();
+  b->immediates.clear();
   Linger();
   EXPECT_TRUE(IsZero(Text(target)));
-  EXPECT_TRUE(b->notices.empty());
+  EXPECT_TRUE(b->immediates.empty());
 }
 
 // With cross-memory attach, shm's target reads the source when it gets round to it.
@@ -318,10 +321,10 @@ TEST_P(Conformance, TheNextPeerGetsNothingThatWasMeantForTheLast) {
     Side& old_peer = NewSide();
     const Link old_link = Connect(*a, old_peer);
     if (quiet == Quiet::kNo) {
+      const RemoteKey key = old_peer.Grant(old_link.acceptor, old_peer.Allocate(kMiB)).key;
       old_peer.polls = false;
       Send(*a, old_link.dialler, "for the old peer");
-      Write(*a, old_link.dialler, Filled(*a, kMiB, 1),
-            old_peer.Grant(old_link.acceptor, old_peer.Allocate(kMiB)).key);
+      Write(*a, old_link.dialler, Filled(*a, kMiB, 1), key);
     }
     CloseAndWait(*a, old_link.dialler, quiet);
     old_peer.polls = true;
@@ -384,7 +387,7 @@ TEST_P(Conformance, AFenceFailsNoWorkOfAnotherEndpoint) {
 }
 
 TEST_P(Conformance, AMalformedAddressIsAnError) {
-  const LinkId id = a->device->OpenLink({.dials = true, .local_host = "127.0.0.1"}).value().id;
+  const LinkId id = a->Open({.dials = true, .local_host = "127.0.0.1"}).value().id;
   for (const char* address : {"", "x", "../../etc/passwd-and-more"}) {
     EXPECT_FALSE(a->device->Connect(id, address).ok()) << address;
   }
@@ -409,6 +412,232 @@ TEST_P(Conformance, ASleeperIsWokenByAnArrival) {
   EXPECT_TRUE(RunUntil([&] { return poll(descriptors.data(), descriptors.size(), 0) > 0; }));
 }
 
+// Side::Poll() fails the test for an event that comes twice.
+TEST_P(Conformance, EachOfManyCommandsEndsInOneEvent) {
+  constexpr size_t kCount = 12;
+  const std::span<std::byte> pages = b->memory.emplace_back(Pages::Allocate(8192).value()).bytes();
+  std::vector<RegionId> regions;
+  std::vector<LinkId> links;
+  std::vector<GrantId> grants;
+  const auto await = [&](const auto& ended, const auto& ids) {
+    return RunUntil(
+        [&] { return std::ranges::all_of(ids, [&](auto id) { return ended.contains(id); }); });
+  };
+  for (size_t i = 0; i < kCount; ++i) {
+    regions.push_back(b->device->Register({.bytes = pages, .is_pool = i < 2}));
+    // The options' text is gone before the link opens.
+    links.push_back(b->device->OpenLink({.local_host = std::string("127.0.0.1")}));
+  }
+  ASSERT_TRUE(await(b->registered, regions) && await(b->opened, links));
+  for (size_t i = 0; i < kCount; ++i) {
+    ASSERT_EQ(b->registered[regions[i]].status.message() + b->opened[links[i]].status.message(),
+              "");
+  }
+  // Several at once for each region, since those of a pool may share a key.
+  for (size_t i = 0; i < kCount; ++i) {
+    grants.push_back(b->device->Grant(links[i], regions[i % 4], pages, Rights::kReadWrite));
+  }
+  ASSERT_TRUE(await(b->granted, grants));
+  for (size_t i = 0; i < kCount; ++i) {
+    ASSERT_EQ(b->granted[grants[i]].status.message(), "");
+    b->device->Revoke(grants[i], i % 2 == 0 ? Quiet::kYes : Quiet::kNo);
+    b->Close(links[i], i % 2 == 0 ? Quiet::kYes : Quiet::kNo);
+  }
+  ASSERT_TRUE(await(b->revoked, grants) && await(b->closed, links));
+  for (const RegionId region : regions) b->device->Deregister(region);
+  EXPECT_TRUE(await(b->deregistered, regions));
+  Linger();
+}
+
+// Whoever blocks on a command sleeps as Arm() says, and must not oversleep.
+TEST_P(Conformance, ASleeperIsWokenByTheEndOfACommand) {
+  const std::span<std::byte> pages = b->memory.emplace_back(Pages::Allocate(kMiB).value()).bytes();
+  const RegionId region = b->device->Register({.bytes = pages});
+  while (!b->registered.contains(region)) {
+    Waits descriptors;
+    const Duration sleep = b->device->Arm(Now(), descriptors);
+    if (simulated()) {
+      ASSERT_LT(sleep, kPatience);
+      b->world->Advance(Now() + sleep);
+    } else if (sleep > kPatience) {
+      ASSERT_GT(poll(descriptors.data(), descriptors.size(), kPatience / 1ms), 0);
+    }
+    b->Poll();
+  }
+}
+
+TEST_P(Conformance, ACommandThatFailsSaysSoInItsEvent) {
+  // No NIC can pin it, and no other device takes a GPU's memory.
+  void* nothing = mmap(nullptr, 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  const MemoryRange unusable{.bytes = {static_cast<std::byte*>(nothing), 4096},
+                             .gpu = limits().reaches_gpu_memory ? -1 : 0};
+  EXPECT_FALSE(b->Register(unusable).ok());
+  munmap(nothing, 4096);
+
+  const Segment target = b->Allocate(4096);
+  Fence(*b, b->Grant(link.acceptor, target).id);
+  EXPECT_THROW(b->Grant(link.acceptor, target), Error) << "the link is down";
+  // The failed grant needs no revoke.
+  b->Deregister(target.region);
+}
+
+TEST_P(Conformance, ALinkClosesUnderAPendingGrant) {
+  for (const bool is_pool : {false, true}) {
+    for (const Quiet quiet : {Quiet::kYes, Quiet::kNo}) {
+      const LinkId doomed = Connect(*a, *b).acceptor;
+      const std::span<std::byte> pages =
+          b->memory.emplace_back(Pages::Allocate(4 * kMiB).value()).bytes();
+      const RegionId region = b->Register({.bytes = pages, .is_pool = is_pool}).value();
+      const std::array grants{b->device->Grant(doomed, region, pages, Rights::kReadWrite),
+                              b->device->Grant(doomed, region, pages, Rights::kReadWrite)};
+      CloseAndWait(*b, doomed, quiet);
+      for (const GrantId grant : grants) {
+        ASSERT_TRUE(RunUntil([&] { return b->granted.contains(grant); }));
+        if (b->granted[grant].status.ok()) Fence(*b, grant);
+      }
+      b->Deregister(region);
+    }
+  }
+}
+
+// On a real NIC the order of the events is a matter of timing, so only the simulator checks it.
+TEST_P(Conformance, TrafficAndFencesGoOnDuringALongRegistration) {
+  Side& owner = NewSide({}, {.pin_time_per_gigabyte = 10s});
+  const Link used = Connect(*a, owner);
+  const Segment target = owner.Allocate(4);
+  const Granted grant = owner.Grant(used.acceptor, target);
+  const TimePoint start = Now();
+  const RegionId region = owner.device->Register(
+      {.bytes = owner.memory.emplace_back(Pages::Allocate(160 * kMiB).value()).bytes()});
+  EXPECT_EQ(Await(*a, Write(*a, used.dialler, a->Allocate("data"), grant.key)), WorkError::kNone);
+  EXPECT_EQ(Await(owner, Send(owner, used.acceptor, "still here")), WorkError::kNone);
+  Fence(owner, grant.id);
+  EXPECT_EQ(Text(target), "data");
+  EXPECT_FALSE(simulated() && owner.registered.contains(region));
+  ASSERT_TRUE(RunUntil([&] { return owner.registered.contains(region); }));
+  EXPECT_TRUE(!simulated() || Now() - start > 1600ms);
+}
+
+TEST_P(Conformance, ADeviceIsDestroyedWithEveryKindOfCommandPending) {
+  const Link second = Connect(*a, *b);
+  const Segment target = b->Allocate(kMiB);
+  const Segment unused = b->Allocate(kMiB);
+  const Granted grant = b->Grant(link.acceptor, target);
+  const Granted revoked = b->Grant(second.acceptor, target);
+  b->device->Register({.bytes = b->memory.emplace_back(Pages::Allocate(kMiB).value()).bytes()});
+  b->device->Deregister(unused.region);
+  b->device->OpenLink({.local_host = "127.0.0.1"});
+  b->device->Grant(link.acceptor, target.region, {target.data, target.bytes}, Rights::kRead);
+  b->device->Revoke(revoked.id, Quiet::kNo);
+  b->Close(second.acceptor);
+  b->Poll();
+  b->device->OpenLink({.local_host = "127.0.0.1"});
+  b->device.reset();
+
+  const Segment source = Filled(*a, 64, 1);
+  a->TryPost(
+      {.opcode = Opcode::kWrite, .link = link.dialler, .local = {&source, 1}, .remote = grant.key});
+  Linger();
+  EXPECT_TRUE(IsZero(Text(target)));
+}
+
+bool ClosesAnUnknownSocket(Device& device) {
+  std::array<int, 2> ends{};
+  EXPECT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends.data()), 0);
+  const Descriptor far(ends[1]);
+  device.AdoptSocket(Descriptor(ends[0]), "no such token");
+  char byte = 0;
+  return read(far.get(), &byte, 1) == 0;
+}
+
+TEST_P(Conformance, ASocketWithAnUnknownTokenIsClosed) {
+  EXPECT_TRUE(ClosesAnUnknownSocket(*b->device));
+}
+
+// What only the simulator can show, because it has limits to set and a clock to hold still.
+class SimulatedCommands : public BareDevices {};
+
+TEST_P(SimulatedCommands, WithNoDurationEachEndsInTheNextPoll) {
+  Side& side = NewSide({}, {.rails = 2});
+  const auto poll_once = [&] {
+    Waits descriptors;
+    EXPECT_EQ(side.device->Arm(Now(), descriptors), 0s);
+    side.Poll();
+  };
+  std::array<std::byte, 64> bytes{};
+  const RegionId region = side.device->Register({.bytes = bytes});
+  const LinkId link = side.device->OpenLink({.rail = 1});
+  poll_once();
+  ASSERT_TRUE(side.registered.contains(region) && side.opened.contains(link));
+  const GrantId grant = side.device->Grant(link, region, bytes, Rights::kRead);
+  poll_once();
+  ASSERT_TRUE(side.granted.contains(grant));
+  side.device->Revoke(grant, Quiet::kNo);
+  side.Close(link);
+  poll_once();
+  ASSERT_TRUE(side.revoked.contains(grant) && side.closed.contains(link));
+  side.device->Deregister(region);
+  poll_once();
+  EXPECT_TRUE(side.deregistered.contains(region));
+  EXPECT_TRUE(ClosesAnUnknownSocket(*side.device));
+}
+
+TEST_P(SimulatedCommands, TheyEndOnTheCallersClockAlone) {
+  Side& side = NewSide({}, {.command_time = 1s});
+  side.device->OpenLink({});
+  EXPECT_TRUE(side.device->Poll(Now(), true).empty());
+  EXPECT_TRUE(side.device->Poll(Now() + 999ms, true).empty());
+  EXPECT_EQ(side.device->Poll(Now() + 1500ms, true).size(), 1U);
+}
+
+TEST_P(SimulatedCommands, MemoryIsUnusableUntilItIsRegistered) {
+  Side& near = NewSide({}, {.command_time = 1ms});
+  const Link link = Connect(near, NewSide());
+  std::array<std::byte, 8> bytes{};
+  const Segment early{bytes.data(), bytes.size(), near.device->Register({.bytes = bytes})};
+  EXPECT_EQ(Await(near, Post(near, {.link = link.dialler, .local = {&early, 1}})),
+            WorkError::kLocalProtection);
+}
+
+TEST_P(SimulatedCommands, AFenceTakesEffectOnlyAtItsEnd) {
+  Side& writer = NewSide();
+  Side& owner = NewSide({}, {.command_time = 100ms});
+  const Link link = Connect(writer, owner);
+  const Segment target = owner.Allocate(4);
+  const Granted grant = owner.Grant(link.acceptor, target);
+  owner.device->Revoke(grant.id, Quiet::kNo);
+  EXPECT_EQ(Await(writer, Write(writer, link.dialler, writer.Allocate("late"), grant.key)),
+            WorkError::kNone);
+  EXPECT_TRUE(owner.revoked.empty());
+  EXPECT_TRUE(RunUntil([&] { return owner.revoked.contains(grant.id); }));
+  EXPECT_EQ(Text(target), "late");
+}
+
+TEST_P(SimulatedCommands, ALimitFailsThemByEvent) {
+  Side& side = NewSide({}, {.max_endpoints = 0, .max_pinned_bytes = 8, .command_time = 1ms});
+  std::array<std::byte, 9> bytes{};
+  EXPECT_THAT(side.Register({.bytes = bytes}).status().message(), HasSubstr("cannot pin"));
+  EXPECT_THAT(side.Open({}).status().message(), HasSubstr("endpoints in use"));
+}
+
+TEST_P(SimulatedCommands, RailsRegisterAtOnce) {
+  Side& side = NewSide({}, {.rails = 8, .command_time = 1ms});
+  const TimePoint start = Now();
+  side.Allocate(64);
+  EXPECT_LT(Now() - start, 2ms);
+}
+
+TEST_P(SimulatedCommands, MemoryIsPinnedOnlyOnItsRailAndNotAtAllAfterAFailure) {
+  Side& side = NewSide({}, {.max_pinned_bytes = 64, .rails = 2, .command_time = 1ms});
+  std::array<std::byte, 64> bytes{};
+  const RegionId second = side.Register({.bytes = bytes, .rail = 1}).value();
+  EXPECT_FALSE(side.Register({.bytes = bytes}).ok());
+  const RegionId first = side.Register({.bytes = bytes, .rail = 0}).value();
+  side.Deregister(first);
+  side.Deregister(second);
+  EXPECT_TRUE(side.Register({.bytes = bytes}).ok());
+}
+
 // Installed before any provider has loaded.
 void OwnHandler(int /*signal*/) {}
 const bool kHandlerInstalled = std::signal(SIGINT, OwnHandler) != SIG_ERR;
@@ -425,11 +654,14 @@ std::vector<std::string> BareAndDecorated() {
   for (const std::string& device : AllDevices()) {
     if (device == "sim:srd" || device == "tcp" || device == "verbs")
       devices.push_back(device + std::string(kDecorated));
+    if (device.starts_with("sim:")) devices.push_back(device + std::string(kSlow));
   }
   return devices;
 }
 
 INSTANTIATE_TEST_SUITE_P(Device, Conformance, ::testing::ValuesIn(BareAndDecorated()),
+                         ParameterName);
+INSTANTIATE_TEST_SUITE_P(Simulator, SimulatedCommands, ::testing::Values("sim:rc", "sim:srd"),
                          ParameterName);
 INSTANTIATE_TEST_SUITE_P(Device, Forbidden, ::testing::ValuesIn(BareAndDecorated()), ParameterName);
 

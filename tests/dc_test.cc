@@ -29,7 +29,7 @@ TEST_P(Dc, ManyPeersShareTwoInitiators) {
     for (size_t i = 0; i < peers.size(); ++i) {
       const auto& [link, target, key] = peers[i];
       posted[i] += hub.TryPost({.opcode = Opcode::kWrite,
-                                .has_notice = i % 2 == 0,
+                                .has_immediate = i % 2 == 0,
                                 .link = link,
                                 .local = {&source, 1},
                                 .remote = key}) != 0;
@@ -93,7 +93,7 @@ TEST_P(Dc, AnOldKeyFindsNothingInAnotherPartOfAPool) {
     Side& b = NewSide();
     const auto piece = [&](size_t offset) {
       const MemoryRange part = pool.Part(pool.bytes.subspan(offset, 4096));
-      return Segment{part.bytes.data(), 4096, b.device->Register(part).value()};
+      return Segment{part.bytes.data(), 4096, b.Register(part).value()};
     };
     const Segment high = piece(distance);
     const Segment low = piece(0);
@@ -117,9 +117,9 @@ TEST_P(Dc, NoTokenOfAnEarlierDeviceComesBack) {
     std::set<std::pair<uint64_t, uint64_t>> issued;
     for (int life = 0; life < 4; ++life) {
       Side& owner = NewSide();
-      const LinkId door = owner.device->OpenLink({.public_key = 0xffeeddcc}).value().id;
+      const LinkId door = owner.Open({.public_key = 0xffeeddcc}).value().id;
       const RegionId region =
-          owner.device->Register({.bytes = buffer.bytes(), .read_only = read_only}).value();
+          owner.Register({.bytes = buffer.bytes(), .read_only = read_only}).value();
       for (int i = 0; i < 100; ++i) {
         const Granted grant =
             owner.Grant(door, {buffer.bytes().data(), 4096, region}, Rights::kRead);
@@ -135,12 +135,12 @@ TEST_P(Dc, NoTokenOfAnEarlierDeviceComesBack) {
 TEST_P(Dc, APublicLinkNeedsItsKeyAndTakesNoMessages) {
   Side& owner = NewSide();
   Side& user = NewSide(":timeout=10:retries=1:rnr-retries=0");
-  const OpenedLink door = owner.device->OpenLink({.public_key = 0xffeeddcc}).value();
+  const OpenedLink door = owner.Open({.public_key = 0xffeeddcc}).value();
   EXPECT_NE(PublicTarget::FromAddress(door.address)->number, 0U);
   const Segment target = owner.Allocate(4);
   const RemoteKey key = owner.Grant(door.id, target).key;
   const auto dial = [&](uint64_t dc_key) {
-    const LinkId id = user.device->OpenLink({.dials = true, .public_key = dc_key}).value().id;
+    const LinkId id = user.Open({.dials = true, .public_key = dc_key}).value().id;
     EXPECT_EQ(user.device->Connect(id, door.address).message(), "");
     EXPECT_TRUE(RunUntil([&] { return user.up.contains(id); }));
     return id;
@@ -163,9 +163,7 @@ TEST_P(Dc, ADmaBufIsReachedThroughAKeyOfItsOwn) {
   ASSERT_EQ(ftruncate(file.get(), 8192), 0);
   Segment names = b.Allocate(4096);
   names.region =
-      b.device
-          ->Register(
-              {.bytes = {names.data, names.bytes}, .dmabuf = file.get(), .dmabuf_offset = 4096})
+      b.Register({.bytes = {names.data, names.bytes}, .dmabuf = file.get(), .dmabuf_offset = 4096})
           .value();
   const RemoteKey key = b.Grant(link.acceptor, {names.data + 8, 4, names.region}).key;
   EXPECT_EQ(Await(a, Write(a, link.dialler, a.Allocate("data"), key)), WorkError::kNone);

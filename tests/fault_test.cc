@@ -85,20 +85,16 @@ TEST(Plan, WithoutOneNothingIsInThePath) {
 class ScriptedDevice final : public internal::Device {
  public:
   const internal::Limits& limits() const override { return limits_; }
-  Result<internal::RegionId> Register(const internal::MemoryRange& /*memory*/) override {
-    return internal::RegionId{1, 1};
-  }
+  internal::RegionId Register(const internal::MemoryRange& /*memory*/) override { return {1, 1}; }
   void Deregister(internal::RegionId /*region*/) override {}
-  Result<internal::Granted> Grant(internal::LinkId /*link*/, internal::RegionId /*region*/,
-                                  std::span<std::byte> /*bytes*/,
-                                  internal::Rights /*rights*/) override {
-    return internal::Granted{.id = {1, 1}};
+  internal::GrantId Grant(internal::LinkId /*link*/, internal::RegionId /*region*/,
+                          std::span<std::byte> /*bytes*/, internal::Rights /*rights*/) override {
+    return {1, 1};
   }
   void Revoke(internal::GrantId /*grant*/, internal::Quiet /*quiet*/) override {}
-  Result<internal::OpenedLink> OpenLink(const internal::LinkOptions& /*options*/) override {
-    return internal::OpenedLink{.id = {1, 1}};
-  }
+  internal::LinkId OpenLink(const internal::LinkOptions& /*options*/) override { return {1, 1}; }
   Status Connect(internal::LinkId /*link*/, std::string_view /*address*/) override { return {}; }
+  void AdoptSocket(internal::Descriptor /*socket*/, std::string_view /*token*/) override {}
   void CloseLink(internal::LinkId /*link*/, internal::Quiet /*quiet*/) override {}
   size_t Post(std::span<const internal::Work> batch) override { return batch.size(); }
   std::span<const internal::DeviceEvent> Poll(internal::TimePoint /*now*/,
@@ -115,41 +111,81 @@ class ScriptedDevice final : public internal::Device {
   internal::Limits limits_{.max_send_bytes = 16, .max_segments = 1};
 };
 
-TEST(Checker, CatchesTheTransportAndTheDevice) {
+class Checker : public ::testing::Test {
+ protected:
   using Kind = internal::DeviceEvent::Kind;
-  auto owned = std::make_unique<ScriptedDevice>();
-  ScriptedDevice& device = *owned;
-  std::string last;
-  internal::Checker checker(std::move(owned),
-                            [&](const std::string& violation) { last = violation; });
-  std::array<std::byte, 32> bytes{};
-  const internal::RegionId region = checker.Register({.bytes = bytes}).value();
-  const internal::LinkId link = checker.OpenLink({})->id;
-  const auto post = [&](uint64_t id, size_t offset, size_t size) {
+
+  // Each returns the violation, if there is one.
+  std::string Post(uint64_t id, size_t offset, size_t size) {
     const internal::Segment segment{bytes.data() + offset, size, region};
     const internal::Work work{.link = link, .id = id, .local = {&segment, 1}};
     checker.Post({&work, 1});
-    return std::exchange(last, {});
-  };
-  const auto report = [&](Kind kind, uint64_t id = 0) {
-    device.next = {.kind = kind, .link = link, .id = id};
+    return Violation();
+  }
+  std::string Report(Kind kind, uint64_t id = 0) {
+    device->next = {
+        .kind = kind, .link = link, .grant = {1, 1}, .id = id, .region = region, .result = &result};
     checker.Poll({}, true);
-    return std::exchange(last, {});
-  };
-  EXPECT_EQ(post(1, 0, 8), "the transport posted before the link was up");
-  EXPECT_EQ(report(Kind::kLinkUp), "");
-  EXPECT_THAT(post(1, 0, 17), HasSubstr("more than the device's limits"));
-  EXPECT_THAT(post(1, 30, 8), HasSubstr("outside its registered region"));
-  EXPECT_EQ(post(1, 0, 8), "");
-  EXPECT_EQ(post(2, 0, 8), "");
-  EXPECT_EQ(report(Kind::kCompleted, 2), "");
-  EXPECT_THAT(post(1, 0, 8), HasSubstr("the id of an operation in flight"));
-  EXPECT_THAT(report(Kind::kCompleted, 2), HasSubstr("the device completed an operation twice"));
-  EXPECT_THAT(report(Kind::kRevoked), HasSubstr("not asked for"));
-  EXPECT_THAT(report(Kind::kLinkClosed), HasSubstr("unasked"));
+    return Violation();
+  }
+  std::string Grant() {
+    checker.Grant(link, region, bytes, internal::Rights::kRead);
+    return Violation();
+  }
+  std::string Violation() { return std::exchange(last, {}); }
+
+  ScriptedDevice* device = new ScriptedDevice;
+  std::string last;
+  internal::Checker checker{std::unique_ptr<ScriptedDevice>(device),
+                            [this](const std::string& violation) { last = violation; }};
+  std::array<std::byte, 32> bytes{};
+  internal::CommandResult result;
+  const internal::RegionId region = checker.Register({.bytes = bytes});
+  const internal::LinkId link = checker.OpenLink({});
+};
+
+TEST_F(Checker, CatchesAnIdThatIsUsedOutsideItsCommands) {
+  EXPECT_THAT(Grant(), HasSubstr("used a link before it had opened"));
+  EXPECT_THAT(Report(Kind::kLinkUp), HasSubstr("spoke of a link before it had opened"));
+  EXPECT_EQ(Report(Kind::kLinkOpened), "");
+  EXPECT_THAT(Report(Kind::kLinkOpened), HasSubstr("ended a command twice"));
+  EXPECT_THAT(Grant(), HasSubstr("not registered yet"));
+  checker.Deregister(region);
+  EXPECT_THAT(Violation(), HasSubstr("one that was not registered"));
+  EXPECT_EQ(Report(Kind::kRegistered), "");
+  EXPECT_THAT(Report(Kind::kDeregistered), HasSubstr("unasked"));
+
+  EXPECT_EQ(Grant(), "");
+  checker.Revoke({1, 1}, internal::Quiet::kYes);
+  EXPECT_THAT(Violation(), HasSubstr("one that was not granted"));
+  result.status = {Code::kUnavailable, "no"};
+  EXPECT_EQ(Report(Kind::kGranted), "");
+  checker.Revoke({1, 1}, internal::Quiet::kYes);
+  EXPECT_THAT(Violation(), HasSubstr("one that was not granted"));
+
+  checker.Deregister(region);
+  EXPECT_THAT(Grant(), HasSubstr("or no longer"));
+  EXPECT_EQ(checker.live_resources(), 2U);
+  EXPECT_EQ(Report(Kind::kDeregistered), "");
+  EXPECT_EQ(checker.live_resources(), 1U);
+}
+
+TEST_F(Checker, CatchesTheTransportAndTheDevice) {
+  EXPECT_EQ(Report(Kind::kRegistered) + Report(Kind::kLinkOpened), "");
+  EXPECT_EQ(Post(1, 0, 8), "the transport posted before the link was up");
+  EXPECT_EQ(Report(Kind::kLinkUp), "");
+  EXPECT_THAT(Post(1, 0, 17), HasSubstr("more than the device's limits"));
+  EXPECT_THAT(Post(1, 30, 8), HasSubstr("outside its registered region"));
+  EXPECT_EQ(Post(1, 0, 8), "");
+  EXPECT_EQ(Post(2, 0, 8), "");
+  EXPECT_EQ(Report(Kind::kCompleted, 2), "");
+  EXPECT_THAT(Post(1, 0, 8), HasSubstr("the id of an operation in flight"));
+  EXPECT_THAT(Report(Kind::kCompleted, 2), HasSubstr("the device completed an operation twice"));
+  EXPECT_THAT(Report(Kind::kRevoked), HasSubstr("not asked for"));
+  EXPECT_THAT(Report(Kind::kLinkClosed), HasSubstr("unasked"));
   checker.CloseLink(link, internal::Quiet::kYes);
   EXPECT_THAT(last, HasSubstr("quiet while its work could still land"));
-  EXPECT_THAT(report(Kind::kLinkClosed), HasSubstr("owed a completion"));
+  EXPECT_THAT(Report(Kind::kLinkClosed), HasSubstr("owed a completion"));
   checker.Deregister(region);
   EXPECT_THAT(last, HasSubstr("still lent"));
 }

@@ -78,9 +78,10 @@ TEST_P(RcErrors, ABadKeyFailsItsOperationFlushesTheRestAndBreaksBothEnds) {
 
 TEST_P(RcErrors, NoKeyIsCheckedForNoBytes) {
   Start();
-  EXPECT_THAT(Results({{.opcode = Opcode::kWrite, .has_notice = true, .notice = 5, .local = {}}}),
-              ElementsAre(kNone));
-  EXPECT_TRUE(RunUntil([&] { return !b->notices.empty(); }));
+  EXPECT_THAT(
+      Results({{.opcode = Opcode::kWrite, .has_immediate = true, .immediate = 5, .local = {}}}),
+      ElementsAre(kNone));
+  EXPECT_TRUE(RunUntil([&] { return !b->immediates.empty(); }));
 }
 
 // The simulator sometimes says nothing at all, as mlx5 may. The close then ends the wait.

@@ -8,6 +8,7 @@
 #include <nlohmann/json.hpp>
 
 #include "open.h"
+#include "tests/support/bare.h"
 #include "tests/support/load.h"
 #include "tests/support/process.h"
 
@@ -157,13 +158,15 @@ TEST_F(Rxe, AGidThatReturnsAtAnotherIndexIsFoundAgain) {
 // Field failure F33.
 TEST_F(Rxe, APortIsUsedAgainWhetherItsEventIsLastOfAHundredOrLost) {
   for (const bool lost : {false, true}) {
-    const auto device = internal::OpenDevice({{{"verbs", "near"}}}).value();
+    Side side;
+    side.device = internal::OpenDevice({{{"verbs", "near"}}}).value();
+    const auto& device = side.device;
     const auto now = [] { return std::chrono::steady_clock::now(); };
     internal::Waits waits;
     while (device->Arm(now(), waits) == 0s) device->Poll(now(), true);
     Shell("ip link set near down");
     device->Poll(now(), true);
-    EXPECT_THAT(device->OpenLink({}).status().message(), HasSubstr("port 1 is down"));
+    EXPECT_THAT(side.Open({}).status().message(), HasSubstr("port 1 is down"));
     Shell(R"(for i in $(seq 50); do echo link set near up; echo link set near down; done | ip -b -
              ip link set near up)");
     AwaitPorts();
@@ -176,7 +179,7 @@ TEST_F(Rxe, APortIsUsedAgainWhetherItsEventIsLastOfAHundredOrLost) {
     size_t left = 0;
     while (read(waits.back().fd, event.data(), event.size()) > 0) ++left;
     EXPECT_LT(left, 10U);
-    EXPECT_EQ(device->OpenLink({}).status().message(), "");
+    EXPECT_EQ(side.Open({}).status().message(), "");
   }
 }
 

@@ -93,10 +93,10 @@ class RpcWorkload final : public Workload {
     }
   }
 
-  // A message, or a write with a notice, starts with the headers. The first for a call is its
+  // A message, or a write with immediate data, starts with the headers. The first for a call is its
   // request.
   void OnPost(Node& /*node*/, const Work& work) override {
-    if (work.opcode != Opcode::kSend && !work.has_notice) return;
+    if (work.opcode != Opcode::kSend && !work.has_immediate) return;
     const std::byte* headers = work.local.front().data;
     // A message may go on with other calls, each after the payload of the last.
     const size_t end = work.opcode == Opcode::kSend ? work.local.front().bytes : 0;

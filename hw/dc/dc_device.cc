@@ -4,73 +4,106 @@
 
 #include "hw/dc/link.h"
 #include "hw/verbs/card_device.h"
-#include "transport/base/random.h"
 
 namespace fenceline::internal {
 namespace {
 
 class DcDevice final : public CardDevice {
  public:
-  DcDevice(std::shared_ptr<Card> card, Limits limits)
-      : CardDevice(std::move(card), std::move(limits)) {}
+  explicit DcDevice(Parts parts) : CardDevice(std::move(parts)) {}
   ~DcDevice() override { CloseEverything(); }
 
-  Status EnsurePort() {
-    if (Status status = ReplaceFailedCard(); !status.ok()) return status;
+  // In this call, because it tells whether the NIC will do.
+  Status OpenFirstPort() {
     const Result<PortState> state = card()->QueryPort();
     if (!state.ok()) return state.status();
-    if (!ports_.empty() && !ports_.back()->target->failed() &&
-        state->HasAddressOf(ports_.back()->state)) {
-      return {};
-    }
-    const auto port = std::make_shared<DcPort>(card(), *state);
-    Result<std::unique_ptr<DcTarget>> target =
-        DcTarget::Open(*card(), *state, SystemRandom(), false);
-    Status status = target.ok() ? port->initiators.Grow() : target.status();
-    if (!status.ok()) return status;
-    port->target = std::move(*target);
-    port->keys = ports_.empty() ? std::make_shared<WindowKeys>(card()->domain(), card()->settings())
-                                : ports_.back()->keys;
-    ports_.push_back(port);
-    return {};
+    const auto port = std::make_shared<DcPort>(*this, card(), *state);
+    Status status = port->Open();
+    if (status.ok()) Add(port);
+    return status;
   }
 
  private:
-  Result<std::shared_ptr<Endpoint>> EndpointFor(const LinkOptions& /*options*/) override {
-    if (Status status = EnsurePort(); !status.ok()) return status;
-    return {std::make_shared<DcLink>(*this, ports_.back())};
+  void FindEndpoint(const LinkOptions& options, EndpointCallback done) override {
+    WithWorkingPort([this, &options, done = std::move(done)](const Status& status) mutable {
+      status.ok() ? DcLink::Open(*this, ports_.back(), options, std::move(done)) : done(status);
+    });
+  }
+
+  // Calls `done` once the last port has the NIC's present address, or cannot be given it.
+  void WithWorkingPort(StatusCallback done) {
+    awaiting_port_.push_back(std::move(done));
+    if (awaiting_port_.size() > 1) return;
+    WithWorkingCard([this](const Status& status) {
+      if (!status.ok()) return EndWaiting(status);
+      RunAside(
+          kCommandJob, [card = card()] { return card->QueryPort(); },
+          [this](const Result<PortState>& state) {
+            state.ok() && !HasPortAt(*state) ? OpenPortAside(*state) : EndWaiting(state.status());
+          });
+    });
+  }
+
+  bool HasPortAt(const PortState& state) const {
+    return !ports_.empty() && !ports_.back()->target->failed() &&
+           state.HasAddressOf(ports_.back()->state);
+  }
+
+  void OpenPortAside(const PortState& state) {
+    const auto port = std::make_shared<DcPort>(*this, card(), state);
+    RunAside(
+        kCommandJob, [port] { return port->Open(); },
+        [this, port](const Status& status) {
+          status.ok() ? Add(port) : DestroyAside(port);
+          EndWaiting(status);
+        });
+  }
+
+  void EndWaiting(const Status& status) {
+    for (StatusCallback& done : std::exchange(awaiting_port_, {})) done(status);
+  }
+
+  void Add(const std::shared_ptr<DcPort>& port) {
+    port->keys = ports_.empty() ? std::make_shared<WindowKeys>(card()->domain(), card()->settings())
+                                : ports_.back()->keys;
+    ports_.push_back(port);
+  }
+
+  void DestroyAside(const std::shared_ptr<DcPort>& port) {
+    RunAside(kCommandJob, [port] { port->Destroy(); }, [] {});
   }
 
   void Reap(TimePoint now, Effort effort) override {
     for (const std::shared_ptr<DcPort>& port : ports_) port->initiators.SetTime(now);
     CardDevice::Reap(now, effort);
     if (effort == Effort::kQuick) return;
-    std::erase_if(ports_,
-                  [&, newest = ports_.empty() ? nullptr : ports_.back().get()](const auto& port) {
-                    if (port.use_count() > 1 || (port.get() == newest && !card()->failed()))
-                      return false;
-                    // Destroying the target deletes its completions, and with them its receive
-                    // buffers.
-                    card()->Drain(*this);
-                    return true;
-                  });
+    const DcPort* in_use = ports_.empty() || card()->failed() ? nullptr : ports_.back().get();
+    std::erase_if(ports_, [&](const std::shared_ptr<DcPort>& port) {
+      if (port.use_count() > 1 || port.get() == in_use || port->initiators.has_jobs()) return false;
+      // Destroying the target deletes its completions, and with them its receive buffers.
+      card()->Drain(*this);
+      DestroyAside(port);
+      return true;
+    });
   }
 
   // Links open on the last. The others wait for theirs to close.
   std::vector<std::shared_ptr<DcPort>> ports_;
+  std::vector<StatusCallback> awaiting_port_;  // One look at the NIC serves them all.
 };
 
-Result<std::unique_ptr<Device>> MakeDcDevice(const std::shared_ptr<Card>& card, Limits limits) {
+Result<std::unique_ptr<Device>> MakeDcDevice(CardDevice::Parts parts) {
   if (!LoadLibmlx5().ok()) return LoadLibmlx5().status();
-  if (!LoadLibmlx5()->is_supported(card->domain()->context->device)) {
+  if (!LoadLibmlx5()->is_supported(parts.card->domain()->context->device)) {
     return Status(Code::kUnsupported,
                   "only mlx5 NICs have DC; use verbs, or try `fenceline exec --nic mlx5`");
   }
+  Limits& limits = parts.limits;
   limits.provider = "mlx5 dc";
   limits.max_grant_bytes = std::min(limits.max_grant_bytes, kMaxWindowBytes);
   limits.has_public_links = true;
-  auto device = std::make_unique<DcDevice>(card, std::move(limits));
-  if (Status status = device->EnsurePort(); !status.ok()) return status;
+  auto device = std::make_unique<DcDevice>(std::move(parts));
+  if (Status status = device->OpenFirstPort(); !status.ok()) return status;
   return {std::move(device)};
 }
 

@@ -5,6 +5,7 @@
 #include <cerrno>
 
 #include "hw/verbs/path.h"
+#include "transport/base/errors.h"
 #include "transport/base/random.h"
 
 namespace fenceline::internal {
@@ -75,7 +76,7 @@ int Initiators::MakeReady(ibv_qp* pair) const {
                              IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC);
 }
 
-Status Initiators::Grow() {
+Result<std::list<Initiator>> Initiators::Make() const {
   std::list<Initiator> made(1);
   Initiator& initiator = made.front();
   ibv_qp_init_attr_ex attributes = card_.PairAttributes(&initiator);
@@ -100,9 +101,33 @@ Status Initiators::Grow() {
   }
   initiator.extended_ = Ibv().qp_to_qp_ex(initiator.pair_.get());
   initiator.direct_ = LoadLibmlx5()->qp_ex_from_ibv_qp_ex(initiator.extended_);
+  return made;
+}
+
+void Initiators::Add(std::list<Initiator> made) {
   all_.splice(all_.end(), made);
-  Return(initiator);
-  return {};
+  Return(all_.back());
+}
+
+Status Initiators::MakeFirst() {
+  Result<std::list<Initiator>> made = Make();
+  if (made.ok()) Add(std::move(*made));
+  return made.status();
+}
+
+void Initiators::DestroyAll() {
+  for (Initiator& initiator : all_) initiator.pair_ = nullptr;
+}
+
+void Initiators::Grow() {
+  if (std::exchange(is_growing_, true)) return;
+  adapter_.RunAside(
+      kCommandJob, [this] { return Make(); },
+      [this](Result<std::list<Initiator>> made) {
+        is_growing_ = false;
+        growth_ = made.status();
+        if (made.ok()) Add(std::move(*made));
+      });
 }
 
 Result<Initiator*> Initiators::Borrow(Borrower& borrower) {
@@ -116,13 +141,14 @@ Result<Initiator*> Initiators::Borrow(Borrower& borrower) {
   }
   // It failed while it lay idle.
   while (!free_.empty() && free_.back()->failed_) {
-    const Initiator* failed = free_.back();
+    Initiator& failed = *free_.back();
     free_.pop_back();
-    all_.remove_if([&](const Initiator& each) { return &each == failed; });
+    Recover(failed, [this, &failed](bool recovered) {
+      if (!recovered) free_.insert(free_.begin(), &failed);
+    });
   }
-  if (free_.empty() && all_.size() < card_.settings().initiators) {
-    if (Status status = Grow(); !status.ok() && all_.empty()) return status;
-  }
+  if (all_.empty() && !growth_.ok()) return std::exchange(growth_, {});
+  if (free_.empty() && all_.size() < card_.settings().initiators) Grow();
   if (!borrower.linked()) waiting_.PushBack(borrower);
   if (free_.empty()) return nullptr;
   if (waiting_.front() != &borrower && now_ - offered_at_ > kOfferLasts) {
@@ -148,20 +174,32 @@ void Initiators::Return(Initiator& initiator) {
 }
 
 // The reset deletes its completions. They are one link's, and the adapter makes them up.
-bool Initiators::Recover(Initiator& initiator) {
-  ibv_qp* pair = initiator.pair_.get();
-  ibv_qp_attr attributes{};
-  attributes.qp_state = IBV_QPS_RESET;
-  if (Ibv().modify_qp(pair, &attributes, IBV_QP_STATE) == 0 && MakeReady(pair) == 0) {
-    // An event of the failure must not strike the next borrower.
-    card_.ReadEvents();
-    initiator.failed_ = false;
-    Return(initiator);
-    return true;
-  }
-  if (!Free(initiator.pair_)) return false;
-  all_.remove_if([&](const Initiator& each) { return &each == &initiator; });
-  return true;
+void Initiators::Recover(Initiator& initiator, Callback<void(bool)> done) {
+  enum class Outcome : uint8_t { kReady, kDestroyed, kRefused };
+  ++recovering_;
+  adapter_.RunAside(
+      kFenceJob,
+      [this, &initiator] {
+        ibv_qp* pair = initiator.pair_.get();
+        ibv_qp_attr attributes{};
+        attributes.qp_state = IBV_QPS_RESET;
+        if (Ibv().modify_qp(pair, &attributes, IBV_QP_STATE) == 0 && MakeReady(pair) == 0) {
+          return Outcome::kReady;
+        }
+        return Free(initiator.pair_) ? Outcome::kDestroyed : Outcome::kRefused;
+      },
+      [this, &initiator, done = std::move(done)](Outcome outcome) mutable {
+        --recovering_;
+        if (outcome == Outcome::kReady) {
+          // An event of the failure must not strike the next borrower.
+          card_.ReadEvents();
+          initiator.failed_ = false;
+          Return(initiator);
+        } else if (outcome == Outcome::kDestroyed) {
+          all_.remove_if([&](const Initiator& each) { return &each == &initiator; });
+        }
+        done(outcome != Outcome::kRefused);
+      });
 }
 
 }  // namespace fenceline::internal

@@ -46,7 +46,8 @@ class Initiator final : public CardUser {
 
 class Initiators {
  public:
-  Initiators(Card& card, PortState port) : card_(card), port_(std::move(port)) {}
+  Initiators(Adapter& adapter, Card& card, PortState port)
+      : adapter_(adapter), card_(card), port_(std::move(port)) {}
 
   // Null means that the borrower waits its turn, and should ask again.
   Result<Initiator*> Borrow(Borrower& borrower);
@@ -54,20 +55,33 @@ class Initiators {
   bool contended() const { return !waiting_.empty(); }
   void StopWaiting(Borrower& borrower);
   void Return(Initiator& initiator);
-  // For one that has failed or has work left. If it returns true, that work touches nothing more.
-  bool Recover(Initiator& initiator);
+  // For one that has failed or has work left. If `done` is told true, that work touches nothing
+  // more, and the pool has the initiator back.
+  void Recover(Initiator& initiator, Callback<void(bool)> done);
 
   void SetTime(TimePoint now) { now_ = now; }
-  // Makes one, to see that it can.
-  Status Grow();
+  // They refer to the pool.
+  bool has_jobs() const { return is_growing_ || recovering_ > 0; }
+
+  // For a job, while the loop does not use the pool. The first shows that the NIC can make one.
+  Status MakeFirst();
+  void DestroyAll();
 
  private:
   int MakeReady(ibv_qp* pair) const;
+  // A list of one, so that it keeps its address.
+  Result<std::list<Initiator>> Make() const;
+  void Add(std::list<Initiator> made);
+  void Grow();
 
+  Adapter& adapter_;
   Card& card_;
   const PortState port_;
   std::list<Initiator> all_;
   std::vector<Initiator*> free_;
+  bool is_growing_ = false;
+  Status growth_;  // How the last try ended.
+  size_t recovering_ = 0;
   List<Borrower> waiting_;
   TimePoint now_;
   TimePoint offered_at_;  // To the first that waits.

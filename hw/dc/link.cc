@@ -3,8 +3,39 @@
 #include <cerrno>
 
 #include "hw/verbs/path.h"
+#include "transport/base/errors.h"
+#include "transport/base/random.h"
 
 namespace fenceline::internal {
+
+Status DcPort::Open() {
+  Result<std::unique_ptr<DcTarget>> opened = DcTarget::Open(*card, state, SystemRandom(), false);
+  if (!opened.ok()) return opened.status();
+  target = std::move(*opened);
+  return initiators.MakeFirst();
+}
+
+void DcPort::Destroy() {
+  keys = nullptr;
+  if (target != nullptr) target->Destroy();
+  initiators.DestroyAll();
+}
+
+void DcLink::Open(Adapter& adapter, std::shared_ptr<DcPort> port, const LinkOptions& options,
+                  EndpointCallback done) {
+  const auto link = std::make_shared<DcLink>(adapter, std::move(port));
+  if (!options.public_key || options.dials) return done({link});
+  adapter.RunAside(
+      kCommandJob,
+      [port = link->port_, key = *options.public_key] {
+        return DcTarget::Open(*port->card, port->state, key, true);
+      },
+      [link, done = std::move(done)](Result<std::unique_ptr<DcTarget>> target) mutable {
+        if (!target.ok()) return done(target.status());
+        link->public_target_ = std::move(*target);
+        done({link});
+      });
+}
 
 Result<std::string> DcLink::Attach(LinkId link, const LinkOptions& options) {
   link_ = link;
@@ -17,12 +48,7 @@ Result<std::string> DcLink::Attach(LinkId link, const LinkOptions& options) {
                   static_cast<uint8_t>(port_->state.attributes.active_mtu), target.key(),
                   std::string_view(target.address().ToAddress()));
   }
-  if (options.dials) return std::string();
-  Result<std::unique_ptr<DcTarget>> target =
-      DcTarget::Open(*port_->card, port_->state, *public_key_, true);
-  if (!target.ok()) return target.status();
-  public_target_ = std::move(*target);
-  return public_target_->address().ToAddress();
+  return options.dials ? std::string() : public_target_->address().ToAddress();
 }
 
 // A public address does not say what type its GID is. Ours must at least be of the same family.
@@ -65,29 +91,30 @@ Status DcLink::Connect(LinkId /*link*/, std::string_view remote_address) {
   const Result<Gid> ours = OwnGidFor(*target, theirs);
   Status status = ours.ok() ? CheckGidKinds(*ours, theirs) : ours.status();
   if (!status.ok()) return status;
-  status = ResolveAside(resolution_, [this, path = PathTo(port_->card->settings(), port, *ours,
-                                                          target->lid, theirs)]() mutable {
-    handle_.reset(Ibv().create_ah(port_->card->domain()->domain.get(), &path));
-    return handle_ != nullptr ? 0 : std::max(errno, 1);
-  });
-  if (status.ok() && !PollConnecting()) port_->card->connecting.push_back(this);
-  return status;
+  if (std::exchange(has_job_, true)) return {Code::kUnavailable, "the link is connecting already"};
+  // On RoCE the kernel looks for the peer's Ethernet address.
+  adapter_.RunAside(
+      kLookUpJob,
+      [this, path = PathTo(port_->card->settings(), port, *ours, target->lid, theirs)]() mutable {
+        handle_.reset(Ibv().create_ah(port_->card->domain()->domain.get(), &path));
+        return handle_ != nullptr ? 0 : std::max(errno, 1);
+      },
+      [this](int error) {
+        has_job_ = false;
+        destination_.handle = handle_.get();
+        error == 0 ? adapter_.LinkUp(link_) : TakeDown(WorkError::kUnreachable, error);
+      });
+  return {};
 }
 
-bool DcLink::PollConnecting() {
-  if (resolution_.wait_for(Duration::zero()) != std::future_status::ready) return false;
-  const int error = resolution_.get();
-  destination_.handle = handle_.get();
-  error == 0 ? adapter_.LinkUp(link_) : TakeDown(WorkError::kUnreachable, error);
-  return true;
-}
-
-Result<std::unique_ptr<Key>> DcLink::Expose(RegionId region, std::span<std::byte> bytes,
-                                            Rights rights) {
-  Regions& regions = port_->card->regions();
-  const std::optional<ibv_mw_bind_info> range = regions.WindowRange(region, bytes, rights);
-  return range && bytes.size() <= kMaxWindowBytes ? port_->keys->Bind(*range)
-                                                  : regions.ExposeAlone(region, bytes, rights);
+void DcLink::Expose(RegionId region, std::span<std::byte> bytes, Rights rights, KeyCallback done) {
+  Card& card = *port_->card;
+  const std::optional<ibv_mw_bind_info> range = card.regions().WindowRange(region, bytes, rights);
+  if (!range || bytes.size() > kMaxWindowBytes) {
+    return card.ExposeAlone(adapter_, adapter_.memory(region).Part(bytes), rights, std::move(done));
+  }
+  adapter_.RunAside(
+      kCommandJob, [port = port_, range] { return port->keys->Bind(*range); }, std::move(done));
 }
 
 size_t DcLink::Post(std::span<const Work> batch, std::span<const OpId> ops) {
@@ -117,22 +144,39 @@ void DcLink::OnCompletion(const ibv_wc& entry) {
 }
 
 bool DcLink::Close(TimePoint now) {
-  if (resolution_.valid() && now != kNever) return false;
+  port_->initiators.StopWaiting(*this);
+  if (has_job_ || now < try_again_at_) return false;
   // Successes that the reset would delete.
   if (initiator_ != nullptr && now != kNever) port_->card->Drain(adapter_);
-  return Stop();
+  if (initiator_ != nullptr) RecoverInitiator(now);
+  if (has_job_ || initiator_ != nullptr) return false;
+  sends_.reset();
+  if (handle_ != nullptr || public_target_ != nullptr) FreeAddresses();
+  return !has_job_;
 }
 
-bool DcLink::Stop() {
-  if (resolution_.valid()) resolution_.wait();
-  std::erase(port_->card->connecting, this);
-  port_->initiators.StopWaiting(*this);
-  if (initiator_ != nullptr && !port_->initiators.Recover(*initiator_)) return false;
-  initiator_ = nullptr;
-  sends_.reset();
-  handle_ = nullptr;
-  public_target_ = nullptr;
-  return true;
+void DcLink::RecoverInitiator(TimePoint now) {
+  has_job_ = true;
+  failed_ = true;  // So that a completion does not give it back meanwhile.
+  port_->initiators.Recover(*initiator_, [this, now](bool recovered) {
+    has_job_ = false;
+    if (recovered) initiator_ = nullptr;
+    if (!recovered) try_again_at_ = Later(now, kRefusalPause);
+  });
+}
+
+void DcLink::FreeAddresses() {
+  has_job_ = true;
+  adapter_.RunAside(
+      kFenceJob,
+      [this] {
+        handle_ = nullptr;
+        if (public_target_ != nullptr) public_target_->Destroy();
+      },
+      [this] {
+        has_job_ = false;
+        public_target_ = nullptr;
+      });
 }
 
 }  // namespace fenceline::internal

@@ -2,7 +2,6 @@
 // own.
 #pragma once
 
-#include <future>
 #include <memory>
 #include <optional>
 
@@ -15,8 +14,12 @@ namespace fenceline::internal {
 
 // What the links of one address of one card share.
 struct DcPort {
-  DcPort(std::shared_ptr<Card> its_card, const PortState& its_state)
-      : card(std::move(its_card)), state(its_state), initiators(*card, state) {}
+  DcPort(Adapter& adapter, std::shared_ptr<Card> its_card, const PortState& its_state)
+      : card(std::move(its_card)), state(its_state), initiators(adapter, *card, state) {}
+
+  // Both are slow, and for a port that has no links.
+  Status Open();
+  void Destroy();
 
   const std::shared_ptr<Card> card;
   const PortState state;
@@ -28,15 +31,16 @@ struct DcPort {
 
 class DcLink final : public Endpoint, public Borrower {
  public:
+  static void Open(Adapter& adapter, std::shared_ptr<DcPort> port, const LinkOptions& options,
+                   EndpointCallback done);
   DcLink(Adapter& adapter, std::shared_ptr<DcPort> port)
       : adapter_(adapter), port_(std::move(port)) {}
-  ~DcLink() override { Stop(); }
 
   Result<std::string> Attach(LinkId link, const LinkOptions& options) override;
   Status Connect(LinkId link, std::string_view remote_address) override;
   void Detach(LinkId /*link*/) override {}
-  Result<std::unique_ptr<Key>> Expose(RegionId region, std::span<std::byte> bytes,
-                                      Rights rights) override;
+  void Expose(RegionId region, std::span<std::byte> bytes, Rights rights,
+              KeyCallback done) override;
   size_t Post(std::span<const Work> batch, std::span<const OpId> ops) override;
   // It stops our own work. The peer's is stopped by the keys, which the adapter then withdraws.
   bool Close(TimePoint now) override;
@@ -51,11 +55,11 @@ class DcLink final : public Endpoint, public Borrower {
     return port.HasAddressOf(port_->state) &&
            !(public_target_ != nullptr ? public_target_ : port_->target)->failed();
   }
-  bool PollConnecting() override;
 
  private:
   Result<Gid> OwnGidFor(const PublicTarget& target, Gid& theirs) const;
-  bool Stop();
+  void RecoverInitiator(TimePoint now);
+  void FreeAddresses();
 
   Adapter& adapter_;
   const std::shared_ptr<DcPort> port_;
@@ -64,7 +68,9 @@ class DcLink final : public Endpoint, public Borrower {
   std::optional<uint64_t> public_key_;
   std::unique_ptr<DcTarget> public_target_;
   Owned<ibv_ah> handle_;
-  std::future<int> resolution_;  // It sets `handle_`.
+  // The adapter keeps the link until Close() has succeeded, which waits for its job.
+  bool has_job_ = false;
+  TimePoint try_again_at_;
   Initiator::Destination destination_;
   Initiator* initiator_ = nullptr;
   bool failed_ = false;

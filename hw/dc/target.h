@@ -20,6 +20,12 @@ class DcTarget final : public CardUser {
   uint64_t key() const { return key_; }
   bool failed() const { return failed_; }
 
+  // For a job. The object must last until that has ended, as the loop may be handling its event.
+  void Destroy() {
+    pair_ = nullptr;
+    no_receives_ = nullptr;
+  }
+
   // The others report a peer's wrong key or request.
   void OnPairEvent(ibv_event_type event) override {
     if (event != IBV_EVENT_QP_FATAL) return;

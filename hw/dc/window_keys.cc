@@ -13,7 +13,7 @@ namespace {
 constexpr uint32_t kBindsPerWindow = 254;
 constexpr size_t kMaxUsedUp = 65536;
 // A bind takes microseconds, unless the NIC has hung.
-constexpr Duration kBindPatience = std::chrono::seconds(1);
+constexpr Duration kBindTimeout = std::chrono::seconds(1);
 
 uint32_t NumberOf(const ibv_mw& window) { return window.rkey >> 8; }
 
@@ -23,9 +23,14 @@ class WindowKeys::WindowKey final : public Key {
  public:
   WindowKey(std::shared_ptr<WindowKeys> keys, Window window, uint64_t address)
       : keys_(std::move(keys)), window_(std::move(window)), address_(address) {}
-  ~WindowKey() override { keys_->Withdraw(window_); }
+  ~WindowKey() override { static_cast<void>(Withdraw()); }
   RemoteKey remote() const override { return {.address = address_, .key = window_.handle->rkey}; }
-  bool Withdraw() override { return keys_->Withdraw(window_); }
+  bool Withdraw() override {
+    // The loop destroys a key that was withdrawn, and must not wait for the mutex then.
+    if (window_.handle == nullptr) return true;
+    const std::scoped_lock lock(keys_->mutex_);
+    return keys_->Withdraw(window_);
+  }
 
  private:
   const std::shared_ptr<WindowKeys> keys_;
@@ -64,7 +69,7 @@ Status WindowKeys::Rebind(Window& window, const ibv_mw_bind_info& range) {
   ++window.binds;
   int error = ibv_bind_mw(binder_.get(), window.handle.get(), &request);
   ibv_wc entry{};
-  const auto limit = std::chrono::steady_clock::now() + kBindPatience;
+  const auto limit = std::chrono::steady_clock::now() + kBindTimeout;
   for (int count = 0; error == 0 && count == 0;) {
     const bool late = std::chrono::steady_clock::now() > limit;
     count = ibv_poll_cq(completions_.get(), 1, &entry);
@@ -89,6 +94,7 @@ Result<WindowKeys::Window> WindowKeys::Take() {
 }
 
 Result<std::unique_ptr<Key>> WindowKeys::Bind(const ibv_mw_bind_info& range) {
+  const std::scoped_lock lock(mutex_);
   Result<Window> window = Take();
   if (!window.ok()) return window.status();
   if (Status status = Rebind(*window, range); !status.ok()) {
@@ -105,7 +111,6 @@ void WindowKeys::LayAside(Window window) {
 }
 
 bool WindowKeys::Withdraw(Window& window) {
-  if (window.handle == nullptr) return true;
   window.unbind_failed = window.unbind_failed || !Rebind(window, {}).ok();
   if (!window.unbind_failed) {
     window.binds < kBindsPerWindow ? free_.push_back(std::move(window))

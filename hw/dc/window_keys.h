@@ -4,6 +4,7 @@
 
 #include <deque>
 #include <memory>
+#include <mutex>
 #include <set>
 #include <vector>
 
@@ -14,6 +15,7 @@ namespace fenceline::internal {
 // mlx5 binds a window to no more.
 inline constexpr size_t kMaxWindowBytes = size_t{1} << 31;
 
+// For jobs, on any thread. They take turns.
 class WindowKeys : public std::enable_shared_from_this<WindowKeys> {
  public:
   WindowKeys(std::shared_ptr<ProtectionDomain> domain, VerbsSettings settings)
@@ -26,7 +28,7 @@ class WindowKeys : public std::enable_shared_from_this<WindowKeys> {
   struct Window {
     Owned<ibv_mw> handle;
     uint32_t binds = 0;
-    bool unbind_failed = false;  // Each try may hold the loop for a second, so there is only one.
+    bool unbind_failed = false;  // Each try may take a second, so there is only one.
   };
   class WindowKey;
 
@@ -39,6 +41,7 @@ class WindowKeys : public std::enable_shared_from_this<WindowKeys> {
 
   const std::shared_ptr<ProtectionDomain> domain_;
   const VerbsSettings settings_;
+  std::mutex mutex_;  // For all that follows.
   // A bind is a work request, and a DC initiator cannot post one. This pair is connected to itself.
   Owned<ibv_cq> completions_;
   Owned<ibv_qp> binder_;

@@ -30,7 +30,9 @@ class ConnectedPort final : public Port {
 
   std::shared_ptr<Endpoint> EndpointForNewLink() override;
   bool finished() const override { return ruined_ && connections_.empty(); }
-  void ForgetRegion(RegionId region) override { domain().Forget(region); }
+  void ForgetRegion(RegionId region, RegionRemains& remains) override {
+    remains.Take(domain(), region);
+  }
   void Reap(TimePoint now, bool sweep, bool drain) override;
   Duration Arm(Waits& descriptors) override {
     return queues_->Arm(descriptors, &events_->fid, events_descriptor_);
@@ -109,9 +111,10 @@ class Connection final : public Endpoint {
 
   void Detach(LinkId /*link*/) override {}
 
-  Result<std::unique_ptr<Key>> Expose(RegionId region, std::span<std::byte> bytes,
-                                      Rights rights) override {
-    return port_.domain().Expose(port_.adapter_.memory(region).Part(bytes), rights);
+  // Only soft providers have this model, so nothing here is slow.
+  void Expose(RegionId region, std::span<std::byte> bytes, Rights rights,
+              KeyCallback done) override {
+    done(port_.domain().Expose(port_.adapter_.memory(region).Part(bytes), rights));
   }
 
   size_t Post(std::span<const Work> batch, std::span<const OpId> ops) override {

@@ -49,7 +49,9 @@ Info Hints(const FabricProfile& profile, std::string_view provider) {
   hints->fabric_attr->prov_name = strndup(provider.data(), provider.size());
   hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_PROV_KEY | FI_MR_ALLOCATED |
                                 (profile.avoid_virtual_addresses ? 0 : FI_MR_VIRT_ADDR);
-  hints->domain_attr->threading = FI_THREAD_DOMAIN;
+  // FI_THREAD_DOMAIN would forbid a job to touch even a memory region while the loop polls. EFA
+  // pins outside of its locks.
+  hints->domain_attr->threading = profile.nic ? FI_THREAD_SAFE : FI_THREAD_DOMAIN;
   hints->domain_attr->resource_mgmt = FI_RM_ENABLED;
   hints->domain_attr->cq_data_size = sizeof(uint32_t);
   if (profile.manual_progress) {
@@ -194,15 +196,30 @@ Result<Fid<fid_mr>> Domain::RegisterLocal(const MemoryRange& memory) {
   return Register(memory, FI_SEND | FI_WRITE | (memory.read_only ? 0 : FI_RECV | FI_READ));
 }
 
-Result<void*> Domain::Describe(RegionId region, const MemoryRange& memory, const std::byte* start) {
+Result<Domain::LocalKeys> Domain::Pin(const MemoryRange& memory) {
   const Windows windows(memory, max_region_bytes_);
-  std::vector<Fid<fid_mr>>& keys = local_[region];
+  LocalKeys keys;
   while (keys.size() < windows.count()) {
     Result<Fid<fid_mr>> key = RegisterLocal(windows[keys.size()]);
     if (!key.ok()) return key.status();
     keys.push_back(std::move(*key));
   }
-  return fi_mr_desc(keys[windows.IndexOf(start)].get());
+  return keys;
+}
+
+Result<void*> Domain::Describe(RegionId region, const MemoryRange& memory, const std::byte* start) {
+  LocalKeys& keys = local_[region];
+  if (keys.empty()) {
+    Result<LocalKeys> pinned = Pin(memory);
+    if (!pinned.ok()) return pinned.status();
+    keys = std::move(*pinned);
+  }
+  return fi_mr_desc(keys[Windows(memory, max_region_bytes_).IndexOf(start)].get());
+}
+
+Domain::LocalKeys Domain::Take(RegionId region) {
+  auto entry = local_.extract(region);
+  return entry ? std::move(entry.mapped()) : LocalKeys();
 }
 
 }  // namespace fenceline::internal

@@ -23,7 +23,8 @@ bool HasIpAddresses(const fi_info& info);
 // An endpoint's or listener's own address.
 Result<std::string> NameOf(fid& object);
 
-// A fabric and a domain, and memory registration by the provider's rules.
+// A fabric and a domain, and memory registration by the provider's rules. On a NIC, jobs may use
+// all but the calls that take a RegionId.
 class Domain : public std::enable_shared_from_this<Domain> {
  public:
   static Result<std::shared_ptr<Domain>> Open(Info info, size_t max_region_bytes);
@@ -38,9 +39,13 @@ class Domain : public std::enable_shared_from_this<Domain> {
     return (info_->domain_attr->mr_mode & (FI_MR_LOCAL | FI_MR_HMEM)) != 0;
   }
   Result<Fid<fid_mr>> RegisterLocal(const MemoryRange& memory);
-  // The descriptor for the bytes from `start` on. Their region is registered here on first use.
+  using LocalKeys = std::vector<Fid<fid_mr>>;  // One for each window.
+  Result<LocalKeys> Pin(const MemoryRange& memory);
+
+  void Add(RegionId region, LocalKeys keys) { local_[region] = std::move(keys); }
+  // The descriptor for the bytes from `start` on. A region that was not added is pinned now.
   Result<void*> Describe(RegionId region, const MemoryRange& memory, const std::byte* start);
-  void Forget(RegionId region) { local_.erase(region); }
+  LocalKeys Take(RegionId region);
 
  private:
   Result<Fid<fid_mr>> Register(const MemoryRange& memory, uint64_t access);
@@ -49,7 +54,7 @@ class Domain : public std::enable_shared_from_this<Domain> {
   Fid<fid_fabric> fabric_;
   Fid<fid_domain> domain_;
   size_t max_region_bytes_ = SIZE_MAX;
-  std::map<RegionId, std::vector<Fid<fid_mr>>> local_;  // A key for each window.
+  std::map<RegionId, LocalKeys> local_;
 };
 
 }  // namespace fenceline::internal

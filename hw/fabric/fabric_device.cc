@@ -1,6 +1,7 @@
 #include "hw/fabric/fabric_device.h"
 
 #include <algorithm>
+#include <mutex>
 #include <utility>
 
 #include "hw/adapter.h"
@@ -38,6 +39,7 @@ Limits LimitsOf(const fi_info& info, const FabricProfile& profile) {
           .passive_target =
               !profile.manual_progress && info.domain_attr->data_progress == FI_PROGRESS_AUTO,
           .fences_alone = connected,
+          .reaches_gpu_memory = (info.caps & FI_HMEM) != 0 && profile.nic,
           .rail_numa_nodes = {
               profile.nic ? NumaNodeOfNic(std::string(domain.substr(0, domain.rfind('-')))) : -1}};
 }
@@ -50,13 +52,12 @@ FabricProfile ForManyLinks(FabricProfile profile) {
 
 class FabricDevice final : public Adapter {
  public:
-  FabricDevice(FabricProfile profile, const fi_info& info)
-      : Adapter(LimitsOf(info, profile)),
+  FabricDevice(FabricProfile profile, const fi_info& info, std::unique_ptr<Executor> executor)
+      : Adapter(LimitsOf(info, profile), std::move(executor)),
         profile_(std::move(profile)),
         for_many_links_(ForManyLinks(profile_)),
         provider_(info.fabric_attr->prov_name),
-        binds_to_host_(HasIpAddresses(info)),
-        takes_gpu_memory_((info.caps & FI_HMEM) != 0 && profile_.nic) {}
+        binds_to_host_(HasIpAddresses(info)) {}
 
   ~FabricDevice() override { CloseEverything(); }
 
@@ -66,27 +67,41 @@ class FabricDevice final : public Adapter {
     std::shared_ptr<Port> port;
   };
 
-  Result<std::shared_ptr<Endpoint>> EndpointFor(const LinkOptions& options) override {
+  void FindEndpoint(const LinkOptions& options, EndpointCallback done) override {
     const std::string_view host = binds_to_host_ ? options.local_host : std::string_view();
     bool is_first = true;
     for (const OpenPort& open : ports_) {
       if (open.host != host) continue;
       is_first = false;
-      if (std::shared_ptr<Endpoint> endpoint = open.port->EndpointForNewLink()) return endpoint;
+      if (std::shared_ptr<Endpoint> found = open.port->EndpointForNewLink()) return done(found);
     }
-    Result<std::shared_ptr<Domain>> domain = DomainFor(host);
-    if (!domain.ok()) return domain.status();
-    const auto open =
-        profile_.model == FabricProfile::Model::kConnected ? OpenConnectedPort : OpenSharedPort;
-    const Result<std::shared_ptr<Port>> port =
-        open(*this, std::move(*domain), is_first ? profile_ : for_many_links_);
-    if (!port.ok()) return port.status();
-    ports_.push_back({.host = std::string(host), .port = *port});
-    return (*port)->EndpointForNewLink();
+    awaiting_port_.emplace_back(
+        [this, &options, done = std::move(done)](const Status& status) mutable {
+          status.ok() ? FindEndpoint(options, std::move(done)) : done(status);
+        });
+    if (awaiting_port_.size() == 1)
+      AddPort(std::string(host), is_first ? profile_ : for_many_links_);
+  }
+
+  void AddPort(const std::string& host, const FabricProfile& profile) {
+    RunAside(
+        kCommandJob,
+        [this, host, &profile]() -> Result<std::shared_ptr<Port>> {
+          Result<std::shared_ptr<Domain>> domain = DomainFor(host);
+          if (!domain.ok()) return domain.status();
+          const bool connected = profile.model == FabricProfile::Model::kConnected;
+          return (connected ? OpenConnectedPort : OpenSharedPort)(*this, std::move(*domain),
+                                                                  profile);
+        },
+        [this, host](const Result<std::shared_ptr<Port>>& port) {
+          if (port.ok()) ports_.push_back({.host = host, .port = *port});
+          for (StatusCallback& done : std::exchange(awaiting_port_, {})) done(port.status());
+        });
   }
 
   // A soft provider gives each port its own, so that a port's keys end with it.
   Result<std::shared_ptr<Domain>> DomainFor(std::string_view host) {
+    const std::scoped_lock lock(domain_mutex_);
     if (nic_domain_ != nullptr) return nic_domain_;
     const Result<const fi_info*> info = InfoFor(host);
     if (!info.ok()) return info.status();
@@ -108,22 +123,38 @@ class FabricDevice final : public Adapter {
     return cached.get();
   }
 
-  Status OnRegister(RegionId region, const MemoryRange& memory) override {
-    if (!memory.is_host() && !takes_gpu_memory_) {
-      return Failure(Code::kUnsupported,
-                     "{} cannot use GPU or dma-buf memory here; register host memory", provider_);
+  void Pin(RegionId region, const MemoryRange& memory, StatusCallback done) override {
+    if (!memory.is_host() && !limits().reaches_gpu_memory) {
+      return done(Failure(Code::kUnsupported,
+                          "{} cannot use GPU or dma-buf memory here; register host memory",
+                          provider_));
     }
-    if (!profile_.nic) return {};
-    const Result<std::shared_ptr<Domain>> domain = DomainFor({});
-    if (!domain.ok()) return domain.status();
-    Status status = (*domain)->Describe(region, memory, memory.bytes.data()).status();
-    if (!status.ok()) (*domain)->Forget(region);
-    return status;
+    if (!profile_.nic) return done({});
+    using Pinned = std::pair<std::shared_ptr<Domain>, Domain::LocalKeys>;
+    RunAside(
+        PinningJob(memory.bytes.size()),
+        [this, memory]() -> Result<Pinned> {
+          const Result<std::shared_ptr<Domain>> domain = DomainFor({});
+          Result<Domain::LocalKeys> keys = domain.ok() ? (*domain)->Pin(memory) : domain.status();
+          if (!keys.ok()) return keys.status();
+          return Pinned(*domain, std::move(*keys));
+        },
+        [this, region, done = std::move(done)](Result<Pinned> pinned) mutable {
+          if (pinned.ok()) {
+            pinning_domain_ = pinned->first;
+            pinning_domain_->Add(region, std::move(pinned->second));
+          }
+          done(pinned.status());
+        });
   }
 
-  void OnDeregister(RegionId region) override {
-    for (const OpenPort& open : ports_) open.port->ForgetRegion(region);
-    if (nic_domain_ != nullptr) nic_domain_->Forget(region);
+  void Unpin(RegionId region, Callback<void()> done) override {
+    RegionRemains remains;
+    for (const OpenPort& open : ports_) open.port->ForgetRegion(region, remains);
+    if (pinning_domain_ != nullptr) remains.Take(*pinning_domain_, region);
+    RunAside(
+        PinningJob(memory(region).bytes.size()),
+        [remains = std::move(remains)]() mutable { remains = {}; }, std::move(done));
   }
 
   void Reap(TimePoint now, Effort effort) override {
@@ -145,9 +176,11 @@ class FabricDevice final : public Adapter {
   const FabricProfile for_many_links_;
   const std::string provider_;
   const bool binds_to_host_;
-  const bool takes_gpu_memory_;
+  std::mutex domain_mutex_;  // Jobs share the next two.
   std::shared_ptr<Domain> nic_domain_;
-  std::map<std::string, Info> infos_;  // By local host.
+  std::map<std::string, Info> infos_;       // By local host.
+  std::shared_ptr<Domain> pinning_domain_;  // The NIC's, once it has a region.
+  std::vector<StatusCallback> awaiting_port_;
   std::vector<OpenPort> ports_;
 };
 
@@ -167,7 +200,12 @@ Result<std::unique_ptr<Device>> OpenFabricDevice(FabricProfile profile) {
     // Providers start on first use.
     const SignalKeeper keeper(SignalKeeper::Defaults::kRestore);
     const Result<Info> info = FindProvider(profile, provider, {});
-    if (info.ok()) return {std::make_unique<FabricDevice>(std::move(profile), **info)};
+    if (!info.ok()) continue;
+    // A soft provider's commands are quick.
+    Result<std::unique_ptr<Executor>> executor =
+        profile.nic ? MakeThreadedExecutor() : std::unique_ptr<Executor>();
+    if (!executor.ok()) return executor.status();
+    return {std::make_unique<FabricDevice>(std::move(profile), **info, std::move(*executor))};
   }
   return Failure(
       Code::kUnsupported,

@@ -32,7 +32,8 @@ struct FabricProfile {
   };
 
   // For a provider that drives a NIC. One domain then serves all endpoints, memory is pinned when
-  // it is registered and may be a GPU's, and libfabric must be 1.18 or later.
+  // it is registered and may be a GPU's, commands run on other threads, and libfabric must be
+  // 1.18 or later.
   struct Nic {
     std::string fabric;
     std::string name;           // Empty means the first.

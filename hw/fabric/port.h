@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <iterator>
 #include <memory>
 #include <vector>
 
@@ -7,6 +9,15 @@
 #include "hw/fabric/domain.h"
 
 namespace fenceline::internal {
+
+struct RegionRemains {
+  void Take(Domain& domain, RegionId region) {
+    std::ranges::move(domain.Take(region), std::back_inserter(local_keys));
+  }
+
+  std::vector<std::unique_ptr<Key>> pool_keys;
+  Domain::LocalKeys local_keys;
+};
 
 // One domain of a device, on one local address, in one of the two endpoint models.
 class Port {
@@ -17,11 +28,14 @@ class Port {
   virtual std::shared_ptr<Endpoint> EndpointForNewLink() = 0;
   // It has closed, and needs no more polling.
   virtual bool finished() const = 0;
-  virtual void ForgetRegion(RegionId region) = 0;
+  // Hands over what the port holds of the region, which is slow to destroy on a NIC.
+  virtual void ForgetRegion(RegionId region, RegionRemains& remains) = 0;
 
   virtual void Reap(TimePoint now, bool sweep, bool drain) = 0;
   virtual Duration Arm(Waits& descriptors) = 0;
 };
+
+// These two only keep `adapter` for later, so a job may call them.
 
 // An endpoint for each link; one event queue, listener and receive context for all.
 Result<std::shared_ptr<Port>> OpenConnectedPort(Adapter& adapter, std::shared_ptr<Domain> domain,

@@ -20,7 +20,7 @@ constexpr size_t kLongestJoinedBytes = size_t{128} << 10;
 constexpr Duration kPollingNap = std::chrono::milliseconds(1);
 
 bool IsPlainWrite(const Work& work) {
-  return work.opcode == Opcode::kWrite && !work.has_notice && work.local.size() == 1 &&
+  return work.opcode == Opcode::kWrite && !work.has_immediate && work.local.size() == 1 &&
          work.local[0].bytes > 0 && work.local[0].bytes <= kLongestJoinedBytes;
 }
 
@@ -240,13 +240,13 @@ ssize_t Queues::PostOne(fid_ep* endpoint, fi_addr_t peer, std::span<const Work> 
                              .rma_iov = targets.data(),
                              .rma_iov_count = joined.size(),
                              .context = &context,
-                             .data = work.notice};
+                             .data = work.immediate};
     // By default a write succeeds once it is handed to the socket, even with a wrong key.
     result = work.opcode == Opcode::kRead
                  ? fi_readmsg(endpoint, &message, FI_COMPLETION)
                  : fi_writemsg(endpoint, &message,
                                FI_COMPLETION | (ops.empty() ? 0 : FI_DELIVERY_COMPLETE) |
-                                   (work.has_notice ? FI_REMOTE_CQ_DATA : 0));
+                                   (work.has_immediate ? FI_REMOTE_CQ_DATA : 0));
   }
   context.lent = result == 0 ? lent : nullptr;
   if (context.lent != nullptr) ++*context.lent;

@@ -3,6 +3,7 @@
 #include <sys/socket.h>
 
 #include <map>
+#include <optional>
 #include <string>
 #include <tuple>
 
@@ -52,15 +53,18 @@ class SharedPort final : public Port, public Endpoint {
   std::shared_ptr<Endpoint> EndpointForNewLink() override {
     const size_t limit = profile_.lifetime_addresses;
     const bool full = limit != 0 && peers_.size() + unconnected_links_ >= limit;
-    return condemned() || full ? nullptr : shared_from_this();
+    return retired() || full ? nullptr : shared_from_this();
   }
 
   bool finished() const override { return objects_ == nullptr; }
 
-  void ForgetRegion(RegionId region) override {
-    std::erase_if(pool_keys_,
-                  [&](const auto& entry) { return std::get<0>(entry.first) == region; });
-    if (!finished()) queues().domain().Forget(region);
+  void ForgetRegion(RegionId region, RegionRemains& remains) override {
+    if (finished()) return;
+    for (auto& [part, key] : pool_keys_) {
+      if (std::get<0>(part) == region) remains.pool_keys.push_back(std::move(key));
+    }
+    std::erase_if(pool_keys_, [](const auto& entry) { return entry.second == nullptr; });
+    remains.Take(queues().domain(), region);
   }
 
   void Reap(TimePoint now, bool sweep, bool drain) override {
@@ -78,7 +82,7 @@ class SharedPort final : public Port, public Endpoint {
     for (Padded<fi_eq_err_entry> error; sweep && objects_->errors != nullptr &&
                                         fi_eq_readerr(objects_->errors.get(), &error, 0) > 0;
          error = {}) {
-      adapter_.Condemn(*this);
+      adapter_.RetireEndpoint(*this);
     }
     failed_ = failed_ || entry == Gate::Entry::kNever;
     if (failed_) adapter_.Fail(*this, WorkError::kUnreachable);
@@ -98,6 +102,9 @@ class SharedPort final : public Port, public Endpoint {
   }
 
   // Links to the same endpoint share one entry, because inserting an address twice is undefined.
+  //
+  // On EFA an insertion or removal is a command to the firmware. It stays on the loop, because the
+  // provider runs it under the lock that posting and polling take.
   Status Connect(LinkId link, std::string_view remote_address) override {
     const auto [entry, is_new] = peers_.try_emplace(std::string(remote_address));
     Peer& peer = entry->second;
@@ -124,21 +131,25 @@ class SharedPort final : public Port, public Endpoint {
       fi_av_remove(objects_->addresses.get(), &peer->address, 1, 0);
       peers_.erase(peers_.find(*peer->name));
     } else if (peers_.size() - peers_in_use_ > profile_.lifetime_addresses / kUnusedShare) {
-      adapter_.Condemn(*this);
+      adapter_.RetireEndpoint(*this);
     }
   }
 
-  Result<std::unique_ptr<Key>> Expose(RegionId region, std::span<std::byte> bytes,
-                                      Rights rights) override {
+  void Expose(RegionId region, std::span<std::byte> bytes, Rights rights,
+              KeyCallback done) override {
     const MemoryRange memory = adapter_.memory(region).Part(bytes);
-    if (!memory.is_pool) return queues().domain().Expose(memory, rights);
-    std::unique_ptr<Key>& key = pool_keys_[{region, bytes.data(), bytes.size(), rights}];
-    if (key == nullptr) {
-      Result<std::unique_ptr<Key>> made = queues().domain().Expose(memory, rights);
-      if (!made.ok()) return made;
-      key = std::move(*made);
+    if (!memory.is_pool) return MakeKey(memory, rights, std::move(done));
+    const PoolPart part{region, bytes.data(), bytes.size(), rights};
+    if (const auto found = pool_keys_.find(part); found != pool_keys_.end()) {
+      return done({std::make_unique<BorrowedKey>(found->second->remote())});
     }
-    return {std::make_unique<BorrowedKey>(key->remote())};
+    std::vector<KeyCallback>& waiting = awaiting_pool_key_[part];
+    waiting.push_back(std::move(done));
+    if (waiting.size() > 1) return;
+    MakeKey(memory, rights,
+            [this, self = shared_from_this(), part](Result<std::unique_ptr<Key>> key) {
+              SharePoolKey(part, std::move(key));
+            });
   }
 
   size_t Post(std::span<const Work> batch, std::span<const OpId> ops) override {
@@ -157,17 +168,15 @@ class SharedPort final : public Port, public Endpoint {
 
   bool Close(TimePoint now) override {
     // Behind a gate, peers in this process may keep the endpoint open, and the gate is the fence.
-    if (!is_shut_)
-      is_shut_ = gate_ != nullptr ? gate_->Close(now) : !finished() && objects_->endpoint.Close();
-    objects_ = nullptr;
-    std::erase_if(pool_keys_, [](const auto& entry) {
-      return entry.second == nullptr || entry.second->Withdraw();
-    });
+    if (gate_ != nullptr) is_shut_ = gate_->Close(now);
+    if (!finished()) DestroyObjects();
     if (is_shut_) gate_ = nullptr;
-    return is_shut_ && pool_keys_.empty();
+    return is_shut_ && pool_keys_are_gone_;
   }
 
  private:
+  using PoolPart = std::tuple<RegionId, std::byte*, size_t, Rights>;
+
   struct Peer {
     const std::string* name = nullptr;
     fi_addr_t address = FI_ADDR_NOTAVAIL;
@@ -178,9 +187,57 @@ class SharedPort final : public Port, public Endpoint {
   Queues& queues() const { return *objects_->queues; }
   fid_ep* endpoint() const { return objects_->endpoint.get(); }
 
+  void MakeKey(const MemoryRange& memory, Rights rights, KeyCallback done) {
+    adapter_.RunAside(
+        PinningJob(memory.bytes.size()),
+        [domain = queues().domain().shared_from_this(), memory, rights] {
+          return domain->Expose(memory, rights);
+        },
+        std::move(done));
+  }
+
+  void SharePoolKey(const PoolPart& part, Result<std::unique_ptr<Key>> key) {
+    std::vector<KeyCallback> waiting = std::move(awaiting_pool_key_.extract(part).mapped());
+    if (key.ok() && !finished()) {
+      const RemoteKey remote = (pool_keys_[part] = std::move(*key))->remote();
+      for (KeyCallback& done : waiting) done({std::make_unique<BorrowedKey>(remote)});
+      return;
+    }
+    // A key that came too late for the endpoint is left to one grant, whose revoke withdraws it.
+    const Status failure = key.ok() ? LinkIsDown() : key.status();
+    waiting.front()(std::move(key));
+    for (KeyCallback& done : std::span(waiting).subspan(1)) done(failure);
+  }
+
+  // It is tried only once; see FencedFid.
+  void DestroyObjects() {
+    struct Outcome {
+      bool endpoint_closed = false;
+      bool keys_are_gone = true;
+    };
+    adapter_.RunAside(
+        kFenceJob,
+        [objects = std::move(objects_), keys = std::exchange(pool_keys_, {}),
+         closes = gate_ == nullptr]() mutable {
+          Outcome outcome{.endpoint_closed = closes && objects->endpoint.Close()};
+          objects = nullptr;
+          for (const auto& entry : keys) {
+            outcome.keys_are_gone = entry.second->Withdraw() && outcome.keys_are_gone;
+          }
+          return outcome;
+        },
+        [this](Outcome outcome) {
+          is_shut_ = is_shut_ || outcome.endpoint_closed;
+          pool_keys_are_gone_ = outcome.keys_are_gone;
+        });
+  }
+
   int CreateEndpoint() {
     const Domain& domain = queues().domain();
-    const SignalKeeper keeper(SignalKeeper::Defaults::kMayBeTaken);
+    // EFA installs no handler, and in a job this could undo what the application installs
+    // meanwhile.
+    std::optional<SignalKeeper> keeper;
+    if (!profile_.nic) keeper.emplace(SignalKeeper::Defaults::kMayBeTaken);
     fi_av_attr attributes{};
     attributes.type = FI_AV_TABLE;
     int result = fi_av_open(domain.get(), &attributes, Out(objects_->addresses), nullptr);
@@ -234,7 +291,7 @@ class SharedPort final : public Port, public Endpoint {
     }
     if (gate_ != nullptr && status.ok() && !gate_->IsOpen(*peer.gate)) {
       // The provider may have entered an address that it could not map, which it does not survive.
-      adapter_.Condemn(*this);
+      adapter_.RetireEndpoint(*this);
       status = {Code::kUnavailable, "the peer's endpoint has closed"};
     }
     if (!status.ok() && gate_ != nullptr) gate_->Remove(*std::exchange(peer.gate, nullptr));
@@ -246,7 +303,8 @@ class SharedPort final : public Port, public Endpoint {
   std::unique_ptr<Gate> gate_;
   // All peers share them, so a pool is pinned once for each endpoint. They end with it, because
   // EFA's queue pair numbers recur, and it is the key that is sure to stop a late write.
-  std::map<std::tuple<RegionId, std::byte*, size_t, Rights>, std::unique_ptr<Key>> pool_keys_;
+  std::map<PoolPart, std::unique_ptr<Key>> pool_keys_;
+  std::map<PoolPart, std::vector<KeyCallback>> awaiting_pool_key_;
   std::shared_ptr<Objects> objects_;
   std::string name_;
   std::map<std::string, Peer> peers_;
@@ -255,6 +313,7 @@ class SharedPort final : public Port, public Endpoint {
   size_t unconnected_links_ = 0;
   bool failed_ = false;
   bool is_shut_ = false;
+  bool pool_keys_are_gone_ = false;
 };
 
 }  // namespace

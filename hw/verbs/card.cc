@@ -7,7 +7,6 @@
 #include <array>
 #include <bit>
 #include <cerrno>
-#include <functional>
 
 #include "transport/base/errors.h"
 
@@ -51,9 +50,11 @@ Result<std::shared_ptr<Card>> Card::Open(const VerbsSettings& settings, size_t m
   card->domain_->context = std::move(*context);
   card->regions_.emplace(card->domain_, card->shape_.max_region_bytes, settings.for_dc);
   Status status = card->OpenQueues(device);
-  if (status.ok()) status = card->AddReceiveBuffers();
-  if (status.ok()) status = card->FindInlineSize();
   if (!status.ok()) return status;
+  Result<Chunk> chunk = card->MakeChunk(card->next_chunk_buffers());
+  if (!chunk.ok()) return chunk.status();
+  card->AddChunk(std::move(*chunk));
+  if (status = card->FindInlineSize(); !status.ok()) return status;
   return card;
 }
 
@@ -127,33 +128,63 @@ Result<PortState> Card::QueryPort() const {
   return internal::QueryPort(*domain_->context, *settings_.port, settings_);
 }
 
-Status Card::AddReceiveBuffers() {
-  const size_t first = chunks_.size() * kChunkBuffers;
-  const size_t count = std::min(kChunkBuffers, receive_capacity_ - first);
-  Result<Pages> memory = Pages::Allocate(count * shape_.message_bytes);
+void Card::ExposeAlone(Adapter& adapter, const MemoryRange& memory, Rights rights,
+                       KeyCallback done) {
+  adapter.RunAside(
+      PinningJob(memory.bytes.size()),
+      [card = shared_from_this(), memory, rights] {
+        return card->regions().MakeKey(memory, rights);
+      },
+      std::move(done));
+}
+
+size_t Card::next_chunk_buffers() const {
+  return std::min(kChunkBuffers, receive_capacity_ - chunks_.size() * kChunkBuffers);
+}
+
+Result<Card::Chunk> Card::MakeChunk(size_t buffers) const {
+  Result<Pages> memory = Pages::Allocate(buffers * shape_.message_bytes);
   if (!memory.ok()) return memory.status();
   Result<Owned<ibv_mr>> key = domain_->Register({.bytes = memory->bytes()}, IBV_ACCESS_LOCAL_WRITE);
   if (!key.ok()) return key.status();
-  chunks_.push_back({.memory = std::move(*memory), .key = std::move(*key)});
+  return Chunk{.memory = std::move(*memory), .key = std::move(*key)};
+}
+
+void Card::AddChunk(Chunk chunk) {
+  const size_t first = chunks_.size() * kChunkBuffers;
+  const size_t count = next_chunk_buffers();
+  chunks_.push_back(std::move(chunk));
   // Those that were spent before may still be in use, until the next poll.
   std::vector<uint32_t> in_use = std::exchange(spent_, {});
   for (size_t i = 0; i < count; ++i) spent_.push_back(static_cast<uint32_t>(first + i));
   Refill();
   spent_.insert(spent_.end(), in_use.begin(), in_use.end());
-  return {};
 }
 
-uint32_t Card::Join(CardUser& connection, bool receives) {
+// Meanwhile, or if it fails, peers only have to wait for a buffer more often.
+void Card::GrowReceiveBuffers(Adapter& adapter) {
+  const size_t wanted = std::min(receivers_ * kArrivalsPerLink, receive_capacity_);
+  if (chunks_.size() * kChunkBuffers >= wanted || std::exchange(is_growing_, true)) return;
+  adapter.RunAside(
+      kCommandJob,
+      [card = shared_from_this(), buffers = next_chunk_buffers()] {
+        return card->MakeChunk(buffers);
+      },
+      [this, &adapter](Result<Chunk> chunk) {
+        is_growing_ = false;
+        if (!chunk.ok()) return;
+        AddChunk(std::move(*chunk));
+        GrowReceiveBuffers(adapter);
+      });
+}
+
+uint32_t Card::Join(Adapter& adapter, CardUser& connection, bool receives) {
   receivers_ += receives ? 1 : 0;
   // Zero marks a receive.
   do {
     ++last_number_;
   } while (last_number_ == 0 || !connections_.emplace(last_number_, &connection).second);
-  // If that fails, peers only have to wait for a buffer more often.
-  const size_t buffers = chunks_.size() * kChunkBuffers;
-  if (buffers < std::min(receivers_ * kArrivalsPerLink, receive_capacity_)) {
-    (void)AddReceiveBuffers();
-  }
+  GrowReceiveBuffers(adapter);
   return last_number_;
 }
 
@@ -200,7 +231,6 @@ void Card::Refill() {
 }
 
 void Card::Reap(Adapter& adapter, bool sweep, bool drain) {
-  if (!connecting.empty()) std::erase_if(connecting, std::mem_fn(&CardUser::PollConnecting));
   // Completions first, because they say more of a failure than its event does.
   if (ReadCompletions(adapter) && drain) Drain(adapter);
   if (sweep) ReadEvents();
@@ -294,7 +324,7 @@ Duration Card::Arm(Waits& descriptors) {
   if (must_poll_) return {};
   descriptors.push_back(Readable(channel_->fd));
   descriptors.push_back(Readable(domain_->context->async_fd));
-  return connecting.empty() ? Duration::max() : 1ms;
+  return Duration::max();
 }
 
 }  // namespace fenceline::internal

@@ -21,14 +21,13 @@ class CardUser {
   virtual void OnCompletion(const ibv_wc& /*entry*/) {}
   virtual void TakeDown(WorkError /*error*/, int /*vendor_code*/ = 0) {}
   virtual bool IsAt(const PortState& /*port*/) const { return true; }
-  // For those in Card::connecting. Returns whether it has finished, for better or worse.
-  virtual bool PollConnecting() { return true; }
 
  protected:
   ~CardUser() = default;
 };
 
-class Card {
+// A job may use what never changes after Open(), and the calls that only make something.
+class Card : public std::enable_shared_from_this<Card> {
  public:
   // What the NIC can do, as far as we use it.
   struct Shape {
@@ -56,7 +55,7 @@ class Card {
   Result<Owned<ibv_qp>> CreateQueuePair(CardUser* owner);
   // For a queue pair on the card's queues, of any type.
   ibv_qp_init_attr_ex PairAttributes(CardUser* owner) const;
-  uint32_t Join(CardUser& connection, bool receives);
+  uint32_t Join(Adapter& adapter, CardUser& connection, bool receives);
   void Leave(uint32_t number, bool receives) {
     connections_.erase(number);
     receivers_ -= receives ? 1 : 0;
@@ -72,6 +71,9 @@ class Card {
   void NoteAddressLost() { port_changed_ = true; }
   void NoteNoLastReceive() { ++last_receives_missed_; }
 
+  // Gives the bytes a registration of their own, aside.
+  void ExposeAlone(Adapter& adapter, const MemoryRange& memory, Rights rights, KeyCallback done);
+
   // Posts the buffers of the arrivals that were reported, which must no longer be in use.
   void Refill();
   // As Adapter::Reap().
@@ -83,7 +85,6 @@ class Card {
   void ReadEvents();
   Duration Arm(Waits& descriptors);
 
-  std::vector<CardUser*> connecting;
   // Scratch space for a chain of posts.
   std::vector<ibv_send_wr> requests;
   std::vector<ibv_sge> segments;
@@ -96,7 +97,10 @@ class Card {
 
   Status OpenQueues(const ibv_device_attr& device);
   Status FindInlineSize();
-  Status AddReceiveBuffers();
+  size_t next_chunk_buffers() const;
+  Result<Chunk> MakeChunk(size_t buffers) const;
+  void AddChunk(Chunk chunk);
+  void GrowReceiveBuffers(Adapter& adapter);
   ibv_sge ReceiveBuffer(uint32_t index) const;
   bool ReadCompletions(Adapter& adapter);
   void OnCompletion(Adapter& adapter, const ibv_wc& entry);
@@ -115,6 +119,7 @@ class Card {
 
   size_t receive_capacity_ = 0;
   std::vector<uint32_t> spent_;  // Receive buffers that are ours.
+  bool is_growing_ = false;
   size_t send_entries_ = 0;
   size_t entries_spent_ = 0;
   std::unordered_map<uint32_t, CardUser*> connections_;

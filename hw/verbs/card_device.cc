@@ -8,7 +8,7 @@
 namespace fenceline::internal {
 namespace {
 
-constexpr Duration kRemovalPause = std::chrono::milliseconds(100);
+constexpr Duration kUnpinningPause = std::chrono::milliseconds(100);
 
 Limits LimitsOf(const Card::Shape& shape, const SurveyedPort& port) {
   const size_t reach = Windows::Reach(shape.max_region_bytes);
@@ -21,6 +21,7 @@ Limits LimitsOf(const Card::Shape& shape, const SurveyedPort& port) {
           .can_read = shape.reads_started > 0,
           .passive_target = true,
           .fences_alone = true,
+          .reaches_gpu_memory = true,
           .rail_numa_nodes = {port.numa_node}};
 }
 
@@ -34,7 +35,11 @@ Result<std::unique_ptr<Device>> CardDevice::OpenPort(VerbsSettings settings,
   settings.port = port.port;
   const Result<std::shared_ptr<Card>> card = Card::Open(settings, port.state->mtu_bytes());
   if (!card.ok()) return card.status();
-  return make(*card, LimitsOf((*card)->shape(), port));
+  Result<std::unique_ptr<Executor>> executor = MakeThreadedExecutor();
+  if (!executor.ok()) return executor.status();
+  return make({.card = *card,
+               .limits = LimitsOf((*card)->shape(), port),
+               .executor = std::move(*executor)});
 }
 
 Result<std::unique_ptr<Device>> CardDevice::Open(const VerbsSettings& settings, const Maker& make) {
@@ -53,39 +58,84 @@ Result<std::unique_ptr<Device>> CardDevice::Open(const VerbsSettings& settings, 
   return Status(code, reasons);
 }
 
-Status CardDevice::OnRegister(RegionId region, const MemoryRange& memory) {
-  Status status = ReplaceFailedCard();
-  if (status.ok()) status = card_->regions().Add(region, memory);
-  if (status.ok()) regions_.emplace(region, memory);
-  return status;
+void CardDevice::Pin(RegionId region, const MemoryRange& memory, StatusCallback done) {
+  WithWorkingCard([this, region, memory, done = std::move(done)](const Status& status) mutable {
+    if (!status.ok()) return done(status);
+    // The job's share of the card keeps that from being replaced meanwhile.
+    RunAside(
+        PinningJob(memory.bytes.size()),
+        [card = card_, memory] { return card->regions().Pin(memory); },
+        [this, region, memory, done = std::move(done)](Result<PinnedRegion> pinned) mutable {
+          if (pinned.ok()) {
+            card_->regions().Add(region, std::move(*pinned));
+            regions_.emplace(region, memory);
+          }
+          done(pinned.status());
+        });
+  });
 }
 
-void CardDevice::OnDeregister(RegionId region) {
-  card_->regions().Remove(region);
-  regions_.erase(region);
-}
-
-Status CardDevice::ReplaceFailedCard() {
-  if (!card_->failed()) return {};
-  if (card_.use_count() > 1) return {Code::kUnavailable, "the NIC has failed, and is closing"};
-  Result<std::shared_ptr<Card>> card = Card::Open(card_->settings(), card_->shape().message_bytes);
-  if (!card.ok()) return {Code::kUnavailable, "the NIC has failed: " + card.status().message()};
-  for (const auto& [region, memory] : regions_) {
-    if (Status status = (*card)->regions().Add(region, memory); !status.ok()) return status;
+void CardDevice::Unpin(RegionId region, Callback<void()> done) {
+  // The next card is pinning the memory too.
+  if (!awaiting_card_.empty()) {
+    awaiting_card_.emplace_back([this, region, done = std::move(done)](const Status&) mutable {
+      Unpin(region, std::move(done));
+    });
+    return;
   }
-  replaced_ = std::exchange(card_, std::move(*card));
-  return {};
+  regions_.erase(region);
+  TryToUnpin(std::make_shared<PinnedRegion>(card_->regions().Take(region)), std::move(done));
 }
 
-void CardDevice::TakeBackBuffers() {
-  replaced_ = nullptr;
-  card_->Refill();
+// No fence rests on this, for the region's grants were revoked before. So `done` need not wait for
+// a NIC that refuses.
+void CardDevice::TryToUnpin(const std::shared_ptr<PinnedRegion>& region, Callback<void()> done) {
+  RunAside(
+      PinningJob(region->windows.whole().bytes.size()), [region] { return region->Unpin(); },
+      [this, region, done = std::move(done)](bool is_unpinned) mutable {
+        if (!is_unpinned) still_pinned_.push_back(region);
+        done();
+      });
 }
+
+void CardDevice::WithWorkingCard(StatusCallback done) {
+  if (!card_->failed()) return done({});
+  if (awaiting_card_.empty() && card_.use_count() > 1) {
+    return done({Code::kUnavailable, "the NIC has failed, and is closing"});
+  }
+  awaiting_card_.push_back(std::move(done));
+  if (awaiting_card_.size() == 1) ReplaceCard();
+}
+
+void CardDevice::ReplaceCard() {
+  const auto reopen = [settings = card_->settings(), message_bytes = card_->shape().message_bytes,
+                       regions = regions_]() -> Result<std::shared_ptr<Card>> {
+    Result<std::shared_ptr<Card>> card = Card::Open(settings, message_bytes);
+    if (!card.ok()) {
+      return Status(Code::kUnavailable, "the NIC has failed: " + card.status().message());
+    }
+    for (const auto& [id, memory] : regions) {
+      Result<PinnedRegion> pinned = (*card)->regions().Pin(memory);
+      if (!pinned.ok()) return pinned.status();
+      (*card)->regions().Add(id, std::move(*pinned));
+    }
+    return card;
+  };
+  RunAside(kCommandJob, reopen, [this](Result<std::shared_ptr<Card>> card) {
+    if (card.ok()) {
+      RunAside(
+          kCommandJob, [old = std::exchange(card_, *card)]() mutable { old = nullptr; }, [] {});
+    }
+    for (StatusCallback& done : std::exchange(awaiting_card_, {})) done(card.status());
+  });
+}
+
+void CardDevice::TakeBackBuffers() { card_->Refill(); }
 
 void CardDevice::Reap(TimePoint now, Effort effort) {
-  if (effort == Effort::kSweep && now >= retry_removals_at_) {
-    retry_removals_at_ = Later(now, kRemovalPause);
-    card_->regions().RetryRemovals();
+  if (effort == Effort::kSweep && !still_pinned_.empty() && now >= unpin_again_at_) {
+    unpin_again_at_ = Later(now, kUnpinningPause);
+    for (const auto& region : std::exchange(still_pinned_, {})) TryToUnpin(region, [] {});
   }
   card_->Reap(*this, effort != Effort::kQuick, effort == Effort::kDrain);
 }

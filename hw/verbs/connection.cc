@@ -24,21 +24,29 @@ struct Connection::Address {
   uint64_t gid_interface = 0;
 };
 
-Result<std::shared_ptr<Endpoint>> Connection::Open(Adapter& adapter, std::shared_ptr<Card> card) {
-  const Result<PortState> port = card->QueryPort();
-  if (!port.ok()) return port.status();
+void Connection::Open(Adapter& adapter, std::shared_ptr<Card> card, EndpointCallback done) {
   const auto connection = std::make_shared<Connection>(adapter, std::move(card));
-  Card& its_card = *connection->card_;
-  Result<Owned<ibv_qp>> pair = its_card.CreateQueuePair(connection.get());
+  adapter.RunAside(
+      kCommandJob, [connection] { return connection->CreatePair(); },
+      [&adapter, connection, done = std::move(done)](const Status& status) mutable {
+        if (!status.ok()) return done(status);
+        connection->sends_.emplace(adapter, *connection->card_, *connection);
+        done({connection});
+      });
+}
+
+Status Connection::CreatePair() {
+  const Result<PortState> port = card_->QueryPort();
+  if (!port.ok()) return port.status();
+  Result<Owned<ibv_qp>> pair = card_->CreateQueuePair(this);
   if (!pair.ok()) return pair.status();
   const int error =
-      StartPair(pair->get(), its_card.settings(), IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE);
+      StartPair(pair->get(), card_->settings(), IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE);
   if (error != 0) return SystemFailure("cannot start a queue pair", error);
-  connection->pair_ = std::move(*pair);
-  connection->port_ = *port;
-  connection->first_sequence_ = SystemRandom() & kLow24Bits;
-  connection->sends_.emplace(adapter, its_card, *connection);
-  return {connection};
+  pair_ = std::move(*pair);
+  port_ = *port;
+  first_sequence_ = SystemRandom() & kLow24Bits;
+  return {};
 }
 
 Connection::Address Connection::OwnAddress() const {
@@ -89,22 +97,25 @@ Status Connection::Connect(LinkId /*link*/, std::string_view remote_address) {
   Gid theirs{.type = peer.type};
   Store(theirs.bytes.data(), peer.gid_prefix);
   Store(theirs.bytes.data() + 8, peer.gid_interface);
-  Status status = CheckGidKinds(port_.chosen.gid, theirs);
-  if (status.ok()) {
-    status =
-        ResolveAside(transition_, [pair = pair_.get(), attributes = AttributesFor(peer, theirs)] {
-          return MakeReady(pair, attributes);
-        });
-  }
-  if (status.ok() && !PollConnecting()) card_->connecting.push_back(this);
-  return status;
+  if (Status status = CheckGidKinds(port_.chosen.gid, theirs); !status.ok()) return status;
+  if (std::exchange(has_job_, true)) return {Code::kUnavailable, "the link is connecting already"};
+  adapter_.RunAside(
+      kLookUpJob,
+      [this, attributes = AttributesFor(peer, theirs)] {
+        return MakeReady(pair_.get(), attributes);
+      },
+      [this](int error) {
+        has_job_ = false;
+        error == 0 ? adapter_.LinkUp(link_) : TakeDown(WorkError::kUnreachable, error);
+      });
+  return {};
 }
 
-bool Connection::PollConnecting() {
-  if (transition_.wait_for(0s) != std::future_status::ready) return false;
-  const int error = transition_.get();
-  error == 0 ? adapter_.LinkUp(link_) : TakeDown(WorkError::kUnreachable, error);
-  return true;
+void Connection::Expose(RegionId region, std::span<std::byte> bytes, Rights rights,
+                        KeyCallback done) {
+  const MemoryRange& whole = adapter_.memory(region);
+  if (whole.is_pool) return done(card_->regions().BorrowPoolKey(region, bytes));
+  card_->ExposeAlone(adapter_, whole.Part(bytes), rights, std::move(done));
 }
 
 size_t Connection::Post(std::span<const Work> batch, std::span<const OpId> ops) {
@@ -133,28 +144,49 @@ void Connection::OnPairEvent(ibv_event_type event) {
 // the two, its completions are read: mlx5 would delete them, and with them the knowledge of which
 // shared receive buffers they had taken.
 bool Connection::Close(TimePoint now) {
-  if (now == kNever) return Destroy();
-  if (transition_.valid()) return false;
-  if (destroy_at_ == kNever) {
-    ibv_qp_attr attributes{};
-    attributes.qp_state = IBV_QPS_ERR;
-    const bool failed = Ibv().modify_qp(pair_.get(), &attributes, IBV_QP_STATE) == 0;
-    destroy_at_ = Later(now, failed ? card_->LastReceiveWait() : 0s);
+  if (!has_job_ && pair_ != nullptr) {
+    if (now != kNever && !last_receive_wait_) {
+      EnterErrorState();
+    } else if (now == kNever || MayDestroy(now)) {
+      Destroy(now);
+    }
   }
-  card_->ReadEvents();
-  if (!last_receive_reached_ && now < destroy_at_) return false;
-  card_->Drain(adapter_);
-  if (!last_receive_reached_) card_->NoteNoLastReceive();
-  return Destroy();
+  return !has_job_ && pair_ == nullptr;
 }
 
-bool Connection::Destroy() {
-  if (pair_ == nullptr) return true;
-  if (transition_.valid()) transition_.wait();
-  std::erase(card_->connecting, this);
-  if (!Free(pair_)) return false;
-  sends_.reset();
+void Connection::EnterErrorState() {
+  has_job_ = true;
+  adapter_.RunAside(
+      kFenceJob,
+      [this] {
+        ibv_qp_attr attributes{};
+        attributes.qp_state = IBV_QPS_ERR;
+        return Ibv().modify_qp(pair_.get(), &attributes, IBV_QP_STATE);
+      },
+      [this](int error) {
+        has_job_ = false;
+        last_receive_wait_ = error == 0 ? card_->LastReceiveWait() : 0s;
+      });
+}
+
+bool Connection::MayDestroy(TimePoint now) {
+  if (wait_ends_at_ == kNever) wait_ends_at_ = Later(now, *last_receive_wait_);
+  card_->ReadEvents();
+  if (now < try_again_at_ || (!last_receive_reached_ && now < wait_ends_at_)) return false;
+  card_->Drain(adapter_);
+  if (!last_receive_reached_) card_->NoteNoLastReceive();
   return true;
+}
+
+void Connection::Destroy(TimePoint now) {
+  has_job_ = true;
+  try_again_at_ = Later(now, kRefusalPause);
+  adapter_.RunAside(
+      kFenceJob, [this] { return Free(pair_); },
+      [this](bool is_gone) {
+        has_job_ = false;
+        if (is_gone) sends_.reset();
+      });
 }
 
 }  // namespace fenceline::internal

@@ -2,7 +2,6 @@
 // new one, with a random first sequence number, so an old packet finds no one who expects it.
 #pragma once
 
-#include <future>
 #include <memory>
 #include <optional>
 
@@ -14,19 +13,16 @@ namespace fenceline::internal {
 
 class Connection final : public Endpoint, public CardUser {
  public:
-  static Result<std::shared_ptr<Endpoint>> Open(Adapter& adapter, std::shared_ptr<Card> card);
+  static void Open(Adapter& adapter, std::shared_ptr<Card> card, EndpointCallback done);
   Connection(Adapter& adapter, std::shared_ptr<Card> card)
       : adapter_(adapter), card_(std::move(card)) {}
-  ~Connection() override { Destroy(); }
 
   Result<std::string> Attach(LinkId link, const LinkOptions& options) override;
   Status Connect(LinkId link, std::string_view remote_address) override;
   bool comes_up_alone() const override { return true; }
   void Detach(LinkId /*link*/) override {}
-  Result<std::unique_ptr<Key>> Expose(RegionId region, std::span<std::byte> bytes,
-                                      Rights rights) override {
-    return card_->regions().Expose(region, bytes, rights);
-  }
+  void Expose(RegionId region, std::span<std::byte> bytes, Rights rights,
+              KeyCallback done) override;
   size_t Post(std::span<const Work> batch, std::span<const OpId> ops) override;
   bool Close(TimePoint now) override;
 
@@ -36,25 +32,31 @@ class Connection final : public Endpoint, public CardUser {
     adapter_.LinkDown(link_, error, vendor_code);
   }
   bool IsAt(const PortState& port) const override { return port.HasAddressOf(port_); }
-  bool PollConnecting() override;
 
  private:
   struct Address;
 
   Address OwnAddress() const;
   ibv_qp_attr AttributesFor(const Address& peer, const Gid& theirs) const;
-  bool Destroy();
+  Status CreatePair();
+  void EnterErrorState();
+  bool MayDestroy(TimePoint now);
+  void Destroy(TimePoint now);
 
   Adapter& adapter_;
   const std::shared_ptr<Card> card_;
+  std::optional<SendQueue> sends_;  // It outlasts the queue pair.
   Owned<ibv_qp> pair_;
   uint32_t first_sequence_ = 0;
   PortState port_;
   LinkId link_;
-  std::future<int> transition_;
-  std::optional<SendQueue> sends_;
+  // A job has the queue pair. The adapter keeps the connection until Close() has succeeded, which
+  // waits for that.
+  bool has_job_ = false;
 
-  TimePoint destroy_at_ = kNever;
+  std::optional<Duration> last_receive_wait_;  // Set once it is in the error state.
+  TimePoint wait_ends_at_ = kNever;
+  TimePoint try_again_at_;
   bool last_receive_reached_ = false;
 };
 

@@ -6,6 +6,7 @@
 #include <infiniband/verbs.h>
 
 #include <cerrno>
+#include <chrono>
 #include <cstddef>
 #include <memory>
 #include <string_view>
@@ -79,6 +80,10 @@ using Owned = std::unique_ptr<Object, VerbsDeleter>;
 
 // Whether the NIC was removed or reset under this context, and so has forgotten all its objects.
 bool IsGone(ibv_context& context);
+
+// Each try to free an object is a command to the firmware, and a line in the kernel's log if it
+// fails.
+inline constexpr std::chrono::milliseconds kRefusalPause{10};
 
 // For an object that a fence rests on. If the NIC refuses, the object lives on: try again later.
 template <typename Object>

@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "transport/base/errors.h"
+
 namespace fenceline::internal {
 namespace {
 

@@ -1,12 +1,7 @@
 // The way to a peer's port.
 #pragma once
 
-#include <future>
-#include <system_error>
-
 #include "hw/verbs/survey.h"
-#include "transport/base/errors.h"
-#include "transport/base/signals.h"
 
 namespace fenceline::internal {
 
@@ -19,22 +14,8 @@ ibv_ah_attr PathTo(const VerbsSettings& settings, const PortState& port, const G
 // Both ends need the same kind.
 Status CheckGidKinds(const Gid& ours, const Gid& theirs);
 
-// On RoCE the kernel looks for the peer's Ethernet address, for a second or more if it is gone.
-// Other peers must not wait for that.
-template <typename Function>
-Status ResolveAside(std::future<int>& result, Function function) {
-  try {
-    const SignalsBlocked blocked;
-    result = std::async(std::launch::async, std::move(function));
-  } catch (const std::system_error& error) {
-    return SystemFailure("cannot start a thread", error.code().value());
-  }
-  // Most end within this, which saves the loop a nap.
-  result.wait_for(std::chrono::microseconds(200));
-  return {};
-}
-
-// The two steps from INIT to RTS of a reliable connection. Returns an errno.
+// The two steps from INIT to RTS of a reliable connection. Returns an errno. On RoCE the kernel
+// looks for the peer's Ethernet address meanwhile, for a second or more if it is gone.
 int MakeReady(ibv_qp* pair, ibv_qp_attr attributes);
 // From RESET to INIT. `access` is left out if it is negative.
 int StartPair(ibv_qp* pair, const VerbsSettings& settings, int access);

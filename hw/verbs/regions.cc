@@ -86,55 +86,51 @@ uint64_t Regions::NextShift(std::span<const std::byte> bytes) {
   const auto pointer = reinterpret_cast<uintptr_t>(bytes.data());
   const uint64_t page =
       std::bit_ceil(std::clamp<uint64_t>(bytes.size(), kSmallestPage, kLargestPage));
+  const std::scoped_lock lock(address_mutex_);
   const uint64_t lowest = kFirstAddress + next_address_ % kFirstAddress;
   const uint64_t address = lowest + (pointer - lowest) % page;
   next_address_ = address + bytes.size();
   return address - pointer;
 }
 
-Status Regions::Add(RegionId id, const MemoryRange& memory) {
+Result<PinnedRegion> Regions::Pin(const MemoryRange& memory) {
   unsigned access = memory.read_only ? 0 : IBV_ACCESS_LOCAL_WRITE;
   if (for_windows_ && TakesWindows(memory)) access |= IBV_ACCESS_MW_BIND;
   if (memory.is_pool && !for_windows_)
     access |= RemoteAccess(memory.read_only ? Rights::kRead : Rights::kReadWrite);
-  Region region{
-      .windows = Windows(memory, max_region_bytes_), .keys = {}, .shift = NextShift(memory.bytes)};
+  PinnedRegion region{.windows = Windows(memory, max_region_bytes_),
+                      .domain = domain_,
+                      .keys = {},
+                      .shift = NextShift(memory.bytes)};
   for (size_t window = 0; window < region.windows.count(); ++window) {
     Result<Owned<ibv_mr>> key = domain_->Register(region.windows[window], access, region.shift);
     if (!key.ok()) return key.status();
     region.keys.push_back(std::move(*key));
   }
+  return region;
+}
+
+bool PinnedRegion::Unpin() {
+  bool all = true;
+  for (Owned<ibv_mr>& key : keys) all = Free(key) && all;
+  return all;
+}
+
+void Regions::Add(RegionId id, PinnedRegion region) {
   if (regions_.size() <= id.index) regions_.resize(id.index + 1);
   regions_[id.index] = std::move(region);
-  return {};
 }
 
-// No fence rests on this: its grants were revoked before.
-void Regions::Remove(RegionId id) {
-  Region region = std::exchange(regions_[id.index], {});
-  for (Owned<ibv_mr>& key : region.keys) {
-    if (!Free(key)) unremoved_.push_back(std::move(key));
-  }
-}
-
-void Regions::RetryRemovals() {
-  while (!unremoved_.empty() && Free(unremoved_.back())) unremoved_.pop_back();
-  // So that one which never goes does not hold up the rest.
-  if (!unremoved_.empty()) std::ranges::rotate(unremoved_, unremoved_.end() - 1);
-}
-
-Result<std::unique_ptr<Key>> Regions::Expose(RegionId id, std::span<std::byte> bytes,
-                                             Rights rights) {
-  const Region& region = regions_[id.index];
-  if (!region.windows.whole().is_pool) return ExposeAlone(id, bytes, rights);
-  return {std::make_unique<BorrowedKey>(
+std::unique_ptr<Key> Regions::BorrowPoolKey(RegionId id, std::span<std::byte> bytes) const {
+  const PinnedRegion& region = regions_[id.index];
+  return std::make_unique<BorrowedKey>(
       RemoteKey{.address = reinterpret_cast<uintptr_t>(bytes.data()),
-                .key = region.keys[region.windows.IndexOf(bytes.data())]->rkey})};
+                .key = region.keys[region.windows.IndexOf(bytes.data())]->rkey});
 }
 
 std::optional<ibv_mw_bind_info> Regions::WindowRange(RegionId id, std::span<std::byte> bytes,
                                                      Rights rights) const {
-  const Region& region = regions_[id.index];
+  const PinnedRegion& region = regions_[id.index];
   const size_t index = region.windows.IndexOf(bytes.data());
   const bool fits =
       bytes.data() + bytes.size() <= std::to_address(region.windows[index].bytes.end());
@@ -145,12 +141,10 @@ std::optional<ibv_mw_bind_info> Regions::WindowRange(RegionId id, std::span<std:
                           .mw_access_flags = RemoteAccess(rights) & ~IBV_ACCESS_LOCAL_WRITE};
 }
 
-Result<std::unique_ptr<Key>> Regions::ExposeAlone(RegionId id, std::span<std::byte> bytes,
-                                                  Rights rights) {
-  const uint64_t shift = NextShift(bytes);
-  RemoteKey remote{.address = reinterpret_cast<uintptr_t>(bytes.data()) + shift};
-  Result<Owned<ibv_mr>> own = domain_->Register(regions_[id.index].windows.whole().Part(bytes),
-                                                RemoteAccess(rights), shift);
+Result<std::unique_ptr<Key>> Regions::MakeKey(const MemoryRange& memory, Rights rights) {
+  const uint64_t shift = NextShift(memory.bytes);
+  RemoteKey remote{.address = reinterpret_cast<uintptr_t>(memory.bytes.data()) + shift};
+  Result<Owned<ibv_mr>> own = domain_->Register(memory, RemoteAccess(rights), shift);
   if (!own.ok()) return own.status();
   remote.key = (*own)->rkey;
   return {std::make_unique<VerbsKey>(remote, domain_, std::move(*own))};

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <vector>
 
@@ -23,6 +24,18 @@ struct ProtectionDomain {
 
 unsigned RemoteAccess(Rights rights);
 
+// Memory that the NIC knows.
+struct PinnedRegion {
+  // Returns whether the NIC has let go of all of it.
+  bool Unpin();
+
+  Windows windows;
+  std::shared_ptr<ProtectionDomain> domain;
+  std::vector<Owned<ibv_mr>> keys;  // One for each window.
+  uint64_t shift = 0;
+};
+
+// Pin() and MakeKey() are slow, and for any thread. The rest is for the loop.
 class Regions {
  public:
   // With `for_windows`, no region's own key lets a peer in, and memory windows can be bound to it.
@@ -30,22 +43,22 @@ class Regions {
   // addresses that no other had, and an old key finds nothing at its old address.
   Regions(std::shared_ptr<ProtectionDomain> domain, size_t max_region_bytes, bool for_windows);
 
-  Status Add(RegionId id, const MemoryRange& memory);
-  void Remove(RegionId id);
-  // Tries again to deregister what the NIC would not let go of, which is still pinned.
-  void RetryRemovals();
+  Result<PinnedRegion> Pin(const MemoryRange& memory);
+  // A registration of just these bytes.
+  Result<std::unique_ptr<Key>> MakeKey(const MemoryRange& memory, Rights rights);
 
-  // A pool's own key serves all of its grants, so it is pinned once. Other grants get their own.
-  Result<std::unique_ptr<Key>> Expose(RegionId id, std::span<std::byte> bytes, Rights rights);
+  void Add(RegionId id, PinnedRegion region);
+  PinnedRegion Take(RegionId id) { return std::exchange(regions_[id.index], {}); }
 
-  Result<std::unique_ptr<Key>> ExposeAlone(RegionId id, std::span<std::byte> bytes, Rights rights);
+  // A pool's own key serves all of its grants, so it is pinned once.
+  std::unique_ptr<Key> BorrowPoolKey(RegionId id, std::span<std::byte> bytes) const;
   // How to bind a memory window to those bytes. Nothing if there can be none.
   std::optional<ibv_mw_bind_info> WindowRange(RegionId id, std::span<std::byte> bytes,
                                               Rights rights) const;
 
   // The processor copies what goes inline, so that needs the pointer and not the NIC's address.
   ibv_sge Describe(const Segment& segment, bool is_inline) const {
-    const Region& region = regions_[segment.region.index];
+    const PinnedRegion& region = regions_[segment.region.index];
     return {.addr = reinterpret_cast<uintptr_t>(segment.data) + (is_inline ? 0 : region.shift),
             .length = static_cast<uint32_t>(segment.bytes),
             .lkey = region.keys[region.windows.IndexOf(segment.data)]->lkey};
@@ -54,21 +67,15 @@ class Regions {
   bool IsHostMemory(RegionId id) const { return regions_[id.index].windows.whole().is_host(); }
 
  private:
-  struct Region {
-    Windows windows;
-    std::vector<Owned<ibv_mr>> keys;  // One for each window.
-    uint64_t shift = 0;
-  };
-
   // What to add to the pointers of a new registration.
   uint64_t NextShift(std::span<const std::byte> bytes);
 
   const std::shared_ptr<ProtectionDomain> domain_;
   const size_t max_region_bytes_;
   const bool for_windows_;
+  std::mutex address_mutex_;
   uint64_t next_address_;
-  std::vector<Region> regions_;  // By index.
-  std::vector<Owned<ibv_mr>> unremoved_;
+  std::vector<PinnedRegion> regions_;  // By index.
 };
 
 }  // namespace fenceline::internal

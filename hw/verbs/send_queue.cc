@@ -31,7 +31,7 @@ SendQueue::SendQueue(Adapter& adapter, Card& card, CardUser& user, bool receives
     : adapter_(adapter),
       card_(card),
       receives_(receives),
-      number_(card.Join(user, receives)),
+      number_(card.Join(adapter, user, receives)),
       ring_(card.shape().send_depth) {}
 
 SendQueue::~SendQueue() {
@@ -58,9 +58,9 @@ void SendQueue::Fill(ibv_send_wr& request, const Work& work, ibv_sge* segments,
   }
   request.opcode = work.opcode == Opcode::kSend   ? IBV_WR_SEND
                    : work.opcode == Opcode::kRead ? IBV_WR_RDMA_READ
-                   : work.has_notice              ? IBV_WR_RDMA_WRITE_WITH_IMM
+                   : work.has_immediate           ? IBV_WR_RDMA_WRITE_WITH_IMM
                                                   : IBV_WR_RDMA_WRITE;
-  request.imm_data = htobe32(work.notice);
+  request.imm_data = htobe32(work.immediate);
   request.wr.rdma = {.remote_addr = work.remote.address,
                      .rkey = static_cast<uint32_t>(work.remote.key)};
   unsignalled_bytes += bytes;

@@ -13,19 +13,19 @@ constexpr size_t kComfortableMemlock = size_t{64} << 20;
 
 class VerbsDevice final : public CardDevice {
  public:
-  VerbsDevice(std::shared_ptr<Card> card, Limits limits)
-      : CardDevice(std::move(card), std::move(limits)) {}
+  explicit VerbsDevice(Parts parts) : CardDevice(std::move(parts)) {}
   ~VerbsDevice() override { CloseEverything(); }
 
  private:
-  Result<std::shared_ptr<Endpoint>> EndpointFor(const LinkOptions& /*options*/) override {
-    if (Status status = ReplaceFailedCard(); !status.ok()) return status;
-    return Connection::Open(*this, card());
+  void FindEndpoint(const LinkOptions& /*options*/, EndpointCallback done) override {
+    WithWorkingCard([this, done = std::move(done)](const Status& status) mutable {
+      status.ok() ? Connection::Open(*this, card(), std::move(done)) : done(status);
+    });
   }
 };
 
-Result<std::unique_ptr<Device>> MakeVerbsDevice(std::shared_ptr<Card> card, Limits limits) {
-  return {std::make_unique<VerbsDevice>(std::move(card), std::move(limits))};
+Result<std::unique_ptr<Device>> MakeVerbsDevice(CardDevice::Parts parts) {
+  return {std::make_unique<VerbsDevice>(std::move(parts))};
 }
 
 }  // namespace

@@ -52,6 +52,13 @@ struct Hardware {
   // How long a write that has completed may stay out of the target's sight, as in a real card's
   // buffers. A later arrival over its link shows it at once. Not on the tcp and shm profiles.
   Duration write_delay = {};
+  // How long the card takes to register or deregister memory, to make or withdraw a key, or to open
+  // or close a link. Each takes up to half as long again, so they end in any order. Traffic goes
+  // on.
+  Duration command_time = {};
+  // What pinning or unpinning 10^9 bytes adds to that. As on verbs, a key pins its bytes again,
+  // unless they are in one of the library's own pools.
+  Duration pin_time_per_gigabyte = {};
 };
 
 struct ClusterOptions {

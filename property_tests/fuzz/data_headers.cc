@@ -1,4 +1,4 @@
-// Data headers: messages and write notices, handed to a live engine as if its device had them.
+// Data headers: messages and immediate data, handed to a live engine as if its device had them.
 #include "property_tests/fuzz/device_decorator.h"
 #include "property_tests/fuzz/victim.h"
 #include "transport/core/frames.h"
@@ -21,11 +21,11 @@ class ArrivalFeeder final : public DeviceDecorator {
     message_.insert(message_.end(), rest.begin(), rest.end());
     next_ = {.kind = DeviceEvent::Kind::kReceived, .message = message_};
     if ((mode & 2) == 0 || inboxes_.empty()) return;
-    // A write into the first inbox, with any notice.
+    // A write into the first inbox, with any immediate data.
     std::copy_n(message_.begin(), std::min(message_.size(), inboxes_.size() - 16),
                 inboxes_.begin() + 16);
     next_ = {.kind = DeviceEvent::Kind::kWritten,
-             .notice = static_cast<uint32_t>((mode >> 2 & 7) | (mode >> 5) << kNoticeTagBits)};
+             .immediate = static_cast<uint32_t>((mode >> 2 & 7) | (mode >> 5) << kNoticeTagBits)};
   }
 
   std::span<const DeviceEvent> Poll(TimePoint now, bool sweep) override {
@@ -35,8 +35,7 @@ class ArrivalFeeder final : public DeviceDecorator {
     return events_;
   }
 
-  Result<Granted> Grant(LinkId link, RegionId region, std::span<std::byte> bytes,
-                        Rights rights) override {
+  GrantId Grant(LinkId link, RegionId region, std::span<std::byte> bytes, Rights rights) override {
     inboxes_ = bytes;
     return DeviceDecorator::Grant(link, region, bytes, rights);
   }

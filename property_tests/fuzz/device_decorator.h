@@ -13,18 +13,18 @@ class DeviceDecorator : public Device {
   explicit DeviceDecorator(std::unique_ptr<Device> inner) : inner_(std::move(inner)) {}
 
   const Limits& limits() const override { return inner_->limits(); }
-  Result<RegionId> Register(const MemoryRange& memory) override { return inner_->Register(memory); }
+  RegionId Register(const MemoryRange& memory) override { return inner_->Register(memory); }
   void Deregister(RegionId region) override { inner_->Deregister(region); }
-  Result<Granted> Grant(LinkId link, RegionId region, std::span<std::byte> bytes,
-                        Rights rights) override {
+  GrantId Grant(LinkId link, RegionId region, std::span<std::byte> bytes, Rights rights) override {
     return inner_->Grant(link, region, bytes, rights);
   }
   void Revoke(GrantId grant, Quiet quiet) override { inner_->Revoke(grant, quiet); }
-  Result<OpenedLink> OpenLink(const LinkOptions& options) override {
-    return inner_->OpenLink(options);
-  }
+  LinkId OpenLink(const LinkOptions& options) override { return inner_->OpenLink(options); }
   Status Connect(LinkId link, std::string_view address) override {
     return inner_->Connect(link, address);
+  }
+  void AdoptSocket(Descriptor socket, std::string_view token) override {
+    inner_->AdoptSocket(std::move(socket), token);
   }
   void CloseLink(LinkId link, Quiet quiet) override { inner_->CloseLink(link, quiet); }
   size_t Post(std::span<const Work> batch) override { return inner_->Post(batch); }

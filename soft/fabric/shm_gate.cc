@@ -25,7 +25,7 @@ constexpr Duration kLongestHold = 5s;
 // How long a healthy target gets to execute our last work, before the fence costs it its endpoint.
 constexpr Duration kGraceBeforePoison = 10ms;
 // How long progress waits to pin a peer, before it looks whether the holder is halted.
-constexpr Duration kPinPatience = 200us;
+constexpr Duration kPinTimeout = 200us;
 
 // The endpoints of this process, by name. Never destroyed, as engines may close during exit.
 struct Neighbours {
@@ -231,7 +231,7 @@ class ShmGate final : public Gate {
   // To complete an operation, 1.x tries the target's lock. Were we halted while we had it, the
   // target would spin on it, so we hold its gate too, unless whoever has that gate is halted.
   bool PinAwaitedPeers(TimePoint now) {
-    const bool impatient = Until(pinning_since_, now) > kPinPatience;
+    const bool timed_out = Until(pinning_since_, now) > kPinTimeout;
     bool all = true;
     for (ShmPeer* peer : awaited_) {
       if (peer->files.name() == name()) continue;  // Ourselves, and we are inside.
@@ -239,11 +239,11 @@ class ShmGate final : public Gate {
       peer->pinned = entry == Entry::kEntered;
       if (entry != Entry::kNotNow) continue;
       const auto holder = static_cast<pid_t>(peer->files.page().word.load() & kHolder);
-      all = all && impatient && holder != 0 && IsHalted(holder);
+      all = all && timed_out && holder != 0 && IsHalted(holder);
     }
     if (std::ranges::all_of(awaited_, &ShmPeer::pinned)) pinning_since_ = kNever;
     if (all) return true;
-    pinning_since_ = impatient ? now : std::min(pinning_since_, now);
+    pinning_since_ = timed_out ? now : std::min(pinning_since_, now);
     for (ShmPeer* peer : awaited_) {
       if (std::exchange(peer->pinned, false)) Signal(peer->files, 0, kHolder, self_);
     }

@@ -14,7 +14,7 @@ namespace {
 constexpr size_t kPacketsAtOnce = 64;
 // Packets come here in bursts that no wire would have. So one that would be dropped for want of a
 // receive waits this long for an application that is still working through its completions.
-constexpr Duration kStarvationPatience = std::chrono::milliseconds(50);
+constexpr Duration kStarvationTimeout = std::chrono::milliseconds(50);
 constexpr Duration kStarvationNap = std::chrono::microseconds(200);
 constexpr uint16_t kEfaUnknownHandle = 0xffff;
 
@@ -66,7 +66,7 @@ bool Arrival::IsWorthHolding(TimePoint now) {
   }
   if (pair_->starved_since == kNever && pair_->receive_queue().size() == 0) return false;
   pair_->starved_since = std::min(pair_->starved_since, now);
-  return now < pair_->starved_since + kStarvationPatience;
+  return now < pair_->starved_since + kStarvationTimeout;
 }
 
 void Arrival::Serve() {

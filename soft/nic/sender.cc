@@ -19,9 +19,9 @@ constexpr uint32_t kRunBytes = 1 << 20;
 // What a request costs besides its bytes.
 constexpr int64_t kRequestCost = 512;
 // An unreliable packet is dropped when its peer has taken none for this long.
-constexpr Duration kUnreliablePatience = 100ms;
+constexpr Duration kUnreliableTimeout = 100ms;
 // EFA gives up on a peer by itself, and libfabric relies on that to close an endpoint.
-constexpr Duration kSrdPatience = 3s;
+constexpr Duration kSrdTimeout = 3s;
 constexpr uint32_t kControlledQkey = 1U << 31;
 
 }  // namespace
@@ -56,7 +56,7 @@ TimePoint Sender::RunInAnyOrder(TimePoint now) {
   const auto is_overdue = [&](Request::State& state) {
     const Wire* wire =
         state.deadline <= now && state.begun ? machine_.fabric().Reach(state.slot) : nullptr;
-    if (wire != nullptr) state.deadline = wire->heard_at + kSrdPatience;
+    if (wire != nullptr) state.deadline = wire->heard_at + kSrdTimeout;
     return state.deadline <= now && state.begun;
   };
   while (!flying_.empty() && is_overdue(flying_.front().state)) Fail(flying_.begin(), silent);
@@ -69,7 +69,7 @@ TimePoint Sender::RunInAnyOrder(TimePoint now) {
     } else if (is_overdue(state)) {
       Fail(request, silent);
     } else {
-      if (state.deadline == kNever || !state.begun) state.deadline = now + kSrdPatience;
+      if (state.deadline == kNever || !state.begun) state.deadline = now + kSrdTimeout;
       const size_t before = waiting_.size();
       const Step step = budget_ > 0 ? Advance(request, now) : Step::kSpent;
       if (step == Step::kSpent) return now;
@@ -285,7 +285,7 @@ Sender::Step Sender::Transmit(Entry request, Wire& wire, TimePoint now) {
   wire.Wake(step == Step::kStalled || !(IsSend(opcode) || opcode == IBV_WR_RDMA_WRITE_WITH_IMM));
   if (step == Step::kStalled && !pair_.is_reliable()) {
     wire.full_since = std::min(wire.full_since, now);
-    state.deadline = wire.full_since + kUnreliablePatience;
+    state.deadline = wire.full_since + kUnreliableTimeout;
     if (now < state.deadline) return step;
     OnSilence(request, "the peer has been stopped, and its buffers are full", now);
     return Step::kMoved;
@@ -297,7 +297,7 @@ Sender::Step Sender::Transmit(Entry request, Wire& wire, TimePoint now) {
   } else if (!pair_.is_reliable() || state.unacknowledged) {
     Succeed(request, now);
   } else {
-    if (pair_.service() == Service::kSrd) state.deadline = now + kSrdPatience;
+    if (pair_.service() == Service::kSrd) state.deadline = now + kSrdTimeout;
     state.flying = true;
     flying_.splice(flying_.end(), waiting_, request);
   }

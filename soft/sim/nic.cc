@@ -256,7 +256,7 @@ void Nic::Arrive(Fragment fragment) {
     return;
   }
   Nic& nic = *target->nic;
-  const bool needs_buffer = is_send || transfer.work.has_notice;
+  const bool needs_buffer = is_send || transfer.work.has_immediate;
   const bool not_ready = needs_buffer && nic.unread_arrivals_ >= nic.hardware_.receive_buffers;
   if (not_ready && !transfer.waits_for_receiver && !transfer.refused) {
     Refuse(fragment.transfer, WorkError::kReceiverNotReady);
@@ -332,13 +332,13 @@ void Nic::Land(QueuePair& target, Fragment& fragment, std::byte* base) {
     }
   }
   if (--transfer->fragments_to_land > 0) return;
-  if (opcode == Opcode::kSend || transfer->work.has_notice) {
+  if (opcode == Opcode::kSend || transfer->work.has_immediate) {
     ++unread_arrivals_;
     target.ShowWritesFrom(transfer->from->address);
     const bool is_send = opcode == Opcode::kSend;
     Push({.kind = is_send ? NicEntry::Kind::kReceived : NicEntry::Kind::kWritten,
           .queue_pair = queue_pairs_[target.address.number],
-          .notice = transfer->work.notice,
+          .immediate = transfer->work.immediate,
           .message = is_send ? std::move(fragment.data) : std::vector<std::byte>()});
   }
   if (!transfer->completed) Answer(transfer, [transfer] { Complete(transfer, WorkError::kNone); });

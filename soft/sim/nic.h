@@ -68,7 +68,7 @@ struct NicEntry {
   std::shared_ptr<QueuePair> queue_pair;
   OpId op = {};
   WorkError error = WorkError::kNone;
-  uint32_t notice = 0;
+  uint32_t immediate = 0;
   std::vector<std::byte> message = {};
 };
 

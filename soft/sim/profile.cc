@@ -49,11 +49,16 @@ Status CheckHardware(const SimHardware& hardware) {
   const auto is_time = [](Duration time) {
     return time > Duration::zero() && time <= std::chrono::hours(1);
   };
+  const auto is_time_or_zero = [&](Duration time) {
+    return time == Duration::zero() || is_time(time);
+  };
   for (const auto& [holds, rule] : {
            std::pair(is_time(hardware.latency) && is_time(hardware.retry_time),
                      "latency and retry_time must be above 0, and at most 1h"),
-           std::pair(hardware.write_delay == Duration::zero() || is_time(hardware.write_delay),
-                     "write_delay must be from 0 to 1h"),
+           std::pair(is_time_or_zero(hardware.write_delay) &&
+                         is_time_or_zero(hardware.command_time) &&
+                         is_time_or_zero(hardware.pin_time_per_gigabyte),
+                     "write_delay, command_time and pin_time_per_gigabyte must be from 0 to 1h"),
            std::pair(hardware.bytes_per_second >= 1000, "bytes_per_second must be at least 1000"),
            std::pair(std::min(hardware.mtu_bytes, hardware.max_transfer_bytes) >= 256 &&
                          hardware.max_transfer_bytes <= (size_t{1} << 31),

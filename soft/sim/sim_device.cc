@@ -6,6 +6,7 @@
 #include "hw/adapter.h"
 #include "hw/rails.h"
 #include "soft/sim/nic.h"
+#include "soft/sim/sim_executor.h"
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
 #include "transport/base/wire.h"
@@ -68,11 +69,49 @@ class SimEndpoint final : public Endpoint {
     if (const auto peer = peers_.extract(link)) queue_pair_->ShowWritesFrom(peer.mapped());
   }
 
-  Result<std::unique_ptr<Key>> Expose(RegionId region, std::span<std::byte> bytes,
-                                      Rights rights) override {
+  void Expose(RegionId region, std::span<std::byte> bytes, Rights rights,
+              KeyCallback done) override {
+    adapter_.RunAside(
+        PinningJob(adapter_.memory(region).is_pool ? 0 : bytes.size()),
+        [this, region, bytes, rights] { return MakeKey(region, bytes, rights); }, std::move(done));
+  }
+
+  size_t Post(std::span<const Work> batch, std::span<const OpId> ops) override {
+    const auto lock = world_.Enter();
+    if (queue_pair_->nic == nullptr) return 0;  // The process has crashed.
+    const SimAddress& to = peers_.at(batch.front().link);
+    const auto is_registered = [&](const Segment& segment) {
+      return adapter_.IsRegistered(segment.region);
+    };
+    size_t accepted = 0;
+    for (; accepted < batch.size(); ++accepted) {
+      if (!std::ranges::all_of(batch[accepted].local, is_registered)) {
+        adapter_.Complete(ops[accepted], WorkError::kLocalProtection);
+      } else if (!nic_.Post(queue_pair_, to, batch[accepted], ops[accepted])) {
+        break;
+      }
+    }
+    return accepted;
+  }
+
+  // Until the job ends, the queue pair goes on sending and taking writes.
+  bool Close(TimePoint /*now*/) override {
+    if (std::exchange(is_closing_, true)) return is_destroyed_;
+    adapter_.RunAside(
+        kFenceJob,
+        [this] {
+          const auto lock = world_.Enter();
+          nic_.Destroy(*queue_pair_);
+        },
+        [this] { is_destroyed_ = true; });
+    return is_destroyed_;
+  }
+
+ private:
+  std::unique_ptr<Key> MakeKey(RegionId region, std::span<std::byte> bytes, Rights rights) {
     const auto lock = world_.Enter();
     const MemoryRange& whole = adapter_.memory(region);
-    if (!whole.is_pool) return {std::make_unique<SimKey>(world_, nic_, nic_.AddKey(bytes, rights))};
+    if (!whole.is_pool) return std::make_unique<SimKey>(world_, nic_, nic_.AddKey(bytes, rights));
     const auto [entry, is_new] = pool_keys_.try_emplace(region);
     if (is_new) {
       entry->second =
@@ -80,27 +119,9 @@ class SimEndpoint final : public Endpoint {
     }
     RemoteKey key = entry->second;
     key.address += bytes.data() - whole.bytes.data();
-    return {std::make_unique<BorrowedKey>(key)};
+    return std::make_unique<BorrowedKey>(key);
   }
 
-  size_t Post(std::span<const Work> batch, std::span<const OpId> ops) override {
-    const auto lock = world_.Enter();
-    if (queue_pair_->nic == nullptr) return 0;  // The process has crashed.
-    const SimAddress& to = peers_.at(batch.front().link);
-    size_t accepted = 0;
-    while (accepted < batch.size() && nic_.Post(queue_pair_, to, batch[accepted], ops[accepted])) {
-      ++accepted;
-    }
-    return accepted;
-  }
-
-  bool Close(TimePoint /*now*/) override {
-    const auto lock = world_.Enter();
-    nic_.Destroy(*queue_pair_);
-    return true;
-  }
-
- private:
   Adapter& adapter_;
   PoolKeys& pool_keys_;
   World& world_;
@@ -108,6 +129,8 @@ class SimEndpoint final : public Endpoint {
   const std::shared_ptr<QueuePair> queue_pair_;
   const bool shared_;
   std::map<LinkId, SimAddress> peers_;
+  bool is_closing_ = false;
+  bool is_destroyed_ = false;
 };
 
 class SimDevice final : public Adapter {
@@ -123,7 +146,8 @@ class SimDevice final : public Adapter {
                  .can_read = hardware.can_read,
                  .passive_target = profile.passive_target,
                  .fences_alone = !profile.shared_endpoint,
-                 .rail_numa_nodes = {numa_node}}),
+                 .rail_numa_nodes = {numa_node}},
+                MakeSimExecutor(*world, hardware)),
         world_(std::move(world)),
         hardware_(hardware) {
     const auto lock = world_->Enter();
@@ -137,10 +161,26 @@ class SimDevice final : public Adapter {
   }
 
  private:
-  Result<std::shared_ptr<Endpoint>> EndpointFor(const LinkOptions& /*options*/) override {
+  void FindEndpoint(const LinkOptions& /*options*/, EndpointCallback done) override {
+    RunAside(kCommandJob, [this] { return SharedOrNewEndpoint(); }, std::move(done));
+  }
+
+  void Pin(RegionId /*region*/, const MemoryRange& memory, StatusCallback done) override {
+    RunAside(
+        PinningJob(memory.bytes.size()), [this, memory] { return Charge(memory); },
+        std::move(done));
+  }
+
+  void Unpin(RegionId region, Callback<void()> done) override {
+    RunAside(
+        PinningJob(memory(region).bytes.size()), [this, region] { Forget(region); },
+        std::move(done));
+  }
+
+  Result<std::shared_ptr<Endpoint>> SharedOrNewEndpoint() {
     std::erase_if(shared_,
                   [](const std::weak_ptr<SimEndpoint>& endpoint) { return endpoint.expired(); });
-    if (!shared_.empty() && !shared_.back().lock()->condemned()) return {shared_.back().lock()};
+    if (!shared_.empty() && !shared_.back().lock()->retired()) return {shared_.back().lock()};
     const auto lock = world_->Enter();
     const Result<std::shared_ptr<QueuePair>> queue_pair = nic_->CreateQueuePair();
     if (!queue_pair.ok()) return queue_pair.status();
@@ -151,7 +191,7 @@ class SimDevice final : public Adapter {
     return {endpoint};
   }
 
-  Status OnRegister(RegionId /*region*/, const MemoryRange& memory) override {
+  Status Charge(const MemoryRange& memory) {
     const size_t bytes = memory.bytes.size();
     if (!memory.is_host()) {
       return {Code::kUnsupported,
@@ -168,7 +208,7 @@ class SimDevice final : public Adapter {
     return {};
   }
 
-  void OnDeregister(RegionId region) override {
+  void Forget(RegionId region) {
     pinned_bytes_ -= memory(region).bytes.size();
     const auto lock = world_->Enter();
     if (const auto entry = pool_keys_.extract(region)) nic_->RemoveKey(entry.mapped().key);
@@ -181,7 +221,7 @@ class SimDevice final : public Adapter {
       switch (entry.kind) {
         case NicEntry::Kind::kCompleted: Complete(entry.op, entry.error); break;
         case NicEntry::Kind::kReceived: Received(entry.message); break;
-        case NicEntry::Kind::kWritten: Written(entry.notice); break;
+        case NicEntry::Kind::kWritten: Written(entry.immediate); break;
         case NicEntry::Kind::kLinkDown: LinkDown(entry.queue_pair->link, entry.error); break;
         case NicEntry::Kind::kEndpointFailed: OnEndpointFailed(entry); break;
       }

@@ -40,7 +40,7 @@ class Refused : public BareDevices {
 };
 
 TEST_P(Refused, ARegistration) {
-  target.region = owner->device->Register({.bytes = {target.data, 4}, .read_only = true}).value();
+  target.region = owner->Register({.bytes = {target.data, 4}, .read_only = true}).value();
   const Granted grant = owner->Grant(fenced.acceptor, target, Rights::kRead);
   Fence(*owner, grant.id);
   ExpectDead(grant.key);
@@ -64,10 +64,10 @@ TEST_P(Refused, AWindowThatWasFreedEarly) {
 }
 
 TEST_P(Refused, APool) {
-  target.region = owner->device->Register({.bytes = {target.data, 4}, .is_pool = true}).value();
+  target.region = owner->Register({.bytes = {target.data, 4}, .is_pool = true}).value();
   const Granted grant = owner->Grant(fenced.acceptor, target);
   Fence(*owner, grant.id);
-  owner->device->Deregister(target.region);
+  owner->Deregister(target.region);
   const Segment copy = peer->Allocate(4);
   WorkError error = WorkError::kNone;
   for (const TimePoint limit = Now() + kPatience; error == WorkError::kNone && Now() < limit;) {
@@ -78,8 +78,7 @@ TEST_P(Refused, APool) {
 
 TEST_P(Refused, AKeyThatLibfabricHasForgotten) {
   for (const bool is_pool : {false, true}) {
-    target.region =
-        owner->device->Register({.bytes = {target.data, 4}, .is_pool = is_pool}).value();
+    target.region = owner->Register({.bytes = {target.data, 4}, .is_pool = is_pool}).value();
     const Granted grant = owner->Grant(fenced.acceptor, target);
     owner->device->Revoke(grant.id, is_pool ? Quiet::kNo : Quiet::kYes);
     Linger();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <thread>
 
 #include "fault/checker.h"
 #include "fault/faulty_device.h"
@@ -10,11 +11,18 @@
 
 namespace fenceline::test {
 
+namespace {
+
+TimePoint NowIn(const std::shared_ptr<World>& world) {
+  return world != nullptr ? world->now() : std::chrono::steady_clock::now();
+}
+
+}  // namespace
+
 Segment Side::Allocate(size_t bytes) {
   const std::span<std::byte> pages =
       memory.emplace_back(Pages::Allocate(bytes + 1).value()).bytes();
-  return {
-      .data = pages.data(), .bytes = bytes, .region = device->Register({.bytes = pages}).value()};
+  return {.data = pages.data(), .bytes = bytes, .region = Register({.bytes = pages}).value()};
 }
 
 Segment Side::Allocate(std::string_view contents) {
@@ -23,8 +31,40 @@ Segment Side::Allocate(std::string_view contents) {
   return segment;
 }
 
-Granted Side::Grant(LinkId link, const Segment& segment, Rights rights) const {
-  return device->Grant(link, segment.region, {segment.data, segment.bytes}, rights).value();
+Result<RegionId> Side::Register(const MemoryRange& range) {
+  const RegionId id = device->Register(range);
+  PollUntil([&] { return registered.contains(id); });
+  const Status& status = registered.at(id).status;
+  return status.ok() ? Result<RegionId>(id) : status;
+}
+
+void Side::Deregister(RegionId region) {
+  device->Deregister(region);
+  PollUntil([&] { return deregistered.contains(region); });
+}
+
+Granted Side::Grant(LinkId link, const Segment& segment, Rights rights) {
+  const GrantId id = device->Grant(link, segment.region, {segment.data, segment.bytes}, rights);
+  PollUntil([&] { return granted.contains(id); });
+  const CommandResult& result = granted.at(id);
+  if (!result.status.ok()) throw Error(result.status);
+  return {.id = id, .key = result.key};
+}
+
+Result<OpenedLink> Side::Open(const LinkOptions& options) {
+  const LinkId id = device->OpenLink(options);
+  PollUntil([&] { return opened.contains(id); });
+  const CommandResult& result = opened.at(id);
+  if (!result.status.ok()) return result.status;
+  return OpenedLink{.id = id, .address = result.address, .comes_up_alone = result.comes_up_alone};
+}
+
+void Side::PollUntil(const std::function<bool()>& done) {
+  const TimePoint limit = NowIn(world) + kPatience;
+  for (Poll(); !done(); Poll()) {
+    ASSERT_LT(NowIn(world), limit) << "a command did not end";
+    world != nullptr ? world->Advance(world->now() + 10us) : std::this_thread::yield();
+  }
 }
 
 uint64_t Side::TryPost(Work work) {
@@ -36,6 +76,39 @@ uint64_t Side::TryPost(Work work) {
 
 void Side::Close(LinkId link, Quiet quiet) {
   if (closing.insert(link).second) device->CloseLink(link, quiet);
+}
+
+void Side::Poll() {
+  using Kind = DeviceEvent::Kind;
+  for (const DeviceEvent& event : device->Poll(NowIn(world), true)) {
+    switch (event.kind) {
+      case Kind::kCompleted:
+        EXPECT_EQ(outstanding.erase(event.id), 1U) << "an operation completed twice";
+        completed[event.id] = event.error;
+        break;
+      case Kind::kReceived: messages.emplace_back(Bytes(event.message).text()); break;
+      case Kind::kWritten: immediates.push_back(event.immediate); break;
+      case Kind::kRegistered:
+        EXPECT_TRUE(registered.emplace(event.region, *event.result).second);
+        break;
+      case Kind::kDeregistered: EXPECT_TRUE(deregistered.insert(event.region).second); break;
+      case Kind::kGranted: EXPECT_TRUE(granted.emplace(event.grant, *event.result).second); break;
+      case Kind::kLinkOpened: EXPECT_TRUE(opened.emplace(event.link, *event.result).second); break;
+      case Kind::kLinkUp: EXPECT_TRUE(up.insert(event.link).second); break;
+      case Kind::kLinkDown: EXPECT_TRUE(down.insert(event.link).second); break;
+      case Kind::kLinkExpiring:
+        expiring.insert(event.link);
+        if (closes_expiring_links) Close(event.link);
+        break;
+      case Kind::kLinkClosed:
+        EXPECT_TRUE(closed.insert(event.link).second);
+        for (const auto& [id, link] : outstanding) {
+          EXPECT_NE(link, event.link) << "a completion is owed";
+        }
+        break;
+      case Kind::kRevoked: EXPECT_TRUE(revoked.insert(event.grant).second); break;
+    }
+  }
 }
 
 std::string_view Text(const Segment& segment) {
@@ -60,9 +133,13 @@ void BareDevices::SetUp() {
   if (GetParam().starts_with("sim:")) world_ = std::make_shared<World>(1, World::Time::kVirtual);
 }
 
-Side& BareDevices::NewSide(std::string_view settings, const SimHardware& hardware) {
+Side& BareDevices::NewSide(std::string_view settings, SimHardware hardware) {
   Side& side = sides_.emplace_back();
-  const std::string name = GetParam().substr(0, GetParam().find(kDecorated));
+  const std::string name = GetParam().substr(0, GetParam().find('+'));
+  side.world = world_;
+  if (GetParam().find(kSlow) != std::string::npos && hardware.command_time == 0s) {
+    hardware.command_time = 30us;
+  }
   if (simulated()) {
     Process& process = world_->NewProcess(static_cast<uint32_t>(sides_.size()));
     process.wake = [] {};
@@ -84,10 +161,8 @@ Side& BareDevices::NewSide(std::string_view settings, const SimHardware& hardwar
 }
 
 BareDevices::Link BareDevices::Connect(Side& dialler, Side& acceptor) {
-  const OpenedLink near =
-      dialler.device->OpenLink({.dials = true, .local_host = "127.0.0.1"}).value();
-  const OpenedLink far =
-      acceptor.device->OpenLink({.dials = false, .local_host = "127.0.0.1"}).value();
+  const OpenedLink near = dialler.Open({.dials = true, .local_host = "127.0.0.1"}).value();
+  const OpenedLink far = acceptor.Open({.dials = false, .local_host = "127.0.0.1"}).value();
   EXPECT_EQ(acceptor.device->Connect(far.id, near.address).message(), "");
   EXPECT_TRUE(RunUntil([&] { return !far.comes_up_alone || acceptor.up.contains(far.id); }));
   EXPECT_EQ(dialler.device->Connect(near.id, far.address).message(), "");
@@ -138,15 +213,13 @@ void BareDevices::CloseAndWait(Side& side, LinkId id, Quiet quiet) {
   ASSERT_TRUE(RunUntil([&] { return side.closed.contains(id); }));
 }
 
-TimePoint BareDevices::Now() const {
-  return simulated() ? world_->now() : std::chrono::steady_clock::now();
-}
+TimePoint BareDevices::Now() const { return NowIn(world_); }
 
 bool BareDevices::RunUntil(const std::function<bool()>& done, Duration timeout) {
   for (const TimePoint limit = Now() + timeout; !done();) {
     if (Now() > limit) return false;
     for (Side& side : sides_) {
-      if (side.polls && side.device != nullptr) Poll(side);
+      if (side.polls && side.device != nullptr) side.Poll();
     }
     if (simulated()) world_->Advance(Now() + 1ms);
   }
@@ -155,33 +228,6 @@ bool BareDevices::RunUntil(const std::function<bool()>& done, Duration timeout) 
 
 void BareDevices::Linger() {
   EXPECT_FALSE(RunUntil([] { return false; }, 150ms));
-}
-
-void BareDevices::Poll(Side& side) const {
-  using Kind = DeviceEvent::Kind;
-  for (const DeviceEvent& event : side.device->Poll(Now(), true)) {
-    switch (event.kind) {
-      case Kind::kCompleted:
-        EXPECT_EQ(side.outstanding.erase(event.id), 1U) << "an operation completed twice";
-        side.completed[event.id] = event.error;
-        break;
-      case Kind::kReceived: side.messages.emplace_back(Bytes(event.message).text()); break;
-      case Kind::kWritten: side.notices.push_back(event.notice); break;
-      case Kind::kLinkUp: EXPECT_TRUE(side.up.insert(event.link).second); break;
-      case Kind::kLinkDown: EXPECT_TRUE(side.down.insert(event.link).second); break;
-      case Kind::kLinkExpiring:
-        side.expiring.insert(event.link);
-        if (side.closes_expiring_links) side.Close(event.link);
-        break;
-      case Kind::kLinkClosed:
-        EXPECT_TRUE(side.closed.insert(event.link).second);
-        for (const auto& [id, link] : side.outstanding) {
-          EXPECT_NE(link, event.link) << "a completion is owed";
-        }
-        break;
-      case Kind::kRevoked: EXPECT_TRUE(side.revoked.insert(event.grant).second); break;
-    }
-  }
 }
 
 }  // namespace fenceline::test

@@ -18,16 +18,38 @@ using namespace internal;
 // Ends the name of a device that is to have the contract checker and the fault decorator on top.
 inline constexpr std::string_view kDecorated = "+faults";
 
+// Ends the name of a simulated device whose commands are to take time.
+inline constexpr std::string_view kSlow = "+slow";
+
+struct Granted {
+  GrantId id;
+  RemoteKey key;
+};
+
+struct OpenedLink {
+  LinkId id;
+  std::string address;
+  bool comes_up_alone = false;
+};
+
 // One device, and everything that it has reported.
 struct Side {
   // Registered, zeroed memory. It outlives the device.
   Segment Allocate(size_t bytes);
   Segment Allocate(std::string_view contents);
-  Granted Grant(LinkId link, const Segment& segment, Rights rights = Rights::kReadWrite) const;
+  // These wait for their command. Only this side polls meanwhile, if it `polls` or not.
+  Result<RegionId> Register(const MemoryRange& range);
+  void Deregister(RegionId region);
+  Granted Grant(LinkId link, const Segment& segment, Rights rights = Rights::kReadWrite);
+  Result<OpenedLink> Open(const LinkOptions& options);
+
   // Returns the work's id, or 0 if the device says to try again.
   uint64_t TryPost(Work work);
   void Close(LinkId link, Quiet quiet = Quiet::kNo);
+  void Poll();
+  void PollUntil(const std::function<bool()>& done);
 
+  std::shared_ptr<World> world;  // Null for a real device.
   std::deque<Pages> memory;
   std::unique_ptr<Device> device;
   bool polls = true;
@@ -38,9 +60,13 @@ struct Side {
   std::map<uint64_t, LinkId> outstanding;
   std::map<uint64_t, WorkError> completed;
   std::vector<std::string> messages;
-  std::vector<uint32_t> notices;
+  std::vector<uint32_t> immediates;
   std::set<LinkId> up, down, expiring, closing, closed;
   std::set<GrantId> revoked;
+  std::map<RegionId, CommandResult> registered;
+  std::set<RegionId> deregistered;
+  std::map<GrantId, CommandResult> granted;
+  std::map<LinkId, CommandResult> opened;
 };
 
 std::string_view Text(const Segment& segment);
@@ -56,7 +82,7 @@ class BareDevices : public ::testing::TestWithParam<std::string> {
 
   void SetUp() override;
   // `settings` follow a real device's name, and `hardware` is a simulated one's.
-  Side& NewSide(std::string_view settings = {}, const SimHardware& hardware = {});
+  Side& NewSide(std::string_view settings = {}, SimHardware hardware = {});
   Link Connect(Side& dialler, Side& acceptor);
   // Tries until the device accepts.
   uint64_t Post(Side& side, const Work& work);
@@ -74,8 +100,6 @@ class BareDevices : public ::testing::TestWithParam<std::string> {
   bool simulated() const { return world_ != nullptr; }
 
  private:
-  void Poll(Side& side) const;
-
   std::shared_ptr<World> world_;
   std::deque<Side> sides_;
 };

@@ -82,7 +82,7 @@ void InstallReaders(CompletionQueue& queue) {
   };
 }
 
-int RequestNotice(ibv_cq* queue, int solicited_only) {
+int RequestNotification(ibv_cq* queue, int solicited_only) {
   const Entered machine(queue->context);
   CompletionQueue::Of(queue).Arm(solicited_only != 0);
   return 0;
@@ -103,7 +103,7 @@ int GrantEntries(uint32_t entries) {
 
 void InstallCompletionFunctions(Context& context) {
   context.context.ops.poll_cq = PollPlain;
-  context.context.ops.req_notify_cq = RequestNotice;
+  context.context.ops.req_notify_cq = RequestNotification;
   context.create_cq_ex = CreateCompletionQueue;
 }
 
