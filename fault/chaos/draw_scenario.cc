@@ -156,6 +156,13 @@ Line DrawHardware(Random& random) {
   if (random.Chance(0.2)) hardware.Set("transfer", 1024);
   if (random.Chance(0.25)) hardware.Set("rails", 2);
   if (random.Chance(0.25)) hardware.SetWord("reads", "no");
+  // A write that is out of sight tests the flushes, but hides from a workload that it came late.
+  if (random.Chance(0.5)) hardware.Set("write-delay", Duration::zero());
+  if (random.Chance(0.5)) {
+    hardware.Set("command", OneOf<Duration>(random, {2us, 10us, 40us, 40us, 200us, 2ms}));
+    // A scenario's regions are small, so these too come to microseconds or milliseconds.
+    if (random.Chance(0.5)) hardware.Set("pinning", OneOf<Duration>(random, {100ms, 2s}));
+  }
   return hardware;
 }
 

@@ -14,6 +14,7 @@ using Sort = Trace::Sort;
 
 // Real endpoints take milliseconds to open.
 constexpr int64_t kRealSlowdown = 25;
+constexpr int64_t kCommandsToRecover = 100;
 
 std::string Narrate(const Line& step) {
   if (step.Is("pause")) return "is paused";
@@ -89,9 +90,7 @@ void Harness::StartProcess(Node& node) {
                               .on_event = on_event,
                               // While a real engine closes, nothing drives its peers.
                               .linger = real_ ? 0s : kScenarioPeerTimeout * 2};
-  SimHardware hardware = scenario_.Hardware();
-  // Longer than any run, so that only a flush or a fence shows a write.
-  hardware.write_delay = 1h;
+  const SimHardware hardware = scenario_.Hardware();
   node.engine = stage_
                     .Start(node.machine, options, hardware, {.seed = random_.Next(), .rules = {}},
                            [&](Parts& parts, const Decorators& decorators) {
@@ -212,6 +211,8 @@ void Harness::CheckRecovery() {
       }
     }
   }
+  // Each lane that ends or opens waits for several commands in turn.
+  limit += scenario_.hardware.Time("command") * kCommandsToRecover;
   const auto too_slow = [&](std::string_view what) {
     if (!failed()) Violate(fmt::format("{} after healing, {}", FormatDuration(limit), what));
   };

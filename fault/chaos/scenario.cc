@@ -63,7 +63,10 @@ struct Vocabulary {
           limit("region", UINT64_MAX, Value::kSize, kMinSendBytes),
           limit("pinned", UINT64_MAX, Value::kSize),
           KeySpec{.name = "rails", .fallback = 1, .min = 1, .max = kMaxRails},
-          KeySpec{.name = "reads", .type = Value::kWord, .fallback = 1, .words = kNoOrYes}}},
+          KeySpec{.name = "reads", .type = Value::kWord, .fallback = 1, .words = kNoOrYes},
+          // Longer than any run, so that only a flush or a fence shows a write.
+          TimeKey("write-delay", 1h, 0s, 1h), TimeKey("command", 0s, 0s, 100ms),
+          TimeKey("pinning", 0s, 0s, 10s)}},
         {"wait", {TimeKey("for", 200us, 0s, kLongestScenario)}},
         {"pause", {node}},
         {"resume", {node}},
@@ -185,7 +188,10 @@ SimHardware Scenario::Hardware() const {
           .max_region_bytes = hardware.Get("region"),
           .max_pinned_bytes = hardware.Get("pinned"),
           .can_read = hardware.Word("reads") == "yes",
-          .rails = hardware.Get("rails")};
+          .rails = hardware.Get("rails"),
+          .write_delay = hardware.Time("write-delay"),
+          .command_time = hardware.Time("command"),
+          .pin_time_per_gigabyte = hardware.Time("pinning")};
 }
 
 std::string Scenario::ToString() const {
