@@ -38,7 +38,7 @@ struct KindSpec {
 
 class Line {
  public:
-  static constexpr size_t kMaxKeys = 12;
+  static constexpr size_t kMaxKeys = 16;
 
   explicit Line(const KindSpec& kind, size_t number = 0) : kind_(&kind), number_(number) {}
 
