@@ -1,6 +1,7 @@
 #include "hw/verbs/card_device.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
@@ -31,6 +32,13 @@ Limits LimitsOf(const Card::Shape& shape, const SurveyedPort& port) {
 Result<std::unique_ptr<Device>> CardDevice::OpenPort(VerbsSettings settings,
                                                      const SurveyedPort& port, const Maker& make) {
   if (!port.state.ok()) return port.state.status();
+  // libmlx5 then takes no locks, and a job that destroys a queue pair would corrupt the loop's
+  // poll.
+  const char* unlocked = secure_getenv("MLX5_SINGLE_THREADED");
+  if (port.nic.starts_with("mlx5") && unlocked != nullptr && std::string_view(unlocked) == "1") {
+    return Status(Code::kUnsupported,
+                  "the NIC's commands run on threads of their own; unset MLX5_SINGLE_THREADED");
+  }
   settings.nic = port.nic;
   settings.port = port.port;
   const Result<std::shared_ptr<Card>> card = Card::Open(settings, port.state->mtu_bytes());
