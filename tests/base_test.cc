@@ -1,8 +1,14 @@
-// The small parts: what people type, frames, timers and callbacks.
+// The small parts: what people type, frames, timers, callbacks and worker threads.
+#include <sys/wait.h>
+
 #include <algorithm>
+#include <atomic>
+#include <csignal>
+#include <latch>
 
 #include "tests/support/rig.h"
 #include "transport/base/text.h"
+#include "transport/base/workers.h"
 #include "transport/control/address.h"
 #include "transport/core/frames.h"
 
@@ -122,6 +128,38 @@ TEST(Callback, OwnsSmallAndLargeCaptures) {
   }
   EXPECT_EQ(*token, 3);
   EXPECT_EQ(token.use_count(), 1);
+}
+
+TEST(Workers, RunJobsSideBySideWithSignalsBlockedAndFinishThemAll) {
+  std::latch all_begun(3);
+  std::atomic<int> finished = 0;
+  {
+    Workers workers(3, "test");
+    for (int job = 0; job < 20; ++job) {
+      workers.Run([&, job] {
+        if (job < 3) all_begun.arrive_and_wait();
+        sigset_t blocked;
+        pthread_sigmask(SIG_BLOCK, nullptr, &blocked);
+        finished += sigismember(&blocked, SIGINT);
+      });
+    }
+  }
+  EXPECT_EQ(finished, 20);
+}
+
+TEST(Workers, AForkedChildDoesNotWaitForThreadsThatItLacks) {
+  std::latch child_has_ended(1);
+  auto workers = std::make_unique<Workers>(1, "test");
+  workers->Run([&] { child_has_ended.wait(); });
+  const pid_t child = fork();
+  if (child == 0) {
+    workers = nullptr;
+    _exit(0);
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  child_has_ended.count_down();
+  EXPECT_EQ(status, 0);
 }
 
 }  // namespace
