@@ -62,7 +62,7 @@ def build_extension(folder: Path) -> bytes:
         "-Wno-missing-field-initializers",
         *include_flags(),
     ]
-    run(ROOT / "ci/install", "--libraries", folder)
+    run(ROOT / "packaging/install", "--libraries", folder)
     joined = folder / "joined.cc"
     sources = sorted(path.relative_to(ROOT) for path in PACKAGE.glob("native/*.cc"))
     joined.write_text("".join(f'#include "{source}"\n' for source in sources))

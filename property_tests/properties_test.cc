@@ -7,8 +7,8 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "fault/chaos/harness.h"
-#include "fault/shrink.h"
+#include "chaos/harness.h"
+#include "simulation/shrink.h"
 #include "open.h"
 #include "tests/support/rig.h"
 

@@ -2,7 +2,7 @@
 // several seeds. Its `expect` lines show that the situation really arose.
 #include <filesystem>
 
-#include "fault/chaos/harness.h"
+#include "chaos/harness.h"
 #include "tests/support/process.h"
 #include "tests/support/rig.h"
 

@@ -4,7 +4,7 @@
 
 #include <sstream>
 
-#include "fault/chaos/harness.h"
+#include "chaos/harness.h"
 #include "fault/injector.h"
 #include "tests/support/etcd.h"
 

@@ -9,7 +9,7 @@
 #include <csignal>
 #include <filesystem>
 
-#include "fault/chaos/harness.h"
+#include "chaos/harness.h"
 #include "tools/command.h"
 #include "transport/base/files.h"
 #include "transport/base/text.h"

@@ -8,7 +8,7 @@
 #include "open.h"
 #include "tools/bench.h"
 #include "tools/chaos.h"
-#include "tools/checkpoint/checkpoint.h"
+#include "tools/checkpoint.h"
 #include "tools/command.h"
 #include "tools/exec.h"
 

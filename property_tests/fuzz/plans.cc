@@ -1,5 +1,5 @@
 // Fault plans and scenarios: what parses must print, and parse again to the same.
-#include "fault/chaos/scenario.h"
+#include "chaos/scenario.h"
 #include "fault/injector.h"
 #include "transport/base/check.h"
 

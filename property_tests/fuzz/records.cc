@@ -6,7 +6,7 @@
 #include <numeric>
 
 #include "fault/control_decorator.h"
-#include "fault/stage.h"
+#include "simulation/stage.h"
 #include "property_tests/fuzz/device_decorator.h"
 #include "property_tests/fuzz/input.h"
 #include "tests/support/traffic.h"

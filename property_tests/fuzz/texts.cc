@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "fault/stage.h"
+#include "simulation/stage.h"
 #include "property_tests/fuzz/input.h"
 #include "transport/base/check.h"
 #include "transport/token/text.h"

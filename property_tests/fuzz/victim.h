@@ -5,7 +5,7 @@
 
 #include <deque>
 
-#include "fault/stage.h"
+#include "simulation/stage.h"
 #include "property_tests/fuzz/input.h"
 
 namespace fenceline::internal {

@@ -11,7 +11,7 @@
 #include <string>
 #include <vector>
 
-#include "soft/sim/cluster.h"
+#include "simulation/driver.h"
 
 namespace fenceline::test {
 

@@ -1,0 +1,180 @@
+// Random scenarios. Each draws its own mixture of troubles, because a fence that only one long,
+// quiet stretch can test is never reached if every scenario has some of everything.
+#include <algorithm>
+#include <array>
+#include <map>
+
+#include "chaos/scenario.h"
+#include "fault/plan.h"
+
+namespace fenceline::internal {
+namespace {
+
+using namespace std::chrono_literals;
+
+template <typename T>
+T OneOf(Random& random, std::initializer_list<T> choices) {
+  return std::data(choices)[random.Below(choices.size())];
+}
+
+class StepDrawer {
+ public:
+  StepDrawer(Random& random, Scenario& scenario) : random_(random), scenario_(scenario) {
+    for (uint64_t& weight : weights_) weight = OneOf<uint64_t>(random, {0, 0, 1, 2, 4});
+    weights_[kFault] = OneOf<uint64_t>(random, {0, 3, 6, 12});
+    weights_[kAmbush] /= 2;
+    weights_[kWork] = 52;
+    weights_[kWait] = 30;
+  }
+
+  void Draw(size_t count) {
+    // Mostly the lanes get time to open. Otherwise the troubles meet the handshakes.
+    if (random_.Chance(0.7)) {
+      DrawWork(scenario_.nodes);
+      Add(Line(StepKind("wait")).Set("for", 300us));
+    }
+    uint64_t total = 0;
+    for (const uint64_t weight : weights_) total += weight;
+    while (scenario_.steps.size() < count) {
+      if (!undos_.empty() && undos_.begin()->first <= scenario_.steps.size()) {
+        Add(undos_.extract(undos_.begin()).mapped());
+        continue;
+      }
+      size_t sort = 0;
+      for (uint64_t left = random_.Below(total); left >= weights_[sort]; ++sort) {
+        left -= weights_[sort];
+      }
+      DrawOne(static_cast<Sort>(sort));
+    }
+  }
+
+ private:
+  enum Sort : uint8_t { kWork, kWait, kFault, kPause, kCrash, kCut, kEpoch, kAmbush, kSorts };
+
+  void Add(const Line& step) { scenario_.steps.push_back(step); }
+  uint64_t AnyNode() { return 1 + random_.Below(scenario_.nodes); }
+  static Line On(std::string_view kind, uint64_t node) {
+    return Line(StepKind(kind)).Set("node", node);
+  }
+
+  // Some troubles are never undone, and last until the healing.
+  void UndoLater(const Line& step) {
+    if (random_.Chance(0.92)) {
+      undos_.emplace(scenario_.steps.size() + random_.Below(random_.Chance(0.3) ? 30 : 8), step);
+    }
+  }
+
+  // Mostly the time of a few packets; now and then that of a drain, or of a lost peer.
+  Duration AnyWait() {
+    const Duration longest = random_.Chance(0.45)   ? 10us
+                             : random_.Chance(0.7)  ? 250us
+                             : random_.Chance(0.97) ? 1000us
+                                                    : kScenarioPeerTimeout * 5 / 4;
+    return 1us * static_cast<int64_t>(1 + random_.Below(longest / 1us));
+  }
+
+  void DrawOne(Sort sort) {
+    const uint64_t node = AnyNode();
+    switch (sort) {
+      case kWork:
+        Add(scenario_.transport->draw_step(random_, scenario_.nodes, scenario_.setup));
+        break;
+      case kWait: Add(Line(StepKind("wait")).Set("for", AnyWait())); break;
+      case kFault: {
+        Line rule = RandomRule(random_, Dialect::kScenario, 1ms).Set("node", node);
+        if (FaultOf(rule) <= Fault::kPortDown && scenario_.hardware.Has("rails")) {
+          rule.Set("rail", random_.Below(3));
+        }
+        Add(rule);
+        break;
+      }
+      case kPause:
+        Add(On("pause", node));
+        UndoLater(On("resume", node));
+        break;
+      case kCrash:
+        Add(On(OneOf<std::string_view>(random_, {"crash", "restart", "restart", "stop"}), node));
+        if (!scenario_.steps.back().Is("restart")) UndoLater(On("restart", node));
+        break;
+      case kCut: {
+        const uint64_t other = (node + random_.Below(scenario_.nodes - 1)) % scenario_.nodes + 1;
+        Add(On("cut", node).Set("to", other));
+        UndoLater(On("mend", node).Set("to", other));
+        break;
+      }
+      case kAmbush: DrawAmbush(); break;
+      default:
+        Add(On("epoch", node).Set("value", ++epoch_));
+        for (uint64_t other = 1; other <= scenario_.nodes; ++other) {
+          if (other != node) UndoLater(On("epoch", other).Set("value", epoch_));
+        }
+    }
+  }
+
+  void DrawWork(uint64_t count) {
+    for (; count > 0; --count) DrawOne(kWork);
+  }
+
+  // Packets are held on one path while their destination changes under them and takes up work with
+  // others. Then they arrive. Independent steps would rarely line up like that.
+  void DrawAmbush() {
+    const uint64_t target = random_.Chance(0.7) ? 1 : AnyNode();
+    const uint64_t sender = (target + random_.Below(scenario_.nodes - 1)) % scenario_.nodes + 1;
+    Add(On("cut", sender).Set("to", target));
+    DrawWork(2 + random_.Below(3));
+    Add(Line(StepKind("wait")).Set("for", 10us));
+    if (random_.Chance(0.5)) {
+      Add(On("restart", target));
+    } else {
+      const Fault fault = OneOf(random_, {Fault::kLinkDown, Fault::kPeerRebuild, Fault::kPortDown});
+      Line rule(FaultKinds(Dialect::kScenario)[static_cast<size_t>(fault)]);
+      if (fault == Fault::kPortDown) rule.Set("for", 1us);
+      Add(rule.Set("node", target).Set("at", 0));
+    }
+    DrawWork(2);
+    Add(Line(StepKind("wait")).Set("for", OneOf<Duration>(random_, {300us, 1500us})));
+    DrawWork(2);
+    Add(On("mend", sender).Set("to", target));
+    Add(Line(StepKind("wait")).Set("for", 10us));
+  }
+
+  Random& random_;
+  Scenario& scenario_;
+  std::array<uint64_t, kSorts> weights_{};
+  std::multimap<size_t, Line> undos_;  // By the step at which each is due.
+  uint64_t epoch_ = 1;
+};
+
+Line DrawHardware(Random& random) {
+  Line hardware(StepKind("hardware"));
+  if (random.Chance(0.5)) hardware.Set("mtu", OneOf<uint64_t>(random, {256, 512, 4096}));
+  if (random.Chance(0.3)) hardware.Set("latency", OneOf<Duration>(random, {500ns, 5us}));
+  if (random.Chance(0.5)) hardware.Set("retry", OneOf<Duration>(random, {20us, 200us}));
+  if (random.Chance(0.3)) hardware.Set("queue-depth", OneOf<uint64_t>(random, {1, 2, 4}));
+  if (random.Chance(0.1)) hardware.Set("completions", 12);
+  if (random.Chance(0.2)) hardware.Set("receives", OneOf<uint64_t>(random, {1, 3}));
+  if (random.Chance(0.2)) hardware.Set("transfer", 1024);
+  if (random.Chance(0.25)) hardware.Set("rails", 2);
+  if (random.Chance(0.25)) hardware.SetWord("reads", "no");
+  return hardware;
+}
+
+}  // namespace
+
+Scenario DrawScenario(uint64_t seed, const TransportSpec& transport, const SimProfile* profile) {
+  Random random(seed);
+  const SimProfile& drawn = SimProfiles()[random.Below(SimProfiles().size())];
+  const auto nodes = OneOf<uint32_t>(random, {3, 3, 3, 4});
+  Scenario scenario{.seed = seed,
+                    .transport = &transport,
+                    .profile = profile != nullptr ? *profile : drawn,
+                    .nodes = nodes,
+                    .hardware = DrawHardware(random),
+                    .setup = transport.draw_setup(random, nodes),
+                    .steps = {}};
+  StepDrawer drawer(random, scenario);
+  drawer.Draw(80 + random.Below(41));
+  return scenario;
+}
+
+}  // namespace fenceline::internal

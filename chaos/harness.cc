@@ -1,0 +1,273 @@
+#include "chaos/harness.h"
+
+#include <algorithm>
+
+#include "simulation/shrink.h"
+#include "transport/base/errors.h"
+#include "transport/base/text.h"
+
+namespace fenceline::internal {
+namespace {
+
+using namespace std::chrono_literals;
+using Sort = Trace::Sort;
+
+// Real endpoints take milliseconds to open.
+constexpr int64_t kRealSlowdown = 25;
+
+std::string Narrate(const Line& step) {
+  if (step.Is("pause")) return "is paused";
+  if (step.Is("resume")) return "goes on";
+  if (step.Is("crash")) return "crashes";
+  if (step.Is("stop")) return "shuts down";
+  if (step.Is("restart")) return "starts again, as a new process at the same address";
+  if (step.Is("cut")) return fmt::format("can no longer reach node {}", step.Get("to"));
+  if (step.Is("mend")) return fmt::format("can reach node {} again", step.Get("to"));
+  if (step.Is("epoch")) return fmt::format("moves to epoch {}", step.Get("value"));
+  return "gets the rule: " + Line(step).Unset("node").ToString();
+}
+
+std::string Narrate(const Event& event) {
+  std::string text = fmt::format("{}, {}", ToString(event.kind), event.peer);
+  if (event.generation != 0) text += fmt::format(", generation {}", event.generation);
+  return event.detail.empty() ? text : text + ": " + event.detail;
+}
+
+}  // namespace
+
+Harness::Harness(const Scenario& scenario, const RunOptions& options)
+    : scenario_(scenario),
+      real_(options.open_real),
+      result_{.violations = {}, .counters = {}, .trace = Trace(options.keep_words)},
+      stage_(real_ ? Stage(options.open_real) : Stage(scenario.seed, scenario.profile)),
+      start_(stage_.now()),
+      random_(scenario.seed),
+      nodes_(scenario.nodes),
+      workload_(scenario.transport->make(*this, scenario.setup)) {}
+
+Duration Harness::Scaled(Duration time) const {
+  return real_ ? std::min(time, Duration::max() / kRealSlowdown) * kRealSlowdown : time;
+}
+
+RunResult Harness::Run() && {
+  stage_.oracle().set_listener(
+      [this](const std::string& what) { Note(0, Sort::kViolation, 0, {}, [&] { return what; }); });
+  for (uint32_t index = 0; index < nodes_.size(); ++index) {
+    Node& node = nodes_[index];
+    node.number = index + 1;
+    node.machine = fmt::format("node{}", node.number);
+    node.address = real_ ? "127.0.0.1:0" : node.machine + ":1";
+    StartProcess(node);
+  }
+  for (const Line& step : scenario_.steps) {
+    if (!failed()) Apply(step);
+  }
+  if (!failed()) CheckRecovery();
+  Note(0, Sort::kStep, 0, {}, [] { return std::string("the scenario is over"); });
+  // A crash takes none of the cluster's time, and nothing is left that could go wrong.
+  for (Node& node : nodes_) EndProcess(node, true);
+  workload_->CheckAtEnd();
+  counters_.ForEach([&](const char* name, uint64_t value) {
+    if (value > 0) result_.counters[name] = value;
+  });
+  if (!failed()) CheckExpectations();
+  stage_.oracle().set_listener({});
+  result_.violations = stage_.oracle().violations();
+  return std::move(result_);
+}
+
+void Harness::StartProcess(Node& node) {
+  const auto on_event = [this, &node](const Event& event) {
+    if (!node.alive) return;
+    Note(node.number, Sort::kEvent, 0,
+         {static_cast<uint64_t>(event.kind), event.incarnation, event.generation},
+         [&] { return Narrate(event); });
+  };
+  const EngineOptions options{.epoch = node.epoch,
+                              .peer_timeout = Scaled(kScenarioPeerTimeout),
+                              .log_level = LogLevel::kOff,
+                              .on_event = on_event,
+                              // While a real engine closes, nothing drives its peers.
+                              .linger = real_ ? 0s : kScenarioPeerTimeout * 2};
+  SimHardware hardware = scenario_.Hardware();
+  // Longer than any run, so that only a flush or a fence shows a write.
+  hardware.write_delay = 1h;
+  node.engine = stage_
+                    .Start(node.machine, options, hardware, {.seed = random_.Next(), .rules = {}},
+                           [&](Parts& parts, const Decorators& decorators) {
+                             Watch(node, parts, decorators);
+                           })
+                    .value();
+  const Result<std::string> address = node.engine.Listen(node.address);
+  // On a real machine another socket may have taken the port. Then the node stays dead.
+  if (!address.ok()) {
+    node.engine = {};
+    return;
+  }
+  node.address = *address;
+  node.alive = true;
+  node.paused = false;
+  workload_->OnStart(node);
+}
+
+void Harness::Watch(Node& node, Parts& parts, const Decorators& decorators) {
+  auto recorder =
+      std::make_unique<Recorder>(std::move(parts.control), [this, &node](const std::string& what) {
+        Violate(fmt::format("on {}, {}", node.machine, what));
+      });
+  node.recorder = recorder.get();
+  node.injector = decorators.injector;
+  parts.control = std::move(recorder);
+  decorators.checker->set_post_listener(
+      [this, &node](const Work& work) { workload_->OnPost(node, work); });
+  decorators.injector->set_listener([this, &node](const Line& rule) {
+    Note(node.number, Sort::kFault, 0, {}, [&] { return Line(rule).Unset("node").ToString(); });
+  });
+}
+
+void Harness::EndProcess(Node& node, bool crash) {
+  if (!node.alive) return;
+  const Core& core = Access::loop(node.engine)->core();
+  const auto count = [&] {
+    counters_ += core.counters();
+    node.injector->AddCounters(result_.counters);
+  };
+  node.alive = false;
+  if (crash) count();
+  crash ? stage_.Crash(node.engine) : stage_.SetPaused(node.engine, false);
+  workload_->OnStop(node);
+  node.engine.Close();
+  if (!crash) count();
+  if (!core.fenced()) Violate(node.machine + " ended with memory that it could not fence");
+  node.engine = {};
+}
+
+void Harness::Apply(const Line& step) {
+  if (step.Is("wait")) stage_.RunFor(Scaled(step.Time("for")));
+  if (step.Is("wait") || step.Is("expect")) return;
+  Node& node = nodes_[step.Get("node") - 1];
+  const std::vector<KindSpec>& own = scenario_.transport->steps;
+  if (std::ranges::any_of(own, [&](const KindSpec& kind) { return &kind == &step.kind(); })) {
+    if (node.alive && !node.paused) workload_->Apply(node, step);
+    return;
+  }
+  const bool is_path = step.Is("cut") || step.Is("mend");
+  if (!node.alive && !is_path && !step.Is("restart")) return;
+  Note(node.number, Sort::kStep, 0, {}, [&] { return Narrate(step); });
+  if (!is_path) {
+    ApplyToProcess(node, step);
+    return;
+  }
+  const Node& other = nodes_[step.Get("to") - 1];
+  cuts_.emplace(node.number, other.number);
+  stage_.SetCut(node.machine, other.machine, step.Is("cut"));
+}
+
+void Harness::ApplyToProcess(Node& node, const Line& step) {
+  if (step.Is("pause") || step.Is("resume")) {
+    node.paused = step.Is("pause");
+    stage_.SetPaused(node.engine, node.paused);
+  } else if (step.Is("crash") || step.Is("stop") || step.Is("restart")) {
+    EndProcess(node, !step.Is("stop"));
+    if (step.Is("restart")) StartProcess(node);
+  } else if (step.Is("epoch")) {
+    node.epoch = std::max(node.epoch, step.Get("value"));
+    (void)node.engine.AdvanceEpoch(node.epoch);
+  } else {
+    Line rule = step;
+    for (const char* key : {"at", "for"}) {
+      if (rule.Has(key)) rule.Set(key, Scaled(rule.Time(key)));
+    }
+    stage_.Inject(node.engine, rule);
+  }
+}
+
+// The dead stay dead, and a path to one stays cut, so that some of them never even reset a
+// connection.
+void Harness::Heal() {
+  Note(0, Sort::kStep, 0, {},
+       [] { return std::string("the faults end, and the living nodes are healed"); });
+  stage_.EndFaults();
+  for (const auto& [from, to] : cuts_) {
+    if (nodes_[from - 1].alive && nodes_[to - 1].alive) {
+      stage_.SetCut(nodes_[from - 1].machine, nodes_[to - 1].machine, false);
+    }
+  }
+  const uint64_t epoch = std::ranges::max_element(nodes_, {}, &Node::epoch)->epoch;
+  for (Node& node : nodes_) {
+    node.paused = false;
+    node.epoch = epoch;
+    if (node.alive) (void)node.engine.AdvanceEpoch(epoch);
+  }
+}
+
+void Harness::CheckRecovery() {
+  Heal();
+  // A fault that has struck runs its course.
+  Duration limit = real_ ? 60s : kScenarioPeerTimeout * 20;
+  for (const Line& step : scenario_.steps) {
+    for (const char* key : {"for", "timeout"}) {
+      if (step.Has(key) && !step.Is("wait")) {
+        limit = std::max<Duration>(limit, std::min<Duration>(step.Time(key), 30s) * 2);
+      }
+    }
+  }
+  const auto too_slow = [&](std::string_view what) {
+    if (!failed()) Violate(fmt::format("{} after healing, {}", FormatDuration(limit), what));
+  };
+  if (!workload_->FinishWork(limit)) {
+    too_slow("work was still unanswered, or its memory not released");
+  }
+  if (!failed() && !workload_->UseEverything(limit)) {
+    too_slow("the living nodes could not use all their slots");
+  }
+  if (failed()) return;
+
+  std::vector<const Checker*> checkers;
+  for (Node& node : nodes_) {
+    if (!node.alive) continue;
+    workload_->Disconnect(node);
+    checkers.push_back(stage_.Find(node.engine)->checker);
+  }
+  const auto is_idle = [](Node& node) {
+    if (!node.alive) return true;
+    const Core& core = Access::loop(node.engine)->core();
+    const Counters& counters = core.counters();
+    return core.known_peers() + counters.lanes_open + counters.peers_connected +
+               counters.registered_bytes + counters.quarantined_bytes ==
+           0;
+  };
+  const auto all_returned = [&] {
+    return std::ranges::all_of(
+               checkers, [](const Checker* checker) { return checker->live_resources() == 0; }) &&
+           std::ranges::all_of(nodes_, is_idle);
+  };
+  if (!stage_.RunUntil(all_returned, limit)) {
+    too_slow("lanes, peers or device resources had not been returned");
+  }
+}
+
+void Harness::CheckExpectations() {
+  for (const Line& step : scenario_.steps) {
+    if (!step.Is("expect")) continue;
+    const uint64_t value = result_.counters[std::string(step.Word("counter"))];
+    if (value < step.Get("min") || value > step.Get("max")) {
+      Violate(fmt::format("'{}' did not hold: the counter is {}", step.ToString(), value));
+    }
+  }
+}
+
+RunResult RunScenario(const Scenario& scenario, const RunOptions& options) {
+  return Harness(scenario, options).Run();
+}
+
+Scenario ShrinkScenario(Scenario scenario) {
+  Scenario tried = scenario;
+  scenario.steps = Shrink(scenario.steps, [&](const std::vector<Line>& steps) {
+    tried.steps = steps;
+    return !RunScenario(tried).violations.empty();
+  });
+  return scenario;
+}
+
+}  // namespace fenceline::internal

@@ -1,0 +1,95 @@
+// Runs one scenario and checks the properties that every transport shares.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "chaos/scenario.h"
+#include "chaos/trace.h"
+#include "chaos/recorder.h"
+#include "simulation/stage.h"
+
+namespace fenceline::internal {
+
+struct RunOptions {
+  bool keep_words = false;
+  // Set to run on a real device. The profile, the hardware and cuts then mean nothing.
+  Stage::OpenReal open_real = {};
+};
+
+struct RunResult {
+  std::vector<std::string> violations;
+  // Summed over every process that there was. Those that stayed at zero may be missing.
+  std::map<std::string, uint64_t> counters;
+  Trace trace;
+};
+
+RunResult RunScenario(const Scenario& scenario, const RunOptions& options = {});
+
+// The scenario with as few and as plain steps as still give a violation.
+Scenario ShrinkScenario(Scenario scenario);
+
+struct Node {
+  uint32_t number = 0;  // From 1.
+  std::string machine;
+  std::string address;  // The same after a restart.
+  uint64_t epoch = 1;
+  bool alive = false;
+  bool paused = false;
+  // While it is alive.
+  Engine engine;
+  const Recorder* recorder = nullptr;
+  std::shared_ptr<const Injector> injector;
+};
+
+// What a workload may use.
+class Harness {
+ public:
+  Harness(const Scenario& scenario, const RunOptions& options);
+  RunResult Run() &&;
+
+  std::deque<Node>& nodes() { return nodes_; }
+  Stage& stage() { return stage_; }
+  // A time of the scenario, slowed down for a real device.
+  Duration Scaled(Duration time) const;
+  // Before a look at bytes that a peer has written, and that no transport has announced yet.
+  void ShowWrites(std::span<const std::byte> bytes) {
+    if (!real_) stage_.cluster()->ShowWrites(bytes);
+  }
+  bool failed() const { return !stage_.oracle().violations().empty(); }
+  void Violate(std::string what) { stage_.oracle().Report(std::move(what)); }
+
+  template <typename Describe>
+  void Note(uint32_t node, Trace::Sort sort, uint64_t span, std::initializer_list<uint64_t> facts,
+            const Describe& describe) {
+    result_.trace.Note(
+        {.time = stage_.now() - start_, .node = node, .sort = sort, .span = span, .text = {}},
+        facts, describe);
+  }
+
+ private:
+  void StartProcess(Node& node);
+  void Watch(Node& node, Parts& parts, const Decorators& decorators);
+  void EndProcess(Node& node, bool crash);
+  void Apply(const Line& step);
+  void ApplyToProcess(Node& node, const Line& step);
+  void Heal();
+  void CheckRecovery();
+  void CheckExpectations();
+
+  const Scenario& scenario_;
+  const bool real_;
+  RunResult result_;
+  Stage stage_;
+  const TimePoint start_;
+  Random random_;
+  Counters counters_;  // Of the processes that have ended.
+  std::set<std::pair<uint32_t, uint32_t>> cuts_;
+  std::deque<Node> nodes_;
+  std::unique_ptr<Workload> workload_;
+};
+
+}  // namespace fenceline::internal

@@ -1,0 +1,102 @@
+#include "chaos/recorder.h"
+
+#include <algorithm>
+
+#include "transport/base/errors.h"
+
+namespace fenceline::internal {
+
+namespace {
+
+// Most frames are of no interest, and are not worth decoding.
+bool IsOneOf(std::string_view frame, std::initializer_list<FrameType> types) {
+  return std::ranges::count(types, static_cast<FrameType>(frame.at(sizeof kProtocolVersion))) > 0;
+}
+
+}  // namespace
+
+const char* Recorder::StaleName(const DataHeader& header, Epoch epoch) const {
+  if (header.incarnation != incarnation_) return "incarnation";
+  if (header.epoch != epoch) return "epoch";
+  for (const auto& [id, channel] : channels_) {
+    for (const auto& [name, lane] : channel.lanes) {
+      if (lane.open && lane.generation == header.lane.generation) return nullptr;
+    }
+  }
+  return "generation";
+}
+
+void Recorder::Send(ChannelId id, std::string_view bytes) {
+  if (hearing_stale_frame_) report_("it answered a control frame of another incarnation or epoch");
+  const bool matters = IsOneOf(bytes, {FrameType::kWelcome, FrameType::kLaneOpen,
+                                       FrameType::kLaneAccept, FrameType::kLaneClose});
+  const std::optional<Frame> frame = matters ? DecodeFrame(bytes) : Frame();
+  if (!frame) {
+    report_("it sent a control frame that does not decode");
+  } else if (frame->type == FrameType::kWelcome) {
+    Channel& channel = channels_[id];
+    if (!std::exchange(channel.welcomed, true) && channel.greeted_with != frame->epoch) {
+      report_(fmt::format("in epoch {} it welcomed a peer of epoch {}", Number(frame->epoch),
+                          Number(channel.greeted_with)));
+    }
+  } else if (frame->type >= FrameType::kLaneOpen) {
+    incarnation_ = frame->from;
+    channels_[id].peer = frame->to;
+    channels_[id].epoch = frame->epoch;
+    NoteLane(channels_[id], *frame);
+  }
+  ControlDecorator::Send(id, bytes);
+}
+
+void Recorder::NoteLane(Channel& channel, const Frame& frame) {
+  const auto known = channel.lanes.find(frame.lane);
+  if (frame.type == FrameType::kLaneClose && known != channel.lanes.end()) {
+    known->second.open = false;
+  }
+  if (frame.type != FrameType::kLaneOpen && frame.type != FrameType::kLaneAccept) return;
+  const Generation generation = frame.sender.generation;
+  if (known != channel.lanes.end()) {
+    if (!known->second.open || known->second.generation != generation) {
+      report_(fmt::format("generation {} came back after it had ended", Number(frame.lane)));
+    }
+    return;
+  }
+  // A lane may be accepted only once its link is up, and so after younger ones.
+  const Generation before =
+      frame.type == FrameType::kLaneOpen ? newest_ : channel.newest_when_asked[frame.lane];
+  if (generation <= before || !generations_.insert(generation).second) {
+    report_(
+        fmt::format("generations went back from {} to {}", Number(newest_), Number(generation)));
+  }
+  newest_ = std::max(newest_, generation);
+  channel.lanes[frame.lane] = {.generation = generation};
+}
+
+void Recorder::OnFrame(ChannelId channel, std::string_view bytes) {
+  if (IsOneOf(bytes, {FrameType::kHello})) {
+    channels_[channel].greeted_with = DecodeFrame(bytes).value().epoch;
+  }
+  if (IsOneOf(bytes, {FrameType::kLaneOpen, FrameType::kLaneAccept, FrameType::kLaneClose})) {
+    const Frame frame = DecodeFrame(bytes).value();
+    Channel& known = channels_[channel];
+    if (frame.type == FrameType::kLaneOpen)
+      known.newest_when_asked.try_emplace(frame.lane, newest_);
+    hearing_stale_frame_ =
+        known.peer != Incarnation{} &&
+        (frame.from != known.peer || frame.to != incarnation_ || frame.epoch != known.epoch);
+  }
+  ControlDecorator::OnFrame(channel, bytes);
+  hearing_stale_frame_ = false;
+}
+
+void Recorder::Close(ChannelId channel) {
+  channels_.erase(channel);
+  ControlDecorator::Close(channel);
+}
+
+void Recorder::OnClosed(ChannelId channel, const Status& reason) {
+  channels_.erase(channel);
+  ControlDecorator::OnClosed(channel, reason);
+}
+
+}  // namespace fenceline::internal

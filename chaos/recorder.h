@@ -1,0 +1,53 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <set>
+#include <string>
+
+#include "fault/control_decorator.h"
+#include "transport/core/frames.h"
+
+namespace fenceline::internal {
+
+// Listens to what an engine says on the control plane, and keeps its own account of which
+// identities are current. That lets the properties judge the identity checks without trusting them.
+class Recorder final : public ControlDecorator {
+ public:
+  Recorder(std::unique_ptr<ControlPlane> inner, std::function<void(const std::string&)> report)
+      : ControlDecorator(std::move(inner)), report_(std::move(report)) {}
+
+  // Which name of `header` is not current for this engine in `epoch`, or null if all are.
+  const char* StaleName(const DataHeader& header, Epoch epoch) const;
+
+  void Send(ChannelId channel, std::string_view bytes) override;
+  void Close(ChannelId channel) override;
+
+ private:
+  struct LaneEnd {
+    Generation generation{};
+    bool open = true;
+  };
+  struct Channel {
+    Epoch greeted_with{};
+    bool welcomed = false;
+    // As our own lane frames name them.
+    Incarnation peer{};
+    Epoch epoch{};
+    std::map<Generation, LaneEnd> lanes;  // By the dialler's generation.
+    std::map<Generation, Generation> newest_when_asked;
+  };
+
+  void OnFrame(ChannelId channel, std::string_view bytes) override;
+  void OnClosed(ChannelId channel, const Status& reason) override;
+  void NoteLane(Channel& channel, const Frame& frame);
+
+  const std::function<void(const std::string&)> report_;
+  Incarnation incarnation_{};
+  Generation newest_{};
+  std::set<Generation> generations_;
+  bool hearing_stale_frame_ = false;
+  std::map<ChannelId, Channel> channels_;
+};
+
+}  // namespace fenceline::internal

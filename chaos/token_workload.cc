@@ -1,0 +1,337 @@
+// Token access as an object store uses it. Each node has a buffer, whose parts it reuses for the
+// next request as soon as the last token is said to be revoked, whatever the server is doing. It
+// checks that each request is answered once, by its deadline and truthfully, that it stays within
+// its token, and that nothing touches the memory of either side after it was handed back.
+#include <fenceline/token.h>
+
+#include <algorithm>
+#include <deque>
+
+#include "chaos/harness.h"
+#include "transport/base/errors.h"
+#include "transport/base/pattern.h"
+
+namespace fenceline::internal {
+namespace {
+
+// A client's buffer has this many parts, and a token covers one.
+constexpr size_t kTokenParts = 3;
+
+struct Errand;
+
+struct TokenProcess {
+  std::vector<std::byte> bytes;
+  std::array<Errand*, kTokenParts> users{};
+  Memory memory;
+  token::Agent agent;
+};
+
+struct Errand {
+  uint32_t number = 0;
+  Node* server = nullptr;
+  bool puts = false;
+  TokenProcess* client = nullptr;
+  size_t part = 0;
+  token::Token token;
+  std::string text;    // Outlives the token.
+  uint32_t owner = 0;  // The number of the client's node.
+  bool late = false;   // It uses the token of an earlier request, which was revoked.
+  bool revoking = false;
+  std::vector<std::byte> object;
+  Memory memory;
+  int failures = 0;
+  int answers = 0;
+  bool succeeded = false;
+};
+
+class TokenWorkload final : public Workload {
+ public:
+  TokenWorkload(Harness& harness, const Line& setup)
+      : harness_(harness), size_(setup.Get("size")), current_(harness.nodes().size()) {}
+
+  void OnStart(Node& /*node*/) override {}
+  void OnStop(Node& node) override { Disconnect(node); }
+
+  void Disconnect(Node& node) override {
+    TokenProcess* process = std::exchange(current_[node.number - 1], nullptr);
+    if (process == nullptr) return;
+    process->agent = {};
+    for (Errand& errand : errands_) {
+      if (errand.client == process) OnSafe(errand);
+      if (errand.server == &node && errand.answers == 0) Violate(errand, "outlived its agent");
+    }
+    process->memory = {};
+  }
+
+  void Apply(Node& node, const Line& step) override {
+    if (step.Is("object")) {
+      Begin(node, harness_.nodes()[step.Get("to") - 1], step.Word("method") == "put",
+            harness_.Scaled(step.Time("timeout")));
+    } else if (step.Is("late-object")) {
+      BeginLate(node, step.Get("which"));
+    } else if (step.Is("close-tokens")) {
+      harness_.Note(node.number, Trace::Sort::kStep, 0, {},
+                    [] { return std::string("destroys its token agent"); });
+      Disconnect(node);
+    } else if (const TokenProcess* process = current_[node.number - 1]) {
+      for (Errand* errand : std::array(process->users)) {
+        if (errand != nullptr) Revoke(*errand, step.Word("by") == "destructor");
+      }
+    }
+  }
+
+  bool FinishWork(Duration limit) override {
+    if (!harness_.stage().RunUntil([&] { return unanswered_ == 0; }, limit)) return false;
+    for (Errand& errand : errands_) Revoke(errand, false);
+    return harness_.stage().RunUntil([&] { return tokens_out_ == 0; }, limit);
+  }
+
+  bool UseEverything(Duration limit) override {
+    const TimePoint give_up = Later(harness_.stage().now(), limit);
+    while (!harness_.failed() && !EveryoneReachesTheFirstNode(limit)) {
+      if (harness_.stage().now() > give_up) return false;
+      harness_.stage().RunFor(harness_.Scaled(kScenarioPeerTimeout / 24));
+    }
+    return true;
+  }
+
+  void CheckAtEnd() override {
+    for (const Errand& errand : errands_) {
+      if (!HasPattern(errand.object, kPoisonSeed))
+        Violate(errand, "changed the server's memory after it was done");
+    }
+    for (TokenProcess& process : processes_) {
+      for (size_t part = 0; part < kTokenParts; ++part) CheckFree(process, part);
+    }
+  }
+
+ private:
+  void Violate(const Errand& errand, std::string_view what) {
+    harness_.Violate(fmt::format("request {} {}", errand.number, what));
+  }
+
+  std::span<std::byte> Part(TokenProcess& process, size_t part) const {
+    return std::span(process.bytes).subspan(part * size_, size_);
+  }
+
+  void Poison(std::span<std::byte> bytes) {
+    FillPattern(bytes, kPoisonSeed);
+    harness_.stage().oracle().Forbid(bytes);
+  }
+
+  void CheckFree(TokenProcess& process, size_t part) {
+    if (!HasPattern(Part(process, part), kPoisonSeed))
+      harness_.Violate("a buffer changed after its token was revoked");
+  }
+
+  // Null if it is dead, or its registration meets an injected fault.
+  TokenProcess* ProcessOf(Node& node) {
+    TokenProcess*& current = current_[node.number - 1];
+    if (current != nullptr || !node.alive) return current;
+    TokenProcess& process = processes_.emplace_back();
+    process.bytes.resize(kTokenParts * size_);
+    for (size_t part = 0; part < kTokenParts; ++part) Poison(Part(process, part));
+    Result<Memory> memory = node.engine.Register(process.bytes.data(), process.bytes.size());
+    if (!memory.ok()) return nullptr;
+    process.memory = std::move(*memory);
+    process.agent = token::Agent::Start(node.engine, {.address = node.address}).value();
+    return current = &process;
+  }
+
+  void Begin(Node& client_node, Node& server_node, bool puts, Duration timeout) {
+    TokenProcess* client = ProcessOf(client_node);
+    TokenProcess* server = server_node.paused ? nullptr : ProcessOf(server_node);
+    if (client == nullptr || server == nullptr) return;
+    const size_t part = std::ranges::find(client->users, nullptr) - client->users.begin();
+    if (part == kTokenParts) return;
+    std::vector<std::byte> object(size_);
+    Result<Memory> memory = server_node.engine.Register(object.data(), size_);
+    Result<token::Token> token = client->agent.Issue(
+        client->memory, puts ? token::Access::kRead : token::Access::kWrite, part * size_, size_);
+    if (!memory.ok() || !token.ok()) return;
+    std::string text(token->text());
+    Errand& errand =
+        errands_.emplace_back(Errand{.number = static_cast<uint32_t>(errands_.size() + 1),
+                                     .server = &server_node,
+                                     .puts = puts,
+                                     .client = client,
+                                     .part = part,
+                                     .token = std::move(*token),
+                                     .text = std::move(text),
+                                     .owner = client_node.number,
+                                     .object = std::move(object),
+                                     .memory = std::move(*memory)});
+    client->users[part] = &errand;
+    ++tokens_out_;
+    CheckFree(*client, part);
+    harness_.stage().oracle().Allow(Part(*client, part));
+    FillPattern(puts ? Part(*client, part) : errand.object, errand.number);
+    harness_.Note(server_node.number, Trace::Sort::kBegin, errand.number, {puts}, [&] {
+      return fmt::format("starts request {}, a {} with the token of node {}", errand.number,
+                         puts ? "PUT" : "GET", client_node.number);
+    });
+    Submit(server->agent, errand, timeout);
+  }
+
+  void BeginLate(const Node& client_node, uint64_t which) {
+    std::vector<const Errand*> revoked;
+    for (const Errand& errand : errands_) {
+      if (errand.owner == client_node.number && !IsOut(errand)) revoked.push_back(&errand);
+    }
+    if (revoked.empty()) return;
+    const Errand& old = *revoked[which % revoked.size()];
+    TokenProcess* server = old.server->paused ? nullptr : ProcessOf(*old.server);
+    if (server == nullptr) return;
+    std::vector<std::byte> object(size_);
+    Result<Memory> memory = old.server->engine.Register(object.data(), size_);
+    if (!memory.ok()) return;
+    Errand& errand =
+        errands_.emplace_back(Errand{.number = static_cast<uint32_t>(errands_.size() + 1),
+                                     .server = old.server,
+                                     .puts = old.puts,
+                                     .client = old.client,
+                                     .text = old.text,
+                                     .late = true,
+                                     .object = std::move(object),
+                                     .memory = std::move(*memory)});
+    harness_.Note(old.server->number, Trace::Sort::kBegin, errand.number, {old.number}, [&] {
+      return fmt::format("starts request {}, with the revoked token of request {}", errand.number,
+                         old.number);
+    });
+    Submit(server->agent, errand, harness_.Scaled(std::chrono::milliseconds(3)));
+  }
+
+  void Submit(token::Agent& agent, Errand& errand, Duration timeout) {
+    ++unanswered_;
+    const Status status = agent.Submit(
+        {.op = errand.puts ? token::Op::kRead : token::Op::kWrite,
+         .token = errand.text,
+         .memory = &errand.memory,
+         .bytes = size_,
+         .timeout = timeout},
+        [this, &errand](const Status& result) { OnDone(errand, result); },
+        [&errand](const Status& /*result*/) { ++errand.failures; });
+    if (!status.ok()) Violate(errand, "was refused: " + status.message());
+    errand.server->engine.After(timeout, [this, &errand] {
+      if (errand.answers + errand.failures == 0) Violate(errand, "had no answer at its deadline");
+    });
+  }
+
+  void OnDone(Errand& errand, const Status& status) {
+    harness_.Note(errand.server->number, Trace::Sort::kEnd, errand.number,
+                  {static_cast<uint64_t>(status.code())}, [&] {
+                    return fmt::format("request {} {}{}", errand.number,
+                                       status.ok() ? "succeeds" : "fails: ", status.message());
+                  });
+    if (++errand.answers > 1 || errand.failures != (status.ok() ? 0 : 1))
+      return Violate(errand, "was not answered exactly once");
+    --unanswered_;
+    errand.succeeded = status.ok();
+    if (status.ok()) harness_.ShowWrites(Part(*errand.client, errand.part));
+    if (status.ok() && errand.late) {
+      Violate(errand, "succeeded with a revoked token");
+    } else if (status.ok() && (errand.puts || IsOut(errand)) &&
+               !HasPattern(errand.puts ? errand.object : Part(*errand.client, errand.part),
+                           errand.number)) {
+      Violate(errand, "succeeded with the wrong bytes");
+    }
+    Poison(errand.object);
+    errand.memory = {};
+  }
+
+  static bool IsOut(const Errand& errand) { return errand.client->users[errand.part] == &errand; }
+
+  void Revoke(Errand& errand, bool by_destructor) {
+    if (!IsOut(errand) || std::exchange(errand.revoking, true)) return;
+    const auto owner = std::ranges::find(current_, errand.client) - current_.begin();
+    harness_.Note(static_cast<uint32_t>(owner + 1), Trace::Sort::kStep, 0, {errand.number},
+                  [&] { return fmt::format("revokes the token of request {}", errand.number); });
+    if (!by_destructor) {
+      (void)errand.token.Revoke([this, &errand] { OnSafe(errand); });
+      return;
+    }
+    errand.token = {};
+    OnSafe(errand);
+  }
+
+  void OnSafe(Errand& errand) {
+    if (!IsOut(errand)) return;
+    errand.client->users[errand.part] = nullptr;
+    --tokens_out_;
+    Poison(Part(*errand.client, errand.part));
+  }
+
+  bool EveryoneReachesTheFirstNode(Duration limit) {
+    const size_t first = errands_.size();
+    const auto server = std::ranges::find_if(harness_.nodes(), &Node::alive);
+    if (server == harness_.nodes().end()) return true;
+    for (Node& node : harness_.nodes()) {
+      for (const bool puts : {false, true})
+        Begin(node, *server, puts, harness_.Scaled(kScenarioPeerTimeout / 2));
+    }
+    const size_t wanted = 2 * std::ranges::count_if(harness_.nodes(), &Node::alive);
+    return FinishWork(limit) && errands_.size() == first + wanted &&
+           std::all_of(errands_.begin() + static_cast<ptrdiff_t>(first), errands_.end(),
+                       std::mem_fn(&Errand::succeeded));
+  }
+
+  Harness& harness_;
+  const size_t size_;
+  std::deque<TokenProcess> processes_;
+  std::vector<TokenProcess*> current_;  // For each node.
+  std::deque<Errand> errands_;
+  size_t unanswered_ = 0;
+  size_t tokens_out_ = 0;
+};
+
+constexpr auto kMethods = std::to_array<std::string_view>({"get", "put"});
+constexpr auto kRevokeBy = std::to_array<std::string_view>({"call", "destructor"});
+
+Line DrawTokenStep(Random& random, uint32_t nodes, const Line& /*setup*/) {
+  const std::vector<KindSpec>& kinds = TokenTransport().steps;
+  const uint64_t client = random.Chance(0.05) ? 1 : 2 + random.Below(nodes - 1);
+  const uint64_t pick = random.Below(100);
+  if (pick < 35) return Line(kinds[1]).Set("node", client).Set("by", random.Chance(0.15) ? 1 : 0);
+  if (pick < 36) return Line(kinds[2]).Set("node", 1 + random.Below(nodes));
+  if (pick < 44) return Line(kinds[3]).Set("node", client).Set("which", random.Below(4));
+  Line object(kinds[0]);
+  object.Set("node", client).Set("to", random.Chance(0.8) ? 1 : 1 + random.Below(nodes));
+  if (random.Chance(0.35)) object.SetWord("method", "put");
+  if (random.Chance(0.4))
+    object.Set("timeout", kMicrosecond * random.Below(random.Chance(0.3) ? 30 : 1500));
+  return object;
+}
+
+TransportSpec MakeTokenTransport() {
+  using enum KeySpec::Type;
+  const KeySpec node{.name = "node", .fallback = 1, .min = 1};
+  return {.name = "token",
+          .setup = {"token",
+                    {{.name = "size", .type = kSize, .fallback = 2400, .min = 8, .max = 1 << 20}}},
+          .steps = {{"object",
+                     {node,
+                      {.name = "to", .fallback = 1, .min = 1},
+                      {.name = "method", .type = kWord, .words = kMethods},
+                      {.name = "timeout",
+                       .type = kTime,
+                       .fallback = 3000 * kMicrosecond,
+                       .max = 30'000'000 * kMicrosecond}}},
+                    {"revoke", {node, {.name = "by", .type = kWord, .words = kRevokeBy}}},
+                    {"close-tokens", {node}},
+                    {"late-object", {node, {.name = "which"}}}},
+          .draw_setup = [](Random& /*random*/,
+                           uint32_t /*nodes*/) { return Line(TokenTransport().setup); },
+          .draw_step = DrawTokenStep,
+          .make = [](Harness& harness, const Line& setup) -> std::unique_ptr<Workload> {
+            return std::make_unique<TokenWorkload>(harness, setup);
+          }};
+}
+
+}  // namespace
+
+const TransportSpec& TokenTransport() {
+  static const TransportSpec transport = MakeTokenTransport();
+  return transport;
+}
+
+}  // namespace fenceline::internal

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "checkpoint/tree.h"
+
+namespace fenceline::checkpoint {
+
+// The name under which the file of that path waits.
+std::string PartialName(std::string_view path);
+
+// The partial folder, and the locks by which receivers share it. Failures are thrown.
+class Partials {
+ public:
+  explicit Partials(const Tree& tree);
+  // Removes it, if it is empty and no other receiver uses it.
+  ~Partials();
+
+  int folder() const { return folder_.get(); }
+
+  // Each throws if another receiver has the claim. That of a root may be shared.
+  void ClaimFile(const std::string& path) const;
+  void ClaimRoot(const std::string& name, bool shared) const;
+  void ReleaseFiles() const;
+  void ReleaseRoots() const;
+
+  // Notes partial files of a root folder, as their names joined. Sweep() removes those that were
+  // noted by any run, so that none stays for a file that the checkpoint no longer has.
+  void Note(const std::string& root, std::string_view names) const;
+  void Sweep(const std::string& root) const;
+
+  // An empty file with no name.
+  internal::Descriptor NewScratchFile() const;
+
+ private:
+  void Open();
+
+  const Tree& tree_;
+  const std::string path_;
+  internal::Descriptor folder_;
+  internal::Descriptor version_;
+};
+
+}  // namespace fenceline::checkpoint
