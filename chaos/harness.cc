@@ -37,26 +37,27 @@ std::string Narrate(const Event& event) {
 
 Harness::Harness(const Scenario& scenario, const RunOptions& options)
     : scenario_(scenario),
-      real_(options.open_real),
       result_{.violations = {}, .counters = {}, .trace = Trace(options.keep_words)},
-      stage_(real_ ? Stage(options.open_real) : Stage(scenario.seed, scenario.profile)),
-      start_(stage_.now()),
+      cluster_(options.open_real
+                   ? std::make_shared<ClusterDriver>(options.open_real)
+                   : std::make_shared<ClusterDriver>(scenario.seed, scenario.profile)),
+      start_(cluster_->now()),
       random_(scenario.seed),
       nodes_(scenario.nodes),
       workload_(scenario.transport->make(*this, scenario.setup)) {}
 
 Duration Harness::Scaled(Duration time) const {
-  return real_ ? std::min(time, Duration::max() / kRealSlowdown) * kRealSlowdown : time;
+  return real() ? std::min(time, Duration::max() / kRealSlowdown) * kRealSlowdown : time;
 }
 
 RunResult Harness::Run() && {
-  stage_.oracle().set_listener(
+  cluster_->oracle().set_listener(
       [this](const std::string& what) { Note(0, Sort::kViolation, 0, {}, [&] { return what; }); });
   for (uint32_t index = 0; index < nodes_.size(); ++index) {
     Node& node = nodes_[index];
     node.number = index + 1;
     node.machine = fmt::format("node{}", node.number);
-    node.address = real_ ? "127.0.0.1:0" : node.machine + ":1";
+    node.address = real() ? "127.0.0.1:0" : node.machine + ":1";
     StartProcess(node);
   }
   for (const Line& step : scenario_.steps) {
@@ -71,8 +72,8 @@ RunResult Harness::Run() && {
     if (value > 0) result_.counters[name] = value;
   });
   if (!failed()) CheckExpectations();
-  stage_.oracle().set_listener({});
-  result_.violations = stage_.oracle().violations();
+  cluster_->oracle().set_listener({});
+  result_.violations = cluster_->oracle().violations();
   return std::move(result_);
 }
 
@@ -88,16 +89,16 @@ void Harness::StartProcess(Node& node) {
                               .log_level = LogLevel::kOff,
                               .on_event = on_event,
                               // While a real engine closes, nothing drives its peers.
-                              .linger = real_ ? 0s : kScenarioPeerTimeout * 2};
+                              .linger = real() ? 0s : kScenarioPeerTimeout * 2};
   SimHardware hardware = scenario_.Hardware();
   // Longer than any run, so that only a flush or a fence shows a write.
   hardware.write_delay = 1h;
-  node.engine = stage_
-                    .Start(node.machine, options, hardware, {.seed = random_.Next(), .rules = {}},
-                           [&](Parts& parts, const Decorators& decorators) {
-                             Watch(node, parts, decorators);
-                           })
-                    .value();
+  node.engine =
+      cluster_
+          ->Start(
+              node.machine, options, hardware, Plan{.seed = random_.Next(), .rules = {}},
+              [&](Parts& parts, const Decorators& decorators) { Watch(node, parts, decorators); })
+          .value();
   const Result<std::string> address = node.engine.Listen(node.address);
   // On a real machine another socket may have taken the port. Then the node stays dead.
   if (!address.ok()) {
@@ -134,7 +135,7 @@ void Harness::EndProcess(Node& node, bool crash) {
   };
   node.alive = false;
   if (crash) count();
-  crash ? stage_.Crash(node.engine) : stage_.SetPaused(node.engine, false);
+  crash ? cluster_->Crash(node.engine) : cluster_->Resume(node.engine);
   workload_->OnStop(node);
   node.engine.Close();
   if (!crash) count();
@@ -143,7 +144,7 @@ void Harness::EndProcess(Node& node, bool crash) {
 }
 
 void Harness::Apply(const Line& step) {
-  if (step.Is("wait")) stage_.RunFor(Scaled(step.Time("for")));
+  if (step.Is("wait")) cluster_->RunFor(Scaled(step.Time("for")));
   if (step.Is("wait") || step.Is("expect")) return;
   Node& node = nodes_[step.Get("node") - 1];
   const std::vector<KindSpec>& own = scenario_.transport->steps;
@@ -160,13 +161,14 @@ void Harness::Apply(const Line& step) {
   }
   const Node& other = nodes_[step.Get("to") - 1];
   cuts_.emplace(node.number, other.number);
-  stage_.SetCut(node.machine, other.machine, step.Is("cut"));
+  step.Is("cut") ? cluster_->Cut(node.machine, other.machine)
+                 : cluster_->Mend(node.machine, other.machine);
 }
 
 void Harness::ApplyToProcess(Node& node, const Line& step) {
   if (step.Is("pause") || step.Is("resume")) {
     node.paused = step.Is("pause");
-    stage_.SetPaused(node.engine, node.paused);
+    node.paused ? cluster_->Pause(node.engine) : cluster_->Resume(node.engine);
   } else if (step.Is("crash") || step.Is("stop") || step.Is("restart")) {
     EndProcess(node, !step.Is("stop"));
     if (step.Is("restart")) StartProcess(node);
@@ -178,7 +180,7 @@ void Harness::ApplyToProcess(Node& node, const Line& step) {
     for (const char* key : {"at", "for"}) {
       if (rule.Has(key)) rule.Set(key, Scaled(rule.Time(key)));
     }
-    stage_.Inject(node.engine, rule);
+    cluster_->Inject(node.engine, rule);
   }
 }
 
@@ -187,10 +189,10 @@ void Harness::ApplyToProcess(Node& node, const Line& step) {
 void Harness::Heal() {
   Note(0, Sort::kStep, 0, {},
        [] { return std::string("the faults end, and the living nodes are healed"); });
-  stage_.EndFaults();
+  cluster_->EndFaults();
   for (const auto& [from, to] : cuts_) {
     if (nodes_[from - 1].alive && nodes_[to - 1].alive) {
-      stage_.SetCut(nodes_[from - 1].machine, nodes_[to - 1].machine, false);
+      cluster_->Mend(nodes_[from - 1].machine, nodes_[to - 1].machine);
     }
   }
   const uint64_t epoch = std::ranges::max_element(nodes_, {}, &Node::epoch)->epoch;
@@ -204,7 +206,7 @@ void Harness::Heal() {
 void Harness::CheckRecovery() {
   Heal();
   // A fault that has struck runs its course.
-  Duration limit = real_ ? 60s : kScenarioPeerTimeout * 20;
+  Duration limit = real() ? 60s : kScenarioPeerTimeout * 20;
   for (const Line& step : scenario_.steps) {
     for (const char* key : {"for", "timeout"}) {
       if (step.Has(key) && !step.Is("wait")) {
@@ -227,7 +229,7 @@ void Harness::CheckRecovery() {
   for (Node& node : nodes_) {
     if (!node.alive) continue;
     workload_->Disconnect(node);
-    checkers.push_back(stage_.Find(node.engine)->checker);
+    checkers.push_back(cluster_->DecoratorsOf(node.engine).checker);
   }
   const auto is_idle = [](Node& node) {
     if (!node.alive) return true;
@@ -242,7 +244,7 @@ void Harness::CheckRecovery() {
                checkers, [](const Checker* checker) { return checker->live_resources() == 0; }) &&
            std::ranges::all_of(nodes_, is_idle);
   };
-  if (!stage_.RunUntil(all_returned, limit)) {
+  if (!cluster_->RunUntil(all_returned, limit)) {
     too_slow("lanes, peers or device resources had not been returned");
   }
 }

@@ -7,17 +7,17 @@
 #include <string>
 #include <vector>
 
+#include "chaos/recorder.h"
 #include "chaos/scenario.h"
 #include "chaos/trace.h"
-#include "chaos/recorder.h"
-#include "simulation/stage.h"
+#include "simulation/driver.h"
 
 namespace fenceline::internal {
 
 struct RunOptions {
   bool keep_words = false;
   // Set to run on a real device. The profile, the hardware and cuts then mean nothing.
-  Stage::OpenReal open_real = {};
+  ClusterDriver::OpenReal open_real = {};
 };
 
 struct RunResult {
@@ -52,25 +52,22 @@ class Harness {
   RunResult Run() &&;
 
   std::deque<Node>& nodes() { return nodes_; }
-  Stage& stage() { return stage_; }
+  ClusterDriver& cluster() { return *cluster_; }
   // A time of the scenario, slowed down for a real device.
   Duration Scaled(Duration time) const;
-  // Before a look at bytes that a peer has written, and that no transport has announced yet.
-  void ShowWrites(std::span<const std::byte> bytes) {
-    if (!real_) stage_.cluster()->ShowWrites(bytes);
-  }
-  bool failed() const { return !stage_.oracle().violations().empty(); }
-  void Violate(std::string what) { stage_.oracle().Report(std::move(what)); }
+  bool failed() const { return !cluster_->oracle().violations().empty(); }
+  void Violate(std::string what) { cluster_->oracle().Report(std::move(what)); }
 
   template <typename Describe>
   void Note(uint32_t node, Trace::Sort sort, uint64_t span, std::initializer_list<uint64_t> facts,
             const Describe& describe) {
     result_.trace.Note(
-        {.time = stage_.now() - start_, .node = node, .sort = sort, .span = span, .text = {}},
+        {.time = cluster_->now() - start_, .node = node, .sort = sort, .span = span, .text = {}},
         facts, describe);
   }
 
  private:
+  bool real() const { return !cluster_->simulated(); }
   void StartProcess(Node& node);
   void Watch(Node& node, Parts& parts, const Decorators& decorators);
   void EndProcess(Node& node, bool crash);
@@ -81,9 +78,8 @@ class Harness {
   void CheckExpectations();
 
   const Scenario& scenario_;
-  const bool real_;
   RunResult result_;
-  Stage stage_;
+  const std::shared_ptr<ClusterDriver> cluster_;
   const TimePoint start_;
   Random random_;
   Counters counters_;  // Of the processes that have ended.

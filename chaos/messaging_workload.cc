@@ -94,14 +94,14 @@ class MessagingWorkload final : public Workload {
     } else if (!end->sent.empty() && messages_[end->sent.back()].lent) {
       MessageState& message = messages_[end->sent.back()];
       message.memory = {};
-      harness_.stage().oracle().Forbid(message.bytes);
+      harness_.cluster().oracle().Forbid(message.bytes);
     }
   }
 
   bool FinishWork(Duration limit) override {
     for (ConnectionEnd& end : ends_) end.connection.Resume();
     size_t settled = 0;
-    return harness_.stage().RunUntil(
+    return harness_.cluster().RunUntil(
         [&] {
           while (settled < messages_.size() && IsSettled(messages_[settled])) ++settled;
           return settled == messages_.size();
@@ -110,10 +110,10 @@ class MessagingWorkload final : public Workload {
   }
 
   bool UseEverything(Duration limit) override {
-    const TimePoint give_up = Later(harness_.stage().now(), limit);
+    const TimePoint give_up = Later(harness_.cluster().now(), limit);
     while (!harness_.failed() && harness_.nodes().front().alive && !FillEveryBuffer(limit)) {
-      if (harness_.stage().now() > give_up) return false;
-      harness_.stage().RunFor(harness_.Scaled(kScenarioPeerTimeout / 24));
+      if (harness_.cluster().now() > give_up) return false;
+      harness_.cluster().RunFor(harness_.Scaled(kScenarioPeerTimeout / 24));
     }
     return true;
   }
@@ -242,7 +242,7 @@ class MessagingWorkload final : public Workload {
     if (++message.returns > 1) Violate(tag, "had its key returned twice");
     if (status.ok() && message.arrivals == 0) Violate(tag, "was said to have arrived, and had not");
     FillPattern(message.bytes, kPoisonSeed);
-    harness_.stage().oracle().Forbid(message.bytes);
+    harness_.cluster().oracle().Forbid(message.bytes);
     message.memory = {};
   }
 

@@ -114,14 +114,14 @@ class PubSubWorkload final : public Workload {
   bool FinishWork(Duration limit) override {
     if (harness_.nodes().front().alive) StartPublisher();
     for (Follower& follower : followers_) follower.subscriber.Resume();
-    return harness_.stage().RunUntil([&] { return harness_.failed() || IsSettled(); }, limit);
+    return harness_.cluster().RunUntil([&] { return harness_.failed() || IsSettled(); }, limit);
   }
 
   bool UseEverything(Duration limit) override {
-    const TimePoint give_up = Later(harness_.stage().now(), limit);
+    const TimePoint give_up = Later(harness_.cluster().now(), limit);
     while (!harness_.failed() && harness_.nodes().front().alive && !ReachEverybody(limit)) {
-      if (harness_.stage().now() > give_up) return false;
-      harness_.stage().RunFor(harness_.Scaled(kScenarioPeerTimeout / 24));
+      if (harness_.cluster().now() > give_up) return false;
+      harness_.cluster().RunFor(harness_.Scaled(kScenarioPeerTimeout / 24));
     }
     return true;
   }
@@ -176,7 +176,7 @@ class PubSubWorkload final : public Workload {
                              [](const Publication& publication) { return publication.lent; });
     if (newest == publications_.rend()) return;
     newest->memory = {};
-    harness_.stage().oracle().Forbid(newest->bytes);
+    harness_.cluster().oracle().Forbid(newest->bytes);
   }
 
   void Publish(uint64_t tag, size_t size, std::string_view mode) {
@@ -233,7 +233,7 @@ class PubSubWorkload final : public Workload {
 
   void TakeBack(Publication& publication) {
     FillPattern(publication.bytes, kPoisonSeed);
-    harness_.stage().oracle().Forbid(publication.bytes);
+    harness_.cluster().oracle().Forbid(publication.bytes);
     publication.memory = {};
   }
 

@@ -110,7 +110,7 @@ class RpcWorkload final : public Workload {
   }
 
   bool FinishWork(Duration limit) override {
-    return harness_.stage().RunUntil(
+    return harness_.cluster().RunUntil(
         [&] {
           for (Node& node : harness_.nodes()) {
             while (!Of(node).held.empty()) AnswerOldest(node);
@@ -122,10 +122,10 @@ class RpcWorkload final : public Workload {
 
   // Stale news may still break a lane after the healing, so it takes as many tries as it needs.
   bool UseEverything(Duration limit) override {
-    const TimePoint give_up = Later(harness_.stage().now(), limit);
+    const TimePoint give_up = Later(harness_.cluster().now(), limit);
     while (!harness_.failed() && !FillEverySlot(limit)) {
-      if (harness_.stage().now() > give_up) return false;
-      harness_.stage().RunFor(harness_.Scaled(kScenarioPeerTimeout / 24));
+      if (harness_.cluster().now() > give_up) return false;
+      harness_.cluster().RunFor(harness_.Scaled(kScenarioPeerTimeout / 24));
     }
     return true;
   }
@@ -183,7 +183,7 @@ class RpcWorkload final : public Workload {
     if (++buffer.releases > 1) Violate(call, "was released twice");
     if (!buffer.lent) return;
     FillPattern(buffer.bytes, kPoisonSeed);
-    harness_.stage().oracle().Forbid(buffer.bytes);
+    harness_.cluster().oracle().Forbid(buffer.bytes);
     buffer.memory = {};
   }
 
@@ -203,7 +203,7 @@ class RpcWorkload final : public Workload {
       --unfinished_;
     };
     ++unfinished_;
-    call.deadline = Later(harness_.stage().now(), timeout);
+    call.deadline = Later(harness_.cluster().now(), timeout);
     const Result<rpc::CallId> started = ClientOf(node).Start(
         {.shard = call.server->number - 1,
          .method = call.number,
@@ -250,7 +250,7 @@ class RpcWorkload final : public Workload {
     }
     // A crashed process has a clock of its own.
     if (status.code() == Code::kTimeout && call.caller->alive &&
-        harness_.stage().now() < call.deadline) {
+        harness_.cluster().now() < call.deadline) {
       Violate(call, "timed out before its deadline");
     }
   }
@@ -352,7 +352,7 @@ class RpcWorkload final : public Workload {
     });
     if (by_memory) {
       call->request.memory = {};
-      harness_.stage().oracle().Forbid(call->request.bytes);
+      harness_.cluster().oracle().Forbid(call->request.bytes);
     } else {
       ClientOf(node).Cancel(call->id);
     }
@@ -379,7 +379,7 @@ class RpcWorkload final : public Workload {
       return std::all_of(calls_.begin() + static_cast<ptrdiff_t>(first), calls_.end(), holds);
     };
     const size_t started = calls_.size() - first;
-    harness_.stage().RunUntil(
+    harness_.cluster().RunUntil(
         [&] {
           return unfinished_ < started || all([](const CallState& call) { return call.runs > 0; });
         },

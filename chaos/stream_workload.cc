@@ -98,28 +98,28 @@ class StreamWorkload final : public Workload {
   }
 
   bool FinishWork(Duration limit) override {
-    const TimePoint give_up = Later(harness_.stage().now(), limit);
+    const TimePoint give_up = Later(harness_.cluster().now(), limit);
     const auto is_open = [](const StreamState& stream) {
       return stream.from != nullptr && stream.results == 0;
     };
     while (std::ranges::any_of(streams_, is_open) && !harness_.failed()) {
-      if (harness_.stage().now() > give_up) return false;
+      if (harness_.cluster().now() > give_up) return false;
       for (StreamState& stream : streams_) {
         if (is_open(stream)) Close(stream);
         // With no receiver there may never be room for the part that it skipped.
         if (!stream.closing && !harness_.nodes().front().alive) stream.from = nullptr;
       }
       if (harness_.nodes().front().alive) Drain();
-      harness_.stage().RunFor(harness_.Scaled(kScenarioPeerTimeout / 100));
+      harness_.cluster().RunFor(harness_.Scaled(kScenarioPeerTimeout / 100));
     }
     return true;
   }
 
   bool UseEverything(Duration limit) override {
-    const TimePoint give_up = Later(harness_.stage().now(), limit);
+    const TimePoint give_up = Later(harness_.cluster().now(), limit);
     while (!harness_.failed() && harness_.nodes().front().alive && !FillEveryChunk(limit)) {
-      if (harness_.stage().now() > give_up) return false;
-      harness_.stage().RunFor(harness_.Scaled(kScenarioPeerTimeout / 24));
+      if (harness_.cluster().now() > give_up) return false;
+      harness_.cluster().RunFor(harness_.Scaled(kScenarioPeerTimeout / 24));
     }
     return true;
   }
@@ -159,12 +159,12 @@ class StreamWorkload final : public Workload {
   // whatever an old lane still has under way gets its chance. That stays shut out afterwards too.
   void Hold(Engine& engine, Bytes chunk) {
     const Duration time = setup_.Time("hold");
-    if (harness_.stage().cluster() == nullptr) return;
-    harness_.stage().oracle().ForbidToEarlierWork(chunk, harness_.stage().now());
+    if (!harness_.cluster().simulated()) return;
+    harness_.cluster().oracle().ForbidToEarlierWork(chunk, harness_.cluster().now());
     if (time == Duration::zero()) return;
-    harness_.stage().oracle().Forbid(chunk);
+    harness_.cluster().oracle().Forbid(chunk);
     engine.RunFor(time);
-    harness_.stage().oracle().Allow(chunk);
+    harness_.cluster().oracle().Allow(chunk);
   }
 
   // Returns how many it took, which is all if the stream has failed.

@@ -81,16 +81,16 @@ class TokenWorkload final : public Workload {
   }
 
   bool FinishWork(Duration limit) override {
-    if (!harness_.stage().RunUntil([&] { return unanswered_ == 0; }, limit)) return false;
+    if (!harness_.cluster().RunUntil([&] { return unanswered_ == 0; }, limit)) return false;
     for (Errand& errand : errands_) Revoke(errand, false);
-    return harness_.stage().RunUntil([&] { return tokens_out_ == 0; }, limit);
+    return harness_.cluster().RunUntil([&] { return tokens_out_ == 0; }, limit);
   }
 
   bool UseEverything(Duration limit) override {
-    const TimePoint give_up = Later(harness_.stage().now(), limit);
+    const TimePoint give_up = Later(harness_.cluster().now(), limit);
     while (!harness_.failed() && !EveryoneReachesTheFirstNode(limit)) {
-      if (harness_.stage().now() > give_up) return false;
-      harness_.stage().RunFor(harness_.Scaled(kScenarioPeerTimeout / 24));
+      if (harness_.cluster().now() > give_up) return false;
+      harness_.cluster().RunFor(harness_.Scaled(kScenarioPeerTimeout / 24));
     }
     return true;
   }
@@ -116,7 +116,7 @@ class TokenWorkload final : public Workload {
 
   void Poison(std::span<std::byte> bytes) {
     FillPattern(bytes, kPoisonSeed);
-    harness_.stage().oracle().Forbid(bytes);
+    harness_.cluster().oracle().Forbid(bytes);
   }
 
   void CheckFree(TokenProcess& process, size_t part) {
@@ -164,7 +164,7 @@ class TokenWorkload final : public Workload {
     client->users[part] = &errand;
     ++tokens_out_;
     CheckFree(*client, part);
-    harness_.stage().oracle().Allow(Part(*client, part));
+    harness_.cluster().oracle().Allow(Part(*client, part));
     FillPattern(puts ? Part(*client, part) : errand.object, errand.number);
     harness_.Note(server_node.number, Trace::Sort::kBegin, errand.number, {puts}, [&] {
       return fmt::format("starts request {}, a {} with the token of node {}", errand.number,
@@ -227,7 +227,7 @@ class TokenWorkload final : public Workload {
       return Violate(errand, "was not answered exactly once");
     --unanswered_;
     errand.succeeded = status.ok();
-    if (status.ok()) harness_.ShowWrites(Part(*errand.client, errand.part));
+    if (status.ok()) harness_.cluster().ShowWrites(Part(*errand.client, errand.part));
     if (status.ok() && errand.late) {
       Violate(errand, "succeeded with a revoked token");
     } else if (status.ok() && (errand.puts || IsOut(errand)) &&

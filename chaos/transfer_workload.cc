@@ -88,16 +88,16 @@ class TransferWorkload final : public Workload {
   }
 
   bool FinishWork(Duration limit) override {
-    if (!harness_.stage().RunUntil([&] { return unanswered_ == 0; }, limit)) return false;
+    if (!harness_.cluster().RunUntil([&] { return unanswered_ == 0; }, limit)) return false;
     for (BatchState& batch : batches_) TakeBack(batch);
-    return harness_.stage().RunUntil([&] { return lent_ == 0; }, limit);
+    return harness_.cluster().RunUntil([&] { return lent_ == 0; }, limit);
   }
 
   bool UseEverything(Duration limit) override {
-    const TimePoint give_up = Later(harness_.stage().now(), limit);
+    const TimePoint give_up = Later(harness_.cluster().now(), limit);
     while (!harness_.failed() && !ReachTheFirstNode(limit)) {
-      if (harness_.stage().now() > give_up) return false;
-      harness_.stage().RunFor(harness_.Scaled(kScenarioPeerTimeout / 24));
+      if (harness_.cluster().now() > give_up) return false;
+      harness_.cluster().RunFor(harness_.Scaled(kScenarioPeerTimeout / 24));
     }
     return true;
   }
@@ -120,7 +120,7 @@ class TransferWorkload final : public Workload {
     harness_.Violate(fmt::format("batch {} {}", batch.number, what));
   }
 
-  Oracle& oracle() { return harness_.stage().oracle(); }
+  Oracle& oracle() { return harness_.cluster().oracle(); }
   std::span<std::byte> Page(std::span<std::byte> bytes, size_t index) const {
     return bytes.subspan(index * page_bytes_, page_bytes_);
   }
@@ -256,7 +256,7 @@ class TransferWorkload final : public Workload {
     for (size_t i = 0; i < batch.report.blocks.size(); ++i) {
       const Fate fate = batch.report.blocks[i];
       if (fate == Fate::kUnknown) continue;
-      harness_.ShowWrites(Destination(batch, i));
+      harness_.cluster().ShowWrites(Destination(batch, i));
       if (!HasPattern(Destination(batch, i), fate == Fate::kDone ? Seed(batch, i) : kPoisonSeed)) {
         Violate(batch, fate == Fate::kDone ? "has a block that is done, with the wrong bytes"
                                            : "touched a block that it had not started");

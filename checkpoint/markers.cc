@@ -46,7 +46,7 @@ std::string WithoutPart(std::string_view name) {
 
 void RefuseMarked(std::string_view marker) {
   InvalidArgument(fmt::format("'{}' marks a checkpoint that is incomplete; receive that one again",
-                         internal::Printable(marker, kMaxPathBytes)));
+                              internal::Printable(marker, kMaxPathBytes)));
 }
 
 // What has no canonical path, such as a file in memory, has nothing beside it.

@@ -30,7 +30,8 @@ void Must(const Status& status) {
 // Failures are thrown. kStale means that the receiver is a new one, which knows nothing of us.
 class Sending {
  public:
-  Sending(Engine& engine, const std::string& address, Duration deadline, Progress& progress, Monitor& monitor)
+  Sending(Engine& engine, const std::string& address, Duration deadline, Progress& progress,
+          Monitor& monitor)
       : engine_(engine),
         deadline_(deadline),
         progress_(progress),
@@ -62,7 +63,8 @@ class Sending {
     Snapshot snapshot(roots, links, monitor_, [&](const Found& found) {
       total = std::min(total + found.entry.size, kUnknownSize);
       if (found.is_left_out) {
-        monitor_.Warn(fmt::format("'{}' is no file, folder or link, and is left out", internal::Printable(found.source)));
+        monitor_.Warn(fmt::format("'{}' is no file, folder or link, and is left out",
+                                  internal::Printable(found.source)));
       } else if (Add(found)) {
         SendList();
       }
@@ -87,7 +89,8 @@ class Sending {
       Ask(call, internal::Encode(reason));
     } catch (const Error& error) {
       if (call == CheckpointCall::kFinish) {
-        monitor_.Warn(fmt::format("all has arrived, but the receiver may still be waiting: {}", error.what()));
+        monitor_.Warn(fmt::format("all has arrived, but the receiver may still be waiting: {}",
+                                  error.what()));
       }
     }
   }
@@ -252,7 +255,8 @@ class Sending {
       for (ssize_t count = 1; count != 0 && filled < kBlockBytes;
            filled += std::max<ssize_t>(count, 0)) {
         count = read(STDIN_FILENO, &block_[filled], kBlockBytes - filled);
-        if (monitor_.interrupted() || (count < 0 && errno != EINTR)) FileError("read", "standard input");
+        if (monitor_.interrupted() || (count < 0 && errno != EINTR))
+          FileError("read", "standard input");
       }
       const Bytes block(block_.data(), filled);
       if (filled > 0 && !IsThere(offset, block)) {

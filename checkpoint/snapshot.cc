@@ -73,7 +73,8 @@ void Snapshot::RequireUninterrupted() const {
   if (monitor_.interrupted()) throw Error({Code::kCancelled, "interrupted"});
 }
 
-Snapshot::Snapshot(const std::vector<Root>& roots, Links links, const Monitor& monitor, const Visit& visit)
+Snapshot::Snapshot(const std::vector<Root>& roots, Links links, const Monitor& monitor,
+                   const Visit& visit)
     : roots_(roots), links_(links), monitor_(monitor) {
   const LinkCheck link_check(roots);
   // Where the walk comes in from outside, and whether it goes on to what that leads to.

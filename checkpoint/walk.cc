@@ -25,7 +25,7 @@ Root RootOf(const std::string& path) {
   }
   if (!S_ISREG(status.st_mode) && !S_ISDIR(status.st_mode) && !S_ISLNK(status.st_mode)) {
     InvalidArgument(fmt::format("'{}' is no file, folder or link; pipe it into `fenceline send -`",
-                           internal::Printable(path)));
+                                internal::Printable(path)));
   }
   std::string name =
       std::filesystem::path(path.substr(0, path.find_last_not_of('/') + 1)).filename();
@@ -65,7 +65,7 @@ class Walker {
     const std::string what =
         fmt::format("cannot follow the link at '{}'", internal::Printable(source, kMaxPathBytes));
     InvalidArgument(internal::SystemFailure(what, error).message() +
-               "; remove it, or give --keep-links to send links as they are");
+                    "; remove it, or give --keep-links to send links as they are");
   }
 
   void Enter(Found& found) {
@@ -112,8 +112,9 @@ std::vector<Root> FindRoots(const std::vector<std::string>& paths, const std::st
           internal::Printable(path), internal::Printable(root.name)));
     }
     if (!names.insert(root.name).second) {
-      InvalidArgument(fmt::format("two paths would both arrive as '{}'; send a folder that holds them",
-                             internal::Printable(root.name)));
+      InvalidArgument(
+          fmt::format("two paths would both arrive as '{}'; send a folder that holds them",
+                      internal::Printable(root.name)));
     }
   }
   return roots;

@@ -1,6 +1,7 @@
 #include "simulation/driver.h"
 
 #include <algorithm>
+#include <thread>
 #include <utility>
 
 #include "soft/sim/nic.h"
@@ -13,11 +14,15 @@ namespace {
 // What a round of a loop costs, so that an engine that is never idle still lets time pass.
 constexpr Duration kRoundTime = std::chrono::nanoseconds(200);
 
+// On a real device. Before the first nap, an answer is likely to be on its way.
+constexpr int kIdleRoundsBeforeNap = 50;
+constexpr Duration kIdleNap = std::chrono::microseconds(20);
+
 }  // namespace
 
-class SimCluster::NodeHost final : public Host {
+class ClusterDriver::NodeHost final : public Host {
  public:
-  NodeHost(std::shared_ptr<SimCluster> cluster, Node& node)
+  NodeHost(std::shared_ptr<ClusterDriver> cluster, Node& node)
       : cluster_(std::move(cluster)), node_(node) {}
 
   TimePoint Now() override { return Later(cluster_->world_->now(), node_.clock_ahead); }
@@ -32,80 +37,123 @@ class SimCluster::NodeHost final : public Host {
                   "an engine of a simulated cluster has no descriptor; run the cluster");
   }
 
-  const SimCluster* cluster() const { return cluster_.get(); }
-  Node& node() const { return node_; }
-
  private:
-  const std::shared_ptr<SimCluster> cluster_;
+  const std::shared_ptr<ClusterDriver> cluster_;
   Node& node_;
 };
 
-SimCluster::Node::Node(SimCluster& cluster, Process& process)
+ClusterDriver::Node::Node(ClusterDriver& cluster, Process& process)
     : process(process), turn(cluster.turns_, [this, &cluster] { cluster.TakeTurn(*this); }) {}
 
-SimCluster::SimCluster(uint64_t seed, const SimProfile& profile)
-    : world_(std::make_shared<World>(seed, World::Time::kVirtual)), profile_(profile) {}
+ClusterDriver::ClusterDriver(uint64_t seed, const SimProfile& profile)
+    : world_(std::make_shared<World>(seed, World::Time::kVirtual)), profile_(profile) {
+  world_->set_observer([oracle = oracle_](const MemoryAccess& access) {
+    return !oracle->Watches(access.owner) || oracle->Permits(access);
+  });
+}
 
-uint32_t SimCluster::Machine(std::string_view name) {
+ClusterDriver::ClusterDriver(OpenReal open)
+    : world_(std::make_shared<World>(1, World::Time::kReal)), open_real_(std::move(open)) {}
+
+uint32_t ClusterDriver::Machine(std::string_view name) {
   return machines_.try_emplace(std::string(name), machines_.size() + 1).first->second;
 }
 
-Result<Engine> SimCluster::Start(std::string_view machine, const EngineOptions& options,
-                                 const SimHardware& hardware, const Wrap& wrap) {
-  Process& process = world_->NewProcess(Machine(machine));
-  Node& node = nodes_.emplace_back(*this, process);
-  process.wake = [this, &node] { Schedule(node, world_->now() + kRoundTime); };
-  Parts parts{.device_name = "sim:" + std::string(profile_.name),
-              .host = std::make_unique<NodeHost>(shared_from_this(), node),
-              .device = MakeSimDevice(world_, process, profile_, hardware),
-              .control = std::make_unique<SimControl>(world_, process, std::string(machine),
-                                                      options.secret, hardware.latency * 10)};
-  if (wrap) wrap(parts, process);
-  Result<Engine> engine = Assemble(std::move(parts), options);
+ClusterDriver::Node& ClusterDriver::AddNode(std::string_view machine) {
+  Node& node = nodes_.emplace_back(*this, world_->NewProcess(Machine(machine)));
+  node.process.wake = [this, &node] {
+    if (simulated()) Schedule(node, world_->now() + kRoundTime);
+  };
+  return node;
+}
+
+Parts ClusterDriver::SimulatedParts(Node& node, std::string_view machine,
+                                    const EngineOptions& options, const SimHardware& hardware) {
+  return {.device_name = "sim:" + std::string(profile_->name),
+          .host = std::make_unique<NodeHost>(shared_from_this(), node),
+          .device = MakeSimDevice(world_, node.process, *profile_, hardware),
+          .control = std::make_unique<SimControl>(world_, node.process, std::string(machine),
+                                                  options.secret, hardware.latency * 10)};
+}
+
+Result<Engine> ClusterDriver::Start(std::string_view machine, const EngineOptions& options,
+                                    const SimHardware& hardware, const std::optional<Plan>& plan,
+                                    const Wrap& wrap) {
+  Node& node = AddNode(machine);
+  Result<Parts> parts =
+      simulated() ? SimulatedParts(node, machine, options, hardware) : open_real_(options);
+  if (!parts.ok()) return parts.status();
+  if (plan) {
+    const std::string name(machine);
+    node.decorators = Decorate(*parts, *plan, [oracle = oracle_, name](const std::string& breach) {
+      oracle->Report("on " + name + ", " + breach);
+    });
+    oracle_->Watch(node.process, *node.decorators.checker, name);
+  }
+  if (wrap) wrap(*parts, node.decorators);
+  Result<Engine> engine = Assemble(std::move(*parts), options);
   if (engine.ok()) node.loop = Access::loop(*engine);
-  process.wake();
+  node.process.wake();
   return engine;
 }
 
-bool SimCluster::Owns(Engine& engine) const {
+void ClusterDriver::Add(std::string_view machine, Engine& engine) {
+  FL_CHECK(!simulated());
+  AddNode(machine).loop = Access::loop(engine);
+}
+
+ClusterDriver::Node* ClusterDriver::Find(Engine& engine) {
   const std::shared_ptr<Loop>& loop = Access::loop(engine);
-  const auto* host = loop != nullptr ? dynamic_cast<const NodeHost*>(&loop->host()) : nullptr;
-  return host != nullptr && host->cluster() == this;
+  const auto found = std::find_if(nodes_.rbegin(), nodes_.rend(),
+                                  [&](const Node& node) { return node.loop.lock() == loop; });
+  return loop == nullptr || found == nodes_.rend() ? nullptr : &*found;
 }
 
-SimCluster::Node& SimCluster::NodeOf(Engine& engine) {
-  FL_CHECK(Owns(engine));
-  return static_cast<NodeHost&>(Access::loop(engine)->host()).node();
+bool ClusterDriver::Drives(Engine& engine) {
+  return Find(engine) != nullptr && !Access::loop(engine)->closed();
 }
 
-void SimCluster::Resume(Engine& engine) {
+ClusterDriver::Node& ClusterDriver::NodeOf(Engine& engine) {
+  Node* node = Find(engine);
+  FL_CHECK(node != nullptr);
+  return *node;
+}
+
+void ClusterDriver::Inject(Engine& engine, const Line& rule) {
+  NodeOf(engine).decorators.injector->Add(rule);
+  engine.Wake();
+}
+
+void ClusterDriver::Resume(Engine& engine) {
   Process& process = NodeOf(engine).process;
   process.paused = false;
   process.wake();
 }
 
-void SimCluster::ResumeAll() {
+void ClusterDriver::EndFaults() {
   for (const Node& node : nodes_) {
+    if (node.decorators.injector != nullptr) node.decorators.injector->Clear();
     if (std::exchange(node.process.paused, false)) node.process.wake();
   }
 }
 
-void SimCluster::Crash(Engine& engine) {
+void ClusterDriver::Crash(Engine& engine) {
+  if (!simulated()) return engine.Close();
   Process& process = NodeOf(engine).process;
   process.dead = true;
   for (Nic* nic : process.nics) nic->DestroyAll();
   if (process.control != nullptr) process.control->CloseAll();
 }
 
-void SimCluster::ShowWrites(std::span<const std::byte> bytes) {
+void ClusterDriver::ShowWrites(std::span<const std::byte> bytes) {
   for (const auto& entry : world_->queue_pairs) entry.second->ShowWritesTo(bytes);
 }
 
-void SimCluster::Schedule(Node& node, TimePoint when) {
+void ClusterDriver::Schedule(Node& node, TimePoint when) {
   if (!node.turn.pending() || when < node.turn.when()) node.turn.Set(when);
 }
 
-void SimCluster::TakeTurn(Node& node) {
+void ClusterDriver::TakeTurn(Node& node) {
   ++node.turns;
   const std::shared_ptr<Loop> loop = node.loop.lock();
   if (loop == nullptr || node.process.paused || node.process.dead || &node == innermost_) return;
@@ -116,7 +164,7 @@ void SimCluster::TakeTurn(Node& node) {
   node.turn.Set(Later(world_->now(), std::max(loop->Arm(), kRoundTime)));
 }
 
-bool SimCluster::Step(TimePoint limit) {
+bool ClusterDriver::Step(TimePoint limit) {
   const TimePoint turn = turns_.next();
   const TimePoint next = std::min(turn, world_->next_event());
   if (next == kNever && limit == kNever) return false;
@@ -126,7 +174,8 @@ bool SimCluster::Step(TimePoint limit) {
   return next <= limit;
 }
 
-bool SimCluster::RunUntil(const std::function<bool()>& done, Duration timeout) {
+bool ClusterDriver::RunUntil(const std::function<bool()>& done, Duration timeout) {
+  if (!simulated()) return PollUntil(done, timeout);
   const TimePoint limit = Later(world_->now(), timeout);
   while (!done()) {
     if (!Step(limit)) return done();
@@ -134,13 +183,32 @@ bool SimCluster::RunUntil(const std::function<bool()>& done, Duration timeout) {
   return true;
 }
 
-void SimCluster::RunFor(Duration duration) {
-  const TimePoint limit = Later(world_->now(), duration);
-  while (Step(limit)) {
-  }
+void ClusterDriver::RunFor(Duration duration) {
+  RunUntil([] { return false; }, duration);
 }
 
-void SimCluster::Sleep(Node& node, Duration timeout) {
+TimePoint ClusterDriver::now() const {
+  return simulated() ? world_->now() : std::chrono::steady_clock::now();
+}
+
+bool ClusterDriver::PollUntil(const std::function<bool()>& done, Duration timeout) {
+  const TimePoint limit = Later(now(), timeout);
+  for (int idle_rounds = 0; !done();) {
+    if (now() >= limit) return false;
+    size_t work = 0;
+    for (const Node& node : nodes_) {
+      const std::shared_ptr<Loop> loop = node.loop.lock();
+      if (loop == nullptr || loop->inherited() || node.process.paused) continue;
+      const Loop::Lock lock(*loop);
+      work += loop->Poll();
+    }
+    idle_rounds = work > 0 ? 0 : idle_rounds + 1;
+    if (idle_rounds > kIdleRoundsBeforeNap) std::this_thread::sleep_for(kIdleNap);
+  }
+  return true;
+}
+
+void ClusterDriver::Sleep(Node& node, Duration timeout) {
   if (node.process.dead) {
     node.clock_ahead += std::min<Duration>(timeout, std::chrono::hours(1));
     return;

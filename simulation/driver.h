@@ -1,5 +1,8 @@
-// Engines in virtual time, all on the calling thread. Time passes only while the cluster runs,
-// which it also does whenever one of its engines blocks.
+// Drives a cluster of engines from the calling thread, and injects its faults. The public
+// simulator, the chaos harness, the fuzzers and the tests all use it.
+//
+// In a simulated cluster time passes only while it runs, which it also does whenever one of its
+// engines blocks. A cluster on a real device follows the real clock.
 #pragma once
 
 #include <fenceline/engine.h>
@@ -8,9 +11,12 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
+#include "fault/decorate.h"
+#include "simulation/oracle.h"
 #include "soft/sim/profile.h"
 #include "soft/sim/world.h"
 #include "transport/core/loop.h"
@@ -18,63 +24,96 @@
 
 namespace fenceline::internal {
 
-// Its engines keep it alive.
-class SimCluster : public std::enable_shared_from_this<SimCluster> {
+// Make it with make_shared, as its simulated engines keep it alive.
+class ClusterDriver : public std::enable_shared_from_this<ClusterDriver> {
  public:
-  // Changes an engine's parts before it is assembled, to put decorators in.
-  using Wrap = std::function<void(Parts&, const Process&)>;
+  using OpenReal = std::function<Result<Parts>(const EngineOptions&)>;
+  // Adds more to an engine's parts, outside the decorators.
+  using Wrap = std::function<void(Parts&, const Decorators&)>;
 
-  SimCluster(uint64_t seed, const SimProfile& profile);
+  ClusterDriver(uint64_t seed, const SimProfile& profile);
+  // On a real device. Only Start() needs `open`.
+  explicit ClusterDriver(OpenReal open = {});
 
-  // Starts a process on a machine, which is made on first mention.
+  // Starts a process on a machine, which is made on first mention. With a plan, even an empty one,
+  // the engine has the decorators and is watched by the oracle.
   Result<Engine> Start(std::string_view machine, const EngineOptions& options,
-                       const SimHardware& hardware = {}, const Wrap& wrap = {});
+                       const SimHardware& hardware, const std::optional<Plan>& plan,
+                       const Wrap& wrap = {});
+  // On a real device: also drives an engine that came from Open().
+  void Add(std::string_view machine, Engine& engine);
+  // Whether the engine is open and of this cluster.
+  bool Drives(Engine& engine);
 
-  // Its loop stops; its card goes on. A blocking call on it resumes it.
+  // These take only engines of this cluster.
+
+  // Empty if it was started with no plan.
+  const Decorators& DecoratorsOf(Engine& engine) { return NodeOf(engine).decorators; }
+  void Inject(Engine& engine, const Line& rule);
+  // Its loop stops; its card goes on. A blocking call on a simulated engine resumes it.
   void Pause(Engine& engine) { NodeOf(engine).process.paused = true; }
   void Resume(Engine& engine);
-  void ResumeAll();
-  // For a test that looks at another machine's memory: ends Hardware::write_delay for these bytes.
-  void ShowWrites(std::span<const std::byte> bytes);
   // Its endpoints and connections vanish, with no goodbye. Its objects still have to be destroyed,
-  // which takes none of the cluster's time.
+  // which takes none of the cluster's time. A real engine cannot vanish from inside its process, so
+  // it closes.
   void Crash(Engine& engine);
-  bool Owns(Engine& engine) const;
+
+  // Resumes every engine and ends every rule. Paths are left as they are.
+  void EndFaults();
+
+  // These do nothing to a real device.
 
   // One direction only.
   void Cut(std::string_view from, std::string_view to) { world_->Cut(Machine(from), Machine(to)); }
   void Mend(std::string_view from, std::string_view to) {
     world_->Mend(Machine(from), Machine(to));
   }
+  // For a test that looks at another machine's memory: ends Hardware::write_delay for these bytes.
+  void ShowWrites(std::span<const std::byte> bytes);
 
   bool RunUntil(const std::function<bool()>& done, Duration timeout);
   void RunFor(Duration duration);
+  TimePoint now() const;
 
+  bool simulated() const { return profile_.has_value(); }
+  // It has the checkers' reports too.
+  Oracle& oracle() const { return *oracle_; }
   World& world() { return *world_; }
 
  private:
   class NodeHost;
 
   struct Node {
-    Node(SimCluster& cluster, Process& process);
+    Node(ClusterDriver& cluster, Process& process);
 
     Process& process;
     std::weak_ptr<Loop> loop;
+    Decorators decorators;
     Timer turn;
     uint64_t turns = 0;
     Duration clock_ahead{};  // After a crash.
   };
 
   uint32_t Machine(std::string_view name);
+  Node& AddNode(std::string_view machine);
+  Parts SimulatedParts(Node& node, std::string_view machine, const EngineOptions& options,
+                       const SimHardware& hardware);
+  Node* Find(Engine& engine);
   Node& NodeOf(Engine& engine);
+  bool PollUntil(const std::function<bool()>& done, Duration timeout);
+
+  // In virtual time.
   void Schedule(Node& node, TimePoint when);
   void TakeTurn(Node& node);
   // Does the next thing. Returns false if there is none before `limit`.
   bool Step(TimePoint limit);
   void Sleep(Node& node, Duration timeout);
 
+  // On a real device it only holds the processes.
   const std::shared_ptr<World> world_;
-  const SimProfile profile_;
+  const std::optional<SimProfile> profile_;
+  const OpenReal open_real_;
+  const std::shared_ptr<Oracle> oracle_ = std::make_shared<Oracle>();
   std::map<std::string, uint32_t, std::less<>> machines_;
   TimerQueue turns_;
   std::deque<Node> nodes_;

@@ -18,6 +18,7 @@ class Oracle {
  public:
   // The checker must live for as long as the process has a card.
   void Watch(const Process& process, const Checker& checker, std::string machine);
+  bool Watches(const Process& process) const { return processes_.contains(&process); }
   void Forbid(std::span<const std::byte> bytes);
   void Allow(std::span<const std::byte> bytes);
   // For a buffer that returns to a pool unseen: what was posted before `now` may never touch it.

@@ -143,8 +143,8 @@ class Tamperer final : public internal::ControlDecorator {
   using Tamper =
       std::function<void(const std::string& frame, const std::function<void(std::string)>& send)>;
 
-  static internal::SimCluster::Wrap With(const Tamper& tamper) {
-    return [tamper](internal::Parts& parts, const internal::Process&) {
+  static internal::ClusterDriver::Wrap With(const Tamper& tamper) {
+    return [tamper](internal::Parts& parts, const internal::Decorators&) {
       parts.control = std::make_unique<Tamperer>(std::move(parts.control), tamper);
     };
   }

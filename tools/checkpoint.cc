@@ -31,7 +31,8 @@ class TerminalMonitor final : public checkpoint::Monitor {
   void Show(const Progress& progress, uint64_t total_bytes) override {
     constexpr size_t kWidth = 30;
     const auto bytes = static_cast<double>(progress.bytes);
-    const std::string counts = fmt::format("{:.1f} MB, {} files", bytes / 1e6, progress.files.load());
+    const std::string counts =
+        fmt::format("{:.1f} MB, {} files", bytes / 1e6, progress.files.load());
     if (total_bytes == 0) return ShowProgress(counts);
     const double share = std::min(bytes / static_cast<double>(total_bytes), 1.0);
     const std::string bar(static_cast<size_t>(share * kWidth), '#');
@@ -79,10 +80,11 @@ int RunSend(const CheckpointFlags& flags) {
   TerminalMonitor monitor;
   const Duration deadline = ParseDeadline(flags);
   const Links unless_followed = flags.keep_links ? Links::kKeep : Links::kInside;
-  const checkpoint::SendOptions options{.address = flags.address,
-                                        .roots = checkpoint::FindRoots(flags.paths, flags.name),
-                                        .links = flags.follow_links ? Links::kFollow : unless_followed,
-                                        .deadline = deadline};
+  const checkpoint::SendOptions options{
+      .address = flags.address,
+      .roots = checkpoint::FindRoots(flags.paths, flags.name),
+      .links = flags.follow_links ? Links::kFollow : unless_followed,
+      .deadline = deadline};
   checkpoint::RefuseEarly(options, monitor);
   Progress progress;
   Engine engine = OpenForCheckpoint(flags);
@@ -100,11 +102,13 @@ int RunReceive(const CheckpointFlags& flags) {
   Engine engine = OpenForCheckpoint(flags);
   const std::string address = engine.Listen(flags.address).value();
   const Extras unless_merged = flags.delete_extras ? Extras::kDelete : Extras::kRefuse;
-  const checkpoint::ReceiveOptions options{
-      .folder = flags.paths.front(),
-      .extras = flags.merge ? Extras::kKeep : unless_merged,
-      .deadline = deadline,
-      .on_ready = [&] { fmt::print(stderr, "listening on {} over {}\n", address, engine.device()); }};
+  const checkpoint::ReceiveOptions options{.folder = flags.paths.front(),
+                                           .extras = flags.merge ? Extras::kKeep : unless_merged,
+                                           .deadline = deadline,
+                                           .on_ready = [&] {
+                                             fmt::print(stderr, "listening on {} over {}\n",
+                                                        address, engine.device());
+                                           }};
   checkpoint::Receive(engine, options, progress, monitor);
   PrintResult(progress, "received", flags.json);
   return kExitFine;

@@ -21,7 +21,7 @@
 #include <vector>
 
 namespace fenceline::internal {
-class Stage;
+class ClusterDriver;
 }
 
 namespace fenceline::sim {
@@ -105,7 +105,7 @@ class Cluster {
 
  private:
   Cluster() = default;
-  std::shared_ptr<internal::Stage> stage_;
+  std::shared_ptr<internal::ClusterDriver> driver_;
   Hardware hardware_;
   std::string faults_;
 };

@@ -6,9 +6,9 @@
 #include <numeric>
 
 #include "fault/control_decorator.h"
-#include "simulation/stage.h"
 #include "property_tests/fuzz/device_decorator.h"
 #include "property_tests/fuzz/input.h"
+#include "simulation/driver.h"
 #include "tests/support/traffic.h"
 #include "transport/core/frames.h"
 
@@ -117,7 +117,7 @@ class LyingControl final : public ControlDecorator {
 std::string_view transport;
 
 // `order` draws how the parts end, while the lies go on.
-void Run(Stage& stage, Engine& near, Engine& far, unsigned order) {
+void Run(ClusterDriver& cluster, Engine& near, Engine& far, unsigned order) {
   Random random(order);
   std::unique_ptr<test::Traffic> traffic;
   std::vector<size_t> left;
@@ -134,17 +134,17 @@ void Run(Stage& stage, Engine& near, Engine& far, unsigned order) {
                             .timeout = 2ms,
                             .peers_are_honest = false,
                             .in_callback = order % 2 == 0 ? std::function<void()>() : end_next});
-  stage.RunFor(200us);
+  cluster.RunFor(200us);
   traffic->Submit();
-  stage.RunFor(100us);
+  cluster.RunFor(100us);
   // A lie may make it fail.
   (void)traffic->Exercise();
   traffic->Submit();
   left.resize(traffic->parts());
   std::iota(left.begin(), left.end(), 0);
-  stage.RunFor(1us * random.Below(20));
+  cluster.RunFor(1us * random.Below(20));
   end_next();
-  stage.RunFor(100us);
+  cluster.RunFor(100us);
   left.clear();
   AbortOn(traffic->Finish());
 }
@@ -166,7 +166,8 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
     liars[how & 1].Add(how >> 1, NextPiece(input));
   }
 
-  Stage stage(1, FindSimProfile((setting & 1) != 0 ? "srd" : "rc").value());
+  const auto cluster =
+      std::make_shared<ClusterDriver>(1, FindSimProfile((setting & 1) != 0 ? "srd" : "rc").value());
   // The channel's counts stay true, or few records would be looked at. RPC has none.
   const size_t prefix_bytes = DataHeader::kBytes + (transport == "rpc" || setting >= 240 ? 0 : 8);
   const auto start = [&](const char* machine, Liar& liar) {
@@ -174,15 +175,15 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
       parts.device = std::make_unique<LyingDevice>(std::move(parts.device), liar, prefix_bytes);
       parts.control = std::make_unique<LyingControl>(std::move(parts.control), liar);
     };
-    return stage
-        .Start(machine, {.peer_timeout = 12ms, .log_level = LogLevel::kOff, .linger = 2ms},
-               {.mtu_bytes = 4096, .can_read = (setting & 2) != 0}, {}, wrap)
+    return cluster
+        ->Start(machine, {.peer_timeout = 12ms, .log_level = LogLevel::kOff, .linger = 2ms},
+                {.mtu_bytes = 4096, .can_read = (setting & 2) != 0}, Plan(), wrap)
         .value();
   };
   Engine near = start("near", liars[0]);
   Engine far = start("far", liars[1]);
-  Run(stage, near, far, order);
-  AbortOn(stage.oracle().violations());
+  Run(*cluster, near, far, order);
+  AbortOn(cluster->oracle().violations());
   return 0;
 }
 

@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
-#include "simulation/stage.h"
 #include "property_tests/fuzz/input.h"
+#include "simulation/driver.h"
 #include "transport/base/check.h"
 #include "transport/token/text.h"
 #include "transport/transfer/ticket.h"
@@ -30,21 +30,22 @@ std::string Damaged(std::string text, std::string_view edits) {
 
 // The owner has four pages, and lends the middle two.
 struct Pair {
-  explicit Pair(std::string_view profile) : stage(1, FindSimProfile(profile).value()) {}
+  explicit Pair(std::string_view profile)
+      : cluster(std::make_shared<ClusterDriver>(1, FindSimProfile(profile).value())) {}
 
   Engine Start(const char* machine) {
-    return stage.Start(machine, {.peer_timeout = 12ms, .log_level = LogLevel::kOff}, {}, {})
+    return cluster->Start(machine, {.peer_timeout = 12ms, .log_level = LogLevel::kOff}, {}, Plan())
         .value();
   }
 
   void Check(const Status& submitted) {
-    if (submitted.ok()) stage.RunUntil([&] { return answers > 0; }, 20ms);
+    if (submitted.ok()) cluster->RunUntil([&] { return answers > 0; }, 20ms);
     FL_CHECK(answers == (submitted.ok() ? 1 : 0));
     FL_CHECK(owned.find('w') >= kPageBytes && owned.find('w', 3 * kPageBytes) == std::string::npos);
-    AbortOn(stage.oracle().violations());
+    AbortOn(cluster->oracle().violations());
   }
 
-  Stage stage;
+  const std::shared_ptr<ClusterDriver> cluster;
   std::string owned = std::string(4 * kPageBytes, 'o');
   std::string written = std::string(4 * kPageBytes, 'w');
   int answers = 0;

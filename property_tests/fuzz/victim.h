@@ -5,17 +5,17 @@
 
 #include <deque>
 
-#include "simulation/stage.h"
 #include "property_tests/fuzz/input.h"
+#include "simulation/driver.h"
 
 namespace fenceline::internal {
 
 class Victim {
  public:
   // `wrap` is put on the server's engine, or on the client's.
-  Victim(bool feed_the_server, const Stage::Wrap& wrap)
-      : server_engine_(Start("server", feed_the_server ? wrap : Stage::Wrap())),
-        client_engine_(Start("client", feed_the_server ? Stage::Wrap() : wrap)),
+  Victim(bool feed_the_server, const ClusterDriver::Wrap& wrap)
+      : server_engine_(Start("server", feed_the_server ? wrap : ClusterDriver::Wrap())),
+        client_engine_(Start("client", feed_the_server ? ClusterDriver::Wrap() : wrap)),
         incarnation_(
             Access::loop(feed_the_server ? server_engine_ : client_engine_)->core().incarnation()) {
     const auto handler = [this](rpc::Request request) {
@@ -32,14 +32,14 @@ class Victim {
                                               .response_bytes = 600})
             .value();
     client_.Start({.method = 1}, [this](const rpc::Response&) { ++answers_; }).value();
-    stage_.RunUntil([&] { return !held_.empty(); }, std::chrono::milliseconds(5));
+    cluster_->RunUntil([&] { return !held_.empty(); }, std::chrono::milliseconds(5));
   }
 
   // Whatever was fed, no rule was broken, and the call has one answer.
   ~Victim() {
-    stage_.RunFor(std::chrono::milliseconds(2));
+    cluster_->RunFor(std::chrono::milliseconds(2));
     client_ = {};
-    AbortOn(stage_.oracle().violations());
+    AbortOn(cluster_->oracle().violations());
     FL_CHECK(answers_ == 1);
   }
 
@@ -49,16 +49,17 @@ class Victim {
   void Step() {
     server_engine_.Wake();
     client_engine_.Wake();
-    stage_.RunFor(std::chrono::microseconds(30));
+    cluster_->RunFor(std::chrono::microseconds(30));
   }
 
  private:
-  Engine Start(const char* machine, const Stage::Wrap& wrap) {
-    return stage_.Start(machine, {.log_level = LogLevel::kOff}, {.mtu_bytes = 512}, {}, wrap)
+  Engine Start(const char* machine, const ClusterDriver::Wrap& wrap) {
+    return cluster_->Start(machine, {.log_level = LogLevel::kOff}, {.mtu_bytes = 512}, Plan(), wrap)
         .value();
   }
 
-  Stage stage_{1, FindSimProfile("srd").value()};
+  const std::shared_ptr<ClusterDriver> cluster_ =
+      std::make_shared<ClusterDriver>(1, FindSimProfile("srd").value());
   Engine server_engine_;
   Engine client_engine_;
   Incarnation incarnation_;

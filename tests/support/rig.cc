@@ -6,7 +6,6 @@
 #include <sstream>
 #include <thread>
 
-#include "fault/decorate.h"
 #include "transport/base/random.h"
 
 namespace fenceline::test {
@@ -59,21 +58,24 @@ std::string Pattern(size_t size, uint64_t seed) {
 }
 
 Rig::Rig(std::string device, uint64_t seed) : device_(std::move(device)) {
-  if (!device_.starts_with("sim:")) return;
-  cluster_ = std::make_shared<internal::SimCluster>(
-      seed, internal::FindSimProfile(device_.substr(4)).value());
+  driver_ = device_.starts_with("sim:")
+                ? std::make_shared<internal::ClusterDriver>(
+                      seed, internal::FindSimProfile(device_.substr(4)).value())
+                : std::make_shared<internal::ClusterDriver>();
+  driver_->oracle().set_listener([](const std::string& violation) { ADD_FAILURE() << violation; });
 }
 
 // Together, because each waits a moment for the others to acknowledge.
 Rig::~Rig() {
   std::vector<std::jthread> closers;
   for (Node& node : nodes_) {
-    if (cluster_ == nullptr) closers.emplace_back([&node] { node.engine.Close(); });
+    if (!driver_->simulated()) closers.emplace_back([&node] { node.engine.Close(); });
   }
 }
 
 Engine& Rig::Start(const std::string& machine, EngineOptions options,
-                   const internal::SimHardware& hardware, const internal::SimCluster::Wrap& wrap) {
+                   const internal::SimHardware& hardware,
+                   const internal::ClusterDriver::Wrap& wrap) {
   Node& node = nodes_.emplace_back();
   if (!options.log_level) {
     options.log_level =
@@ -82,44 +84,15 @@ Engine& Rig::Start(const std::string& machine, EngineOptions options,
   if (!options.on_event) {
     options.on_event = [&node](const Event& event) { node.events.push_back(event); };
   }
-  const auto with_faults = [&](internal::Parts& parts, const internal::Process& process) {
-    if (options.faults) {
-      internal::Decorate(parts, internal::ParsePlan(*options.faults).value(),
-                         [](const std::string& breach) { ADD_FAILURE() << breach; });
-    }
-    if (wrap) wrap(parts, process);
-  };
-  node.engine = (cluster_ != nullptr ? cluster_->Start(machine, options, hardware, with_faults)
-                                     : Open(device_, options))
-                    .value();
-  return node.engine;
-}
-
-void Rig::Pause(Engine& engine) {
-  if (cluster_ != nullptr) cluster_->Pause(engine);
-  for (Node& node : nodes_) node.paused = node.paused || &node.engine == &engine;
-}
-
-void Rig::Resume(Engine& engine) {
-  if (cluster_ != nullptr) cluster_->Resume(engine);
-  for (Node& node : nodes_) node.paused = node.paused && &node.engine != &engine;
-}
-
-bool Rig::RunUntil(const std::function<bool()>& done, Duration timeout) {
-  if (cluster_ != nullptr) return cluster_->RunUntil(done, timeout);
-  const auto limit = std::chrono::steady_clock::now() + timeout;
-  for (int idle_rounds = 0; !done();) {
-    if (std::chrono::steady_clock::now() > limit) return false;
-    size_t work = 0;
-    for (Node& node : nodes_) work += node.paused ? 0 : node.engine.Poll();
-    idle_rounds = work > 0 ? 0 : idle_rounds + 1;
-    if (idle_rounds > 50) std::this_thread::sleep_for(100us);
+  if (driver_->simulated()) {
+    std::optional<internal::Plan> plan;
+    if (options.faults) plan = internal::ParsePlan(*options.faults).value();
+    node.engine = driver_->Start(machine, options, hardware, plan, wrap).value();
+  } else {
+    node.engine = Open(device_, options).value();
+    driver_->Add(machine, node.engine);
   }
-  return true;
-}
-
-void Rig::RunFor(Duration duration) {
-  EXPECT_FALSE(RunUntil([] { return false; }, duration));
+  return node.engine;
 }
 
 const std::vector<Event>& Rig::events(const Engine& engine) const {

@@ -39,31 +39,35 @@ class Rig {
   explicit Rig(std::string device, uint64_t seed = 1);
   ~Rig();
 
-  // Logging is off unless the options or FENCELINE_LOG ask for it. Events go to events().
+  // Logging is off unless the options or FENCELINE_LOG ask for it. Events go to events(). A
+  // simulated engine with `options.faults` is checked, and a violation fails the test.
   Engine& Start(const std::string& machine, EngineOptions options = {},
                 const internal::SimHardware& hardware = {},
-                const internal::SimCluster::Wrap& wrap = {});
+                const internal::ClusterDriver::Wrap& wrap = {});
   // The engine's loop stops, as if its process had.
-  void Pause(Engine& engine);
-  void Resume(Engine& engine);
+  void Pause(Engine& engine) { driver_->Pause(engine); }
+  void Resume(Engine& engine) { driver_->Resume(engine); }
 
-  [[nodiscard]] bool RunUntil(const std::function<bool()>& done, Duration timeout = kPatience);
-  void RunFor(Duration duration);
+  [[nodiscard]] bool RunUntil(const std::function<bool()>& done, Duration timeout = kPatience) {
+    return driver_->RunUntil(done, timeout);
+  }
+  void RunFor(Duration duration) { driver_->RunFor(duration); }
 
   const std::vector<Event>& events(const Engine& engine) const;
   size_t Count(const Engine& engine, Event::Kind kind) const;
   // Null on a real device.
-  internal::SimCluster* cluster() const { return cluster_.get(); }
+  internal::ClusterDriver* cluster() const {
+    return driver_->simulated() ? driver_.get() : nullptr;
+  }
 
  private:
   struct Node {
     std::vector<Event> events;
     Engine engine;
-    bool paused = false;
   };
 
   std::string device_;
-  std::shared_ptr<internal::SimCluster> cluster_;
+  std::shared_ptr<internal::ClusterDriver> driver_;
   std::deque<Node> nodes_;
 };
 

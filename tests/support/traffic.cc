@@ -1,4 +1,4 @@
-// The books of a Traffic. traffic_kinds.cc has each transport's part.
+// The books of a Traffic. traffic/ has each transport's part.
 #include "tests/support/traffic.h"
 
 #include <algorithm>
