@@ -1,4 +1,4 @@
-// The C API. ci/packages compiles its header as C.
+// The C API. tests/c has a caller in C, for the structs that can grow.
 #include <fenceline/c.h>
 
 #include <future>
@@ -37,6 +37,7 @@ class CApi : public ::testing::Test {
   void Refused(fl_code code, const std::string& words) const {
     EXPECT_EQ(code, FL_INVALID_ARGUMENT) << words;
     EXPECT_THAT(error.message, HasSubstr(words));
+    EXPECT_EQ(error.outcome, FL_NOT_STARTED);
   }
 
   struct Side {
@@ -277,16 +278,99 @@ TEST_F(CApi, MistakesAreErrorsAndNotCrashes) {
           "shards is NULL");
   EXPECT_EQ(fl_token_run(nullptr, nullptr, nullptr), FL_INVALID_ARGUMENT);
   EXPECT_FALSE(fl_rpc_cancel(nullptr, 1));
+  fl_rpc_response response;
+  for (const size_t never_set : {size_t{8}, sizeof(fl_rpc_call) + 1, size_t{1} << 40}) {
+    const fl_rpc_call call{.size = never_set};
+    Refused(fl_rpc_invoke(client, &call, &response, &error), "size is not set");
+  }
+}
 
-  // As a later release's header would have it.
-  struct {
-    fl_engine_options known;
-    uint64_t added;
-  } later{.known = {.size = sizeof later}, .added = 1};
-  EXPECT_EQ(fl_engine_open("sim", &later.known, &engine, &error), FL_UNSUPPORTED);
-  later.added = 0;
-  Ok(fl_engine_open("sim", &later.known, &engine, &error));
-  fl_engine_destroy(engine);
+TEST_F(CApi, TheErrorOfACallHasItsOutcome) {
+  const auto handler = [](void*, fl_rpc_request* request) { fl_rpc_fail(request, "no", nullptr); };
+  fl_rpc_server* server = nullptr;
+  fl_rpc_client* client = nullptr;
+  Ok(fl_rpc_server_start(far.engine, nullptr, handler, nullptr, &server, &error));
+  Ok(fl_rpc_client_connect(near.engine, &address, 1, nullptr, &client, &error));
+  const fl_rpc_call call{.timeout_ns = kLong};
+  fl_rpc_response response;
+  EXPECT_EQ(fl_rpc_invoke(client, &call, &response, &error), FL_HANDLER_FAILED);
+  EXPECT_EQ(std::pair(error.outcome, response.outcome), std::pair(FL_DONE, FL_RAN));
+  fl_rpc_client_destroy(client);
+  fl_rpc_server_destroy(server);
+}
+
+// Each write of its near engine ends in an error, and may have landed all the same.
+class CApiWithFailingWrites : public CApi {
+ protected:
+  CApiWithFailingWrites() {
+    fl_memory_destroy(near.memory);
+    fl_engine_destroy(near.engine);
+    const fl_engine_options options{
+        .size = sizeof options, .faults = "completion-error op=write", .log_level = FL_LOG_ERROR};
+    Ok(fl_engine_open("tcp", &options, &near.engine, &error));
+    Ok(fl_memory_register(near.engine, near.bytes.data(), near.bytes.size(), nullptr, &near.memory,
+                          &error));
+  }
+
+  static constexpr int64_t kShort = Duration(1s).count();
+};
+
+TEST_F(CApiWithFailingWrites, TheOutcomeOfABatchIsUnknown) {
+  fl_transfer_agent* target = nullptr;
+  fl_transfer_agent* source = nullptr;
+  fl_exposure* exposure = nullptr;
+  fl_segment* segment = nullptr;
+  Ok(fl_transfer_agent_start(far.engine, nullptr, &target, &error));
+  Ok(fl_transfer_agent_start(near.engine, nullptr, &source, &error));
+  Ok(fl_transfer_expose(target, "all", far.memory, FL_ACCESS_READ_WRITE, &exposure, &error));
+  Ok(fl_segment_open(source, address, "all", &segment, &error));
+  const fl_block block{.bytes = 100};
+  fl_batch batch{.op = FL_READ,
+                 .memory = near.memory,
+                 .segment = segment,
+                 .blocks = &block,
+                 .block_count = 1,
+                 .timeout_ns = kLong};
+  Ok(fl_transfer_run(source, &batch, nullptr, &error));
+  EXPECT_EQ(error.outcome, FL_DONE);
+  batch.op = FL_WRITE;
+  batch.timeout_ns = kShort;
+  EXPECT_NE(fl_transfer_run(source, &batch, nullptr, &error), FL_OK);
+  EXPECT_EQ(error.outcome, FL_FATE_UNKNOWN) << error.message;
+  fl_segment_destroy(segment);
+  fl_exposure_destroy(exposure);
+  fl_transfer_agent_destroy(source);
+  fl_transfer_agent_destroy(target);
+}
+
+TEST_F(CApiWithFailingWrites, TheOutcomeOfATokenRequestIsUnknown) {
+  fl_token_agent* owner = nullptr;
+  fl_token_agent* agent = nullptr;
+  fl_token* token = nullptr;
+  Ok(fl_token_agent_start(far.engine, nullptr, &owner, &error));
+  Ok(fl_token_agent_start(near.engine, nullptr, &agent, &error));
+  Ok(fl_token_issue(owner, far.memory, FL_ACCESS_READ_WRITE, 0, 100, &token, &error));
+  fl_token_request request{.op = FL_READ,
+                           .token = fl_token_text(token),
+                           .memory = near.memory,
+                           .bytes = 100,
+                           .timeout_ns = kLong};
+  Ok(fl_token_run(agent, &request, &error));
+  EXPECT_EQ(error.outcome, FL_DONE);
+  request.op = FL_WRITE;
+  request.timeout_ns = kShort;
+  EXPECT_NE(fl_token_run(agent, &request, &error), FL_OK);
+  EXPECT_EQ(error.outcome, FL_FATE_UNKNOWN) << error.message;
+
+  std::promise<fl_fate> done;
+  const auto on_done = [](void* promise, const fl_error* status) {
+    static_cast<decltype(done)*>(promise)->set_value(status->outcome);
+  };
+  Ok(fl_token_submit(agent, &request, on_done, nullptr, &done, &error));
+  EXPECT_EQ(done.get_future().get(), FL_FATE_UNKNOWN);
+  fl_token_destroy(token);
+  fl_token_agent_destroy(owner);
+  fl_token_agent_destroy(agent);
 }
 
 }  // namespace

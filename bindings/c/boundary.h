@@ -1,4 +1,5 @@
-// What all C functions share: handles, checks of pointers, and the wall that stops exceptions.
+// What all C functions share: handles, checks of pointers, structs that grow, and the catching of
+// exceptions.
 #pragma once
 
 #include <fenceline/c.h>
@@ -27,22 +28,27 @@ namespace fenceline::internal::c {
 
 static_assert(FL_STALE == static_cast<int>(Code::kStale));
 
-inline fl_code Tell(fl_error* error, Code code, std::string_view message) noexcept {
+static_assert(FL_NOT_STARTED == static_cast<int>(Status::Outcome::kNotStarted) &&
+              FL_FATE_UNKNOWN == static_cast<int>(Status::Outcome::kUnknown));
+
+inline fl_code SetError(fl_error* error, Code code, std::string_view message,
+                        Status::Outcome outcome) noexcept {
   if (error != nullptr) {
     error->code = static_cast<fl_code>(code);
     error->message[message.copy(error->message, sizeof error->message - 1)] = '\0';
+    error->outcome = static_cast<fl_fate>(outcome);
   }
   return static_cast<fl_code>(code);
 }
 
 // For callbacks. Only as much of it is written as the message needs.
-struct Told : fl_error {
-  explicit Told(const Status& status) {
-    Tell(this, status.code(), status.message());
+struct CStatus : fl_error {
+  explicit CStatus(const Status& status) {
+    SetError(this, status.code(), status.message(), status.outcome());
   }  // NOLINT(*-member-init)
 };
 
-// `body` returns a Status, or nothing, or throws.
+// `body` returns a Status, or nothing. It throws Error to refuse.
 template <typename Body>
 fl_code Guarded(fl_error* error, const Body& body) noexcept {
   try {
@@ -52,11 +58,12 @@ fl_code Guarded(fl_error* error, const Body& body) noexcept {
     } else {
       status = body();
     }
-    return Tell(error, status.code(), status.message());
+    return SetError(error, status.code(), status.message(), status.outcome());
   } catch (const Error& thrown) {
-    return Tell(error, thrown.code(), thrown.what());
+    return SetError(error, thrown.code(), thrown.what(), Status::Outcome::kNotStarted);
   } catch (const std::exception& thrown) {
-    return Tell(error, Code::kUnavailable, thrown.what());
+    // Memory may run out after the work has started.
+    return SetError(error, Code::kUnavailable, thrown.what(), Status::Outcome::kUnknown);
   }
 }
 
@@ -95,19 +102,54 @@ fl_code Create(Handle** handle, fl_error* error, const Make& make) noexcept {
   });
 }
 
-// As this release knows them: a caller's struct may be shorter, or longer.
-template <typename Options>
-Options Read(const Options* given) {
-  Options options{};
-  if (given == nullptr) return options;
-  if (given->size < sizeof given->size) Reject("the options' size is not set; set it to sizeof");
-  std::memcpy(&options, given, std::min(given->size, sizeof options));
-  const std::span all(reinterpret_cast<const unsigned char*>(given), given->size);
-  if (std::ranges::any_of(all.subspan(std::min(all.size(), sizeof options)), std::identity())) {
-    throw Error({Code::kUnsupported,
-                 "an option is set that Fenceline " FENCELINE_VERSION " lacks; upgrade it"});
+// A caller need not zero the padding at the end of a struct, so no later field may come to lie
+// there.
+#define FL_ENDS_WITH(Struct, field) \
+  static_assert(offsetof(Struct, field) + sizeof(Struct::field) == sizeof(Struct))
+FL_ENDS_WITH(fl_engine_options, linger_ns);
+FL_ENDS_WITH(fl_memory_options, dmabuf_offset);
+FL_ENDS_WITH(fl_rpc_client_options, reserved);
+FL_ENDS_WITH(fl_rpc_server_options, shards);
+FL_ENDS_WITH(fl_rpc_call, size);
+FL_ENDS_WITH(fl_transfer_options, context);
+FL_ENDS_WITH(fl_batch, size);
+FL_ENDS_WITH(fl_token_options, address);
+FL_ENDS_WITH(fl_token_request, size);
+#undef FL_ENDS_WITH
+
+// No struct will grow beyond this, so a larger size was never set.
+inline constexpr size_t kMaxStructBytes = 1024;
+
+template <typename Struct>
+inline constexpr size_t kBytesThroughSize = offsetof(Struct, size) + sizeof(size_t);
+
+// As this release knows it: the caller's struct may be shorter, or longer.
+template <typename Struct>
+Struct ReadSized(const Struct* given, size_t size, const char* name) {
+  if (size < kBytesThroughSize<Struct> || size > kMaxStructBytes || size % alignof(Struct) != 0) {
+    Reject(std::string(name) + ": size is not set; start from zeros, and set it to sizeof");
   }
-  return options;
+  Struct known{};
+  std::memcpy(&known, given, std::min(size, sizeof known));
+  const std::span all(reinterpret_cast<const unsigned char*>(given), size);
+  if (std::ranges::any_of(all.subspan(std::min(size, sizeof known)), std::identity())) {
+    throw Error({Code::kUnsupported, std::string(name) +
+                                         ": a field is set that Fenceline " FENCELINE_VERSION
+                                         " lacks; upgrade it"});
+  }
+  return known;
+}
+
+template <typename Options>
+Options ReadOptions(const Options* given) {
+  return given != nullptr ? ReadSized(given, given->size, "options") : Options{};
+}
+
+// For a call, a batch or a token request.
+template <typename Operation>
+Operation ReadOperation(const Operation* given, const char* name) {
+  const size_t size = Given(given, name)->size;
+  return ReadSized(given, size != 0 ? size : kBytesThroughSize<Operation>, name);
 }
 
 // Zero and NULL leave the default.
@@ -156,8 +198,8 @@ inline Callback<void(const Status&)> WithStatus(void (*function)(void*, const fl
                                                 void* context) {
   if (function == nullptr) return {};
   return [=](const Status& status) {
-    const Told told(status);
-    function(context, &told);
+    const CStatus converted(status);
+    function(context, &converted);
   };
 }
 

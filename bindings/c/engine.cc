@@ -13,7 +13,7 @@ fl_code fl_engine_open(const char* device, const fl_engine_options* options, fl_
                        fl_error* error) {
   return Guarded(error, [&] {
     *Given(engine, "the place for the handle") = nullptr;
-    const fl_engine_options given = Read(options);
+    const fl_engine_options given = ReadOptions(options);
     EngineOptions chosen{
         .secret = std::string(BytesAt(given.secret, given.secret_bytes, "secret").text()),
         .allow_unauthenticated = given.allow_unauthenticated};
@@ -31,9 +31,9 @@ fl_code fl_engine_open(const char* device, const fl_engine_options* options, fl_
     }
     if (given.on_event != nullptr) {
       chosen.on_event = [given](const Event& event) {
-        const fl_event told{static_cast<fl_event_kind>(event.kind), event.peer.c_str(),
-                            event.incarnation, event.generation, event.detail.c_str()};
-        given.on_event(given.context, &told);
+        const fl_event converted{static_cast<fl_event_kind>(event.kind), event.peer.c_str(),
+                                 event.incarnation, event.generation, event.detail.c_str()};
+        given.on_event(given.context, &converted);
       };
     }
     auto opened = std::make_unique<fl_engine>();
@@ -83,7 +83,7 @@ fl_code fl_engine_metrics(fl_engine* engine, char** text, fl_error* error) {
 fl_code fl_memory_register(fl_engine* engine, void* data, size_t bytes,
                            const fl_memory_options* options, fl_memory** memory, fl_error* error) {
   return Create(memory, error, [&] {
-    const fl_memory_options given = Read(options);
+    const fl_memory_options given = ReadOptions(options);
     return Given(engine, "engine")
         ->object.Register(data, bytes,
                           {.read_only = given.read_only,

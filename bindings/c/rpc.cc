@@ -19,12 +19,13 @@ namespace {
 
 static_assert(FL_UNKNOWN == static_cast<int>(rpc::Outcome::kUnknown));
 
-rpc::Call CallOf(const fl_rpc_call* given) {
-  rpc::Call call{.shard = Given(given, "call")->shard,
-                 .method = given->method,
-                 .request = BytesAt(given->request, given->request_bytes, "the call's request"),
-                 .memory = ObjectOf(given->memory)};
-  Override(call.timeout, given->timeout_ns);
+rpc::Call CallOf(const fl_rpc_call* pointer) {
+  const fl_rpc_call given = ReadOperation(pointer, "call");
+  rpc::Call call{.shard = given.shard,
+                 .method = given.method,
+                 .request = BytesAt(given.request, given.request_bytes, "the call's request"),
+                 .memory = ObjectOf(given.memory)};
+  Override(call.timeout, given.timeout_ns);
   return call;
 }
 
@@ -34,7 +35,7 @@ fl_code fl_rpc_client_connect(fl_engine* engine, const char* const* shards, size
                               const fl_rpc_client_options* options, fl_rpc_client** client,
                               fl_error* error) {
   return Create(client, error, [&] {
-    const fl_rpc_client_options given = Read(options);
+    const fl_rpc_client_options given = ReadOptions(options);
     rpc::ClientOptions chosen;
     for (const char* shard : Listed(shards, shard_count, "shards"))
       chosen.shards.emplace_back(Given(shard, "a shard's address"));
@@ -75,12 +76,12 @@ fl_code fl_rpc_start(fl_rpc_client* client, const fl_rpc_call* call,
                      void (*on_response)(void*, const fl_error*, const fl_rpc_response*),
                      void (*on_released)(void*), void* context, uint64_t* id, fl_error* error) {
   return Guarded(error, [&] {
-    const auto answer = [tell = Given(on_response, "on_response"),
+    const auto answer = [callback = Given(on_response, "on_response"),
                          context](const rpc::Response& response) {
-      const Told status(response.status);
-      const fl_rpc_response told{static_cast<fl_outcome>(response.outcome), response.data.data(),
-                                 response.data.size()};
-      tell(context, &status, &told);
+      const CStatus status(response.status);
+      const fl_rpc_response converted{static_cast<fl_outcome>(response.outcome),
+                                      response.data.data(), response.data.size()};
+      callback(context, &status, &converted);
     };
     const rpc::CallId started =
         Given(client, "client")
@@ -98,7 +99,7 @@ fl_code fl_rpc_server_start(fl_engine* engine, const fl_rpc_server_options* opti
                             void (*handler)(void*, fl_rpc_request*), void* context,
                             fl_rpc_server** server, fl_error* error) {
   return Create(server, error, [&] {
-    const fl_rpc_server_options given = Read(options);
+    const fl_rpc_server_options given = ReadOptions(options);
     rpc::ServerOptions chosen{.shard = given.shard};
     Override(chosen.service, given.service);
     Override(chosen.shards, given.shards);

@@ -13,14 +13,15 @@ struct fl_token {
 
 namespace {
 
-token::Request RequestOf(const fl_token_request* given) {
-  token::Request request{.op = OpOf(Given(given, "request")->op),
-                         .token = Given(given->token, "the request's token"),
-                         .memory = ObjectOf(given->memory),
-                         .local = given->local,
-                         .remote = given->remote,
-                         .bytes = given->bytes};
-  Override(request.timeout, given->timeout_ns);
+token::Request RequestOf(const fl_token_request* pointer) {
+  const fl_token_request given = ReadOperation(pointer, "request");
+  token::Request request{.op = OpOf(given.op),
+                         .token = Given(given.token, "the request's token"),
+                         .memory = ObjectOf(given.memory),
+                         .local = given.local,
+                         .remote = given.remote,
+                         .bytes = given.bytes};
+  Override(request.timeout, given.timeout_ns);
   return request;
 }
 
@@ -29,7 +30,7 @@ token::Request RequestOf(const fl_token_request* given) {
 fl_code fl_token_agent_start(fl_engine* engine, const fl_token_options* options,
                              fl_token_agent** agent, fl_error* error) {
   return Create(agent, error, [&] {
-    const fl_token_options given = Read(options);
+    const fl_token_options given = ReadOptions(options);
     token::AgentOptions chosen;
     Override(chosen.dc_key, given.dc_key);
     Override(chosen.address, given.address);

@@ -23,15 +23,16 @@ static_assert(sizeof(fl_block) == sizeof(transfer::Block) &&
               offsetof(fl_block, remote) == offsetof(transfer::Block, remote) &&
               offsetof(fl_block, bytes) == offsetof(transfer::Block, bytes));
 
-transfer::Batch BatchOf(const fl_batch* given) {
-  transfer::Batch batch{.op = OpOf(Given(given, "batch")->op),
-                        .memory = ObjectOf(given->memory),
-                        .segment = ObjectOf(given->segment),
-                        .blocks = Listed(reinterpret_cast<const transfer::Block*>(given->blocks),
-                                         given->block_count, "the batch's blocks")};
-  Override(batch.timeout, given->timeout_ns);
-  if (given->notify != nullptr || given->notify_bytes > 0)
-    batch.notify = BytesAt(given->notify, given->notify_bytes, "notify");
+transfer::Batch BatchOf(const fl_batch* pointer) {
+  const fl_batch given = ReadOperation(pointer, "batch");
+  transfer::Batch batch{.op = OpOf(given.op),
+                        .memory = ObjectOf(given.memory),
+                        .segment = ObjectOf(given.segment),
+                        .blocks = Listed(reinterpret_cast<const transfer::Block*>(given.blocks),
+                                         given.block_count, "the batch's blocks")};
+  Override(batch.timeout, given.timeout_ns);
+  if (given.notify != nullptr || given.notify_bytes > 0)
+    batch.notify = BytesAt(given.notify, given.notify_bytes, "notify");
   return batch;
 }
 
@@ -47,7 +48,7 @@ fl_report ReportOf(const transfer::Report& report, const void* fates) {
 fl_code fl_transfer_agent_start(fl_engine* engine, const fl_transfer_options* options,
                                 fl_transfer_agent** agent, fl_error* error) {
   return Create(agent, error, [&] {
-    const fl_transfer_options given = Read(options);
+    const fl_transfer_options given = ReadOptions(options);
     transfer::AgentOptions chosen{.slice_bytes = given.slice_bytes};
     Override(chosen.service, given.service);
     Override(chosen.max_links, given.max_links);
@@ -125,11 +126,11 @@ fl_code fl_transfer_submit(fl_transfer_agent* agent, const fl_batch* batch,
                            void (*on_failure)(void*, const fl_error*), void* context, uint64_t* id,
                            fl_error* error) {
   return Guarded(error, [&] {
-    const auto answer = [tell = Given(on_done, "on_done"),
+    const auto answer = [callback = Given(on_done, "on_done"),
                          context](const transfer::Report& report) {
-      const Told status(report.status);
-      const fl_report told = ReportOf(report, report.blocks.data());
-      tell(context, &status, &told);
+      const CStatus status(report.status);
+      const fl_report converted = ReportOf(report, report.blocks.data());
+      callback(context, &status, &converted);
     };
     const transfer::BatchId started =
         Given(agent, "agent")

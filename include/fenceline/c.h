@@ -2,14 +2,21 @@
 // Each function stands for the one of the same name in the C++ headers, which have the contracts.
 //
 // Errors. A function that can fail returns a code, and no exception leaves it. If its `error` is
-// not NULL it also gets the message. Nothing is kept for each thread, so a goroutine may move.
+// not NULL it also gets the message, and for a call, a batch or a token request the outcome.
+// Nothing is kept for each thread, so a goroutine may move.
 //
 // Handles. Each is made through an out parameter, which is NULL after a failure, and is freed once,
 // in any order, by its fl_*_destroy. That takes NULL, and waits as the C++ destructor does. A
 // handle may be used from any thread, but not while it is being destroyed.
 //
-// Options. Zero or NULL means the default, as does a NULL pointer to them. Set `size` to the size
-// of the struct, which lets later releases add fields. Text ends with a zero byte, and is copied.
+// Options. Zero or NULL means the default, as does a NULL pointer to them. Text ends with a zero
+// byte, and is copied.
+//
+// Growth. Later releases add fields to the end of each struct that has a `size`. So start from
+// zeros, as any initialiser does, and set `size` to the size of the struct. The library then gives
+// the fields that your struct lacks their defaults, and returns FL_UNSUPPORTED if you set one that
+// it lacks. In a call, a batch or a token request, a `size` of zero means the fields up to `size`.
+// The other structs never change.
 //
 // Callbacks run on the thread that drives the engine. What they are given is valid until they
 // return. They may run before the call that started the work has returned, so keep its `id` and
@@ -42,9 +49,19 @@ typedef enum fl_code {
   FL_STALE = 11
 } fl_code;
 
+// What became of an operation, or of a part of one, at its peer.
+typedef enum fl_fate {
+  FL_DONE = 0,         // The peer has finished with it: with success, or with an error of its own.
+  FL_NOT_STARTED = 1,  // It had no effect, and never will. A retry is safe.
+  FL_FATE_UNKNOWN = 2  // Any part of it may have taken effect, or may still.
+} fl_fate;
+
 typedef struct fl_error {
   fl_code code;
-  char message[2044];
+  char message[2040];
+  // Of the call, batch or token request that this answers, in a callback or from a function that
+  // blocks. One that was refused is not started.
+  fl_fate outcome;
 } fl_error;
 
 // Of the library that is loaded.
@@ -136,6 +153,7 @@ typedef struct fl_rpc_client fl_rpc_client;
 typedef struct fl_rpc_server fl_rpc_server;
 typedef struct fl_rpc_request fl_rpc_request;
 
+// A call's words for the values of fl_fate.
 typedef enum fl_outcome { FL_RAN = 0, FL_NOT_RUN = 1, FL_UNKNOWN = 2 } fl_outcome;
 
 typedef struct fl_rpc_client_options {
@@ -146,6 +164,7 @@ typedef struct fl_rpc_client_options {
   size_t request_bytes;
   size_t response_bytes;
   uint32_t max_queued_calls;
+  uint32_t reserved;  // Never read.
 } fl_rpc_client_options;
 
 typedef struct fl_rpc_call {
@@ -155,6 +174,7 @@ typedef struct fl_rpc_call {
   size_t request_bytes;
   int64_t timeout_ns;       // Zero means 5 s.
   const fl_memory* memory;  // If it holds the request, that is lent and not copied.
+  size_t size;
 } fl_rpc_call;
 
 typedef struct fl_rpc_response {
@@ -211,7 +231,6 @@ typedef enum fl_access {
   FL_ACCESS_WRITE = 2,
   FL_ACCESS_READ_WRITE = 3
 } fl_access;
-typedef enum fl_fate { FL_DONE = 0, FL_NOT_STARTED = 1, FL_FATE_UNKNOWN = 2 } fl_fate;
 
 typedef struct fl_transfer_options {
   size_t size;
@@ -238,6 +257,7 @@ typedef struct fl_batch {
   int64_t timeout_ns;  // Zero means 10 s.
   const void* notify;  // NULL for no notification.
   size_t notify_bytes;
+  size_t size;
 } fl_batch;
 
 typedef struct fl_report {
@@ -296,6 +316,7 @@ typedef struct fl_token_request {
   uint64_t remote;
   uint64_t bytes;
   int64_t timeout_ns;  // Zero means 10 s.
+  size_t size;
 } fl_token_request;
 
 fl_code fl_token_agent_start(fl_engine* engine, const fl_token_options* options,
