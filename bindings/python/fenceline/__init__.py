@@ -3,6 +3,7 @@ buffer that they have handed back. Times are in seconds, and sizes and offsets i
 """
 
 from . import _native, errors, messaging, pubsub, rpc, sim, transfer
+from ._results import Outcome
 from ._waiting import Pending
 from .engine import Engine, Event, Histogram, Memory, Metrics
 from .errors import Error
@@ -15,6 +16,7 @@ __all__ = [
     "Histogram",
     "Memory",
     "Metrics",
+    "Outcome",
     "Pending",
     "errors",
     "messaging",

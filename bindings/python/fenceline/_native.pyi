@@ -3,7 +3,7 @@ from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 _Started = TypeVar("_Started", bound=Operation)
-_Status = tuple[int, bytes]
+_Status = tuple[int, bytes, int]
 
 version: str
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from . import _native as native
 from ._hub import Last, check_callback, check_finished, log, port
-from .errors import Closed, Error, _error_of
+from .errors import Closed, Error, _failure_of
 
 T = TypeVar("T")
 
@@ -102,7 +102,7 @@ class Pending(native.Operation, Generic[T]):
     @property
     def failure(self) -> Error | None:
         """Set by the deadline if it has failed, although its memory may have yet to be safe."""
-        return _error_of(self._failure())
+        return _failure_of(self._failure())
 
     def add_done_callback(self, callback: "Callable[[Pending[T]], object]") -> None:
         """It runs among the engine's callbacks, or at once if the operation is done."""

@@ -1,17 +1,14 @@
 """One exception for each thing that the caller should do about a failure."""
 
 import builtins
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from .rpc import Outcome
-    from .transfer import Report
+from ._results import Outcome, Report
 
 
 class Error(Exception):
-    outcome: "Outcome | None" = None
-    """For a call: whether its handler ran."""
-    report: "Report | None" = None
+    outcome: Outcome | None = None
+    """For a call, a batch or a zero-copy message: what became of it at the peer."""
+    report: Report | None = None
     """For a batch: what became of each block."""
 
 
@@ -59,7 +56,7 @@ class Stale(Error):
     """The peer has restarted, or has taken its memory back. Open it again."""
 
 
-_Status = tuple[int, bytes]
+_Status = tuple[int, bytes, int]
 _BY_CODE = (
     InvalidArgument,
     Unsupported,
@@ -80,5 +77,13 @@ def _text(raw: bytes) -> str:
 
 
 def _error_of(status: _Status) -> Error | None:
-    code, message = status
+    code, message, _ = status
     return _BY_CODE[min(code, len(_BY_CODE)) - 1](_text(message)) if code else None
+
+
+def _failure_of(status: _Status) -> Error | None:
+    """For the status that answers an operation. No other has a meaningful outcome."""
+    error = _error_of(status)
+    if error is not None:
+        error.outcome = Outcome(status[2])
+    return error

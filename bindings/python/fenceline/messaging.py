@@ -9,9 +9,10 @@ from typing import Any, Generic, NoReturn, TypeVar
 from . import _native as native
 from ._hub import Last, check_callback, check_finished, port
 from ._objects import Buffer, Closing, buffer_of
+from ._results import Outcome
 from ._waiting import Pending, repeat
 from .engine import Engine, Memory
-from .errors import Closed, Error, Interrupted, _error_of, _Status, _text
+from .errors import Closed, Error, Interrupted, _error_of, _failure_of, _Status, _text
 
 Item = TypeVar("Item")
 
@@ -50,6 +51,11 @@ class _Ended(Closed):
 
 def _check(status: _Status) -> None:
     if (error := _error_of(status)) is not None:
+        raise error
+
+
+def _check_sent(status: _Status) -> None:
+    if (error := _failure_of(status)) is not None:
         raise error
 
 
@@ -135,11 +141,18 @@ class Connection(_Receiving[Message | Gap]):
     def send_zero_copy(
         self, memory: Memory, pieces: Sequence[Buffer], *, tag: int = 0, status: int = 0
     ) -> Pending[None]:
-        """Sends those views of `memory`, joined. It raises Busy if there is no room."""
-        views = [buffer_of(piece) for piece in pieces]
-        return self._native.send_zero_copy(
-            Pending(self._hub, _check, (self, memory)), memory._native, views, tag, status
-        )
+        """Sends those views of `memory`, joined. It raises Busy if there is no room.
+
+        A failure has its `outcome`.
+        """
+        try:
+            views = [buffer_of(piece) for piece in pieces]
+            return self._native.send_zero_copy(
+                Pending(self._hub, _check_sent, (self, memory)), memory._native, views, tag, status
+            )
+        except Error as error:
+            error.outcome = Outcome.NOT_STARTED
+            raise
 
     def flush(self) -> None:
         self._native.flush()

@@ -1,7 +1,6 @@
 """Slot RPC: each call is answered exactly once, by its deadline, and runs at most once."""
 
 import asyncio
-import enum
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -9,21 +8,16 @@ from contextlib import suppress
 from . import _native as native
 from ._hub import check_callback, log, port
 from ._objects import Buffer, Closing, buffer_of
+from ._results import Outcome
 from ._waiting import Pending
 from .engine import Engine, Memory
-from .errors import Error, Interrupted, InvalidArgument, _error_of, _Status
+from .errors import Error, Interrupted, InvalidArgument, _failure_of, _Status
+
+__all__ = ["Client", "Outcome", "Request", "Server"]
 
 
-class Outcome(enum.Enum):
-    RAN = 0
-    NOT_RUN = 1
-    """The handler did not run and never will. A retry is safe."""
-    UNKNOWN = 2
-
-
-def _answer(status: _Status, outcome: int, data: bytes) -> bytes:
-    if (error := _error_of(status)) is not None:
-        error.outcome = Outcome(outcome)
+def _answer(status: _Status, data: bytes) -> bytes:
+    if (error := _failure_of(status)) is not None:
         raise error
     return data
 
@@ -68,13 +62,13 @@ class Client(Closing):
         memory: Memory | None = None,
     ) -> Pending[bytes]:
         """The request is copied, unless it lies in `memory`. A failure has its `outcome`."""
-        data, lent = buffer_of(request), None if memory is None else memory._native
         try:
+            data, lent = buffer_of(request), None if memory is None else memory._native
             return self._native.start(
                 Pending(self._hub, _answer, (self, memory)), shard, method, data, timeout, lent
             )
         except Error as error:
-            error.outcome = Outcome.NOT_RUN
+            error.outcome = Outcome.NOT_STARTED
             raise
 
     def call(

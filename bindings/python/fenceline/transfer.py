@@ -1,16 +1,16 @@
-"""Batch transfer: one-sided reads and writes, and a sure word on when they have stopped."""
+"""Batch transfer: one-sided reads and writes, and certainty about when they have stopped."""
 
 import enum
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from . import _native as native
 from ._hub import check_callback, check_finished, port
 from ._native import Blocks
 from ._objects import Closing
+from ._results import Fate, Outcome, Report
 from ._waiting import Pending
 from .engine import Engine, Memory
-from .errors import _error_of, _Status, _text
+from .errors import Error, _failure_of, _Status, _text
 
 __all__ = ["Access", "Agent", "Blocks", "Exposure", "Fate", "Report", "Segment", "pages"]
 
@@ -24,21 +24,6 @@ class Access(enum.IntEnum):
     READ_WRITE = 3
 
 
-class Fate(enum.IntEnum):
-    DONE = 0
-    NOT_STARTED = 1
-    UNKNOWN = 2
-
-
-@dataclass(frozen=True)
-class Report:
-    blocks: bytes
-    """A Fate for each."""
-    notification: Fate
-    peer_is_quiet: bool
-    """False if a write may still land. The peer's take_back() settles it."""
-
-
 def pages(page_bytes: int, local: Sequence[int], remote: Sequence[int] | None = None) -> Blocks:
     """One block for each pair of page numbers. By default they fill a loan, in order."""
     return native.pages(page_bytes, local, range(len(local)) if remote is None else remote)
@@ -46,7 +31,7 @@ def pages(page_bytes: int, local: Sequence[int], remote: Sequence[int] | None = 
 
 def _report(status: _Status, blocks: bytes, notification: int, peer_is_quiet: bool) -> Report:
     report = Report(blocks, Fate(notification), peer_is_quiet)
-    if (error := _error_of(status)) is not None:
+    if (error := _failure_of(status)) is not None:
         error.report = report
         raise error
     return report
@@ -91,7 +76,7 @@ class Segment(Closing):
         notify: bytes | None = None,
     ) -> Pending[Report]:
         """The peer gets `notify` after all blocks have landed, and the batch is done when its
-        callback has returned. A failure has its `report`.
+        callback has returned. A failure has its `outcome` and its `report`.
         """
         return self._submit(False, memory, blocks, timeout, notify)
 
@@ -108,17 +93,20 @@ class Segment(Closing):
     def _submit(
         self, reads: bool, memory: Memory, blocks: BlockList, timeout: float, notify: bytes | None
     ) -> Pending[Report]:
-        listed = blocks if isinstance(blocks, Blocks) else Blocks(blocks)
-        return self._agent._native.submit(
-            Pending(self._hub, _report, (self, memory)),
-            reads,
-            memory._native,
-            self._native,
-            listed,
-            timeout,
-            notify,
-        )
-
+        try:
+            listed = blocks if isinstance(blocks, Blocks) else Blocks(blocks)
+            return self._agent._native.submit(
+                Pending(self._hub, _report, (self, memory)),
+                reads,
+                memory._native,
+                self._native,
+                listed,
+                timeout,
+                notify,
+            )
+        except Error as error:
+            error.outcome = Outcome.NOT_STARTED
+            raise
 
 class Agent(Closing):
     """Both sides. To be reached, its engine must listen.

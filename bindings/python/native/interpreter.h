@@ -107,7 +107,8 @@ inline Duration Seconds(double seconds) {
 // Text need not be UTF-8, so all of it goes as bytes.
 inline py::object ToPython(const std::string& bytes) { return py::bytes(bytes); }
 inline py::object ToPython(const Status& status) {
-  return py::make_tuple(static_cast<int>(status.code()), py::bytes(status.message()));
+  return py::make_tuple(static_cast<int>(status.code()), py::bytes(status.message()),
+                        static_cast<int>(status.outcome()));
 }
 template <typename Value>
 py::object ToPython(const Value& value) {

@@ -22,7 +22,7 @@ py::object StartCall(const Shared<Client>& client, py::object pending, uint32_t 
     const auto answer = std::make_shared<Later>();
     const auto keep = [answer, completion](const rpc::Response& response) {
       if (!response.status.ok()) completion->Fail(response.status);
-      *answer = Pack(response.status, response.outcome, std::string(response.data.text()));
+      *answer = Pack(response.status, std::string(response.data.text()));
     };
     const auto tell = [answer, completion] { completion->Finish(std::move(*answer)); };
     return CancellerOf(client, client->Use()->Start(call, keep, tell).value());
