@@ -1,4 +1,4 @@
-// Random scenarios. Each draws its own mixture of troubles, because a fence that only one long,
+// Random scenarios. Each draws its own mixture of faults, because a fence that only one long,
 // quiet stretch can test is never reached if every scenario has some of everything.
 #include <algorithm>
 #include <array>
@@ -17,18 +17,18 @@ T OneOf(Random& random, std::initializer_list<T> choices) {
   return std::data(choices)[random.Below(choices.size())];
 }
 
-class StepDrawer {
+class StepGenerator {
  public:
-  StepDrawer(Random& random, Scenario& scenario) : random_(random), scenario_(scenario) {
+  StepGenerator(Random& random, Scenario& scenario) : random_(random), scenario_(scenario) {
     for (uint64_t& weight : weights_) weight = OneOf<uint64_t>(random, {0, 0, 1, 2, 4});
     weights_[kFault] = OneOf<uint64_t>(random, {0, 3, 6, 12});
-    weights_[kAmbush] /= 2;
+    weights_[kDelayedPackets] /= 2;
     weights_[kWork] = 52;
     weights_[kWait] = 30;
   }
 
   void Draw(size_t count) {
-    // Mostly the lanes get time to open. Otherwise the troubles meet the handshakes.
+    // Mostly the lanes get time to open. Otherwise the faults meet the handshakes.
     if (random_.Chance(0.7)) {
       DrawWork(scenario_.nodes);
       Add(Line(StepKind("wait")).Set("for", 300us));
@@ -49,7 +49,17 @@ class StepDrawer {
   }
 
  private:
-  enum Sort : uint8_t { kWork, kWait, kFault, kPause, kCrash, kCut, kEpoch, kAmbush, kSorts };
+  enum Sort : uint8_t {
+    kWork,
+    kWait,
+    kFault,
+    kPause,
+    kCrash,
+    kCut,
+    kEpoch,
+    kDelayedPackets,
+    kSorts
+  };
 
   void Add(const Line& step) { scenario_.steps.push_back(step); }
   uint64_t AnyNode() { return 1 + random_.Below(scenario_.nodes); }
@@ -57,7 +67,7 @@ class StepDrawer {
     return Line(StepKind(kind)).Set("node", node);
   }
 
-  // Some troubles are never undone, and last until the healing.
+  // Some faults are never undone, and last until the healing.
   void UndoLater(const Line& step) {
     if (random_.Chance(0.92)) {
       undos_.emplace(scenario_.steps.size() + random_.Below(random_.Chance(0.3) ? 30 : 8), step);
@@ -102,7 +112,7 @@ class StepDrawer {
         UndoLater(On("mend", node).Set("to", other));
         break;
       }
-      case kAmbush: DrawAmbush(); break;
+      case kDelayedPackets: DrawDelayedPackets(); break;
       default:
         Add(On("epoch", node).Set("value", ++epoch_));
         for (uint64_t other = 1; other <= scenario_.nodes; ++other) {
@@ -117,7 +127,7 @@ class StepDrawer {
 
   // Packets are held on one path while their destination changes under them and takes up work with
   // others. Then they arrive. Independent steps would rarely line up like that.
-  void DrawAmbush() {
+  void DrawDelayedPackets() {
     const uint64_t target = random_.Chance(0.7) ? 1 : AnyNode();
     const uint64_t sender = (target + random_.Below(scenario_.nodes - 1)) % scenario_.nodes + 1;
     Add(On("cut", sender).Set("to", target));
@@ -172,8 +182,8 @@ Scenario DrawScenario(uint64_t seed, const TransportSpec& transport, const SimPr
                     .hardware = DrawHardware(random),
                     .setup = transport.draw_setup(random, nodes),
                     .steps = {}};
-  StepDrawer drawer(random, scenario);
-  drawer.Draw(80 + random.Below(41));
+  StepGenerator generator(random, scenario);
+  generator.Draw(80 + random.Below(41));
   return scenario;
 }
 

@@ -15,7 +15,7 @@ using Sort = Trace::Sort;
 // Real endpoints take milliseconds to open.
 constexpr int64_t kRealSlowdown = 25;
 
-std::string Narrate(const Line& step) {
+std::string Describe(const Line& step) {
   if (step.Is("pause")) return "is paused";
   if (step.Is("resume")) return "goes on";
   if (step.Is("crash")) return "crashes";
@@ -27,7 +27,7 @@ std::string Narrate(const Line& step) {
   return "gets the rule: " + Line(step).Unset("node").ToString();
 }
 
-std::string Narrate(const Event& event) {
+std::string Describe(const Event& event) {
   std::string text = fmt::format("{}, {}", ToString(event.kind), event.peer);
   if (event.generation != 0) text += fmt::format(", generation {}", event.generation);
   return event.detail.empty() ? text : text + ": " + event.detail;
@@ -37,7 +37,7 @@ std::string Narrate(const Event& event) {
 
 Harness::Harness(const Scenario& scenario, const RunOptions& options)
     : scenario_(scenario),
-      result_{.violations = {}, .counters = {}, .trace = Trace(options.keep_words)},
+      result_{.violations = {}, .counters = {}, .trace = Trace(options.keep_text)},
       cluster_(options.open_real
                    ? std::make_shared<ClusterDriver>(options.open_real)
                    : std::make_shared<ClusterDriver>(scenario.seed, scenario.profile)),
@@ -82,7 +82,7 @@ void Harness::StartProcess(Node& node) {
     if (!node.alive) return;
     Note(node.number, Sort::kEvent, 0,
          {static_cast<uint64_t>(event.kind), event.incarnation, event.generation},
-         [&] { return Narrate(event); });
+         [&] { return Describe(event); });
   };
   const EngineOptions options{.epoch = node.epoch,
                               .peer_timeout = Scaled(kScenarioPeerTimeout),
@@ -154,7 +154,7 @@ void Harness::Apply(const Line& step) {
   }
   const bool is_path = step.Is("cut") || step.Is("mend");
   if (!node.alive && !is_path && !step.Is("restart")) return;
-  Note(node.number, Sort::kStep, 0, {}, [&] { return Narrate(step); });
+  Note(node.number, Sort::kStep, 0, {}, [&] { return Describe(step); });
   if (!is_path) {
     ApplyToProcess(node, step);
     return;

@@ -15,7 +15,7 @@
 namespace fenceline::internal {
 
 struct RunOptions {
-  bool keep_words = false;
+  bool keep_text = false;
   // Set to run on a real device. The profile, the hardware and cuts then mean nothing.
   ClusterDriver::OpenReal open_real = {};
 };

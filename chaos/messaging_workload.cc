@@ -9,13 +9,13 @@
 #include <algorithm>
 
 #include "chaos/harness.h"
+#include "chaos/messaging_common.h"
 #include "transport/base/errors.h"
 #include "transport/base/pattern.h"
 
 namespace fenceline::internal {
 namespace {
 
-constexpr auto kSendModes = std::to_array<std::string_view>({"copied", "coalesced", "zero-copy"});
 constexpr auto kHangUpBy = std::to_array<std::string_view>({"close", "destroy", "memory"});
 enum MessagingStep : uint8_t { kMessage, kHoldBack, kHangUp };
 
@@ -55,7 +55,7 @@ class MessagingWorkload final : public Workload {
 
   void OnStart(Node& node) override {
     if (node.number != 1) return;
-    messaging::Options options = Options();
+    messaging::Options options = MessagingOptionsOf(harness_, setup_);
     if (setup_.Word("shared") == "yes") {
       const auto shared = messaging::ReceiveBuffers::Create(node.engine, 2, options.buffer_bytes);
       if (shared.ok()) options.shared_buffers = *shared;
@@ -120,7 +120,7 @@ class MessagingWorkload final : public Workload {
 
   void CheckAtEnd() override {
     for (uint32_t tag = 0; tag < messages_.size(); ++tag) {
-      if (!IsSettled(messages_[tag])) Violate(tag, "was lost with no word, or its key was");
+      if (!IsSettled(messages_[tag])) Violate(tag, "was lost unreported, or its key was");
     }
   }
 
@@ -131,14 +131,6 @@ class MessagingWorkload final : public Workload {
 
   void Violate(uint64_t tag, std::string_view what) {
     harness_.Violate(fmt::format("message {} {}", tag, what));
-  }
-
-  messaging::Options Options() const {
-    return {.buffers = setup_.Get("buffers"),
-            .buffer_bytes = setup_.Get("buffer-size"),
-            .flush_after = harness_.Scaled(std::chrono::microseconds(50)),
-            .connect_timeout = harness_.Scaled(kScenarioPeerTimeout * 2),
-            .send_timeout = harness_.Scaled(kScenarioPeerTimeout * 3)};
   }
 
   messaging::Handlers HandlersFor(ConnectionEnd& end) {
@@ -162,9 +154,9 @@ class MessagingWorkload final : public Workload {
     ConnectionEnd*& current = dialled_[node.number - 1];
     if (current != nullptr && current->endings == 0 && !current->closing) return current;
     ConnectionEnd& end = ends_.emplace_back(ConnectionEnd{.node = &node});
-    Result<messaging::Connection> connection =
-        messaging::Connection::Connect(node.engine, harness_.nodes().front().address,
-                                       HandlersFor(end), Options(), Encode(ends_.size() - 1));
+    Result<messaging::Connection> connection = messaging::Connection::Connect(
+        node.engine, harness_.nodes().front().address, HandlersFor(end),
+        MessagingOptionsOf(harness_, setup_), Encode(ends_.size() - 1));
     return current = Keep(end, connection);
   }
 
@@ -224,7 +216,7 @@ class MessagingWorkload final : public Workload {
       Violate(got.tag, "came with the wrong bytes");
     }
     if (end.dialler != message.from && message.from->dialler != &end)
-      Violate(got.tag, "went astray");
+      Violate(got.tag, "arrived on the wrong connection");
     const bool same_sender = end.heard == message.from;
     const size_t expected = same_sender ? end.next_index : 0;
     const bool skips = message.index > expected || (!same_sender && end.heard != nullptr);
@@ -306,26 +298,20 @@ Line DrawMessagingStep(Random& random, uint32_t nodes, const Line& /*setup*/) {
 
 TransportSpec MakeMessagingTransport() {
   using enum KeySpec::Type;
-  const KeySpec node{.name = "node", .fallback = 1, .min = 1};
-  const KeySpec to{.name = "to", .fallback = 1, .min = 1};
-  return {.name = "messaging",
-          .setup =
-              {"messaging",
-               {{.name = "buffers", .fallback = 2, .min = 1, .max = 32},
-                {.name = "buffer-size", .type = kSize, .fallback = 4608, .min = 64, .max = 1 << 20},
-                {.name = "shared", .type = kWord, .words = kNoOrYes}}},
-          .steps = {{"message",
-                     {node,
-                      to,
-                      {.name = "size", .type = kSize, .fallback = 16, .max = 1 << 20},
-                      {.name = "mode", .type = kWord, .words = kSendModes}}},
-                    {"hold-back", {node, to}},
-                    {"hang-up", {node, to, {.name = "by", .type = kWord, .words = kHangUpBy}}}},
-          .draw_setup = DrawMessagingSetup,
-          .draw_step = DrawMessagingStep,
-          .make = [](Harness& harness, const Line& setup) -> std::unique_ptr<Workload> {
-            return std::make_unique<MessagingWorkload>(harness, setup);
-          }};
+  return {
+      .name = "messaging",
+      .setup = {"messaging",
+                {kBuffersKey,
+                 kBufferSizeKey,
+                 {.name = "shared", .type = kWord, .words = kNoOrYes}}},
+      .steps = {{"message", {kNodeKey, kToKey, MessageSizeKey(0), kSendModeKey}},
+                {"hold-back", {kNodeKey, kToKey}},
+                {"hang-up", {kNodeKey, kToKey, {.name = "by", .type = kWord, .words = kHangUpBy}}}},
+      .draw_setup = DrawMessagingSetup,
+      .draw_step = DrawMessagingStep,
+      .make = [](Harness& harness, const Line& setup) -> std::unique_ptr<Workload> {
+        return std::make_unique<MessagingWorkload>(harness, setup);
+      }};
 }
 
 }  // namespace

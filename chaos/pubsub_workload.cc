@@ -9,14 +9,13 @@
 #include <algorithm>
 
 #include "chaos/harness.h"
+#include "chaos/messaging_common.h"
 #include "transport/base/errors.h"
 #include "transport/base/pattern.h"
 
 namespace fenceline::internal {
 namespace {
 
-constexpr auto kPublishModes =
-    std::to_array<std::string_view>({"copied", "coalesced", "zero-copy"});
 constexpr auto kOverflows = std::to_array<std::string_view>({"push-back", "drop"});
 constexpr auto kEndPublisherBy = std::to_array<std::string_view>({"destroy", "memory"});
 constexpr size_t kPubSubTags = 3;
@@ -41,24 +40,24 @@ struct Publication {
 };
 
 // What one subscriber has asked and been told of one tag.
-struct Interest {
-  enum class Word : uint8_t { kNo, kYes, kLapsed };
+struct SubscriptionState {
+  enum class Reply : uint8_t { kNo, kYes, kLostInGap };
 
   bool wanted = false;
-  Word word = Word::kNo;
+  Reply reply = Reply::kNo;
   // For each request to leave that may be unanswered, how many messages there were by then.
-  std::deque<size_t> leavings;
-  std::optional<size_t> last;  // Since the word.
+  std::deque<size_t> unsubscribes;
+  std::optional<size_t> last;  // Since the reply.
 };
 
-struct Follower {
+struct SubscriberState {
   Node* node = nullptr;
   bool drops = false;
-  messaging::Subscriber subscriber;
-  std::array<Interest, kPubSubTags> tags;
-  // Published between the word and any request to leave, and not come yet.
+  messaging::Subscriber handle;
+  std::array<SubscriptionState, kPubSubTags> tags;
+  // Published between the reply and any request to leave, and not come yet.
   std::deque<size_t> owed;
-  uint64_t excused = 0;  // Drops that it was told of since its last message.
+  uint64_t reported_drops = 0;  // Drops that it was told of since its last message.
   size_t next = 0;
   bool had_gap = false;
   bool paused = false;
@@ -73,18 +72,18 @@ class PubSubWorkload final : public Workload {
     if (node.number == 1) return StartPublisher();
     if (setup_.Word("subscribed") == "no") return;
     for (const bool drops : {false, true}) {
-      Follower* follower = FollowerOf(node, drops);
-      if (follower == nullptr) continue;
-      Want(*follower, 0, true);
-      Want(*follower, 1 + (node.number + (drops ? 1 : 0)) % 2, true);
+      SubscriberState* subscriber = SubscriberOf(node, drops);
+      if (subscriber == nullptr) continue;
+      Want(*subscriber, 0, true);
+      Want(*subscriber, 1 + (node.number + (drops ? 1 : 0)) % 2, true);
     }
   }
 
   void OnStop(Node& node) override { Disconnect(node); }
 
   void Disconnect(Node& node) override {
-    for (Follower& follower : followers_) {
-      if (follower.node == &node) End(follower);
+    for (SubscriberState& subscriber : subscribers_) {
+      if (subscriber.node == &node) End(subscriber);
     }
     if (node.number == 1) EndPublisher();
   }
@@ -99,21 +98,21 @@ class PubSubWorkload final : public Workload {
       if (node.number == 1) step.Word("by") == "destroy" ? EndPublisher() : EndNewestLoan();
       return;
     }
-    Follower* follower = FollowerOf(node, step.Word("overflow") == "drop");
-    if (follower == nullptr) return;
+    SubscriberState* subscriber = SubscriberOf(node, step.Word("overflow") == "drop");
+    if (subscriber == nullptr) return;
     if (step.Is("end-subscriber")) {
-      End(*follower);
+      End(*subscriber);
     } else if (step.Is("hold-subscriber")) {
-      follower->paused = !follower->paused;
-      follower->paused ? follower->subscriber.Pause() : follower->subscriber.Resume();
+      subscriber->paused = !subscriber->paused;
+      subscriber->paused ? subscriber->handle.Pause() : subscriber->handle.Resume();
     } else {
-      Want(*follower, step.Get("tag"), step.Is("subscribe"));
+      Want(*subscriber, step.Get("tag"), step.Is("subscribe"));
     }
   }
 
   bool FinishWork(Duration limit) override {
     if (harness_.nodes().front().alive) StartPublisher();
-    for (Follower& follower : followers_) follower.subscriber.Resume();
+    for (SubscriberState& subscriber : subscribers_) subscriber.handle.Resume();
     return harness_.cluster().RunUntil([&] { return harness_.failed() || IsSettled(); }, limit);
   }
 
@@ -139,33 +138,26 @@ class PubSubWorkload final : public Workload {
                   [&] { return fmt::format(text, facts...); });
   }
 
-  messaging::Options Options() const {
-    return {.buffers = setup_.Get("buffers"),
-            .buffer_bytes = setup_.Get("buffer-size"),
-            .flush_after = harness_.Scaled(std::chrono::microseconds(50)),
-            .connect_timeout = harness_.Scaled(kScenarioPeerTimeout * 2),
-            .send_timeout = harness_.Scaled(kScenarioPeerTimeout * 3)};
-  }
-
   // The publisher.
 
   void StartPublisher() {
     if (publisher_) return;
     const auto on_subscription = [this](uint64_t tag, size_t subscribers) {
-      const size_t before = std::exchange(audience_.at(tag), subscribers);
+      const size_t before = std::exchange(subscriber_counts_.at(tag), subscribers);
       if (subscribers != before + 1 && subscribers + 1 != before)
         harness_.Violate("the publisher missed a change of subscribers");
     };
-    publisher_ = messaging::Publisher::Start(harness_.nodes().front().engine, Options(),
-                                             {.on_writable = [this] { awaits_room_ = false; },
-                                              .on_subscription = on_subscription})
-                     .value();
+    publisher_ =
+        messaging::Publisher::Start(
+            harness_.nodes().front().engine, MessagingOptionsOf(harness_, setup_),
+            {.on_writable = [this] { awaits_room_ = false; }, .on_subscription = on_subscription})
+            .value();
   }
 
   void EndPublisher() {
     publisher_.reset();
     awaits_room_ = false;
-    audience_ = {};
+    subscriber_counts_ = {};
     undisturbed_ = false;
     if (loans_ > 0) harness_.Violate("a publisher ended before it had released all memory");
   }
@@ -199,11 +191,12 @@ class PubSubWorkload final : public Workload {
          reach->queued, reach->dropped);
     publication.queued = reach->queued;
     publication.previous = std::exchange(newest_.at(tag), number);
-    unheard_messages_ += reach->queued;
-    unheard_drops_ += reach->dropped;
-    for (Follower& follower : followers_) {
-      const Interest& interest = follower.tags.at(tag);
-      if (interest.wanted && interest.word == Interest::Word::kYes) follower.owed.push_back(number);
+    undelivered_messages_ += reach->queued;
+    undelivered_drops_ += reach->dropped;
+    for (SubscriberState& subscriber : subscribers_) {
+      const SubscriptionState& subscription = subscriber.tags.at(tag);
+      if (subscription.wanted && subscription.reply == SubscriptionState::Reply::kYes)
+        subscriber.owed.push_back(number);
     }
   }
 
@@ -240,136 +233,146 @@ class PubSubWorkload final : public Workload {
   // The subscribers.
 
   // Null if an injected fault keeps it from starting.
-  Follower* FollowerOf(Node& node, bool drops) {
-    for (Follower& follower : followers_) {
-      if (follower.node == &node && follower.drops == drops && !follower.ended) return &follower;
+  SubscriberState* SubscriberOf(Node& node, bool drops) {
+    for (SubscriberState& subscriber : subscribers_) {
+      if (subscriber.node == &node && subscriber.drops == drops && !subscriber.ended)
+        return &subscriber;
     }
-    Follower& follower = followers_.emplace_back(Follower{.node = &node, .drops = drops});
-    const auto calling = [this, &follower](auto handler) {
-      return [this, &follower, handler](const auto&... args) {
-        if (follower.ended) return harness_.Violate("a subscriber was called after its end");
-        (this->*handler)(follower, args...);
+    SubscriberState& subscriber =
+        subscribers_.emplace_back(SubscriberState{.node = &node, .drops = drops});
+    const auto calling = [this, &subscriber](auto handler) {
+      return [this, &subscriber, handler](const auto&... args) {
+        if (subscriber.ended) return harness_.Violate("a subscriber was called after its end");
+        (this->*handler)(subscriber, args...);
       };
     };
-    Result<messaging::Subscriber> subscriber = messaging::Subscriber::Connect(
+    Result<messaging::Subscriber> connected = messaging::Subscriber::Connect(
         node.engine, harness_.nodes().front().address,
         {.on_message = calling(&PubSubWorkload::OnMessage),
-         .on_subscription = calling(&PubSubWorkload::OnWord),
+         .on_subscription = calling(&PubSubWorkload::OnSubscription),
          .on_dropped = calling(&PubSubWorkload::OnDropped),
          .on_gap = calling(&PubSubWorkload::OnGap)},
-        drops ? messaging::Overflow::kDrop : messaging::Overflow::kPushBack, Options());
-    follower.ended = !subscriber.ok();
-    if (follower.ended) return nullptr;
-    follower.subscriber = std::move(*subscriber);
-    return &follower;
+        drops ? messaging::Overflow::kDrop : messaging::Overflow::kPushBack,
+        MessagingOptionsOf(harness_, setup_));
+    subscriber.ended = !connected.ok();
+    if (subscriber.ended) return nullptr;
+    subscriber.handle = std::move(*connected);
+    return &subscriber;
   }
 
-  void End(Follower& follower) {
-    follower.subscriber = {};
-    follower.ended = true;
-    follower.tags = {};
-    follower.owed.clear();
+  void End(SubscriberState& subscriber) {
+    subscriber.handle = {};
+    subscriber.ended = true;
+    subscriber.tags = {};
+    subscriber.owed.clear();
     undisturbed_ = false;
   }
 
-  void Want(Follower& follower, uint64_t tag, bool wanted) {
-    Interest& interest = follower.tags.at(tag);
-    if (std::exchange(interest.wanted, wanted) && !wanted)
-      interest.leavings.push_back(publications_.size());
+  void Want(SubscriberState& subscriber, uint64_t tag, bool wanted) {
+    SubscriptionState& subscription = subscriber.tags.at(tag);
+    if (std::exchange(subscription.wanted, wanted) && !wanted)
+      subscription.unsubscribes.push_back(publications_.size());
     const Status status =
-        wanted ? follower.subscriber.Subscribe(tag) : follower.subscriber.Unsubscribe(tag);
+        wanted ? subscriber.handle.Subscribe(tag) : subscriber.handle.Unsubscribe(tag);
     if (!status.ok()) harness_.Violate("a subscription could not be changed: " + status.message());
   }
 
-  void Miss(Follower& follower, size_t number) {
-    if (follower.excused == 0) return Violate(number, "was lost with no word");
-    --follower.excused;
+  void Miss(SubscriberState& subscriber, size_t number) {
+    if (subscriber.reported_drops == 0) return Violate(number, "was lost unreported");
+    --subscriber.reported_drops;
   }
 
-  void OnMessage(Follower& follower, const messaging::Message& got) {
+  void OnMessage(SubscriberState& subscriber, const messaging::Message& got) {
     const uint64_t number = got.data.size() >= 8 ? Load<uint64_t>(got.data.data()) : UINT64_MAX;
-    Note(*follower.node, "gets {}, with drops={}", number, follower.drops);
+    Note(*subscriber.node, "gets {}, with drops={}", number, subscriber.drops);
     if (number >= publications_.size() || got.data.size() != publications_[number].bytes.size() ||
         !HasPattern(got.data, number) || got.tag != publications_[number].tag ||
         got.status != static_cast<uint8_t>(number)) {
       return harness_.Violate("a publication came with the wrong bytes");
     }
     Publication& publication = publications_[number];
-    Interest& interest = follower.tags.at(got.tag);
+    SubscriptionState& subscription = subscriber.tags.at(got.tag);
     if (++publication.arrivals > publication.queued)
       Violate(number, "reached more subscribers than its publish had said");
-    if (std::exchange(follower.next, number + 1) > number)
+    if (std::exchange(subscriber.next, number + 1) > number)
       Violate(number, "came twice, or out of order");
-    if (interest.word != Interest::Word::kYes) Violate(number, "came outside a subscription");
-    if (interest.last && interest.last != publication.previous && !follower.drops)
+    if (subscription.reply != SubscriptionState::Reply::kYes)
+      Violate(number, "came outside a subscription");
+    if (subscription.last && subscription.last != publication.previous && !subscriber.drops)
       Violate(number, "came after a loss that was not reported");
-    interest.last = number;
-    for (; !follower.owed.empty() && follower.owed.front() <= number; follower.owed.pop_front()) {
-      if (follower.owed.front() < number) Miss(follower, follower.owed.front());
+    subscription.last = number;
+    for (; !subscriber.owed.empty() && subscriber.owed.front() <= number;
+         subscriber.owed.pop_front()) {
+      if (subscriber.owed.front() < number) Miss(subscriber, subscriber.owed.front());
     }
-    follower.excused = 0;
-    --unheard_messages_;
+    subscriber.reported_drops = 0;
+    --undelivered_messages_;
   }
 
-  void OnWord(Follower& follower, uint64_t tag, bool subscribed) {
-    Note(*follower.node, "is told of tag {}: {}, with drops={}", tag, subscribed, follower.drops);
-    Interest& interest = follower.tags.at(tag);
-    interest.word = subscribed ? Interest::Word::kYes : Interest::Word::kNo;
+  void OnSubscription(SubscriberState& subscriber, uint64_t tag, bool subscribed) {
+    Note(*subscriber.node, "is told of tag {}: {}, with drops={}", tag, subscribed,
+         subscriber.drops);
+    SubscriptionState& subscription = subscriber.tags.at(tag);
+    subscription.reply =
+        subscribed ? SubscriptionState::Reply::kYes : SubscriptionState::Reply::kNo;
     if (subscribed) return;
-    if (interest.leavings.empty()) return harness_.Violate("a subscription ended unasked");
-    interest.last.reset();
-    std::erase_if(follower.owed, [&](size_t number) {
+    if (subscription.unsubscribes.empty()) return harness_.Violate("a subscription ended unasked");
+    subscription.last.reset();
+    std::erase_if(subscriber.owed, [&](size_t number) {
       if (publications_[number].tag != tag) return false;
-      if (number < interest.leavings.front()) Miss(follower, number);
+      if (number < subscription.unsubscribes.front()) Miss(subscriber, number);
       return true;
     });
-    // Requests are repeated after a gap, so a word may then answer any of them.
-    if (!follower.had_gap) interest.leavings.pop_front();
+    // Requests are repeated after a gap, so a reply may then answer any of them.
+    if (!subscriber.had_gap) subscription.unsubscribes.pop_front();
   }
 
-  void OnDropped(Follower& follower, uint64_t count) {
-    Note(*follower.node, "is told of {} drops", count);
-    if (!follower.drops) harness_.Violate("a subscriber that pushes back had a message dropped");
-    if (count == 0 || count > unheard_drops_)
+  void OnDropped(SubscriberState& subscriber, uint64_t count) {
+    Note(*subscriber.node, "is told of {} drops", count);
+    if (!subscriber.drops) harness_.Violate("a subscriber that pushes back had a message dropped");
+    if (count == 0 || count > undelivered_drops_)
       return harness_.Violate("a subscriber was told of drops that there were not");
-    follower.excused += count;
-    unheard_drops_ -= count;
+    subscriber.reported_drops += count;
+    undelivered_drops_ -= count;
   }
 
-  void OnGap(Follower& follower) {
-    Note(*follower.node, "is told of a gap, with drops={}", follower.drops);
-    follower.had_gap = true;
-    follower.owed.clear();
-    follower.excused = 0;
+  void OnGap(SubscriberState& subscriber) {
+    Note(*subscriber.node, "is told of a gap, with drops={}", subscriber.drops);
+    subscriber.had_gap = true;
+    subscriber.owed.clear();
+    subscriber.reported_drops = 0;
     undisturbed_ = false;
-    for (Interest& interest : follower.tags) {
-      if (interest.word == Interest::Word::kYes) interest.word = Interest::Word::kLapsed;
-      interest.last.reset();
+    for (SubscriptionState& subscription : subscriber.tags) {
+      if (subscription.reply == SubscriptionState::Reply::kYes)
+        subscription.reply = SubscriptionState::Reply::kLostInGap;
+      subscription.last.reset();
     }
   }
 
   // After healing.
 
   bool IsSettled() const {
-    const auto is_answered = [&](const Interest& interest) {
-      if (!publisher_) return interest.word != Interest::Word::kYes;
-      return interest.word == (interest.wanted ? Interest::Word::kYes : Interest::Word::kNo);
+    const auto is_answered = [&](const SubscriptionState& subscription) {
+      if (!publisher_) return subscription.reply != SubscriptionState::Reply::kYes;
+      return subscription.reply ==
+             (subscription.wanted ? SubscriptionState::Reply::kYes : SubscriptionState::Reply::kNo);
     };
-    const auto is_served = [&](const Follower& follower) {
-      return follower.owed.size() <= follower.excused &&
-             std::ranges::all_of(follower.tags, is_answered);
+    const auto is_served = [&](const SubscriberState& subscriber) {
+      return subscriber.owed.size() <= subscriber.reported_drops &&
+             std::ranges::all_of(subscriber.tags, is_answered);
     };
-    return loans_ == 0 && !awaits_room_ && std::ranges::all_of(followers_, is_served) &&
+    return loans_ == 0 && !awaits_room_ && std::ranges::all_of(subscribers_, is_served) &&
            (!publisher_ || publisher_->backlog() == 0) &&
-           (!undisturbed_ || unheard_messages_ + unheard_drops_ == 0);
+           (!undisturbed_ || undelivered_messages_ + undelivered_drops_ == 0);
   }
 
   // Whether the publisher knows just the living subscribers, and fills every buffer of each.
   bool ReachEverybody(Duration limit) {
     for (uint64_t tag = 0; tag < kPubSubTags; ++tag) {
       const size_t wanting = std::ranges::count_if(
-          followers_, [&](const Follower& follower) { return follower.tags.at(tag).wanted; });
-      if (audience_.at(tag) != wanting || !FinishWork(limit)) return false;
+          subscribers_,
+          [&](const SubscriberState& subscriber) { return subscriber.tags.at(tag).wanted; });
+      if (subscriber_counts_.at(tag) != wanting || !FinishWork(limit)) return false;
       const size_t first = publications_.size();
       for (size_t i = 0; i < setup_.Get("buffers"); ++i)
         Publish(tag, setup_.Get("buffer-size") - 24, "copied");
@@ -385,14 +388,14 @@ class PubSubWorkload final : public Workload {
   const Line setup_;
   std::deque<Publication> publications_;
   std::array<std::optional<size_t>, kPubSubTags> newest_;
-  std::array<size_t, kPubSubTags> audience_{};
+  std::array<size_t, kPubSubTags> subscriber_counts_{};
   size_t loans_ = 0;
   bool awaits_room_ = false;
   // Until a gap or an end, all that the publishes report must reach the subscribers.
   bool undisturbed_ = true;
-  size_t unheard_messages_ = 0;
-  size_t unheard_drops_ = 0;
-  std::deque<Follower> followers_;
+  size_t undelivered_messages_ = 0;
+  size_t undelivered_drops_ = 0;
+  std::deque<SubscriberState> subscribers_;
   std::optional<messaging::Publisher> publisher_;
 };
 
@@ -417,7 +420,7 @@ Line DrawPubSubStep(Random& random, uint32_t nodes, const Line& /*setup*/) {
         .Set("mode", random.Below(3))
         .Set("size", random.Chance(0.5) ? 8 + random.Below(200) : 3000 + random.Below(2000));
   }
-  // Mostly the same node, so that one subscriber changes its mind while it awaits a word.
+  // Mostly the same node, so that one subscriber changes its mind while it awaits a reply.
   step.Set("node", random.Chance(0.5) ? 2 : 2 + random.Below(nodes - 1))
       .Set("overflow", random.Below(2));
   return step.Is("subscribe") || step.Is("unsubscribe") ? step.Set("tag", tag) : step;
@@ -425,31 +428,25 @@ Line DrawPubSubStep(Random& random, uint32_t nodes, const Line& /*setup*/) {
 
 TransportSpec MakePubSubTransport() {
   using enum KeySpec::Type;
-  const KeySpec node{.name = "node", .fallback = 1, .min = 1};
   const KeySpec tag{.name = "tag", .max = kPubSubTags - 1};
   const KeySpec overflow{.name = "overflow", .type = kWord, .words = kOverflows};
-  return {
-      .name = "pubsub",
-      .setup =
-          {"pubsub",
-           {{.name = "buffers", .fallback = 2, .min = 1, .max = 32},
-            {.name = "buffer-size", .type = kSize, .fallback = 4608, .min = 64, .max = 1 << 20},
-            {.name = "subscribed", .type = kWord, .words = kNoOrYes}}},
-      .steps = {{"publish",
-                 {node,
-                  tag,
-                  {.name = "size", .type = kSize, .fallback = 16, .min = 8, .max = 1 << 20},
-                  {.name = "mode", .type = kWord, .words = kPublishModes}}},
-                {"subscribe", {node, overflow, tag}},
-                {"unsubscribe", {node, overflow, tag}},
-                {"hold-subscriber", {node, overflow}},
-                {"end-subscriber", {node, overflow}},
-                {"end-publisher", {node, {.name = "by", .type = kWord, .words = kEndPublisherBy}}}},
-      .draw_setup = DrawPubSubSetup,
-      .draw_step = DrawPubSubStep,
-      .make = [](Harness& harness, const Line& setup) -> std::unique_ptr<Workload> {
-        return std::make_unique<PubSubWorkload>(harness, setup);
-      }};
+  return {.name = "pubsub",
+          .setup = {"pubsub",
+                    {kBuffersKey,
+                     kBufferSizeKey,
+                     {.name = "subscribed", .type = kWord, .words = kNoOrYes}}},
+          .steps = {{"publish", {kNodeKey, tag, MessageSizeKey(8), kSendModeKey}},
+                    {"subscribe", {kNodeKey, overflow, tag}},
+                    {"unsubscribe", {kNodeKey, overflow, tag}},
+                    {"hold-subscriber", {kNodeKey, overflow}},
+                    {"end-subscriber", {kNodeKey, overflow}},
+                    {"end-publisher",
+                     {kNodeKey, {.name = "by", .type = kWord, .words = kEndPublisherBy}}}},
+          .draw_setup = DrawPubSubSetup,
+          .draw_step = DrawPubSubStep,
+          .make = [](Harness& harness, const Line& setup) -> std::unique_ptr<Workload> {
+            return std::make_unique<PubSubWorkload>(harness, setup);
+          }};
 }
 
 }  // namespace

@@ -27,7 +27,7 @@ const char* Recorder::StaleName(const DataHeader& header, Epoch epoch) const {
 }
 
 void Recorder::Send(ChannelId id, std::string_view bytes) {
-  if (hearing_stale_frame_) report_("it answered a control frame of another incarnation or epoch");
+  if (handling_stale_frame_) report_("it answered a control frame of another incarnation or epoch");
   const bool matters = IsOneOf(bytes, {FrameType::kWelcome, FrameType::kLaneOpen,
                                        FrameType::kLaneAccept, FrameType::kLaneClose});
   const std::optional<Frame> frame = matters ? DecodeFrame(bytes) : Frame();
@@ -81,12 +81,12 @@ void Recorder::OnFrame(ChannelId channel, std::string_view bytes) {
     Channel& known = channels_[channel];
     if (frame.type == FrameType::kLaneOpen)
       known.newest_when_asked.try_emplace(frame.lane, newest_);
-    hearing_stale_frame_ =
+    handling_stale_frame_ =
         known.peer != Incarnation{} &&
         (frame.from != known.peer || frame.to != incarnation_ || frame.epoch != known.epoch);
   }
   ControlDecorator::OnFrame(channel, bytes);
-  hearing_stale_frame_ = false;
+  handling_stale_frame_ = false;
 }
 
 void Recorder::Close(ChannelId channel) {

@@ -10,7 +10,7 @@
 
 namespace fenceline::internal {
 
-// Listens to what an engine says on the control plane, and keeps its own account of which
+// Records the control frames of an engine, and keeps its own account of which
 // identities are current. That lets the properties judge the identity checks without trusting them.
 class Recorder final : public ControlDecorator {
  public:
@@ -46,7 +46,7 @@ class Recorder final : public ControlDecorator {
   Incarnation incarnation_{};
   Generation newest_{};
   std::set<Generation> generations_;
-  bool hearing_stale_frame_ = false;
+  bool handling_stale_frame_ = false;
   std::map<ChannelId, Channel> channels_;
 };
 

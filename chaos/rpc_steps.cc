@@ -70,7 +70,6 @@ Status CheckRpcLine(const Line& line, uint32_t nodes, const Line& setup) {
 
 TransportSpec MakeRpcTransport() {
   using enum KeySpec::Type;
-  const KeySpec node{.name = "node", .fallback = 1, .min = 1};
   return {
       .name = "rpc",
       .setup = {"rpc",
@@ -83,8 +82,8 @@ TransportSpec MakeRpcTransport() {
                   .min = 64,
                   .max = kLargestSlot}}},
       .steps = {{"call",
-                 {node,
-                  {.name = "to", .fallback = 1, .min = 1},
+                 {kNodeKey,
+                  kToKey,
                   {.name = "size", .type = kSize, .fallback = 16},
                   {.name = "reply", .type = kSize, .fallback = 16},
                   {.name = "timeout",
@@ -93,10 +92,10 @@ TransportSpec MakeRpcTransport() {
                    .max = 30'000'000 * kMicrosecond},
                   {.name = "lend", .type = kWord, .words = kNoOrYes},
                   {.name = "handler", .type = kWord, .words = kHandlers}}},
-                {"answer", {node}},
-                {"cancel", {node, {.name = "by", .type = kWord, .words = kCancelBy}}},
-                {"disconnect", {node}},
-                {"replace-server", {node, {.name = "by", .type = kWord, .words = kReplaceBy}}}},
+                {"answer", {kNodeKey}},
+                {"cancel", {kNodeKey, {.name = "by", .type = kWord, .words = kCancelBy}}},
+                {"disconnect", {kNodeKey}},
+                {"replace-server", {kNodeKey, {.name = "by", .type = kWord, .words = kReplaceBy}}}},
       .draw_setup = DrawRpcSetup,
       .draw_step = DrawRpcStep,
       .check = CheckRpcLine,

@@ -29,8 +29,8 @@ KeySpec TimeKey(std::string_view name, Duration fallback, Duration min, Duration
           .max = count(max)};
 }
 
-struct Vocabulary {
-  Vocabulary() {
+struct ScenarioKinds {
+  ScenarioKinds() {
     for (const TransportSpec* transport : Transports()) transports.push_back(transport->name);
     for (const SimProfile& profile : SimProfiles()) profiles.push_back(profile.name);
     for (size_t fault = 0; fault < kFaultKinds; ++fault) {
@@ -39,8 +39,6 @@ struct Vocabulary {
     counters.assign(fault_counters.begin(), fault_counters.end());
     Counters().ForEach([&](const char* name, uint64_t /*value*/) { counters.emplace_back(name); });
 
-    const KeySpec node{.name = "node", .fallback = 1, .min = 1};
-    const KeySpec to{.name = "to", .fallback = 1, .min = 1};
     const auto limit = [](std::string_view name, uint64_t fallback, Value type = Value::kCount,
                           uint64_t min = 1) {
       return KeySpec{.name = name, .type = type, .fallback = fallback, .min = min};
@@ -65,14 +63,14 @@ struct Vocabulary {
           KeySpec{.name = "rails", .fallback = 1, .min = 1, .max = kMaxRails},
           KeySpec{.name = "reads", .type = Value::kWord, .fallback = 1, .words = kNoOrYes}}},
         {"wait", {TimeKey("for", 200us, 0s, kLongestScenario)}},
-        {"pause", {node}},
-        {"resume", {node}},
-        {"crash", {node}},
-        {"stop", {node}},
-        {"restart", {node}},
-        {"cut", {node, to}},
-        {"mend", {node, to}},
-        {"epoch", {node, {.name = "value", .fallback = 2, .min = 1}}},
+        {"pause", {kNodeKey}},
+        {"resume", {kNodeKey}},
+        {"crash", {kNodeKey}},
+        {"stop", {kNodeKey}},
+        {"restart", {kNodeKey}},
+        {"cut", {kNodeKey, kToKey}},
+        {"mend", {kNodeKey, kToKey}},
+        {"epoch", {kNodeKey, {.name = "value", .fallback = 2, .min = 1}}},
         {"expect",
          {{.name = "counter", .type = Value::kWord, .words = counters},
           {.name = "min"},
@@ -87,9 +85,9 @@ struct Vocabulary {
   std::vector<KindSpec> kinds;
 };
 
-const Vocabulary& Words() {
-  static const Vocabulary words;
-  return words;
+const ScenarioKinds& CommonKinds() {
+  static const ScenarioKinds all;
+  return all;
 }
 
 std::vector<const KindSpec*> AllKinds() {
@@ -97,7 +95,7 @@ std::vector<const KindSpec*> AllKinds() {
   const auto add = [&](std::span<const KindSpec> kinds) {
     for (const KindSpec& kind : kinds) all.push_back(&kind);
   };
-  add(Words().kinds);
+  add(CommonKinds().kinds);
   add(FaultKinds(Dialect::kScenario));
   for (const TransportSpec* transport : Transports()) {
     add({&transport->setup, 1});
@@ -135,7 +133,7 @@ Status CheckSteps(const Scenario& scenario) {
                                     scenario.nodes));
     }
     const auto is_steps_kind = [&](const KindSpec& kind) { return &kind == &step.kind(); };
-    if (!FaultOf(step) && std::ranges::none_of(Words().kinds, is_steps_kind) &&
+    if (!FaultOf(step) && std::ranges::none_of(CommonKinds().kinds, is_steps_kind) &&
         std::ranges::none_of(scenario.transport->steps, is_steps_kind)) {
       return step.Error(
           fmt::format("{} is not a step of {}; name its transport in the cluster line",
@@ -168,8 +166,8 @@ std::span<const TransportSpec* const> Transports() {
 }
 
 const KindSpec& StepKind(std::string_view name) {
-  const auto found = std::ranges::find(Words().kinds, name, &KindSpec::name);
-  FL_CHECK(found != Words().kinds.end());
+  const auto found = std::ranges::find(CommonKinds().kinds, name, &KindSpec::name);
+  FL_CHECK(found != CommonKinds().kinds.end());
   return *found;
 }
 

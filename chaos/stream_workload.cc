@@ -326,7 +326,6 @@ Line DrawStreamStep(Random& random, uint32_t nodes, const Line& /*setup*/) {
 
 TransportSpec MakeStreamTransport() {
   using enum KeySpec::Type;
-  const KeySpec node{.name = "node", .fallback = 1, .min = 1};
   return {
       .name = "stream",
       .setup = {"stream",
@@ -336,11 +335,11 @@ TransportSpec MakeStreamTransport() {
                  {.name = "lanes", .fallback = 2, .min = 1, .max = 8},
                  {.name = "hold", .type = kTime, .max = 500 * kMicrosecond}}},
       .steps = {{"write",
-                 {node,
+                 {kNodeKey,
                   {.name = "size", .type = kSize, .fallback = 512, .max = kLongestStream / 2},
                   {.name = "ahead", .type = kWord, .words = kNoOrYes}}},
-                {"close", {node, {.name = "by", .type = kWord, .words = kCloseBy}}},
-                {"drain", {node}}},
+                {"close", {kNodeKey, {.name = "by", .type = kWord, .words = kCloseBy}}},
+                {"drain", {kNodeKey}}},
       .draw_setup = DrawStreamSetup,
       .draw_step = DrawStreamStep,
       .make = [](Harness& harness, const Line& setup) -> std::unique_ptr<Workload> {

@@ -17,16 +17,16 @@ namespace {
 // A client's buffer has this many parts, and a token covers one.
 constexpr size_t kTokenParts = 3;
 
-struct Errand;
+struct TokenRequestState;
 
 struct TokenProcess {
   std::vector<std::byte> bytes;
-  std::array<Errand*, kTokenParts> users{};
+  std::array<TokenRequestState*, kTokenParts> users{};
   Memory memory;
   token::Agent agent;
 };
 
-struct Errand {
+struct TokenRequestState {
   uint32_t number = 0;
   Node* server = nullptr;
   bool puts = false;
@@ -56,9 +56,9 @@ class TokenWorkload final : public Workload {
     TokenProcess* process = std::exchange(current_[node.number - 1], nullptr);
     if (process == nullptr) return;
     process->agent = {};
-    for (Errand& errand : errands_) {
-      if (errand.client == process) OnSafe(errand);
-      if (errand.server == &node && errand.answers == 0) Violate(errand, "outlived its agent");
+    for (TokenRequestState& request : requests_) {
+      if (request.client == process) OnSafe(request);
+      if (request.server == &node && request.answers == 0) Violate(request, "outlived its agent");
     }
     process->memory = {};
   }
@@ -74,15 +74,15 @@ class TokenWorkload final : public Workload {
                     [] { return std::string("destroys its token agent"); });
       Disconnect(node);
     } else if (const TokenProcess* process = current_[node.number - 1]) {
-      for (Errand* errand : std::array(process->users)) {
-        if (errand != nullptr) Revoke(*errand, step.Word("by") == "destructor");
+      for (TokenRequestState* request : std::array(process->users)) {
+        if (request != nullptr) Revoke(*request, step.Word("by") == "destructor");
       }
     }
   }
 
   bool FinishWork(Duration limit) override {
     if (!harness_.cluster().RunUntil([&] { return unanswered_ == 0; }, limit)) return false;
-    for (Errand& errand : errands_) Revoke(errand, false);
+    for (TokenRequestState& request : requests_) Revoke(request, false);
     return harness_.cluster().RunUntil([&] { return tokens_out_ == 0; }, limit);
   }
 
@@ -96,9 +96,9 @@ class TokenWorkload final : public Workload {
   }
 
   void CheckAtEnd() override {
-    for (const Errand& errand : errands_) {
-      if (!HasPattern(errand.object, kPoisonSeed))
-        Violate(errand, "changed the server's memory after it was done");
+    for (const TokenRequestState& request : requests_) {
+      if (!HasPattern(request.object, kPoisonSeed))
+        Violate(request, "changed the server's memory after it was done");
     }
     for (TokenProcess& process : processes_) {
       for (size_t part = 0; part < kTokenParts; ++part) CheckFree(process, part);
@@ -106,8 +106,8 @@ class TokenWorkload final : public Workload {
   }
 
  private:
-  void Violate(const Errand& errand, std::string_view what) {
-    harness_.Violate(fmt::format("request {} {}", errand.number, what));
+  void Violate(const TokenRequestState& request, std::string_view what) {
+    harness_.Violate(fmt::format("request {} {}", request.number, what));
   }
 
   std::span<std::byte> Part(TokenProcess& process, size_t part) const {
@@ -150,119 +150,122 @@ class TokenWorkload final : public Workload {
         client->memory, puts ? token::Access::kRead : token::Access::kWrite, part * size_, size_);
     if (!memory.ok() || !token.ok()) return;
     std::string text(token->text());
-    Errand& errand =
-        errands_.emplace_back(Errand{.number = static_cast<uint32_t>(errands_.size() + 1),
-                                     .server = &server_node,
-                                     .puts = puts,
-                                     .client = client,
-                                     .part = part,
-                                     .token = std::move(*token),
-                                     .text = std::move(text),
-                                     .owner = client_node.number,
-                                     .object = std::move(object),
-                                     .memory = std::move(*memory)});
-    client->users[part] = &errand;
+    TokenRequestState& request = requests_.emplace_back(
+        TokenRequestState{.number = static_cast<uint32_t>(requests_.size() + 1),
+                          .server = &server_node,
+                          .puts = puts,
+                          .client = client,
+                          .part = part,
+                          .token = std::move(*token),
+                          .text = std::move(text),
+                          .owner = client_node.number,
+                          .object = std::move(object),
+                          .memory = std::move(*memory)});
+    client->users[part] = &request;
     ++tokens_out_;
     CheckFree(*client, part);
     harness_.cluster().oracle().Allow(Part(*client, part));
-    FillPattern(puts ? Part(*client, part) : errand.object, errand.number);
-    harness_.Note(server_node.number, Trace::Sort::kBegin, errand.number, {puts}, [&] {
-      return fmt::format("starts request {}, a {} with the token of node {}", errand.number,
+    FillPattern(puts ? Part(*client, part) : request.object, request.number);
+    harness_.Note(server_node.number, Trace::Sort::kBegin, request.number, {puts}, [&] {
+      return fmt::format("starts request {}, a {} with the token of node {}", request.number,
                          puts ? "PUT" : "GET", client_node.number);
     });
-    Submit(server->agent, errand, timeout);
+    Submit(server->agent, request, timeout);
   }
 
   void BeginLate(const Node& client_node, uint64_t which) {
-    std::vector<const Errand*> revoked;
-    for (const Errand& errand : errands_) {
-      if (errand.owner == client_node.number && !IsOut(errand)) revoked.push_back(&errand);
+    std::vector<const TokenRequestState*> revoked;
+    for (const TokenRequestState& request : requests_) {
+      if (request.owner == client_node.number && !IsOut(request)) revoked.push_back(&request);
     }
     if (revoked.empty()) return;
-    const Errand& old = *revoked[which % revoked.size()];
+    const TokenRequestState& old = *revoked[which % revoked.size()];
     TokenProcess* server = old.server->paused ? nullptr : ProcessOf(*old.server);
     if (server == nullptr) return;
     std::vector<std::byte> object(size_);
     Result<Memory> memory = old.server->engine.Register(object.data(), size_);
     if (!memory.ok()) return;
-    Errand& errand =
-        errands_.emplace_back(Errand{.number = static_cast<uint32_t>(errands_.size() + 1),
-                                     .server = old.server,
-                                     .puts = old.puts,
-                                     .client = old.client,
-                                     .text = old.text,
-                                     .late = true,
-                                     .object = std::move(object),
-                                     .memory = std::move(*memory)});
-    harness_.Note(old.server->number, Trace::Sort::kBegin, errand.number, {old.number}, [&] {
-      return fmt::format("starts request {}, with the revoked token of request {}", errand.number,
+    TokenRequestState& request = requests_.emplace_back(
+        TokenRequestState{.number = static_cast<uint32_t>(requests_.size() + 1),
+                          .server = old.server,
+                          .puts = old.puts,
+                          .client = old.client,
+                          .text = old.text,
+                          .late = true,
+                          .object = std::move(object),
+                          .memory = std::move(*memory)});
+    harness_.Note(old.server->number, Trace::Sort::kBegin, request.number, {old.number}, [&] {
+      return fmt::format("starts request {}, with the revoked token of request {}", request.number,
                          old.number);
     });
-    Submit(server->agent, errand, harness_.Scaled(std::chrono::milliseconds(3)));
+    Submit(server->agent, request, harness_.Scaled(std::chrono::milliseconds(3)));
   }
 
-  void Submit(token::Agent& agent, Errand& errand, Duration timeout) {
+  void Submit(token::Agent& agent, TokenRequestState& request, Duration timeout) {
     ++unanswered_;
     const Status status = agent.Submit(
-        {.op = errand.puts ? token::Op::kRead : token::Op::kWrite,
-         .token = errand.text,
-         .memory = &errand.memory,
+        {.op = request.puts ? token::Op::kRead : token::Op::kWrite,
+         .token = request.text,
+         .memory = &request.memory,
          .bytes = size_,
          .timeout = timeout},
-        [this, &errand](const Status& result) { OnDone(errand, result); },
-        [&errand](const Status& /*result*/) { ++errand.failures; });
-    if (!status.ok()) Violate(errand, "was refused: " + status.message());
-    errand.server->engine.After(timeout, [this, &errand] {
-      if (errand.answers + errand.failures == 0) Violate(errand, "had no answer at its deadline");
+        [this, &request](const Status& result) { OnDone(request, result); },
+        [&request](const Status& /*result*/) { ++request.failures; });
+    if (!status.ok()) Violate(request, "was refused: " + status.message());
+    request.server->engine.After(timeout, [this, &request] {
+      if (request.answers + request.failures == 0)
+        Violate(request, "had no answer at its deadline");
     });
   }
 
-  void OnDone(Errand& errand, const Status& status) {
-    harness_.Note(errand.server->number, Trace::Sort::kEnd, errand.number,
+  void OnDone(TokenRequestState& request, const Status& status) {
+    harness_.Note(request.server->number, Trace::Sort::kEnd, request.number,
                   {static_cast<uint64_t>(status.code())}, [&] {
-                    return fmt::format("request {} {}{}", errand.number,
+                    return fmt::format("request {} {}{}", request.number,
                                        status.ok() ? "succeeds" : "fails: ", status.message());
                   });
-    if (++errand.answers > 1 || errand.failures != (status.ok() ? 0 : 1))
-      return Violate(errand, "was not answered exactly once");
+    if (++request.answers > 1 || request.failures != (status.ok() ? 0 : 1))
+      return Violate(request, "was not answered exactly once");
     --unanswered_;
-    errand.succeeded = status.ok();
-    if (status.ok()) harness_.cluster().ShowWrites(Part(*errand.client, errand.part));
-    if (status.ok() && errand.late) {
-      Violate(errand, "succeeded with a revoked token");
-    } else if (status.ok() && (errand.puts || IsOut(errand)) &&
-               !HasPattern(errand.puts ? errand.object : Part(*errand.client, errand.part),
-                           errand.number)) {
-      Violate(errand, "succeeded with the wrong bytes");
+    request.succeeded = status.ok();
+    if (status.ok()) harness_.cluster().ShowWrites(Part(*request.client, request.part));
+    if (status.ok() && request.late) {
+      Violate(request, "succeeded with a revoked token");
+    } else if (status.ok() && (request.puts || IsOut(request)) &&
+               !HasPattern(request.puts ? request.object : Part(*request.client, request.part),
+                           request.number)) {
+      Violate(request, "succeeded with the wrong bytes");
     }
-    Poison(errand.object);
-    errand.memory = {};
+    Poison(request.object);
+    request.memory = {};
   }
 
-  static bool IsOut(const Errand& errand) { return errand.client->users[errand.part] == &errand; }
+  static bool IsOut(const TokenRequestState& request) {
+    return request.client->users[request.part] == &request;
+  }
 
-  void Revoke(Errand& errand, bool by_destructor) {
-    if (!IsOut(errand) || std::exchange(errand.revoking, true)) return;
-    const auto owner = std::ranges::find(current_, errand.client) - current_.begin();
-    harness_.Note(static_cast<uint32_t>(owner + 1), Trace::Sort::kStep, 0, {errand.number},
-                  [&] { return fmt::format("revokes the token of request {}", errand.number); });
+  void Revoke(TokenRequestState& request, bool by_destructor) {
+    if (!IsOut(request) || std::exchange(request.revoking, true)) return;
+    const auto owner = std::ranges::find(current_, request.client) - current_.begin();
+    harness_.Note(static_cast<uint32_t>(owner + 1), Trace::Sort::kStep, 0, {request.number},
+                  [&] { return fmt::format("revokes the token of request {}", request.number); });
     if (!by_destructor) {
-      (void)errand.token.Revoke([this, &errand] { OnSafe(errand); });
+      (void)request.token.Revoke([this, &request] { OnSafe(request); });
       return;
     }
-    errand.token = {};
-    OnSafe(errand);
+    request.token = {};
+    OnSafe(request);
   }
 
-  void OnSafe(Errand& errand) {
-    if (!IsOut(errand)) return;
-    errand.client->users[errand.part] = nullptr;
+  void OnSafe(TokenRequestState& request) {
+    if (!IsOut(request)) return;
+    request.client->users[request.part] = nullptr;
     --tokens_out_;
-    Poison(Part(*errand.client, errand.part));
+    Poison(Part(*request.client, request.part));
   }
 
   bool EveryoneReachesTheFirstNode(Duration limit) {
-    const size_t first = errands_.size();
+    const size_t first = requests_.size();
     const auto server = std::ranges::find_if(harness_.nodes(), &Node::alive);
     if (server == harness_.nodes().end()) return true;
     for (Node& node : harness_.nodes()) {
@@ -270,16 +273,16 @@ class TokenWorkload final : public Workload {
         Begin(node, *server, puts, harness_.Scaled(kScenarioPeerTimeout / 2));
     }
     const size_t wanted = 2 * std::ranges::count_if(harness_.nodes(), &Node::alive);
-    return FinishWork(limit) && errands_.size() == first + wanted &&
-           std::all_of(errands_.begin() + static_cast<ptrdiff_t>(first), errands_.end(),
-                       std::mem_fn(&Errand::succeeded));
+    return FinishWork(limit) && requests_.size() == first + wanted &&
+           std::all_of(requests_.begin() + static_cast<ptrdiff_t>(first), requests_.end(),
+                       std::mem_fn(&TokenRequestState::succeeded));
   }
 
   Harness& harness_;
   const size_t size_;
   std::deque<TokenProcess> processes_;
   std::vector<TokenProcess*> current_;  // For each node.
-  std::deque<Errand> errands_;
+  std::deque<TokenRequestState> requests_;
   size_t unanswered_ = 0;
   size_t tokens_out_ = 0;
 };
@@ -304,21 +307,20 @@ Line DrawTokenStep(Random& random, uint32_t nodes, const Line& /*setup*/) {
 
 TransportSpec MakeTokenTransport() {
   using enum KeySpec::Type;
-  const KeySpec node{.name = "node", .fallback = 1, .min = 1};
   return {.name = "token",
           .setup = {"token",
                     {{.name = "size", .type = kSize, .fallback = 2400, .min = 8, .max = 1 << 20}}},
           .steps = {{"object",
-                     {node,
-                      {.name = "to", .fallback = 1, .min = 1},
+                     {kNodeKey,
+                      kToKey,
                       {.name = "method", .type = kWord, .words = kMethods},
                       {.name = "timeout",
                        .type = kTime,
                        .fallback = 3000 * kMicrosecond,
                        .max = 30'000'000 * kMicrosecond}}},
-                    {"revoke", {node, {.name = "by", .type = kWord, .words = kRevokeBy}}},
-                    {"close-tokens", {node}},
-                    {"late-object", {node, {.name = "which"}}}},
+                    {"revoke", {kNodeKey, {.name = "by", .type = kWord, .words = kRevokeBy}}},
+                    {"close-tokens", {kNodeKey}},
+                    {"late-object", {kNodeKey, {.name = "which"}}}},
           .draw_setup = [](Random& /*random*/,
                            uint32_t /*nodes*/) { return Line(TokenTransport().setup); },
           .draw_step = DrawTokenStep,

@@ -22,16 +22,16 @@ uint64_t Mix(uint64_t hash, std::initializer_list<uint64_t> values) {
   return XXH64(std::data(values), values.size() * sizeof(uint64_t), hash);
 }
 
-std::string Trace::Story() const {
-  std::string story;
+std::string Trace::Timeline() const {
+  std::string timeline;
   for (const Entry& entry : entries_) {
     const char* mark = entry.sort == Sort::kViolation ? "VIOLATION: "
                        : entry.sort == Sort::kFault   ? "fault: "
                                                       : "";
-    story += fmt::format("{:>10.1f} us  {:<8} {}{}\n", Microseconds(entry.time), Who(entry.node),
-                         mark, entry.text);
+    timeline += fmt::format("{:>10.1f} us  {:<8} {}{}\n", Microseconds(entry.time), Who(entry.node),
+                            mark, entry.text);
   }
-  return story;
+  return timeline;
 }
 
 std::string Trace::Json() const {

@@ -12,7 +12,7 @@ namespace fenceline::internal {
 // Folds `values` into `hash`.
 uint64_t Mix(uint64_t hash, std::initializer_list<uint64_t> values);
 
-// What happened in a run: always as a hash, and in words if they are wanted.
+// What happened in a run: always as a hash, and as text if that is wanted.
 class Trace {
  public:
   enum class Sort : uint8_t { kStep, kFault, kEvent, kWork, kBegin, kEnd, kViolation };
@@ -25,28 +25,28 @@ class Trace {
     std::string text;
   };
 
-  explicit Trace(bool keeps_words) : keeps_words_(keeps_words) {}
+  explicit Trace(bool keeps_text) : keeps_text_(keeps_text) {}
 
-  // The hash covers the entry and `facts`, never the words, so `describe` runs only if they are
+  // The hash covers the entry and `facts`, never the text, so `describe` runs only if that is
   // kept.
   template <typename Describe>
   void Note(Entry entry, std::initializer_list<uint64_t> facts, const Describe& describe) {
     hash_ = Mix(Mix(hash_, {static_cast<uint64_t>(entry.time.count()), entry.node,
                             static_cast<uint64_t>(entry.sort), entry.span}),
                 facts);
-    if (!keeps_words_) return;
+    if (!keeps_text_) return;
     entry.text = describe();
     entries_.push_back(std::move(entry));
   }
 
   uint64_t hash() const { return hash_; }
   // A line for each entry.
-  std::string Story() const;
+  std::string Timeline() const;
   // In the Trace Event format, which Perfetto opens.
   std::string Json() const;
 
  private:
-  bool keeps_words_;
+  bool keeps_text_;
   uint64_t hash_ = 0;
   std::vector<Entry> entries_;
 };

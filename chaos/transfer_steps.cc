@@ -47,7 +47,6 @@ Line DrawTransferStep(Random& random, uint32_t nodes, const Line& /*setup*/) {
 
 TransportSpec MakeTransferTransport() {
   using enum KeySpec::Type;
-  const KeySpec node{.name = "node", .fallback = 1, .min = 1};
   return {
       .name = "transfer",
       .setup = {"transfer",
@@ -56,8 +55,8 @@ TransportSpec MakeTransferTransport() {
                  {.name = "retries", .fallback = 8, .max = 1000},
                  {.name = "links", .fallback = 1024, .min = 1}}},
       .steps = {{"batch",
-                 {node,
-                  {.name = "to", .fallback = 1, .min = 1},
+                 {kNodeKey,
+                  kToKey,
                   {.name = "op", .type = kWord, .words = kOps},
                   {.name = "pages", .fallback = 1, .min = 1, .max = kTransferPoolPages},
                   {.name = "notify", .type = kWord, .words = kNoOrYes},
@@ -66,9 +65,9 @@ TransportSpec MakeTransferTransport() {
                    .type = kTime,
                    .fallback = 3000 * kMicrosecond,
                    .max = 30'000'000 * kMicrosecond}}},
-                {"abort", {node, {.name = "by", .type = kWord, .words = kAbortBy}}},
-                {"take-back", {node, {.name = "by", .type = kWord, .words = kTakeBackBy}}},
-                {"new-agent", {node}}},
+                {"abort", {kNodeKey, {.name = "by", .type = kWord, .words = kAbortBy}}},
+                {"take-back", {kNodeKey, {.name = "by", .type = kWord, .words = kTakeBackBy}}},
+                {"new-agent", {kNodeKey}}},
       .draw_setup = DrawTransferSetup,
       .draw_step = DrawTransferStep,
       .make = MakeTransferWorkload};

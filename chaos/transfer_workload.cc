@@ -244,7 +244,7 @@ class TransferWorkload final : public Workload {
     if (batch.reads || !batch.safe) CheckBlocks(batch);
     FillPattern(batch.local, kPoisonSeed);
     oracle().Forbid(batch.local);
-    // Its word on the peer's pages is judged too, although they are still lent.
+    // Its report on the peer's pages is checked too, although they are still lent.
     for (size_t i = 0; i < batch.pages.size() && !batch.reads && !batch.safe; ++i) {
       if (report.peer_is_quiet) oracle().Forbid(Remote(batch, i));
     }

@@ -42,6 +42,8 @@ class Workload {
 
 // For workloads and their steps.
 inline constexpr auto kNoOrYes = std::to_array<std::string_view>({"no", "yes"});
+inline constexpr KeySpec kNodeKey{.name = "node", .fallback = 1, .min = 1};
+inline constexpr KeySpec kToKey{.name = "to", .fallback = 1, .min = 1};
 inline constexpr uint64_t kMicrosecond = 1000;
 inline constexpr uint64_t kPoisonSeed = 0xdeaddeaddeaddead;
 

@@ -80,7 +80,7 @@ void CheckVersion(std::string_view hello, std::string_view peer);
 
 // Throws, for what the caller has to correct.
 [[noreturn]] void InvalidArgument(const std::string& message);
-// Throws "cannot VERB 'PATH': errno's words".
+// Throws "cannot VERB 'PATH': errno's text".
 [[noreturn]] void FileError(std::string_view verb, std::string_view path);
 
 }  // namespace fenceline::checkpoint

@@ -17,7 +17,7 @@ constexpr size_t kMaxMemberNameBytes = 255;
 
 Status DirectoryClosed() { return {Code::kClosed, "the directory or its engine is closed"}; }
 
-Status TidyEndpoints(std::vector<std::string>& endpoints) {
+Status NormalizeEndpoints(std::vector<std::string>& endpoints) {
   if (endpoints.empty())
     return {Code::kInvalidArgument, "etcd has no endpoint; give one, as in http://127.0.0.1:2379"};
   for (std::string& endpoint : endpoints) {
@@ -50,7 +50,7 @@ Status Complete(DirectoryOptions& options, Loop& loop) {
     return Failure(Code::kInvalidArgument, "the lease is {}; set it from 2s to 1h",
                    internal::FormatDuration(options.lease));
   }
-  if (Status status = TidyEndpoints(options.etcd.endpoints); !status.ok()) return status;
+  if (Status status = NormalizeEndpoints(options.etcd.endpoints); !status.ok()) return status;
   if (options.name.empty()) return {};
   if (!options.address.empty()) return loop.core().control().CheckAddress(options.address);
   return loop.AddressForPeers("DirectoryOptions::address").status();

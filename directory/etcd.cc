@@ -28,7 +28,7 @@ std::string ToBase64(std::string_view bytes) {
   return text;
 }
 
-// The gateway leaves out what is empty, zero or false. Neither does a stranger's answer throw here.
+// The gateway leaves out what is empty, zero or false. No other server's answer throws here either.
 const Json& Field(const Json& object, const char* name) {
   static const Json* const none = new Json;
   const auto found = object.find(name);
@@ -89,26 +89,26 @@ Json Etcd::Read(const Http::Exchange& exchange, std::string_view text) {
     // A stream wraps each of its answers.
     return answer.contains("result") ? answer["result"] : answer;
   }
-  const std::string words = TextIn(answer, "message") + TextIn(Field(answer, "error"), "message");
+  const std::string reason = TextIn(answer, "message") + TextIn(Field(answer, "error"), "message");
   if (text.find("CommonName") != std::string_view::npos) {
     Fail(
         {Code::kRefused,
          "its gateway takes no client certificate that has a CommonName; use one without, and give "
          "a user and a password"});
   }
-  if (words.empty()) {
+  if (reason.empty()) {
     Fail(Failure(
         Code::kUnavailable,
         "HTTP status {} and '{}' are not from etcd 3.4 or later; check the endpoint and its scheme",
         exchange.code(), Printable(Trim(text), 80)));
   }
   const bool refused = exchange.code() == kHttpUnauthorized || exchange.code() == kHttpForbidden ||
-                       words.find("authentication") != std::string::npos ||
-                       words.find("user name") != std::string::npos;
-  if (!refused) Fail({Code::kUnavailable, Printable(words)});
+                       reason.find("authentication") != std::string::npos ||
+                       reason.find("user name") != std::string::npos;
+  if (!refused) Fail({Code::kUnavailable, Printable(reason)});
   Fail(Failure(Code::kRefused,
                "{}; check the user, the password, and that role's rights under '{}'",
-               Printable(words), Printable(prefix_)));
+               Printable(reason), Printable(prefix_)));
 }
 
 std::unique_ptr<Http::Exchange> Etcd::Ask(const std::string& path, const Json& request) {

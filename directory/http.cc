@@ -52,22 +52,22 @@ size_t Collect(const char* data, size_t /*one*/, size_t bytes, void* text) {
 }
 
 Status FailureOf(CURLcode code, const char* detail) {
-  const std::string_view words = *detail != '\0' ? detail : Curl().easy_strerror(code);
+  const std::string_view reason = *detail != '\0' ? detail : Curl().easy_strerror(code);
   switch (code) {
     case CURLE_OK: return {};
     case CURLE_URL_MALFORMAT:
-      return Failure(Code::kInvalidArgument, "{}; write it as http://HOST:PORT", words);
+      return Failure(Code::kInvalidArgument, "{}; write it as http://HOST:PORT", reason);
     case CURLE_SSL_CERTPROBLEM:
     case CURLE_SSL_CACERT_BADFILE:
       return Failure(Code::kInvalidArgument, "{}; check ca_file, certificate_file and key_file",
-                     words);
+                     reason);
     case CURLE_PEER_FAILED_VERIFICATION:
-      return Failure(Code::kRefused, "{}; check ca_file and the endpoint's name", words);
+      return Failure(Code::kRefused, "{}; check ca_file and the endpoint's name", reason);
     default:
       return Failure(
           Code::kUnavailable,
           "{}; check that it runs there, and whether it needs https or a client certificate",
-          words);
+          reason);
   }
 }
 

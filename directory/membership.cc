@@ -226,12 +226,12 @@ void Membership::SetStatus(const Status& status) {
 void Membership::TellSoon() {
   if (std::exchange(telling_, true)) return;
   Callback<void()> tell = [weak = weak_from_this()] {
-    if (const std::shared_ptr<Membership> self = weak.lock()) self->Tell();
+    if (const std::shared_ptr<Membership> self = weak.lock()) self->RunCallbacks();
   };
   loop_->After({}, tell);
 }
 
-void Membership::Tell() {
+void Membership::RunCallbacks() {
   const std::scoped_lock gate(callbacks_);
   std::map<std::string, Etcd::Entry> members;
   std::optional<Status> fenced;

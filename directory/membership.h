@@ -1,7 +1,8 @@
 // One process's place in the directory. Under the deployment's prefix etcd has:
 //
 //   epoch          in decimal
-//   holder/NAME    a random word of the process that has the name, and the epoch of its claim. It
+//   holder/NAME    a random identifier of the process that has the name, and the epoch of its
+//   claim. It
 //                  outlives that process, unless it leaves in good order, and so tells the next one
 //                  to raise the epoch
 //   address/NAME   under that process's lease
@@ -53,7 +54,7 @@ class Membership : public std::enable_shared_from_this<Membership> {
   void Fence();
   void SetStatus(const Status& status);
   void TellSoon();
-  void Tell();
+  void RunCallbacks();
 
   const std::shared_ptr<Loop> loop_;
   const DirectoryOptions options_;

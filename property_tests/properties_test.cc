@@ -8,8 +8,8 @@
 #include <cstring>
 
 #include "chaos/harness.h"
-#include "simulation/shrink.h"
 #include "open.h"
+#include "simulation/shrink.h"
 #include "tests/support/rig.h"
 
 namespace fenceline::internal {
@@ -67,7 +67,7 @@ TEST_P(OnProfile, ASavedScenarioGivesTheSameTraceWithOrWithoutItsStory) {
     const Scenario scenario = *AnyScenario(&profile);
     const Scenario read_back = ParseScenario(scenario.ToString()).value();
     RC_ASSERT(read_back.ToString() == scenario.ToString());
-    RC_ASSERT(RunScenario(read_back, {.keep_words = true}).trace.hash() ==
+    RC_ASSERT(RunScenario(read_back, {.keep_text = true}).trace.hash() ==
               RunScenario(scenario).trace.hash());
   });
 }
@@ -78,10 +78,10 @@ GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(OnProfile);
 
 class OnRealDevice : public ::testing::TestWithParam<std::string> {};
 
-// A real run does not repeat, so it is not shrunk. Its story is the evidence.
+// A real run does not repeat, so it is not shrunk. Its timeline is the evidence.
 TEST_P(OnRealDevice, EveryScenarioKeepsThePromisesAndRecovers) {
   const DeviceName name = ParseDeviceName(GetParam()).value();
-  const RunOptions options{.keep_words = true, .open_real = [&](const EngineOptions& engine) {
+  const RunOptions options{.keep_text = true, .open_real = [&](const EngineOptions& engine) {
                              return OpenParts(name, engine);
                            }};
   uint64_t faults = 0;
@@ -89,7 +89,7 @@ TEST_P(OnRealDevice, EveryScenarioKeepsThePromisesAndRecovers) {
     RunResult result = RunScenario(*rc::gen::noShrink(AnyScenario(nullptr)), options);
     faults += result.counters["faults_injected"];
     // Not through rapidcheck, which would run it again for the message, and may see it pass.
-    EXPECT_THAT(result.violations, ::testing::IsEmpty()) << result.trace.Story();
+    EXPECT_THAT(result.violations, ::testing::IsEmpty()) << result.trace.Timeline();
   });
   EXPECT_GT(faults, 0U);
 }

@@ -26,8 +26,8 @@ TEST_P(Named, Passes) {
   Scenario scenario = ParseScenario(test::Contents(kFolder + GetParam() + ".scenario")).value();
   ASSERT_TRUE(
       std::ranges::any_of(scenario.steps, [](const Line& step) { return step.Is("expect"); }));
-  const RunResult as_written = RunScenario(scenario, {.keep_words = true});
-  EXPECT_TRUE(as_written.violations.empty()) << as_written.trace.Story();
+  const RunResult as_written = RunScenario(scenario, {.keep_text = true});
+  EXPECT_TRUE(as_written.violations.empty()) << as_written.trace.Timeline();
 
   // Elsewhere the situation may not arise, and the properties must hold all the same.
   std::erase_if(scenario.steps, [](const Line& step) { return step.Is("expect"); });

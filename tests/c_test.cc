@@ -299,23 +299,21 @@ TEST_F(CApi, TheErrorOfACallHasItsOutcome) {
   fl_rpc_server_destroy(server);
 }
 
-// Each write of its near engine ends in an error, and may have landed all the same.
-class CApiWithFailingWrites : public CApi {
+// Each operation of its near engine is executed, and then reported as failed.
+class CApiWithLostAcks : public CApi {
  protected:
-  CApiWithFailingWrites() {
+  CApiWithLostAcks() {
     fl_memory_destroy(near.memory);
     fl_engine_destroy(near.engine);
     const fl_engine_options options{
-        .size = sizeof options, .faults = "completion-error op=write", .log_level = FL_LOG_ERROR};
+        .size = sizeof options, .faults = "lost-ack every=1", .log_level = FL_LOG_ERROR};
     Ok(fl_engine_open("tcp", &options, &near.engine, &error));
     Ok(fl_memory_register(near.engine, near.bytes.data(), near.bytes.size(), nullptr, &near.memory,
                           &error));
   }
-
-  static constexpr int64_t kShort = Duration(1s).count();
 };
 
-TEST_F(CApiWithFailingWrites, TheOutcomeOfABatchIsUnknown) {
+TEST_F(CApiWithLostAcks, TheOutcomeOfABatchIsUnknown) {
   fl_transfer_agent* target = nullptr;
   fl_transfer_agent* source = nullptr;
   fl_exposure* exposure = nullptr;
@@ -325,17 +323,16 @@ TEST_F(CApiWithFailingWrites, TheOutcomeOfABatchIsUnknown) {
   Ok(fl_transfer_expose(target, "all", far.memory, FL_ACCESS_READ_WRITE, &exposure, &error));
   Ok(fl_segment_open(source, address, "all", &segment, &error));
   const fl_block block{.bytes = 100};
-  fl_batch batch{.op = FL_READ,
-                 .memory = near.memory,
-                 .segment = segment,
-                 .blocks = &block,
-                 .block_count = 1,
-                 .timeout_ns = kLong};
-  Ok(fl_transfer_run(source, &batch, nullptr, &error));
-  EXPECT_EQ(error.outcome, FL_DONE);
-  batch.op = FL_WRITE;
-  batch.timeout_ns = kShort;
-  EXPECT_NE(fl_transfer_run(source, &batch, nullptr, &error), FL_OK);
+  const fl_batch batch{.op = FL_WRITE,
+                       .memory = near.memory,
+                       .segment = segment,
+                       .blocks = &block,
+                       .block_count = 1,
+                       .timeout_ns = kLong};
+  fl_report report;
+  EXPECT_NE(fl_transfer_run(source, &batch, &report, &error), FL_OK);
+  EXPECT_EQ(report.blocks[0], FL_FATE_UNKNOWN);
+  fl_report_free(&report);
   EXPECT_EQ(error.outcome, FL_FATE_UNKNOWN) << error.message;
   fl_segment_destroy(segment);
   fl_exposure_destroy(exposure);
@@ -343,22 +340,18 @@ TEST_F(CApiWithFailingWrites, TheOutcomeOfABatchIsUnknown) {
   fl_transfer_agent_destroy(target);
 }
 
-TEST_F(CApiWithFailingWrites, TheOutcomeOfATokenRequestIsUnknown) {
+TEST_F(CApiWithLostAcks, TheOutcomeOfATokenRequestIsUnknown) {
   fl_token_agent* owner = nullptr;
   fl_token_agent* agent = nullptr;
   fl_token* token = nullptr;
   Ok(fl_token_agent_start(far.engine, nullptr, &owner, &error));
   Ok(fl_token_agent_start(near.engine, nullptr, &agent, &error));
   Ok(fl_token_issue(owner, far.memory, FL_ACCESS_READ_WRITE, 0, 100, &token, &error));
-  fl_token_request request{.op = FL_READ,
-                           .token = fl_token_text(token),
-                           .memory = near.memory,
-                           .bytes = 100,
-                           .timeout_ns = kLong};
-  Ok(fl_token_run(agent, &request, &error));
-  EXPECT_EQ(error.outcome, FL_DONE);
-  request.op = FL_WRITE;
-  request.timeout_ns = kShort;
+  const fl_token_request request{.op = FL_WRITE,
+                                 .token = fl_token_text(token),
+                                 .memory = near.memory,
+                                 .bytes = 100,
+                                 .timeout_ns = kLong};
   EXPECT_NE(fl_token_run(agent, &request, &error), FL_OK);
   EXPECT_EQ(error.outcome, FL_FATE_UNKNOWN) << error.message;
 

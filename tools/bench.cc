@@ -130,11 +130,11 @@ class OwnPeer {
   std::string address_;
 };
 
-void Drive(Engine& engine, Driver& driver, const Load& load, Duration patience, Tally& tally) {
+void Drive(Engine& engine, Driver& driver, const Load& load, Duration ready_timeout, Tally& tally) {
   // In slices, so that Ctrl-C is heard.
   Status ready = driver.WaitUntilReady(0s);
   const Duration began = engine.now();
-  while (ready.code() == Code::kTimeout && !Interrupted() && engine.now() - began < patience) {
+  while (ready.code() == Code::kTimeout && !Interrupted() && engine.now() - began < ready_timeout) {
     ShowProgress("waiting for the server");
     ready = driver.WaitUntilReady(50ms);
   }
@@ -144,7 +144,7 @@ void Drive(Engine& engine, Driver& driver, const Load& load, Duration patience, 
     if (ready.code() == Code::kTimeout && !Interrupted()) {
       tally.first_failure +=
           fmt::format("; gave up after {}. Start the server, or raise --deadline",
-                      internal::FormatDuration(patience));
+                      internal::FormatDuration(ready_timeout));
     }
     return;
   }

@@ -95,7 +95,7 @@ std::string ShrinkAndSave(const Scenario& found, const std::string& wanted_path)
     fmt::print(stderr, "error: {}; copy the scenario from above\n", saved.message());
     return {};
   }
-  fmt::print(stderr, "Saved. To see its story:\n  fenceline replay {}\n", ShellQuoted(path));
+  fmt::print(stderr, "Saved. To see its timeline:\n  fenceline replay {}\n", ShellQuoted(path));
   return path;
 }
 
@@ -186,7 +186,7 @@ int RunReplay(const ReplayFlags& flags) {
   if (std::filesystem::equivalent(flags.file, flags.trace, error)) {
     UsageError("--trace: that is the scenario itself; name another file");
   }
-  const internal::RunResult result = RunScenario(scenario, {.keep_words = true});
+  const internal::RunResult result = RunScenario(scenario, {.keep_text = true});
   if (!flags.trace.empty()) {
     if (const Status saved = internal::WriteFile(flags.trace, result.trace.Json()); !saved.ok()) {
       UsageError("--trace: " + saved.message());
@@ -201,7 +201,7 @@ int RunReplay(const ReplayFlags& flags) {
   } else {
     fmt::print("{} on {} nodes, profile {}, seed {}\n\n{}\n{} violations, trace hash {}\n",
                scenario.transport->name, scenario.nodes, scenario.profile.name, scenario.seed,
-               result.trace.Story(), result.violations.size(), hash);
+               result.trace.Timeline(), result.violations.size(), hash);
     if (!flags.trace.empty()) {
       fmt::print("The trace is in {}. Open it in Perfetto.\n", ShellQuoted(flags.trace));
     }

@@ -228,7 +228,7 @@ int Run(int argc, char** argv) {
   AddChaosFlags(*chaos, chaos_flags);
 
   ReplayFlags replay_flags;
-  CLI::App* replay = app.add_subcommand("replay", "Run a saved scenario and tell its story");
+  CLI::App* replay = app.add_subcommand("replay", "Run a saved scenario and print its timeline");
   AddReplayFlags(*replay, replay_flags);
 
   CheckpointFlags send_flags{.deadline = "1min"};

@@ -74,7 +74,7 @@ def _not_awaited(name: str) -> InvalidArgument:
     )
 
 
-class Errand:
+class BackgroundCall:
     """Work on a thread of its own. Thread.start() and executors would take Python's locks."""
 
     def __init__(self, work: Callable[[], object]) -> None:

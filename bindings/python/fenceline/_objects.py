@@ -5,7 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from . import _native as native
-from ._hub import Errand
+from ._hub import BackgroundCall
 from ._waiting import to_the_end
 from .errors import InvalidArgument
 
@@ -56,7 +56,7 @@ class Closing:
         if self._hub.simulated:
             self.__exit__(*exception)
             return
-        closing = Errand(partial(self.__exit__, *exception))
+        closing = BackgroundCall(partial(self.__exit__, *exception))
         try:
             await to_the_end(self._hub, closing.done, lambda: None)
         finally:

@@ -22,9 +22,9 @@ class _Waker:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
-        self._bell = native.Bell()
+        self._wakeup = native.Wakeup()
         self._waits: dict[int, asyncio.Future[None]] = {}
-        loop.add_reader(self._bell.fileno(), self._wake)  # That keeps it until the loop closes.
+        loop.add_reader(self._wakeup.fileno(), self._wake)  # That keeps it until the loop closes.
         self._by_loop[id(loop)] = self
 
     @classmethod
@@ -33,18 +33,18 @@ class _Waker:
         return cls._by_loop.get(id(loop)) or cls(loop)
 
     def _wake(self) -> None:
-        keys = self._bell.rung()
+        keys = self._wakeup.notified()
         for key in keys:
             if (wait := self._waits.get(key)) is not None and not wait.done():
                 wait.set_result(None)
-        self._bell.forget(len(keys))
+        self._wakeup.forget(len(keys))
 
     async def wait(self, seen: dict[native.Signal, int]) -> None:
         key = next(_keys)
         try:
             self._waits[key] = wait = self._loop.create_future()
             for signal, count in seen.items():
-                signal.watch(count, self._bell, key)
+                signal.watch(count, self._wakeup, key)
             await wait
         finally:
             for signal in seen:
@@ -108,10 +108,10 @@ class Pending(native.Operation, Generic[T]):
         """It runs among the engine's callbacks, or at once if the operation is done."""
         check_callback(callback, "the callback")
 
-        def tell(once: Callable[..., object]) -> None:
+        def deliver(once: Callable[..., object]) -> None:
             check_finished(once(callback, self), "the callback")
 
-        if not self._post_when_done(port(self._hub, tell)):
+        if not self._post_when_done(port(self._hub, deliver)):
             try:
                 check_finished(callback(self), "the callback")
             except Exception:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from . import _native as native
-from ._hub import Errand, check_callback, check_finished, log, port
+from ._hub import BackgroundCall, check_callback, check_finished, log, port
 from ._objects import Buffer, Closing, buffer_of
 from .errors import _text
 
@@ -77,7 +77,7 @@ class Engine(Closing):
         def write(once: native.Once, level: int, line: bytes) -> None:
             once(log.log, _LEVELS[level], "%s", _text(line))
 
-        def tell(
+        def deliver(
             once: native.Once,
             kind: bytes,
             peer: bytes,
@@ -93,7 +93,7 @@ class Engine(Closing):
         self._hub = self._new_hub()
         options = native.Options(
             port(self._hub, write),
-            None if on_event is None else port(self._hub, tell),
+            None if on_event is None else port(self._hub, deliver),
             deployment,
             epoch,
             dict(configuration or {}),
@@ -110,7 +110,7 @@ class Engine(Closing):
 
     def _open(self, device: str, options: native.Options) -> None:
         self._native = native.open(self._hub, device, options)
-        Errand(
+        BackgroundCall(
             threading.Thread(target=self._hub.serve, name="fenceline", daemon=True).start
         ).finish()
 

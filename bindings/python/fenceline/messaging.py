@@ -161,7 +161,7 @@ class Connection(_Receiving[Message | Gap]):
         """Waits until the peer has had all that was sent, and raises if that fails."""
         try:
             self._native.finish()
-            end = self._hub.repeat(self._news, self._inbox.untold_end, None, "end")
+            end = self._hub.repeat(self._news, self._inbox.unreported_end, None, "end")
         except Closed:
             return
         finally:

@@ -108,6 +108,7 @@ class Segment(Closing):
             error.outcome = Outcome.NOT_STARTED
             raise
 
+
 class Agent(Closing):
     """Both sides. To be reached, its engine must listen.
 
@@ -126,7 +127,9 @@ class Agent(Closing):
         slice_bytes: int = 0,
         max_links: int = 1024,
     ) -> None:
-        def tell(once: native.Once, receipt: native.Receipt, name: bytes, payload: bytes) -> None:
+        def deliver(
+            once: native.Once, receipt: native.Receipt, name: bytes, payload: bytes
+        ) -> None:
             check_finished(once(on_notification, _text(name), payload), "on_notification")
             receipt.confirm()
 
@@ -134,7 +137,7 @@ class Agent(Closing):
         self._port = None
         if on_notification is not None:
             check_callback(on_notification, "on_notification")
-            self._port = port(self._hub, tell, native.Receipt.refuse)
+            self._port = port(self._hub, deliver, native.Receipt.refuse)
         self._native = native.start_agent(
             engine._native, self._port, service, slice_bytes, max_links
         )

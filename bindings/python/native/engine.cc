@@ -54,7 +54,7 @@ struct Engines {
 
 Ending EndingOfEngine(const std::shared_ptr<Hub>& hub, std::function<void()> also = {}) {
   const auto callbacks = std::make_shared<Callbacks>(hub->queue(), Scope());
-  return {.before = [callbacks] { callbacks->WindDown(); },
+  return {.before = [callbacks] { callbacks->FinishRunning(); },
           .after =
               [callbacks, queue = hub->queue(), also = std::move(also)] {
                 callbacks->Withdraw();
@@ -69,7 +69,7 @@ Ending EndingOfEngine(const std::shared_ptr<Hub>& hub, std::function<void()> als
 
 Shared<Engine> OpenEngine(const std::shared_ptr<Hub>& hub, const std::string& device,
                           const EngineOptions& options) {
-  CheckNotLeftBehind();
+  CheckNotExiting();
   Engines& engines = Engines::Get();
   const auto runner = std::make_shared<std::optional<Runner>>();
   Shared<Engine> engine;
@@ -87,7 +87,7 @@ Shared<Engine> OpenEngine(const std::shared_ptr<Hub>& hub, const std::string& de
     hub->queue()->Stop();
     throw;
   }
-  CheckNotLeftBehind();
+  CheckNotExiting();
   std::erase_if(engines.opened, [](const auto& entry) { return entry.first.expired(); });
   engines.opened.emplace_back(engine, hub);
   return engine;
@@ -121,7 +121,7 @@ std::unique_ptr<Pinned> Pin(Handle<Engine>& engine, const py::handle& object) {
   const WithoutGil released;
   pinned->memory =
       Share(engine.Use()->Register(buffer.buf, buffer.len, {.read_only = buffer.readonly != 0}),
-            {each(&Callbacks::WindDown), each(&Callbacks::Withdraw), each(&Callbacks::Wait)});
+            {each(&Callbacks::FinishRunning), each(&Callbacks::Withdraw), each(&Callbacks::Wait)});
   return pinned;
 }
 
@@ -187,7 +187,7 @@ void DefineCluster(py::module_& module) {
 
 }  // namespace
 
-bool LeftBehind() {
+bool ExitingOnOtherThread() {
   const std::thread::id exiting_on = Engines::Get().exiting_on;
   return exiting_on != std::thread::id() && exiting_on != std::this_thread::get_id() &&
          !serves_an_engine;

@@ -141,7 +141,7 @@ void Hub::CheckCanMove(bool endless) const {
 bool Hub::WaitUntil(Signal& signal, uint64_t seen, Duration deadline, bool ends_with_engine) {
   for (bool last = false;;) {
     if (simulated()) HandleWorld();
-    CheckNotLeftBehind();
+    CheckNotExiting();
     if (signal.count() != seen) return true;
     if (last || (ends_with_engine && stopped())) return false;
     CheckCanMove(deadline == kForever);
@@ -167,7 +167,7 @@ bool Hub::Wait(Signal& signal, uint64_t seen, Duration timeout) {
 py::object Hub::Repeat(Signal& signal, const py::handle& attempt, std::optional<double> timeout,
                        const std::string& what) {
   queue_->origin.CheckNotInherited();
-  const Duration deadline = Deadline(Patience(timeout));
+  const Duration deadline = Deadline(TimeoutOf(timeout));
   for (bool expired = false;; expired = now() >= deadline) {
     const uint64_t seen = signal.count();
     const bool closed = stopped();

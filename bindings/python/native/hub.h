@@ -93,7 +93,7 @@ class Hub {
   Signal served_;
 };
 
-inline Duration Patience(std::optional<double> timeout) {
+inline Duration TimeoutOf(std::optional<double> timeout) {
   return timeout ? Seconds(*timeout) : kForever;
 }
 

@@ -20,7 +20,7 @@ void Inbox::Add(Item item) {
 void Inbox::Add(const messaging::Gap& gap) {
   Add({.kind = Kind::kGap,
        .values = Pack(gap.first_unsure, gap.end_unsure),
-       .doubts_ours = gap.first_unsure < gap.end_unsure});
+       .sent_may_be_lost = gap.first_unsure < gap.end_unsure});
 }
 
 void Inbox::Trim(size_t count) {
@@ -49,7 +49,7 @@ void Inbox::Remove(const Item& item) {
 
 py::object Inbox::Take(const py::tuple& makers, const py::handle& errors) {
   origin_.CheckNotInherited();
-  CheckNotLeftBehind();
+  CheckNotExiting();
   std::unique_lock lock(mutex_);
   if (items_.empty() && !end_) return py::none();
   Item item{Kind::kEnd};
@@ -77,11 +77,11 @@ py::object Inbox::Take(const py::tuple& makers, const py::handle& errors) {
   }
 }
 
-py::object Inbox::UntoldEnd() {
+py::object Inbox::UnreportedEnd() {
   std::unique_lock lock(mutex_);
   if (!end_) return py::none();
   Status status = end_was_taken_ ? Status() : *end_;
-  if (status.ok() && std::ranges::any_of(items_, &Item::doubts_ours)) {
+  if (status.ok() && std::ranges::any_of(items_, &Item::sent_may_be_lost)) {
     status = {Code::kInterrupted,
               "some messages may not have arrived, as the peer has restarted or left; "
               "receive() has the Gap with their numbers"};

@@ -38,8 +38,8 @@ class Inbox {
 
   // None if it is empty. The item stays if making it raises anything but an `errors`.
   py::object Take(const py::tuple& makers, const py::handle& errors);
-  // None until the end. Then the failure that Take() has not told yet, if there is one.
-  py::object UntoldEnd();
+  // None until the end. Then the failure that Take() has not reported yet, if there is one.
+  py::object UnreportedEnd();
 
   // Fires when it is worth trying again to take, or to send.
   const SignalPtr news = std::make_shared<Signal>();
@@ -49,7 +49,7 @@ class Inbox {
     Kind kind = Kind::kMessage;
     size_t bytes = 0;
     Later values;
-    bool doubts_ours = false;
+    bool sent_may_be_lost = false;
   };
   static constexpr size_t kMostBytes = size_t{4} << 20;
 

@@ -20,15 +20,15 @@ namespace py = pybind11;
 // objects without the GIL. Such a thread stops here instead, as it does itself from Python 3.14 on.
 template <typename Body>
 [[gnu::noinline]] void Interpret(const Body& body) {
-  struct Trap {
-    ~Trap() {
+  struct StopOnUnwind {
+    ~StopOnUnwind() {
       if (!set) return;
       for (;;) pause();
     }
     bool set = true;
-  } trap;
+  } stop;
   body();
-  trap.set = false;
+  stop.set = false;
 }
 
 class WithoutGil {
@@ -68,11 +68,11 @@ inline void CheckSignals() {
 
 // Another thread has begun to close the engines for the interpreter's exit. An Error then reaches
 // this one as SystemExit, which ends it in silence: writing a traceback that late can abort.
-// An engine's own thread is waited for, so it is never left behind.
-bool LeftBehind();
+// An engine's own thread is waited for, so this is never true there.
+bool ExitingOnOtherThread();
 inline thread_local bool serves_an_engine = false;
-inline void CheckNotLeftBehind() {
-  if (LeftBehind()) throw Error({Code::kClosed, "the interpreter is exiting"});
+inline void CheckNotExiting() {
+  if (ExitingOnOtherThread()) throw Error({Code::kClosed, "the interpreter is exiting"});
 }
 
 // Keeps an object's bytes in place. It is made and destroyed with the GIL.

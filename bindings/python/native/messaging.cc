@@ -144,35 +144,35 @@ void DefineConnections(py::module_& module) {
 }
 
 // How many subscribers each tag has.
-struct Audience {
+struct SubscriberCounts {
   std::mutex mutex;
   std::map<uint64_t, size_t> by_tag;
 };
 
 struct Publishing {
   messaging::Publisher publisher;
-  std::shared_ptr<Audience> audience;
+  std::shared_ptr<SubscriberCounts> counts;
 };
 
 Shared<Publishing> StartPublisher(Handle<Engine>& engine, const SignalPtr& room,
                                   const messaging::Options& options) {
-  const auto audience = std::make_shared<Audience>();
+  const auto counts = std::make_shared<SubscriberCounts>();
   const auto wake = [room] { room->Fire(); };
-  const auto count = [audience](uint64_t tag, size_t subscribers) {
-    const std::scoped_lock lock(audience->mutex);
-    audience->by_tag[tag] = subscribers;
-    if (subscribers == 0) audience->by_tag.erase(tag);
+  const auto count = [counts](uint64_t tag, size_t subscribers) {
+    const std::scoped_lock lock(counts->mutex);
+    counts->by_tag[tag] = subscribers;
+    if (subscribers == 0) counts->by_tag.erase(tag);
   };
   auto publisher = messaging::Publisher::Start(*engine.Use(), options,
                                                {.on_writable = wake, .on_subscription = count});
-  return Share<Publishing>(Publishing{std::move(publisher).value(), audience}, {.after = wake});
+  return Share<Publishing>(Publishing{std::move(publisher).value(), counts}, {.after = wake});
 }
 
 size_t CountSubscribers(Handle<Publishing>& self, uint64_t tag) {
-  const std::shared_ptr<Audience> audience = self.Use()->audience;
-  const std::scoped_lock lock(audience->mutex);
-  const auto found = audience->by_tag.find(tag);
-  return found != audience->by_tag.end() ? found->second : 0;
+  const std::shared_ptr<SubscriberCounts> counts = self.Use()->counts;
+  const std::scoped_lock lock(counts->mutex);
+  const auto found = counts->by_tag.find(tag);
+  return found != counts->by_tag.end() ? found->second : 0;
 }
 
 std::optional<size_t> Publish(Handle<Publishing>& self, const py::handle& data, uint64_t tag,
@@ -210,7 +210,7 @@ void DefineMessaging(py::module_& module) {
       .def(py::init())
       .def_readonly("news", &Inbox::news)
       .def("take", &Inbox::Take)
-      .def("untold_end", &Inbox::UntoldEnd);
+      .def("unreported_end", &Inbox::UnreportedEnd);
   py::class_<messaging::Options>(module, "MessagingOptions")
       .def(py::init([](const std::string& service, size_t buffers, size_t buffer_bytes,
                        double flush_after, double connect_timeout, double send_timeout) {

@@ -11,7 +11,7 @@ void Translate(std::exception_ptr thrown) {
   try {
     if (thrown) std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    if (LeftBehind()) return PyErr_SetNone(PyExc_SystemExit);
+    if (ExitingOnOtherThread()) return PyErr_SetNone(PyExc_SystemExit);
     const std::string message = error.what();
     const auto text = py::reinterpret_steal<py::object>(
         PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "backslashreplace"));
@@ -22,11 +22,11 @@ void Translate(std::exception_ptr thrown) {
 }
 
 void DefineWaiting(py::module_& module) {
-  py::class_<Bell, std::shared_ptr<Bell>>(module, "Bell")
+  py::class_<Wakeup, std::shared_ptr<Wakeup>>(module, "Wakeup")
       .def(py::init())
-      .def("fileno", &Bell::descriptor)
-      .def("rung", &Bell::rung)
-      .def("forget", &Bell::Forget);
+      .def("fileno", &Wakeup::descriptor)
+      .def("notified", &Wakeup::notified)
+      .def("forget", &Wakeup::Forget);
   py::class_<Signal, SignalPtr>(module, "Signal")
       .def(py::init())
       .def_property_readonly("count", &Signal::count)
@@ -46,7 +46,7 @@ void DefineWaiting(py::module_& module) {
       .def("check_can_move", &Hub::CheckCanMove)
       .def("repeat", &Hub::Repeat)
       .def("wait", [](Hub& self, Signal& signal, uint64_t seen, std::optional<double> timeout) {
-        return self.Wait(signal, seen, Patience(timeout));
+        return self.Wait(signal, seen, TimeoutOf(timeout));
       });
 }
 

@@ -24,7 +24,7 @@ class Callbacks {
 
   // Gives one that is running a moment to answer its peer. Only a moment, because it may be waiting
   // for the very close.
-  void WindDown() {
+  void FinishRunning() {
     if (withdrawn_) return;
     if (!scope_.topic) queue_->Hold(scope_);
     queue_->AfterRunning(scope_)->Block(0, std::chrono::seconds(1));
@@ -57,7 +57,7 @@ inline CallbacksPtr CallbacksOf(const PortPtr& port, std::optional<std::string> 
 
 inline Ending EndingOf(const CallbacksPtr& callbacks) {
   if (callbacks == nullptr) return {};
-  return {.before = [callbacks] { callbacks->WindDown(); },
+  return {.before = [callbacks] { callbacks->FinishRunning(); },
           .after = [callbacks] { callbacks->Withdraw(); },
           .wait = [callbacks] { callbacks->Wait(); }};
 }

@@ -10,7 +10,7 @@ void Completion::Fail(const Status& status) {
 }
 
 void Completion::Finish(Later values) {
-  keeper_->queue->Retire(keeper_->key, false);
+  owner_->queue->Retire(owner_->key, false);
   std::unique_lock lock(mutex_);
   values_ = std::move(values);
   const std::vector<PortPtr> listeners = std::exchange(listeners_, {});
@@ -18,7 +18,7 @@ void Completion::Finish(Later values) {
   done_->Fire();
   lock.unlock();
   for (const PortPtr& port : listeners) Post(port);
-  if (!awaited) keeper_->queue->changed->Fire();
+  if (!awaited) owner_->queue->changed->Fire();
 }
 
 Operation::Operation(std::shared_ptr<Hub> hub, py::object finish, py::object kept)
@@ -54,13 +54,13 @@ bool Operation::Wait(std::optional<double> timeout) {
   struct Waiter {
     ~Waiter() {
       --self.completion_->waiters_;
-      self.hub_->Release(self.completion_->keeper_->key);
+      self.hub_->Release(self.completion_->owner_->key);
     }
     Operation& self;
   };
   ++completion_->waiters_;
   const Waiter waiter{*this};
-  return hub_->Wait(*signal(), 0, Patience(timeout));
+  return hub_->Wait(*signal(), 0, TimeoutOf(timeout));
 }
 
 py::object Operation::Result() {
@@ -78,7 +78,7 @@ void Operation::Abandon() {
   if (!started_) return;
   Cancel();
   hub_->WaitOut(*signal());
-  hub_->Release(completion_->keeper_->key);
+  hub_->Release(completion_->owner_->key);
 }
 
 bool Operation::PostWhenDone(const PortPtr& port) {

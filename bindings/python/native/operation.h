@@ -8,7 +8,7 @@ namespace fenceline::python {
 // What the engine's callbacks fill in. It needs no GIL, so no Python callback can delay an answer.
 class Completion {
  public:
-  explicit Completion(PortPtr keeper) : keeper_(std::move(keeper)) {}
+  explicit Completion(PortPtr owner) : owner_(std::move(owner)) {}
 
   // The operation has failed, and its memory has yet to be safe.
   void Fail(const Status& status);
@@ -17,7 +17,7 @@ class Completion {
  private:
   friend class Operation;
 
-  const PortPtr keeper_;
+  const PortPtr owner_;
   const SignalPtr done_ = std::make_shared<Signal>();
   // One that waits lets go of what is kept, which saves waking the engine's Python thread.
   std::atomic<int> waiters_ = 0;

@@ -24,8 +24,8 @@ py::object StartCall(const Shared<Client>& client, py::object pending, uint32_t 
       if (!response.status.ok()) completion->Fail(response.status);
       *answer = Pack(response.status, std::string(response.data.text()));
     };
-    const auto tell = [answer, completion] { completion->Finish(std::move(*answer)); };
-    return CancellerOf(client, client->Use()->Start(call, keep, tell).value());
+    const auto deliver = [answer, completion] { completion->Finish(std::move(*answer)); };
+    return CancellerOf(client, client->Use()->Start(call, keep, deliver).value());
   });
 }
 

@@ -6,29 +6,29 @@
 
 namespace fenceline::python {
 
-Bell::Bell() : descriptor_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
+Wakeup::Wakeup() : descriptor_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
   if (descriptor_ >= 0) return;
   throw Error({Code::kUnavailable, "cannot make a descriptor to wake the event loop: " +
                                        std::generic_category().message(errno) +
                                        "; raise `ulimit -n`"});
 }
 
-void Bell::Ring(uint64_t key) {
+void Wakeup::Notify(uint64_t key) {
   const std::scoped_lock lock(mutex_);
-  if (rung_.empty()) eventfd_write(descriptor_, 1);
-  rung_.push_back(key);
+  if (notified_.empty()) eventfd_write(descriptor_, 1);
+  notified_.push_back(key);
 }
 
-std::vector<uint64_t> Bell::rung() {
+std::vector<uint64_t> Wakeup::notified() {
   const std::scoped_lock lock(mutex_);
-  return rung_;
+  return notified_;
 }
 
-void Bell::Forget(size_t count) {
+void Wakeup::Forget(size_t count) {
   const std::scoped_lock lock(mutex_);
-  rung_.erase(rung_.begin(), rung_.begin() + std::min(count, rung_.size()));
+  notified_.erase(notified_.begin(), notified_.begin() + std::min(count, notified_.size()));
   eventfd_t rings = 0;
-  if (rung_.empty()) eventfd_read(descriptor_, &rings);
+  if (notified_.empty()) eventfd_read(descriptor_, &rings);
 }
 
 void Signal::Fire() {
@@ -36,7 +36,7 @@ void Signal::Fire() {
   {
     const std::scoped_lock lock(mutex_);
     ++count_;
-    for (const auto& [key, bell] : watchers_) bell->Ring(key);
+    for (const auto& [key, wakeup] : watchers_) wakeup->Notify(key);
     watchers_.clear();
   }
   changed_.notify_all();
@@ -60,13 +60,13 @@ bool Signal::Wait(uint64_t seen, Duration timeout) {
   return count_ != seen;
 }
 
-void Signal::Watch(uint64_t seen, std::shared_ptr<Bell> bell, uint64_t key) {
+void Signal::Watch(uint64_t seen, std::shared_ptr<Wakeup> wakeup, uint64_t key) {
   origin_.CheckNotInherited();
   const std::scoped_lock lock(mutex_);
   if (count_ != seen) {
-    bell->Ring(key);
+    wakeup->Notify(key);
   } else {
-    watchers_[key] = std::move(bell);
+    watchers_[key] = std::move(wakeup);
   }
 }
 

@@ -14,23 +14,23 @@
 namespace fenceline::python {
 
 // Wakes an event loop, and tells it for which of its waits.
-class Bell {
+class Wakeup {
  public:
-  Bell();
-  Bell(const Bell&) = delete;
-  Bell& operator=(const Bell&) = delete;
-  ~Bell() { close(descriptor_); }
+  Wakeup();
+  Wakeup(const Wakeup&) = delete;
+  Wakeup& operator=(const Wakeup&) = delete;
+  ~Wakeup() { close(descriptor_); }
 
   int descriptor() const { return descriptor_; }
-  void Ring(uint64_t key);
+  void Notify(uint64_t key);
   // They stay until they are forgotten, so that an exception in between loses none.
-  std::vector<uint64_t> rung();
+  std::vector<uint64_t> notified();
   void Forget(size_t count);
 
  private:
   int descriptor_;
   std::mutex mutex_;
-  std::vector<uint64_t> rung_;
+  std::vector<uint64_t> notified_;
 };
 
 // Counts how often something has happened. Read the count, look, and wait for it to change.
@@ -45,7 +45,7 @@ class Signal {
   bool Wait(uint64_t seen, Duration timeout);
 
   // Rings once, when the count differs from `seen`.
-  void Watch(uint64_t seen, std::shared_ptr<Bell> bell, uint64_t key);
+  void Watch(uint64_t seen, std::shared_ptr<Wakeup> wakeup, uint64_t key);
   void Unwatch(uint64_t key);
 
  private:
@@ -53,7 +53,7 @@ class Signal {
   Origin origin_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::map<uint64_t, std::shared_ptr<Bell>> watchers_;
+  std::map<uint64_t, std::shared_ptr<Wakeup>> watchers_;
 };
 
 using SignalPtr = std::shared_ptr<Signal>;

@@ -30,12 +30,12 @@ py::object SubmitBatch(const Shared<Agent>& agent, py::object pending, bool read
                                 .blocks = blocks.list,
                                 .timeout = Seconds(timeout),
                                 .notify = notify ? std::optional<Bytes>(*notify) : std::nullopt};
-    const auto tell = [completion](const transfer::Report& report) {
+    const auto deliver = [completion](const transfer::Report& report) {
       completion->Finish(Pack(report.status, std::string(Bytes(report.blocks).text()),
                               report.notification, report.peer_is_quiet));
     };
     const auto fail = [completion](const Status& status) { completion->Fail(status); };
-    return CancellerOf(agent, agent->Use()->Submit(batch, tell, fail).value());
+    return CancellerOf(agent, agent->Use()->Submit(batch, deliver, fail).value());
   });
 }
 
