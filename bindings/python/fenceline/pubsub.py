@@ -19,7 +19,7 @@ class Dropped:
 
 @dataclass(frozen=True)
 class Subscription:
-    """The publisher's confirmation. From True on, every message of the tag comes or is accounted for."""
+    """From the publisher. From True on, every message of the tag comes or is accounted for."""
 
     tag: int
     subscribed: bool

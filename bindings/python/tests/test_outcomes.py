@@ -24,8 +24,8 @@ class Outcomes(Case):
             start()
         self.assertIs(caught.exception.outcome, Outcome.NOT_STARTED)
 
-    def segment(self, **options):
-        agent = transfer.Agent(self.far, **options)
+    def segment(self):
+        agent = transfer.Agent(self.far)
         self.keep(agent.expose("pool", self.far.register(bytearray(64))))
         return transfer.Agent(self.near).open(self.address, "pool")
 
@@ -62,7 +62,11 @@ class Outcomes(Case):
         segment = self.segment()
         segment.write(self.memory, [(0, 0, 64)]).result()
         self.cluster.cut("far", "near")
-        self.assert_fails(segment.write(self.memory, [(0, 0, 64)], timeout=1), Outcome.UNKNOWN)
+        pending = segment.write(self.memory, [(0, 0, 64)], timeout=1)
+        with self.assertRaises(errors.Error) as caught:
+            pending.result()
+        self.assertEqual(list(caught.exception.report.blocks), [transfer.Fate.UNKNOWN])
+        self.assert_fails(pending, Outcome.UNKNOWN)
 
     def test_a_zero_copy_message_that_is_never_acknowledged_is_unknown(self):
         listener = messaging.Listener(self.far)
