@@ -142,7 +142,7 @@ TEST(Command, ASeedGivesTheSameTraceInEveryProcess) {
 }
 
 TEST(Command, ReplayTellsTheStoryAndWritesATrace) {
-  const std::string scenario = "property_tests/scenarios/f10-lost-acknowledgement.scenario";
+  const std::string scenario = "property_tests/scenarios/lost-acknowledgement.scenario";
   const std::string trace = TemporaryFile("trace.json", "");
   const Process::Ended run = Fenceline({"replay", scenario, "--trace", trace});
   EXPECT_EQ(run.status, 0);

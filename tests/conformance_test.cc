@@ -102,7 +102,7 @@ TEST_P(Conformance, GatheredWritesAndScatteredReadsKeepTheirOrder) {
   for (size_t i = 0; i < pieces.size(); ++i) EXPECT_TRUE(Text(copies[i]) == Text(pieces[i]));
 }
 
-TEST_P(Conformance, ANoticeHasAll32BitsAndFollowsItsBytes) {
+TEST_P(Conformance, ImmediateDataHasAll32BitsAndFollowsItsBytes) {
   for (const size_t size : {size_t{8}, 4 * kMiB}) {
     const Segment source = a->Allocate(Pattern(size, 3));
     const Segment target = b->Allocate(size);

@@ -13,7 +13,6 @@ namespace {
 
 class Fork : public ::testing::TestWithParam<std::string> {};
 
-// Field failure F19.
 TEST_P(Fork, AChildKeepsItsMemoryGetsAClearErrorAndLeavesTheParentAlone) {
   const EngineOptions options{.peer_timeout = kPatience};
   Engine server = Open(GetParam(), options).value();

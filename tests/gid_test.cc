@@ -20,7 +20,6 @@ Gid Entry(uint32_t index, internal::GidType type, const char* text) {
   return gid;
 }
 
-// Field failure F6.
 TEST(Gid, ARoutableRoceV2EntryWinsWhereverItStands) {
   const Gid local_v1 = Entry(0, kRoceV1, "fe80::1");
   const Gid local_v2 = Entry(1, kRoceV2, "fe80::1");

@@ -91,7 +91,6 @@ TEST_P(Handshake, ANewEpochFencesTheOldTermUntilItFollows) {
   EXPECT_THAT(engine.AdvanceEpoch(1).message(), HasSubstr("epochs only rise"));
 }
 
-// Field failure F1.
 TEST_P(Handshake, TheFirstCallToAProcessThatCameBackAtTheSameAddressSucceeds) {
   std::optional<EchoServer> echo(std::in_place, rig.Start("server"));
   const std::string address = echo->address;
@@ -220,7 +219,6 @@ TEST_P(SimHandshake, AnIdleLaneFallsSilentThoughItsLastFrameWasLost) {
   for (Engine* side : {&engine, &echo.engine}) side->Close();
 }
 
-// Field failure F29.
 TEST_P(SimHandshake, BothSidesDialAtOnceWhileEachFrameInTurnIsDroppedDelayedOrRepeated) {
   for (int harm = 0; harm < 3; ++harm) {
     for (int victim = 0; victim < 12; ++victim) {
@@ -285,7 +283,6 @@ class Eager final : public internal::LaneUser {
   internal::Segment segment_;
 };
 
-// Field failure F30.
 TEST_P(SimHandshake, TheAcceptingSidesWorkWaitsUntilTheDiallerIsReady) {
   struct End final : internal::Service, internal::LaneKeeper::Owner {
     explicit End(internal::Core& core) : user(std::make_shared<Eager>(core)) {}
@@ -316,7 +313,6 @@ TEST_P(SimHandshake, TheAcceptingSidesWorkWaitsUntilTheDiallerIsReady) {
   server_core.RemoveService("eager");
 }
 
-// Field failure F5.
 TEST_P(SimHandshake, OneTransientErrorFailsOnlyTheWorkOfItsLane) {
   const EchoServer flaky(rig.Start("flaky"));
   EchoServer sound(rig.Start("sound"));

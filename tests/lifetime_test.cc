@@ -15,7 +15,6 @@ class Lifetime : public ::testing::TestWithParam<std::string> {
   Rig rig{GetParam()};
 };
 
-// Field failure F18.
 TEST_P(Lifetime, EveryOrderOfDestructionAnswersAndReleasesEveryCall) {
   std::array order{0, 1, 2, 3, 4, 5};
   // All 720 orders in virtual time. A real device waits out real timeouts, and takes every 53rd.

@@ -126,7 +126,7 @@ TEST_P(Messaging, ARefusalHasItsReasonAndSilenceItsTimeout) {
   EXPECT_FALSE(unwelcome.closed || lost.closed);
 }
 
-// Field failure F24. The simulated card fails a message for which it has no buffer.
+// The simulated card fails a message for which it has no buffer.
 TEST_P(Messaging, APausedReceiverPushesBackAndLosesNothing) {
   server.emplace(rig.Start("server"), options);
   Engine& sender = rig.Start("sender", {}, {.waits_for_receiver = false});
@@ -214,7 +214,7 @@ TEST_P(Messaging, BothSidesAreToldOfTheGapWhenThePeerIsANewProcess) {
   EXPECT_THAT(next.ends.front().tags, ElementsAre(2));
 }
 
-TEST_P(Messaging, EndingReturnsEveryKeyBeforeItsLastWord) {
+TEST_P(Messaging, EndingReturnsEveryKeyBeforeItsLastCallback) {
   std::string bytes(100'000, 'x');
   const Memory memory = engine.Register(bytes.data(), bytes.size()).value();
   const std::array<Bytes, 1> pieces{bytes};

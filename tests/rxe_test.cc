@@ -124,7 +124,6 @@ TEST_F(Rxe, CallsResumeAfterTheServerWasKilled) {
   EXPECT_EQ(engine.counters().at("peers_back"), 1U);
 }
 
-// Field failure F7.
 TEST_F(Rxe, UnequalMtusAgreeOnTheSmaller) {
   Shell("ip link set far mtu 1500");
   auto devices = DevicesAfter("true");
@@ -141,7 +140,6 @@ TEST_F(Rxe, UnequalMtusAgreeOnTheSmaller) {
   EXPECT_EQ(engine.counters().at("lanes_broken"), 0U);
 }
 
-// Field failure F32.
 TEST_F(Rxe, AGidThatReturnsAtAnotherIndexIsFoundAgain) {
   Shell("echo 1 >/proc/sys/net/ipv6/conf/near/disable_ipv6");
   const std::string before = DevicesAfter("true")["verbs:near"].at("gid_index");
@@ -154,7 +152,6 @@ TEST_F(Rxe, AGidThatReturnsAtAnotherIndexIsFoundAgain) {
   EXPECT_NE(DevicesAfter("true")["verbs:near"].at("gid_index"), before);
 }
 
-// Field failure F33.
 TEST_F(Rxe, APortIsUsedAgainWhetherItsEventIsLastOfAHundredOrLost) {
   for (const bool lost : {false, true}) {
     const auto device = internal::OpenDevice({{{"verbs", "near"}}}).value();
@@ -180,7 +177,6 @@ TEST_F(Rxe, APortIsUsedAgainWhetherItsEventIsLastOfAHundredOrLost) {
   }
 }
 
-// Field failure F21.
 TEST_F(Rxe, DevicesDescribesANicWithNoPciPathOrNumaNode) {
   const nlohmann::json nic = DevicesAfter("true")["verbs:near"];
   EXPECT_EQ(nic.at("usable"), true);
@@ -195,7 +191,6 @@ TEST_F(Rxe, DevicesDescribesANicWithNoPciPathOrNumaNode) {
   EXPECT_THAT(Open("auto")->device(), ::testing::StartsWith("verbs:"));
 }
 
-// Field failure F8.
 TEST_F(Rxe, InAContainerWithOneDeviceNodeItRunsOnThatNicAndNamesTheOthers) {
   const std::string only_near = R"sh(
       node=$(basename $(dirname $(grep -lx near /sys/class/infiniband_verbs/*/ibdev)))
@@ -219,7 +214,6 @@ TEST_F(Rxe, DevicesGivesTheRemedyForADownPortAndAMissingProvider) {
   EXPECT_THAT(Open("verbs:nearby").status().message(), HasSubstr("no NIC 'nearby'"));
 }
 
-// Field failure F14.
 TEST_F(Rxe, ALowMemlockLimitIsNamedWithTheNeedAndTheRemedyAndNothingLeaks) {
   const std::string unprivileged = "setpriv --bounding-set=-ipc_lock";
   auto devices = DevicesAfter("ulimit -l 64", unprivileged);

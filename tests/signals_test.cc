@@ -70,7 +70,6 @@ TEST_P(Signals, TheServerIsStoppedAndContinued) {
   EXPECT_TRUE(Eventually([&] { return engine.counters().at("quarantined_bytes") == 0; }));
 }
 
-// Field failure F11.
 TEST_P(Signals, CallsToAStoppedOrDeadServerAreAnsweredAlsoIfNeverPosted) {
   rpc::Client client = rpc::Client::Connect(engine, {.shards = {address}}).value();
   ASSERT_TRUE(client.WaitUntilReady(kPatience).ok());

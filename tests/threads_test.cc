@@ -76,7 +76,7 @@ TEST_P(Threads, BlockingCallsShareAnEngineWithOrWithoutARunnerAndWaitOutBackPres
   }
 }
 
-// Field failure F3: addresses are removed and inserted while threads write to two peers on one
+// Addresses are removed and inserted while threads write to two peers on one
 // host.
 TEST_P(Threads, EachCallReachesItsOwnPeerWhileAddressesComeAndGo) {
   const Served other(GetParam(), "other:");
@@ -108,7 +108,7 @@ TEST_P(Threads, EachCallReachesItsOwnPeerWhileAddressesComeAndGo) {
   }
 }
 
-// Field failure F20: the server's own thread never polls, and the library's does.
+// The server's own thread never polls, and the library's does.
 TEST_P(Threads, AnApplicationThatSleepsStillServesThroughItsRunner) {
   const std::string request = Pattern(1 << 20, 1);
   EXPECT_TRUE(client.Invoke({.request = request, .timeout = kPatience}).text() == request);
@@ -174,7 +174,7 @@ TEST_P(Threads, ClosingTheEngineEndsABlockedCall) {
   EXPECT_EQ(blocked.get().status.code(), Code::kCancelled);
 }
 
-// Field failure F34. A loop that spins uses a whole processor for as long as we watch, however slow
+// A loop that spins uses a whole processor for as long as we watch, however slow
 // the machine is, so this needs no fine threshold.
 TEST_P(Threads, ThirtyTwoIdleEnginesAndAStalledCallSleep) {
   const auto processor_time = [] {

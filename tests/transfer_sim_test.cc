@@ -53,7 +53,6 @@ class SimTransfer : public ::testing::TestWithParam<std::string> {
   transfer::Segment pool;
 };
 
-// Field failure F9.
 TEST_P(SimTransfer, AMissingCapabilityIsNamedOrHasASubstitute) {
   Make({.can_read = false});
   EXPECT_EQ(
@@ -68,7 +67,6 @@ TEST_P(SimTransfer, AMissingCapabilityIsNamedOrHasASubstitute) {
   }
 }
 
-// Field failure F13.
 TEST_P(SimTransfer, EveryBatchOverTwoRailsFinishesWithNothingToPushIt) {
   Make({.queue_depth = 16, .rails = 2});
   ASSERT_TRUE(pool.WaitUntilReady(1s).ok());
@@ -79,7 +77,6 @@ TEST_P(SimTransfer, EveryBatchOverTwoRailsFinishesWithNothingToPushIt) {
   }
 }
 
-// Field failure F15.
 TEST_P(SimTransfer, MemoryBeyondTheLimitOfOneKeyWorksToItsLastByte) {
   for (const bool can_read : {true, false}) {
     pool = {};
@@ -96,7 +93,6 @@ TEST_P(SimTransfer, MemoryBeyondTheLimitOfOneKeyWorksToItsLastByte) {
   }
 }
 
-// Field failure F16.
 TEST_P(SimTransfer, GpuMemoryThatTheDeviceCannotUseIsRefusedAtRegistration) {
   Make({});
   const uint64_t before = Counter("registered_bytes");
@@ -106,7 +102,7 @@ TEST_P(SimTransfer, GpuMemoryThatTheDeviceCannotUseIsRefusedAtRegistration) {
   EXPECT_EQ(Counter("registered_bytes"), before);
 }
 
-// Field failures F31 and F32. tests/rxe_test.cc has the GID that moves.
+// tests/rxe_test.cc has the GID that moves.
 TEST_P(SimTransfer, ARailFailsOverAndRejoinsAtFullSpeed) {
   Make({.rails = 2}, 16 << 20);
   ASSERT_TRUE(pool.WaitUntilReady(1s).ok());
@@ -157,7 +153,6 @@ TEST_P(SimTransfer, TheRetryBudgetEndsABatchThatAlwaysFails) {
   EXPECT_TRUE(batch->report.peer_is_quiet);
 }
 
-// Field failure F17.
 TEST_P(SimTransfer, TheCapOnLinksHoldsAndIdleLinksGoWithNoNewTraffic) {
   if (GetParam() != "sim:rc")
     GTEST_SKIP() << "one profile with a queue pair for each link shows it";

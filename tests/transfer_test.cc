@@ -33,7 +33,7 @@ class Transfer : public ::testing::TestWithParam<std::string> {
   transfer::Segment pool = from.agent.Open(to.address, "pool").value();
 };
 
-// Field failure F28: the target is checked at once, and the source changes at once.
+// The target is checked at once, and the source changes at once.
 TEST_P(Transfer, BlocksOfEverySizeAreThereWhenTheBatchIsDone) {
   EXPECT_EQ(to.engine.counters().at("peers_connected"), 0U) << "connecting is lazy";
   std::vector<transfer::Block> blocks;
@@ -112,7 +112,6 @@ TEST_P(Transfer, ASenderThatAnswersGivesPagesBackWithNoLaneBroken) {
   EXPECT_EQ(loan.TakeBack([] {}).code(), Code::kInvalidArgument);
 }
 
-// Field failure F25.
 TEST_P(Transfer, PagesAreTakenBackFromAStalledSenderAndOtherPeersGoOn) {
   PoolAgent other(rig.Start("other"), Pattern(4096, 3));
   const transfer::Segment others = other.agent.Open(to.address, "pool").value();
@@ -136,7 +135,6 @@ TEST_P(Transfer, PagesAreTakenBackFromAStalledSenderAndOtherPeersGoOn) {
   EXPECT_EQ(to.bytes.find_first_not_of('x', 1 << 20), std::string::npos);
 }
 
-// Field failure F2.
 TEST_P(Transfer, AHandleFromBeforeARestartFailsAndTheNewProcessIsUntouched) {
   ASSERT_EQ(Run({{0, 0, 64}}).status.message(), "");
   const std::vector<transfer::Block> blocks{{0, 0, 64}};
