@@ -2,7 +2,7 @@
 buffer that they have handed back. Times are in seconds, and sizes and offsets in bytes.
 """
 
-from . import _native, errors, messaging, pubsub, rpc, sim, transfer
+from . import _native, errors, messaging, pubsub, rpc, sim, stream, token, transfer
 from ._waiting import Pending
 from .engine import Engine, Event, Histogram, Memory, Metrics
 from .errors import Error
@@ -21,5 +21,7 @@ __all__ = [
     "pubsub",
     "rpc",
     "sim",
+    "stream",
+    "token",
     "transfer",
 ]

@@ -226,3 +226,67 @@ def start_publisher(engine: Engine, room: Signal, options: MessagingOptions, /) 
 def connect_subscriber(
     engine: Engine, inbox: Inbox, options: MessagingOptions, address: str, drop: bool, /
 ) -> Subscriber: ...
+
+class Writer(_Handle):
+    def write(self, hub: Hub, data: object, offset: int | None, /) -> None: ...
+    def finish(self, pending: _Started, /) -> _Started: ...
+    def ended(self) -> bool: ...
+    def abort(self, reason: str, /) -> None: ...
+
+class Source(_Handle):
+    def open(self, name: str, timeout: float, /) -> Writer: ...
+
+class Reader(_Handle):
+    def read_into(self, hub: Hub, buffer: object, timeout: float | None, /) -> int: ...
+
+class Incoming:
+    def read(self) -> Reader: ...
+    def save_to(self, path: bytes, result: Inbox, /) -> None: ...
+    def refuse(self, reason: str, /) -> None: ...
+
+class Receiver(_Handle): ...
+
+def connect_source(
+    engine: Engine,
+    address: str,
+    service: str,
+    chunks: int,
+    chunk_bytes: int,
+    lanes: int,
+    timeout: float,
+    /,
+) -> Source: ...
+def start_receiver(
+    engine: Engine,
+    streams: Inbox,
+    service: str,
+    chunks: int,
+    spill_folder: bytes,
+    max_spill_bytes: int,
+    timeout: float,
+    /,
+) -> Receiver: ...
+
+DEFAULT_DC_KEY: int
+
+class Token(_Handle):
+    def text(self) -> str: ...
+    def revoke(self, pending: _Started, /) -> _Started: ...
+
+class TokenAgent(_Handle):
+    def issue(self, memory: Memory, access: int, offset: int, size: int | None, /) -> Token: ...
+    def submit(
+        self,
+        pending: _Started,
+        reads: bool,
+        token: str,
+        memory: Memory,
+        local: int,
+        remote: int,
+        size: int | None,
+        timeout: float,
+        /,
+    ) -> _Started: ...
+
+def start_token_agent(engine: Engine, dc_key: int, address: str, /) -> TokenAgent: ...
+def parse_token(text: str, /) -> tuple[int, bytes]: ...

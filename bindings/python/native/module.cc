@@ -78,4 +78,6 @@ PYBIND11_MODULE(_native, module) {
   DefineRpc(module);
   DefineTransfer(module);
   DefineMessaging(module);
+  DefineStream(module);
+  DefineToken(module);
 }

@@ -168,5 +168,7 @@ void DefineEngine(py::module_& module);
 void DefineRpc(py::module_& module);
 void DefineTransfer(py::module_& module);
 void DefineMessaging(py::module_& module);
+void DefineStream(py::module_& module);
+void DefineToken(py::module_& module);
 
 }  // namespace fenceline::python
