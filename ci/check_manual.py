@@ -10,6 +10,14 @@ from sources import ROOT, project_files
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 # tests/documents_test.cc has these.
 NOT_EXCERPTS = {"sh", "plan", "scenario"}
+# Each of these pages opens with the whole of that example, in C++ and in Python.
+OPENING_PROGRAMS = {
+    "docs/rpc.md": "examples/hello",
+    "docs/transfer.md": "examples/hello_transfer",
+    "docs/messaging.md": "examples/hello_messaging",
+    "docs/stream.md": "examples/hello_stream",
+    "docs/token.md": "examples/hello_token",
+}
 
 
 def unindented(text: str) -> str:
@@ -32,6 +40,14 @@ def problems(page: Path, examples: list[str]) -> Iterator[str]:
             yield f"the link to {name}#{anchor} leads nowhere"
 
 
+def drifted_openings() -> Iterator[str]:
+    for page, program in OPENING_PROGRAMS.items():
+        blocks = FENCED.findall((ROOT / page).read_text())
+        for at, (language, suffix) in enumerate([("cpp", ".cc"), ("python", ".py")]):
+            if blocks[at : at + 1] != [(language, (ROOT / (program + suffix)).read_text())]:
+                yield f"{page}: code block {at + 1} must be all of {program}{suffix}"
+
+
 def main() -> int:
     files = project_files()
     examples = [
@@ -41,6 +57,7 @@ def main() -> int:
     ]
     pages = (path for path in files if path.suffix == ".md")
     found = [f"{page}: {problem}" for page in pages for problem in problems(ROOT / page, examples)]
+    found += drifted_openings()
     print(*found, sep="\n", end="\n" if found else "")
     return 1 if found else 0
 

@@ -57,6 +57,18 @@ TEST(Documents, TheReadmeShowsTheExampleThatRuns) {
   EXPECT_EQ(run.err, "");
 }
 
+// ci/check_manual.py checks that the pages show these, and ci/packages runs those in Python.
+TEST(Documents, TheProgramsThatOpenTheTransportsPagesRun) {
+  const std::string folder = std::filesystem::path(TemporaryFile("hello.txt", "")).parent_path();
+  for (const std::string transport : {"transfer", "messaging", "stream", "token"}) {
+    const std::string program = std::filesystem::absolute("examples/hello_" + transport);
+    const Process::Ended run = Process({"/usr/bin/env", "-C", folder, program}).Wait();
+    EXPECT_EQ(run.status, 0) << transport;
+    EXPECT_EQ(run.out, "hello, world\n") << transport;
+    EXPECT_EQ(run.err, "") << transport;
+  }
+}
+
 TEST(Documents, TheKvCacheExampleReusesThePagesOfAnAbortedRequest) {
   const Process::Ended run = Process({"examples/kv_cache"}).Wait();
   EXPECT_EQ(run.status, 0) << run.err;
