@@ -50,7 +50,7 @@ def latency() -> None:
 
 
 def rates() -> None:
-    heading("Device", "Work, of 64 B", "Ours", "`ucp_am_bw`", "Ratio")
+    heading("Device", "Work, of 64 B", "Ours, batched", "`ucp_am_bw`, unbatched", "Ratio")
     for device in ("tcp", "shm"):
         rate = partial(figure, "ops_per_s")
         works = {
