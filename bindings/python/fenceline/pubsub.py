@@ -19,7 +19,7 @@ class Dropped:
 
 @dataclass(frozen=True)
 class Subscription:
-    """The publisher's answer. From True on, every message of the tag comes or is accounted for."""
+    """The publisher's word. From True on, every message of the tag comes or is accounted for."""
 
     tag: int
     subscribed: bool

@@ -109,6 +109,7 @@ size_t ReadInto(Handle<stream::Reader>& self, Hub& hub, const py::handle& into,
   const Duration deadline = hub.Deadline(Patience(timeout));
   for (Signal never;;) {
     hub.Wait(never, 0, Duration::zero());  // For Ctrl-C, and a simulation's callbacks.
+    hub.CheckCanMove(deadline == kForever);
     const Duration began = hub.now();
     const Duration nap = std::clamp(deadline - began, Duration::zero(), kNap);
     const WithoutGil released;

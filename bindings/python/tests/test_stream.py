@@ -119,6 +119,19 @@ class Streams(Case):
             finished.result()
             self.assertEqual(cluster.violations, [])
 
+    def test_a_read_on_a_paused_engine_does_not_wait_for_ever(self):
+        with sim.Cluster() as cluster:
+            node = cluster.start("receiver")
+            receiver = stream.Receiver(node)
+            writer = stream.Source(cluster.start("source"), node.listen()).open("name")
+            writer.write(b"start")
+            reader = receiver.accept().reader()
+            self.assertEqual(reader.read(5), b"start")
+            cluster.pause(node)
+            self.assertRaises(errors.Timeout, reader.readinto, bytearray(1), 0.2)
+            self.assertRaises(errors.Unavailable, reader.readinto, bytearray(1))
+            cluster.resume(node)
+
     def test_ctrl_c_ends_a_blocked_write_or_read_and_fails_the_stream(self):
         for blocked in ("writer.write(bytes(64 << 20))", "reader.read()"):
             process = self.python(f"""
