@@ -18,8 +18,8 @@
 
 namespace fenceline::internal {
 class BufferPool;
-class MessageConnection;
-class MessageListener;
+class ConnectionDriver;
+class ListenerDriver;
 }  // namespace fenceline::internal
 
 namespace fenceline::messaging {
@@ -79,9 +79,8 @@ class ReceiveBuffers {
   ReceiveBuffers() = default;
 
  private:
-  friend class internal::MessageConnection;
-  struct State;
-  std::shared_ptr<State> state_;
+  friend struct internal::Access;
+  std::shared_ptr<detail::Handle<internal::BufferPool>> handle_;
 };
 
 struct Options {
@@ -99,18 +98,14 @@ struct Options {
   Duration send_timeout = std::chrono::seconds(30);
 };
 
+// Once it is destroyed, every key is returned and the last callback has run. The loop goes on
+// delivering what was sent, within EngineOptions::linger; on_gap has called that unsure, as nobody
+// hears how it ends.
 class Connection {
  public:
-  // Returns at once. Messages may be sent before it is established. The listener sees `greeting`.
+  // It does not wait for the peer. Messages may be sent before it is established. The listener sees `greeting`.
   static Result<Connection> Connect(Engine& engine, std::string_view address, Handlers handlers,
                                     const Options& options = {}, std::string_view greeting = {});
-
-  Connection() = default;
-  Connection(Connection&& other) noexcept = default;
-  Connection& operator=(Connection&& other) noexcept;
-  // Every key is returned, and the last callback has run. The loop goes on delivering what was
-  // sent, within EngineOptions::linger; on_gap has called that unsure, as nobody hears how it ends.
-  ~Connection();
 
   // The three ways to send keep one order. If one fails, nothing of that message was sent.
 
@@ -134,19 +129,14 @@ class Connection {
   void Close();
 
  private:
-  friend class Request;
-  std::shared_ptr<internal::MessageConnection> connection_;
+  friend struct internal::Access;
+  detail::Handle<internal::ConnectionDriver> handle_;
 };
 
 // A peer that wants to connect. Answer it once: in the callback, or later from any thread. One that
 // is destroyed unanswered is refused.
 class Request {
  public:
-  Request() = default;
-  Request(Request&& other) noexcept = default;
-  Request& operator=(Request&& other) noexcept;
-  ~Request();
-
   const std::string& peer() const { return peer_; }
   const std::string& greeting() const { return greeting_; }
 
@@ -155,27 +145,23 @@ class Request {
   void Refuse(std::string_view reason);
 
  private:
-  friend class internal::MessageListener;
-  friend class Publisher;
-  std::shared_ptr<internal::MessageConnection> connection_;
+  friend class internal::ListenerDriver;
+  friend struct internal::Access;
+  detail::Handle<internal::ConnectionDriver> handle_;
   std::string peer_;
   std::string greeting_;
 };
 
+// Once it is destroyed, the connections that it accepted go on, and hold its service name.
 class Listener {
  public:
   // Serves the peers that reach `engine`; see Engine::Listen(). Its connections have `options`.
   static Result<Listener> Start(Engine& engine, const Options& options,
                                 std::function<void(Request)> on_request);
 
-  Listener() = default;
-  Listener(Listener&& other) noexcept = default;
-  Listener& operator=(Listener&& other) noexcept;
-  // Takes no new peers. The connections that it accepted go on, and hold its service name.
-  ~Listener();
-
  private:
-  std::shared_ptr<internal::MessageListener> listener_;
+  friend struct internal::Access;
+  detail::Handle<internal::ListenerDriver> handle_;
 };
 
 }  // namespace fenceline::messaging

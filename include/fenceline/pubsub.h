@@ -6,12 +6,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
-#include <memory>
 #include <string_view>
 
 namespace fenceline::internal {
-class PublisherState;
-class SubscriberState;
+class PublisherDriver;
+class SubscriberDriver;
 }  // namespace fenceline::internal
 
 namespace fenceline::messaging {
@@ -36,18 +35,14 @@ struct PublisherHandlers {
 
 // A message is queued for all subscribers of its tag that push back, or the publish fails and it is
 // queued for nobody. So a publish that failed can be repeated, and reaches nobody twice.
+// 
+// Once it is destroyed, every on_released has run. The loop goes on delivering what was queued,
+// within EngineOptions::linger.
 class Publisher {
  public:
   // Serves the peers that reach `engine`. Each subscriber's connection has `options`.
   static Result<Publisher> Start(Engine& engine, const Options& options = {},
                                  PublisherHandlers handlers = {});
-
-  Publisher() = default;
-  Publisher(Publisher&& other) noexcept = default;
-  Publisher& operator=(Publisher&& other) noexcept;
-  // Every on_released has run when it returns. The loop goes on delivering what was queued, within
-  // EngineOptions::linger.
-  ~Publisher();
 
   // As Connection's Send(), Coalesce() and Flush().
   Result<Reach> Publish(const Message& message);
@@ -61,12 +56,13 @@ class Publisher {
   uint64_t backlog() const;
 
  private:
-  std::shared_ptr<internal::PublisherState> publisher_;
+  friend struct internal::Access;
+  detail::Handle<internal::PublisherDriver> handle_;
 };
 
 struct SubscriberHandlers {
   std::function<void(const Message&)> on_message = {};
-  // The publisher's word. From true on, every message of the tag comes or is accounted for; from
+  // The publisher's answer. From true on, every message of the tag comes or is accounted for; from
   // false on, none comes. True comes again after a gap.
   std::function<void(uint64_t tag, bool subscribed)> on_subscription = {};
   // This many messages were dropped here.
@@ -78,20 +74,15 @@ struct SubscriberHandlers {
   std::function<void(const Status&)> on_refused = {};
 };
 
+// No callback runs once it is destroyed.
 class Subscriber {
  public:
-  // Returns at once. It dials the publisher for as long as it exists, and subscribes again whenever
+  // It does not wait for the peer. It dials the publisher for as long as it exists, and subscribes again whenever
   // that is needed.
   static Result<Subscriber> Connect(Engine& engine, std::string_view address,
                                     SubscriberHandlers handlers,
                                     Overflow overflow = Overflow::kPushBack,
                                     const Options& options = {});
-
-  Subscriber() = default;
-  Subscriber(Subscriber&& other) noexcept = default;
-  Subscriber& operator=(Subscriber&& other) noexcept;
-  // No callback runs afterwards.
-  ~Subscriber();
 
   Status Subscribe(uint64_t tag);
   Status Unsubscribe(uint64_t tag);
@@ -99,7 +90,8 @@ class Subscriber {
   void Resume();
 
  private:
-  std::shared_ptr<internal::SubscriberState> subscriber_;
+  friend struct internal::Access;
+  detail::Handle<internal::SubscriberDriver> handle_;
 };
 
 }  // namespace fenceline::messaging

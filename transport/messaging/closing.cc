@@ -3,7 +3,7 @@
 
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
-#include "transport/messaging/connection.h"
+#include "transport/messaging/listener.h"
 
 namespace fenceline::internal {
 namespace {
@@ -17,16 +17,14 @@ Status MessageConnection::UsersResult() const { return leaving_ ? Destroyed() : 
 void MessageConnection::Close() {
   if (!open()) return;
   closing_ = flush_wanted_ = true;
-  close_deadline_ = Later(loop_->Tick(), options_.send_timeout);
+  close_deadline_ = core().After(options_.send_timeout);
   Review();
 }
 
-void MessageConnection::Shutdown() {
-  if (ended()) {
-    // It may be inside the callback that is destroying it.
-    Schedule();
-  } else if (backlog() == 0 && closing_ && flowing_) {
-    Finish({}, Farewell::kClosed);
+void MessageConnection::OnShutdown() {
+  if (ended()) return;
+  if (backlog() == 0 && closing_ && flowing_) {
+    Finish({}, CloseKind::kClosed);
   } else if (backlog() == 0 || outbox_.messages() == controls_sent_ ||
              core().settings().linger == Duration::zero()) {
     Abort(Destroyed());
@@ -35,39 +33,24 @@ void MessageConnection::Shutdown() {
   }
 }
 
-void MessageConnection::End() {
-  loop_->Tick();
-  Shutdown();
-  loop_->Finish(*tasks_, kNever, [&] { return handlers_ == nullptr; });
-}
-
 // Waiting here would hold up the loop's other callbacks, which may be those of this very peer.
 void MessageConnection::Leave() {
   EndForUser(false);
   leaving_ = flush_wanted_ = true;
   // It may have had no lane only because nothing drove the loop.
   laneless_since_ = core().now();
-  lingering_self_ = shared_from_this();
-  ++loop_->lingering();
-  close_deadline_ = std::min(close_deadline_, Later(core().now(), core().settings().linger));
+  StartLingering();
+  close_deadline_ = std::min(close_deadline_, core().After(core().settings().linger));
   const Status copied = outbox_.CopyAll();
-  copied.ok() ? AwaitCopiedMemory() : Abort(copied);
+  copied.ok() ? Review() : Abort(copied);
 }
 
-void MessageConnection::Recall(Parcel& parcel) {
-  if (result_) return;
-  const Status copied = outbox_.Copy(parcel);
-  if (copied.ok()) return AwaitCopiedMemory();
-  Abort({Code::kCancelled,
-         "the memory of a zero-copy send was destroyed, and it could not be "
-         "copied: " +
-             copied.message()});
-}
-
-void MessageConnection::AwaitCopiedMemory() {
-  fence_deadline_ =
-      std::min(fence_deadline_, Later(loop_->Tick(), core().settings().drain_timeout));
-  Review();
+void MessageConnection::OnMemoryWanted(MessageBatch& batch) {
+  const Status copied = outbox_.Copy(batch);
+  if (copied.ok()) return;
+  Abort(Failure(Code::kCancelled,
+                "the memory of a zero-copy send was destroyed, and it could not be copied: {}",
+                copied.message()));
 }
 
 // The side whose messages are delivered last ends the connection, so that neither loses any.
@@ -75,7 +58,7 @@ void MessageConnection::AdvanceClosing() {
   if (result_ || !flowing_) return;
   if (leaving_) {
     if (outbox_.empty() && (closing_ || heard_.closing)) {
-      Finish({}, Farewell::kClosed);
+      Finish({}, CloseKind::kClosed);
     } else if (outbox_.empty() || heard_.leaving) {
       // Two that are leaving would each wait for the other to deliver.
       Abort(Destroyed());
@@ -84,7 +67,7 @@ void MessageConnection::AdvanceClosing() {
     }
   } else if (outbox_.empty() && !delivering_) {
     if (heard_.closing || paused_) {
-      Finish({}, Farewell::kClosed);
+      Finish({}, CloseKind::kClosed);
     } else if (!std::exchange(told_.closing, true)) {
       session_->Tell(MessagingRecord::kClosing);
     }
@@ -94,22 +77,17 @@ void MessageConnection::AdvanceClosing() {
 // One that has no work of the user's left does not wait long for a peer that it has lost.
 TimePoint MessageConnection::NextDeadline() const {
   const bool impatient = established_ && session_ == nullptr && (leaving_ || has_closed_own_half());
-  return std::min({lane_deadline_, close_deadline_, fence_deadline_, outbox_.NextDeadline(),
+  return std::min({lane_deadline_, close_deadline_, outbox_.NextDeadline(),
                    impatient ? Later(laneless_since_, core().settings().peer_timeout) : kNever});
 }
 
 void MessageConnection::OnTimer() {
-  if (core().now() >= fence_deadline_) {
-    fence_deadline_ = kNever;
-    // The next lane goes on from the copies.
-    if (outbox_.holds_copied_memory() && session_ != nullptr) session_->Close();
-    Review();
-  } else if (core().now() < NextDeadline()) {
+  if (core().now() < NextDeadline()) {
     deadline_timer_.Set(NextDeadline());
   } else if (has_closed_own_half()) {
     // Our part is done. What the peer may still have been sending is a gap.
     if (!leaving_) NoteGap(outbox_.end());
-    Finish({}, Farewell::kClosed);
+    Finish({}, CloseKind::kClosed);
   } else if (core().now() >= std::min(close_deadline_, outbox_.NextDeadline())) {
     Abort({Code::kTimeout, leaving_
                                ? "the peer did not take them within EngineOptions::linger"
@@ -126,8 +104,7 @@ void MessageConnection::OnTimer() {
 }
 
 void MessageConnection::EndForUser(bool in_good_order) {
-  interrupted_ = true;
-  loop_->tenants().Remove(*this);
+  reader_.interrupted_ = true;
   for (auto& gap : gaps_) gap.first = 0;
   if (backlog() == 0 && (in_good_order || !established_)) return;
   ++core().counters().messaging_gaps;
@@ -135,38 +112,33 @@ void MessageConnection::EndForUser(bool in_good_order) {
                                        .end_unsure = outbox_.messages()});
 }
 
-void MessageConnection::Finish(const Status& result, std::optional<Farewell> farewell) {
+void MessageConnection::Finish(const Status& result, std::optional<CloseKind> kind) {
   if (result_) return;
-  const std::shared_ptr<MessageConnection> self = shared_from_this();
-  leaving_ ? StopLingering(result) : EndForUser(result.ok());
+  if (!leaving_) {
+    EndForUser(result.ok());
+  } else if (!heard_.leaving && !result.ok() && result.code() != Code::kInterrupted) {
+    // A peer that has ended the connection itself wants no more.
+    WarnOfLoss(backlog(), result.message());
+  }
+  StopLingering();
   result_ = result;
   keeper_.reset();
   deadline_timer_.Cancel();
   flush_timer_.Cancel();
-  const std::string last_word =
-      farewell ? Encode(*farewell, inbox_.delivered(), result.message().substr(0, 1024)) : "";
+  const std::string close_reason =
+      kind ? Encode(*kind, inbox_.delivered(), result.message().substr(0, 1024)) : "";
   if (MessageSession* session = session_) {
     Detach();
-    session->Close(last_word);
+    session->Close(close_reason);
   }
-  outbox_.GiveUpAll();
+  outbox_.GiveUpAll(ever_offered_);
   outbox_.DropBuffers();
-  shared_buffers_ = nullptr;
+  options_.shared_pool = nullptr;
   if (!delivering_) inbox_.DropAll();
   // A peer that was only away for too long may have a successor.
-  if (listener_ != nullptr)
-    listener_->Forget(id_, result.code() == Code::kTimeout ? "" : last_word);
+  if (listener_)
+    listener_->Forget(id_, result.code() == Code::kTimeout ? "" : close_reason);
   Review();
-}
-
-void MessageConnection::StopLingering(const Status& reason) {
-  --loop_->lingering();
-  // Our callers still use it, so its task holds it for the last time.
-  self_ = std::move(lingering_self_);
-  core().tasks().Push(*this);
-  // A peer that has ended the connection itself wants no more.
-  if (heard_.leaving || reason.ok() || reason.code() == Code::kInterrupted) return;
-  WarnOfLoss(backlog(), reason.message());
 }
 
 void MessageConnection::WarnOfLoss(uint64_t messages, std::string_view reason) const {

@@ -1,61 +1,83 @@
-// A connection's protocol. closing.cc has its end, and delivery.cc its callbacks.
+// A connection's protocol. closing.cc has its end, and delivery.cc its news.
 #include "transport/messaging/connection.h"
 
 #include <algorithm>
 
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
+#include "transport/messaging/listener.h"
 
 namespace fenceline::internal {
 
-Status ConnectionClosed() {
-  return {Code::kClosed, "it is empty, closed, or inherited through fork; connect again"};
+Status ConnectionOptions::CheckBuffers(size_t buffers, size_t bytes) {
+  constexpr size_t kMostBuffers = 65536;
+  if (buffers >= 1 && buffers <= kMostBuffers && bytes >= 64 &&
+      bytes <= messaging::kMaxMessageBytes)
+    return {};
+  return Failure(Code::kInvalidArgument,
+                 "cannot have {} buffers of {} bytes; give 1 to {}, of 64 B to {}", buffers, bytes,
+                 kMostBuffers, FormatSize(messaging::kMaxMessageBytes));
 }
 
-MessageConnection::MessageConnection(std::shared_ptr<Loop> loop, messaging::Options options,
-                                     std::shared_ptr<BufferPool> shared,
-                                     std::shared_ptr<TaskGroup> group)
-    : Task(*group),
-      loop_(std::move(loop)),
-      options_(std::move(options)),
-      tasks_(std::move(group)),
-      shared_buffers_(std::move(shared)),
-      outbox_(*this),
-      inbox_(core()),
-      deadline_timer_(core().timers(), [this] { OnTimer(); }),
-      flush_timer_(core().timers(), [this] {
-        flush_wanted_ = true;
-        Review();
-      }) {}
+Status ConnectionOptions::Check(const Limits& limits) const {
+  Status status = Session::CheckDevice(limits, "messaging");
+  if (status.ok()) status = CheckServiceName(service);
+  return status.ok() ? CheckBuffers(buffers, buffer_bytes) : status;
+}
 
-Status MessageConnection::OpenBoxes(uint64_t first_out, uint64_t first_in) {
-  const auto pool = shared_buffers_ != nullptr
-                        ? shared_buffers_
-                        : BufferPool::Create(core(), options_.buffers, options_.buffer_bytes);
-  Status status = pool.ok() ? outbox_.Open(first_out) : pool.status();
-  if (!status.ok()) return status;
-  inbox_.Open(*pool, shared_buffers_ != nullptr, first_in);
-  next_offer_ = ever_offered_ = first_out;
+MessageConnection::MessageConnection(Core& core, Consumer* consumer, ConnectionOptions options)
+    : Machine(core, consumer),
+      Output(consumer, *this),
+      options_(std::move(options)),
+      outbox_(*this),
+      inbox_(core),
+      deadline_timer_(core.timers(), [this] { OnTimer(); }),
+      flush_timer_(core.timers(),
+                   [this] {
+                     flush_wanted_ = true;
+                     Review();
+                   }),
+      review_timer_(core.timers(), [this] { Advance(); }) {}
+
+Status MessageConnection::Allocate() {
+  if (result_) return {Code::kInterrupted, "the peer has given up"};
+  const auto create = [&]() -> Shared<BufferPool> {
+    auto pool = BufferPool::Create(core(), options_.buffers, options_.buffer_bytes);
+    if (!pool.ok()) {
+      Finish(pool.status(), std::nullopt);
+      return nullptr;
+    }
+    (*pool)->region().ReportTo(*this);
+    ++registering_;
+    return *pool;
+  };
+  const bool shares = static_cast<bool>(options_.shared_pool);
+  const Shared<BufferPool> in = shares ? std::move(options_.shared_pool) : create();
+  const Shared<BufferPool> out = create();
+  if (result_) return *result_;
+  inbox_.Open(in, shares);
+  outbox_.Open(out);
   return {};
 }
 
-Status MessageConnection::Dial(const std::string& address, std::string_view greeting,
-                               HandlersPtr& handlers) {
-  if (Status status = OpenBoxes(0, 0); !status.ok()) return status;
-  handlers_ = std::move(handlers);
+void MessageConnection::OnRegistered(const Region& region) {
+  if (registering_ > 0) --registering_;
+  // A dialler that is not told tries again.
+  if (!region.status().ok())
+    Finish(region.status(), established_ ? std::optional(CloseKind::kAborted) : std::nullopt);
+}
+
+Status MessageConnection::Dial(const std::string& address, std::string_view greeting) {
+  if (result_) return *result_;
+  reporting_ = true;
   greeting_ = greeting;
   id_ = core().random().Next();
   problem_ = {Code::kUnavailable, "the peer has not answered"};
-  loop_->tenants().PushBack(*this);
   keeper_.emplace(core(), address, options_.service, static_cast<LaneKeeper::Owner&>(*this));
   laneless_since_ = core().now();
-  lane_deadline_ = Later(core().now(), options_.connect_timeout);
+  lane_deadline_ = core().After(options_.connect_timeout);
   Review();
   return {};
-}
-
-std::shared_ptr<LaneUser> MessageConnection::NewLaneUser() {
-  return std::make_shared<MessageSession>(shared_from_this());
 }
 
 // The keeper is calling, so the end has to wait for the timer.
@@ -75,32 +97,31 @@ void MessageConnection::Attach(MessageSession& session) {
 }
 
 void MessageConnection::Detach() {
-  inbox_.OnLaneGone(std::exchange(session_, nullptr)->quarantine);
+  session_ = nullptr;
+  inbox_.OnLaneGone();
   laneless_since_ = core().now();
   told_ = heard_ = {};
   if (std::exchange(flowing_, false))
-    lane_deadline_ = Later(core().now(), options_.connect_timeout);
+    lane_deadline_ = core().After(options_.connect_timeout);
 }
 
 void MessageConnection::OnDialled(MessageSession& session) {
-  if (result_) {
-    session.Close();
-    return;
-  }
+  if (result_) return session.Close();
   Attach(session);
   problem_ = {Code::kUnavailable, "the listener has neither accepted nor refused"};
   session.Tell(MessagingRecord::kHello, id_, ++attempt_, static_cast<uint8_t>(established_),
                inbox_.received(), told_delivered_ = inbox_.delivered(), ever_offered_, greeting_);
 }
 
-void MessageConnection::Await(std::shared_ptr<MessageListener> listener,
+void MessageConnection::Await(MessageListener& listener, const std::string& peer,
                               const MessageHello& hello) {
-  listener_ = std::move(listener);
+  listener_ = listener;
+  peer_ = peer;
+  greeting_ = hello.greeting;
   id_ = hello.connection;
   instance_ = core().random().Next() | 1;
   problem_ = {Code::kUnavailable, "the peer has not come back"};
-  lane_deadline_ = Later(core().now(), options_.connect_timeout);
-  loop_->tenants().PushBack(*this);
+  lane_deadline_ = core().After(options_.connect_timeout);
 }
 
 bool MessageConnection::OnHello(MessageSession& session, const MessageHello& hello) {
@@ -110,7 +131,7 @@ bool MessageConnection::OnHello(MessageSession& session, const MessageHello& hel
     return true;
   }
   attempt_ = hello.attempt;
-  session.Join(shared_from_this());
+  session.Join(*this);
   Attach(session);
   hello_ = hello;
   hello_.greeting = {};
@@ -120,14 +141,11 @@ bool MessageConnection::OnHello(MessageSession& session, const MessageHello& hel
 }
 
 // A successor takes up the numbers where its predecessor's dialler has left them.
-Status MessageConnection::Accept(HandlersPtr& handlers) {
-  if (result_) return {Code::kInterrupted, "the peer has given up, or the engine has closed"};
-  if (Status status = OpenBoxes(hello_.received, hello_.first_unoffered); !status.ok()) {
-    Finish(status, std::nullopt);
-    return status;
-  }
-  handlers_ = std::move(handlers);
-  established_ = announce_established_ = true;
+Status MessageConnection::Accept() {
+  if (result_) return *result_;
+  outbox_.StartAt(next_offer_ = ever_offered_ = hello_.received);
+  inbox_.StartAt(hello_.first_unoffered);
+  reporting_ = established_ = announce_established_ = true;
   if (hello_.was_established != 0) NoteGap(ever_offered_);
   if (session_ != nullptr) Resume(hello_.received, hello_.delivered);
   Review();
@@ -142,7 +160,7 @@ bool MessageConnection::Resume(uint64_t received, uint64_t delivered) {
   next_offer_ = received;
   flowing_ = true;
   lane_deadline_ = kNever;
-  if (listener_ != nullptr) {
+  if (listener_) {
     session_->Tell(MessagingRecord::kWelcome, instance_, inbox_.received(),
                    told_delivered_ = inbox_.delivered());
   }
@@ -153,7 +171,7 @@ bool MessageConnection::OnWelcome(std::string_view body) {
   uint64_t instance = 0;
   uint64_t received = 0;
   uint64_t delivered = 0;
-  if (!Decode(body, instance, received, delivered) || flowing_ || listener_ != nullptr)
+  if (!Decode(body, instance, received, delivered) || flowing_ || listener_)
     return false;
   // The old process may have delivered whatever it was offered, so none of that is sent again.
   if (std::exchange(instance_, instance) != instance && established_) NoteGap(ever_offered_);
@@ -170,12 +188,11 @@ void MessageConnection::NoteGap(uint64_t end) {
     ++core().counters().messaging_gaps;
     gaps_.emplace_back(inbox_.received(), gap);
   }
-  outbox_.Settle(end, false);
+  outbox_.Settle(end, Outcome::kUnknown);
+  OnBuffersFreed();
 }
 
-bool MessageConnection::OnRecord(const MessageSession& session, MessagingRecord kind,
-                                 std::string_view body) {
-  if (&session != session_) return true;
+bool MessageConnection::OnRecord(MessagingRecord kind, std::string_view body) {
   uint64_t number = 0;
   uint64_t bytes = 0;
   std::string_view start;
@@ -189,7 +206,7 @@ bool MessageConnection::OnRecord(const MessageSession& session, MessagingRecord 
   } else if (kind == MessagingRecord::kRoom) {
     valid = OnRoom(body);
   } else if (kind == MessagingRecord::kPlaced) {
-    valid = Decode(body, number) && inbox_.OnPlaced(number);
+    valid = Decode(body, number) && inbox_.OnPlaced(number, session_->lane());
   } else if (kind == MessagingRecord::kDelivered) {
     valid = Decode(body, number) && OnDelivered(number);
   } else if (kind == MessagingRecord::kClosing) {
@@ -216,30 +233,30 @@ bool MessageConnection::OnRoom(std::string_view body) {
 bool MessageConnection::OnDelivered(uint64_t number) {
   if (number > ever_offered_) return false;
   peer_delivered_ = number;
-  outbox_.Settle(number, true);
+  if (number > outbox_.settled()) OnBuffersFreed();
+  outbox_.Settle(number, Outcome::kDone);
   return true;
 }
 
-void MessageConnection::OnSessionEnded(MessageSession& session, std::string_view last_word) {
+void MessageConnection::OnSessionEnded(MessageSession& session, const Status& reason) {
   if (&session != session_) return;
+  if (inbox_.starved() && (!starved_ || starved_->batch != inbox_.received()))
+    starved_ = {.batch = inbox_.received(), .since = core().now(), .reason = reason};
   const bool was_flowing = flowing_;
   Detach();
-  Farewell farewell{};
+  CloseKind kind{};
   uint64_t delivered = 0;
-  std::string_view reason;
-  if (!Decode(last_word, farewell, delivered, reason)) {
-    Review();
-    return;
-  }
+  std::string_view why;
+  if (!Decode(session.lane().peers_close_reason(), kind, delivered, why)) return Review();
   if (was_flowing) OnDelivered(delivered);
   // The welcome may have gone down with the lane.
-  if (farewell == Farewell::kClosed && !std::exchange(established_, true))
+  if (kind == CloseKind::kClosed && !std::exchange(established_, true))
     announce_established_ = true;
   Status result;
-  if (farewell == Farewell::kRefused || !established_) {
-    result = {Code::kRefused, Printable(reason)};
-  } else if (farewell != Farewell::kClosed) {
-    result = {Code::kInterrupted, "the peer ended the connection: " + Printable(reason)};
+  if (kind == CloseKind::kRefused || !established_) {
+    result = {Code::kRefused, Printable(why)};
+  } else if (kind != CloseKind::kClosed) {
+    result = {Code::kInterrupted, "the peer ended the connection: " + Printable(why)};
   }
   Finish(result, std::nullopt);
 }
@@ -250,21 +267,13 @@ Status MessageConnection::CheckSize(size_t bytes) {
                  bytes, FormatSize(messaging::kMaxMessageBytes));
 }
 
-Result<Registration*> MessageConnection::CheckGather(const messaging::Gather& message,
-                                                     const Loop& loop, size_t& bytes) {
+Result<size_t> MessageConnection::Check(const messaging::Gather& message, const Core& core) {
   if (message.memory == nullptr || message.pieces.size() > messaging::kMaxPieces) {
     return Failure(Code::kInvalidArgument, "a zero-copy send needs memory, and at most {} pieces",
                    messaging::kMaxPieces);
   }
-  Result<Registration*> memory = Registration::OfHost(*message.memory, loop);
-  bytes = 0;
-  for (const Bytes& piece : message.pieces) {
-    bytes += piece.size();
-    if (memory.ok() && !(*memory)->Contains(piece)) {
-      return Status(Code::kInvalidArgument, "a piece lies outside `memory`; register all of it");
-    }
-  }
-  return memory;
+  const Result<Region*> memory = Region::OfHost(*message.memory, core);
+  return memory.ok() ? (*memory)->SizeOf(message.pieces) : memory.status();
 }
 
 // What is filling has to leave, or the room might never come.
@@ -275,50 +284,58 @@ bool MessageConnection::HasRoom(size_t bytes, bool copied) {
   return false;
 }
 
+Status MessageConnection::CheckRoom(size_t bytes, bool copied) {
+  if (!open()) return {Code::kClosed, "the connection is closing or has ended; connect again"};
+  if (Status status = CheckSize(bytes); !status.ok()) return status;
+  return HasRoom(bytes, copied) ? Status() : Status(Code::kBusy, "no room yet");
+}
+
+bool MessageConnection::NeedsLargeCopy(const messaging::Message& message) {
+  return outbox_.IsLarge(message.data.size()) && CheckRoom(message.data.size(), true).ok();
+}
+
 Status MessageConnection::Send(const messaging::Message& message, Urgency urgency,
-                               uint8_t control) {
-  if (Status status = CheckMessage(message.data.size()); !status.ok()) return status;
-  if (!HasRoom(message.data.size(), true)) return {Code::kBusy, "no room yet"};
-  const uint64_t end = outbox_.end();
-  const bool fresh = !outbox_.Fits(message.data.size());
-  if (Status status = outbox_.Append(HeaderOf(message, control), message.data); !status.ok()) {
-    return status;
+                               BufferPool* large_copy, uint8_t control) {
+  if (Fits(message)) {
+    outbox_.Append(HeaderOf(message, control), message.data);
+  } else {
+    if (Status status = CheckRoom(message.data.size(), true); !status.ok()) return status;
+    large_copy != nullptr ? outbox_.AppendLarge(HeaderOf(message, control), *large_copy)
+                          : outbox_.Append(HeaderOf(message, control), message.data);
+    flush_wanted_ = false;
+    flush_timer_.Set(urgency == Urgency::kSoon ? kNever : core().After(options_.flush_after));
+    Review();
   }
   if (control != 0) ++controls_sent_;
-  if (fresh) {
-    flush_wanted_ = false;
-    flush_timer_.Set(Later(loop_->Tick(), options_.flush_after));
-  }
   if (urgency == Urgency::kSoon) Flush();
-  if (outbox_.end() != end) Review();
   return {};
 }
 
 Status MessageConnection::SendZeroCopy(const messaging::Gather& message, uint64_t key) {
-  size_t bytes = 0;
-  const Result<Registration*> memory = CheckGather(message, *loop_, bytes);
-  if (!memory.ok()) return memory.status();
-  if (Status status = CheckMessage(bytes); !status.ok()) return status;
-  if (!HasRoom(bytes, false)) return {Code::kBusy, "no room yet"};
+  const Result<size_t> bytes = Check(message, core());
+  Status status = bytes.ok() ? CheckRoom(*bytes, false) : bytes.status();
+  if (!status.ok()) return status;
   outbox_.Lend(
-      {.bytes = static_cast<uint32_t>(bytes), .status = message.status, .tag = message.tag},
-      **memory, message.pieces, key, Later(loop_->Tick(), options_.send_timeout));
+      {.bytes = static_cast<uint32_t>(*bytes), .status = message.status, .tag = message.tag},
+      Region::Behind(*message.memory), message.pieces, key, core().After(options_.send_timeout));
   Review();
   return {};
 }
 
 void MessageConnection::Flush() {
-  const bool is_due = flush_timer_.pending() && flush_timer_.when() <= core().now();
-  if (!result_ && outbox_.filling() && !flush_wanted_ && !is_due) flush_timer_.Set(core().now());
+  if (!result_ && outbox_.filling() && !flush_wanted_) flush_timer_.Soon();
 }
 
-void MessageConnection::Review() {
-  const uint64_t first = outbox_.first();
-  outbox_.Release();
-  if (outbox_.first() != first && std::exchange(wants_writable_, false)) announce_writable_ = true;
+void MessageConnection::OnBuffersFreed() {
+  if (std::exchange(wants_writable_, false)) announce_writable_ = true;
+  Review();
+}
+
+void MessageConnection::Advance() {
+  outbox_.ReturnKeys();
   if (!result_ && flush_wanted_) outbox_.SealIfSpare();
   if (flowing_) {
-    for (; next_offer_ < std::min(outbox_.end(), peer_delivered_ + kParcelWindow); ++next_offer_) {
+    for (; next_offer_ < std::min(outbox_.end(), peer_delivered_ + kBatchWindow); ++next_offer_) {
       if (next_offer_ >= ever_offered_) {
         core().counters().messaging_sent_bytes += outbox_[next_offer_].bytes;
       }
@@ -334,17 +351,16 @@ void MessageConnection::Review() {
   if (!result_ && (!deadline_timer_.pending() || NextDeadline() < deadline_timer_.when())) {
     deadline_timer_.Set(NextDeadline());
   }
-  Schedule();
+  if (has_news()) Emit();
 }
 
 // A new lane tries again, for as long as a send may take.
 void MessageConnection::GiveRoom() {
-  const Status status = inbox_.GiveRoom(*session_);
-  if (status.ok()) return;
-  if (!unroomed_ || unroomed_->first != inbox_.received())
-    unroomed_.emplace(inbox_.received(), core().now());
-  core().now() - unroomed_->second < options_.send_timeout ? session_->Break(status)
-                                                           : Abort(status);
+  if (starved_ && starved_->batch == inbox_.received() &&
+      core().now() - starved_->since >= options_.send_timeout) {
+    return Abort(starved_->reason);
+  }
+  if (const Status status = inbox_.GiveRoom(*session_); !status.ok()) session_->Break(status);
 }
 
 }  // namespace fenceline::internal

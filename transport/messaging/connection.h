@@ -1,151 +1,113 @@
-// A connection, which outlives its lanes, and the listener that accepts them. All of it is guarded
-// by the loop's lock.
+// A connection, which outlives its lanes.
 #pragma once
 
 #include <fenceline/messaging.h>
 
-#include <atomic>
 #include <deque>
-#include <map>
-#include <memory>
 #include <optional>
 #include <string>
 
-#include "transport/channel/channel.h"
 #include "transport/core/lane_keeper.h"
 #include "transport/messaging/inbox.h"
-#include "transport/messaging/outbox.h"
+#include "transport/messaging/reader.h"
+#include "transport/messaging/session.h"
 
 namespace fenceline::internal {
 
-Status ConnectionClosed();
+// The user's options, with `shared_buffers` taken out of their handle.
+struct ConnectionOptions : messaging::Options {
+  static Status CheckBuffers(size_t buffers, size_t bytes);
+  Status Check(const Limits& limits) const;
 
-struct MessageHello {
-  uint64_t connection = 0;
-  uint64_t attempt = 0;
-  uint8_t was_established = 0;
-  uint64_t received = 0;
-  uint64_t delivered = 0;
-  uint64_t first_unoffered = 0;
-  std::string_view greeting = {};
+  Shared<BufferPool> shared_pool;
 };
 
-// One lane generation. On the listener's side it has no connection until the dialler's hello.
-class MessageSession final : public Channel {
- public:
-  explicit MessageSession(std::shared_ptr<MessageConnection> connection);
-  explicit MessageSession(std::shared_ptr<MessageListener> listener);
-
-  void Join(std::shared_ptr<MessageConnection> connection) { connection_ = std::move(connection); }
-  Result<RemoteKey> KeyTo(const Segment& part) { return lane().KeyTo(part, Rights::kWrite); }
-  const std::string& peer() const { return lane().peer_name(); }
-  void Offer(uint64_t number, const Parcel& parcel);
-  void Write(uint64_t number, Parcel& parcel, RemoteKey to);
-
-  std::vector<BufferPool::Buffer> quarantine;
-
- private:
-  struct WriteOp : LaneOp {
-    void Finish();
-
-    Segment segment;
-    uint64_t number = 0;
-    bool reads_loan = false;
-    Parcel* parcel = nullptr;  // While it is in use.
+struct ConnectionNews {
+  enum class Kind : uint8_t {
+    kEstablished,
+    kGap,       // gap
+    kMessages,  // Take them from reader(), and then call EndDelivery().
+    kControl,   // control, value
+    kSent,      // value is the key; status
+    kWritable,
+    kClosed,   // status. It is the last.
+    kRefused,  // The same, if it was never established.
   };
 
-  Result<std::string> Open(Lane& lane, std::string_view peer_terms) override;
-  Status OnAccepted(std::string_view peer_terms) override;
-  void OnChannelReady() override;
-  // The next generation resumes, so there is nothing to finish.
-  void OnRetiring() override { Close(); }
-  bool OnRecord(uint8_t kind, std::string_view body) override;
-  void OnDone(LaneOp& op) override;
-  void OnEnded(const Status& reason) override;
-  void OnSafe() override;
-
-  std::shared_ptr<MessageConnection> connection_;
-  const std::shared_ptr<MessageListener> listener_;
-  std::deque<WriteOp> writes_;
-  std::vector<WriteOp*> free_writes_;
-  std::array<size_t, kParcelWindow> writes_left_{};
-  std::string joined_;
+  Kind kind = Kind::kEstablished;
+  uint8_t control = 0;
+  uint64_t value = 0;
+  messaging::Gap gap = {};
+  Status status = {};
 };
 
-// The user's handlers, and what publish and subscribe add.
-struct AllHandlers : messaging::Handlers {
-  std::function<void(uint8_t control, uint64_t tag)> on_control = {};
-};
+enum class Urgency : bool { kCoalesced, kSoon };
 
-class MessageConnection final : public Tenant,
-                                private Task,
-                                private LaneKeeper::Owner,
-                                public std::enable_shared_from_this<MessageConnection> {
+// It is emitted when Poll() has news.
+class MessageConnection : public Machine, public Output, private LaneKeeper::Owner {
  public:
-  using HandlersPtr = std::shared_ptr<const AllHandlers>;
-  enum class Urgency : bool { kCoalesced, kSoon };
+  MessageConnection(Core& core, Consumer* consumer, ConnectionOptions options);
 
-  static Status Check(const messaging::Options& options, const Loop& loop, const Limits& limits);
-  static Result<messaging::ReceiveBuffers> MakeShared(const std::shared_ptr<Loop>& loop,
-                                                      size_t buffers, size_t buffer_bytes);
-  // Takes the pool out of `options`, whose handle must not be destroyed under the lock.
-  static std::shared_ptr<BufferPool> Unshare(messaging::Options& options);
-
-  // Its tasks join `group`, if one is given.
-  MessageConnection(std::shared_ptr<Loop> loop, messaging::Options options,
-                    std::shared_ptr<BufferPool> shared, std::shared_ptr<TaskGroup> group);
-
-  Loop& loop() const { return *loop_; }
-  Core& core() const { return loop_->core(); }
-  const messaging::Options& options() const { return options_; }
-  bool open() const { return !ended() && !closing_ && !loop_->inherited(); }
-
-  // These take `handlers` only if they succeed.
-  Status Dial(const std::string& address, std::string_view greeting, HandlersPtr& handlers);
-  Status Accept(HandlersPtr& handlers);
+  // Starting: Allocate(), and then Dial() or Accept(). It ends if the device refuses its buffers, so
+  // a caller that wants to know waits in between.
+  Status Allocate();
+  bool registering() const { return registering_ > 0 && !result_; }
+  Status Dial(const std::string& address, std::string_view greeting);
+  Status Accept();
   void Refuse(std::string_view reason) {
-    Finish({Code::kRefused, std::string(reason)}, Farewell::kRefused);
+    Finish({Code::kRefused, std::string(reason)}, CloseKind::kRefused);
   }
+  const std::string& peer() const { return peer_; }
+  const std::string& greeting() const { return greeting_; }
 
-  Outbox& outbox() { return outbox_; }
+  // Sending.
   static Status CheckSize(size_t bytes);
-  Status CheckMessage(size_t bytes) const { return open() ? CheckSize(bytes) : ConnectionClosed(); }
-  static Result<Registration*> CheckGather(const messaging::Gather& message, const Loop& loop,
-                                           size_t& bytes);
-  // If not, on_writable follows.
+  // Returns its size.
+  static Result<size_t> Check(const messaging::Gather& message, const Core& core);
+  bool open() const { return !ended() && !closing_; }
+  // If not, kWritable follows.
   bool HasRoom(size_t bytes, bool copied);
-  // Whether Send() would only copy, and leave the loop nothing to do.
-  bool AppendQuietly(const messaging::Message& message) {
-    if (!open() || message.data.size() > messaging::kMaxMessageBytes ||
-        !outbox_.Fits(message.data.size()))
-      return false;
-    (void)outbox_.Append(HeaderOf(message, 0), message.data);
-    return true;
+  // Whether Send() would only copy, and needs neither the time nor new memory.
+  bool Fits(const messaging::Message& message) const {
+    return open() && message.data.size() <= messaging::kMaxMessageBytes &&
+           outbox_.Fits(message.data.size());
   }
-  Status Send(const messaging::Message& message, Urgency urgency, uint8_t control = 0);
+  void AppendFitting(const messaging::Message& message) {
+    outbox_.Append(HeaderOf(message, 0), message.data);
+  }
+  // If so, Send() must be given Outbox::CopyLarge().
+  bool NeedsLargeCopy(const messaging::Message& message);
+  Status Send(const messaging::Message& message, Urgency urgency, BufferPool* large_copy,
+              uint8_t control = 0);
   Status SendZeroCopy(const messaging::Gather& message, uint64_t key);
   void Flush();
-  void SetPaused(bool paused);
   uint64_t backlog() const {
     return outbox_.messages() - outbox_.FirstMessageOf(outbox_.settled());
   }
-  void Close();
-  void Abort(const Status& reason) { Finish(reason, Farewell::kAborted); }
-  // It ends for the user now, and lingers if the peer still lacks messages.
-  void Shutdown() override;
-  // Shuts down, and waits for the last callback.
-  void End();
-  bool lingers() const { return leaving_ && !result_; }
-  void Recall(Parcel& parcel);
 
-  // For the listener and the sessions.
-  void Await(std::shared_ptr<MessageListener> listener, const MessageHello& hello);
+  // Receiving. It reads no batch from `end` on, which lets a consumer stop at what is here now.
+  std::optional<ConnectionNews> Poll(uint64_t end);
+  uint64_t received() const { return inbox_.received(); }
+  MessageReader& reader() { return reader_; }
+  void EndDelivery();
+  void SetPaused(bool paused);
+  // From Dial() or Accept() until its last news.
+  bool reporting() const { return reporting_; }
+
+  // Ending. After Shutdown() it lingers if the peer still lacks messages.
+  void Close();
+  void Abort(const Status& reason) { Finish(reason, CloseKind::kAborted); }
+
+  // For the listener, the sessions and the outbox.
+  void Await(MessageListener& listener, const std::string& peer, const MessageHello& hello);
   bool OnHello(MessageSession& session, const MessageHello& hello);
   void OnDialled(MessageSession& session);
-  bool OnRecord(const MessageSession& session, MessagingRecord kind, std::string_view body);
-  void OnSessionEnded(MessageSession& session, std::string_view last_word);
-  // Draws the consequences of any change.
-  void Review();
+  bool OnRecord(MessagingRecord kind, std::string_view body);
+  void OnSessionEnded(MessageSession& session, const Status& reason);
+  void OnMemoryWanted(MessageBatch& batch);
+  void OnBuffersFreed();
+  // Draws the consequences of any change, once the present call or event has been handled.
+  void Review() { review_timer_.Defer(); }
 
  private:
   static MessageHeader HeaderOf(const messaging::Message& message, uint8_t control) {
@@ -158,9 +120,10 @@ class MessageConnection final : public Tenant,
   bool has_closed_own_half() const { return closing_ && established_ && backlog() == 0; }
 
   // connection.cc: the protocol.
-  std::shared_ptr<LaneUser> NewLaneUser() override;
+  Session& NewSession() override { return New<MessageSession>(*this); }
   void OnNoLane(const Status& reason) override;
-  Status OpenBoxes(uint64_t first_out, uint64_t first_in);
+  void OnRegistered(const Region& region) override;
+  Status CheckRoom(size_t bytes, bool copied);
   void Attach(MessageSession& session);
   void Detach();
   bool Resume(uint64_t received, uint64_t delivered);
@@ -168,42 +131,35 @@ class MessageConnection final : public Tenant,
   bool OnRoom(std::string_view body);
   bool OnDelivered(uint64_t number);
   void NoteGap(uint64_t end);
+  void Advance();
   void GiveRoom();
 
   // closing.cc: the ways to end.
+  void OnShutdown() override;
   TimePoint NextDeadline() const;
   void OnTimer();
   void Leave();
-  void StopLingering(const Status& reason);
   void WarnOfLoss(uint64_t messages, std::string_view reason) const;
   void AdvanceClosing();
-  void AwaitCopiedMemory();
   void EndForUser(bool in_good_order);
-  void Finish(const Status& result, std::optional<Farewell> farewell);
+  void Finish(const Status& result, std::optional<CloseKind> kind);
 
-  // delivery.cc: the callbacks.
-  void Schedule();
-  void Run(Loop& loop) override;
-  template <typename Handler, typename... Args>
-  void Call(Handler messaging::Handlers::* handler, const Args&... args);
-  bool DeliverParcel();
-  void CallLastHandler();
+  // delivery.cc: the news.
+  bool gap_is_due() const { return !gaps_.empty() && gaps_.front().first <= inbox_.delivered(); }
+  bool has_news() const;
+  std::optional<ConnectionNews> NextNews(uint64_t end);
+  std::optional<ConnectionNews> ReadBatch();
+  void FinishBatchIfRead();
 
-  const std::shared_ptr<Loop> loop_;
-  const messaging::Options options_;
-  const std::shared_ptr<TaskGroup> tasks_;
-  std::shared_ptr<BufferPool> shared_buffers_;
-  HandlersPtr handlers_;
-  std::shared_ptr<MessageConnection> self_;  // While its task is queued.
-
-  std::shared_ptr<MessageConnection> lingering_self_;
-
+  ConnectionOptions options_;
+  size_t registering_ = 0;
   std::optional<LaneKeeper> keeper_;
-  std::shared_ptr<MessageListener> listener_;
+  Shared<MessageListener> listener_;
   uint64_t id_ = 0;
   // Drawn by the side that accepts, so that the dialler can tell a successor from it.
   uint64_t instance_ = 0;
   uint64_t attempt_ = 0;
+  std::string peer_;
   std::string greeting_;
   MessageSession* session_ = nullptr;
   bool flowing_ = false;  // Both sides have said where to resume.
@@ -228,62 +184,28 @@ class MessageConnection final : public Tenant,
   } told_, heard_;
   std::optional<Status> result_;
   TimePoint laneless_since_;
-  TimePoint fence_deadline_ = kNever;  // For the lane that still reads memory which was copied.
   TimePoint lane_deadline_ = kNever;
   TimePoint close_deadline_ = kNever;
-  // The parcel for which there was last no memory, and since when.
-  std::optional<std::pair<uint64_t, TimePoint>> unroomed_;
+  // The last batch that cost a lane, because there was no memory or key for it.
+  struct Starved {
+    uint64_t batch = 0;
+    TimePoint since;
+    Status reason;
+  };
+  std::optional<Starved> starved_;
   Timer deadline_timer_;
   Timer flush_timer_;
+  Timer review_timer_;
 
-  // Each comes before the parcel of that number.
+  // Each comes before the batch of that number.
   std::deque<std::pair<uint64_t, messaging::Gap>> gaps_;
-  size_t read_offset_ = 0;
-  uint64_t messages_received_ = 0;
+  MessageReader reader_;
+  bool reporting_ = false;
   bool paused_ = false;
-  std::atomic<bool> interrupted_ = false;  // Read between messages, without the lock.
   bool delivering_ = false;
   bool announce_established_ = false;
   bool wants_writable_ = false;
   bool announce_writable_ = false;
-};
-
-class MessageListener final : public Service,
-                              public Tenant,
-                              private Task,
-                              public std::enable_shared_from_this<MessageListener> {
- public:
-  using OnRequest = std::shared_ptr<const std::function<void(messaging::Request)>>;
-
-  // If `group` is given, its connections' tasks join it too.
-  MessageListener(std::shared_ptr<Loop> loop, messaging::Options options,
-                  std::shared_ptr<BufferPool> shared, std::shared_ptr<TaskGroup> group);
-
-  Loop& loop() const { return *loop_; }
-  Status Start(OnRequest& on_request);
-  void Shutdown() override;
-  void End();
-
-  bool OnHello(MessageSession& session, const MessageHello& hello);
-  // A dialler that has missed `last_word` gets it when it comes back.
-  void Forget(uint64_t connection, const std::string& last_word);
-
- private:
-  std::shared_ptr<LaneUser> NewLaneUser() override;
-  bool GiveWay() override;
-  void Run(Loop& loop) override;
-  void MaybeStopServing();
-
-  const std::shared_ptr<Loop> loop_;
-  const messaging::Options options_;
-  std::shared_ptr<BufferPool> shared_buffers_;
-  const bool shares_tasks_;
-  const std::shared_ptr<TaskGroup> tasks_;
-  OnRequest on_request_;
-  bool serving_ = false;
-  std::map<uint64_t, std::shared_ptr<MessageConnection>> connections_;
-  std::deque<messaging::Request> requests_;
-  std::deque<std::pair<uint64_t, std::string>> ended_;  // The newest last.
 };
 
 }  // namespace fenceline::internal

@@ -2,20 +2,19 @@
 
 #include <algorithm>
 
-#include "transport/messaging/connection.h"
+#include "transport/core/channel.h"
 
 namespace fenceline::internal {
 
 Inbox::Inbox(Core& core) : core_(core), own_timer_(core.timers(), [this] { own_ = nullptr; }) {}
 
-void Inbox::Open(std::shared_ptr<BufferPool> pool, bool shared, uint64_t first_parcel) {
+void Inbox::Open(Shared<BufferPool> pool, bool shared) {
   share_ = shared ? std::max<size_t>(pool->count() / 2, 1) : pool->count();
   pool_ = std::move(pool);
-  delivered_ = received_ = roomed_ = offered_ = first_parcel;
 }
 
 bool Inbox::OnOffer(uint64_t number, uint64_t bytes, std::string_view start) {
-  if (number != offered_ || number - delivered_ >= kParcelWindow || bytes < MessageHeader::kBytes ||
+  if (number != offered_ || number - delivered_ >= kBatchWindow || bytes < MessageHeader::kBytes ||
       bytes > MessageHeader::Room(messaging::kMaxMessageBytes) ||
       start.size() > std::min(bytes, kEagerBytes)) {
     return false;
@@ -29,9 +28,10 @@ bool Inbox::OnOffer(uint64_t number, uint64_t bytes, std::string_view start) {
   return true;
 }
 
-bool Inbox::OnPlaced(uint64_t number) {
+bool Inbox::OnPlaced(uint64_t number, const Lane& lane) {
   if (number < received_ || number >= roomed_ || At(number).complete) return false;
   At(number).complete = true;
+  At(number).buffer->Release(lane);
   Advance();
   return true;
 }
@@ -42,49 +42,50 @@ void Inbox::Advance() {
 }
 
 // A connection that holds nothing always gets a buffer, so paused ones cannot starve it.
-Result<BufferPool::Buffer> Inbox::FindBuffer(size_t bytes) {
+Result<Buffer> Inbox::FindBuffer(size_t bytes) {
   const bool fits = bytes <= pool_->buffer_bytes();
   if (fits && held_ < share_ && pool_->available() > 0) return pool_->Take();
-  if (held_ > 0) return BufferPool::Buffer();
-  if (own_ == nullptr || own_->available() == 0 || own_->buffer_bytes() < bytes) {
+  if (held_ > 0) return Buffer();
+  if (!own_ || own_->available() == 0 || own_->buffer_bytes() < bytes || !own_->region().status().ok()) {
     const auto own = BufferPool::Create(core_, 1, std::max(bytes, pool_->buffer_bytes()));
     if (!own.ok()) return own.status();
     own_ = *own;
   }
-  own_timer_.Set(Later(core_.now(), core_.settings().patience));
+  own_timer_.Set(core_.After(core_.settings().stall_timeout));
   return own_->Take();
 }
 
-Status Inbox::GiveRoom(MessageSession& session) {
-  for (; roomed_ < offered_; ++roomed_) {
+Status Inbox::GiveRoom(Channel& channel) {
+  for (starved_ = false; roomed_ < offered_; ++roomed_) {
     Entry& entry = At(roomed_);
     if (entry.complete) continue;
-    Result<BufferPool::Buffer> buffer = FindBuffer(entry.bytes);
-    if (!buffer.ok() || !*buffer) return buffer.status();
-    const size_t carried = entry.start.size();
-    const Result<RemoteKey> key = session.KeyTo(buffer->Part(carried, entry.bytes - carried));
-    if (!key.ok()) return key.status();
-    entry.buffer = std::move(*buffer);
-    ++held_;
-    CopyBytes(entry.start, entry.buffer.data());
-    session.Tell(MessagingRecord::kRoom, roomed_, key->address, key->key);
+    if (!entry.buffer) {
+      Result<Buffer> buffer = FindBuffer(entry.bytes);
+      starved_ = !buffer.ok();
+      if (starved_ || !*buffer) return buffer.status();
+      entry.buffer = std::move(*buffer);
+      ++held_;
+      CopyBytes(entry.start, entry.buffer->data());
+    }
+    const Segment rest = entry.buffer->Part(entry.start.size(), entry.bytes - entry.start.size());
+    const std::optional<RemoteKey> key = channel.Share(*entry.buffer, rest, Rights::kWrite);
+    starved_ = !key;
+    if (starved_) break;
+    channel.Tell(MessagingRecord::kRoom, roomed_, key->address, key->key);
   }
   return {};
 }
 
-void Inbox::OnLaneGone(std::vector<BufferPool::Buffer>& quarantine) {
+void Inbox::OnLaneGone() {
   for (uint64_t number = received_; number < offered_; ++number) {
-    if (!At(number).buffer) continue;
-    quarantine.push_back(std::move(At(number).buffer));
-    --held_;
+    if (std::exchange(At(number).buffer, nullptr)) --held_;
   }
   offered_ = roomed_ = received_;
+  starved_ = false;
 }
 
 void Inbox::PopFront() {
-  Entry& entry = At(delivered_++);
-  if (entry.buffer) --held_;
-  entry.buffer = {};
+  if (std::exchange(At(delivered_++).buffer, nullptr)) --held_;
 }
 
 void Inbox::DropAll() {

@@ -4,164 +4,154 @@
 
 namespace fenceline::internal {
 
-void Parcel::Recall() { connection->Recall(*this); }
+MessageBatch::MessageBatch(MessageConnection& connection)
+    : Lease(connection.core()), connection(connection) {}
 
-Outbox::Outbox(MessageConnection& connection) : connection_(connection) {
-  for (Parcel& parcel : parcels_) parcel.connection = &connection;
+void MessageBatch::OnWanted() { connection.OnMemoryWanted(*this); }
+
+void MessageBatch::OnReturned() {
+  if (std::exchange(large_copy, nullptr)) connection.Unref();
+  connection.OnBuffersFreed();
 }
 
-Status Outbox::Open(uint64_t first_parcel) {
-  const messaging::Options& options = connection_.options();
-  const auto pool = BufferPool::Create(connection_.core(), options.buffers, options.buffer_bytes);
-  if (!pool.ok()) return pool.status();
-  pool_ = *pool;
-  buffer_bytes_ = options.buffer_bytes;
-  first_ = settled_ = end_ = first_parcel;
-  return {};
+Result<Shared<BufferPool>> Outbox::CopyLarge(Core& core, Bytes payload) {
+  Result<Shared<BufferPool>> copy = BufferPool::Create(core, 1, payload.size());
+  if (copy.ok()) CopyBytes(payload, (*copy)->region().bytes().data());
+  return copy;
+}
+
+Outbox::Outbox(MessageConnection& connection) : connection_(connection) {}
+
+void Outbox::Open(Shared<BufferPool> pool) {
+  buffer_bytes_ = pool->buffer_bytes();
+  pool_ = std::move(pool);
+  while (batches_.size() < kBatchWindow) batches_.emplace_back(connection_);
 }
 
 bool Outbox::HasRoom(size_t payload, bool copied) const {
   if (copied && Fits(payload)) return true;
-  if (end_ - first_ + (filling() ? 1 : 0) == kParcelWindow) return false;
+  if (end_ - first() + (filling() ? 1 : 0) == kBatchWindow) return false;
   if (!copied) return true;
-  return IsLarge(payload) ? !has_large_ : pool_->available() > 0;
+  return IsLarge(payload) ? after_large_ <= first() : pool_->available() > 0;
 }
 
-Parcel& Outbox::Begin() {
+MessageBatch& Outbox::Begin() {
   if (filling()) Seal();
-  Parcel& parcel = (*this)[end_];
-  parcel.first_message = messages_++;
-  parcel.delivered = parcel.is_zero_copy = parcel.was_copied = false;
-  parcel.pieces.clear();
-  return parcel;
+  MessageBatch& batch = (*this)[end_];
+  batch.first_message = messages_;
+  batch.bytes = 0;
+  batch.pieces.clear();
+  batch.has_header_apart = false;
+  batch.deadline = kNever;
+  batch.outcome = Outcome::kUnknown;
+  return batch;
 }
 
-Result<std::shared_ptr<BufferPool>> Outbox::Reserve(size_t payload) {
-  if (auto held = reserved_.lock(); held != nullptr && held->available() > 0) return held;
-  auto pool = BufferPool::Create(connection_.core(), 1, MessageHeader::Room(payload));
-  if (pool.ok()) reserved_ = *pool;
-  return pool;
+void Outbox::BeginFilling() {
+  filling_ = &Begin();
+  filling_->buffer = pool_->Take();
 }
 
-Status Outbox::AppendToNewParcel(const MessageHeader& header, Bytes payload) {
-  const size_t room = MessageHeader::Room(payload.size());
-  const bool is_large = IsLarge(payload.size());
-  const auto pool = is_large ? Reserve(payload.size()) : pool_;
-  if (!pool.ok()) return pool.status();
-  Parcel& parcel = Begin();
-  parcel.buffer = (*pool)->Take();
-  parcel.bytes = room;
-  parcel.is_large = is_large;
-  header.StoreAt(parcel.buffer.data());
-  CopyBytes(payload, parcel.buffer.data() + MessageHeader::kBytes);
-  filling_ = &parcel;
-  has_large_ = has_large_ || is_large;
-  if (is_large) Seal();
-  return {};
-}
-
-void Outbox::Lend(const MessageHeader& header, Registration& memory, std::span<const Bytes> pieces,
-                  uint64_t key, TimePoint deadline) {
-  Parcel& parcel = Begin();
-  parcel.bytes = MessageHeader::kBytes + header.bytes;
-  header.StoreAt(parcel.header.data());
-  parcel.is_zero_copy = true;
-  parcel.memory = &memory;
-  parcel.key = key;
-  parcel.deadline = deadline;
+MessageBatch& Outbox::AddApart(const MessageHeader& header, Region& memory, Machine* borrower,
+                               std::span<const Bytes> pieces) {
+  MessageBatch& batch = Begin();
+  batch.Lend(memory, borrower);
+  batch.bytes = MessageHeader::kBytes + header.bytes;
+  batch.has_header_apart = true;
+  header.StoreAt(batch.header.data());
   for (const Bytes& piece : pieces) {
-    // The device only reads the source of a write.
-    auto* data = const_cast<std::byte*>(piece.data());
-    if (!piece.empty()) parcel.pieces.push_back({data, piece.size(), memory.region()});
+    if (!piece.empty()) batch.pieces.push_back(memory.Part(piece));
   }
-  memory.Lend(parcel);
-  ++keys_;
+  ++messages_;
   ++end_;
+  return batch;
+}
+
+void Outbox::AppendLarge(const MessageHeader& header, BufferPool& copy) {
+  const Bytes payload = copy.region().bytes().first(header.bytes);
+  AddApart(header, copy.region(), nullptr, {&payload, 1}).large_copy = copy;
+  connection_.Ref();
+  after_large_ = end_;
+}
+
+void Outbox::Lend(const MessageHeader& header, Region& memory, std::span<const Bytes> pieces,
+                  uint64_t key, TimePoint deadline) {
+  MessageBatch& batch = AddApart(header, memory, &connection_, pieces);
+  batch.key = key;
+  batch.needs_users_memory = true;
+  batch.deadline = deadline;
+  ++keys_;
 }
 
 void Outbox::Seal() {
-  filling_->pieces.push_back(filling_->buffer.Part(0, filling_->bytes));
+  filling_->pieces.push_back(filling_->buffer->Part(0, filling_->bytes));
   filling_ = nullptr;
   ++end_;
 }
 
 void Outbox::SealIfSpare() {
-  const bool spare = pool_->available() > 0 && end_ - first_ + 1 < kParcelWindow;
-  if (filling() && (spare || first_ == end_)) Seal();
+  const bool spare = pool_->available() > 0 && end_ - first() + 1 < kBatchWindow;
+  if (filling() && (spare || first() == end_)) Seal();
 }
 
 uint64_t Outbox::FirstMessageOf(uint64_t number) const {
-  return number < end_ || filling() ? parcels_[number % kParcelWindow].first_message : messages_;
+  return number < end_ || filling() ? batches_[number % kBatchWindow].first_message : messages_;
 }
 
 TimePoint Outbox::NextDeadline() const {
   for (uint64_t number = settled_; number < end_; ++number) {
-    const Parcel& parcel = parcels_[number % kParcelWindow];
-    if (parcel.is_zero_copy) return parcel.deadline;
+    const MessageBatch& batch = batches_[number % kBatchWindow];
+    if (batch.deadline != kNever) return batch.deadline;
   }
   return kNever;
 }
 
-void Outbox::Settle(uint64_t number, bool delivered) {
-  for (; settled_ < number; ++settled_) (*this)[settled_].delivered = delivered;
+void Outbox::Settle(uint64_t number, Outcome outcome) {
+  for (; settled_ < number; ++settled_) {
+    MessageBatch& batch = (*this)[settled_];
+    batch.outcome = outcome;
+    batch.needs_users_memory = false;
+    batch.buffer = nullptr;
+    batch.Recall();
+  }
 }
 
-void Outbox::GiveUpAll() {
+void Outbox::GiveUpAll(uint64_t first_unoffered) {
   if (filling()) Seal();
-  Settle(end_, false);
+  Settle(first_unoffered, Outcome::kUnknown);
+  Settle(end_, Outcome::kNotStarted);
 }
 
-void Outbox::Release() {
-  for (; first_ < settled_ && (*this)[first_].writes == 0; ++first_) {
-    Parcel& parcel = (*this)[first_];
-    parcel.buffer = {};
-    if (std::exchange(parcel.is_large, false)) has_large_ = false;
-    if (parcel.memory != nullptr) ReturnMemory(parcel);
-    if (parcel.key) ReturnKey(parcel);
-  }
-  if (copied_loans_ == 0 && !returns_keys_early_) return;
-  bool in_order = returns_keys_early_;
-  for (uint64_t number = first_; number < end_; ++number) {
-    Parcel& parcel = (*this)[number];
-    if (parcel.memory != nullptr && parcel.was_copied && parcel.writes_of_loan == 0) {
-      ReturnMemory(parcel);
-    }
-    in_order = in_order && parcel.memory == nullptr;
-    if (in_order && parcel.key) ReturnKey(parcel);
+void Outbox::ReturnKeys() {
+  for (; returned_ < (returns_keys_early_ ? end_ : settled_); ++returned_) {
+    MessageBatch& batch = (*this)[returned_];
+    if (batch.lent() && (batch.key || !returns_keys_early_)) return;
+    if (!batch.key) continue;
+    sent.push_back({.key = *std::exchange(batch.key, {}), .outcome = batch.outcome});
+    --keys_;
   }
 }
 
-void Outbox::ReturnMemory(Parcel& parcel) {
-  std::exchange(parcel.memory, nullptr)->Return(parcel);
-  if (parcel.was_copied) --copied_loans_;
-}
-
-void Outbox::ReturnKey(Parcel& parcel) {
-  returned.push_back({.key = *std::exchange(parcel.key, {}), .delivered = parcel.delivered});
-  --keys_;
-}
-
-Status Outbox::Copy(Parcel& parcel) {
-  if (!parcel.reads_loan()) return {};
-  const size_t bytes = parcel.bytes - MessageHeader::kBytes;
-  if (bytes > 0 && !parcel.delivered) {
+Status Outbox::Copy(MessageBatch& batch) {
+  if (!std::exchange(batch.needs_users_memory, false)) return {};
+  if (const size_t bytes = batch.bytes - MessageHeader::kBytes; bytes > 0) {
     const auto pool = BufferPool::Create(connection_.core(), 1, bytes);
     if (!pool.ok()) return pool.status();
-    parcel.buffer = (*pool)->Take();
-    std::byte* at = parcel.buffer.data();
-    for (const Segment& piece : parcel.pieces) {
+    (*pool)->region().ReportTo(connection_);
+    batch.buffer = (*pool)->Take();
+    std::byte* at = batch.buffer->data();
+    for (const Segment& piece : batch.pieces) {
       CopyBytes(Bytes(piece.data, piece.bytes), std::exchange(at, at + piece.bytes));
     }
-    parcel.pieces = {parcel.buffer.Part(0, bytes)};
+    batch.pieces = {batch.buffer->Part(0, bytes)};
   }
-  parcel.was_copied = true;
-  ++copied_loans_;
+  batch.Recall();
   return {};
 }
 
 Status Outbox::CopyAll() {
   returns_keys_early_ = true;
-  for (uint64_t number = first_; number < end_; ++number) {
+  for (uint64_t number = settled_; number < end_; ++number) {
     if (Status status = Copy((*this)[number]); !status.ok()) return status;
   }
   return {};

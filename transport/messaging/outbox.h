@@ -1,131 +1,126 @@
-// The sending half of a connection: parcels, from their first message until the peer has delivered
-// them and no lane can read them any more.
+// The sending half of a connection: message batches, from their first message until the peer has
+// delivered them and the user has their memory back.
 #pragma once
 
 #include <array>
 #include <deque>
-#include <memory>
 #include <optional>
 #include <vector>
 
-#include "transport/channel/buffer_pool.h"
-#include "transport/core/registration.h"
+#include "transport/core/buffer_pool.h"
+#include "transport/core/operation.h"
 #include "transport/messaging/protocol.h"
 
 namespace fenceline::internal {
 
 class MessageConnection;
 
-struct Parcel final : Loan {
-  void Recall() override;
-  // Whether a write that starts now reads the user's memory.
-  bool reads_loan() const { return is_zero_copy && !was_copied; }
+// Messages in a send buffer, or one message in other memory, on which the batch is a lease.
+struct MessageBatch final : Lease {
+  explicit MessageBatch(MessageConnection& connection);
 
-  MessageConnection* connection = nullptr;
+  // What a write that starts now reads.
+  Lease& source() { return buffer ? *buffer : static_cast<Lease&>(*this); }
+  void OnWanted() override;
+  void OnReturned() override;
+
+  MessageConnection& connection;
   uint64_t first_message = 0;
   size_t bytes = 0;
-  BufferPool::Buffer buffer;
-  bool is_large = false;
-  // With no copy, the header travels in the offer.
-  bool is_zero_copy = false;
-  bool was_copied = false;         // After all, because its memory or its connection had to go.
-  Registration* memory = nullptr;  // While it is lent.
-  std::array<std::byte, MessageHeader::kBytes> header{};
-  std::optional<uint64_t> key;  // Until it is returned.
-  TimePoint deadline;
-
   std::vector<Segment> pieces;
-  size_t writes = 0;  // That some lane may still be doing.
-  size_t writes_of_loan = 0;
-  bool delivered = false;
+  Buffer buffer;
+  Shared<BufferPool> large_copy;
+  bool has_header_apart = false;  // Then it travels in the offer.
+  std::array<std::byte, MessageHeader::kBytes> header{};
+
+  // Of a zero-copy send.
+  std::optional<uint64_t> key;
+  bool needs_users_memory = false;
+  TimePoint deadline = kNever;
+  Outcome outcome = Outcome::kUnknown;
 };
 
 class Outbox {
  public:
-  struct Returned {
+  struct Sent {
     uint64_t key = 0;
-    bool delivered = false;
+    Outcome outcome = Outcome::kUnknown;
   };
 
-  explicit Outbox(MessageConnection& connection);
-  Status Open(uint64_t first_parcel);
+  // A message that is too large for a send buffer, in a region that several outboxes may share.
+  static Result<Shared<BufferPool>> CopyLarge(Core& core, Bytes payload);
 
-  bool HasRoom(size_t payload, bool copied) const;
-  // A copy of such a message needs memory of its own.
+  explicit Outbox(MessageConnection& connection);
+  void Open(Shared<BufferPool> pool);
+  void StartAt(uint64_t number) { returned_ = settled_ = end_ = number; }
+  void DropBuffers() { pool_ = nullptr; }
+
   bool IsLarge(size_t payload) const { return MessageHeader::Room(payload) > buffer_bytes_; }
-  // Gets that memory. While the result is held, the next Append() of that size cannot fail.
-  Result<std::shared_ptr<BufferPool>> Reserve(size_t payload);
-  // These need HasRoom().
-  Status Append(const MessageHeader& header, Bytes payload) {
-    const size_t room = MessageHeader::Room(payload.size());
-    if (filling_ == nullptr || room > buffer_bytes_ - filling_->bytes) {
-      return AppendToNewParcel(header, payload);
-    }
-    std::byte* at = filling_->buffer.data() + filling_->bytes;
-    header.StoreAt(at);
-    CopyBytes(payload, at + MessageHeader::kBytes);
-    filling_->bytes += room;
-    ++messages_;
-    return {};
-  }
-  void Lend(const MessageHeader& header, Registration& memory, std::span<const Bytes> pieces,
-            uint64_t key, TimePoint deadline);
   // Whether the buffer that is filling has room, which is the common case.
   bool Fits(size_t payload) const {
     return filling_ != nullptr && MessageHeader::Room(payload) <= buffer_bytes_ - filling_->bytes;
   }
+  bool HasRoom(size_t payload, bool copied) const;
+  // These three need HasRoom().
+  void Append(const MessageHeader& header, Bytes payload) {
+    if (!Fits(payload.size())) BeginFilling();
+    std::byte* at = filling_->buffer->data() + filling_->bytes;
+    header.StoreAt(at);
+    CopyBytes(payload, at + MessageHeader::kBytes);
+    filling_->bytes += MessageHeader::Room(payload.size());
+    ++messages_;
+  }
+  void AppendLarge(const MessageHeader& header, BufferPool& copy);
+  void Lend(const MessageHeader& header, Region& memory, std::span<const Bytes> pieces,
+            uint64_t key, TimePoint deadline);
   bool filling() const { return filling_ != nullptr; }
   // Ends the buffer that is filling, unless it is the last: that one may as well fill up.
   void SealIfSpare();
 
-  // Parcels by number: those from first() up to end() are sealed and not released.
-  Parcel& operator[](uint64_t number) { return parcels_[number % kParcelWindow]; }
-  uint64_t first() const { return first_; }
+  // Batches by number: those from first() up to end() are sealed and not released.
+  MessageBatch& operator[](uint64_t number) { return batches_[number % kBatchWindow]; }
+  uint64_t first() const { return std::min(returned_, settled_); }
   uint64_t end() const { return end_; }
   // Those below this are delivered, or given up.
   uint64_t settled() const { return settled_; }
   uint64_t FirstMessageOf(uint64_t number) const;
   uint64_t messages() const { return messages_; }
   TimePoint NextDeadline() const;
+  bool empty() const { return first() == end_ && !filling(); }
 
   // Everything below `number`.
-  void Settle(uint64_t number, bool delivered);
-  void GiveUpAll();
-  // Frees what is settled and safe, in order.
-  void Release();
-  bool empty() const { return first_ == end_ && filling_ == nullptr; }
-  bool has_keys() const { return keys_ > 0; }
+  void Settle(uint64_t number, Outcome outcome);
+  void GiveUpAll(uint64_t first_unoffered);
+  // Moves keys to `sent`, in order, as their memory is returned.
+  void ReturnKeys();
+  bool has_keys() const { return keys_ > 0 || !sent.empty(); }
 
-  // The parcel goes on from a copy, and its memory is returned once no lane can read it.
-  Status Copy(Parcel& parcel);
-  // The same for all, and each key is returned with its memory.
+  // The batch goes on from a copy, and the user's memory is recalled.
+  Status Copy(MessageBatch& batch);
+  // The same for all. From then on a key is returned before its message is settled.
   Status CopyAll();
-  bool holds_copied_memory() const { return copied_loans_ > 0; }
-  void DropBuffers() { pool_ = nullptr; }
 
-  std::deque<Returned> returned;  // Keys for on_sent.
+  std::deque<Sent> sent;
 
  private:
-  Status AppendToNewParcel(const MessageHeader& header, Bytes payload);
-  Parcel& Begin();
+  MessageBatch& Begin();
+  void BeginFilling();
+  MessageBatch& AddApart(const MessageHeader& header, Region& memory, Machine* borrower,
+                         std::span<const Bytes> pieces);
   void Seal();
-  void ReturnMemory(Parcel& parcel);
-  void ReturnKey(Parcel& parcel);
 
   MessageConnection& connection_;
-  std::shared_ptr<BufferPool> pool_;
-  std::weak_ptr<BufferPool> reserved_;
+  Shared<BufferPool> pool_;
   size_t buffer_bytes_ = 0;
-  std::array<Parcel, kParcelWindow> parcels_;
-  uint64_t first_ = 0;
+  std::deque<MessageBatch> batches_;
+  uint64_t returned_ = 0;
   uint64_t settled_ = 0;
   uint64_t end_ = 0;
-  Parcel* filling_ = nullptr;  // It is number end().
+  MessageBatch* filling_ = nullptr;  // It is number end().
+  uint64_t after_large_ = 0;         // There is room for one large copy at a time.
   uint64_t messages_ = 0;
   size_t keys_ = 0;
-  size_t copied_loans_ = 0;
   bool returns_keys_early_ = false;
-  bool has_large_ = false;
 };
 
 }  // namespace fenceline::internal

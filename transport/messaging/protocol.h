@@ -1,6 +1,6 @@
 // The wire format of messaging. docs/formats.md has the fields.
 //
-// Messages travel in numbered parcels. The numbers belong to the connection and not to a lane, so a
+// Messages travel in numbered batches. The numbers belong to the connection and not to a lane, so a
 // new lane resumes where the last one stopped.
 #pragma once
 
@@ -16,25 +16,35 @@ namespace fenceline::internal {
 
 inline constexpr std::string_view kMessagingTerms = "messaging 1";
 // How far a sender may be ahead of what its peer has delivered.
-inline constexpr uint64_t kParcelWindow = 64;
-// A parcel of up to this size travels in its offer.
+inline constexpr uint64_t kBatchWindow = 64;
+// A batch of up to this size travels in its offer.
 inline constexpr size_t kEagerBytes = 3072;
 
 enum class MessagingRecord : uint8_t {
   kHello = 1,    // The dialler's first, on each lane.
   kWelcome = 2,  // The answer, once the application has accepted.
   kOffer = 3,
-  kRoom = 4,  // Where to write an offered parcel.
+  kRoom = 4,  // Where to write an offered batch.
   kPlaced = 5,
   kDelivered = 6,
   kClosing = 7,  // All of its messages are delivered. The other side sends its rest, and ends it.
   kLeaving = 8,  // Its handle is gone, so it delivers nothing more. It only sends its rest.
 };
 
-// A lane's last word says how its connection has ended.
-enum class Farewell : uint8_t { kClosed = 1, kAborted = 2, kRefused = 3 };
+struct MessageHello {
+  uint64_t connection = 0;
+  uint64_t attempt = 0;
+  uint8_t was_established = 0;
+  uint64_t received = 0;
+  uint64_t delivered = 0;
+  uint64_t first_unoffered = 0;
+  std::string_view greeting = {};
+};
 
-// Precedes each message of a parcel. The next one starts at a multiple of 8.
+// Starts a lane's close reason, and says how its connection has ended.
+enum class CloseKind : uint8_t { kClosed = 1, kAborted = 2, kRefused = 3 };
+
+// Precedes each message of a batch. The next one starts at a multiple of 8.
 struct MessageHeader {
   static constexpr size_t kBytes = 16;
   static constexpr size_t Room(size_t payload) { return kBytes + RoundUp(payload, 8); }

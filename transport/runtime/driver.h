@@ -32,6 +32,12 @@ class Hosted : public Driver, public MachineType {
     DropCallbacksOnceIdle();
   }
 
+  // For a callback that may be empty.
+  template <typename Function, typename... Args>
+  void Call(const Function& callback, const Args&... args) {
+    if (callback) CallUser([&] { callback(args...); });
+  }
+
   // Move them in only once the machine has started.
   Callbacks callbacks;
 

@@ -7,7 +7,6 @@
 #include <set>
 #include <string>
 
-#include "transport/runtime/loop.h"
 #include "transport/transfer/destination.h"
 #include "transport/transfer/target.h"
 

@@ -1,3 +1,4 @@
+// What publish and subscribe say to each other, among the user's messages.
 #pragma once
 
 #include <cstdint>
@@ -32,8 +33,7 @@ class ControlQueue {
   bool SendTo(MessageConnection& connection) {
     for (; !waiting_.empty(); waiting_.pop_front()) {
       const auto [control, value] = waiting_.front();
-      const auto urgency = MessageConnection::Urgency::kSoon;
-      if (!connection.Send({.tag = value}, urgency, static_cast<uint8_t>(control)).ok())
+      if (!connection.Send({.tag = value}, Urgency::kSoon, nullptr, static_cast<uint8_t>(control)).ok())
         return false;
     }
     return true;
