@@ -11,16 +11,15 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
-#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
 
 namespace fenceline::internal {
+class HostedOutStream;
 class InStream;
-class OutStream;
-class StreamReceiver;
-class StreamSource;
+class ReceiverDriver;
+class SourceDriver;
 }  // namespace fenceline::internal
 
 namespace fenceline::stream {
@@ -34,17 +33,11 @@ inline constexpr uint64_t kMaxStreamBytes = INT64_MAX;
 // One stream, on the source. Several threads may write to it at once. Each byte is written at most
 // once: a write that overlaps an earlier one returns kInvalidArgument, and writes nothing. Bytes
 // are copied before a call returns. Once the stream has failed, on either side, every call returns
-// that failure.
+// that failure. Destroying it fails the stream on both sides, unless it was closed.
 class Writer {
  public:
   // Writes the bytes straight into the chunks, a part at a time. If it fails, so does the stream.
   using Fill = std::function<Status(uint64_t offset, std::span<std::byte> part)>;
-
-  Writer() = default;
-  Writer(Writer&& other) noexcept = default;
-  Writer& operator=(Writer&& other) noexcept;
-  // Fails the stream on both sides, unless it was closed.
-  ~Writer();
 
   // These block while every chunk is in use, and drive the loop if no other thread does.
   Status Append(Bytes bytes);
@@ -62,8 +55,8 @@ class Writer {
   void Abort(const Status& reason);
 
  private:
-  friend class Source;
-  std::shared_ptr<internal::OutStream> stream_;
+  friend struct internal::Access;
+  detail::Handle<internal::HostedOutStream> handle_;
 };
 
 struct SourceOptions {
@@ -76,23 +69,19 @@ struct SourceOptions {
   Duration timeout = std::chrono::minutes(1);
 };
 
+// When it is destroyed, streams that were closed get up to EngineOptions::linger to finish, as they
+// do when the engine closes. The rest fail. Every on_closed has run by then.
 class Source {
  public:
-  // Returns at once. Writing may start before the receiver is up.
+  // It does not wait for the receiver. Writing may start before that is up.
   static Result<Source> Connect(Engine& engine, std::string_view address,
                                 SourceOptions options = {});
-
-  Source() = default;
-  Source(Source&& other) noexcept = default;
-  Source& operator=(Source&& other) noexcept;
-  // Streams that were closed get up to EngineOptions::linger to finish, as they do when the engine
-  // closes. The rest fail. Every on_closed has run when it returns.
-  ~Source();
 
   Result<Writer> Open(std::string_view name);
 
  private:
-  std::shared_ptr<internal::StreamSource> source_;
+  friend struct internal::Access;
+  detail::Handle<internal::SourceDriver> handle_;
 };
 
 // Takes a stream's bytes. Both run on an I/O thread, and must not destroy the Receiver.
@@ -106,32 +95,22 @@ struct Sink {
 };
 
 // A stream's bytes, in order, while it is still being written. For one thread at a time.
+// Destroying it fails the stream, unless it was read to its end.
 class Reader {
  public:
-  Reader() = default;
-  Reader(Reader&& other) noexcept = default;
-  Reader& operator=(Reader&& other) noexcept;
-  // Fails the stream, unless it was read to its end.
-  ~Reader();
-
   // Blocks until there is at least one byte, and returns how many it copied, or zero at the end.
   // What was never written reads as zeros. After kTimeout it may be called again.
   Result<size_t> Read(std::span<std::byte> into, Duration timeout = kForever);
 
  private:
-  friend class Incoming;
-  std::shared_ptr<internal::InStream> stream_;
+  friend struct internal::Access;
+  detail::Handle<internal::InStream> handle_;
 };
 
 // A new stream, on the receiver. Answer it once: in the callback, or later from any thread. Nothing
 // is pulled before that. One that is destroyed unanswered is refused.
 class Incoming {
  public:
-  Incoming() = default;
-  Incoming(Incoming&& other) noexcept = default;
-  Incoming& operator=(Incoming&& other) noexcept;
-  ~Incoming();
-
   // The source chose it, so do not use it as a path unchecked.
   const std::string& name() const { return name_; }
 
@@ -144,8 +123,9 @@ class Incoming {
   void Refuse(std::string_view reason);
 
  private:
-  friend class internal::StreamReceiver;
-  std::shared_ptr<internal::InStream> stream_;
+  friend class internal::ReceiverDriver;
+  friend struct internal::Access;
+  detail::Handle<internal::InStream> handle_;
   std::string name_;
 };
 
@@ -166,22 +146,18 @@ struct ReceiverOptions {
   uint64_t max_spill_bytes = uint64_t{64} << 30;
 };
 
+// Destroying it fails the streams that are not whole, and waits until every sink has finished. It
+// then waits up to EngineOptions::linger until the sources know which streams have succeeded. An
+// engine that closes waits as long, for the sinks and the sources together.
 class Receiver {
  public:
   // Serves the sources that reach `engine`; see Engine::Listen().
   static Result<Receiver> Start(Engine& engine, ReceiverOptions options,
                                 std::function<void(Incoming)> on_stream);
 
-  Receiver() = default;
-  Receiver(Receiver&& other) noexcept = default;
-  Receiver& operator=(Receiver&& other) noexcept;
-  // Fails the streams that are not whole. Every sink has finished when it returns. It then waits up
-  // to EngineOptions::linger until the sources know which streams have succeeded. An engine that
-  // closes waits as long, for the sinks and the sources together.
-  ~Receiver();
-
  private:
-  std::shared_ptr<internal::StreamReceiver> receiver_;
+  friend struct internal::Access;
+  detail::Handle<internal::ReceiverDriver> handle_;
 };
 
 }  // namespace fenceline::stream

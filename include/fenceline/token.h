@@ -12,16 +12,14 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 
 namespace fenceline::internal {
-class Pages;
-class PublicAccess;
-class PublicGrant;
+class HostedGrant;
+class TokenDriver;
 }  // namespace fenceline::internal
 
 namespace fenceline::token {
@@ -62,26 +60,15 @@ class Buffer {
   std::span<std::byte> bytes() const { return memory_.bytes(); }
   const Memory& memory() const { return memory_; }
 
-  Buffer() = default;
-  Buffer(Buffer&& other) noexcept = default;
-  Buffer& operator=(Buffer&& other) noexcept;
-  ~Buffer() = default;
-
  private:
   friend class Agent;
-  std::shared_ptr<internal::Pages> pages_;
   Memory memory_;
 };
 
 // While it is valid, servers may touch its bytes at any time. Issue one for each request.
+// Destroying it revokes it, and returns once the bytes are safe to reuse.
 class Token {
  public:
-  Token() = default;
-  Token(Token&& other) noexcept = default;
-  Token& operator=(Token&& other) noexcept;
-  // Revokes it, and returns once the bytes are safe to reuse.
-  ~Token();
-
   // Printable ASCII with no spaces.
   const std::string& text() const { return text_; }
 
@@ -94,7 +81,7 @@ class Token {
   friend class Agent;
   std::string text_;
   transfer::Exposure exposure_;
-  std::shared_ptr<internal::PublicGrant> grant_;
+  detail::Handle<internal::HostedGrant> handle_;
 };
 
 struct Request {
@@ -119,16 +106,11 @@ struct AgentOptions {
 };
 
 // Both sides of token access; an engine has at most one. Except on `dc`, a client's engine must be
-// driven while its tokens are out, as by a Runner.
+// driven while its tokens are out, as by a Runner. Destroying it cancels every request and revokes
+// every token. Their callbacks have run by then.
 class Agent {
  public:
   static Result<Agent> Start(Engine& engine, AgentOptions options = {});
-
-  Agent() = default;
-  Agent(Agent&& other) noexcept = default;
-  Agent& operator=(Agent&& other) noexcept;
-  // Cancels every request and revokes every token. Their callbacks have run when it returns.
-  ~Agent();
 
   Result<Buffer> Allocate(size_t bytes);
   // For all of `memory`, or for `bytes` of it from `offset` on, which may be none. Destroying the
@@ -142,12 +124,14 @@ class Agent {
   // and may go on landing until the client revokes its token.
   Status Submit(const Request& request, Callback<void(const Status&)> on_done,
                 Callback<void(const Status&)> on_failure = {});
-  // Blocks until the request is done, and drives the loop if no other thread does.
+  // Blocks until the request is done, and drives the loop if no other thread does. It waits for
+  // room in a full queue until its timeout.
   Status Run(const Request& request);
 
  private:
-  std::shared_ptr<internal::PublicAccess> access_;
-  transfer::Agent lanes_;
+  friend struct internal::Access;
+  transfer::Agent batches_;
+  detail::Handle<internal::TokenDriver> handle_;
 };
 
 }  // namespace fenceline::token

@@ -1,25 +1,15 @@
-#include "transport/base/errors.h"
-#include "transport/base/text.h"
 #include "transport/stream/receiver.h"
 
 namespace fenceline::internal {
-namespace {
 
-template <typename Function, typename... Args>
-Status CallSink(const Function& function, const Args&... args) try {
-  return function ? function(args...) : Status();
-} catch (const std::exception& error) {
-  return {Code::kHandlerFailed, std::string("the sink threw: ") + error.what()};
-} catch (...) {
-  return {Code::kHandlerFailed, "the sink threw something that is not an exception"};
-}
-
-}  // namespace
-
-InStream::InStream(std::shared_ptr<StreamReceiver> receiver, Inflow& inflow, uint64_t number)
-    : receiver_(std::move(receiver)), inflow_(&inflow), number_(number) {}
-
-Loop& InStream::loop() const { return receiver_->loop(); }
+InStream::InStream(StreamReceiver& receiver, Inflow& inflow, uint64_t number, std::string_view name)
+    : Counted(receiver.core()),
+      receiver_(receiver),
+      inflow_(&inflow),
+      number_(number),
+      name_(name),
+      announcement_(receiver.consumer(), *this, kAnnouncement),
+      has_jobs_(nullptr, *this, kSinkJobs) {}
 
 Status InStream::Answer() {
   if (result_) return *result_;
@@ -28,10 +18,10 @@ Status InStream::Answer() {
   return {};
 }
 
-Status InStream::Consume(std::shared_ptr<const stream::Sink>& sink) {
+Status InStream::StartSinking(Consumer& consumer) {
   if (Status status = Answer(); !status.ok()) return status;
-  sink_ = std::move(sink);
-  ++receiver_->unfinished_sinks;
+  sink_ = Sink::kWriting;
+  has_jobs_.consumer = &consumer;
   MaybeFinishSink();
   return {};
 }
@@ -42,7 +32,7 @@ Status InStream::StartReading() {
   return status;
 }
 
-void InStream::OnChunk(uint64_t offset, size_t bytes, BufferPool::Buffer buffer) {
+void InStream::OnChunk(uint64_t offset, size_t bytes, Buffer buffer) {
   ++chunks_;
   if (waiting_) {
     if (!waiting_->Add(offset, bytes, std::move(buffer)))
@@ -50,20 +40,31 @@ void InStream::OnChunk(uint64_t offset, size_t bytes, BufferPool::Buffer buffer)
     return;
   }
   ++writes_;
-  // The sink stays until every write has ended.
-  receiver_->RunIo([self = shared_from_this(), sink = sink_.get(), offset, bytes,
-                    buffer = std::move(buffer)]() mutable {
-    const Status status = CallSink(sink->write, offset, Bytes(buffer.data(), bytes));
-    const Loop::Lock lock(self->loop());
-    buffer = {};
-    --self->writes_;
-    if (self->inflow_ != nullptr) self->inflow_->PumpSoon();
-    status.ok() ? self->MaybeFinishSink() : self->Fail(status);
-  });
+  jobs_.push_back({.stream = *this, .buffer = std::move(buffer), .offset = offset, .bytes = bytes});
+  has_jobs_.Emit();
+}
+
+std::optional<SinkJob> InStream::NextJob() {
+  if (jobs_.empty()) return std::nullopt;
+  SinkJob job = std::move(jobs_.front());
+  jobs_.pop_front();
+  if (!jobs_.empty()) has_jobs_.Emit();
+  return job;
+}
+
+void InStream::OnJobDone(SinkJob job, const Status& status) {
+  if (job.size) {
+    if (!result_) SetResult(status);
+    return;
+  }
+  job.buffer = nullptr;
+  --writes_;
+  if (inflow_ != nullptr) inflow_->PumpSoon();
+  status.ok() ? MaybeFinishSink() : Fail(status);
 }
 
 void InStream::OnEnd(uint64_t chunks, uint64_t size, const Status& status) {
-  // Once it is whole, the sink has the last word, also if the source has stopped waiting for it.
+  // Once it is whole, the sink decides, also if the source has stopped waiting for it.
   if (size_) return;
   if (!status.ok()) {
     Fail(status);
@@ -76,8 +77,7 @@ void InStream::OnEnd(uint64_t chunks, uint64_t size, const Status& status) {
 }
 
 void InStream::Fail(const Status& reason) {
-  const bool finishing = answered_ && !waiting_ && sink_ == nullptr;
-  if (!result_ && !finishing) SetResult(reason);
+  if (!result_ && sink_ != Sink::kFinishing) SetResult(reason);
   MaybeFinishSink();
 }
 
@@ -88,32 +88,23 @@ void InStream::SetResult(const Status& result) {
 }
 
 void InStream::MaybeFinishSink() {
-  if (sink_ == nullptr || writes_ > 0 || (!size_ && !result_)) return;
-  const Result<uint64_t> size = result_ ? Result<uint64_t>(*result_) : *size_;
-  receiver_->RunIo([self = shared_from_this(), sink = std::move(sink_), size]() mutable {
-    const Status status = CallSink(std::exchange(sink, nullptr)->finish, size);
-    const Loop::Lock lock(self->loop());
-    if (!self->result_) self->SetResult(status);
-    --self->receiver_->unfinished_sinks;
-  });
+  if (sink_ != Sink::kWriting || writes_ > 0 || (!size_ && !result_)) return;
+  sink_ = Sink::kFinishing;
+  jobs_.push_back({.stream = *this, .size = result_ ? Result<uint64_t>(*result_) : *size_});
+  has_jobs_.Emit();
 }
 
 void InStream::Spill() {
   if (const Status status = waiting_ ? waiting_->Spill() : Status(); !status.ok()) Fail(status);
 }
 
-Result<size_t> InStream::Read(std::span<std::byte> into, Duration timeout) {
-  if (loop().inherited()) return StreamClosed();
-  if (into.empty())
-    return Status(Code::kInvalidArgument, "there is no room to read into; give some");
-  const auto can_answer = [&] {
-    if (!result_ && !size_ && !waiting_->has_next_byte()) inflow_->Unblock();
-    return result_ || size_ || waiting_->has_next_byte();
-  };
-  if (!loop().Drive(Later(loop().Tick(), timeout), can_answer)) {
-    return Failure(Code::kTimeout, "byte {} of the stream did not come within {}",
-                   waiting_->position(), FormatDuration(timeout));
-  }
+bool InStream::CanRead() {
+  if (result_ || size_ || waiting_->has_next_byte()) return true;
+  inflow_->Unblock();
+  return result_.has_value();
+}
+
+Result<size_t> InStream::Read(std::span<std::byte> into) {
   if (result_) return result_->ok() ? Result<size_t>(0) : *result_;
   Result<size_t> count = waiting_->Read(into, size_);
   if (!count.ok() || *count == 0) SetResult(count.status());

@@ -4,41 +4,34 @@
 
 namespace fenceline::internal {
 
-Linger::Linger(Loop& loop, std::function<Owed()> owed, std::function<void()> stop)
-    : loop_(loop),
-      owed_(std::move(owed)),
-      stop_(std::move(stop)),
-      timer_(loop.core().timers(), [this] { Look(); }) {}
-
-void Linger::Start() {
-  started_ = true;
-  began_ = last_reachable_ = loop_.Tick();
-  ++loop_.lingering();
-  Look();
+void StreamEnd::OnShutdown() {
+  StartLingering();
+  GiveUpOpenStreams();
+  began_ = last_reachable_ = core().now();
+  core().settings().linger > Duration::zero() ? Look() : OnLingerTimeout();
 }
 
-void Linger::Look() {
-  const Settings& settings = loop_.core().settings();
-  const TimePoint now = loop_.core().now();
+void StreamEnd::Look() {
+  const Settings& settings = core().settings();
   Duration limit{};
-  switch (owed_()) {
+  switch (owed()) {
     case Owed::kNothing: break;
     case Owed::kFailure: limit = settings.drain_timeout; break;
     case Owed::kToAbsentPeer: limit = settings.peer_timeout; break;
     case Owed::kSuccess:
       limit = settings.linger;
-      last_reachable_ = now;
+      last_reachable_ = core().now();
       break;
   }
-  if (const Duration waited = now - began_;
-      waited < settings.linger && now - last_reachable_ < limit) {
-    timer_.Set(Later(now, std::clamp<Duration>(waited, settings.drain_timeout / 100,
+  if (core().now() - last_reachable_ >= limit) return OnLingerTimeout();
+  timer_.Set(core().After(std::clamp<Duration>(core().now() - began_, settings.drain_timeout / 100,
                                                settings.drain_timeout / 4)));
-    return;
-  }
-  stopped_ = true;
-  --loop_.lingering();
-  stop_();
+}
+
+void StreamEnd::OnLingerTimeout() {
+  timer_.Cancel();
+  StopLingering();
+  OnStopped();
 }
 
 }  // namespace fenceline::internal

@@ -1,14 +1,11 @@
 #pragma once
 
-#include <functional>
-
-#include "transport/runtime/loop.h"
+#include "transport/core/core.h"
 
 namespace fenceline::internal {
 
-// The last moments of a source or a receiver, which keeps its lanes while results are under way. An
-// engine that closes waits for that.
-class Linger {
+// A source or a receiver. After Shutdown() it keeps its lanes while results are under way.
+class StreamEnd : public Machine {
  public:
   enum class Owed : uint8_t {
     kNothing,
@@ -17,21 +14,22 @@ class Linger {
     kSuccess,
   };
 
-  Linger(Loop& loop, std::function<Owed()> owed, std::function<void()> stop);
+  bool stopped() const { return closed() && !lingering(); }
 
-  // Calls `stop` when nothing is owed, or it has waited for long enough. That may be at once.
-  void Start();
-  bool started() const { return started_; }
-  bool stopped() const { return stopped_; }
+ protected:
+  StreamEnd(Core& core, Consumer* consumer)
+      : Machine(core, consumer), timer_(core.timers(), [this] { Look(); }) {}
+
+  virtual void GiveUpOpenStreams() = 0;
+  virtual Owed owed() const = 0;
+  // Nothing is owed, or it has waited for long enough.
+  virtual void OnStopped() = 0;
 
  private:
+  void OnShutdown() final;
+  void OnLingerTimeout() final;
   void Look();
 
-  Loop& loop_;
-  const std::function<Owed()> owed_;
-  const std::function<void()> stop_;
-  bool started_ = false;
-  bool stopped_ = false;
   TimePoint began_;
   TimePoint last_reachable_;  // When a success was last owed to a peer that had a lane.
   Timer timer_;

@@ -1,87 +1,85 @@
 #include <algorithm>
 
 #include "transport/base/errors.h"
+#include "transport/base/text.h"
 #include "transport/stream/source.h"
 
 namespace fenceline::internal {
 
-OutStream::OutStream(std::shared_ptr<StreamSource> source, uint64_t number, std::string_view name)
-    : Task(source->tasks_),
-      source_(std::move(source)),
-      number_(number),
+OutStream::OutStream(StreamSource& source, std::string_view name)
+    : Counted(source.core()),
+      Output(source.consumer(), *this),
+      source_(source),
       name_(name),
-      timer_(source_->core().timers(), [this] { OnCloseTimer(); }) {}
-
-Loop& OutStream::loop() const { return source_->loop(); }
+      close_timer_(core().timers(), [this] {
+        core().now() < StallsAt({}) ? close_timer_.Set(StallsAt({})) : TimeOut();
+      }) {}
 
 Status OutStream::Usable() const {
   if (result_ && !result_->ok()) return *result_;
-  return closing_ || loop().inherited() ? StreamClosed() : Status();
+  return closing_ ? Status(Code::kClosed, "the stream is closed; open a new one") : Status();
 }
 
-bool OutStream::HasRoom(uint64_t offset) const {
-  return (open_ != nullptr && open_->offset + open_->bytes == offset) ||
-         source_->pool_->available() > 0;
-}
-
-Status OutStream::AwaitRoom(uint64_t offset) {
-  const TimePoint began = loop().Tick();
-  const auto limit = [&] {
-    return Later(std::max(began, source_->last_progress_), source_->options_.timeout);
-  };
-  while (Usable().ok() && !HasRoom(offset)) {
-    if (loop().Tick() >= limit()) Finish(source_->Timeout());
-    loop().Drive(limit(), [&] { return result_ || closing_ || HasRoom(offset); });
-  }
-  return Usable();
-}
-
-Result<uint64_t> OutStream::Write(std::optional<uint64_t> offset, uint64_t bytes, const Fill& fill,
-                                  bool wait) {
+Result<OutStream::Write> OutStream::BeginWrite(std::optional<uint64_t> offset, uint64_t bytes,
+                                               bool waits) {
   if (Status status = Usable(); !status.ok()) return status;
   const uint64_t start = offset.value_or(size_);
   if (start > stream::kMaxStreamBytes || bytes > stream::kMaxStreamBytes - start) {
     return Failure(Code::kInvalidArgument, "{} bytes at {} end beyond the limit of 2^63 - 1", bytes,
                    start);
   }
-  if (bytes == 0) return 0;
-  if (written_.Overlaps({.start = start, .end = start + bytes})) {
-    return Failure(Code::kInvalidArgument,
-                   "{} bytes at {} overlap an earlier write; write each byte only once", bytes,
-                   start);
+  const Write write{.start = start, .end = start + bytes};
+  if (bytes > 0) {
+    if (written_.Overlaps(write)) {
+      return Failure(Code::kInvalidArgument,
+                     "{} bytes at {} overlap an earlier write; write each byte only once", bytes,
+                     start);
+    }
+    written_.Add(write);
+    if (waits) size_ = std::max(size_, write.end);
   }
-  written_.Add({.start = start, .end = start + bytes});
-  // All of it at once, so that appends of other threads come after it.
-  if (wait) size_ = std::max(size_, start + bytes);
-  uint64_t done = 0;
   ++writers_;
-  while (done < bytes && Usable().ok()) {
-    const uint64_t at = start + done;
-    if (!HasRoom(at)) source_->SealAll();
-    if (!HasRoom(at) && (!wait || !AwaitRoom(at).ok())) break;
-    if (open_ != nullptr && open_->offset + open_->bytes != at) Seal();
-    if (open_ == nullptr) open_ = &source_->NewChunk(*this, at);
-    OutChunk& chunk = *open_;
-    const size_t room = source_->options_.chunk_bytes - chunk.bytes;
-    const std::span part(chunk.buffer.data() + chunk.bytes, std::min<uint64_t>(room, bytes - done));
-    chunk.bytes += part.size();
-    done += part.size();
-    size_ = std::max(size_, start + done);
-    ++chunk.fillers;
-    if (part.size() == room) Seal();
-    Status filled(Code::kHandlerFailed, "fill threw");
-    TaskGroup own;
-    loop().Rouse();
-    loop().CallUser(own, [&] { filled = fill(at, part); });
-    if (!filled.ok()) Finish(filled);
-    if (--chunk.fillers == 0 && open_ != &chunk) source_->Complete(chunk);
+  return write;
+}
+
+bool OutStream::Continues(const Write& write) const {
+  return open_ != nullptr && open_->offset + open_->bytes == write.start;
+}
+
+bool OutStream::HasRoom(const Write& write) const {
+  return Continues(write) || source_->pool_->available() > 0;
+}
+
+std::optional<OutStream::Part> OutStream::Claim(Write& write) {
+  if (!HasRoom(write)) source_->SealAll();
+  if (!HasRoom(write)) return std::nullopt;
+  if (!Continues(write)) {
+    Seal();
+    open_ = &source_->NewChunk(*this, write.start);
   }
+  const size_t room = source_->options_.chunk_bytes - open_->bytes;
+  const size_t bytes = std::min<uint64_t>(room, write.end - write.start);
+  const Part part{*open_, write.start, {open_->buffer->data() + open_->bytes, bytes}};
+  open_->bytes += bytes;
+  ++open_->fillers;
+  size_ = std::max(size_, write.start += bytes);
+  if (bytes == room) Seal();
+  return part;
+}
+
+void OutStream::OnFilled(const Part& part, const Status& status) {
+  if (!status.ok()) Fail(status);
+  if (--part.chunk.fillers == 0 && open_ != &part.chunk) source_->Complete(part.chunk);
+}
+
+Status OutStream::EndWrite(const Write& write) {
   --writers_;
-  if (done < bytes) written_.Remove({.start = start + done, .end = start + bytes});
-  if (closing_ && done < bytes) Finish({Code::kInvalidArgument, "it was closed during a write"});
+  if (write.start < write.end) {
+    written_.Remove(write);
+    if (closing_) Fail({Code::kInvalidArgument, "it was closed during a write"});
+  }
   if (closing_) source_->Review(*this);
-  if (result_) return *result_;
-  return done;
+  return result_.value_or(Status());
 }
 
 void OutStream::Seal() {
@@ -89,41 +87,37 @@ void OutStream::Seal() {
   if (chunk != nullptr && chunk->fillers == 0) source_->Complete(*chunk);
 }
 
-Status OutStream::Close(Callback<void(const Status&)>& on_closed) {
+Status OutStream::Close() {
   if (Status status = Usable(); !status.ok()) return status;
   closing_ = true;
-  on_closed_ = std::move(on_closed);
-  timer_.Set(Later(loop().Tick(), source_->options_.timeout));
+  close_timer_.Set(StallsAt(core().now()));
   Seal();
   source_->Review(*this);
   return {};
 }
 
-void OutStream::OnCloseTimer() {
-  const TimePoint due = Later(source_->last_progress_, source_->options_.timeout);
-  source_->core().now() < due ? timer_.Set(due) : Finish(source_->Timeout());
+TimePoint OutStream::StallsAt(TimePoint began) const {
+  return Later(std::max(began, source_->last_progress_), source_->options_.timeout);
 }
 
-Status OutStream::AwaitResult() {
-  // Closing the engine gives the stream its result, so this cannot end early.
-  FL_CHECK(loop().Drive(kNever, [&] { return result_.has_value(); }));
-  return *result_;
+void OutStream::TimeOut() {
+  Fail(Failure(Code::kTimeout, "{}: nothing moved for {}: {}", source_->address_,
+               FormatDuration(source_->options_.timeout),
+               source_->sessions_.empty() ? source_->problem_.message()
+                                          : "the receiver is not taking or finishing it"));
 }
 
-void OutStream::Finish(const Status& result) {
+void OutStream::Fail(const Status& reason) {
+  Finish(reason, started_ ? Outcome::kUnknown : Outcome::kNotStarted);
+}
+
+void OutStream::Finish(const Status& result, Outcome outcome) {
   if (result_) return;
-  result_ = result;
-  timer_.Cancel();
+  result_ = {result, outcome};
+  close_timer_.Cancel();
   Seal();
   source_->Review(*this);
-  if (!on_closed_) return;
-  self_ = shared_from_this();
-  source_->core().tasks().Push(*this);
-}
-
-void OutStream::Run(Loop& loop) {
-  const std::shared_ptr<OutStream> self = std::move(self_);
-  loop.CallUser(source_->tasks_, [&] { std::exchange(on_closed_, {})(*result_); });
+  if (closing_) Emit();
 }
 
 }  // namespace fenceline::internal

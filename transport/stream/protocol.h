@@ -10,7 +10,7 @@
 namespace fenceline::internal {
 
 inline constexpr std::string_view kStreamTerms = "stream 1";
-// A lane's last word, when its source has ended.
+// A lane's close reason, when its source has ended.
 inline constexpr std::string_view kSourceGone = "gone";
 inline constexpr size_t kMaxStreamReasonBytes = 8192;
 
@@ -28,7 +28,5 @@ enum class StreamRecord : uint8_t {
 
 // Its number is the seed, so what a slot holds for another chunk never passes for this one.
 uint64_t ChunkChecksum(uint64_t number, Bytes bytes);
-
-Status StreamClosed();
 
 }  // namespace fenceline::internal

@@ -1,44 +1,64 @@
-// The side of streaming that pulls. All of it is guarded by the loop's lock, but for Workers.
+// The side of streaming that pulls.
 #pragma once
 
 #include <fenceline/stream.h>
 
-#include <deque>
 #include <list>
 #include <map>
 #include <memory>
 #include <optional>
-#include <set>
 #include <string>
 
-#include "transport/channel/buffer_pool.h"
-#include "transport/channel/channel.h"
-#include "transport/runtime/loop.h"
-#include "transport/base/workers.h"
+#include "transport/base/repeat_filter.h"
+#include "transport/core/channel.h"
 #include "transport/stream/linger.h"
 #include "transport/stream/protocol.h"
 #include "transport/stream/waiting_room.h"
 
 namespace fenceline::internal {
 
+class InStream;
 class Inflow;
 class ReceiverSession;
+class StreamReceiver;
 
-class InStream : public std::enable_shared_from_this<InStream> {
+Status ReceiverDestroyed();
+
+// A chunk for a sink to write, or with `size` the call of its finish.
+struct SinkJob {
+  Shared<InStream> stream;
+  Buffer buffer = {};
+  uint64_t offset = 0;
+  size_t bytes = 0;
+  std::optional<Result<uint64_t>> size = {};
+};
+
+class InStream : public Counted {
  public:
-  InStream(std::shared_ptr<StreamReceiver> receiver, Inflow& inflow, uint64_t number);
+  // The kinds of its outputs.
+  enum : uint8_t { kAnnouncement, kSinkJobs };
 
-  Loop& loop() const;
-  // Takes `sink` only if it succeeds.
-  Status Consume(std::shared_ptr<const stream::Sink>& sink);
-  Status StartReading();
-  Result<size_t> Read(std::span<std::byte> into, Duration timeout);
+  InStream(StreamReceiver& receiver, Inflow& inflow, uint64_t number, std::string_view name);
+
+  StreamReceiver& receiver() const { return *receiver_; }
+  const std::string& name() const { return name_; }
   void Fail(const Status& reason);
 
+  // With a sink. `consumer` is told when there are jobs. Any number may be under way.
+  Status StartSinking(Consumer& consumer);
+  std::optional<SinkJob> NextJob();
+  void OnJobDone(SinkJob job, const Status& status);
+
+  // With a reader. Call Read() only if CanRead().
+  Status StartReading();
+  bool CanRead();
+  Result<size_t> Read(std::span<std::byte> into);
+
   // For its source's state.
+  void Announce() { announcement_.Emit(); }
   bool wants_chunks() const { return answered_ && !result_; }
   const std::optional<Status>& result() const { return result_; }
-  void OnChunk(uint64_t offset, size_t bytes, BufferPool::Buffer buffer);
+  void OnChunk(uint64_t offset, size_t bytes, Buffer buffer);
   void OnEnd(uint64_t chunks, uint64_t size, const Status& status);
   // Its consumer has, or will get, every byte.
   bool whole() const { return answered_ && size_.has_value(); }
@@ -53,20 +73,25 @@ class InStream : public std::enable_shared_from_this<InStream> {
   void SetResult(const Status& result);
   void MaybeFinishSink();
 
-  const std::shared_ptr<StreamReceiver> receiver_;
+  const Shared<StreamReceiver> receiver_;
   Inflow* inflow_;
   const uint64_t number_;
+  const std::string name_;
+  Output announcement_;
   bool answered_ = false;
   uint64_t chunks_ = 0;
   std::optional<uint64_t> size_;  // Known at the end.
   std::optional<Status> result_;
-  std::shared_ptr<const stream::Sink> sink_;  // Until it is told to finish.
+
+  enum class Sink : uint8_t { kNone, kWriting, kFinishing } sink_ = Sink::kNone;
+  Output has_jobs_;
+  std::list<SinkJob> jobs_;
   size_t writes_ = 0;
   std::optional<WaitingRoom> waiting_;
 };
 
 // One source, across its lanes.
-class Inflow : public std::enable_shared_from_this<Inflow> {
+class Inflow : public Counted {
  public:
   struct Offer {
     ReceiverSession* session = nullptr;
@@ -91,12 +116,12 @@ class Inflow : public std::enable_shared_from_this<Inflow> {
   bool OnEnd(std::string_view body);
   bool OnForget(std::string_view body);
   // The bytes are checked.
-  void OnPulled(const Offer& offer, BufferPool::Buffer buffer);
+  void OnPulled(const Offer& offer, Buffer buffer);
 
   // The receiver is about to end. Only the streams that it owes a result stay.
   void GiveUpOpenStreams();
   // What its source has yet to hear of.
-  Linger::Owed Owed() const;
+  StreamEnd::Owed owed() const;
   void TellResult(uint64_t stream, const Status& result);
   void PumpSoon();
   // For a reader that lacks its next byte, and for a sink: if chunks that came early fill the pool,
@@ -115,14 +140,13 @@ class Inflow : public std::enable_shared_from_this<Inflow> {
   const uint64_t name_;
   const size_t chunk_bytes_;
   bool ended_ = false;
-  std::shared_ptr<BufferPool> pool_;
+  Shared<BufferPool> pool_;
   std::vector<ReceiverSession*> sessions_;
-  std::map<uint64_t, std::shared_ptr<InStream>> streams_;
+  std::map<uint64_t, Shared<InStream>> streams_;
   uint64_t oldest_stream_ = 0;
   std::list<Offer> offers_;
   // A chunk is offered again if its lane broke, and must be handed over only once.
-  std::set<uint64_t> pulled_;
-  uint64_t oldest_chunk_ = 0;
+  RepeatFilter<> pulled_;
   Timer pump_timer_;
   Timer absence_timer_;
   const std::shared_ptr<SpillFile> spill_file_;
@@ -131,74 +155,53 @@ class Inflow : public std::enable_shared_from_this<Inflow> {
 
 class ReceiverSession final : public Channel {
  public:
-  explicit ReceiverSession(std::shared_ptr<StreamReceiver> receiver);
+  explicit ReceiverSession(StreamReceiver& receiver);
 
-  // It may break the lane.
-  void Pull(const Inflow::Offer& offer, BufferPool::Buffer buffer);
+  void Pull(const Inflow::Offer& offer, Buffer buffer);
 
  private:
   struct Read : LaneOp {
     Inflow::Offer offer;
-    BufferPool::Buffer buffer;
+    Buffer buffer;
     Segment segment;
   };
 
-  Result<std::string> Open(Lane& lane, std::string_view peer_terms) override;
+  Status Open(std::string_view peer_terms) override;
+  std::string Terms() override { return Encode(kStreamTerms); }
   bool OnRecord(uint8_t kind, std::string_view body) override;
   void OnDone(LaneOp& op) override;
   void OnEnded(const Status& reason) override;
-  void OnSafe() override;
+  void OnFenced() override { inflow_->PumpSoon(); }
   void Post(Read& read);
 
-  const std::shared_ptr<StreamReceiver> receiver_;
-  std::shared_ptr<Inflow> inflow_;
-  std::deque<Read> reads_;
-  std::vector<Read*> free_reads_;
+  const Shared<StreamReceiver> receiver_;
+  Shared<Inflow> inflow_;
+  Pool<Read> reads_;
 };
 
-class StreamReceiver final : public Service,
-                             public Tenant,
-                             private Task,
-                             public std::enable_shared_from_this<StreamReceiver> {
+class StreamReceiver : public StreamEnd, private Service {
  public:
-  using OnStream = std::shared_ptr<const std::function<void(stream::Incoming)>>;
+  StreamReceiver(Core& core, Consumer* consumer, stream::ReceiverOptions options)
+      : StreamEnd(core, consumer), options_(std::move(options)) {}
 
-  StreamReceiver(std::shared_ptr<Loop> loop, stream::ReceiverOptions options);
-
-  Loop& loop() const { return *loop_; }
-  Core& core() const { return loop_->core(); }
-  const stream::ReceiverOptions& options() const { return options_; }
-  Status Start(OnStream& on_stream);
-  void Shutdown() override;
-  void End();
-  // It takes no more bytes, and only delivers results.
+  Status Start();
+  // From now on it takes no more bytes, and only delivers results.
+  void GiveUpOpenStreams() override;
   bool leaving() const { return leaving_; }
+  const stream::ReceiverOptions& options() const { return options_; }
 
-  Result<std::shared_ptr<Inflow>> InflowFor(uint64_t name, size_t chunk_bytes);
+  Result<Inflow*> InflowFor(uint64_t name, size_t chunk_bytes);
   void Forget(uint64_t name) { inflows_.erase(name); }
-  void Announce(const std::shared_ptr<InStream>& stream, std::string_view name);
-  // `job` runs with the lock released.
-  void RunIo(Callback<void()> job);
-
   size_t pool_bytes = 0;
-  size_t unfinished_sinks = 0;
 
  private:
-  std::shared_ptr<LaneUser> NewLaneUser() override;
-  void Run(Loop& loop) override;
-  void BeginLeaving();
-  Linger::Owed Owed() const;
-  void Stop();
+  Session& NewSession() override { return New<ReceiverSession>(*this); }
+  Owed owed() const override;
+  void OnStopped() override;
 
-  const std::shared_ptr<Loop> loop_;
   const stream::ReceiverOptions options_;
-  TaskGroup tasks_;
   bool leaving_ = false;
-  OnStream on_stream_;
-  std::map<uint64_t, std::shared_ptr<Inflow>> inflows_;
-  std::deque<Callback<void()>> jobs_;  // For the loop.
-  std::unique_ptr<Workers> threads_;
-  Linger linger_;
+  std::map<uint64_t, Shared<Inflow>> inflows_;
 };
 
 }  // namespace fenceline::internal

@@ -12,18 +12,17 @@ Status SourceDestroyed() { return {Code::kCancelled, "the source or its engine w
 
 }  // namespace
 
-StreamSource::StreamSource(std::shared_ptr<Loop> loop, std::string_view address,
+StreamSource::StreamSource(Core& core, Consumer* consumer, std::string_view address,
                            stream::SourceOptions options)
-    : loop_(std::move(loop)),
+    : StreamEnd(core, consumer),
       address_(Trim(address)),
       options_(std::move(options)),
+      name_(core.random().Next()),
       problem_(Code::kUnavailable, "the receiver has not answered"),
-      pump_timer_(core().timers(), [this] { Pump(); }),
-      seal_timer_(core().timers(), [this] { SealAll(); }),
-      linger_(*loop_, [this] { return Owed(); }, [this] { Stop(); }) {}
+      pump_timer_(core.timers(), [this] { Pump(); }),
+      seal_timer_(core.timers(), [this] { SealAll(); }) {}
 
-Status StreamSource::Start() {
-  if (loop_->closed()) return EngineClosed();
+Result<Region*> StreamSource::Allocate() {
   constexpr uint32_t kMaxStreamLanes = 64;
   if (options_.chunks == 0 || options_.chunks > stream::kMaxChunks || options_.chunk_bytes == 0 ||
       options_.chunk_bytes > stream::kMaxChunkBytes || options_.lanes == 0 ||
@@ -42,18 +41,17 @@ Status StreamSource::Start() {
   const auto pool = BufferPool::Create(core(), options_.chunks, options_.chunk_bytes);
   if (!pool.ok()) return pool.status();
   pool_ = *pool;
-  name_ = core().random().Next();
-  loop_->Tick();
+  return &pool_->region();
+}
+
+void StreamSource::Dial() {
   LaneKeeper::Owner& owner = *this;
   while (keepers_.size() < options_.lanes)
     keepers_.emplace_back(core(), address_, options_.service, owner);
-  loop_->tenants().PushBack(*this);
-  return {};
 }
 
-Result<std::shared_ptr<OutStream>> StreamSource::Open(std::string_view name) {
-  if (linger_.started() || loop_->inherited()) return StreamClosed();
-  if (name.size() > stream::kMaxNameBytes) {
+Status StreamSource::Open(OutStream& stream) {
+  if (const std::string& name = stream.name_; name.size() > stream::kMaxNameBytes) {
     return Failure(Code::kInvalidArgument, "the name has {} bytes; give at most {}", name.size(),
                    stream::kMaxNameBytes);
   }
@@ -61,116 +59,85 @@ Result<std::shared_ptr<OutStream>> StreamSource::Open(std::string_view name) {
     return Failure(Code::kBusy, "{} streams are open, the limit; close some first",
                    streams_.size());
   }
-  const auto stream = std::make_shared<OutStream>(shared_from_this(), ++last_stream_, name);
-  streams_[last_stream_] = stream;
-  Review(*stream);
-  return stream;
+  streams_[stream.number_ = ++last_stream_] = stream;
+  Review(stream);
+  return {};
 }
 
-void StreamSource::Shutdown() {
-  if (linger_.started()) return;
-  loop_->tenants().Remove(*this);
-  loop_->Tick();
+void StreamSource::GiveUpOpenStreams() {
   for (const auto& entry : streams_) {
-    if (!entry.second->closing_) entry.second->Finish(SourceDestroyed());
+    if (!entry.second->closing_) entry.second->Fail(SourceDestroyed());
   }
-  linger_.Start();
 }
 
-Linger::Owed StreamSource::Owed() const {
-  using enum Linger::Owed;
+StreamEnd::Owed StreamSource::owed() const {
+  using enum Owed;
   if (std::ranges::any_of(streams_, [](const auto& entry) { return !entry.second->result_; }))
     return sessions_.empty() ? kToAbsentPeer : kSuccess;
   return sessions_.empty() || streams_.empty() ? kNothing : kFailure;
 }
 
-void StreamSource::Stop() {
+void StreamSource::OnStopped() {
   keepers_.clear();
-  pump_timer_.Cancel();
-  seal_timer_.Cancel();
-  for (const auto& entry : std::exchange(streams_, {})) entry.second->Finish(SourceDestroyed());
-  while (!sessions_.empty()) sessions_.back()->Close(kSourceGone);
-  while (OutChunk* chunk = to_offer_.PopFront()) MaybeFree(*chunk);
+  for (const auto& entry : std::exchange(streams_, {})) entry.second->Fail(SourceDestroyed());
+  for (SourceSession* session : std::exchange(sessions_, {})) session->Close(kSourceGone);
+  while (OutChunk* chunk = to_offer_.PopFront()) Free(*chunk);
   pool_ = nullptr;
-}
-
-void StreamSource::End() {
-  Shutdown();
-  loop_->Finish(tasks_, kNever, [&] { return linger_.stopped(); });
-}
-
-std::shared_ptr<LaneUser> StreamSource::NewLaneUser() {
-  return std::make_shared<SourceSession>(shared_from_this());
 }
 
 void StreamSource::OnNoLane(const Status& reason) {
   problem_ = reason;
-  PumpSoon();
-}
-
-Status StreamSource::Timeout() const {
-  return Failure(
-      Code::kTimeout, "{}: nothing moved for {}: {}", address_, FormatDuration(options_.timeout),
-      sessions_.empty() ? problem_.message() : "the receiver is not taking or finishing it");
+  pump_timer_.Soon();
 }
 
 OutChunk& StreamSource::NewChunk(OutStream& stream, uint64_t offset) {
   OutChunk& chunk = chunks_[++last_chunk_];
   chunk.number = last_chunk_;
-  chunk.stream = stream.shared_from_this();
+  chunk.stream = stream;
   chunk.buffer = pool_->Take();
   chunk.offset = offset;
   ++stream.chunks_made_;
   // So that a reader need not wait for a slow writer to fill it.
-  if (!seal_timer_.pending())
-    seal_timer_.Set(Later(loop_->Tick(), core().settings().drain_timeout / 10));
+  if (!seal_timer_.pending()) seal_timer_.Set(core().After(core().settings().drain_timeout / 10));
   return chunk;
 }
 
 void StreamSource::SealAll() {
-  std::vector<std::shared_ptr<OutStream>> open;
+  std::vector<OutStream*> open;
   for (const auto& [number, chunk] : chunks_) {
-    if (chunk.stream->open_ == &chunk) open.push_back(chunk.stream);
+    if (chunk.stream->open_ == &chunk) open.push_back(chunk.stream.get());
   }
-  for (const std::shared_ptr<OutStream>& stream : open) stream->Seal();
+  for (OutStream* stream : open) stream->Seal();
 }
 
 void StreamSource::Complete(OutChunk& chunk) {
-  if (chunk.stream->result_) {
-    MaybeFree(chunk);
-    return;
-  }
-  chunk.checksum = ChunkChecksum(chunk.number, {chunk.buffer.data(), chunk.bytes});
+  if (chunk.stream->result_) return Free(chunk);
+  chunk.checksum = ChunkChecksum(chunk.number, {chunk.buffer->data(), chunk.bytes});
   to_offer_.PushBack(chunk);
-  PumpSoon();
+  pump_timer_.Soon();
 }
 
-void StreamSource::MaybeFree(OutChunk& chunk) {
-  if (chunk.lanes == 0 && !chunk.linked()) chunks_.erase(uint64_t{chunk.number});
-}
+void StreamSource::Free(OutChunk& chunk) { chunks_.erase(uint64_t{chunk.number}); }
 
 void StreamSource::Review(const OutStream& stream) {
   to_review_.insert(stream.number_);
-  PumpSoon();
-}
-
-void StreamSource::PumpSoon() {
-  if (!linger_.stopped() && !pump_timer_.pending()) pump_timer_.Set(core().now());
+  pump_timer_.Soon();
 }
 
 void StreamSource::Pump() {
   if (sessions_.empty() && problem_.code() == Code::kRefused) {
-    for (const auto& entry : streams_) entry.second->Finish(problem_);
+    for (const auto& entry : streams_) entry.second->Fail(problem_);
   }
-  for (OutChunk* next = to_offer_.front(); next != nullptr;) {
-    OutChunk& chunk = *std::exchange(next, to_offer_.Next(*next));
-    if (!chunk.stream->result_ && !chunk.taken) continue;
+  for (OutChunk& chunk : to_offer_) {
+    if (!chunk.stream->result_) continue;
     to_offer_.Remove(chunk);
-    MaybeFree(chunk);
+    Free(chunk);
   }
+  const auto load = [](const SourceSession* session) { return session->offered().size(); };
   while (!sessions_.empty() && !to_offer_.empty()) {
-    SourceSession& session = **std::ranges::min_element(sessions_, {}, &SourceSession::load);
-    session.Offer(*to_offer_.PopFront(), chunks_.begin()->first);
+    SourceSession& session = **std::ranges::min_element(sessions_, {}, load);
+    if (!session.Offer(*to_offer_.front(), chunks_.begin()->first)) break;
+    to_offer_.PopFront();
   }
   if (sessions_.empty()) return;
   for (const uint64_t number : std::exchange(to_review_, {})) {
@@ -179,14 +146,14 @@ void StreamSource::Pump() {
   }
 }
 
-void StreamSource::Announce(OutStream& stream, SourceSession& session) const {
+void StreamSource::Announce(OutStream& stream, SourceSession& session) {
   if (stream.told_end_) return;
   session.Introduce(stream);
   stream.told_ = &session;
   const bool whole =
       stream.closing_ && stream.writers_ == 0 && stream.chunks_taken_ == stream.chunks_made_;
   if (!whole && !stream.result_) return;
-  stream.told_end_ = true;
+  stream.told_end_ = stream.started_ = true;
   const Status status = stream.result_.value_or(Status());
   session.Tell(StreamRecord::kEnd, stream.number_, stream.chunks_made_, stream.size_, status.code(),
                status.message().substr(0, kMaxStreamReasonBytes));
@@ -194,20 +161,17 @@ void StreamSource::Announce(OutStream& stream, SourceSession& session) const {
 
 void StreamSource::OnTaken(OutChunk& chunk) {
   last_progress_ = core().now();
-  if (!std::exchange(chunk.taken, true)) {
-    ++chunk.stream->chunks_taken_;
-    core().counters().stream_sent_bytes += chunk.bytes;
-  }
+  ++chunk.stream->chunks_taken_;
+  core().counters().stream_sent_bytes += chunk.bytes;
   if (chunk.stream->closing_) Review(*chunk.stream);
-  --chunk.lanes;
-  MaybeFree(chunk);
+  Free(chunk);
 }
 
 void StreamSource::OnResult(uint64_t number, const Status& result) {
   const auto entry = streams_.extract(number);
   if (!entry) return;
   last_progress_ = core().now();
-  entry.mapped()->Finish(result);
+  entry.mapped()->Finish(result, Outcome::kDone);
   for (SourceSession* session : sessions_) session->Forget(number);
   if (streams_.empty() || streams_.begin()->first > number) {
     sessions_.front()->Tell(StreamRecord::kForget,
@@ -216,10 +180,10 @@ void StreamSource::OnResult(uint64_t number, const Status& result) {
 }
 
 // Its chunks are offered again at once. They do not change, so the old lane may go on reading them.
-void StreamSource::OnSessionEnded(SourceSession& session, const std::set<uint64_t>& offered) {
+void StreamSource::OnSessionEnded(SourceSession& session) {
   std::erase(sessions_, &session);
-  for (const uint64_t number : offered) {
-    if (!linger_.stopped()) to_offer_.PushBack(chunks_.at(number));
+  for (const uint64_t number : session.offered()) {
+    stopped() ? Free(chunks_.at(number)) : to_offer_.PushBack(chunks_.at(number));
   }
   for (const auto& [number, stream] : streams_) {
     if (stream->told_ != &session) continue;
@@ -227,14 +191,12 @@ void StreamSource::OnSessionEnded(SourceSession& session, const std::set<uint64_
     stream->told_end_ = false;
     Review(*stream);
   }
-  PumpSoon();
+  pump_timer_.Soon();
 }
 
-SourceSession::SourceSession(std::shared_ptr<StreamSource> source)
-    : Channel(source->core()), source_(std::move(source)) {}
+SourceSession::SourceSession(StreamSource& source) : Channel(source.core()), source_(source) {}
 
-Result<std::string> SourceSession::Open(Lane& lane, std::string_view /*peer_terms*/) {
-  if (Status status = OpenChannel(lane, 1024); !status.ok()) return status;
+std::string SourceSession::Terms() {
   return Encode(kStreamTerms, source_->name_, uint64_t{source_->options_.chunk_bytes});
 }
 
@@ -244,14 +206,13 @@ Status SourceSession::OnAccepted(std::string_view peer_terms) {
 }
 
 void SourceSession::OnChannelReady() {
-  if (source_->linger_.stopped()) {
-    Close(kSourceGone);
-    return;
-  }
+  if (source_->stopped()) return Close(kSourceGone);
   source_->sessions_.push_back(this);
   source_->problem_ = {Code::kUnavailable, "its lanes were being rebuilt"};
-  source_->PumpSoon();
+  source_->pump_timer_.Soon();
 }
+
+void SourceSession::OnChannelKeys() { source_->pump_timer_.Soon(); }
 
 void SourceSession::Introduce(const OutStream& stream) {
   if (!introduced_.insert(stream.number_).second) return;
@@ -259,24 +220,24 @@ void SourceSession::Introduce(const OutStream& stream) {
        stream.name_);
 }
 
-void SourceSession::Offer(OutChunk& chunk, uint64_t oldest_chunk) {
+bool SourceSession::Offer(OutChunk& chunk, uint64_t oldest_chunk) {
+  const auto key = Share(*chunk.buffer, chunk.buffer->Part(0, chunk.bytes), Rights::kRead);
+  if (!key) return false;
   offered_.insert(chunk.number);
-  ++chunk.lanes;
-  const Result<RemoteKey> key = lane().KeyTo(chunk.buffer.Part(0, chunk.bytes), Rights::kRead);
-  if (!key.ok()) {
-    Break(key.status());
-    return;
-  }
+  chunk.stream->started_ = true;
   Introduce(*chunk.stream);
   Tell(StreamRecord::kOffer, chunk.stream->number_, chunk.number, oldest_chunk, chunk.offset,
        static_cast<uint32_t>(chunk.bytes), chunk.checksum, key->address, key->key);
+  return true;
 }
 
 bool SourceSession::OnRecord(uint8_t kind, std::string_view body) {
   uint64_t number = 0;
   if (kind == static_cast<uint8_t>(StreamRecord::kTaken)) {
     if (!Decode(body, number) || offered_.erase(number) == 0) return false;
-    source_->OnTaken(source_->chunks_.at(number));
+    OutChunk& chunk = source_->chunks_.at(number);
+    chunk.buffer->Release(lane());
+    source_->OnTaken(chunk);
     return true;
   }
   Code code{};
@@ -292,15 +253,6 @@ bool SourceSession::OnRecord(uint8_t kind, std::string_view body) {
   return true;
 }
 
-void SourceSession::OnEnded(const Status& /*reason*/) { source_->OnSessionEnded(*this, offered_); }
-
-void SourceSession::OnSafe() {
-  for (const uint64_t number : offered_) {
-    OutChunk& chunk = source_->chunks_.at(number);
-    --chunk.lanes;
-    // Unless another lane has it now, it waits in the queue, or is no longer wanted.
-    source_->MaybeFree(chunk);
-  }
-}
+void SourceSession::OnEnded(const Status& /*reason*/) { source_->OnSessionEnded(*this); }
 
 }  // namespace fenceline::internal

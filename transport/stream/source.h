@@ -1,70 +1,83 @@
-// The side of streaming that writes. All of it is guarded by the loop's lock.
+// The side of streaming that writes.
 #pragma once
 
 #include <fenceline/stream.h>
 
 #include <list>
 #include <map>
-#include <memory>
 #include <optional>
 #include <set>
 #include <string>
 
-#include "transport/channel/buffer_pool.h"
-#include "transport/channel/channel.h"
+#include "transport/core/buffer_pool.h"
+#include "transport/core/channel.h"
 #include "transport/core/lane_keeper.h"
-#include "transport/runtime/loop.h"
+#include "transport/core/operation.h"
 #include "transport/stream/linger.h"
 #include "transport/stream/protocol.h"
 #include "transport/stream/range_set.h"
 
 namespace fenceline::internal {
 
+class OutStream;
 class SourceSession;
+class StreamSource;
 
-// Its slot is used again only when no lane that was told of it can still read it.
+// From its first byte until the receiver has taken it.
 struct OutChunk : ListNode<OutChunk> {
   uint64_t number = 0;
-  std::shared_ptr<OutStream> stream;
-  BufferPool::Buffer buffer;
+  Shared<OutStream> stream;
+  Buffer buffer;
   uint64_t offset = 0;
   size_t bytes = 0;
-  size_t fillers = 0;  // Threads that are copying into it.
+  size_t fillers = 0;  // Parts that are claimed, and not filled yet.
   uint64_t checksum = 0;
-  size_t lanes = 0;
-  bool taken = false;
 };
 
-class OutStream final : public Task, public std::enable_shared_from_this<OutStream> {
+// Once it is closed, it is emitted with its result.
+class OutStream : public Counted, public Output {
  public:
-  using Fill = stream::Writer::Fill;
+  // The bytes of a write that are still to be claimed.
+  using Write = RangeSet::Range;
+  struct Part {
+    OutChunk& chunk;
+    uint64_t offset = 0;
+    std::span<std::byte> bytes;
+  };
 
-  OutStream(std::shared_ptr<StreamSource> source, uint64_t number, std::string_view name);
+  OutStream(StreamSource& source, std::string_view name);
 
-  Loop& loop() const;
-  // No offset means the end. Returns how much it wrote, which is all if it may `wait`.
-  Result<uint64_t> Write(std::optional<uint64_t> offset, uint64_t bytes, const Fill& fill,
-                         bool wait);
-  // Takes `on_closed` only if it succeeds.
-  Status Close(Callback<void(const Status&)>& on_closed);
-  Status AwaitResult();
+  // Writing: BeginWrite(), then Claim() and OnFilled() for each part, then EndWrite(). Several
+  // writes may be under way. No offset means the end. If the caller `waits` for room, later appends
+  // come after all of it.
+  Result<Write> BeginWrite(std::optional<uint64_t> offset, uint64_t bytes, bool waits);
+  // If so, Claim() does not need the time.
+  bool Continues(const Write& write) const;
+  bool HasRoom(const Write& write) const;
+  // Nothing if there is no room.
+  std::optional<Part> Claim(Write& write);
+  void OnFilled(const Part& part, const Status& status);
+  Status EndWrite(const Write& write);
+  Status Usable() const;
+  // When a wait that began at `began` has seen no chunk move for too long. Then call TimeOut().
+  TimePoint StallsAt(TimePoint began) const;
+  void TimeOut();
+
+  Status Close();
   bool closing() const { return closing_; }
-  void Finish(const Status& result);
+  void Fail(const Status& reason);
+  const std::optional<Status>& result() const { return result_; }
 
  private:
   friend class SourceSession;
   friend class StreamSource;
 
-  void Run(Loop& loop) override;
-  Status Usable() const;
-  bool HasRoom(uint64_t offset) const;
-  Status AwaitRoom(uint64_t offset);
   void Seal();
-  void OnCloseTimer();
+  void Finish(const Status& result, Outcome outcome);
 
-  const std::shared_ptr<StreamSource> source_;
-  const uint64_t number_;
+  const Shared<StreamSource> source_;
   const std::string name_;
+  uint64_t number_ = 0;
   OutChunk* open_ = nullptr;
   uint64_t size_ = 0;
   RangeSet written_;  // Chunks arrive in any order, so a second write might lose to the first.
@@ -72,96 +85,87 @@ class OutStream final : public Task, public std::enable_shared_from_this<OutStre
   uint64_t chunks_taken_ = 0;
   size_t writers_ = 0;
   bool closing_ = false;
+  bool started_ = false;  // The receiver may have a byte of it, or its end.
   std::optional<Status> result_;
   // The lane that has opened it, or ended it, and is waited on.
   const SourceSession* told_ = nullptr;
   bool told_end_ = false;
-  Timer timer_;
-  Callback<void(const Status&)> on_closed_;
-  std::shared_ptr<OutStream> self_;  // While its task is queued.
+  Timer close_timer_;
 };
 
 class SourceSession final : public Channel {
  public:
-  explicit SourceSession(std::shared_ptr<StreamSource> source);
+  explicit SourceSession(StreamSource& source);
 
-  size_t load() const { return offered_.size(); }
+  const std::set<uint64_t>& offered() const { return offered_; }
   void Introduce(const OutStream& stream);
   void Forget(uint64_t stream) { introduced_.erase(stream); }
-  // It may break the lane.
-  void Offer(OutChunk& chunk, uint64_t oldest_chunk);
+  // Returns false if it lacks the key.
+  bool Offer(OutChunk& chunk, uint64_t oldest_chunk);
 
  private:
-  Result<std::string> Open(Lane& lane, std::string_view peer_terms) override;
+  Status Open(std::string_view /*peer_terms*/) override { return OpenChannel(1024); }
+  std::string Terms() override;
   Status OnAccepted(std::string_view peer_terms) override;
   void OnChannelReady() override;
-  void OnRetiring() override { Close(); }
+  void OnChannelKeys() override;
   bool OnRecord(uint8_t kind, std::string_view body) override;
-  void OnDone(LaneOp& /*op*/) override {}
   void OnEnded(const Status& reason) override;
-  void OnSafe() override;
 
-  const std::shared_ptr<StreamSource> source_;
+  const Shared<StreamSource> source_;
   std::set<uint64_t> introduced_;
   std::set<uint64_t> offered_;
 };
 
-class StreamSource final : public Tenant,
-                           private LaneKeeper::Owner,
-                           public std::enable_shared_from_this<StreamSource> {
+class StreamSource : public StreamEnd, private LaneKeeper::Owner {
  public:
-  StreamSource(std::shared_ptr<Loop> loop, std::string_view address, stream::SourceOptions options);
+  StreamSource(Core& core, Consumer* consumer, std::string_view address,
+               stream::SourceOptions options);
 
-  Loop& loop() const { return *loop_; }
-  Core& core() const { return loop_->core(); }
-  Status Start();
-  Result<std::shared_ptr<OutStream>> Open(std::string_view name);
-  void Shutdown() override;
-  void End();
+  // Checks the options. Call Dial() once the region is registered.
+  Result<Region*> Allocate();
+  void Dial();
+  Status Open(OutStream& stream);
 
  private:
   friend class OutStream;
   friend class SourceSession;
 
-  std::shared_ptr<LaneUser> NewLaneUser() override;
+  Session& NewSession() override { return New<SourceSession>(*this); }
   void OnNoLane(const Status& reason) override;
+  void GiveUpOpenStreams() override;
+  Owed owed() const override;
+  void OnStopped() override;
 
-  Linger::Owed Owed() const;
-  void Stop();
-  Status Timeout() const;
   OutChunk& NewChunk(OutStream& stream, uint64_t offset);
   // The chunk is sealed and filled.
   void Complete(OutChunk& chunk);
-  void MaybeFree(OutChunk& chunk);
+  void Free(OutChunk& chunk);
   void SealAll();
   void Review(const OutStream& stream);
-  void PumpSoon();
   void Pump();
-  void Announce(OutStream& stream, SourceSession& session) const;
+  static void Announce(OutStream& stream, SourceSession& session);
   void OnTaken(OutChunk& chunk);
   void OnResult(uint64_t number, const Status& result);
-  void OnSessionEnded(SourceSession& session, const std::set<uint64_t>& offered);
+  void OnSessionEnded(SourceSession& session);
 
-  const std::shared_ptr<Loop> loop_;
   const std::string address_;
   stream::SourceOptions options_;
-  uint64_t name_ = 0;
-  TaskGroup tasks_;
+  const uint64_t name_;
   std::list<LaneKeeper> keepers_;
   std::vector<SourceSession*> sessions_;  // Those that are ready.
   Status problem_;
   TimePoint last_progress_;
 
-  std::shared_ptr<BufferPool> pool_;
+  Shared<BufferPool> pool_;
   std::map<uint64_t, OutChunk> chunks_;
   List<OutChunk> to_offer_;
   uint64_t last_chunk_ = 0;
-  std::map<uint64_t, std::shared_ptr<OutStream>> streams_;  // Until the receiver has answered.
+  std::map<uint64_t, Shared<OutStream>> streams_;  // Until the receiver has answered.
   std::set<uint64_t> to_review_;
   uint64_t last_stream_ = 0;
   Timer pump_timer_;
   Timer seal_timer_;
-  Linger linger_;
 };
 
 }  // namespace fenceline::internal

@@ -8,7 +8,7 @@ WaitingRoom::~WaitingRoom() {
   while (!pieces_.empty()) DropFirst();
 }
 
-bool WaitingRoom::Add(uint64_t offset, size_t bytes, BufferPool::Buffer buffer) {
+bool WaitingRoom::Add(uint64_t offset, size_t bytes, Buffer buffer) {
   const auto after = pieces_.lower_bound(offset + bytes);
   const bool overlaps =
       after != pieces_.begin() && std::prev(after)->first + std::prev(after)->second.bytes > offset;
@@ -38,7 +38,7 @@ Status WaitingRoom::Spill() {
     size_t done = position_ - std::min(position_, offset);
     bytes_ -= done;
     while (done < piece.bytes) {
-      const auto extent = file_->Store({piece.buffer.data() + done, piece.bytes - done});
+      const auto extent = file_->Store({piece.buffer->data() + done, piece.bytes - done});
       if (!extent.ok()) return extent.status();
       pieces_[offset + done] = {
           .bytes = extent->bytes, .buffer = {}, .file_offset = extent->offset};
@@ -59,7 +59,7 @@ Result<size_t> WaitingRoom::Read(std::span<std::byte> into, std::optional<uint64
     const auto& [offset, piece] = *pieces_.begin();
     limit(offset + piece.bytes);
     if (piece.buffer) {
-      CopyBytes({piece.buffer.data() + (position_ - offset), into.size()}, into.data());
+      CopyBytes({piece.buffer->data() + (position_ - offset), into.size()}, into.data());
     } else if (Status status = file_->Load(piece.file_offset + (position_ - offset), into);
                !status.ok()) {
       return status;

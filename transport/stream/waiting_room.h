@@ -5,7 +5,7 @@
 #include <optional>
 #include <set>
 
-#include "transport/channel/buffer_pool.h"
+#include "transport/core/buffer_pool.h"
 #include "transport/stream/spill_file.h"
 
 namespace fenceline::internal {
@@ -20,7 +20,7 @@ class WaitingRoom {
   ~WaitingRoom();
 
   // Returns false if it already has, or has handed over, one of those bytes.
-  bool Add(uint64_t offset, size_t bytes, BufferPool::Buffer buffer);
+  bool Add(uint64_t offset, size_t bytes, Buffer buffer);
   // Frees as many buffers as the file has room for.
   Status Spill();
 
@@ -34,7 +34,7 @@ class WaitingRoom {
  private:
   struct Piece {
     size_t bytes = 0;
-    BufferPool::Buffer buffer;  // Empty if it is in the file.
+    Buffer buffer;  // Empty if it is in the file.
     uint64_t file_offset = 0;
   };
 

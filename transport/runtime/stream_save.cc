@@ -12,7 +12,7 @@
 #include "transport/base/files.h"
 #include "transport/base/random.h"
 #include "transport/base/text.h"
-#include "transport/stream/receiver.h"
+#include "transport/runtime/entry.h"
 
 namespace fenceline::stream {
 namespace {
@@ -64,7 +64,7 @@ class Draft {
 }  // namespace
 
 Status Incoming::SaveTo(const std::string& path, std::function<void(const Status&)> on_done) {
-  if (stream_ == nullptr || stream_->loop().inherited()) return internal::StreamClosed();
+  if (!handle_ || handle_.loop().inherited()) return internal::HandleClosed();
   const auto draft = std::make_shared<Draft>(path);
   if (Status status = draft->Check(draft->file() >= 0); !status.ok()) {
     Refuse(status.message());
