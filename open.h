@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "transport/runtime/loop.h"
+#include "transport/runtime/entry.h"
 
 namespace fenceline::internal {
 

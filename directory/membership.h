@@ -20,7 +20,7 @@
 #include <thread>
 
 #include "directory/etcd.h"
-#include "transport/runtime/loop.h"
+#include "transport/runtime/entry.h"
 
 namespace fenceline::internal {
 

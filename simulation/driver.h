@@ -19,7 +19,7 @@
 #include "simulation/oracle.h"
 #include "soft/sim/profile.h"
 #include "soft/sim/world.h"
-#include "transport/core/loop.h"
+#include "transport/runtime/entry.h"
 #include "transport/core/timers.h"
 
 namespace fenceline::internal {

@@ -7,6 +7,7 @@
 #include "transport/control/address.h"
 #include "transport/control/authenticator.h"
 #include "transport/core/frames.h"
+#include "transport/runtime/entry.h"
 
 namespace fenceline::test {
 namespace {

@@ -252,43 +252,43 @@ TEST_P(SimHandshake, BothSidesDialAtOnceWhileEachFrameInTurnIsDroppedDelayedOrRe
 }
 
 // Sends one message as soon as its lane exists, which RPC's accepting side never does.
-class Eager final : public internal::LaneUser {
+class Eager final : public internal::Session {
  public:
-  explicit Eager(internal::Core& core) : core_(core) {}
+  using Session::Session;
 
-  Result<std::string> Open(internal::Lane& lane, std::string_view /*terms*/) override {
-    lane_ = &lane;
-    return std::string();
-  }
-  void Speak() {
-    segment_ = {bytes_.data(), bytes_.size(), core_.Register({.bytes = bytes_}).value()};
-    lane_->StoreHeader(bytes_.data());
+  void Send() {
+    segment_ = memory_->Part(memory_->bytes());
+    lane().StoreHeader(segment_.data);
     op.work.local = {&segment_, 1};
-    lane_->Submit({&op, 1});
+    lane().Submit(op);
   }
-  void OnMessage(Bytes /*message*/) override { ++heard; }
-  void OnWritten(uint32_t /*tag*/) override {}
-  void OnCompleted(internal::LaneOp& /*op*/) override {}
-  void OnBroken(const Status& /*reason*/) override {}
-  void OnFenced() override {}
-  bool opened() const { return lane_ != nullptr; }
 
   internal::LaneOp op;
+  bool prepared = false;
   int heard = 0;
 
  private:
-  internal::Core& core_;
-  internal::Lane* lane_ = nullptr;
-  std::array<std::byte, 64> bytes_{};
+  Status Open(std::string_view /*terms*/) override {
+    memory_ = lane().Allocate(64).value();
+    return {};
+  }
+  std::string Terms() override {
+    prepared = true;
+    return {};
+  }
+  void OnMessage(Bytes /*message*/) override { ++heard; }
+  void OnBroken(const Status& /*reason*/) override {}
+
+  internal::Region* memory_ = nullptr;
   internal::Segment segment_;
 };
 
 TEST_P(SimHandshake, TheAcceptingSidesWorkWaitsUntilTheDiallerIsReady) {
   struct End final : internal::Service, internal::LaneKeeper::Owner {
-    explicit End(internal::Core& core) : user(std::make_shared<Eager>(core)) {}
-    std::shared_ptr<internal::LaneUser> NewLaneUser() override { return user; }
+    explicit End(internal::Core& core) : user(internal::New<Eager>(core)) {}
+    internal::Session& NewSession() override { return *user; }
     void OnNoLane(const Status& /*reason*/) override {}
-    std::shared_ptr<Eager> user;
+    internal::Shared<Eager> user;
   };
   internal::World& world = rig.cluster()->world();
   const auto slow_accept = Tamperer::With([&](const std::string& frame, const auto& send) {
@@ -304,13 +304,13 @@ TEST_P(SimHandshake, TheAcceptingSidesWorkWaitsUntilTheDiallerIsReady) {
   const internal::LaneKeeper keeper(client_core, server.Listen("server:1").value(), "eager",
                                     dialler);
 
-  ASSERT_TRUE(rig.RunUntil([&] { return acceptor.user->opened(); }));
-  acceptor.user->Speak();
+  ASSERT_TRUE(rig.RunUntil([&] { return acceptor.user->prepared; }));
+  acceptor.user->Send();
   rig.RunFor(90ms);
   EXPECT_FALSE(acceptor.user->op.posted);
   rig.RunFor(20ms);
   EXPECT_EQ(dialler.user->heard, 1);
-  server_core.RemoveService("eager");
+  server_core.RemoveService("eager", acceptor);
 }
 
 TEST_P(SimHandshake, OneTransientErrorFailsOnlyTheWorkOfItsLane) {
