@@ -28,11 +28,13 @@ const char* Recorder::StaleName(const DataHeader& header, Epoch epoch) const {
 
 void Recorder::Send(ChannelId id, std::string_view bytes) {
   if (handling_stale_frame_) report_("it answered a control frame of another incarnation or epoch");
-  const bool matters = IsOneOf(bytes, {FrameType::kWelcome, FrameType::kLaneOpen,
+  const bool matters = IsOneOf(bytes, {FrameType::kHello, FrameType::kWelcome, FrameType::kLaneOpen,
                                        FrameType::kLaneAccept, FrameType::kLaneClose});
   const std::optional<Frame> frame = matters ? DecodeFrame(bytes) : Frame();
   if (!frame) {
     report_("it sent a control frame that does not decode");
+  } else if (frame->type == FrameType::kHello) {
+    channels_.try_emplace(id, Channel{.below_floor = newest_});
   } else if (frame->type == FrameType::kWelcome) {
     Channel& channel = channels_[id];
     if (!std::exchange(channel.welcomed, true) && channel.greeted_with != frame->epoch) {
@@ -61,9 +63,11 @@ void Recorder::NoteLane(Channel& channel, const Frame& frame) {
     }
     return;
   }
-  // A lane may be accepted only once its link is up, and so after younger ones.
+  // The device's commands end in any order, so a lane may be announced after younger ones.
   const Generation before =
-      frame.type == FrameType::kLaneOpen ? newest_ : channel.newest_when_asked[frame.lane];
+      frame.type == FrameType::kLaneOpen ? channel.below_floor : channel.newest_when_asked[frame.lane];
+  if (frame.type == FrameType::kLaneOpen)
+    channel.below_floor = std::max(before, Generation{Number(frame.floor) - 1});
   if (generation <= before || !generations_.insert(generation).second) {
     report_(
         fmt::format("generations went back from {} to {}", Number(newest_), Number(generation)));

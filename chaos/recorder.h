@@ -34,8 +34,9 @@ class Recorder final : public ControlDecorator {
     // As our own lane frames name them.
     Incarnation peer{};
     Epoch epoch{};
-    std::map<Generation, LaneEnd> lanes;  // By the dialler's generation.
-    std::map<Generation, Generation> newest_when_asked;
+    Generation below_floor{};  // The dialler opens none up to this one any more.
+    std::map<Generation, LaneEnd> lanes = {};  // By the dialler's generation.
+    std::map<Generation, Generation> newest_when_asked = {};
   };
 
   void OnFrame(ChannelId channel, std::string_view bytes) override;

@@ -327,30 +327,34 @@ Result<std::string> Loop::AddressForPeers(std::string_view option) const {
 
 void Loop::Close() {
   const bool nested = leading();
+  // It runs every callback, also from within one.
+  const auto drive = [&](TimePoint limit, const auto& done) {
+    return Drive(limit, Predicate(done), nullptr);
+  };
   if (!std::exchange(closing_, true)) {
     core_.ShutDownMachines();
     own_callbacks_->DropAlarms();
-    Drive(kNever, [&] { return !core_.lingering(); });
+    drive(kNever, [&] { return !core_.lingering(); });
     core_.CloseLanes();
     // These end whatever the peers do, so they do not count against the time for fences.
-    Drive(kNever, [&] { return !core_.acquiring(); });
+    drive(kNever, [&] { return !core_.acquiring(); });
     const TimePoint limit = Later(Tick(), core_.settings().peer_timeout);
-    if (!Drive(limit, [&] { return core_.fenced(); }) && core_.has_leases()) {
+    if (!drive(limit, [&] { return core_.fenced(); }) && core_.has_leases()) {
       core_.reporter().Log(
           LogLevel::kWarning,
           "closing waits for lent memory that the device cannot fence. On shm, "
           "continue or kill the peer that is stopped; on a NIC, see the kernel's log");
-      Drive(kNever, [&] { return !core_.has_leases(); });
+      drive(kNever, [&] { return !core_.has_leases(); });
     }
     // Peers need a moment to hear that we drained. Otherwise they use their device's fence.
-    Drive(Later(Tick(), core_.settings().drain_timeout), [&] { return core_.idle(); });
+    drive(Later(Tick(), core_.settings().drain_timeout), [&] { return core_.idle(); });
     standby_.Stop();
     core_.Release();
     released_ = true;
   }
   // A callback of the first Close() leaves that one to finish, once the user's memory is safe.
   const bool is_within_close = nested && !released_;
-  Drive(kNever, [&] {
+  drive(kNever, [&] {
     return (is_within_close ? !core_.has_leases() : released_) && callbacks_.empty() &&
            chores_.empty() && (nested || callbacks_running_ == 0);
   });

@@ -176,10 +176,10 @@ class Loop : public std::enable_shared_from_this<Loop> {
   void Close();
 
   // Leads the loop, or waits for the thread that does, until `done` (the result), `limit` or the
-  // engine's end.
+  // engine's end. Inside a callback it moves the network, and runs no other callback.
   template <typename Done>
   bool Drive(TimePoint limit, const Done& done) {
-    return Drive(limit, Predicate(done), nullptr);
+    return Drive(limit, Predicate(done), leading() ? &no_callbacks_ : nullptr);
   }
   // The same, but it runs no callback.
   template <typename Done>

@@ -193,7 +193,9 @@ Status Segment::WaitUntilReady(Duration timeout) {
 }
 
 std::optional<uint64_t> Segment::size() const {
-  return Enter<Entering::kQuiet>(handle_, [](const SegmentState& segment) { return segment.size; });
+  if (!handle_) return std::nullopt;
+  const Loop::QuietLock lock(handle_.loop());
+  return handle_->size;
 }
 
 Receipt Notification::Defer() const {
