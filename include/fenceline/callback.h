@@ -44,10 +44,14 @@ class Callback<void(Args...)> {
     }
     return *this;
   }
-  ~Callback() { Reset(); }
+  ~Callback() {
+    if (relocate_ != nullptr) relocate_(storage_.data(), nullptr);
+  }
 
   explicit operator bool() const { return call_ != nullptr; }
-  void operator()(Args... args) { call_(storage_.data(), std::forward<Args>(args)...); }
+  void operator()(Args... args) { Forward(std::forward<Args>(args)...); }
+  // The same, and spares a move.
+  void Forward(Args&&... args) { call_(storage_.data(), std::forward<Args>(args)...); }
   // Calls it for the last time. It is empty from the start of that call, which must not assign to
   // it.
   void CallAndReset(Args... args) {
@@ -62,7 +66,7 @@ class Callback<void(Args...)> {
   template <typename F>
   void Store(F function) {
     ::new (storage_.data()) F(std::move(function));
-    call_ = [](void* self, Args... args) {
+    call_ = [](void* self, Args&&... args) {
       (*std::launder(static_cast<F*>(self)))(std::forward<Args>(args)...);
     };
     if constexpr (!std::is_trivially_copyable_v<F>) {
@@ -76,21 +80,21 @@ class Callback<void(Args...)> {
 
   void Take(Callback& other) {
     call_ = std::exchange(other.call_, nullptr);
-    relocate_ = std::exchange(other.relocate_, nullptr);
-    if (relocate_ != nullptr) {
+    if (other.relocate_ != nullptr) {
+      relocate_ = std::exchange(other.relocate_, nullptr);
       relocate_(other.storage_.data(), storage_.data());
-    } else if (call_ != nullptr) {
+    } else {
       storage_ = other.storage_;
     }
   }
 
   void Reset() {
     call_ = nullptr;
-    if (auto relocate = std::exchange(relocate_, nullptr)) relocate(storage_.data(), nullptr);
+    if (relocate_ != nullptr) std::exchange(relocate_, nullptr)(storage_.data(), nullptr);
   }
 
   alignas(void*) std::array<std::byte, kInlineBytes> storage_{};
-  void (*call_)(void*, Args...) = nullptr;
+  void (*call_)(void*, Args&&...) = nullptr;
   // Moves the function to `to`, if there is one, and destroys the original. Null for plain data.
   void (*relocate_)(void* from, void* to) = nullptr;
 };

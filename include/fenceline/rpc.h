@@ -166,6 +166,7 @@ class Request {
 
  private:
   friend class internal::RpcServerDriver;
+  friend struct internal::Access;
   void Drop();
 
   detail::Handle<internal::ServerSession> handle_;

@@ -12,99 +12,86 @@ namespace fenceline::internal {
 template <typename Tag>
 class ListNode {
  public:
-  bool linked() const { return linked_; }
+  bool linked() const { return next_ != nullptr; }
 
  private:
   template <typename, typename>
   friend class List;
   ListNode* previous_ = nullptr;
   ListNode* next_ = nullptr;
-  bool linked_ = false;
 };
 
-// An intrusive queue: it owns nothing and allocates nothing.
+// An intrusive queue: it owns nothing and allocates nothing. It is a ring through `ends_`, so that
+// no change has to branch.
 template <typename T, typename Tag = T>
 class List {
+  using Node = ListNode<Tag>;
+
  public:
-  List() = default;
+  List() { ends_.previous_ = ends_.next_ = &ends_; }
   List(const List&) = delete;
   List& operator=(const List&) = delete;
 
-  bool empty() const { return head_ == nullptr; }
+  bool empty() const { return size_ == 0; }
   size_t size() const { return size_; }
-  T* front() const { return static_cast<T*>(head_); }
-  T* back() const { return static_cast<T*>(tail_); }
-  static T* Next(T& item) { return static_cast<T*>(static_cast<Node&>(item).next_); }
+  T* front() const { return empty() ? nullptr : &ItemOf(ends_.next_); }
+  T* back() const { return empty() ? nullptr : &ItemOf(ends_.previous_); }
 
   // It has read ahead, so the item in hand may leave the list. No other may.
   class Iterator {
    public:
-    explicit Iterator(T* item) : item_(item), next_(item != nullptr ? Next(*item) : nullptr) {}
-    T& operator*() const { return *item_; }
+    explicit Iterator(Node* node) : node_(node), next_(node->next_) {}
+    T& operator*() const { return ItemOf(node_); }
     Iterator& operator++() { return *this = Iterator(next_); }
-    bool operator==(const Iterator& other) const { return item_ == other.item_; }
+    bool operator==(const Node* end) const { return node_ == end; }
 
    private:
-    T* item_;
-    T* next_;
+    Node* node_;
+    Node* next_;
   };
-  Iterator begin() const { return Iterator(front()); }
-  Iterator end() const { return Iterator(nullptr); }
+  Iterator begin() const { return Iterator(ends_.next_); }
+  const Node* end() const { return &ends_; }
 
-  void PushBack(T& item) {
-    Node& node = item;
-    FL_CHECK(!node.linked_);
-    node.linked_ = true;
-    node.previous_ = tail_;
-    node.next_ = nullptr;
-    (tail_ != nullptr ? tail_->next_ : head_) = &node;
-    tail_ = &node;
-    ++size_;
-  }
-
-  void PushFront(T& item) {
-    Node& node = item;
-    FL_CHECK(!node.linked_);
-    node.linked_ = true;
-    node.previous_ = nullptr;
-    node.next_ = head_;
-    (head_ != nullptr ? head_->previous_ : tail_) = &node;
-    head_ = &node;
-    ++size_;
-  }
+  void PushBack(T& item) { Link(*ends_.previous_, item, ends_); }
+  void PushFront(T& item) { Link(ends_, item, *ends_.next_); }
 
   // Leaves `other` empty.
   void Append(List& other) {
     if (other.empty()) return;
-    other.head_->previous_ = tail_;
-    (tail_ != nullptr ? tail_->next_ : head_) = std::exchange(other.head_, nullptr);
-    tail_ = std::exchange(other.tail_, nullptr);
+    Join(*ends_.previous_, *other.ends_.next_);
+    Join(*other.ends_.previous_, ends_);
+    Join(other.ends_, other.ends_);
     size_ += std::exchange(other.size_, 0);
   }
 
   void Remove(T& item) {
     Node& node = item;
-    FL_CHECK(node.linked_);
-    node.linked_ = false;
-    (node.previous_ != nullptr ? node.previous_->next_ : head_) = node.next_;
-    (node.next_ != nullptr ? node.next_->previous_ : tail_) = node.previous_;
+    Join(*node.previous_, *std::exchange(node.next_, nullptr));
     --size_;
   }
 
-  T* PopFront() {
-    Node* node = head_;
-    if (node == nullptr) return nullptr;
-    node->linked_ = false;
-    head_ = node->next_;
-    (head_ != nullptr ? head_->previous_ : tail_) = nullptr;
-    --size_;
-    return static_cast<T*>(node);
+  // It must not be empty.
+  T& TakeFront() {
+    T& item = ItemOf(ends_.next_);
+    Remove(item);
+    return item;
   }
+  T* PopFront() { return empty() ? nullptr : &TakeFront(); }
 
  private:
-  using Node = ListNode<Tag>;
-  Node* head_ = nullptr;
-  Node* tail_ = nullptr;
+  static T& ItemOf(Node* node) { return static_cast<T&>(*node); }
+  static void Join(Node& first, Node& second) {
+    first.next_ = &second;
+    second.previous_ = &first;
+  }
+  void Link(Node& previous, Node& node, Node& next) {
+    FL_CHECK(!node.linked());
+    Join(previous, node);
+    Join(node, next);
+    ++size_;
+  }
+
+  Node ends_;
   size_t size_ = 0;
 };
 

@@ -22,7 +22,7 @@ class Pool {
   }
 
   // Of all that it has made, free or not.
-  size_t size() const { return nodes_.size(); }
+  size_t size() const { return size_; }
   T& operator[](size_t index) { return nodes_[index]; }
   bool has_free() const { return free_ != nullptr; }
 
@@ -34,10 +34,12 @@ class Pool {
 
   template <typename... Args>
   [[gnu::noinline]] T& Grow(Args&&... args) {
+    ++size_;
     return nodes_.emplace_back(std::forward<Args>(args)...);
   }
 
   std::deque<Node> nodes_;
+  size_t size_ = 0;
   Node* free_ = nullptr;
 };
 

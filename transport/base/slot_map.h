@@ -40,11 +40,7 @@ class SlotMap {
     return {index, ++slot.version};
   }
 
-  T* Find(Key key) {
-    const bool live = key.index < slots_.size() && slots_[key.index].version == key.version &&
-                      IsLive(key.version);
-    return live ? &slots_[key.index].value : nullptr;
-  }
+  T* Find(Key key) { return Has(key) && IsLive(key.version) ? &slots_[key.index].value : nullptr; }
 
   // For a key that must be live.
   T& operator[](Key key) {
@@ -53,9 +49,9 @@ class SlotMap {
     return *value;
   }
 
+  // For a key that Insert() has returned, and that must be live.
   T Take(Key key) {
-    FL_CHECK(key.index < slots_.size() && slots_[key.index].version == key.version &&
-             IsLive(key.version));
+    FL_CHECK(Has(key));
     Slot& slot = slots_[key.index];
     T value = std::move(slot.value);
     if constexpr (!std::is_trivially_destructible_v<T>) slot.value = T{};
@@ -67,7 +63,7 @@ class SlotMap {
 
   // The key now at `index`, or the default key.
   Key KeyAt(uint32_t index) const {
-    if (index >= slots_.size() || !IsLive(slots_[index].version)) return {};
+    if (index >= capacity_ || !IsLive(slots_[index].version)) return {};
     return {index, slots_[index].version};
   }
 
@@ -75,7 +71,7 @@ class SlotMap {
   std::vector<Key> Keys() const {
     std::vector<Key> keys;
     keys.reserve(size_);
-    for (uint32_t index = 0; index < slots_.size(); ++index) {
+    for (uint32_t index = 0; index < capacity_; ++index) {
       if (const Key key = KeyAt(index)) keys.push_back(key);
     }
     return keys;
@@ -88,8 +84,10 @@ class SlotMap {
   static constexpr uint32_t kNone = UINT32_MAX;
   static bool IsLive(uint32_t version) { return version % 2 == 1; }
 
+  bool Has(Key key) const { return key.index < capacity_ && slots_[key.index].version == key.version; }
+
   [[gnu::noinline]] void Grow() {
-    free_ = static_cast<uint32_t>(slots_.size());
+    free_ = capacity_++;
     slots_.emplace_back();
   }
 
@@ -99,6 +97,7 @@ class SlotMap {
     uint32_t next_free = kNone;
   };
   std::vector<Slot> slots_;
+  uint32_t capacity_ = 0;
   uint32_t free_ = kNone;
   size_t size_ = 0;
 };

@@ -54,16 +54,10 @@ Core::~Core() { FreeClosed(); }
 
 // The control plane comes first and timers last. After this process was paused, that reads the
 // heartbeats which came meanwhile before it judges their senders silent.
-size_t Core::Pump(TimePoint now, bool sweep) {
+[[gnu::flatten]] size_t Core::Pump(TimePoint now, bool sweep) {
   now_ = now;
-  Uncork();
-  size_t work = 0;
-  if (sweep || loop_stalled()) {
-    pump_due_ = After(settings_.peer_timeout / 2);
-    control_->Poll(now, *this);
-    work = std::exchange(control_events_, 0);
-  }
-  Settle();
+  corking_ = false;
+  size_t work = sweep || loop_stalled() || !corked_.empty() ? CatchUp(sweep) : 0;
   const std::span<const DeviceEvent> events = device_->Poll(now, sweep);
   for (const DeviceEvent& event : events) {
     if (event.kind == DeviceEvent::Kind::kCompleted) {
@@ -83,6 +77,16 @@ size_t Core::Pump(TimePoint now, bool sweep) {
   // After the timers, which withdraw the work that is past its deadline.
   if (!blocked_.empty()) work += RetryBlockedLanes();
   return work;
+}
+
+[[gnu::noinline]] size_t Core::CatchUp(bool sweep) {
+  Uncork();
+  if (sweep || loop_stalled()) {
+    pump_due_ = After(settings_.peer_timeout / 2);
+    control_->Poll(now_, *this);
+  }
+  Settle();
+  return std::exchange(control_events_, 0);
 }
 
 Duration Core::Arm(Waits& descriptors) {
@@ -142,7 +146,7 @@ Lane* Core::Admit(const std::byte* header) {
   return lane;
 }
 
-size_t Core::RetryBlockedLanes() {
+[[gnu::noinline]] size_t Core::RetryBlockedLanes() {
   const uint64_t before = counters_.operations_posted;
   for (size_t left = blocked_.size(); left > 0 && !blocked_.empty(); --left) {
     blocked_.PopFront()->RetryPosting();

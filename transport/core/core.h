@@ -143,6 +143,7 @@ class Core final : private ControlPlane::Sink {
   void OnClosed(ChannelId channel, const Status& reason) override;
   void OnStranger(std::string_view remote, const Status& reason) override;
 
+  size_t CatchUp(bool sweep);
   void Route(const DeviceEvent& event);
   Lane* OpenLaneAt(uint32_t index);
   // The lane that a data header names, or null, counted, if the header is stale.

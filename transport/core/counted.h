@@ -25,7 +25,7 @@ class Counted {
 
  private:
   friend class Core;
-  void FreeSoon();
+  [[gnu::cold]] void FreeSoon();
 
   Core& core_;
   uint32_t references_ = 0;

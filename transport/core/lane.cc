@@ -194,7 +194,7 @@ void Lane::OnLinkEvent(const DeviceEvent& event) {
 }
 
 // Only a dialler that is ready posts, so its data says as much as its kLaneReady.
-void Lane::OnFirstArrival() {
+[[gnu::noinline]] void Lane::OnFirstArrival() {
   carried_traffic_ = peer_ready_ = true;
   MaybeReady();
 }

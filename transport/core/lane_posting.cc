@@ -79,7 +79,7 @@ void Lane::Split(LaneOp& op) {
   for (LaneOp& piece : pieces.rest) queue_.PushBack(piece);
 }
 
-LaneOp* Lane::FinishPiece(Pieces& pieces) {
+[[gnu::noinline]] LaneOp* Lane::FinishPiece(Pieces& pieces) {
   if (--pieces.unfinished > 0) return nullptr;
   pieces_.Give(pieces);
   pieces.whole->pieces = nullptr;
@@ -104,7 +104,7 @@ void Lane::Flush() {
     const std::span<Work> batch(
         room.data(), std::min({room.size(), queue_.size(), max_outstanding_ - outstanding_}));
     for (Work& work : batch) {
-      LaneOp& op = *queue_.PopFront();
+      LaneOp& op = queue_.TakeFront();
       op.posted = true;
       work = op.work;
       work.link = link_;
@@ -146,7 +146,7 @@ void Lane::RetryPosting() {
   }
 }
 
-void Lane::OnFailedOrLateCompletion(const DeviceEvent& event) {
+[[gnu::noinline]] void Lane::OnFailedOrLateCompletion(const DeviceEvent& event) {
   if (event.error != WorkError::kNone) {
     failed_ = true;
     ++core_.counters().operations_failed;

@@ -4,7 +4,7 @@
 
 namespace fenceline::internal {
 
-void Hold::Drop() {
+[[gnu::noinline]] void Hold::Drop() {
   lane->holds_.Remove(*this);
   lease->holds_.Remove(*this);
   lease->core_.holds_.Give(*this);
@@ -24,10 +24,16 @@ void Lease::Lend(Region& region, Machine* borrower) {
   ++core_.leases_;
 }
 
+Hold* Lease::HoldOf(const Lane& lane) const {
+  for (Hold& hold : holds_) {
+    if (hold.lane == &lane) return &hold;
+  }
+  return nullptr;
+}
+
 Hold& Lease::HoldOn(Lane& lane, size_t count) {
   FL_CHECK(lent() && !sealed_ && lane.live());
-  Hold* hold = holds_.front();
-  while (hold != nullptr && hold->lane != &lane) hold = holds_.Next(*hold);
+  Hold* hold = HoldOf(lane);
   if (hold == nullptr) {
     hold = &core_.holds_.Take();
     *hold = {.lease = this, .lane = &lane};
@@ -36,12 +42,6 @@ Hold& Lease::HoldOn(Lane& lane, size_t count) {
   }
   hold->count += count;
   return *hold;
-}
-
-void Lease::Release(const Lane& lane) {
-  Hold* hold = holds_.front();
-  while (hold->lane != &lane) hold = holds_.Next(*hold);
-  hold->Release();
 }
 
 void Lease::Seal() {

@@ -49,7 +49,7 @@ class Lease : public ListNode<Lease> {
 
   // Each count is released once, or by the lane's fence. The lane must not have ended.
   Hold& HoldOn(Lane& lane, size_t count = 1);
-  void Release(const Lane& lane);
+  void Release(const Lane& lane) { HoldOf(lane)->Release(); }
   bool held() const { return !holds_.empty(); }
 
   // These three do nothing once it is returned, and each may return it at once.
@@ -74,6 +74,7 @@ class Lease : public ListNode<Lease> {
 
  private:
   friend struct Hold;
+  Hold* HoldOf(const Lane& lane) const;
   void ReturnIfFree();
 
   Core& core_;

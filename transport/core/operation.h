@@ -39,7 +39,7 @@ class Operation : public Output, public Lease {
     timer_.SetInOrder(deadline);
   }
   void Succeed() {
-    if (!answer.status.ok()) answer.status = {};
+    if (!answer.status.ok()) ForgetFailure();
     Conclude();
   }
   void Fail(Status status, Outcome outcome) {
@@ -54,6 +54,7 @@ class Operation : public Output, public Lease {
   virtual void OnDeadline() = 0;
 
  private:
+  [[gnu::noinline]] void ForgetFailure() { answer.status = {}; }
   void Conclude() {
     FL_CHECK(!answered_);
     answered_ = true;

@@ -32,7 +32,7 @@ class Session : public Counted {
   void Break(const Status& reason);
 
  protected:
-  void OnMalformed();
+  [[gnu::cold]] void OnMalformed();
 
  private:
   friend class Lane;

@@ -14,7 +14,7 @@ bool TimerQueue::Earlier(const Timer* a, const Timer* b) {
   return std::tie(a->when_, a->order_) < std::tie(b->when_, b->order_);
 }
 
-size_t TimerQueue::Expire(TimePoint now) {
+[[gnu::noinline]] size_t TimerQueue::Expire(TimePoint now) {
   size_t expired = 0;
   for (;; ++expired) {
     RunDeferred();
@@ -29,13 +29,13 @@ size_t TimerQueue::Expire(TimePoint now) {
   }
 }
 
-void TimerQueue::RunEachDeferred() {
+[[gnu::noinline]] void TimerQueue::RunEachDeferred() {
   while (Timer* timer = deferred_.PopFront()) timer->on_expiry_();
 }
 
 void TimerQueue::ExpireOne() {
   const bool from_heap =
-      in_order_.empty() || (!heap_.empty() && Earlier(heap_.front(), in_order_.front()));
+      in_order_.empty() || (!heap_.empty() && heap_.front()->when_ <= in_order_.front()->when_);
   Timer& timer = from_heap ? *heap_.front() : *in_order_.front();
   timer.Cancel();
   timer.on_expiry_();

@@ -25,8 +25,8 @@ class Timer : public ListNode<Timer> {
 
   // Replaces any earlier setting. A time that has passed defers the callback to the loop.
   void Set(TimePoint when);
-  // The same, and cheaper where most such timers are set in the order of their times, as deadlines
-  // are.
+  // For one that is not pending. It is cheaper where most such timers are set in the order of their
+  // times, as deadlines are.
   void SetInOrder(TimePoint when);
   // In the present pump or the next: after its device events and the timers that are due. Work that
   // many events ask for is then done once.
@@ -82,6 +82,7 @@ class TimerQueue {
 
   std::vector<Timer*> heap_;
   List<Timer> in_order_;
+  TimePoint last_in_order_;
   List<Timer> soon_;
   List<Timer> deferred_;
   TimePoint none_before_ = kNever;
@@ -97,9 +98,9 @@ inline void Timer::Cancel() {
 }
 
 inline void Timer::SetInOrder(TimePoint when) {
-  const Timer* last = queue_.in_order_.back();
-  if (pending() || when == kNever || (last != nullptr && when < last->when_)) return Set(when);
-  order_ = queue_.next_order_++;
+  if (queue_.in_order_.empty()) queue_.last_in_order_ = {};
+  if (when == kNever || when < queue_.last_in_order_) return Set(when);
+  queue_.last_in_order_ = when;
   Join(queue_.in_order_, when);
 }
 

@@ -124,31 +124,39 @@ RpcClient::RpcClient(Core& core, Consumer* consumer, rpc::ClientOptions options)
       "max_queued_bytes: ");
 }
 
+// Most calls need no closer look, and find a free slot.
 [[gnu::flatten]] bool RpcClient::Start(Call& record, const rpc::Call& call, TimePoint deadline) {
-  // Most calls need no closer look.
-  const bool is_plain = !closed() && call.shard < shards_.size() && call.memory == nullptr &&
+  const bool is_plain = call.shard < shards_.size() && call.memory == nullptr &&
                         call.request.size() <= options_.request_bytes;
-  if (!is_plain && !Validate(call).ok()) return false;
-  Shard& shard = *shards_[call.shard];
-  const bool may_send = shard.queue().empty() && !core().loop_stalled() && deadline > core().now();
-  ClientSession* session = may_send ? shard.SessionWithRoom() : nullptr;
-  if (session == nullptr && (shard.refused() || !HasRoom(call))) return false;
+  Shard* shard = is_plain ? shards_[call.shard].get() : nullptr;
+  ClientSession* session = is_plain ? shard->SessionToSendAtOnce(deadline) : nullptr;
+  if (session == nullptr) return StartUnusual(record, call, deadline);
+  Begin(record, call, *shard, deadline);
+  session->Launch(record, call.request);
+  return true;
+}
 
-  ++core().counters().rpc_calls_started;
-  core().counters().rpc_sent_bytes += call.request.size();
+[[gnu::noinline]] bool RpcClient::StartUnusual(Call& record, const rpc::Call& call, TimePoint deadline) {
+  if (!Validate(call).ok()) return false;
+  Shard& shard = *shards_[call.shard];
+  ClientSession* session = shard.SessionToSendAtOnce(deadline);
+  if (session == nullptr && !HasRoom(call)) return false;
+  Begin(record, call, shard, deadline);
+  if (call.memory != nullptr) record.Lend(Region::Behind(*call.memory), this);
+  record.request_ = call.request;
+  session != nullptr ? session->Launch(record, call.request) : shard.Enqueue(record);
+  return true;
+}
+
+void RpcClient::Begin(Call& record, const rpc::Call& call, Shard& shard, TimePoint deadline) {
+  Core& core = this->core();
+  ++core.counters().rpc_calls_started;
+  core.counters().rpc_sent_bytes += call.request.size();
   record.shard_ = &shard;
   record.method_ = call.method;
   record.timeout_ = call.timeout;
-  record.started_ = core().now();
+  record.started_ = core.now();
   record.Begin(deadline);
-  if (call.memory != nullptr) record.Lend(Region::Behind(*call.memory), this);
-  if (session != nullptr) {
-    session->Launch(record, call.request);
-  } else {
-    record.request_ = call.request;
-    shard.Enqueue(record);
-  }
-  return true;
 }
 
 Status RpcClient::Readiness() const {

@@ -55,10 +55,9 @@ class Call : public Operation<rpc::Response>, public ListNode<Call> {
   ClientSlot* slot_ = nullptr;
 };
 
-struct ClientSlot : Slot {
+struct ClientSlot : Slot, ListNode<ClientSlot> {
   Call* call = nullptr;  // Until it is answered.
   uint64_t sequence = 0;
-  bool taken = false;
   bool expecting = false;  // A response may still come.
   bool reading = false;
   // Since when its call has its answer, although the network may still use the slot.
@@ -72,6 +71,8 @@ class ClientSession final : public SlotChannel {
 
   bool takes_calls() const { return takes_calls_ && live(); }
   size_t free_slots() const { return takes_calls() ? free_.size() : 0; }
+  // As free_slots() > 0, between calls and events.
+  bool has_room() const { return takes_calls_ && !free_.empty(); }
   void Launch(Call& call, Bytes request);
   // Answers a call that has no response yet.
   void Abandon(Call& call, Code code, std::string_view why);
@@ -79,28 +80,35 @@ class ClientSession final : public SlotChannel {
   void DoneReading(ClientSlot& slot);
 
  private:
+  friend class SlotChannel;
+
   Status Open(std::string_view peer_terms) override;
   std::string Terms() override;
   Status OnAccepted(std::string_view peer_terms) override;
   void OnReady() override;
   void OnRetiring() override;
   void OnBroken(const Status& reason) override;
-  bool Expects(const Slot& slot, const SlotHeader& header) const override;
-  void OnInbound(Slot& slot, const SlotHeader& header) override;
-  void OnSent(Slot& slot) override;
+  void OnMessage(Bytes message) override;
+  void OnWritten(uint32_t tag) override;
+  static bool Expects(const Slot& slot, const SlotHeader& header);
+  void OnInbound(Slot& slot, const SlotHeader& header);
+  void OnSent(Slot& slot) override { Review(static_cast<ClientSlot&>(slot)); }
   void BeforeUncork() override;
 
   SlotTerms terms() const;
-  void OnFailure(Call& call, Verdict verdict, Bytes message);
+  void LaunchLent(Call& call, SlotHeader header, Bytes request);
+  // A failure, or a response that is late.
+  void OnUnwelcome(ClientSlot& slot, Verdict verdict, Bytes message);
   void Fail(Call& call, Code code, std::string_view why, bool may_run);
   // For a slot whose call has its answer: frees it, or doubts it.
   void Review(ClientSlot& slot);
+  void Free(ClientSlot& slot);
   void OnDoubtTimer();
 
   const Shared<RpcClient> client_;
   Shard& shard_;
   std::vector<ClientSlot> slots_;
-  std::vector<ClientSlot*> free_;  // A stack, so that few slots' pages are touched.
+  List<ClientSlot> free_;  // A stack, so that few slots' pages are touched.
   size_t unanswered_ = 0;
   bool takes_calls_ = false;
   bool retiring_ = false;
@@ -117,9 +125,11 @@ class Shard final : private LaneKeeper::Owner {
   // message.
   ClientSession* SessionWithRoom() {
     const bool stays =
-        last_ != nullptr && last_->free_slots() > 0 && (last_->corked() || sessions_.size() == 1);
+        last_ != nullptr && last_->has_room() && (last_->corked() || keepers_.size() == 1);
     return stays ? last_ : ChooseSession();
   }
+  // The same for a new call, unless that must queue.
+  ClientSession* SessionToSendAtOnce(TimePoint deadline);
   size_t ready_lanes() const;
   bool refused() const { return problem_.code() == Code::kRefused && ready_lanes() == 0; }
   // Why a call cannot be sent, with the shard's name.
@@ -174,6 +184,8 @@ class RpcClient : public Machine {
   friend class Shard;
 
   void OnShutdown() override;
+  bool StartUnusual(Call& record, const rpc::Call& call, TimePoint deadline);
+  void Begin(Call& record, const rpc::Call& call, Shard& shard, TimePoint deadline);
   Status Validate(const rpc::Call& call) const;
   bool HasRoom(const rpc::Call& call);
 

@@ -23,9 +23,12 @@ SlotTerms ClientSession::terms() const {
 }
 
 Status ClientSession::Open(std::string_view /*peer_terms*/) {
-  for (ClientSlot& slot : slots_) free_.push_back(&slot);
-  Status status = Allocate(terms(), Side::kClient, {free_.begin(), free_.end()});
-  std::ranges::reverse(free_);
+  std::vector<Slot*> slots;
+  for (ClientSlot& slot : slots_) {
+    free_.PushBack(slot);
+    slots.push_back(&slot);
+  }
+  Status status = Allocate(terms(), Side::kClient, std::move(slots));
   if (status.ok()) shard_.Add(*this);
   return status;
 }
@@ -51,10 +54,9 @@ void ClientSession::OnReady() {
 }
 
 void ClientSession::Launch(Call& call, Bytes request) {
-  ClientSlot& slot = *free_.back();
-  free_.pop_back();
+  ClientSlot& slot = free_.TakeFront();
   slot.call = &call;
-  slot.taken = slot.expecting = true;
+  slot.expecting = true;
   call.session_ = *this;
   call.slot_ = &slot;
   ++unanswered_;
@@ -63,45 +65,52 @@ void ClientSession::Launch(Call& call, Bytes request) {
                           .method = call.method_,
                           .bytes = static_cast<uint32_t>(request.size()),
                           .sequence = ++slot.sequence};
-  if (call.lent()) {
-    Send(slot, header, call, {&request, 1}, 0);
-    call.Lease::Seal();
-  } else {
-    CopyBytes(request, slot.outbox());
-    Send(slot, header);
-  }
+  if (call.lent()) return LaunchLent(call, header, request);
+  CopyBytes(request, slot.outbox());
+  Send(slot, header);
 }
 
-bool ClientSession::Expects(const Slot& slot, const SlotHeader& header) const {
+[[gnu::noinline]] void ClientSession::LaunchLent(Call& call, SlotHeader header, Bytes request) {
+  Send(*call.slot_, header, call, {&request, 1}, 0);
+  call.Lease::Seal();
+}
+
+[[gnu::flatten]] void ClientSession::OnMessage(Bytes message) { Receive(*this, message); }
+
+void ClientSession::OnWritten(uint32_t tag) { ReceiveWritten(*this, tag); }
+
+bool ClientSession::Expects(const Slot& slot, const SlotHeader& header) {
   const auto& own = static_cast<const ClientSlot&>(slot);
   return own.expecting && own.sequence == header.sequence;
 }
 
-[[gnu::flatten]] void ClientSession::OnInbound(Slot& slot, const SlotHeader& header) {
+void ClientSession::OnInbound(Slot& slot, const SlotHeader& header) {
   auto& own = static_cast<ClientSlot&>(slot);
+  const Bytes payload(slot.inbox(), header.bytes);
   own.expecting = false;
+  if (own.call == nullptr || header.verdict != Verdict::kSucceeded)
+    return OnUnwelcome(own, header.verdict, payload);
+  --unanswered_;
+  own.reading = true;
+  std::exchange(own.call, nullptr)->OnResponse(payload);
+  if (slot.sending() || retiring_) Review(own);
+}
+
+[[gnu::noinline]] void ClientSession::OnUnwelcome(ClientSlot& slot, Verdict verdict, Bytes message) {
   // The server's handler may still be reading this slot.
-  if (header.verdict >= Verdict::kNotRun) {
+  if (verdict >= Verdict::kNotRun) {
     takes_calls_ = false;
     retiring_ = true;
   }
-  const Bytes payload(slot.inbox(), header.bytes);
-  if (Call* call = std::exchange(own.call, nullptr)) {
+  if (Call* call = std::exchange(slot.call, nullptr)) {
     --unanswered_;
-    own.reading = header.verdict == Verdict::kSucceeded;
-    own.reading ? call->OnResponse(payload) : OnFailure(*call, header.verdict, payload);
+    verdict == Verdict::kFailed
+        ? call->OnFailure({Code::kHandlerFailed, Printable(message.text(), kMaxErrorBytes)}, Outcome::kDone)
+        : Fail(*call, Code::kInterrupted, "the server has stopped", verdict == Verdict::kAbandoned);
   } else {
     ++core().counters().rpc_responses_late;
   }
-  Review(own);
-}
-
-[[gnu::noinline]] void ClientSession::OnFailure(Call& call, Verdict verdict, Bytes message) {
-  if (verdict == Verdict::kFailed) {
-    call.OnFailure({Code::kHandlerFailed, Printable(message.text(), kMaxErrorBytes)}, Outcome::kDone);
-  } else {
-    Fail(call, Code::kInterrupted, "the server has stopped", verdict == Verdict::kAbandoned);
-  }
+  Review(slot);
 }
 
 void ClientSession::Fail(Call& call, Code code, std::string_view why, bool may_run) {
@@ -124,6 +133,7 @@ void ClientSession::Abandon(Call& call, Code code, std::string_view why) {
 }
 
 void ClientSession::CancelAll() {
+  takes_calls_ = false;
   for (const ClientSlot& slot : slots_) {
     if (slot.call != nullptr) slot.call->Abandon(Code::kCancelled);
   }
@@ -141,26 +151,24 @@ void ClientSession::BeforeUncork() {
 
 void ClientSession::DoneReading(ClientSlot& slot) {
   slot.reading = false;
-  Review(slot);
+  if (!slot.sending()) Free(slot);
 }
 
-void ClientSession::OnSent(Slot& slot) {
-  auto& own = static_cast<ClientSlot&>(slot);
-  if (own.call == nullptr) Review(own);
-}
-
-void ClientSession::Review(ClientSlot& slot) {
+[[gnu::noinline]] void ClientSession::Review(ClientSlot& slot) {
+  if (slot.sending()) slot.AwaitSent();
   if (slot.expecting || slot.sending()) {
     slot.in_doubt_since = std::min(slot.in_doubt_since, core().now());
     if (!doubt_timer_.pending()) doubt_timer_.Set(core().After(core().settings().drain_timeout));
   } else {
     slot.in_doubt_since = kNever;
-    if (!slot.reading && std::exchange(slot.taken, false)) {
-      free_.push_back(&slot);
-      shard_.OnRoom();
-    }
+    if (!slot.reading) Free(slot);
   }
   if (retiring_ && unanswered_ == 0) Close();
+}
+
+void ClientSession::Free(ClientSlot& slot) {
+  free_.PushFront(slot);
+  shard_.OnRoom();
 }
 
 // A slot in doubt is never reused. If the doubt lasts, the whole generation is replaced, which is

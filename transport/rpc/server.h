@@ -40,7 +40,13 @@ class ServerSession final : public SlotChannel, public ListNode<ServerSession> {
   Status TooLarge(size_t bytes) const;
 
   // For a slot that was emitted. False if its request has been dropped since.
-  bool BeginHandling(ServerSlot& slot);
+  bool BeginHandling(ServerSlot& slot) {
+    if (slot.state != ServerSlot::State::kArrived) return false;
+    slot.state = ServerSlot::State::kHandling;
+    ++core().counters().rpc_requests_served;
+    core().counters().rpc_received_bytes += slot.request.bytes;
+    return true;
+  }
   // Each answers the request in that slot. The first sends `bytes` of its outbox.
   bool Respond(uint32_t index, size_t bytes, Verdict verdict);
   bool Gather(uint32_t index, Lease& lease, std::span<const Bytes> pieces, size_t bytes);
@@ -52,13 +58,18 @@ class ServerSession final : public SlotChannel, public ListNode<ServerSession> {
   void Leave();
 
  private:
+  friend class SlotChannel;
+
   Status Open(std::string_view peer_terms) override;
   std::string Terms() override;
   void OnBroken(const Status& reason) override;
-  bool Expects(const Slot& slot, const SlotHeader& header) const override;
-  void OnInbound(Slot& slot, const SlotHeader& header) override;
+  void OnMessage(Bytes message) override;
+  void OnWritten(uint32_t tag) override;
+  static bool Expects(const Slot& slot, const SlotHeader& header);
+  void OnInbound(Slot& slot, const SlotHeader& header);
   void OnSent(Slot& slot) override;
 
+  void AwaitOutbox(ServerSlot& slot);
   void OnOverdueTimer();
   // For a request that has arrived, once its slot's last response has completed.
   void Serve(ServerSlot& slot) { answers_ ? slot.Emit() : Decline(slot, Verdict::kNotRun); }

@@ -40,8 +40,12 @@ std::string ServerSession::Terms() {
   return Encode(key.address, key.key);
 }
 
+[[gnu::flatten]] void ServerSession::OnMessage(Bytes message) { Receive(*this, message); }
+
+void ServerSession::OnWritten(uint32_t tag) { ReceiveWritten(*this, tag); }
+
 // Sequences only rise and a generation's slots are never reused, so nothing runs twice.
-bool ServerSession::Expects(const Slot& slot, const SlotHeader& header) const {
+bool ServerSession::Expects(const Slot& slot, const SlotHeader& header) {
   const auto& own = static_cast<const ServerSlot&>(slot);
   return own.state == SlotState::kIdle && header.sequence > own.request.sequence;
 }
@@ -50,9 +54,13 @@ void ServerSession::OnInbound(Slot& slot, const SlotHeader& header) {
   auto& own = static_cast<ServerSlot&>(slot);
   own.state = SlotState::kArrived;
   own.request = header;
-  if (!slot.sending()) return Serve(own);
-  // The client has had our last response before we saw it complete. Its outbox is still in use.
-  own.arrived_at = core().now();
+  slot.sending() ? AwaitOutbox(own) : Serve(own);
+}
+
+// The client has had our last response before we saw it complete.
+[[gnu::noinline]] void ServerSession::AwaitOutbox(ServerSlot& slot) {
+  slot.AwaitSent();
+  slot.arrived_at = core().now();
   if (!overdue_timer_.pending()) overdue_timer_.Set(core().After(core().settings().drain_timeout));
 }
 
@@ -71,14 +79,6 @@ void ServerSession::OnOverdueTimer() {
 void ServerSession::OnSent(Slot& slot) {
   auto& own = static_cast<ServerSlot&>(slot);
   if (own.state == SlotState::kArrived) Serve(own);
-}
-
-bool ServerSession::BeginHandling(ServerSlot& slot) {
-  if (slot.state != SlotState::kArrived) return false;
-  slot.state = SlotState::kHandling;
-  ++core().counters().rpc_requests_served;
-  core().counters().rpc_received_bytes += slot.request.bytes;
-  return true;
 }
 
 bool ServerSession::MayRespond() {

@@ -20,22 +20,6 @@ size_t ResponseRoom(const SlotTerms& terms) {
   return std::max<size_t>(terms.response_bytes, kMaxErrorBytes);
 }
 
-void StoreHeader(std::byte* at, const SlotHeader& header) {
-  Store(at, header.slot);
-  Store(at + 2, header.verdict);
-  Store(at + 4, header.method);
-  Store(at + 8, header.bytes);
-  Store(at + 12, header.sequence);
-}
-
-SlotHeader LoadHeader(const std::byte* at) {
-  return {.slot = Load<uint16_t>(at),
-          .verdict = Load<Verdict>(at + 2),
-          .method = Load<uint32_t>(at + 4),
-          .bytes = Load<uint32_t>(at + 8),
-          .sequence = Load<uint64_t>(at + 12)};
-}
-
 // Neighbours are joined.
 void Append(std::vector<Segment>& segments, const Segment& next) {
   Segment& last = segments.back();
@@ -58,6 +42,7 @@ Status SlotChannel::Allocate(const SlotTerms& terms, Side side, std::vector<Slot
   if (!memory.ok()) return memory.status();
   memory_ = **memory;
   slots_ = std::move(slots);
+  slot_count_ = terms.slots;
   max_in_bytes_ = side == Side::kServer ? terms.request_bytes : ResponseRoom(terms);
   const size_t in_stride = Stride(max_in_bytes_);
   const size_t out_stride = Stride(side == Side::kServer ? ResponseRoom(terms) : terms.request_bytes);
@@ -85,27 +70,25 @@ RemoteKey SlotChannel::OwnKey() const {
   return lane().KeyTo(*memory_, inboxes_, Rights::kWrite).value();
 }
 
-void SlotChannel::Begin(Slot& slot, const SlotHeader& header) const {
+void SlotChannel::Begin(Slot& slot, const SlotHeader& header) {
   FL_CHECK(!slot.sending());
-  StoreHeader(slot.outbox_ - SlotHeader::kBytes, header);
+  header.StoreAt(slot.message_.data + DataHeader::kBytes);
   slot.message_.bytes = kHeaderBytes + header.bytes;
   slot.announced_ = false;
 }
 
 void SlotChannel::Send(Slot& slot, const SlotHeader& header) {
   Begin(slot, header);
-  if (!core().corking() && !corked()) return SendAlone(slot);
-  if (!corked()) core().corked().PushBack(*this);
-  corked_.push_back(&slot);
+  if (!corked()) {
+    if (!core().corking()) return SendAlone(slot);
+    core().corked().PushBack(*this);
+  }
   slot.way_ = Slot::Way::kCorked;
-  slot.announcer_ = nullptr;
+  corked_.push_back(&slot);
 }
 
 void SlotChannel::SendAlone(Slot& slot) {
-  if (slot.message_.bytes > lane().max_send_bytes()) {
-    slot.segments_.assign(1, slot.message_);
-    return Write(slot, nullptr);
-  }
+  if (slot.message_.bytes > lane().max_send_bytes()) return WriteOutbox(slot);
   lane().StoreHeader(slot.message_.data);
   slot.way_ = Slot::Way::kPosted;
   slot.announcer_ = &slot.send_;
@@ -131,6 +114,11 @@ void SlotChannel::Send(Slot& slot, const SlotHeader& header, Lease& lease,
   if (!lends) return Send(slot, header);
   Begin(slot, header);
   Write(slot, &lease);
+}
+
+[[gnu::noinline]] void SlotChannel::WriteOutbox(Slot& slot) {
+  slot.segments_.assign(1, slot.message_);
+  Write(slot, nullptr);
 }
 
 // Immediate data covers only its own write. So one that the lane must split is announced by a
@@ -163,7 +151,8 @@ size_t SlotChannel::SendBundle(std::span<Slot* const> slots) {
   for (const Slot* slot : slots) {
     const size_t bytes = slot->message_.bytes - DataHeader::kBytes;
     if (used + bytes > room) break;
-    std::memcpy(first + used, slot->message_.data + DataHeader::kBytes, bytes);
+    // GCC would turn a memcpy of bounded size into a string instruction, which is slow to start.
+    std::memmove(first + used, slot->message_.data + DataHeader::kBytes, bytes);
     used += bytes;
     ++count;
   }
@@ -190,9 +179,8 @@ void SlotChannel::Uncork() {
   }
   for (Slot* slot : uncorking_) {
     if (slot->way_ != Slot::Way::kCorked) continue;
-    slot->way_ = Slot::Way::kNone;
     slot->announced_ = true;
-    OnSent(*slot);
+    EndSending(*slot);
   }
   uncorking_.clear();
 }
@@ -205,7 +193,7 @@ void SlotChannel::DropCorked() {
 void SlotChannel::Withdraw(Slot& slot) {
   bool is_idle = true;
   if (slot.way_ == Slot::Way::kCorked) {
-    if (std::erase(corked_, &slot) > 0 && !corked()) core().corked().Remove(*this);
+    if (std::erase(corked_, &slot) > 0 && corked_.empty()) core().corked().Remove(*this);
   } else {
     is_idle = lane().Withdraw(slot.announcer_ == &slot.send_ ? slot.send_ : slot.write_);
   }
@@ -223,47 +211,14 @@ void SlotChannel::OnCompleted(LaneOp& op) {
     slot.announcer_ = &slot.send_;
     return lane().Submit(slot.send_);
   }
+  EndSending(slot);
+}
+
+void SlotChannel::EndSending(Slot& slot) {
   slot.way_ = Slot::Way::kNone;
+  if (!slot.awaited_) return;
+  slot.awaited_ = false;
   OnSent(slot);
-}
-
-[[gnu::always_inline]] inline Slot* SlotChannel::SlotFor(const SlotHeader& header) {
-  if (header.slot >= slots_.size() || header.bytes > max_in_bytes_ ||
-      header.verdict > Verdict::kAbandoned) {
-    OnMalformed();
-    return nullptr;
-  }
-  Slot* slot = slots_[header.slot];
-  if (Expects(*slot, header)) return slot;
-  ++core().counters().rpc_stale_sequence;
-  return nullptr;
-}
-
-void SlotChannel::OnMessage(Bytes message) {
-  // Headers with nothing after them announce a payload that was written.
-  const bool announces = message.size() == SlotHeader::kBytes;
-  std::span<const std::byte> rest = message;
-  do {
-    if (rest.size() < SlotHeader::kBytes) return OnMalformed();
-    const SlotHeader header = LoadHeader(rest.data());
-    rest = rest.subspan(SlotHeader::kBytes);
-    const size_t carried = announces ? 0 : header.bytes;
-    if (carried > rest.size()) return OnMalformed();
-    if (Slot* slot = SlotFor(header)) {
-      std::memcpy(slot->inbox_, rest.data(), carried);
-      OnInbound(*slot, header);
-    }
-    rest = rest.subspan(carried);
-  } while (!rest.empty() && lane().live());
-}
-
-void SlotChannel::OnWritten(uint32_t tag) {
-  if (tag >= slots_.size()) return OnMalformed();
-  const std::byte* headers = slots_[tag]->inbox_ - kHeaderBytes;
-  if (!lane().Admits(headers)) return;
-  const SlotHeader header = LoadHeader(headers + DataHeader::kBytes);
-  if (header.slot != tag) return OnMalformed();
-  if (Slot* slot = SlotFor(header)) OnInbound(*slot, header);
 }
 
 }  // namespace fenceline::internal

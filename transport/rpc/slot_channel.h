@@ -11,6 +11,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <span>
 #include <vector>
 
@@ -29,6 +30,21 @@ enum class Verdict : uint16_t {
 // Follows the data header.
 struct SlotHeader {
   static constexpr size_t kBytes = 20;
+
+  void StoreAt(std::byte* at) const {
+    Store(at, slot);
+    Store(at + 2, verdict);
+    Store(at + 4, method);
+    Store(at + 8, bytes);
+    Store(at + 12, sequence);
+  }
+  static SlotHeader LoadFrom(const std::byte* at) {
+    return {.slot = Load<uint16_t>(at),
+            .verdict = Load<Verdict>(at + 2),
+            .method = Load<uint32_t>(at + 4),
+            .bytes = Load<uint32_t>(at + 8),
+            .sequence = Load<uint64_t>(at + 12)};
+  }
 
   uint16_t slot = 0;
   Verdict verdict = Verdict::kSucceeded;  // Of a response.
@@ -60,7 +76,9 @@ class Slot {
   // The device may still read the outbox.
   bool sending() const { return way_ != Way::kNone; }
   // Whether the peer may have learnt of the last Send().
-  bool announced() const { return announced_ || (sending() && announcer_ && announcer_->posted); }
+  bool announced() const { return announced_ || (way_ > Way::kCorked && announcer_ && announcer_->posted); }
+  // Asks for OnSent(), once, while it is sending().
+  void AwaitSent() { awaited_ = true; }
 
  private:
   friend class SlotChannel;
@@ -69,6 +87,7 @@ class Slot {
   uint16_t index_ = 0;
   Way way_ = Way::kNone;
   bool announced_ = false;
+  bool awaited_ = false;
   std::byte* inbox_ = nullptr;
   std::byte* outbox_ = nullptr;
   Segment message_;  // The headers, and the payload if it fits.
@@ -83,7 +102,7 @@ class SlotChannel : public Session, private Corked {
   // The address space that one end needs.
   static size_t MemoryFor(const SlotTerms& terms);
   // Whether it holds sends back for a shared message.
-  bool corked() const { return !corked_.empty(); }
+  bool corked() const { return Corked::linked(); }
 
  protected:
   enum class Side : bool { kClient, kServer };
@@ -95,23 +114,27 @@ class SlotChannel : public Session, private Corked {
   RemoteKey OwnKey() const;
   void SetPeerKey(RemoteKey key) { peer_key_ = key; }
 
-  // Sends the first `header.bytes` of the outbox. OnSent() follows, unless the lane breaks.
+  // Sends the first `header.bytes` of the outbox.
   void Send(Slot& slot, const SlotHeader& header);
   // The same for `pieces` of a lease, which the lane holds unless all are short enough to copy.
   void Send(Slot& slot, const SlotHeader& header, Lease& lease, std::span<const Bytes> pieces,
             size_t copy_below_bytes);
-  // Stops a Send() that is not announced, so that it never will be. OnSent() follows only if the
-  // slot is still sending().
+  // Stops a Send() that is not announced, so that it never will be. The slot may still be sending().
   void Withdraw(Slot& slot);
   std::span<Slot* const> corked_slots() const { return corked_; }
   void Uncork() final;
   // For OnBroken(). What was held back is never sent.
   void DropCorked();
 
-  // Whether the inbox may take this payload. If not, it is counted and dropped.
-  virtual bool Expects(const Slot& slot, const SlotHeader& header) const = 0;
-  // The payload is in the inbox.
-  virtual void OnInbound(Slot& slot, const SlotHeader& header) = 0;
+  // For OnMessage() and OnWritten(). They take the session itself, as virtual calls for each payload
+  // would show in its cost. It has:
+  //   bool Expects(slot, header)    Whether the inbox may take this. If not, it is dropped.
+  //   void OnInbound(slot, header)  The payload is in the inbox.
+  template <typename Self>
+  void Receive(Self& self, Bytes message);
+  template <typename Self>
+  void ReceiveWritten(Self& self, uint32_t tag);
+
   virtual void OnSent(Slot& slot) = 0;
   // The last chance to Withdraw() what was held back.
   virtual void BeforeUncork() {}
@@ -126,26 +149,72 @@ class SlotChannel : public Session, private Corked {
     bool busy = false;
   };
 
-  void OnMessage(Bytes message) final;
-  void OnWritten(uint32_t tag) final;
   void OnCompleted(LaneOp& op) final;
 
-  void Begin(Slot& slot, const SlotHeader& header) const;
+  static void Begin(Slot& slot, const SlotHeader& header);
+  void EndSending(Slot& slot);
   void SendAlone(Slot& slot);
   // Returns how many of the slots went, which may be none.
   size_t SendBundle(std::span<Slot* const> slots);
+  void WriteOutbox(Slot& slot);
   void Write(Slot& slot, Lease* lease);
   // Null if the header is malformed or stale.
-  Slot* SlotFor(const SlotHeader& header);
+  template <typename Self>
+  Slot* SlotFor(Self& self, const SlotHeader& header);
 
   Shared<Region> memory_;
   std::span<std::byte> inboxes_;
   size_t max_in_bytes_ = 0;
   RemoteKey peer_key_;
   std::vector<Slot*> slots_;
+  uint32_t slot_count_ = 0;
   std::vector<Slot*> corked_;
   std::vector<Slot*> uncorking_;
   std::array<Bundle, kBundles> bundles_;
 };
+
+template <typename Self>
+[[gnu::always_inline]] inline Slot* SlotChannel::SlotFor(Self& self, const SlotHeader& header) {
+  if (header.slot >= slot_count_ || header.bytes > max_in_bytes_ ||
+      header.verdict > Verdict::kAbandoned) {
+    OnMalformed();
+    return nullptr;
+  }
+  Slot& slot = *slots_[header.slot];
+  if (self.Expects(slot, header)) [[likely]] return &slot;
+  ++core().counters().rpc_stale_sequence;
+  return nullptr;
+}
+
+template <typename Self>
+[[gnu::always_inline]] inline void SlotChannel::Receive(Self& self, Bytes message) {
+  const std::byte* at = message.data();
+  size_t left = message.size();
+  // Headers with nothing after them announce a payload that was written.
+  const uint32_t carries = left == SlotHeader::kBytes ? 0 : UINT32_MAX;
+  do {
+    if (left < SlotHeader::kBytes) return OnMalformed();
+    const SlotHeader header = SlotHeader::LoadFrom(at);
+    const std::byte* const payload = at + SlotHeader::kBytes;
+    const size_t carried = header.bytes & carries;
+    if (SlotHeader::kBytes + carried > left) return OnMalformed();
+    at = payload + carried;
+    left -= SlotHeader::kBytes + carried;
+    if (Slot* slot = SlotFor(self, header)) {
+      std::memcpy(slot->inbox_, payload, carried);
+      self.OnInbound(*slot, header);
+    }
+  } while (left > 0 && lane().live());
+}
+
+template <typename Self>
+void SlotChannel::ReceiveWritten(Self& self, uint32_t tag) {
+  if (tag >= slot_count_) return OnMalformed();
+  const std::byte* headers = slots_[tag]->inbox_ - SlotHeader::kBytes;
+  if (!lane().Admits(headers - DataHeader::kBytes)) return;
+  const SlotHeader header = SlotHeader::LoadFrom(headers);
+  if (header.slot != tag) return OnMalformed();
+  if (Slot* slot = SlotFor(self, header)) self.OnInbound(*slot, header);
+}
 
 }  // namespace fenceline::internal

@@ -74,12 +74,7 @@ void Engine::Wake() {
   if (loop_ != nullptr) loop_->host().Wake();
 }
 
-size_t Engine::Poll() {
-  if (loop_ == nullptr || loop_->inherited()) return 0;
-  Loop& loop = *loop_;
-  const Entry<Entering::kUntimed> entry(loop);
-  return loop.Poll();
-}
+size_t Engine::Poll() { return loop_ == nullptr || loop_->inherited() ? 0 : loop_->LockAndPoll(); }
 
 Duration Engine::Arm() {
   if (loop_ == nullptr || loop_->inherited()) return kForever;

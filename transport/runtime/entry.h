@@ -15,25 +15,29 @@ using detail::Handle;
 
 Status HandleClosed();
 
+// The last three are shortcuts for calls that are made very often.
 enum class Entering : uint8_t {
   kTimed,
+  kBrief,    // It never releases the lock, so the handle's own hold is enough.
   kUntimed,  // It starts no deadline, and so is spared reading the clock.
-  kQuiet,    // Nor does it give the loop anything to do, so a sleeping driver sleeps on.
+  kQuiet,    // Untimed and brief, and it gives the loop nothing to do, so a sleeper sleeps on.
 };
+
+constexpr bool Holds(Entering how) { return how == Entering::kTimed || how == Entering::kUntimed; }
 
 // Holds the lock and the loop. At its end the machines have settled.
 template <Entering kHow = Entering::kTimed>
 class Entry {
  public:
   [[gnu::always_inline]] explicit Entry(Loop& loop) : loop_(loop) {
-    loop.LockAndHold();
-    if constexpr (kHow == Entering::kTimed) loop.Tick();
+    Holds(kHow) ? loop.LockAndHold() : loop.mutex().lock();
+    if constexpr (kHow == Entering::kTimed || kHow == Entering::kBrief) loop.Tick();
   }
   Entry(const Entry&) = delete;
   Entry& operator=(const Entry&) = delete;
   [[gnu::always_inline]] ~Entry() {
     kHow == Entering::kQuiet ? loop_.core().Settle() : loop_.SettleAndWake();
-    loop_.DropAndUnlock();
+    Holds(kHow) ? loop_.DropAndUnlock() : loop_.mutex().unlock();
   }
 
  private:
@@ -73,12 +77,23 @@ struct Access {
     handle.state_->Unref();
     std::exchange(handle.loop_, nullptr)->Drop();
   }
+  // A handle's last, untimed entry. It ends the handle's own hold, and so takes none.
+  template <typename State, typename Action>
+  [[gnu::always_inline]] static auto Spend(Handle<State>& handle, const Action& action) {
+    Loop& loop = *std::exchange(handle.loop_, nullptr);
+    loop.mutex().lock();
+    const auto answer = action(*handle);
+    handle.state_->Unref();
+    loop.SettleAndWake();
+    loop.DropAndUnlock();
+    return answer;
+  }
 };
 
 inline constexpr auto kNothingToClose = [](Loop& /*loop*/, auto& /*state*/) {};
 
 template <typename Answer>
-Answer Refused(Status (*why)()) {
+[[gnu::cold, gnu::noinline]] Answer Refused(Status (*why)()) {
   if constexpr (std::is_constructible_v<Answer, Status>) {
     return Answer(why());
   } else {
@@ -106,7 +121,8 @@ template <Entering kHow = Entering::kTimed, typename State, typename Action>
   if (!handle || handle.loop().inherited()) return Refused<Answer>(HandleClosed);
   Loop& loop = handle.loop();
   const Entry<kHow> entry(loop);
-  const Shared<State> state = *handle;
+  State* const state = &*handle;
+  const Shared<State> held = Holds(kHow) ? Shared<State>(*state) : nullptr;
   if constexpr (std::is_base_of_v<Machine, State>) {
     if (state->closed()) return Refused<Answer>(HandleClosed);
   }

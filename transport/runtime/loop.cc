@@ -28,8 +28,7 @@ constexpr Duration kBriefCallback = 25us;
 // How soon a waiting thread notices that the leader is stuck in a callback.
 constexpr Duration kFollowerNap = 10ms;
 
-[[gnu::always_inline]] inline void Consume(List<Output>& queue, Output& output) {
-  queue.Remove(output);
+[[gnu::always_inline]] inline void Consume(Output& output) {
   auto& driver = static_cast<Driver&>(*output.consumer);
   --driver.queued;
   Counted& owner = output.owner;
@@ -116,7 +115,7 @@ std::map<std::string, uint64_t> Loop::AllCounters() {
     work = core_.Pump(now, sweep);
     while (work == 0 && --looks > 0) work = core_.Pump(now, false);
   }
-  if (!callbacks_.empty()) work += RunCallbacks(only);
+  if (!callbacks_.empty()) work += only == nullptr ? RunCallbacks() : RunCallbacksOf(*only);
   if (!chores_.empty()) work += RunChores();
   if (followers_ > 0 && work > 0) progress_.notify_all();
   return work;
@@ -125,32 +124,40 @@ std::map<std::string, uint64_t> Loop::AllCounters() {
 size_t Loop::Round(const Consumer* only, int looks) { return RoundInline(only, looks); }
 
 // Only what is queued now, or callbacks that queue more would starve the network.
-[[gnu::always_inline]] inline size_t Loop::RunCallbacks(const Consumer* only) {
-  const size_t due = Due(only);
+[[gnu::always_inline]] inline size_t Loop::RunCallbacks() {
+  const size_t due = callbacks_.size();
   if (callbacks_to_time_ == 0) callbacks_began_ = core_.now();
   callbacks_to_time_ += due;
-  const bool corks = due > 1 && core_.settings().bundle_calls &&
-                     (virtual_time_ || brief_callbacks_ >= kBriefCallbacksBeforeCorking);
-  size_t ran = 0;
-  while (ran < due) {
-    Output* output = callbacks_.front();
-    while (only != nullptr && output != nullptr && output->consumer != only) {
-      output = callbacks_.Next(*output);
-    }
-    if (output == nullptr) break;
-    core_.set_corking(++ran < due && corks && standby_.Alert());
-    Consume(callbacks_, *output);
+  if (due > 1) {
+    core_.set_corking(core_.settings().bundle_calls &&
+                      (virtual_time_ || brief_callbacks_ >= kBriefCallbacksBeforeCorking) &&
+                      standby_.Alert());
+  }
+  for (size_t left = due; left > 0 && !callbacks_.empty();) {
+    if (--left == 0) core_.set_corking(false);
+    Consume(callbacks_.TakeFront());
     core_.Settle();
   }
-  core_.set_corking(false);
-  if (!core_.corked().empty()) Uncork();
-  return ran;
+  if (core_.corking() || !core_.corked().empty()) Uncork();
+  return due;
+}
+
+size_t Loop::RunCallbacksOf(const Consumer& only) {
+  const size_t due = only.queued;
+  for (size_t left = due; left > 0 && only.queued > 0; --left) {
+    auto next = callbacks_.begin();
+    while ((*next).consumer != &only) ++next;
+    callbacks_.Remove(*next);
+    Consume(*next);
+    core_.Settle();
+  }
+  return due;
 }
 
 size_t Loop::RunChores() {
   size_t ran = 0;
   for (; !chores_.empty(); ++ran) {
-    Consume(chores_, *chores_.front());
+    Consume(chores_.TakeFront());
     core_.Settle();
   }
   return ran;
@@ -170,14 +177,24 @@ void Loop::Wake() {
   host_->Wake();
 }
 
-size_t Loop::Poll() {
-  if (watcher_ == ThisThread()) {
+[[gnu::always_inline]] inline size_t Loop::PollInline() {
+  if (watcher_ == ThisThread()) [[unlikely]] {
     watcher_ = nullptr;
     wants_waking_ = virtual_time_ || sleeping_;
   }
   if (leader_ != nullptr) return leading() ? Round(&no_callbacks_) : 0;
   const Leader leader(*this);
   return RoundInline(nullptr, 1);
+}
+
+size_t Loop::Poll() { return PollInline(); }
+
+size_t Loop::LockAndPoll() {
+  LockAndHold();
+  const size_t work = PollInline();
+  Rouse();
+  DropAndUnlock();
+  return work;
 }
 
 bool Loop::Drive(TimePoint limit, Predicate done, const Consumer* only) {

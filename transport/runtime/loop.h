@@ -54,7 +54,7 @@ class Driver : public Consumer {
   ~Driver() = default;
 
   // Now, or when the callback that is ending its own object has returned.
-  void DropCallbacksOnceIdle();
+  [[gnu::cold]] void DropCallbacksOnceIdle();
   virtual void DropCallbacks() {}
 
  private:
@@ -124,25 +124,28 @@ class Loop : public std::enable_shared_from_this<Loop> {
     return inherited();
   }
 
+  size_t LockAndPoll();
+
   // Handles and entries hold the loop by a count that its lock guards, which costs far less than a
   // shared_ptr for each call.
-  void LockAndHold() {
+  [[gnu::always_inline]] void LockAndHold() {
     mutex_.lock();
     Hold();
   }
+  Mutex& mutex() { return mutex_; }
   // All of the rest need the lock.
   void Hold() {
     if (holders_++ == 0) HoldSelf();
   }
   // For a holder that is not the last.
   void Drop() { --holders_; }
-  void DropAndUnlock() { --holders_ > 0 ? mutex_.unlock() : DropSelfAndUnlock(); }
+  [[gnu::always_inline]] void DropAndUnlock() { --holders_ > 0 ? mutex_.unlock() : DropSelfAndUnlock(); }
 
   Core& core() { return core_; }
   // True from the moment that closing starts.
   bool closed() const { return closing_ || inherited(); }
   // Brings the core's time up to date.
-  TimePoint Tick() {
+  [[gnu::always_inline]] TimePoint Tick() {
     core_.SetTime(host_->Now());
     return core_.now();
   }
@@ -227,16 +230,18 @@ class Loop : public std::enable_shared_from_this<Loop> {
   void Follow(Duration nap);
   size_t Round(const Consumer* only, int looks = 1);
   size_t RoundInline(const Consumer* only, int looks);
-  size_t RunCallbacks(const Consumer* only);
+  size_t PollInline();
+  size_t RunCallbacks();
+  size_t RunCallbacksOf(const Consumer& only);
   size_t RunChores();
   size_t Due(const Consumer* only) const {
     return only != nullptr ? only->queued : callbacks_.size();
   }
   void Uncork();
-  void Wake();
+  [[gnu::cold]] void Wake();
   Duration PrepareToSleep(const Consumer* only);
-  void HoldSelf();
-  void DropSelfAndUnlock();
+  [[gnu::cold]] void HoldSelf();
+  [[gnu::cold]] void DropSelfAndUnlock();
 
   static uint32_t CountForks();
   static void Leak(std::shared_ptr<void> state);

@@ -23,8 +23,8 @@ class Mutex {
  private:
   enum : int { kFree, kHeld, kAwaited };
 
-  void Wait();
-  void WakeOne();
+  [[gnu::cold]] void Wait();
+  [[gnu::cold]] void WakeOne();
   void StandBack();
 
   std::atomic<int> state_ = kFree;

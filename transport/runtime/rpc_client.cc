@@ -27,12 +27,16 @@ class RpcClientDriver final : public Hosted<RpcClient> {
   using Hosted::Hosted;
 
   // Null if Refusal() has a reason. With no consumer the call is never delivered.
-  PendingCall* Start(const rpc::Call& call, TimePoint deadline, Consumer* consumer) {
+  [[gnu::always_inline]] PendingCall* Start(const rpc::Call& call, TimePoint deadline, Consumer* consumer) {
     PendingCall& pending = calls_.Take(*this, calls_.size());
     pending.consumer = consumer;
     if (RpcClient::Start(pending, call, deadline)) return &pending;
     calls_.Give(pending);
     return nullptr;
+  }
+
+  [[gnu::noinline]] Result<rpc::CallId> Refuse(const rpc::Call& call, bool has_callback) {
+    return has_callback ? Refusal(call) : EmptyCallback("on_response");
   }
 
   bool Cancel(Id<PendingCall> id) {
@@ -87,7 +91,7 @@ class RpcClientDriver final : public Hosted<RpcClient> {
   };
 
   // It may be released while on_response runs. Then that delivery goes on to the end.
-  [[gnu::flatten]] void Deliver(Output& output) override {
+  void Deliver(Output& output) override {
     auto& call = static_cast<PendingCall&>(output);
     if (call.in_callback) return;
     if (call.on_response) {
@@ -97,7 +101,10 @@ class RpcClientDriver final : public Hosted<RpcClient> {
       call.DoneReading();
     }
     if (!call.released() || call.Output::linked()) return;
-    if (!call.on_released) return Recycle(call);
+    call.on_released ? Release(call) : Recycle(call);
+  }
+
+  [[gnu::noinline]] void Release(PendingCall& call) {
     Callback<void()> on_released = std::move(call.on_released);
     Recycle(call);
     CallOnce(*this, on_released);
@@ -148,10 +155,9 @@ Result<Client> Client::Connect(Engine& engine, ClientOptions options) {
 [[gnu::flatten]] Result<CallId> Client::Start(const Call& call,
                                               Callback<void(const Response&)> on_response,
                                               Callback<void()> on_released) {
-  if (!on_response) return internal::EmptyCallback("on_response");
-  return Enter(handle_, [&](RpcClientDriver& client) -> Result<CallId> {
-    auto* pending = client.Start(call, client.core().After(call.timeout), &client);
-    if (pending == nullptr) return client.Refusal(call);
+  return Enter<internal::Entering::kBrief>(handle_, [&](RpcClientDriver& client) -> Result<CallId> {
+    auto* pending = on_response ? client.Start(call, client.core().After(call.timeout), &client) : nullptr;
+    if (pending == nullptr) return client.Refuse(call, static_cast<bool>(on_response));
     pending->on_response = std::move(on_response);
     if (on_released) pending->on_released = std::move(on_released);
     return CallId{pending->id.Pack()};

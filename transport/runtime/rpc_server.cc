@@ -47,7 +47,7 @@ class RpcServerDriver final : public Hosted<RpcServer, Callback<void(rpc::Reques
     request.method_ = slot.request.method;
     request.data_ = {slot.inbox(), slot.request.bytes};
     request.buffer_ = {slot.outbox(), session.response_bytes()};
-    CallUser([&] { callbacks(std::move(request)); });
+    CallUser([&] { callbacks.Forward(std::move(request)); });
   }
 
   [[gnu::noinline]] void Release(Gathered& gathered) {
@@ -72,24 +72,24 @@ using internal::RpcServerDriver;
 using internal::ServerSession;
 using internal::Verdict;
 
-Status AnsweredAlready() {
+[[gnu::cold, gnu::noinline]] Status AnsweredAlready() {
   return {Code::kInvalidArgument,
           "the request was answered already, or moved from; answer it once"};
+}
+
+[[gnu::cold, gnu::noinline]] Status Inherited(detail::Handle<ServerSession>& handle) {
+  handle = {};
+  return internal::HandleClosed();
 }
 
 // The request's holder has its outbox, so that is filled before the lock is taken.
 [[gnu::always_inline]] inline Status Respond(detail::Handle<ServerSession>& handle, uint32_t slot,
                                              std::byte* outbox, Bytes payload, Verdict verdict) {
-  Loop& loop = handle.loop();
-  if (loop.inherited()) {
-    handle = {};
-    return internal::HandleClosed();
-  }
+  if (handle.loop().inherited()) return Inherited(handle);
   if (payload.data() != outbox && !payload.empty())
     std::memmove(outbox, payload.data(), payload.size());
-  const internal::Entry<Entering::kUntimed> entry(loop);
-  const bool accepted = handle->Respond(slot, payload.size(), verdict);
-  internal::Access::Unbind(handle);
+  const bool accepted = internal::Access::Spend(
+      handle, [&](ServerSession& session) { return session.Respond(slot, payload.size(), verdict); });
   return accepted ? Status() : ServerSession::ResponseRefused();
 }
 
@@ -97,6 +97,10 @@ Status AnsweredAlready() {
 [[gnu::noinline]] Status Reject(Request& request, Status status) {
   (void)request.Fail(status.message());
   return status;
+}
+
+[[gnu::cold, gnu::noinline]] Status RejectTooLarge(Request& request, size_t bytes) {
+  return Reject(request, internal::Access::handle(request)->TooLarge(bytes));
 }
 
 }  // namespace
@@ -140,7 +144,7 @@ Request& Request::operator=(Request&& other) noexcept {
 
 Status Request::Reply(Bytes response) {
   if (!handle_) return AnsweredAlready();
-  if (response.size() > buffer_.size()) return Reject(*this, handle_->TooLarge(response.size()));
+  if (response.size() > buffer_.size()) return RejectTooLarge(*this, response.size());
   return Respond(handle_, slot_, buffer_.data(), response, Verdict::kSucceeded);
 }
 

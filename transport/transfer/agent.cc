@@ -13,20 +13,19 @@ size_t SliceBytes(size_t wanted, const Limits& limits) {
   return std::min({wanted, limits.max_transfer_bytes, limits.max_grant_bytes});
 }
 
-// Null if all lie within `size`. `furthest` is then the one that ends last at the peer.
+// Null if all lie within `size`. `reach` is then where the last of them ends at the peer.
 const transfer::Block* FindBadBlock(std::span<const transfer::Block> blocks, size_t size,
-                                    size_t& furthest) {
-  const transfer::Block* last = blocks.data();
+                                    uint64_t& reach) {
   uint64_t last_end = 0;
   for (const transfer::Block& block : blocks) {
-    const uint64_t local_end = block.local + block.bytes;
-    const uint64_t remote_end = block.remote + block.bytes;
-    if (local_end < block.bytes || local_end > size || remote_end < block.bytes) return &block;
-    if (remote_end <= last_end) continue;
-    last_end = remote_end;
-    last = &block;
+    uint64_t local_end = 0;
+    uint64_t remote_end = 0;
+    if (__builtin_add_overflow(block.local, block.bytes, &local_end)) return &block;
+    if (__builtin_add_overflow(block.remote, block.bytes, &remote_end)) return &block;
+    if (local_end > size) return &block;
+    last_end = std::max(last_end, remote_end);
   }
-  furthest = last - blocks.data();
+  reach = last_end;
   return nullptr;
 }
 
@@ -151,7 +150,7 @@ Status TransferAgent::Plan(const transfer::Batch& batch, SegmentState* segment,
         batch.blocks.size(), payload.size(), transfer::kMaxBlocks, transfer::kMaxNotificationBytes);
   }
   const size_t size = (*memory)->bytes().size();
-  if (const transfer::Block* block = FindBadBlock(batch.blocks, size, plan.furthest)) {
+  if (const transfer::Block* block = FindBadBlock(batch.blocks, size, plan.reach)) {
     return Failure(Code::kInvalidArgument,
                    "block {} has {} bytes from local offset {} and remote offset {}, and the "
                    "memory has {}; correct it",

@@ -29,12 +29,11 @@ Status BatchPlan::CheckRemote() const {
     return Failure(Code::kInvalidArgument, "the peer does not allow {0} there; expose it for {0}",
                    reads ? "reading" : "writing");
   }
-  if (blocks.empty() || !segment->size) return {};
-  const transfer::Block& last = blocks[furthest];
-  if (last.remote + last.bytes <= *segment->size) return {};
+  if (!segment->size || reach <= *segment->size) return {};
+  const auto last = std::ranges::find(blocks, reach, [](auto& block) { return block.remote + block.bytes; });
   return Failure(Code::kInvalidArgument,
                  "block {} ends at byte {}, and the segment has {}; correct its remote offset",
-                 furthest, last.remote + last.bytes, *segment->size);
+                 last - blocks.begin(), reach, *segment->size);
 }
 
 SegmentState::SegmentState(TransferAgent& agent) : Counted(agent.core()), agent(agent) {}

@@ -47,7 +47,7 @@ struct BatchPlan {
   Shared<Region> memory;
   Shared<SegmentState> segment;
   std::vector<transfer::Block> blocks;
-  size_t furthest = 0;  // The block that ends last in the segment.
+  uint64_t reach = 0;  // The furthest end of a block in the segment.
   Duration timeout{};
   bool notifies = false;
   std::string payload;
