@@ -153,6 +153,18 @@ TEST_P(SimTransfer, TheRetryBudgetEndsABatchThatAlwaysFails) {
   EXPECT_TRUE(batch->report.peer_is_quiet);
 }
 
+TEST_P(SimTransfer, AtTheCapOnLinksOneNewPeerEvictsOneIdlePeer) {
+  Make({}, 64, {.max_links = 4});
+  std::deque<PoolAgent> peers;
+  std::vector<transfer::Segment> segments;
+  for (int i = 0; i < 5; ++i) {
+    PoolAgent& peer = peers.emplace_back(Start("peer" + std::to_string(i)), std::string(64, '.'));
+    segments.push_back(from->agent.Open(peer.address, "pool").value());
+    ASSERT_EQ(Await(Move(*from, segments.back(), {{0, 0, 64}})).status.message(), "");
+  }
+  EXPECT_EQ(Counter("transfer_peers_evicted"), 1U);
+}
+
 TEST_P(SimTransfer, TheCapOnLinksHoldsAndIdleLinksGoWithNoNewTraffic) {
   if (GetParam() != "sim:rc")
     GTEST_SKIP() << "one profile with a queue pair for each link shows it";

@@ -40,7 +40,7 @@ MessageConnection::MessageConnection(Core& core, Consumer* consumer, ConnectionO
       review_timer_(core.timers(), [this] { Advance(); }) {}
 
 Status MessageConnection::Allocate() {
-  if (result_) return {Code::kInterrupted, "the peer has given up"};
+  if (result_) return refusal_;
   const auto create = [&]() -> Shared<BufferPool> {
     auto pool = BufferPool::Create(core(), options_.buffers, options_.buffer_bytes);
     if (!pool.ok()) {
@@ -62,9 +62,10 @@ Status MessageConnection::Allocate() {
 
 void MessageConnection::OnRegistered(const Region& region) {
   if (registering_ > 0) --registering_;
+  if (region.status().ok()) return;
+  refusal_ = region.status();
   // A dialler that is not told tries again.
-  if (!region.status().ok())
-    Finish(region.status(), established_ ? std::optional(CloseKind::kAborted) : std::nullopt);
+  Finish(region.status(), established_ ? std::optional(CloseKind::kAborted) : std::nullopt);
 }
 
 Status MessageConnection::Dial(const std::string& address, std::string_view greeting) {
@@ -142,7 +143,7 @@ bool MessageConnection::OnHello(MessageSession& session, const MessageHello& hel
 
 // A successor takes up the numbers where its predecessor's dialler has left them.
 Status MessageConnection::Accept() {
-  if (result_) return *result_;
+  if (result_) return refusal_;
   outbox_.StartAt(next_offer_ = ever_offered_ = hello_.received);
   inbox_.StartAt(hello_.first_unoffered);
   reporting_ = established_ = announce_established_ = true;
@@ -240,8 +241,10 @@ bool MessageConnection::OnDelivered(uint64_t number) {
 
 void MessageConnection::OnSessionEnded(MessageSession& session, const Status& reason) {
   if (&session != session_) return;
-  if (inbox_.starved() && (!starved_ || starved_->batch != inbox_.received()))
-    starved_ = {.batch = inbox_.received(), .since = core().now(), .reason = reason};
+  if (inbox_.starved()) {
+    const bool again = starved_ && starved_->batch == inbox_.received();
+    starved_ = {inbox_.received(), again ? starved_->first : core().now(), core().now(), reason};
+  }
   const bool was_flowing = flowing_;
   Detach();
   CloseKind kind{};
@@ -357,7 +360,7 @@ void MessageConnection::Advance() {
 // A new lane tries again, for as long as a send may take.
 void MessageConnection::GiveRoom() {
   if (starved_ && starved_->batch == inbox_.received() &&
-      core().now() - starved_->since >= options_.send_timeout) {
+      starved_->last - starved_->first >= options_.send_timeout) {
     return Abort(starved_->reason);
   }
   if (const Status status = inbox_.GiveRoom(*session_); !status.ok()) session_->Break(status);

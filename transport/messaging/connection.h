@@ -106,6 +106,7 @@ class MessageConnection : public Machine, public Output, private LaneKeeper::Own
   void OnSessionEnded(MessageSession& session, const Status& reason);
   void OnMemoryWanted(MessageBatch& batch);
   void OnBuffersFreed();
+  void OnRegistered(const Region& region) override;
   // Draws the consequences of any change, once the present call or event has been handled.
   void Review() { review_timer_.Defer(); }
 
@@ -122,7 +123,6 @@ class MessageConnection : public Machine, public Output, private LaneKeeper::Own
   // connection.cc: the protocol.
   Session& NewSession() override { return New<MessageSession>(*this); }
   void OnNoLane(const Status& reason) override;
-  void OnRegistered(const Region& region) override;
   Status CheckRoom(size_t bytes, bool copied);
   void Attach(MessageSession& session);
   void Detach();
@@ -153,6 +153,7 @@ class MessageConnection : public Machine, public Output, private LaneKeeper::Own
 
   ConnectionOptions options_;
   size_t registering_ = 0;
+  Status refusal_{Code::kInterrupted, "the peer has given up"};  // Why it cannot be accepted.
   std::optional<LaneKeeper> keeper_;
   Shared<MessageListener> listener_;
   uint64_t id_ = 0;
@@ -186,10 +187,11 @@ class MessageConnection : public Machine, public Output, private LaneKeeper::Own
   TimePoint laneless_since_;
   TimePoint lane_deadline_ = kNever;
   TimePoint close_deadline_ = kNever;
-  // The last batch that cost a lane, because there was no memory or key for it.
+  // The last batch that lacked memory or a key when a lane ended, and when that happened.
   struct Starved {
     uint64_t batch = 0;
-    TimePoint since;
+    TimePoint first;
+    TimePoint last;
     Status reason;
   };
   std::optional<Starved> starved_;

@@ -86,20 +86,22 @@ uint64_t MessagePublisher::backlog() const {
 
 void MessagePublisher::Serve(Output& output) {
   while (const Shared<MessageConnection> request = NextRequest())
-    Accept(static_cast<Subscription&>(*request));
+    Admit(static_cast<Subscription&>(*request));
   if (&output == this) return;
   auto& peer = static_cast<Subscription&>(output);
+  if (peer.number == 0 && closed()) return peer.Refuse("the publisher has ended");
+  if (peer.number == 0 && peer.Accept().ok()) peers_[peer.number = ++last_peer_] = peer;
   while (const std::optional<ConnectionNews> item = peer.Poll(peer.received())) OnNews(peer, *item);
 }
 
-void MessagePublisher::Accept(Subscription& peer) {
+// It is accepted when its buffers are registered.
+void MessagePublisher::Admit(Subscription& peer) {
   std::string_view kind;
   messaging::Overflow overflow{};
   if (!Decode(peer.greeting(), kind, overflow) || kind != kSubscriberGreeting)
     return peer.Refuse("that service is a publisher; connect with a Subscriber");
-  if (!peer.Allocate().ok() || !peer.Accept().ok()) return;
   peer.drops = overflow == messaging::Overflow::kDrop;
-  peers_[peer.number = ++last_peer_] = peer;
+  (void)peer.Allocate();
 }
 
 void MessagePublisher::OnNews(Subscription& peer, const ConnectionNews& item) {

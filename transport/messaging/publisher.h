@@ -48,8 +48,12 @@ class MessagePublisher : public MessageListener {
     bool HasRoomBehindControls(size_t bytes, bool copied) {
       return open() && controls.SendTo(*this) && HasRoom(bytes, copied);
     }
+    void OnRegistered(const Region& region) override {
+      MessageConnection::OnRegistered(region);
+      if (!registering()) Emit();
+    }
 
-    uint64_t number = 0;
+    uint64_t number = 0;  // Once it is accepted.
     bool drops = false;
     std::set<uint64_t> tags;
     ControlQueue controls;
@@ -63,7 +67,7 @@ class MessagePublisher : public MessageListener {
   Status CheckRoom(uint64_t tag, size_t bytes, bool copied);
   template <typename SendOne>
   Result<messaging::Reach> FanOut(uint64_t tag, size_t bytes, bool copied, const SendOne& send);
-  void Accept(Subscription& peer);
+  static void Admit(Subscription& peer);
   void OnNews(Subscription& peer, const ConnectionNews& item);
   void Change(Subscription& peer, uint64_t tag, bool subscribed);
   void AnnounceRoom();

@@ -76,7 +76,7 @@ bool MessageSubscriber::OnNews(ConnectionNews& news) {
     default: return false;
   }
   redial_timer_.Set(core().After(core().settings().max_backoff));
-  const bool refused = news.kind == Kind::kRefused && news.status.code() != Code::kTimeout;
+  const bool refused = news.kind == Kind::kRefused && news.status.code() == Code::kRefused;
   const std::string before = std::exchange(last_refusal_, refused ? news.status.message() : "");
   if (news.kind == Kind::kRefused) return refused && before != last_refusal_;
   news.kind = Kind::kGap;

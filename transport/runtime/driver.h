@@ -44,8 +44,7 @@ class Hosted : public Driver, public MachineType {
  private:
   void DropCallbacks() override {
     Callbacks last = std::exchange(callbacks, {});
-    const Loop::Unlock unlock(loop());
-    last = {};
+    CallUser([&] { last = {}; });
   }
 };
 

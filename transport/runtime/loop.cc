@@ -219,7 +219,7 @@ bool Loop::Assist(TimePoint limit, Predicate done, const Consumer& only) {
       if (done()) return true;
       if (released_ && only.queued == 0 && !worked) return false;
       if (worked) nap = kSweepInterval / 2;
-    } else if (&only == &no_callbacks_ && (sleeping_ || callbacks_running_ > 0)) {
+    } else if (&only == &no_callbacks_) {
       // A registration need not wait for the leader, which may be waiting for this thread.
       Round(&only);
       if (done()) return true;

@@ -67,10 +67,11 @@ void LinkBudget::RebalanceSoon() {
 
 void LinkBudget::Rebalance() {
   while (open_ < limit_ && !waiting_.empty()) waiting_.PopFront()->RetryOpening();
-  while (ending_ < waiting_.size() && !idle_.empty()) {
-    ++core_.counters().transfer_peers_evicted;
-    idle_.front()->Disconnect();
-  }
+  if (ending_ >= waiting_.size() || idle_.empty()) return;
+  ++core_.counters().transfer_peers_evicted;
+  idle_.front()->Disconnect();
+  // Its links count as ending only once their sessions have been told.
+  RebalanceSoon();
 }
 
 TransferAgent::TransferAgent(Core& core, Consumer* consumer, transfer::AgentOptions options)
