@@ -64,8 +64,9 @@ void Recorder::NoteLane(Channel& channel, const Frame& frame) {
     return;
   }
   // The device's commands end in any order, so a lane may be announced after younger ones.
-  const Generation before =
-      frame.type == FrameType::kLaneOpen ? channel.below_floor : channel.newest_when_asked[frame.lane];
+  const Generation before = frame.type == FrameType::kLaneOpen
+                                ? channel.below_floor
+                                : channel.newest_when_asked[frame.lane];
   if (frame.type == FrameType::kLaneOpen)
     channel.below_floor = std::max(before, Generation{Number(frame.floor) - 1});
   if (generation <= before || !generations_.insert(generation).second) {

@@ -34,7 +34,7 @@ class Recorder final : public ControlDecorator {
     // As our own lane frames name them.
     Incarnation peer{};
     Epoch epoch{};
-    Generation below_floor{};  // The dialler opens none up to this one any more.
+    Generation below_floor{};                  // The dialler opens none up to this one any more.
     std::map<Generation, LaneEnd> lanes = {};  // By the dialler's generation.
     std::map<Generation, Generation> newest_when_asked = {};
   };

@@ -13,10 +13,11 @@ _COPTS = [
     "//conditions:default": [],
 })
 
-# For the data path, which is many small functions.
+# For the data path, which is many small functions. Packing their few stores into vectors costs more
+# than it saves, and so does guessing which transport a virtual call goes to.
 FAST = select({
     "//ci:sanitizer": [],
-    "//ci:opt": ["-O3", "-fomit-frame-pointer"],
+    "//ci:opt": ["-O3", "-fomit-frame-pointer", "-fno-plt", "-fno-tree-slp-vectorize", "-fno-devirtualize-speculatively", "-Wno-ignored-optimization-argument"],
     "//conditions:default": [],
 })
 

@@ -158,8 +158,8 @@ void ClusterDriver::TakeTurn(Node& node) {
   const std::shared_ptr<Loop> loop = node.loop.lock();
   if (loop == nullptr || node.process.paused || node.process.dead || &node == innermost_) return;
   // Further up the stack its callbacks may be running. Then this moves only its network.
-  const Loop::QuietLock lock(*loop);
   loop->Poll();
+  const Loop::QuietLock lock(*loop);
   // This also drops the wakes that the round itself caused.
   node.turn.Set(Later(world_->now(), std::max(loop->Arm(), kRoundTime)));
 }
@@ -199,7 +199,6 @@ bool ClusterDriver::PollUntil(const std::function<bool()>& done, Duration timeou
     for (const Node& node : nodes_) {
       const std::shared_ptr<Loop> loop = node.loop.lock();
       if (loop == nullptr || loop->inherited() || node.process.paused) continue;
-      const Loop::Lock lock(*loop);
       work += loop->Poll();
     }
     idle_rounds = work > 0 ? 0 : idle_rounds + 1;

@@ -19,8 +19,8 @@
 #include "simulation/oracle.h"
 #include "soft/sim/profile.h"
 #include "soft/sim/world.h"
-#include "transport/runtime/entry.h"
 #include "transport/core/timers.h"
+#include "transport/runtime/entry.h"
 
 namespace fenceline::internal {
 

@@ -36,10 +36,11 @@ class Callback<void(Args...)> {
     }
   }
 
-  Callback(Callback&& other) noexcept { Take(other); }
+  Callback(Callback&& other) noexcept : storage_(other.storage_) { Take(other); }
   Callback& operator=(Callback&& other) noexcept {
     if (this != &other) {
       Reset();
+      storage_ = other.storage_;
       Take(other);
     }
     return *this;
@@ -78,14 +79,12 @@ class Callback<void(Args...)> {
     }
   }
 
+  // Its bytes have been copied, which is enough for plain data.
   void Take(Callback& other) {
     call_ = std::exchange(other.call_, nullptr);
-    if (other.relocate_ != nullptr) {
-      relocate_ = std::exchange(other.relocate_, nullptr);
-      relocate_(other.storage_.data(), storage_.data());
-    } else {
-      storage_ = other.storage_;
-    }
+    if (other.relocate_ == nullptr) return;
+    relocate_ = std::exchange(other.relocate_, nullptr);
+    relocate_(other.storage_.data(), storage_.data());
   }
 
   void Reset() {

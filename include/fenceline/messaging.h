@@ -103,7 +103,8 @@ struct Options {
 // hears how it ends.
 class Connection {
  public:
-  // It does not wait for the peer. Messages may be sent before it is established. The listener sees `greeting`.
+  // It does not wait for the peer. Messages may be sent before it is established. The listener sees
+  // `greeting`.
   static Result<Connection> Connect(Engine& engine, std::string_view address, Handlers handlers,
                                     const Options& options = {}, std::string_view greeting = {});
 

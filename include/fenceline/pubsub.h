@@ -35,7 +35,7 @@ struct PublisherHandlers {
 
 // A message is queued for all subscribers of its tag that push back, or the publish fails and it is
 // queued for nobody. So a publish that failed can be repeated, and reaches nobody twice.
-// 
+//
 // Once it is destroyed, every on_released has run. The loop goes on delivering what was queued,
 // within EngineOptions::linger.
 class Publisher {
@@ -77,8 +77,8 @@ struct SubscriberHandlers {
 // No callback runs once it is destroyed.
 class Subscriber {
  public:
-  // It does not wait for the peer. It dials the publisher for as long as it exists, and subscribes again whenever
-  // that is needed.
+  // It does not wait for the peer. It dials the publisher for as long as it exists, and subscribes
+  // again whenever that is needed.
   static Result<Subscriber> Connect(Engine& engine, std::string_view address,
                                     SubscriberHandlers handlers,
                                     Overflow overflow = Overflow::kPushBack,

@@ -107,8 +107,9 @@ class Client {
   // Starts a call. If that fails the call is not run, and neither callback is called. Otherwise
   // `on_response` runs exactly once, by the deadline, and then `on_released` runs exactly once,
   // when a lent request is the caller's again. After a failure that waits for the fence.
+  Result<CallId> Start(const Call& call, Callback<void(const Response&)> on_response);
   Result<CallId> Start(const Call& call, Callback<void(const Response&)> on_response,
-                       Callback<void()> on_released = {});
+                       Callback<void()> on_released);
 
   // Answers the call with kCancelled. Returns false if it has its answer already.
   bool Cancel(CallId id);

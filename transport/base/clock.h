@@ -13,7 +13,9 @@ inline constexpr TimePoint kNever = TimePoint::max();
 // Saturates, so that Duration::max() means "never".
 constexpr TimePoint Later(TimePoint now, Duration delay) {
   if (delay <= Duration::zero()) return now;
-  return delay >= kNever - now ? kNever : now + delay;
+  Duration::rep sum = 0;
+  if (__builtin_add_overflow(now.time_since_epoch().count(), delay.count(), &sum)) return kNever;
+  return TimePoint(Duration(sum));
 }
 
 constexpr Duration Until(TimePoint now, TimePoint then) {

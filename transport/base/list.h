@@ -55,6 +55,28 @@ class List {
   void PushBack(T& item) { Link(*ends_.previous_, item, ends_); }
   void PushFront(T& item) { Link(ends_, item, *ends_.next_); }
 
+  // PushBack() for many, at less cost each. The list is whole again when this is destroyed.
+  class Appender {
+   public:
+    explicit Appender(List& list) : list_(list), last_(list.ends_.previous_) {}
+    Appender(const Appender&) = delete;
+    Appender& operator=(const Appender&) = delete;
+    ~Appender() {
+      Join(*last_, list_.ends_);
+      list_.size_ += count_;
+    }
+
+    void Add(Node& node) {
+      Join(*std::exchange(last_, &node), node);
+      ++count_;
+    }
+
+   private:
+    List& list_;
+    Node* last_;
+    size_t count_ = 0;
+  };
+
   // Leaves `other` empty.
   void Append(List& other) {
     if (other.empty()) return;
@@ -75,6 +97,15 @@ class List {
     T& item = ItemOf(ends_.next_);
     Remove(item);
     return item;
+  }
+  // The same for the first `count`, at less cost each. `use` must leave the list alone.
+  template <typename Use>
+  void TakeFront(size_t count, Use use) {
+    Node* node = ends_.next_;
+    for (size_t i = 0; i < count; ++i)
+      use(ItemOf(std::exchange(node, std::exchange(node->next_, nullptr))));
+    Join(ends_, *node);
+    size_ -= count;
   }
   T* PopFront() { return empty() ? nullptr : &TakeFront(); }
 

@@ -17,6 +17,16 @@ inline void CopyBytes(std::span<const std::byte> from, std::byte* to) {
   if (!from.empty()) std::memcpy(to, from.data(), from.size());
 }
 
+// The same, without a call for 32 to 96 bytes, where that would cost more than the copy.
+[[gnu::always_inline]] inline void CopyShort(std::span<const std::byte> from, std::byte* to) {
+  constexpr size_t kStep = 32;
+  const size_t rest = from.size() - kStep;
+  if (rest > 2 * kStep) return CopyBytes(from, to);
+  std::memcpy(to, from.data(), kStep);
+  std::memcpy(to + rest, from.data() + rest, kStep);
+  if (rest > kStep) std::memcpy(to + kStep, from.data() + kStep, kStep);
+}
+
 // Zeroed memory that shares no page with anything else, because old kernels take registered pages
 // away from a forked child. A large block costs only the pages that are touched.
 class Pages {

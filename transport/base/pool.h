@@ -34,8 +34,9 @@ class Pool {
 
   template <typename... Args>
   [[gnu::noinline]] T& Grow(Args&&... args) {
+    T& item = nodes_.emplace_back(std::forward<Args>(args)...);
     ++size_;
-    return nodes_.emplace_back(std::forward<Args>(args)...);
+    return item;
   }
 
   std::deque<Node> nodes_;

@@ -30,8 +30,9 @@ struct Id {
 template <typename Key, typename T>
 class SlotMap {
  public:
-  Key Insert(T value) {
-    if (free_ == kNone) Grow();
+  [[gnu::always_inline]] Key Insert(T value) {
+    if (free_ == kNone) [[unlikely]]
+      Grow();
     const uint32_t index = free_;
     Slot& slot = slots_[index];
     free_ = slot.next_free;
@@ -84,7 +85,9 @@ class SlotMap {
   static constexpr uint32_t kNone = UINT32_MAX;
   static bool IsLive(uint32_t version) { return version % 2 == 1; }
 
-  bool Has(Key key) const { return key.index < capacity_ && slots_[key.index].version == key.version; }
+  bool Has(Key key) const {
+    return key.index < capacity_ && slots_[key.index].version == key.version;
+  }
 
   [[gnu::noinline]] void Grow() {
     free_ = capacity_++;

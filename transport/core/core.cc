@@ -52,39 +52,9 @@ Core::Core(Settings settings, Consumer& reports, std::unique_ptr<Device> device,
 
 Core::~Core() { FreeClosed(); }
 
-// The control plane comes first and timers last. After this process was paused, that reads the
-// heartbeats which came meanwhile before it judges their senders silent.
-[[gnu::flatten]] size_t Core::Pump(TimePoint now, bool sweep) {
-  now_ = now;
-  corking_ = false;
-  size_t work = sweep || loop_stalled() || !corked_.empty() ? CatchUp(sweep) : 0;
-  const std::span<const DeviceEvent> events = device_->Poll(now, sweep);
-  for (const DeviceEvent& event : events) {
-    if (event.kind == DeviceEvent::Kind::kCompleted) {
-      const Posted posted = posted_.Take(PostedId::Unpack(event.id));
-      posted.lane->OnCompleted(*posted.op, event);
-    } else if (event.kind != DeviceEvent::Kind::kReceived) {
-      Route(event);
-    } else if (event.message.size() < DataHeader::kBytes) {
-      ++counters_.messages_bad;
-    } else if (Lane* lane = Admit(event.message.data())) {
-      lane->OnMessage(event.message.subspan(DataHeader::kBytes));
-    }
-    Settle();
-  }
-  work += events.size();
-  if (timers_.MayBeDue(now)) work += timers_.Expire(now);
-  // After the timers, which withdraw the work that is past its deadline.
-  if (!blocked_.empty()) work += RetryBlockedLanes();
-  return work;
-}
-
-[[gnu::noinline]] size_t Core::CatchUp(bool sweep) {
-  Uncork();
-  if (sweep || loop_stalled()) {
-    pump_due_ = After(settings_.peer_timeout / 2);
-    control_->Poll(now_, *this);
-  }
+size_t Core::Sweep() {
+  pump_due_ = After(settings_.peer_timeout / 2);
+  control_->Poll(now_, *this);
   Settle();
   return std::exchange(control_events_, 0);
 }
@@ -121,29 +91,6 @@ Duration Core::Arm(Waits& descriptors) {
     default:
       if (Lane* lane = Lookup(links_, event.link)) lane->OnLinkEvent(event);
   }
-}
-
-Lane* Core::OpenLaneAt(uint32_t index) {
-  const std::unique_ptr<Lane>* lane = lanes_.Find(lanes_.KeyAt(index));
-  return lane != nullptr && (*lane)->takes_arrivals() ? lane->get() : nullptr;
-}
-
-Lane* Core::Admit(const std::byte* header) {
-  const DataHeader names = DataHeader::LoadFrom(header);
-  if (names.incarnation != incarnation_) {
-    ++counters_.stale_incarnation;
-    return nullptr;
-  }
-  if (names.epoch != epoch_) {
-    ++counters_.stale_epoch;
-    return nullptr;
-  }
-  Lane* lane = OpenLaneAt(names.lane.index);
-  if (lane == nullptr || lane->generation() != names.lane.generation) {
-    ++counters_.stale_generation;
-    return nullptr;
-  }
-  return lane;
 }
 
 [[gnu::noinline]] size_t Core::RetryBlockedLanes() {
@@ -275,7 +222,8 @@ bool Core::acquiring() const {
   using std::ranges::any_of;
   return any_of(regions_, [](const auto& entry) { return entry.second->registering(); }) ||
          any_of(links_, [](const auto& entry) { return entry.second->opens_link(); }) ||
-         any_of(grants_, [](auto& entry) { return entry.second->state == Grant::State::kGranting; });
+         any_of(grants_,
+                [](auto& entry) { return entry.second->state == Grant::State::kGranting; });
 }
 
 void Core::Release() {

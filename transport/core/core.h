@@ -62,7 +62,7 @@ class Core final : private ControlPlane::Sink {
   // For the runtime.
 
   // Handles what has happened, and returns how much that was. `sweep` also reads the slow sources:
-  // the control plane and connection events.
+  // the control plane and connection events. That must be done far more often than peers time out.
   size_t Pump(TimePoint now, bool sweep);
   // Ends each call into a machine: delivers the news that the call has caused.
   void Settle() { timers_.RunDeferred(); }
@@ -93,7 +93,7 @@ class Core final : private ControlPlane::Sink {
   // See Lane::OpenPublicly().
   Status OpenPublicLane(Session& session, uint64_t public_key, std::string_view target);
 
-  // While it is corking, the list is emptied before the next pump or sleep.
+  // The runtime uncorks before the next pump or sleep.
   bool corking() const { return corking_; }
   List<Corked>& corked() { return corked_; }
   void set_corking(bool corking) { corking_ = corking; }
@@ -131,11 +131,7 @@ class Core final : private ControlPlane::Sink {
   friend class Region;
   friend struct Hold;
 
-  struct Posted {
-    Lane* lane = nullptr;
-    LaneOp* op = nullptr;
-  };
-  using PostedId = Id<Posted>;
+  using PostedId = Id<LaneOp>;
 
   void OnDialled(ChannelId channel, const ControlPlane::Ends& ends) override;
   void OnAccepted(ChannelId channel, const ControlPlane::Ends& ends) override;
@@ -143,7 +139,7 @@ class Core final : private ControlPlane::Sink {
   void OnClosed(ChannelId channel, const Status& reason) override;
   void OnStranger(std::string_view remote, const Status& reason) override;
 
-  size_t CatchUp(bool sweep);
+  size_t Sweep();
   void Route(const DeviceEvent& event);
   Lane* OpenLaneAt(uint32_t index);
   // The lane that a data header names, or null, counted, if the header is stale.
@@ -195,7 +191,7 @@ class Core final : private ControlPlane::Sink {
   std::map<LinkId, Lane*> links_;
   std::map<RegionId, Shared<Region>> regions_;
   std::map<GrantId, Grant*> grants_;
-  SlotMap<PostedId, Posted> posted_;
+  SlotMap<PostedId, LaneOp*> posted_;
   List<Lane> blocked_;  // The device did not take all of their work.
 
   std::array<Work, 64> batch_;
@@ -204,5 +200,71 @@ class Core final : private ControlPlane::Sink {
   std::string frame_;
   size_t control_events_ = 0;
 };
+
+// What every operation passes through. It is inline, so that it compiles into its few callers.
+
+// The control plane comes first and timers last. After this process was paused, that reads the
+// heartbeats which came meanwhile before it judges their senders silent.
+[[gnu::always_inline]] inline size_t Core::Pump(TimePoint now, bool sweep) {
+  now_ = now;
+  size_t work = sweep ? Sweep() : 0;
+  const std::span<const DeviceEvent> events = device_->Poll(now, sweep);
+  for (const DeviceEvent& event : events) {
+    if (event.kind == DeviceEvent::Kind::kCompleted) {
+      LaneOp& op = *posted_.Take(PostedId::Unpack(event.id));
+      op.lane->OnCompleted(op, event);
+    } else if (event.kind != DeviceEvent::Kind::kReceived) {
+      Route(event);
+    } else if (event.message.size() < DataHeader::kBytes) {
+      ++counters_.messages_bad;
+    } else if (Lane* lane = Admit(event.message.data())) {
+      lane->OnMessage(event.message.subspan(DataHeader::kBytes));
+    }
+    Settle();
+  }
+  work += events.size();
+  if (timers_.MayBeDue(now)) [[unlikely]]
+    work += timers_.Expire(now);
+  // After the timers, which withdraw the work that is past its deadline.
+  if (!blocked_.empty()) [[unlikely]]
+    work += RetryBlockedLanes();
+  return work;
+}
+
+inline Lane* Core::OpenLaneAt(uint32_t index) {
+  const std::unique_ptr<Lane>* lane = lanes_.Find(lanes_.KeyAt(index));
+  return lane != nullptr && (*lane)->takes_arrivals() ? lane->get() : nullptr;
+}
+
+[[gnu::always_inline]] inline Lane* Core::Admit(const std::byte* header) {
+  const DataHeader names = DataHeader::LoadFrom(header);
+  if (names.incarnation != incarnation_) {
+    ++counters_.stale_incarnation;
+    return nullptr;
+  }
+  if (names.epoch != epoch_) {
+    ++counters_.stale_epoch;
+    return nullptr;
+  }
+  Lane* lane = OpenLaneAt(names.lane.index);
+  if (lane == nullptr || lane->generation() != names.lane.generation) {
+    ++counters_.stale_generation;
+    return nullptr;
+  }
+  return lane;
+}
+
+[[gnu::always_inline]] inline void Lane::Submit(LaneOp& op) {
+  if (!posts_at_once()) [[unlikely]]
+    return SubmitBehindOthers(op);
+  op.posted = true;
+  op.lane = this;
+  op.work.link = link_;
+  op.work.id = core_.posted_.Insert(&op).Pack();
+  if (core_.device().Post({&op.work, 1}) == 0) [[unlikely]]
+    return PutBack({&op.work, 1});
+  ++posted_;
+  ++core_.counters().operations_posted;
+}
 
 }  // namespace fenceline::internal

@@ -106,7 +106,8 @@ void Lane::OnPrepared() {
 }
 
 void Lane::NotePeersEnd(const Frame& frame) {
-  remote_ = {.incarnation = peer_incarnation_, .epoch = core_.epoch(), .lane = frame.sender};
+  DataHeader{peer_incarnation_, core_.epoch(), frame.sender}.StoreAt(header_.data());
+  remote_index_ = frame.sender.index;
   max_send_bytes_ = std::min<size_t>(max_send_bytes_, frame.max_send_bytes);
   remote_address_ = frame.link_address;
 }

@@ -9,8 +9,10 @@
 #include <fenceline/engine.h>
 #include <fenceline/status.h>
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <list>
 #include <optional>
 #include <span>
@@ -36,6 +38,7 @@ struct LaneOp : ListNode<LaneOp> {
   uint32_t tag = 0;  // The transport's.
   // The device took it, or a part. If not when the lane ends, it had no effect and never will.
   bool posted = false;
+  Lane* lane = nullptr;
   Hold* hold = nullptr;
   Pieces* pieces = nullptr;
 };
@@ -82,8 +85,8 @@ class Lane : public ListNode<Lane> {
   // key can cover, and OnKeys() or OnBroken() follows. A grant lasts until the fence or the
   // region's end, so hold a lease for as long as the peer may use the key.
   std::optional<RemoteKey> KeyTo(Region& region, std::span<std::byte> part, Rights rights);
-  // A key for `lease` alone, which the lane holds until the lease fences it. `key` must last as long
-  // as that hold, and is set if the device is asked. A failure spares the lane.
+  // A key for `lease` alone, which the lane holds until the lease fences it. `key` must last as
+  // long as that hold, and is set if the device is asked. A failure spares the lane.
   void GrantAlone(Lease& lease, std::span<std::byte> bytes, Rights rights,
                   std::optional<Result<RemoteKey>>& key);
   // What a key that the peer has sent stands for, if it was granted over this lane.
@@ -91,7 +94,7 @@ class Lane : public ListNode<Lane> {
 
   // For its session: work. It is posted in order, when the lane and the device are ready.
 
-  // An operation on the lane's own memory, within the device's limits.
+  // An operation on the lane's own memory, within the device's limits. It was never given a lease.
   void Submit(LaneOp& op);
   // The same in two steps, so that many operations share a doorbell.
   void Enqueue(LaneOp& op) {
@@ -113,11 +116,11 @@ class Lane : public ListNode<Lane> {
   bool Withdraw(LaneOp& op);
 
   // The header that must start every message and every write with immediate data.
-  void StoreHeader(std::byte* at) const { remote_.StoreAt(at); }
-  uint32_t Immediate(uint32_t tag) const { return remote_.lane.index << kImmediateTagBits | tag; }
+  void StoreHeader(std::byte* at) const { std::memcpy(at, header_.data(), header_.size()); }
+  uint32_t Immediate(uint32_t tag) const { return remote_index_ << kImmediateTagBits | tag; }
   bool Admits(const std::byte* header);
   // Whether what is submitted now goes straight to the device.
-  bool posts_at_once() const { return may_post_ && !linked(); }
+  bool posts_at_once() const { return may_post_ && queue_.empty(); }
   size_t max_send_bytes() const { return max_send_bytes_; }
 
   // For its session: the end.
@@ -156,11 +159,10 @@ class Lane : public ListNode<Lane> {
   }
   void OnWritten(uint32_t tag) { session_->OnWritten(tag); }
   void OnCompleted(LaneOp& op, const DeviceEvent& event) {
-    --outstanding_;
+    ++completed_;
     if (event.error != WorkError::kNone || state_ != State::kReady) {
       return OnFailedOrLateCompletion(event);
     }
-    progressed_ = true;
     if (LaneOp* whole = Finish(op)) session_->OnCompleted(*whole);
   }
   void OnLinkEvent(const DeviceEvent& event);
@@ -208,6 +210,7 @@ class Lane : public ListNode<Lane> {
   void OnTimer();
 
   // lane_posting.cc
+  size_t outstanding() const { return posted_ - completed_; }
   void Split(LaneOp& op);
   // Returns the operation if that was its last piece.
   LaneOp* Finish(LaneOp& piece) {
@@ -217,7 +220,8 @@ class Lane : public ListNode<Lane> {
   }
   LaneOp* FinishPiece(Pieces& pieces);
   void Flush();
-  void OnRefused();
+  void SubmitBehindOthers(LaneOp& op);
+  void PutBack(std::span<const Work> refused);
   void OnFailedOrLateCompletion(const DeviceEvent& event);
 
   // lane_memory.cc
@@ -251,7 +255,8 @@ class Lane : public ListNode<Lane> {
 
   State state_ = State::kPreparing;
   Generation name_{};  // The dialler's generation, by which frames name the lane.
-  DataHeader remote_;
+  std::array<std::byte, DataHeader::kBytes> header_{};
+  uint32_t remote_index_ = 0;
   size_t max_send_bytes_;
   size_t max_transfer_bytes_;
   LinkId link_;
@@ -277,9 +282,10 @@ class Lane : public ListNode<Lane> {
   bool may_post_ = false;
   List<LaneOp> queue_;
   Pool<Pieces> pieces_;
-  size_t outstanding_ = 0;
+  uint64_t posted_ = 0;
+  uint64_t completed_ = 0;
+  uint64_t progress_at_refusal_ = 0;  // The sum of those two.
   size_t max_outstanding_ = SIZE_MAX;
-  bool progressed_ = false;  // Since the last refusal.
   TimePoint blocked_since_ = kNever;
   TimePoint last_refusal_;
 

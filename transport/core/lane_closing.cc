@@ -103,7 +103,7 @@ void Lane::TellSession() {
 void Lane::AdvanceClosing() {
   if (state_ == State::kDraining) {
     const Drain said = mine_;
-    if (mine_ == Drain::kPending && outstanding_ == 0 && !failed_) mine_ = Drain::kQuiet;
+    if (mine_ == Drain::kPending && outstanding() == 0 && !failed_) mine_ = Drain::kQuiet;
     // Where the device can fence this lane alone, that is quicker than asking.
     const bool give_up = failed_ || theirs_ == Drain::kDirty || peer_ == nullptr ||
                          core_.now() >= deadline_ || (core_.limits().fences_alone && !orderly_);
@@ -133,7 +133,7 @@ void Lane::AdvanceFence() {
     core_.device().CloseLink(link_, fence_);
   }
   if (link_state_ != LinkState::kNone || !grants_.empty()) return;
-  FL_CHECK(outstanding_ == 0);
+  FL_CHECK(outstanding() == 0);
   state_ = State::kFenced;
   core_.counters().quarantined_bytes -= granted_bytes_;
   if (was_ready_ && !orderly_) {

@@ -1,5 +1,6 @@
 // A lane's work: splitting it, posting it, and waiting for a device that takes no more.
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "transport/base/errors.h"
@@ -14,25 +15,9 @@ constexpr Duration kRefusalGap = std::chrono::milliseconds(100);
 
 }  // namespace
 
-void Lane::Submit(LaneOp& op) {
-  if (!posts_at_once() || !queue_.empty()) {
-    Enqueue(op);
-    return Push();
-  }
-  op.hold = nullptr;
-  op.pieces = nullptr;
-  op.work.link = link_;
-  op.work.id = core_.posted_.Insert({.lane = this, .op = &op}).Pack();
-  op.posted = core_.device().Post({&op.work, 1}) == 1;
-  if (op.posted) {
-    ++outstanding_;
-    ++core_.counters().operations_posted;
-    progressed_ = true;
-    return;
-  }
-  core_.posted_.Take(Core::PostedId::Unpack(op.work.id));
-  queue_.PushBack(op);
-  OnRefused();
+[[gnu::noinline]] void Lane::SubmitBehindOthers(LaneOp& op) {
+  Enqueue(op);
+  Push();
 }
 
 void Lane::Enqueue(LaneOp& op, Lease* lease) {
@@ -102,34 +87,34 @@ void Lane::Flush() {
   auto& room = core_.batch_;
   while (may_post_ && !queue_.empty()) {
     const std::span<Work> batch(
-        room.data(), std::min({room.size(), queue_.size(), max_outstanding_ - outstanding_}));
-    for (Work& work : batch) {
-      LaneOp& op = queue_.TakeFront();
+        room.data(), std::min({room.size(), queue_.size(), max_outstanding_ - outstanding()}));
+    queue_.TakeFront(batch.size(), [this, &posted = core_.posted_, link = link_,
+                                    work = batch.data()](LaneOp& op) mutable {
       op.posted = true;
-      work = op.work;
-      work.link = link_;
-      work.id = core_.posted_.Insert({.lane = this, .op = &op}).Pack();
-    }
+      op.lane = this;
+      *work = op.work;
+      work->link = link;
+      work++->id = posted.Insert(&op).Pack();
+    });
     const size_t accepted = batch.empty() ? 0 : core_.device().Post(batch);
-    outstanding_ += accepted;
+    posted_ += accepted;
     core_.counters().operations_posted += accepted;
-    progressed_ = progressed_ || accepted > 0;
-    if (accepted == batch.size() && accepted > 0) continue;
-    for (size_t i = batch.size(); i-- > accepted;) {
-      LaneOp& refused = *core_.posted_.Take(Core::PostedId::Unpack(batch[i].id)).op;
-      refused.posted = false;
-      queue_.PushFront(refused);
-    }
-    return OnRefused();
+    if (accepted < batch.size() || accepted == 0) return PutBack(batch.subspan(accepted));
   }
 }
 
 // The streak outlasts withdrawn work, or short deadlines would hide a device that is stuck.
-[[gnu::noinline]] void Lane::OnRefused() {
+[[gnu::noinline]] void Lane::PutBack(std::span<const Work> refused) {
+  for (const Work& work : std::views::reverse(refused)) {
+    LaneOp& op = *core_.posted_.Take(Core::PostedId::Unpack(work.id));
+    op.posted = false;
+    queue_.PushFront(op);
+  }
   const bool is_recent = core_.now() - std::exchange(last_refusal_, core_.now()) < kRefusalGap;
-  const bool goes_on = !std::exchange(progressed_, false) && is_recent;
+  const uint64_t progress = posted_ + completed_;
+  const bool goes_on = std::exchange(progress_at_refusal_, progress) == progress && is_recent;
   blocked_since_ = goes_on ? std::min(blocked_since_, core_.now()) : core_.now();
-  core_.blocked_.PushBack(*this);
+  if (!linked()) core_.blocked_.PushBack(*this);
 }
 
 Duration Lane::blocked_for() const { return Until(blocked_since_, core_.now()); }
@@ -139,7 +124,7 @@ void Lane::RetryPosting() {
   // With work in flight a full queue is ordinary back-pressure, and so it is while other public
   // links have the initiators. Otherwise the device may go on saying "try again" for ever, as it
   // does for a dead peer.
-  if (linked() && outstanding_ == 0 && !is_public_ &&
+  if (linked() && outstanding() == 0 && !is_public_ &&
       blocked_for() >= core_.settings().stall_timeout) {
     Break(Failure(Code::kInterrupted, "the device accepted no work for {}",
                   FormatDuration(core_.settings().stall_timeout)));

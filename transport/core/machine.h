@@ -14,8 +14,8 @@ class Region;
 //
 // Calls, lane events and timers go in, with the time in Core::now(). Work goes to its lanes, and
 // news to its consumer. It takes no lock, reads no clock and calls no user code. Nor is it
-// re-entered: a lane that it breaks says so after it has returned. Only Lease::OnReturned() may come
-// from within its own call, and that only takes note.
+// re-entered: a lane that it breaks says so after it has returned. Only Lease::OnReturned() may
+// come from within its own call, and that only takes note.
 class Machine : public Counted, public ListNode<Machine> {
  public:
   // Ends its work. The engine does this to every machine when it closes.

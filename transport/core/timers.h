@@ -82,7 +82,6 @@ class TimerQueue {
 
   std::vector<Timer*> heap_;
   List<Timer> in_order_;
-  TimePoint last_in_order_;
   List<Timer> soon_;
   List<Timer> deferred_;
   TimePoint none_before_ = kNever;
@@ -98,14 +97,15 @@ inline void Timer::Cancel() {
 }
 
 inline void Timer::SetInOrder(TimePoint when) {
-  if (queue_.in_order_.empty()) queue_.last_in_order_ = {};
-  if (when == kNever || when < queue_.last_in_order_) return Set(when);
-  queue_.last_in_order_ = when;
+  const Timer* last = queue_.in_order_.back();
+  if (when == kNever || (last != nullptr && when < last->when_)) [[unlikely]]
+    return Set(when);
   Join(queue_.in_order_, when);
 }
 
 inline void Timer::Soon() {
-  if (linked() && list_ == &queue_.soon_) return;
+  if (list_ == &queue_.soon_ && linked()) [[likely]]
+    return;
   Cancel();
   Join(queue_.soon_, {});
 }
@@ -115,10 +115,10 @@ inline void Timer::Defer() {
 }
 
 inline void Timer::Join(List<Timer>& list, TimePoint when) {
+  if (when < queue_.none_before_) queue_.none_before_ = when;
   when_ = when;
   list_ = &list;
   list.PushBack(*this);
-  queue_.none_before_ = std::min(queue_.none_before_, when);
 }
 
 }  // namespace fenceline::internal

@@ -136,8 +136,7 @@ void MessageConnection::Finish(const Status& result, std::optional<CloseKind> ki
   options_.shared_pool = nullptr;
   if (!delivering_) inbox_.DropAll();
   // A peer that was only away for too long may have a successor.
-  if (listener_)
-    listener_->Forget(id_, result.code() == Code::kTimeout ? "" : close_reason);
+  if (listener_) listener_->Forget(id_, result.code() == Code::kTimeout ? "" : close_reason);
   Review();
 }
 

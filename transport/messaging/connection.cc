@@ -102,8 +102,7 @@ void MessageConnection::Detach() {
   inbox_.OnLaneGone();
   laneless_since_ = core().now();
   told_ = heard_ = {};
-  if (std::exchange(flowing_, false))
-    lane_deadline_ = core().After(options_.connect_timeout);
+  if (std::exchange(flowing_, false)) lane_deadline_ = core().After(options_.connect_timeout);
 }
 
 void MessageConnection::OnDialled(MessageSession& session) {
@@ -172,8 +171,7 @@ bool MessageConnection::OnWelcome(std::string_view body) {
   uint64_t instance = 0;
   uint64_t received = 0;
   uint64_t delivered = 0;
-  if (!Decode(body, instance, received, delivered) || flowing_ || listener_)
-    return false;
+  if (!Decode(body, instance, received, delivered) || flowing_ || listener_) return false;
   // The old process may have delivered whatever it was offered, so none of that is sent again.
   if (std::exchange(instance_, instance) != instance && established_) NoteGap(ever_offered_);
   announce_established_ = announce_established_ || !std::exchange(established_, true);

@@ -48,8 +48,8 @@ class MessageConnection : public Machine, public Output, private LaneKeeper::Own
  public:
   MessageConnection(Core& core, Consumer* consumer, ConnectionOptions options);
 
-  // Starting: Allocate(), and then Dial() or Accept(). It ends if the device refuses its buffers, so
-  // a caller that wants to know waits in between.
+  // Starting: Allocate(), and then Dial() or Accept(). It ends if the device refuses its buffers,
+  // so a caller that wants to know waits in between.
   Status Allocate();
   bool registering() const { return registering_ > 0 && !result_; }
   Status Dial(const std::string& address, std::string_view greeting);

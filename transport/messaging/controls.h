@@ -33,7 +33,8 @@ class ControlQueue {
   bool SendTo(MessageConnection& connection) {
     for (; !waiting_.empty(); waiting_.pop_front()) {
       const auto [control, value] = waiting_.front();
-      if (!connection.Send({.tag = value}, Urgency::kSoon, nullptr, static_cast<uint8_t>(control)).ok())
+      if (!connection.Send({.tag = value}, Urgency::kSoon, nullptr, static_cast<uint8_t>(control))
+               .ok())
         return false;
     }
     return true;

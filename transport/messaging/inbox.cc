@@ -46,7 +46,8 @@ Result<Buffer> Inbox::FindBuffer(size_t bytes) {
   const bool fits = bytes <= pool_->buffer_bytes();
   if (fits && held_ < share_ && pool_->available() > 0) return pool_->Take();
   if (held_ > 0) return Buffer();
-  if (!own_ || own_->available() == 0 || own_->buffer_bytes() < bytes || !own_->region().status().ok()) {
+  if (!own_ || own_->available() == 0 || own_->buffer_bytes() < bytes ||
+      !own_->region().status().ok()) {
     const auto own = BufferPool::Create(core_, 1, std::max(bytes, pool_->buffer_bytes()));
     if (!own.ok()) return own.status();
     own_ = *own;

@@ -24,10 +24,10 @@ Call::Call(RpcClient& client) : Operation(client, client.core().timers()), clien
 void Call::Abandon(Code code) {
   std::string why = "cancelled";
   if (code == Code::kTimeout) why = "no answer within " + FormatDuration(timeout_);
-  if (session_) return session_->Abandon(*this, code, why);
+  if (session_ != nullptr) return session_->Abandon(*this, code, why);
   shard_->Dequeue(*this);
   OnFailure(shard_->Problem(code, code == Code::kRefused ? "" : why + "; the call was not sent: "),
-         Outcome::kNotStarted);
+            Outcome::kNotStarted);
 }
 
 void Call::OnResponse(Bytes response) {
@@ -50,11 +50,6 @@ void Call::OnResponse(Bytes response) {
   answer.outcome = static_cast<rpc::Outcome>(outcome);
   answer.data = {};
   Fail(std::move(failure), outcome);
-}
-
-[[gnu::flatten]] void Call::DoneReading() {
-  if (answer.status.ok()) session_->DoneReading(*slot_);
-  session_ = nullptr;
 }
 
 Status RpcClient::Check(const rpc::ClientOptions& options, Core& core) {
@@ -124,39 +119,17 @@ RpcClient::RpcClient(Core& core, Consumer* consumer, rpc::ClientOptions options)
       "max_queued_bytes: ");
 }
 
-// Most calls need no closer look, and find a free slot.
-[[gnu::flatten]] bool RpcClient::Start(Call& record, const rpc::Call& call, TimePoint deadline) {
-  const bool is_plain = call.shard < shards_.size() && call.memory == nullptr &&
-                        call.request.size() <= options_.request_bytes;
-  Shard* shard = is_plain ? shards_[call.shard].get() : nullptr;
-  ClientSession* session = is_plain ? shard->SessionToSendAtOnce(deadline) : nullptr;
-  if (session == nullptr) return StartUnusual(record, call, deadline);
-  Begin(record, call, *shard, deadline);
-  session->Launch(record, call.request);
-  return true;
-}
-
-[[gnu::noinline]] bool RpcClient::StartUnusual(Call& record, const rpc::Call& call, TimePoint deadline) {
+[[gnu::noinline]] bool RpcClient::StartUnusual(Call& record, const rpc::Call& call,
+                                               TimePoint deadline) {
   if (!Validate(call).ok()) return false;
   Shard& shard = *shards_[call.shard];
-  ClientSession* session = shard.SessionToSendAtOnce(deadline);
+  ClientSession* session = shard.SessionToSendAtOnce(core(), deadline);
   if (session == nullptr && !HasRoom(call)) return false;
   Begin(record, call, shard, deadline);
   if (call.memory != nullptr) record.Lend(Region::Behind(*call.memory), this);
   record.request_ = call.request;
   session != nullptr ? session->Launch(record, call.request) : shard.Enqueue(record);
   return true;
-}
-
-void RpcClient::Begin(Call& record, const rpc::Call& call, Shard& shard, TimePoint deadline) {
-  Core& core = this->core();
-  ++core.counters().rpc_calls_started;
-  core.counters().rpc_sent_bytes += call.request.size();
-  record.shard_ = &shard;
-  record.method_ = call.method;
-  record.timeout_ = call.timeout;
-  record.started_ = core.now();
-  record.Begin(deadline);
 }
 
 Status RpcClient::Readiness() const {

@@ -50,8 +50,8 @@ class Call : public Operation<rpc::Response>, public ListNode<Call> {
   // While it waits.
   Bytes request_;
   std::vector<std::byte> copy_;
-  // From then on. The session keeps the response's bytes mapped.
-  Shared<ClientSession> session_;
+  // From then on. It holds the session, which keeps the response's bytes mapped.
+  ClientSession* session_ = nullptr;
   ClientSlot* slot_ = nullptr;
 };
 
@@ -74,6 +74,8 @@ class ClientSession final : public SlotChannel {
   // As free_slots() > 0, between calls and events.
   bool has_room() const { return takes_calls_ && !free_.empty(); }
   void Launch(Call& call, Bytes request);
+  // The same for a request that is not lent.
+  void LaunchCopy(Call& call, Bytes request);
   // Answers a call that has no response yet.
   void Abandon(Call& call, Code code, std::string_view why);
   void CancelAll();
@@ -96,7 +98,7 @@ class ClientSession final : public SlotChannel {
   void BeforeUncork() override;
 
   SlotTerms terms() const;
-  void LaunchLent(Call& call, SlotHeader header, Bytes request);
+  ClientSlot& Occupy(Call& call, Bytes request);
   // A failure, or a response that is late.
   void OnUnwelcome(ClientSlot& slot, Verdict verdict, Bytes message);
   void Fail(Call& call, Code code, std::string_view why, bool may_run);
@@ -129,7 +131,7 @@ class Shard final : private LaneKeeper::Owner {
     return stays ? last_ : ChooseSession();
   }
   // The same for a new call, unless that must queue.
-  ClientSession* SessionToSendAtOnce(TimePoint deadline);
+  ClientSession* SessionToSendAtOnce(const Core& core, TimePoint deadline);
   size_t ready_lanes() const;
   bool refused() const { return problem_.code() == Code::kRefused && ready_lanes() == 0; }
   // Why a call cannot be sent, with the shard's name.
@@ -194,5 +196,77 @@ class RpcClient : public Machine {
   size_t queued_bytes_ = 0;
   size_t copy_capacity_ = 0;  // Of all calls' copies.
 };
+
+// The path of a plain call. It is inline, so that it compiles into the runtime's entry.
+
+// Most calls need no closer look, and find a free slot.
+[[gnu::always_inline]] inline bool RpcClient::Start(Call& record, const rpc::Call& call,
+                                                    TimePoint deadline) {
+  if (call.shard >= shards_.size() || call.memory != nullptr ||
+      call.request.size() > options_.request_bytes) [[unlikely]] {
+    return StartUnusual(record, call, deadline);
+  }
+  Shard& shard = *shards_[call.shard];
+  ClientSession* session = shard.SessionToSendAtOnce(core(), deadline);
+  if (session == nullptr) [[unlikely]]
+    return StartUnusual(record, call, deadline);
+  Begin(record, call, shard, deadline);
+  session->LaunchCopy(record, call.request);
+  return true;
+}
+
+inline ClientSession* Shard::SessionToSendAtOnce(const Core& core, TimePoint deadline) {
+  if (!queue_.empty() || core.loop_stalled()) [[unlikely]]
+    return nullptr;
+  return deadline > core.now() ? SessionWithRoom() : nullptr;
+}
+
+inline void RpcClient::Begin(Call& record, const rpc::Call& call, Shard& shard,
+                             TimePoint deadline) {
+  Core& core = this->core();
+  ++core.counters().rpc_calls_started;
+  core.counters().rpc_sent_bytes += call.request.size();
+  record.shard_ = &shard;
+  record.method_ = call.method;
+  record.timeout_ = call.timeout;
+  record.started_ = core.now();
+  record.Begin(deadline);
+}
+
+[[gnu::always_inline]] inline void ClientSession::LaunchCopy(Call& call, Bytes request) {
+  ClientSlot& slot = Occupy(call, request);
+  CopyShort(request, slot.outbox());
+  Send(slot);
+}
+
+[[gnu::always_inline]] inline ClientSlot& ClientSession::Occupy(Call& call, Bytes request) {
+  ClientSlot& slot = free_.TakeFront();
+  slot.call = &call;
+  slot.expecting = true;
+  call.session_ = this;
+  call.slot_ = &slot;
+  Ref();
+  ++unanswered_;
+  Begin(slot, {.slot = slot.index(),
+               .method = call.method_,
+               .bytes = static_cast<uint32_t>(request.size()),
+               .sequence = ++slot.sequence});
+  return slot;
+}
+
+inline void Call::DoneReading() {
+  if (answer.status.ok()) session_->DoneReading(*slot_);
+  if (session_ != nullptr) std::exchange(session_, nullptr)->Unref();
+}
+
+inline void ClientSession::DoneReading(ClientSlot& slot) {
+  slot.reading = false;
+  if (!slot.sending()) Free(slot);
+}
+
+inline void ClientSession::Free(ClientSlot& slot) {
+  free_.PushFront(slot);
+  shard_.OnRoom();
+}
 
 }  // namespace fenceline::internal

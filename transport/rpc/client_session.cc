@@ -54,24 +54,8 @@ void ClientSession::OnReady() {
 }
 
 void ClientSession::Launch(Call& call, Bytes request) {
-  ClientSlot& slot = free_.TakeFront();
-  slot.call = &call;
-  slot.expecting = true;
-  call.session_ = *this;
-  call.slot_ = &slot;
-  ++unanswered_;
-
-  const SlotHeader header{.slot = slot.index(),
-                          .method = call.method_,
-                          .bytes = static_cast<uint32_t>(request.size()),
-                          .sequence = ++slot.sequence};
-  if (call.lent()) return LaunchLent(call, header, request);
-  CopyBytes(request, slot.outbox());
-  Send(slot, header);
-}
-
-[[gnu::noinline]] void ClientSession::LaunchLent(Call& call, SlotHeader header, Bytes request) {
-  Send(*call.slot_, header, call, {&request, 1}, 0);
+  if (!call.lent()) return LaunchCopy(call, request);
+  Send(Occupy(call, request), call, {&request, 1}, 0);
   call.Lease::Seal();
 }
 
@@ -96,7 +80,8 @@ void ClientSession::OnInbound(Slot& slot, const SlotHeader& header) {
   if (slot.sending() || retiring_) Review(own);
 }
 
-[[gnu::noinline]] void ClientSession::OnUnwelcome(ClientSlot& slot, Verdict verdict, Bytes message) {
+[[gnu::noinline]] void ClientSession::OnUnwelcome(ClientSlot& slot, Verdict verdict,
+                                                  Bytes message) {
   // The server's handler may still be reading this slot.
   if (verdict >= Verdict::kNotRun) {
     takes_calls_ = false;
@@ -105,7 +90,8 @@ void ClientSession::OnInbound(Slot& slot, const SlotHeader& header) {
   if (Call* call = std::exchange(slot.call, nullptr)) {
     --unanswered_;
     verdict == Verdict::kFailed
-        ? call->OnFailure({Code::kHandlerFailed, Printable(message.text(), kMaxErrorBytes)}, Outcome::kDone)
+        ? call->OnFailure({Code::kHandlerFailed, Printable(message.text(), kMaxErrorBytes)},
+                          Outcome::kDone)
         : Fail(*call, Code::kInterrupted, "the server has stopped", verdict == Verdict::kAbandoned);
   } else {
     ++core().counters().rpc_responses_late;
@@ -116,7 +102,7 @@ void ClientSession::OnInbound(Slot& slot, const SlotHeader& header) {
 void ClientSession::Fail(Call& call, Code code, std::string_view why, bool may_run) {
   const std::string_view fate = may_run ? "may have run" : "was not run";
   call.OnFailure(shard_.Describe(code, fmt::format("{}; the call {}", why, fate)),
-              may_run ? Outcome::kUnknown : Outcome::kNotStarted);
+                 may_run ? Outcome::kUnknown : Outcome::kNotStarted);
 }
 
 void ClientSession::Abandon(Call& call, Code code, std::string_view why) {
@@ -149,11 +135,6 @@ void ClientSession::BeforeUncork() {
   }
 }
 
-void ClientSession::DoneReading(ClientSlot& slot) {
-  slot.reading = false;
-  if (!slot.sending()) Free(slot);
-}
-
 [[gnu::noinline]] void ClientSession::Review(ClientSlot& slot) {
   if (slot.sending()) slot.AwaitSent();
   if (slot.expecting || slot.sending()) {
@@ -164,11 +145,6 @@ void ClientSession::DoneReading(ClientSlot& slot) {
     if (!slot.reading) Free(slot);
   }
   if (retiring_ && unanswered_ == 0) Close();
-}
-
-void ClientSession::Free(ClientSlot& slot) {
-  free_.PushFront(slot);
-  shard_.OnRoom();
 }
 
 // A slot in doubt is never reused. If the doubt lasts, the whole generation is replaced, which is

@@ -22,12 +22,6 @@ Shard::Shard(RpcClient& client, uint32_t index, std::string address)
   return last_ = best != sessions_.end() && (*best)->free_slots() > 0 ? *best : nullptr;
 }
 
-ClientSession* Shard::SessionToSendAtOnce(TimePoint deadline) {
-  const Core& core = client_.core();
-  const bool may_send = queue_.empty() && !core.loop_stalled() && deadline > core.now();
-  return may_send ? SessionWithRoom() : nullptr;
-}
-
 [[gnu::noinline]] size_t Shard::ready_lanes() const {
   return std::ranges::count_if(sessions_, &ClientSession::takes_calls);
 }

@@ -75,8 +75,8 @@ class ServerSession final : public SlotChannel, public ListNode<ServerSession> {
   void Serve(ServerSlot& slot) { answers_ ? slot.Emit() : Decline(slot, Verdict::kNotRun); }
   void Decline(ServerSlot& slot, Verdict verdict);
   bool MayRespond();
-  // Ends the request, and returns its response's header.
-  SlotHeader Conclude(ServerSlot& slot, size_t bytes, Verdict verdict);
+  // Ends the request, and begins its response.
+  Slot& Conclude(ServerSlot& slot, size_t bytes, Verdict verdict);
   void WarnOfLoss() const;
 
   const Shared<RpcServer> server_;
@@ -109,5 +109,28 @@ class RpcServer : public Machine, private Service {
   List<ServerSession> sessions_;  // Those that are not broken.
   size_t reserved_bytes_ = 0;
 };
+
+// The path of a plain response. It is inline, so that it compiles into the runtime's entry.
+
+inline bool ServerSession::MayRespond() {
+  if (!answers_) ++core().counters().rpc_responses_refused;
+  return answers_;
+}
+
+inline Slot& ServerSession::Conclude(ServerSlot& slot, size_t bytes, Verdict verdict) {
+  slot.state = ServerSlot::State::kIdle;
+  core().counters().rpc_sent_bytes += bytes;
+  SlotHeader header = slot.request;
+  header.verdict = verdict;
+  header.bytes = static_cast<uint32_t>(bytes);
+  Begin(slot, header);
+  return slot;
+}
+
+inline bool ServerSession::Respond(uint32_t index, size_t bytes, Verdict verdict) {
+  if (!MayRespond()) return false;
+  Send(Conclude(slots_[index], bytes, verdict));
+  return true;
+}
 
 }  // namespace fenceline::internal

@@ -27,7 +27,8 @@ Status ServerSession::Open(std::string_view peer_terms) {
   while (slots.size() < terms_.slots) {
     slots.push_back(&slots_.emplace_back(server_->consumer(), *this));
   }
-  if (Status status = Allocate(terms_, Side::kServer, std::move(slots)); !status.ok()) return status;
+  if (Status status = Allocate(terms_, Side::kServer, std::move(slots)); !status.ok())
+    return status;
   SetPeerKey(peer_key);
   reserved_bytes_ = MemoryFor(terms_);
   server_->reserved_bytes_ += reserved_bytes_;
@@ -81,32 +82,10 @@ void ServerSession::OnSent(Slot& slot) {
   if (own.state == SlotState::kArrived) Serve(own);
 }
 
-bool ServerSession::MayRespond() {
-  if (!answers_) ++core().counters().rpc_responses_refused;
-  return answers_;
-}
-
-SlotHeader ServerSession::Conclude(ServerSlot& slot, size_t bytes, Verdict verdict) {
-  slot.state = SlotState::kIdle;
-  core().counters().rpc_sent_bytes += bytes;
-  SlotHeader header = slot.request;
-  header.verdict = verdict;
-  header.bytes = static_cast<uint32_t>(bytes);
-  return header;
-}
-
-[[gnu::flatten]] bool ServerSession::Respond(uint32_t index, size_t bytes, Verdict verdict) {
-  if (!MayRespond()) return false;
-  ServerSlot& slot = slots_[index];
-  Send(slot, Conclude(slot, bytes, verdict));
-  return true;
-}
-
 bool ServerSession::Gather(uint32_t index, Lease& lease, std::span<const Bytes> pieces,
                            size_t bytes) {
   if (!MayRespond()) return false;
-  ServerSlot& slot = slots_[index];
-  Send(slot, Conclude(slot, bytes, Verdict::kSucceeded), lease, pieces,
+  Send(Conclude(slots_[index], bytes, Verdict::kSucceeded), lease, pieces,
        server_->options_.copy_below_bytes);
   return true;
 }
@@ -127,7 +106,7 @@ Status ServerSession::TooLarge(size_t bytes) const {
 // Only the headers are sent, so the handler may go on writing to the outbox.
 [[gnu::noinline]] void ServerSession::Decline(ServerSlot& slot, Verdict verdict) {
   if (verdict == Verdict::kNotRun) ++core().counters().rpc_requests_dropped;
-  Send(slot, Conclude(slot, 0, verdict));
+  Send(Conclude(slot, 0, verdict));
   slot.state = SlotState::kDeclined;
 }
 

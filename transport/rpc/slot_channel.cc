@@ -1,13 +1,11 @@
 #include "transport/rpc/slot_channel.h"
 
 #include <algorithm>
-#include <cstring>
 
 namespace fenceline::internal {
 namespace {
 
-constexpr size_t kHeaderBytes = DataHeader::kBytes + SlotHeader::kBytes;
-static_assert(kHeaderBytes <= kCacheLineBytes);
+static_assert(kSlotPrefixBytes <= kCacheLineBytes);
 static_assert(rpc::kMaxSlotsPerLane <= 1U << kImmediateTagBits);
 
 constexpr uint32_t kBundleTag = UINT32_MAX;
@@ -45,7 +43,8 @@ Status SlotChannel::Allocate(const SlotTerms& terms, Side side, std::vector<Slot
   slot_count_ = terms.slots;
   max_in_bytes_ = side == Side::kServer ? terms.request_bytes : ResponseRoom(terms);
   const size_t in_stride = Stride(max_in_bytes_);
-  const size_t out_stride = Stride(side == Side::kServer ? ResponseRoom(terms) : terms.request_bytes);
+  const size_t out_stride =
+      Stride(side == Side::kServer ? ResponseRoom(terms) : terms.request_bytes);
   inboxes_ = memory_->bytes().first(terms.slots * in_stride);
   std::byte* next = inboxes_.data() + inboxes_.size();
   for (uint32_t index = 0; index < terms.slots; ++index) {
@@ -53,7 +52,7 @@ Status SlotChannel::Allocate(const SlotTerms& terms, Side side, std::vector<Slot
     slot.index_ = static_cast<uint16_t>(index);
     slot.inbox_ = &inboxes_[index * in_stride] + kCacheLineBytes;
     slot.outbox_ = std::exchange(next, next + out_stride) + kCacheLineBytes;
-    slot.message_ = memory_->Part({slot.outbox_ - kHeaderBytes, kHeaderBytes});
+    slot.message_ = memory_->Part({slot.outbox_ - kSlotPrefixBytes, kSlotPrefixBytes});
     slot.send_.work.local = {&slot.message_, 1};
     slot.send_.tag = slot.write_.tag = index;
   }
@@ -70,35 +69,10 @@ RemoteKey SlotChannel::OwnKey() const {
   return lane().KeyTo(*memory_, inboxes_, Rights::kWrite).value();
 }
 
-void SlotChannel::Begin(Slot& slot, const SlotHeader& header) {
-  FL_CHECK(!slot.sending());
-  header.StoreAt(slot.message_.data + DataHeader::kBytes);
-  slot.message_.bytes = kHeaderBytes + header.bytes;
-  slot.announced_ = false;
-}
-
-void SlotChannel::Send(Slot& slot, const SlotHeader& header) {
-  Begin(slot, header);
-  if (!corked()) {
-    if (!core().corking()) return SendAlone(slot);
-    core().corked().PushBack(*this);
-  }
-  slot.way_ = Slot::Way::kCorked;
-  corked_.push_back(&slot);
-}
-
-void SlotChannel::SendAlone(Slot& slot) {
-  if (slot.message_.bytes > lane().max_send_bytes()) return WriteOutbox(slot);
-  lane().StoreHeader(slot.message_.data);
-  slot.way_ = Slot::Way::kPosted;
-  slot.announcer_ = &slot.send_;
-  lane().Submit(slot.send_);
-}
-
-void SlotChannel::Send(Slot& slot, const SlotHeader& header, Lease& lease,
-                       std::span<const Bytes> pieces, size_t copy_below_bytes) {
-  if (kHeaderBytes + header.bytes <= lane().max_send_bytes()) copy_below_bytes = SIZE_MAX;
-  slot.segments_.assign(1, memory_->Part({slot.message_.data, kHeaderBytes}));
+void SlotChannel::Send(Slot& slot, Lease& lease, std::span<const Bytes> pieces,
+                       size_t copy_below_bytes) {
+  if (slot.message_.bytes <= lane().max_send_bytes()) copy_below_bytes = SIZE_MAX;
+  slot.segments_.assign(1, memory_->Part({slot.message_.data, kSlotPrefixBytes}));
   std::byte* staged = slot.outbox_;
   bool lends = false;
   for (const Bytes& piece : pieces) {
@@ -111,9 +85,7 @@ void SlotChannel::Send(Slot& slot, const SlotHeader& header, Lease& lease,
       lends = true;
     }
   }
-  if (!lends) return Send(slot, header);
-  Begin(slot, header);
-  Write(slot, &lease);
+  lends ? Write(slot, &lease) : Send(slot);
 }
 
 [[gnu::noinline]] void SlotChannel::WriteOutbox(Slot& slot) {
@@ -125,7 +97,7 @@ void SlotChannel::Send(Slot& slot, const SlotHeader& header, Lease& lease,
 // message with the headers alone, after all of it has completed.
 [[gnu::noinline]] void SlotChannel::Write(Slot& slot, Lease* lease) {
   lane().StoreHeader(slot.message_.data);
-  slot.message_.bytes = kHeaderBytes;
+  slot.message_.bytes = kSlotPrefixBytes;
   // The peer's inboxes have the layout of our outboxes.
   const size_t offset = slot.message_.data - (inboxes_.data() + inboxes_.size());
   const bool is_single = !lane().NeedsSplitting(slot.segments_);
@@ -151,8 +123,7 @@ size_t SlotChannel::SendBundle(std::span<Slot* const> slots) {
   for (const Slot* slot : slots) {
     const size_t bytes = slot->message_.bytes - DataHeader::kBytes;
     if (used + bytes > room) break;
-    // GCC would turn a memcpy of bounded size into a string instruction, which is slow to start.
-    std::memmove(first + used, slot->message_.data + DataHeader::kBytes, bytes);
+    CopyShort({slot->message_.data + DataHeader::kBytes, bytes}, first + used);
     used += bytes;
     ++count;
   }

@@ -11,7 +11,6 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <span>
 #include <vector>
 
@@ -54,6 +53,8 @@ struct SlotHeader {
   uint64_t sequence = 0;
 };
 
+inline constexpr size_t kSlotPrefixBytes = DataHeader::kBytes + SlotHeader::kBytes;
+
 // What the client asks for when it opens a lane.
 struct SlotTerms {
   uint32_t shard = 0;
@@ -76,7 +77,9 @@ class Slot {
   // The device may still read the outbox.
   bool sending() const { return way_ != Way::kNone; }
   // Whether the peer may have learnt of the last Send().
-  bool announced() const { return announced_ || (way_ > Way::kCorked && announcer_ && announcer_->posted); }
+  bool announced() const {
+    return announced_ || (way_ > Way::kCorked && announcer_ && announcer_->posted);
+  }
   // Asks for OnSent(), once, while it is sending().
   void AwaitSent() { awaited_ = true; }
 
@@ -114,20 +117,22 @@ class SlotChannel : public Session, private Corked {
   RemoteKey OwnKey() const;
   void SetPeerKey(RemoteKey key) { peer_key_ = key; }
 
-  // Sends the first `header.bytes` of the outbox.
-  void Send(Slot& slot, const SlotHeader& header);
+  // Starts the slot's next payload. One of the two calls below follows.
+  static void Begin(Slot& slot, const SlotHeader& header);
+  // Sends it from the outbox.
+  void Send(Slot& slot);
   // The same for `pieces` of a lease, which the lane holds unless all are short enough to copy.
-  void Send(Slot& slot, const SlotHeader& header, Lease& lease, std::span<const Bytes> pieces,
-            size_t copy_below_bytes);
-  // Stops a Send() that is not announced, so that it never will be. The slot may still be sending().
+  void Send(Slot& slot, Lease& lease, std::span<const Bytes> pieces, size_t copy_below_bytes);
+  // Stops a Send() that is not announced, so that it never will be. The slot may still be
+  // sending().
   void Withdraw(Slot& slot);
   std::span<Slot* const> corked_slots() const { return corked_; }
   void Uncork() final;
   // For OnBroken(). What was held back is never sent.
   void DropCorked();
 
-  // For OnMessage() and OnWritten(). They take the session itself, as virtual calls for each payload
-  // would show in its cost. It has:
+  // For OnMessage() and OnWritten(). They take the session itself, as virtual calls for each
+  // payload would show in its cost. It has:
   //   bool Expects(slot, header)    Whether the inbox may take this. If not, it is dropped.
   //   void OnInbound(slot, header)  The payload is in the inbox.
   template <typename Self>
@@ -151,13 +156,14 @@ class SlotChannel : public Session, private Corked {
 
   void OnCompleted(LaneOp& op) final;
 
-  static void Begin(Slot& slot, const SlotHeader& header);
   void EndSending(Slot& slot);
   void SendAlone(Slot& slot);
   // Returns how many of the slots went, which may be none.
   size_t SendBundle(std::span<Slot* const> slots);
   void WriteOutbox(Slot& slot);
   void Write(Slot& slot, Lease* lease);
+  template <typename Self>
+  void ReceiveAnnounced(Self& self, SlotHeader header);
   // Null if the header is malformed or stale.
   template <typename Self>
   Slot* SlotFor(Self& self, const SlotHeader& header);
@@ -173,6 +179,30 @@ class SlotChannel : public Session, private Corked {
   std::array<Bundle, kBundles> bundles_;
 };
 
+inline void SlotChannel::Begin(Slot& slot, const SlotHeader& header) {
+  FL_CHECK(!slot.sending());
+  header.StoreAt(slot.message_.data + DataHeader::kBytes);
+  slot.message_.bytes = kSlotPrefixBytes + header.bytes;
+  slot.announced_ = false;
+}
+
+[[gnu::always_inline]] inline void SlotChannel::Send(Slot& slot) {
+  if (!corked()) {
+    if (!core().corking()) return SendAlone(slot);
+    core().corked().PushBack(*this);
+  }
+  slot.way_ = Slot::Way::kCorked;
+  corked_.push_back(&slot);
+}
+
+[[gnu::always_inline]] inline void SlotChannel::SendAlone(Slot& slot) {
+  if (slot.message_.bytes > lane().max_send_bytes()) return WriteOutbox(slot);
+  lane().StoreHeader(slot.message_.data);
+  slot.way_ = Slot::Way::kPosted;
+  slot.announcer_ = &slot.send_;
+  lane().Submit(slot.send_);
+}
+
 template <typename Self>
 [[gnu::always_inline]] inline Slot* SlotChannel::SlotFor(Self& self, const SlotHeader& header) {
   if (header.slot >= slot_count_ || header.bytes > max_in_bytes_ ||
@@ -181,7 +211,8 @@ template <typename Self>
     return nullptr;
   }
   Slot& slot = *slots_[header.slot];
-  if (self.Expects(slot, header)) [[likely]] return &slot;
+  if (self.Expects(slot, header)) [[likely]]
+    return &slot;
   ++core().counters().rpc_stale_sequence;
   return nullptr;
 }
@@ -190,21 +221,26 @@ template <typename Self>
 [[gnu::always_inline]] inline void SlotChannel::Receive(Self& self, Bytes message) {
   const std::byte* at = message.data();
   size_t left = message.size();
-  // Headers with nothing after them announce a payload that was written.
-  const uint32_t carries = left == SlotHeader::kBytes ? 0 : UINT32_MAX;
+  if (left == SlotHeader::kBytes) [[unlikely]]
+    return ReceiveAnnounced(self, SlotHeader::LoadFrom(at));
   do {
     if (left < SlotHeader::kBytes) return OnMalformed();
     const SlotHeader header = SlotHeader::LoadFrom(at);
-    const std::byte* const payload = at + SlotHeader::kBytes;
-    const size_t carried = header.bytes & carries;
-    if (SlotHeader::kBytes + carried > left) return OnMalformed();
-    at = payload + carried;
-    left -= SlotHeader::kBytes + carried;
+    const size_t bytes = SlotHeader::kBytes + header.bytes;
+    if (bytes > left) return OnMalformed();
     if (Slot* slot = SlotFor(self, header)) {
-      std::memcpy(slot->inbox_, payload, carried);
+      CopyShort({at + SlotHeader::kBytes, header.bytes}, slot->inbox_);
       self.OnInbound(*slot, header);
     }
+    at += bytes;
+    left -= bytes;
   } while (left > 0 && lane().live());
+}
+
+// Headers with nothing after them announce a payload that was written, or that is empty.
+template <typename Self>
+[[gnu::noinline]] void SlotChannel::ReceiveAnnounced(Self& self, SlotHeader header) {
+  if (Slot* slot = SlotFor(self, header)) self.OnInbound(*slot, header);
 }
 
 template <typename Self>
@@ -213,8 +249,7 @@ void SlotChannel::ReceiveWritten(Self& self, uint32_t tag) {
   const std::byte* headers = slots_[tag]->inbox_ - SlotHeader::kBytes;
   if (!lane().Admits(headers - DataHeader::kBytes)) return;
   const SlotHeader header = SlotHeader::LoadFrom(headers);
-  if (header.slot != tag) return OnMalformed();
-  if (Slot* slot = SlotFor(self, header)) self.OnInbound(*slot, header);
+  header.slot == tag ? ReceiveAnnounced(self, header) : OnMalformed();
 }
 
 }  // namespace fenceline::internal

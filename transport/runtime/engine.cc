@@ -17,6 +17,7 @@ Result<Engine> internal::Assemble(Parts parts, const EngineOptions& options) {
   if (!settings.ok()) return settings.status();
   Engine engine;
   Access::loop(engine) = std::make_shared<Loop>(std::move(parts), options, std::move(*settings));
+  Access::loop(engine)->self_ = Access::loop(engine);
   return engine;
 }
 
@@ -27,7 +28,10 @@ Engine& Engine::operator=(Engine&& other) noexcept {
 }
 
 Engine::~Engine() {
-  if (loop_ != nullptr && !loop_->LeakIfInherited(loop_)) Close();
+  if (loop_ == nullptr || loop_->LeakIfInherited(loop_)) return;
+  const Entry entry(*loop_);
+  loop_->Close();
+  loop_->Drop();
 }
 
 void Engine::Close() {
@@ -74,7 +78,7 @@ void Engine::Wake() {
   if (loop_ != nullptr) loop_->host().Wake();
 }
 
-size_t Engine::Poll() { return loop_ == nullptr || loop_->inherited() ? 0 : loop_->LockAndPoll(); }
+size_t Engine::Poll() { return loop_ == nullptr || loop_->inherited() ? 0 : loop_->Poll(); }
 
 Duration Engine::Arm() {
   if (loop_ == nullptr || loop_->inherited()) return kForever;

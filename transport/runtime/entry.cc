@@ -4,7 +4,7 @@ namespace fenceline {
 
 // What a forked child has inherited is its parent's to close.
 void detail::CloseHandle(internal::Loop& loop, internal::Counted& state, Closer closer) {
-  if (loop.inherited()) return void(loop.LeakIfInherited(loop.shared_from_this()));
+  if (loop.inherited()) return;
   const internal::Entry entry(loop);
   closer(loop, state);
   state.Unref();

@@ -21,8 +21,8 @@ constexpr Duration kSweepInterval = 100us;
 // each.
 constexpr int kLooksPerSpin = 8;
 // What a callback sends waits for those that follow it in the round, and so may share a message
-// with theirs. That begins only after this many callbacks in a row were this brief on average, so
-// that an engine with slow handlers among its fast ones holds nothing back.
+// with theirs. That begins only after this many callbacks that shared their rounds were this brief
+// on average, so that an engine with slow handlers among its fast ones holds nothing back.
 constexpr size_t kBriefCallbacksBeforeCorking = 1024;
 constexpr Duration kBriefCallback = 25us;
 // How soon a waiting thread notices that the leader is stuck in a callback.
@@ -46,10 +46,11 @@ void Driver::DropCallbacksOnceIdle() {
 // Makes this thread the leader, for as long as it lives.
 class Loop::Leader {
  public:
-  explicit Leader(Loop& loop) : loop_(loop), previous_(std::exchange(loop.leader_, ThisThread())) {}
+  [[gnu::always_inline]] explicit Leader(Loop& loop)
+      : loop_(loop), previous_(std::exchange(loop.leader_, ThisThread())) {}
   Leader(const Leader&) = delete;
   Leader& operator=(const Leader&) = delete;
-  ~Leader() {
+  [[gnu::always_inline]] ~Leader() {
     loop_.leader_ = previous_;
     if (loop_.followers_ > 0) loop_.progress_.notify_all();
   }
@@ -73,8 +74,6 @@ Loop::~Loop() {
   while (Output* output = callbacks_.PopFront()) output->owner.Unref();
   while (Output* output = chores_.PopFront()) output->owner.Unref();
 }
-
-void Loop::HoldSelf() { self_ = shared_from_this(); }
 
 void Loop::DropSelfAndUnlock() {
   const std::shared_ptr<Loop> last = std::move(self_);
@@ -101,48 +100,72 @@ std::map<std::string, uint64_t> Loop::AllCounters() {
 }
 
 [[gnu::always_inline]] inline size_t Loop::RoundInline(const Consumer* only, int looks) {
-  size_t work = 0;
   ++rounds_;
-  if (!released_) {
-    const TimePoint now = host_->Now();
-    if (callbacks_to_time_ > 0 && callbacks_running_ == 0) {
-      const bool brief = now - callbacks_began_ < kBriefCallback * callbacks_to_time_;
-      brief_callbacks_ = brief ? brief_callbacks_ + callbacks_to_time_ : 0;
-      callbacks_to_time_ = 0;
-    }
-    const bool sweep = now >= next_sweep_;
-    if (sweep && !virtual_time_) next_sweep_ = now + kSweepInterval;
-    work = core_.Pump(now, sweep);
-    while (work == 0 && --looks > 0) work = core_.Pump(now, false);
+  const TimePoint now = host_->Now();
+  if (callbacks_to_time_ > 0) [[unlikely]]
+    TimeCallbacks(now);
+  size_t work = 0;
+  if (now >= next_sweep_) [[unlikely]] {
+    work = Sweep(now);
+  } else {
+    do {
+      work = core_.Pump(now, false);
+    } while (work == 0 && --looks > 0);
   }
   if (!callbacks_.empty()) work += only == nullptr ? RunCallbacks() : RunCallbacksOf(*only);
-  if (!chores_.empty()) work += RunChores();
+  if (!chores_.empty()) [[unlikely]]
+    work += RunChores();
+  return work;
+}
+
+[[gnu::noinline]] size_t Loop::Sweep(TimePoint now) {
+  if (released_) return 0;
+  if (!virtual_time_) next_sweep_ = now + kSweepInterval;
+  return core_.Pump(now, true);
+}
+
+[[gnu::noinline]] void Loop::TimeCallbacks(TimePoint now) {
+  if (callbacks_running_ > 0) return;
+  const bool brief = now - callbacks_began_ < kBriefCallback * callbacks_to_time_;
+  brief_callbacks_ = brief ? brief_callbacks_ + callbacks_to_time_ : 0;
+  callbacks_to_time_ = 0;
+}
+
+[[gnu::noinline]] size_t Loop::Round(const Consumer* only, int looks) {
+  // A callback is waiting for the network, or is slow.
+  if (core_.corking() || !core_.corked().empty()) Uncork();
+  const size_t work = RoundInline(only, looks);
   if (followers_ > 0 && work > 0) progress_.notify_all();
   return work;
 }
 
-size_t Loop::Round(const Consumer* only, int looks) { return RoundInline(only, looks); }
-
 // Only what is queued now, or callbacks that queue more would starve the network.
 [[gnu::always_inline]] inline size_t Loop::RunCallbacks() {
+  if (callbacks_.size() > 1) return RunCallbacksCorked();
+  Consume(callbacks_.TakeFront());
+  core_.Settle();
+  return 1;
+}
+
+[[gnu::noinline]] size_t Loop::RunCallbacksCorked() {
   const size_t due = callbacks_.size();
   if (callbacks_to_time_ == 0) callbacks_began_ = core_.now();
   callbacks_to_time_ += due;
-  if (due > 1) {
-    core_.set_corking(core_.settings().bundle_calls &&
-                      (virtual_time_ || brief_callbacks_ >= kBriefCallbacksBeforeCorking) &&
-                      standby_.Alert());
-  }
-  for (size_t left = due; left > 0 && !callbacks_.empty();) {
-    if (--left == 0) core_.set_corking(false);
+  core_.set_corking(core_.settings().bundle_calls &&
+                    (virtual_time_ || brief_callbacks_ >= kBriefCallbacksBeforeCorking) &&
+                    standby_.Alert());
+  for (size_t left = due; left > 1 && !callbacks_.empty(); --left) {
     Consume(callbacks_.TakeFront());
     core_.Settle();
   }
-  if (core_.corking() || !core_.corked().empty()) Uncork();
+  core_.set_corking(false);
+  if (!callbacks_.empty()) Consume(callbacks_.TakeFront());
+  core_.Settle();
+  if (!core_.corked().empty()) Uncork();
   return due;
 }
 
-size_t Loop::RunCallbacksOf(const Consumer& only) {
+[[gnu::noinline]] size_t Loop::RunCallbacksOf(const Consumer& only) {
   const size_t due = only.queued;
   for (size_t left = due; left > 0 && only.queued > 0; --left) {
     auto next = callbacks_.begin();
@@ -154,7 +177,7 @@ size_t Loop::RunCallbacksOf(const Consumer& only) {
   return due;
 }
 
-size_t Loop::RunChores() {
+[[gnu::noinline]] size_t Loop::RunChores() {
   size_t ran = 0;
   for (; !chores_.empty(); ++ran) {
     Consume(chores_.TakeFront());
@@ -177,21 +200,19 @@ void Loop::Wake() {
   host_->Wake();
 }
 
-[[gnu::always_inline]] inline size_t Loop::PollInline() {
+size_t Loop::Poll() {
+  LockAndHold();
   if (watcher_ == ThisThread()) [[unlikely]] {
     watcher_ = nullptr;
     wants_waking_ = virtual_time_ || sleeping_;
   }
-  if (leader_ != nullptr) return leading() ? Round(&no_callbacks_) : 0;
-  const Leader leader(*this);
-  return RoundInline(nullptr, 1);
-}
-
-size_t Loop::Poll() { return PollInline(); }
-
-size_t Loop::LockAndPoll() {
-  LockAndHold();
-  const size_t work = PollInline();
+  size_t work = 0;
+  if (leader_ == nullptr) [[likely]] {
+    const Leader leader(*this);
+    work = RoundInline(nullptr, 1);
+  } else if (leading()) {
+    work = Round(&no_callbacks_);
+  }
   Rouse();
   DropAndUnlock();
   return work;
@@ -235,7 +256,7 @@ bool Loop::Lead(TimePoint limit, Predicate done, const Consumer* only) {
   const Duration spin = virtual_time_ ? Duration::zero() : core_.settings().spin;
   TimePoint last_work = core_.now();
   for (bool spinning = false;;) {
-    const size_t work = RoundInline(only, spinning ? kLooksPerSpin : 1);
+    const size_t work = Round(only, spinning ? kLooksPerSpin : 1);
     if (done()) return true;
     if (released_ && Due(only) == 0) return false;
     if (core_.now() >= limit) return false;
@@ -368,6 +389,7 @@ void Loop::Close() {
     standby_.Stop();
     core_.Release();
     released_ = true;
+    next_sweep_ = {};
   }
   // A callback of the first Close() leaves that one to finish, once the user's memory is safe.
   const bool is_within_close = nested && !released_;

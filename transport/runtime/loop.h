@@ -124,22 +124,22 @@ class Loop : public std::enable_shared_from_this<Loop> {
     return inherited();
   }
 
-  size_t LockAndPoll();
+  size_t Poll();
 
-  // Handles and entries hold the loop by a count that its lock guards, which costs far less than a
-  // shared_ptr for each call.
+  // The engine, handles and entries hold the loop by a count that its lock guards, which costs far
+  // less than a shared_ptr for each call. A forked child drops no hold, and so leaves it alone.
   [[gnu::always_inline]] void LockAndHold() {
     mutex_.lock();
     Hold();
   }
   Mutex& mutex() { return mutex_; }
   // All of the rest need the lock.
-  void Hold() {
-    if (holders_++ == 0) HoldSelf();
-  }
+  void Hold() { ++holders_; }
   // For a holder that is not the last.
   void Drop() { --holders_; }
-  [[gnu::always_inline]] void DropAndUnlock() { --holders_ > 0 ? mutex_.unlock() : DropSelfAndUnlock(); }
+  [[gnu::always_inline]] void DropAndUnlock() {
+    --holders_ > 0 ? mutex_.unlock() : DropSelfAndUnlock();
+  }
 
   Core& core() { return core_; }
   // True from the moment that closing starts.
@@ -172,7 +172,6 @@ class Loop : public std::enable_shared_from_this<Loop> {
   // For an engine that was told no address. It never becomes the AddressForPeers().
   Result<std::string> ListenOnLoopback();
   std::map<std::string, uint64_t> AllCounters();
-  size_t Poll();
   Duration Arm();
   Result<int> Watch();
   bool After(Duration delay, Callback<void()>& callback);
@@ -215,6 +214,7 @@ class Loop : public std::enable_shared_from_this<Loop> {
     bool (*call_)(const void*);
   };
 
+  friend Result<Engine> Assemble(Parts parts, const EngineOptions& options);
   friend class Driver;
   friend class Standby;
   class Leader;
@@ -230,8 +230,10 @@ class Loop : public std::enable_shared_from_this<Loop> {
   void Follow(Duration nap);
   size_t Round(const Consumer* only, int looks = 1);
   size_t RoundInline(const Consumer* only, int looks);
-  size_t PollInline();
+  size_t Sweep(TimePoint now);
+  void TimeCallbacks(TimePoint now);
   size_t RunCallbacks();
+  size_t RunCallbacksCorked();
   size_t RunCallbacksOf(const Consumer& only);
   size_t RunChores();
   size_t Due(const Consumer* only) const {
@@ -240,13 +242,13 @@ class Loop : public std::enable_shared_from_this<Loop> {
   void Uncork();
   [[gnu::cold]] void Wake();
   Duration PrepareToSleep(const Consumer* only);
-  [[gnu::cold]] void HoldSelf();
   [[gnu::cold]] void DropSelfAndUnlock();
 
   static uint32_t CountForks();
   static void Leak(std::shared_ptr<void> state);
 
-  static inline uint32_t forks_ = 0;  // Written only in a new child, which has one thread.
+  // Written only in a new child, which has one thread.
+  [[gnu::visibility("hidden")]] static inline uint32_t forks_ = 0;
   const uint32_t forks_at_opening_ = CountForks();
   const std::string device_name_;
   const std::unique_ptr<Host> host_;
@@ -259,7 +261,7 @@ class Loop : public std::enable_shared_from_this<Loop> {
   Core core_;
 
   Mutex mutex_;
-  size_t holders_ = 0;
+  size_t holders_ = 1;
   std::shared_ptr<Loop> self_;  // While it has holders.
   std::condition_variable_any progress_;
   const void* leader_ = nullptr;

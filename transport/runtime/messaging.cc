@@ -81,7 +81,8 @@ class ListenerDriver final
   void Deliver(Output& /*output*/) override {
     while (const Shared<MessageConnection> connection = NextRequest()) {
       auto request = Access::Wrap<messaging::Request>(
-          loop(), static_cast<ConnectionDriver&>(*connection), [](Loop&, ConnectionDriver& unanswered) {
+          loop(), static_cast<ConnectionDriver&>(*connection),
+          [](Loop&, ConnectionDriver& unanswered) {
             unanswered.Refuse("the listener dropped the request unanswered");
           });
       request.peer_ = connection->peer();

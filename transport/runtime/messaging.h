@@ -25,7 +25,8 @@ auto SendCopy(Sender& sender, const messaging::Message& message, Urgency urgency
     sender.loop().Tick();
     if (sender.NeedsLargeCopy(message)) {
       const auto copy = Outbox::CopyLarge(sender.core(), message.data);
-      Status status = copy.ok() ? AwaitRegistration(sender.loop(), (*copy)->region()) : copy.status();
+      Status status =
+          copy.ok() ? AwaitRegistration(sender.loop(), (*copy)->region()) : copy.status();
       if (!status.ok()) return status;
       if (sender.closed()) return HandleClosed();
       return sender.Send(message, urgency, copy->get());

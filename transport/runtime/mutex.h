@@ -8,11 +8,11 @@ namespace fenceline::internal {
 // A spinning driver would win a plain mutex back every time, so waiters are counted.
 class Mutex {
  public:
-  void lock() {
+  [[gnu::always_inline]] void lock() {
     int free = kFree;
     if (!state_.compare_exchange_strong(free, kHeld, std::memory_order_acquire)) Wait();
   }
-  void unlock() {
+  [[gnu::always_inline]] void unlock() {
     if (state_.exchange(kFree, std::memory_order_release) == kAwaited) WakeOne();
   }
   // Lets the waiters go first.

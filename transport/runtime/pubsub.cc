@@ -13,7 +13,8 @@ class PublisherDriver final : public Hosted<MessagePublisher, messaging::Publish
   using Hosted::Hosted;
 
   // Takes `on_released` only if it succeeds.
-  Result<messaging::Reach> Publish(const messaging::Gather& message, Callback<void()>& on_released) {
+  Result<messaging::Reach> Publish(const messaging::Gather& message,
+                                   Callback<void()>& on_released) {
     Key key;
     Result<messaging::Reach> reach = SendZeroCopy(message, key);
     if (!reach.ok()) return reach;
@@ -122,8 +123,8 @@ void Publisher::Flush() {
 }
 
 uint64_t Publisher::backlog() const {
-  return Enter<Entering::kQuiet>(handle_,
-                                 [](const PublisherDriver& publisher) { return publisher.backlog(); });
+  return Enter<Entering::kQuiet>(
+      handle_, [](const PublisherDriver& publisher) { return publisher.backlog(); });
 }
 
 Result<Subscriber> Subscriber::Connect(Engine& engine, std::string_view address,
@@ -133,15 +134,17 @@ Result<Subscriber> Subscriber::Connect(Engine& engine, std::string_view address,
     const auto own = OptionsFor(options, loop);
     Status status = own.ok() ? loop.core().control().CheckAddress(address) : own.status();
     if (!status.ok()) return status;
-    const internal::Shared subscriber = internal::New<SubscriberDriver>(loop, *own, address, overflow);
+    const internal::Shared subscriber =
+        internal::New<SubscriberDriver>(loop, *own, address, overflow);
     status = AwaitBuffers(loop, *subscriber);
     if (status.ok()) status = subscriber->Dial();
     if (!status.ok()) return status;
     subscriber->callbacks = std::move(handlers);
-    return internal::Access::Wrap<Subscriber>(loop, *subscriber, [](Loop&, SubscriberDriver& ending) {
-      ending.Shutdown();
-      ending.WaitUntilEnded([&] { return !ending.connection().reporting(); });
-    });
+    return internal::Access::Wrap<Subscriber>(
+        loop, *subscriber, [](Loop&, SubscriberDriver& ending) {
+          ending.Shutdown();
+          ending.WaitUntilEnded([&] { return !ending.connection().reporting(); });
+        });
   });
 }
 
@@ -150,7 +153,8 @@ Status Subscriber::Subscribe(uint64_t tag) {
 }
 
 Status Subscriber::Unsubscribe(uint64_t tag) {
-  return Enter(handle_, [&](SubscriberDriver& subscriber) { return subscriber.Change(tag, false); });
+  return Enter(handle_,
+               [&](SubscriberDriver& subscriber) { return subscriber.Change(tag, false); });
 }
 
 void Subscriber::Pause() {

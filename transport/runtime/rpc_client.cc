@@ -1,6 +1,7 @@
 #include <fenceline/rpc.h>
 
 #include <future>
+#include <memory>
 #include <optional>
 
 #include "transport/base/errors.h"
@@ -12,12 +13,13 @@ namespace internal {
 
 // A call, and how its caller waits: with callbacks, with a future, or in Invoke().
 struct PendingCall : Call {
-  PendingCall(RpcClient& client, size_t index)
-      : Call(client), id{.index = static_cast<uint32_t>(index), .version = 1} {}
+  PendingCall(RpcClient& client, const Pool<PendingCall>& pool)
+      : Call(client), id{.index = static_cast<uint32_t>(pool.size()), .version = 1} {}
 
   Id<PendingCall> id;
   Callback<void(const rpc::Response&)> on_response;
   Callback<void()> on_released;
+  bool in_two_steps = false;  // If not, it is released with its answer, and nobody is told.
   bool in_callback = false;
   std::optional<std::promise<rpc::Answer>> promise;
 };
@@ -27,16 +29,29 @@ class RpcClientDriver final : public Hosted<RpcClient> {
   using Hosted::Hosted;
 
   // Null if Refusal() has a reason. With no consumer the call is never delivered.
-  [[gnu::always_inline]] PendingCall* Start(const rpc::Call& call, TimePoint deadline, Consumer* consumer) {
-    PendingCall& pending = calls_.Take(*this, calls_.size());
+  [[gnu::always_inline]] PendingCall* Start(const rpc::Call& call, TimePoint deadline,
+                                            Consumer* consumer) {
+    PendingCall& pending = calls_.Take(*this, calls_);
     pending.consumer = consumer;
     if (RpcClient::Start(pending, call, deadline)) return &pending;
     calls_.Give(pending);
     return nullptr;
   }
 
-  [[gnu::noinline]] Result<rpc::CallId> Refuse(const rpc::Call& call, bool has_callback) {
-    return has_callback ? Refusal(call) : EmptyCallback("on_response");
+  // The callbacks are taken only if it succeeds.
+  [[gnu::always_inline]] Result<rpc::CallId> Start(
+      const rpc::Call& call, Callback<void(const rpc::Response&)>& on_response,
+      Callback<void()>* on_released) {
+    if (!on_response) [[unlikely]]
+      return Refuse(nullptr);
+    PendingCall* pending = Start(call, core().After(call.timeout), this);
+    if (pending == nullptr) [[unlikely]]
+      return Refuse(&call);
+    // The old one is empty, so it needs no destructor.
+    std::construct_at(&pending->on_response, std::move(on_response));
+    if (on_released != nullptr) pending->on_released = std::move(*on_released);
+    if (on_released != nullptr || pending->lent()) pending->in_two_steps = true;
+    return rpc::CallId{pending->id.Pack()};
   }
 
   bool Cancel(Id<PendingCall> id) {
@@ -90,22 +105,32 @@ class RpcClientDriver final : public Hosted<RpcClient> {
     RpcClientDriver& client;
   };
 
-  // It may be released while on_response runs. Then that delivery goes on to the end.
-  void Deliver(Output& output) override {
+  [[gnu::flatten]] void Deliver(Output& output) override {
     auto& call = static_cast<PendingCall&>(output);
-    if (call.in_callback) return;
-    if (call.on_response) {
-      call.in_callback = true;
-      CallUser([&] { call.on_response.CallAndReset(call.answer); });
-      call.in_callback = false;
-      call.DoneReading();
-    }
-    if (!call.released() || call.Output::linked()) return;
-    call.on_released ? Release(call) : Recycle(call);
+    if (call.in_two_steps) [[unlikely]]
+      return DeliverStep(call);
+    Answer(call);
+    Recycle(call);
   }
 
-  [[gnu::noinline]] void Release(PendingCall& call) {
+  // Apart, so that Start() has no Status on its stack.
+  [[gnu::noinline]] Result<rpc::CallId> Refuse(const rpc::Call* call) {
+    return call != nullptr ? Refusal(*call) : EmptyCallback("on_response");
+  }
+
+  [[gnu::always_inline]] void Answer(PendingCall& call) {
+    CallUser([&] { call.on_response.CallAndReset(call.answer); });
+    call.DoneReading();
+  }
+
+  // It may be released while on_response runs. Then that delivery goes on to the end.
+  [[gnu::noinline]] void DeliverStep(PendingCall& call) {
+    if (std::exchange(call.in_callback, true)) return;
+    if (call.on_response) Answer(call);
+    call.in_callback = false;
+    if (!call.released() || call.Output::linked()) return;
     Callback<void()> on_released = std::move(call.on_released);
+    call.in_two_steps = false;
     Recycle(call);
     CallOnce(*this, on_released);
   }
@@ -153,14 +178,15 @@ Result<Client> Client::Connect(Engine& engine, ClientOptions options) {
 }
 
 [[gnu::flatten]] Result<CallId> Client::Start(const Call& call,
-                                              Callback<void(const Response&)> on_response,
-                                              Callback<void()> on_released) {
-  return Enter<internal::Entering::kBrief>(handle_, [&](RpcClientDriver& client) -> Result<CallId> {
-    auto* pending = on_response ? client.Start(call, client.core().After(call.timeout), &client) : nullptr;
-    if (pending == nullptr) return client.Refuse(call, static_cast<bool>(on_response));
-    pending->on_response = std::move(on_response);
-    if (on_released) pending->on_released = std::move(on_released);
-    return CallId{pending->id.Pack()};
+                                              Callback<void(const Response&)> on_response) {
+  return Enter<internal::Entering::kBrief>(
+      handle_, [&](RpcClientDriver& client) { return client.Start(call, on_response, nullptr); });
+}
+
+Result<CallId> Client::Start(const Call& call, Callback<void(const Response&)> on_response,
+                             Callback<void()> on_released) {
+  return Enter<internal::Entering::kBrief>(handle_, [&](RpcClientDriver& client) {
+    return client.Start(call, on_response, &on_released);
   });
 }
 

@@ -86,10 +86,16 @@ using internal::Verdict;
 [[gnu::always_inline]] inline Status Respond(detail::Handle<ServerSession>& handle, uint32_t slot,
                                              std::byte* outbox, Bytes payload, Verdict verdict) {
   if (handle.loop().inherited()) return Inherited(handle);
-  if (payload.data() != outbox && !payload.empty())
+  const auto offset =
+      reinterpret_cast<uintptr_t>(payload.data()) - reinterpret_cast<uintptr_t>(outbox);
+  if (offset >= payload.size()) [[likely]] {
+    internal::CopyShort(payload, outbox);
+  } else if (offset > 0) {
     std::memmove(outbox, payload.data(), payload.size());
-  const bool accepted = internal::Access::Spend(
-      handle, [&](ServerSession& session) { return session.Respond(slot, payload.size(), verdict); });
+  }
+  const bool accepted = internal::Access::Spend(handle, [&](ServerSession& session) {
+    return session.Respond(slot, payload.size(), verdict);
+  });
   return accepted ? Status() : ServerSession::ResponseRefused();
 }
 
@@ -142,7 +148,7 @@ Request& Request::operator=(Request&& other) noexcept {
 
 [[gnu::noinline]] void Request::Drop() { (void)Fail("the handler dropped the request unanswered"); }
 
-Status Request::Reply(Bytes response) {
+[[gnu::flatten]] Status Request::Reply(Bytes response) {
   if (!handle_) return AnsweredAlready();
   if (response.size() > buffer_.size()) return RejectTooLarge(*this, response.size());
   return Respond(handle_, slot_, buffer_.data(), response, Verdict::kSucceeded);

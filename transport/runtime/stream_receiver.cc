@@ -9,8 +9,7 @@
 namespace fenceline {
 namespace internal {
 
-class ReceiverDriver final
-    : public Hosted<StreamReceiver, std::function<void(stream::Incoming)>> {
+class ReceiverDriver final : public Hosted<StreamReceiver, std::function<void(stream::Incoming)>> {
  public:
   ReceiverDriver(Loop& loop, stream::ReceiverOptions options) : Hosted(loop, std::move(options)) {
     if (this->options().io_threads > 0 && !loop.host().has_virtual_time())

@@ -53,26 +53,27 @@ void AwaitRoom(Loop& loop, OutStream& stream, const OutStream::Write& write) {
 Result<uint64_t> WriteFilled(const detail::Handle<HostedOutStream>& handle,
                              std::optional<uint64_t> offset, uint64_t bytes,
                              const Writer::Fill& fill, bool waits) {
-  return Enter<internal::Entering::kUntimed>(handle, [&](OutStream& stream, Loop& loop) -> Result<uint64_t> {
-    if (!fill) return internal::EmptyCallback("fill");
-    Result<OutStream::Write> write = stream.BeginWrite(offset, bytes, waits);
-    if (!write.ok()) return write.status();
-    while (write->start < write->end && stream.Usable().ok()) {
-      if (!stream.Continues(*write)) loop.Tick();
-      if (const std::optional<OutStream::Part> part = stream.Claim(*write)) {
-        Status filled(Code::kHandlerFailed, "fill threw");
-        loop.SettleAndWake();
-        Filler(loop).CallUser([&] { filled = fill(part->offset, part->bytes); });
-        stream.OnFilled(*part, filled);
-      } else if (waits) {
-        AwaitRoom(loop, stream, *write);
-      } else {
-        break;
-      }
-    }
-    if (Status status = stream.EndWrite(*write); !status.ok()) return status;
-    return bytes - (write->end - write->start);
-  });
+  return Enter<internal::Entering::kUntimed>(
+      handle, [&](OutStream& stream, Loop& loop) -> Result<uint64_t> {
+        if (!fill) return internal::EmptyCallback("fill");
+        Result<OutStream::Write> write = stream.BeginWrite(offset, bytes, waits);
+        if (!write.ok()) return write.status();
+        while (write->start < write->end && stream.Usable().ok()) {
+          if (!stream.Continues(*write)) loop.Tick();
+          if (const std::optional<OutStream::Part> part = stream.Claim(*write)) {
+            Status filled(Code::kHandlerFailed, "fill threw");
+            loop.SettleAndWake();
+            Filler(loop).CallUser([&] { filled = fill(part->offset, part->bytes); });
+            stream.OnFilled(*part, filled);
+          } else if (waits) {
+            AwaitRoom(loop, stream, *write);
+          } else {
+            break;
+          }
+        }
+        if (Status status = stream.EndWrite(*write); !status.ok()) return status;
+        return bytes - (write->end - write->start);
+      });
 }
 
 Result<uint64_t> WriteCopy(const detail::Handle<HostedOutStream>& handle,

@@ -1,5 +1,5 @@
-// Where the device has no public links, a token is a ticket of batch transfer and the address to take
-// it to.
+// Where the device has no public links, a token is a ticket of batch transfer and the address to
+// take it to.
 #include <fenceline/token.h>
 
 #include "transport/base/errors.h"
@@ -120,8 +120,8 @@ bool GoesAsBatch(const Request& request, const Fields& fields) {
 
 // A request as a batch of one block.
 struct BatchRequest {
-  static Result<std::unique_ptr<BatchRequest>> Open(transfer::Agent& batches, const Request& request,
-                                                   const Fields& fields) {
+  static Result<std::unique_ptr<BatchRequest>> Open(transfer::Agent& batches,
+                                                    const Request& request, const Fields& fields) {
     const Ticket ticket{.incarnation = internal::Incarnation{fields.incarnation},
                         .exposure = fields.serial,
                         .page_bytes = fields.size,
@@ -262,7 +262,8 @@ Status Agent::Run(const Request& request) {
   if (!fields.ok()) return fields.status();
   if (!GoesAsBatch(request, *fields))
     return Enter(handle_, [&](TokenDriver& agent) { return agent.Run(request, *fields); });
-  const Result<std::unique_ptr<BatchRequest>> opened = BatchRequest::Open(batches_, request, *fields);
+  const Result<std::unique_ptr<BatchRequest>> opened =
+      BatchRequest::Open(batches_, request, *fields);
   return opened.ok() ? batches_.Run((*opened)->batch).status : opened.status();
 }
 

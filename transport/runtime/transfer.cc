@@ -123,10 +123,11 @@ Result<transfer::Exposure> NewExposure(transfer::Agent& agent, const Begin& begi
   return Enter<kHow>(Access::handle(agent), [&](TransferDriver& driver, Loop& loop) {
     auto& exposure = New<HostedExposure>(driver);
     if (Status status = begin(exposure); !status.ok()) return Result<transfer::Exposure>(status);
-    return Result(Access::Wrap<transfer::Exposure>(loop, exposure, [](Loop& loop, Exposure& exposure) {
-      exposure.OnWanted();
-      loop.Await(kNever, [&] { return !exposure.lent(); });
-    }));
+    return Result(
+        Access::Wrap<transfer::Exposure>(loop, exposure, [](Loop& loop, Exposure& exposure) {
+          exposure.OnWanted();
+          loop.Await(kNever, [&] { return !exposure.lent(); });
+        }));
   });
 }
 
@@ -181,7 +182,9 @@ Status Exposure::TakeBack(Callback<void()> on_safe) {
 
 Status Segment::WaitUntilReady(Duration timeout) {
   return Enter(handle_, [&](SegmentState& segment, Loop& loop) {
-    const auto ended = [&] { return segment.agent->closed() ? internal::AgentClosed() : segment.ended; };
+    const auto ended = [&] {
+      return segment.agent->closed() ? internal::AgentClosed() : segment.ended;
+    };
     if (!ended().ok()) return ended();
     internal::Destination& destination = *segment.destination;
     destination.Enter();
@@ -245,19 +248,21 @@ Result<Exposure> Agent::Lend(const Memory& memory, size_t page_bytes,
 }
 
 Result<Segment> Agent::Open(std::string_view address, std::string_view name) {
-  return Enter<Entering::kQuiet>(handle_, [&](TransferDriver& agent, Loop& loop) -> Result<Segment> {
-    const Result<SegmentState*> opened = agent.Open(address, name);
-    if (!opened.ok()) return opened.status();
-    return internal::Access::Wrap<Segment>(loop, **opened, [](Loop&, SegmentState& segment) {
-      if (segment.destination == nullptr) return;
-      segment.destination->End(segment, {Code::kCancelled, "the Segment was destroyed"});
-    });
-  });
+  return Enter<Entering::kQuiet>(
+      handle_, [&](TransferDriver& agent, Loop& loop) -> Result<Segment> {
+        const Result<SegmentState*> opened = agent.Open(address, name);
+        if (!opened.ok()) return opened.status();
+        return internal::Access::Wrap<Segment>(loop, **opened, [](Loop&, SegmentState& segment) {
+          if (segment.destination == nullptr) return;
+          segment.destination->End(segment, {Code::kCancelled, "the Segment was destroyed"});
+        });
+      });
 }
 
 Result<BatchId> Agent::Submit(const Batch& batch, Callback<void(const Report&)> on_done,
                               Callback<void(const Status&)> on_failure) {
-  return Enter(handle_, [&](TransferDriver& agent) { return agent.Submit(batch, on_done, on_failure); });
+  return Enter(handle_,
+               [&](TransferDriver& agent) { return agent.Submit(batch, on_done, on_failure); });
 }
 
 Result<BatchId> Agent::Submit(const Prepared& batch, Callback<void(const Report&)> on_done,
@@ -286,7 +291,8 @@ Result<Prepared> Agent::Prepare(const Batch& batch) {
 
 bool Agent::Cancel(BatchId id) {
   return Enter(handle_, [&](TransferDriver& agent) {
-    auto* batch = agent.Find(internal::Id<internal::BatchRecord>::Unpack(static_cast<uint64_t>(id)));
+    auto* batch =
+        agent.Find(internal::Id<internal::BatchRecord>::Unpack(static_cast<uint64_t>(id)));
     if (batch == nullptr || batch->answered()) return false;
     batch->Cancel();
     return true;

@@ -113,7 +113,8 @@ Result<Inflow*> StreamReceiver::InflowFor(uint64_t name, size_t chunk_bytes) {
   const size_t most =
       std::min({stream::kMaxChunkBytes, limits.max_transfer_bytes, limits.max_grant_bytes});
   const auto found = inflows_.find(name);
-  if (found != inflows_.end() && found->second->chunk_bytes() == chunk_bytes) return found->second.get();
+  if (found != inflows_.end() && found->second->chunk_bytes() == chunk_bytes)
+    return found->second.get();
   if (found != inflows_.end() || chunk_bytes == 0 || chunk_bytes > most) {
     return Failure(Code::kRefused, "the receiver takes chunks of up to {}; lower chunk_bytes",
                    FormatSize(most));

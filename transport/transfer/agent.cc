@@ -18,11 +18,9 @@ const transfer::Block* FindBadBlock(std::span<const transfer::Block> blocks, siz
                                     uint64_t& reach) {
   uint64_t last_end = 0;
   for (const transfer::Block& block : blocks) {
-    uint64_t local_end = 0;
-    uint64_t remote_end = 0;
-    if (__builtin_add_overflow(block.local, block.bytes, &local_end)) return &block;
-    if (__builtin_add_overflow(block.remote, block.bytes, &remote_end)) return &block;
-    if (local_end > size) return &block;
+    if (block.bytes > size || block.local > size - block.bytes) return &block;
+    const uint64_t remote_end = block.remote + block.bytes;
+    if (remote_end < block.bytes) return &block;
     last_end = std::max(last_end, remote_end);
   }
   reach = last_end;
@@ -31,7 +29,9 @@ const transfer::Block* FindBadBlock(std::span<const transfer::Block> blocks, siz
 
 }  // namespace
 
-Status AgentClosed() { return {Code::kClosed, "the agent or its engine is closed; start a new one"}; }
+Status AgentClosed() {
+  return {Code::kClosed, "the agent or its engine is closed; start a new one"};
+}
 
 bool LinkBudget::MayOpen(Destination& destination) {
   if (open_ < limit_) return true;

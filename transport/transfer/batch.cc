@@ -30,7 +30,8 @@ Status BatchPlan::CheckRemote() const {
                    reads ? "reading" : "writing");
   }
   if (!segment->size || reach <= *segment->size) return {};
-  const auto last = std::ranges::find(blocks, reach, [](auto& block) { return block.remote + block.bytes; });
+  const auto last =
+      std::ranges::find(blocks, reach, [](auto& block) { return block.remote + block.bytes; });
   return Failure(Code::kInvalidArgument,
                  "block {} ends at byte {}, and the segment has {}; correct its remote offset",
                  last - blocks.begin(), reach, *segment->size);
@@ -80,54 +81,60 @@ size_t BatchRecord::Cut(const Route& route, List<Slice>& cut, List<LaneOp>& ops)
 template <bool kPaged>
 size_t BatchRecord::CutNew(const Route& shared_route, List<Slice>& cut, List<LaneOp>& ops) {
   const Route route = shared_route;
-  const Binding::Piece* piece = &route.binding.pieces.front();
+  Pool<Slice>& pool = agent_.slices();
+  const uint64_t slice_bytes = agent_.slice_bytes();
+  Binding::Piece piece;
   const transfer::Block* block = &blocks_[next_block_];
   const transfer::Block* const end = blocks_.data() + blocks_.size();
-  List<Slice> new_slices;
-  List<LaneOp> new_ops;
+  List<Slice>::Appender new_slices(cut);
+  List<LaneOp>::Appender new_ops(ops);
   uint64_t offset = next_offset_;
-  size_t total = 0;
+  size_t slices_left = route.most_slices;
+  auto bytes_left = static_cast<int64_t>(route.most_bytes);
   do {
-    const uint64_t left = block->bytes - offset;
     uint64_t remote = block->remote + offset;  // NOLINT(misc-const-correctness): only if unpaged.
-    uint64_t bytes = std::min<uint64_t>(left, agent_.slice_bytes());
+    const uint64_t left = block->bytes - offset;
+    uint64_t bytes = std::min(left, slice_bytes);
     if constexpr (kPaged) {
       const uint64_t within = remote % ticket_->page_bytes;
       remote = ticket_->pages[remote / ticket_->page_bytes] * ticket_->page_bytes + within;
       bytes = std::min(bytes, ticket_->page_bytes - within);
     }
-    if (remote < piece->start || remote >= piece->end) [[unlikely]] {
-      piece = &route.binding.PieceAt(remote);
+    if (remote < piece.start || remote + bytes > piece.end) [[unlikely]] {
+      piece = route.binding.PieceAt(remote);
+      bytes = std::min(bytes, piece.end - remote);
     }
-    bytes = std::min(bytes, piece->end - remote);
-    Slice& slice = agent_.slices().Take();
+    Slice& slice = pool.Take();
     slice.batch = this;
     slice.block = block;
     slice.tries = 0;
     slice.remote = remote;
     slice.work.opcode = opcode_;
-    Aim(slice, route, *piece);
+    Aim(slice, route, piece);
     slice.local = {
         .data = local_.data + block->local + offset, .bytes = bytes, .region = local_.region};
-    new_slices.PushBack(slice);
-    new_ops.PushBack(slice);
-    total += bytes;
+    new_slices.Add(slice);
+    new_ops.Add(slice);
+    --slices_left;
+    bytes_left -= static_cast<int64_t>(bytes);
     offset += bytes;
-    if (bytes == left) {
+    if (bytes == left) [[likely]] {
       offset = 0;
       while (++block != end && block->bytes == 0) {
       }
+      if (block == end) break;
     }
-  } while (new_ops.size() < route.most_slices && total < route.most_bytes && block != end);
+    if (bytes_left <= 0) break;
+  } while (slices_left != 0);
+  const size_t count = route.most_slices - slices_left;
+  const size_t total = route.most_bytes - bytes_left;
   next_block_ = block - blocks_.data();
   next_offset_ = offset;
-  slices_ += new_slices.size();
-  started_slices_ += new_slices.size();
+  slices_ += count;
+  started_slices_ += count;
   Counters& counters = agent_.core().counters();
   (opcode_ == Opcode::kRead ? counters.transfer_read_bytes : counters.transfer_written_bytes) +=
       total;
-  cut.Append(new_slices);
-  ops.Append(new_ops);
   return total;
 }
 

@@ -146,7 +146,8 @@ class Destination final : public ListNode<IdleTag>, public ListNode<WaitingTag> 
   // Starts all that can start.
   void Pump();
   void PumpSoon() {
-    if (!pump_timer_.pending()) pump_timer_.Soon();
+    if (!pump_timer_.linked()) [[unlikely]]
+      pump_timer_.Soon();
   }
 
   // For the agent.

@@ -72,7 +72,8 @@ std::string Notifications::HandledSerials(uint64_t sender) const {
   std::string serials;
   const auto& seen = senders_.at(sender).serials.seen();
   for (auto newest = seen.rbegin();
-       newest != seen.rend() && serials.size() < kSerialsInCloseReason * sizeof(uint64_t); ++newest) {
+       newest != seen.rend() && serials.size() < kSerialsInCloseReason * sizeof(uint64_t);
+       ++newest) {
     if (newest->second->answer == Seen::kYes) Writer{serials}(newest->first);
   }
   return serials;

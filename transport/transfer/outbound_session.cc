@@ -13,8 +13,7 @@ constexpr size_t kWholeSlicesInFlight = 16;
 
 }  // namespace
 
-OutboundSession::OutboundSession(TransferAgent& agent, Destination& destination,
-                                 uint32_t rail)
+OutboundSession::OutboundSession(TransferAgent& agent, Destination& destination, uint32_t rail)
     : Channel(agent.core()),
       agent_(agent),
       destination_(destination),
@@ -30,7 +29,9 @@ Status OutboundSession::Open(std::string_view /*peer_terms*/) {
   return {};
 }
 
-std::string OutboundSession::Terms() { return Encode(kTransferTerms, token_, destination_.sender()); }
+std::string OutboundSession::Terms() {
+  return Encode(kTransferTerms, token_, destination_.sender());
+}
 
 Status OutboundSession::OnAccepted(std::string_view peer_terms) {
   std::string_view protocol;
@@ -172,11 +173,11 @@ bool OutboundSession::OnNotBound(std::string_view body) {
 void OutboundSession::Launch(BatchRecord& batch, Binding& binding, size_t quota) {
   ExpectProgress();
   const bool posts = PostsItself(batch.opcode());
-  const Route route{
-      .binding = binding,
-      .hold = posts ? &batch.HoldOn(lane(), 0) : nullptr,
-      .most_slices = posts ? kSlicesInFlight - slices_.size() : 1,
-      .most_bytes = std::min(quota, kWholeSlicesInFlight * agent_->slice_bytes() - bytes_in_flight_)};
+  const Route route{.binding = binding,
+                    .hold = posts ? &batch.HoldOn(lane(), 0) : nullptr,
+                    .most_slices = posts ? kSlicesInFlight - slices_.size() : 1,
+                    .most_bytes = std::min(
+                        quota, kWholeSlicesInFlight * agent_->slice_bytes() - bytes_in_flight_)};
   List<LaneOp> ops;
   bytes_in_flight_ += batch.Cut(route, slices_, ops);
   binding.in_flight += ops.size();

@@ -51,7 +51,8 @@ Status InboundSession::Open(std::string_view peer_terms) {
   if (!Decode(peer_terms, protocol, token_, sender_) || protocol != kTransferTerms || token_ == 0) {
     return {Code::kRefused, "that service is batch transfer; check the service name"};
   }
-  if (target_.sessions_.contains(token_)) return {Code::kUnavailable, "that lane's token is in use"};
+  if (target_.sessions_.contains(token_))
+    return {Code::kUnavailable, "that lane's token is in use"};
   if (Status status = OpenChannel(kTransferMessageBytes); !status.ok()) return status;
   target_.sessions_[token_] = this;
   target_.notifications_.OnSessionOpened(sender_);
@@ -139,7 +140,8 @@ bool InboundSession::TellKeys(uint64_t binding) {
   std::string keys;
   bool has_all = true;
   for (std::span<std::byte> rest = exposure.bytes(); !rest.empty();) {
-    const size_t bytes = std::min(rest.size(), reach - (rest.data() - region.bytes().data()) % reach);
+    const size_t bytes =
+        std::min(rest.size(), reach - (rest.data() - region.bytes().data()) % reach);
     const std::optional<RemoteKey> key = lane().KeyTo(region, rest.first(bytes), rights);
     key ? Writer{keys}(uint64_t{bytes}, key->address, key->key) : void(has_all = false);
     rest = rest.subspan(bytes);
