@@ -51,6 +51,10 @@ Duration Harness::Scaled(Duration time) const {
   return real() ? std::min(time, Duration::max() / kRealSlowdown) * kRealSlowdown : time;
 }
 
+Duration Harness::AmpleTimeout() const {
+  return Scaled(kScenarioPeerTimeout / 2) + scenario_.hardware.Time("command") * kCommandsToRecover / 4;
+}
+
 RunResult Harness::Run() && {
   cluster_->oracle().set_listener(
       [this](const std::string& what) { Note(0, Sort::kViolation, 0, {}, [&] { return what; }); });
@@ -221,8 +225,10 @@ void Harness::CheckRecovery() {
   if (!workload_->FinishWork(limit)) {
     too_slow("work was still unanswered, or its memory not released");
   }
-  if (!failed() && !workload_->UseEverything(limit)) {
-    too_slow("the living nodes could not use all their slots");
+  for (const TimePoint give_up = Later(cluster_->now(), limit);
+       !failed() && !workload_->UseEverything(limit);) {
+    if (cluster_->now() > give_up) too_slow("the living nodes could not use all their slots");
+    cluster_->RunFor(Scaled(kScenarioPeerTimeout / 24));
   }
   if (failed()) return;
 

@@ -55,6 +55,8 @@ class Harness {
   ClusterDriver& cluster() { return *cluster_; }
   // A time of the scenario, slowed down for a real device.
   Duration Scaled(Duration time) const;
+  // For work on a healed cluster, which may first have to open its lanes.
+  Duration AmpleTimeout() const;
   bool failed() const { return !cluster_->oracle().violations().empty(); }
   void Violate(std::string what) { cluster_->oracle().Report(std::move(what)); }
 

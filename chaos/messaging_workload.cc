@@ -110,12 +110,7 @@ class MessagingWorkload final : public Workload {
   }
 
   bool UseEverything(Duration limit) override {
-    const TimePoint give_up = Later(harness_.cluster().now(), limit);
-    while (!harness_.failed() && harness_.nodes().front().alive && !FillEveryBuffer(limit)) {
-      if (harness_.cluster().now() > give_up) return false;
-      harness_.cluster().RunFor(harness_.Scaled(kScenarioPeerTimeout / 24));
-    }
-    return true;
+    return !harness_.nodes().front().alive || FillEveryBuffer(limit);
   }
 
   void CheckAtEnd() override {

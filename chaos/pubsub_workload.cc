@@ -117,12 +117,7 @@ class PubSubWorkload final : public Workload {
   }
 
   bool UseEverything(Duration limit) override {
-    const TimePoint give_up = Later(harness_.cluster().now(), limit);
-    while (!harness_.failed() && harness_.nodes().front().alive && !ReachEverybody(limit)) {
-      if (harness_.cluster().now() > give_up) return false;
-      harness_.cluster().RunFor(harness_.Scaled(kScenarioPeerTimeout / 24));
-    }
-    return true;
+    return !harness_.nodes().front().alive || ReachEverybody(limit);
   }
 
   void CheckAtEnd() override {}

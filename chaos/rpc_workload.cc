@@ -122,12 +122,7 @@ class RpcWorkload final : public Workload {
 
   // Stale news may still break a lane after the healing, so it takes as many tries as it needs.
   bool UseEverything(Duration limit) override {
-    const TimePoint give_up = Later(harness_.cluster().now(), limit);
-    while (!harness_.failed() && !FillEverySlot(limit)) {
-      if (harness_.cluster().now() > give_up) return false;
-      harness_.cluster().RunFor(harness_.Scaled(kScenarioPeerTimeout / 24));
-    }
-    return true;
+    return FillEverySlot(limit);
   }
 
   void CheckAtEnd() override {
@@ -371,7 +366,7 @@ class RpcWorkload final : public Workload {
                 .size = slot == 0 ? setup_.Get("slot-size") : 8,
                 .reply = 8,
                 .handler = "later"},
-               harness_.Scaled(kScenarioPeerTimeout / 2), false);
+               harness_.AmpleTimeout(), false);
         }
       }
     }

@@ -116,12 +116,7 @@ class StreamWorkload final : public Workload {
   }
 
   bool UseEverything(Duration limit) override {
-    const TimePoint give_up = Later(harness_.cluster().now(), limit);
-    while (!harness_.failed() && harness_.nodes().front().alive && !FillEveryChunk(limit)) {
-      if (harness_.cluster().now() > give_up) return false;
-      harness_.cluster().RunFor(harness_.Scaled(kScenarioPeerTimeout / 24));
-    }
-    return true;
+    return !harness_.nodes().front().alive || FillEveryChunk(limit);
   }
 
   void CheckAtEnd() override {}

@@ -87,12 +87,7 @@ class TokenWorkload final : public Workload {
   }
 
   bool UseEverything(Duration limit) override {
-    const TimePoint give_up = Later(harness_.cluster().now(), limit);
-    while (!harness_.failed() && !EveryoneReachesTheFirstNode(limit)) {
-      if (harness_.cluster().now() > give_up) return false;
-      harness_.cluster().RunFor(harness_.Scaled(kScenarioPeerTimeout / 24));
-    }
-    return true;
+    return EveryoneReachesTheFirstNode(limit);
   }
 
   void CheckAtEnd() override {
@@ -270,7 +265,7 @@ class TokenWorkload final : public Workload {
     if (server == harness_.nodes().end()) return true;
     for (Node& node : harness_.nodes()) {
       for (const bool puts : {false, true})
-        Begin(node, *server, puts, harness_.Scaled(kScenarioPeerTimeout / 2));
+        Begin(node, *server, puts, harness_.AmpleTimeout());
     }
     const size_t wanted = 2 * std::ranges::count_if(harness_.nodes(), &Node::alive);
     return FinishWork(limit) && requests_.size() == first + wanted &&

@@ -94,12 +94,7 @@ class TransferWorkload final : public Workload {
   }
 
   bool UseEverything(Duration limit) override {
-    const TimePoint give_up = Later(harness_.cluster().now(), limit);
-    while (!harness_.failed() && !ReachTheFirstNode(limit)) {
-      if (harness_.cluster().now() > give_up) return false;
-      harness_.cluster().RunFor(harness_.Scaled(kScenarioPeerTimeout / 24));
-    }
-    return true;
+    return ReachTheFirstNode(limit);
   }
 
   void CheckAtEnd() override {
@@ -335,7 +330,7 @@ class TransferWorkload final : public Workload {
       if (!node.alive || wanted + 2 > kTransferPoolPages) continue;
       for (const bool reads : {false, true}) {
         Submit({.from = &node, .to = &*target, .reads = reads, .notifies = !reads}, 1,
-               harness_.Scaled(kScenarioPeerTimeout / 2));
+               harness_.AmpleTimeout());
         ++wanted;
       }
     }

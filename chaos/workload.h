@@ -31,7 +31,8 @@ class Workload {
 
   // After healing, in this order. Each returns whether it came about within `limit`.
   virtual bool FinishWork(Duration limit) = 0;
-  // Shows that every slot and credit between the living nodes can be used at once.
+  // Shows that every slot and credit between the living nodes can be used at once. It is tried
+  // again if it fails.
   virtual bool UseEverything(Duration limit) = 0;
   // Lets go of the lanes that this node opened.
   virtual void Disconnect(Node& node) = 0;

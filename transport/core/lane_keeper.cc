@@ -24,7 +24,10 @@ LaneKeeper::~LaneKeeper() {
   peer_.RemoveKeeper(*this);
 }
 
-void LaneKeeper::Retry() { timer_.Set(core_.now()); }
+// One that is backing off goes on doing so.
+void LaneKeeper::Retry() {
+  if (!timer_.pending()) timer_.Set(core_.now());
+}
 
 void LaneKeeper::OnPeerUp() {
   backoff_ = {};

@@ -35,7 +35,7 @@ bool TimerQueue::Earlier(const Timer* a, const Timer* b) {
 
 void TimerQueue::ExpireOne() {
   const bool from_heap =
-      in_order_.empty() || (!heap_.empty() && heap_.front()->when_ <= in_order_.front()->when_);
+      in_order_.empty() || (!heap_.empty() && heap_.front()->when_ < in_order_.front()->when_);
   Timer& timer = from_heap ? *heap_.front() : *in_order_.front();
   timer.Cancel();
   timer.on_expiry_();

@@ -26,7 +26,7 @@ class Timer : public ListNode<Timer> {
   // Replaces any earlier setting. A time that has passed defers the callback to the loop.
   void Set(TimePoint when);
   // For one that is not pending. It is cheaper where most such timers are set in the order of their
-  // times, as deadlines are.
+  // times, as deadlines are. It expires before others of the same time.
   void SetInOrder(TimePoint when);
   // In the present pump or the next: after its device events and the timers that are due. Work that
   // many events ask for is then done once.
