@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "hw/fabric/cuda_context.h"
 #include "hw/windows.h"
 #include "transport/base/errors.h"
 #include "transport/base/random.h"
@@ -166,6 +167,9 @@ Result<Fid<fid_mr>> Domain::Register(const MemoryRange& memory, uint64_t access)
   attributes.device.cuda = std::max(memory.gpu, 0);
   // Where the choice is ours, a key is random: an old one must not come back, nor be guessed.
   const size_t key_bits = std::clamp<size_t>(info_->domain_attr->mr_key_size, 1, 8) * 8;
+  // The provider may export a dma-buf itself, which needs a current context, and a job's thread has
+  // none. If there is none to be had, the provider tells whether that matters.
+  const CudaContext context(memory.gpu);
   Fid<fid_mr> region;
   int result = -FI_ENOKEY;
   for (int tries = 0; tries < 8 && result == -FI_ENOKEY; ++tries) {

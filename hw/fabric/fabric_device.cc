@@ -1,7 +1,6 @@
 #include "hw/fabric/fabric_device.h"
 
 #include <algorithm>
-#include <mutex>
 #include <utility>
 
 #include "hw/adapter.h"
@@ -52,12 +51,14 @@ FabricProfile ForManyLinks(FabricProfile profile) {
 
 class FabricDevice final : public Adapter {
  public:
-  FabricDevice(FabricProfile profile, const fi_info& info, std::unique_ptr<Executor> executor)
+  FabricDevice(FabricProfile profile, const fi_info& info, std::shared_ptr<Domain> nic_domain,
+               std::unique_ptr<Executor> executor)
       : Adapter(LimitsOf(info, profile), std::move(executor)),
         profile_(std::move(profile)),
         for_many_links_(ForManyLinks(profile_)),
         provider_(info.fabric_attr->prov_name),
-        binds_to_host_(HasIpAddresses(info)) {}
+        binds_to_host_(HasIpAddresses(info)),
+        nic_domain_(std::move(nic_domain)) {}
 
   ~FabricDevice() override { CloseEverything(); }
 
@@ -101,15 +102,10 @@ class FabricDevice final : public Adapter {
 
   // A soft provider gives each port its own, so that a port's keys end with it.
   Result<std::shared_ptr<Domain>> DomainFor(std::string_view host) {
-    const std::scoped_lock lock(domain_mutex_);
     if (nic_domain_ != nullptr) return nic_domain_;
     const Result<const fi_info*> info = InfoFor(host);
     if (!info.ok()) return info.status();
-    Result<std::shared_ptr<Domain>> domain =
-        Domain::Open(Info(LoadLibfabric()->dupinfo(*info)),
-                     profile_.nic ? profile_.nic->max_region_bytes : SIZE_MAX);
-    if (domain.ok() && profile_.nic) nic_domain_ = *domain;
-    return domain;
+    return Domain::Open(Info(LoadLibfabric()->dupinfo(*info)), SIZE_MAX);
   }
 
   // Asking takes milliseconds, which every rebuild of a shared endpoint would pay.
@@ -130,28 +126,18 @@ class FabricDevice final : public Adapter {
                           provider_));
     }
     if (!profile_.nic) return done({});
-    using Pinned = std::pair<std::shared_ptr<Domain>, Domain::LocalKeys>;
     RunAside(
-        PinningJob(memory.bytes.size()),
-        [this, memory]() -> Result<Pinned> {
-          const Result<std::shared_ptr<Domain>> domain = DomainFor({});
-          Result<Domain::LocalKeys> keys = domain.ok() ? (*domain)->Pin(memory) : domain.status();
-          if (!keys.ok()) return keys.status();
-          return Pinned(*domain, std::move(*keys));
-        },
-        [this, region, done = std::move(done)](Result<Pinned> pinned) mutable {
-          if (pinned.ok()) {
-            pinning_domain_ = pinned->first;
-            pinning_domain_->Add(region, std::move(pinned->second));
-          }
-          done(pinned.status());
+        PinningJob(memory.bytes.size()), [this, memory] { return nic_domain_->Pin(memory); },
+        [this, region, done = std::move(done)](Result<Domain::LocalKeys> keys) mutable {
+          if (keys.ok()) nic_domain_->Add(region, std::move(*keys));
+          done(keys.status());
         });
   }
 
   void Unpin(RegionId region, Callback<void()> done) override {
     RegionRemains remains;
     for (const OpenPort& open : ports_) open.port->ForgetRegion(region, remains);
-    if (pinning_domain_ != nullptr) remains.Take(*pinning_domain_, region);
+    if (nic_domain_ != nullptr) remains.Take(*nic_domain_, region);
     RunAside(
         PinningJob(memory(region).bytes.size()),
         [remains = std::move(remains)]() mutable { remains = {}; }, std::move(done));
@@ -176,13 +162,25 @@ class FabricDevice final : public Adapter {
   const FabricProfile for_many_links_;
   const std::string provider_;
   const bool binds_to_host_;
-  std::mutex domain_mutex_;  // Jobs share the next two.
-  std::shared_ptr<Domain> nic_domain_;
-  std::map<std::string, Info> infos_;       // By local host.
-  std::shared_ptr<Domain> pinning_domain_;  // The NIC's, once it has a region.
+  const std::shared_ptr<Domain> nic_domain_;  // Null for a soft provider.
+  std::map<std::string, Info> infos_;         // A soft provider's, by local host.
   std::vector<StatusCallback> awaiting_port_;
   std::vector<OpenPort> ports_;
 };
+
+Result<std::unique_ptr<Device>> MakeFabricDevice(FabricProfile profile, const fi_info& info) {
+  // A soft provider's commands are quick.
+  if (!profile.nic)
+    return {std::make_unique<FabricDevice>(std::move(profile), info, nullptr, nullptr)};
+  // On this thread, because before 2.0 EFA allocates on the thread's current GPU to probe it. In a
+  // job, every process would make a context on GPU 0.
+  const Result<std::shared_ptr<Domain>> domain =
+      Domain::Open(Info(LoadLibfabric()->dupinfo(&info)), profile.nic->max_region_bytes);
+  if (!domain.ok()) return domain.status();
+  Result<std::unique_ptr<Executor>> executor = MakeThreadedExecutor();
+  if (!executor.ok()) return executor.status();
+  return {std::make_unique<FabricDevice>(std::move(profile), info, *domain, std::move(*executor))};
+}
 
 }  // namespace
 
@@ -200,12 +198,7 @@ Result<std::unique_ptr<Device>> OpenFabricDevice(FabricProfile profile) {
     // Providers start on first use.
     const SignalKeeper keeper(SignalKeeper::Defaults::kRestore);
     const Result<Info> info = FindProvider(profile, provider, {});
-    if (!info.ok()) continue;
-    // A soft provider's commands are quick.
-    Result<std::unique_ptr<Executor>> executor =
-        profile.nic ? MakeThreadedExecutor() : std::unique_ptr<Executor>();
-    if (!executor.ok()) return executor.status();
-    return {std::make_unique<FabricDevice>(std::move(profile), **info, std::move(*executor))};
+    if (info.ok()) return MakeFabricDevice(std::move(profile), **info);
   }
   return Failure(
       Code::kUnsupported,
