@@ -85,19 +85,17 @@ class FabricDevice final : public Adapter {
   }
 
   void AddPort(const std::string& host, const FabricProfile& profile) {
-    RunAside(
-        kCommandJob,
-        [this, host, &profile]() -> Result<std::shared_ptr<Port>> {
-          Result<std::shared_ptr<Domain>> domain = DomainFor(host);
-          if (!domain.ok()) return domain.status();
-          const bool connected = profile.model == FabricProfile::Model::kConnected;
-          return (connected ? OpenConnectedPort : OpenSharedPort)(*this, std::move(*domain),
-                                                                  profile);
-        },
-        [this, host](const Result<std::shared_ptr<Port>>& port) {
-          if (port.ok()) ports_.push_back({.host = host, .port = *port});
-          for (StatusCallback& done : std::exchange(awaiting_port_, {})) done(port.status());
-        });
+    const auto open = [this, host, &profile]() -> Result<std::shared_ptr<Port>> {
+      Result<std::shared_ptr<Domain>> domain = DomainFor(host);
+      if (!domain.ok()) return domain.status();
+      const bool connected = profile.model == FabricProfile::Model::kConnected;
+      return (connected ? OpenConnectedPort : OpenSharedPort)(*this, std::move(*domain), profile);
+    };
+    const auto add = [this, host](const Result<std::shared_ptr<Port>>& port) {
+      if (port.ok()) ports_.push_back({.host = host, .port = *port});
+      for (StatusCallback& done : std::exchange(awaiting_port_, {})) done(port.status());
+    };
+    profile.endpoints_on_loop() ? add(open()) : RunAside(kCommandJob, open, add);
   }
 
   // A soft provider gives each port its own, so that a port's keys end with it.
@@ -172,6 +170,9 @@ Result<std::unique_ptr<Device>> MakeFabricDevice(FabricProfile profile, const fi
   // A soft provider's commands are quick.
   if (!profile.nic)
     return {std::make_unique<FabricDevice>(std::move(profile), info, nullptr, nullptr)};
+  // EFA's close of an endpoint races with a poll of another before 2.3, and with the start of
+  // another before 2.5.
+  profile.nic->endpoints_on_loop = LoadLibfabric()->version < FI_VERSION(2, 5);
   // On this thread, because before 2.0 EFA allocates on the thread's current GPU to probe it. In a
   // job, every process would make a context on GPU 0.
   const Result<std::shared_ptr<Domain>> domain =

@@ -39,7 +39,11 @@ struct FabricProfile {
     std::string name;           // Empty means the first.
     std::string domain_suffix;  // Turns the name into its domain's.
     size_t max_region_bytes = 0;
+    // Endpoints open and close on the loop. OpenFabricDevice() sets it, by libfabric's version.
+    bool endpoints_on_loop = false;
   };
+
+  bool endpoints_on_loop() const { return nic && nic->endpoints_on_loop; }
 
   Model model = Model::kConnected;
   // The first that exists is used.

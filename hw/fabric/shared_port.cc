@@ -215,10 +215,14 @@ class SharedPort final : public Port, public Endpoint {
       bool endpoint_closed = false;
       bool keys_are_gone = true;
     };
+    bool closes = gate_ == nullptr;
+    if (profile_.endpoints_on_loop()) {
+      if (std::exchange(closes, false)) is_shut_ = objects_->endpoint.Close();
+      objects_ = nullptr;
+    }
     adapter_.RunAside(
         kFenceJob,
-        [objects = std::move(objects_), keys = std::exchange(pool_keys_, {}),
-         closes = gate_ == nullptr]() mutable {
+        [objects = std::move(objects_), keys = std::exchange(pool_keys_, {}), closes]() mutable {
           Outcome outcome{.endpoint_closed = closes && objects->endpoint.Close()};
           objects = nullptr;
           for (const auto& entry : keys) {
