@@ -501,6 +501,23 @@ TEST_P(Conformance, ALinkClosesUnderAPendingGrant) {
 }
 
 // On a real NIC the order of the events is a matter of timing, so only the simulator checks it.
+TEST_P(Conformance, APoolIsNotDeregisteredWhileAClosingEndpointHasItsKey) {
+  if (!limits().provider.starts_with("efa")) GTEST_SKIP() << "only efa closes a pool's key aside";
+  Segment pool = b->Allocate(4096);
+  for (int round = 0; round < 5; ++round) {
+    pool.region = b->Register({.bytes = {pool.data, pool.bytes}, .is_pool = true}).value();
+    const Granted grant = b->Grant(link.acceptor, pool);
+    b->device->Revoke(grant.id, Quiet::kYes);
+    ASSERT_TRUE(RunUntil([&] { return b->revoked.contains(grant.id); }));
+    b->Close(link.acceptor);
+    b->Poll();
+    b->Deregister(pool.region);
+    ASSERT_TRUE(b->closed.contains(link.acceptor)) << "the key ends with the endpoint";
+    CloseAndWait(*a, link.dialler);
+    link = Connect(*a, *b);
+  }
+}
+
 TEST_P(Conformance, TrafficAndFencesGoOnDuringALongRegistration) {
   Side& owner = NewSide({}, {.pin_time_per_gigabyte = 10s});
   const Link used = Connect(*a, owner);

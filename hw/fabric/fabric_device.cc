@@ -133,6 +133,14 @@ class FabricDevice final : public Adapter {
   }
 
   void Unpin(RegionId region, Callback<void()> done) override {
+    // A pool's key outlives its grants, so it may still admit a peer until that job has ended.
+    const auto has_key = [&](const OpenPort& open) {
+      return open.port->IsWithdrawingKeysTo(region);
+    };
+    if (std::ranges::any_of(ports_, has_key)) {
+      held_unpinnings_.emplace_back(region, std::move(done));
+      return;
+    }
     RegionRemains remains;
     for (const OpenPort& open : ports_) open.port->ForgetRegion(region, remains);
     if (nic_domain_ != nullptr) remains.Take(*nic_domain_, region);
@@ -142,6 +150,10 @@ class FabricDevice final : public Adapter {
   }
 
   void Reap(TimePoint now, Effort effort) override {
+    if (!held_unpinnings_.empty()) {
+      for (auto& [region, done] : std::exchange(held_unpinnings_, {}))
+        Unpin(region, std::move(done));
+    }
     if (effort != Effort::kQuick) {
       std::erase_if(ports_, [](const OpenPort& open) { return open.port->finished(); });
     }
@@ -163,6 +175,7 @@ class FabricDevice final : public Adapter {
   const std::shared_ptr<Domain> nic_domain_;  // Null for a soft provider.
   std::map<std::string, Info> infos_;         // A soft provider's, by local host.
   std::vector<StatusCallback> awaiting_port_;
+  std::vector<std::pair<RegionId, Callback<void()>>> held_unpinnings_;
   std::vector<OpenPort> ports_;
 };
 

@@ -26,10 +26,12 @@ class Port {
 
   // Null if the port takes no more links.
   virtual std::shared_ptr<Endpoint> EndpointForNewLink() = 0;
-  // It has closed, and needs no more polling.
+  // It has closed, holds no keys, and needs no more polling.
   virtual bool finished() const = 0;
   // Hands over what the port holds of the region, which is slow to destroy on a NIC.
   virtual void ForgetRegion(RegionId region, RegionRemains& remains) = 0;
+  // A job has taken keys to the region, which ForgetRegion() therefore cannot hand over.
+  virtual bool IsWithdrawingKeysTo(RegionId /*region*/) const { return false; }
 
   virtual void Reap(TimePoint now, bool sweep, bool drain) = 0;
   virtual Duration Arm(Waits& descriptors) = 0;

@@ -4,6 +4,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <tuple>
 
@@ -56,10 +57,12 @@ class SharedPort final : public Port, public Endpoint {
     return retired() || full ? nullptr : shared_from_this();
   }
 
-  bool finished() const override { return objects_ == nullptr; }
+  bool finished() const override { return is_destroyed() && withdrawing_.empty(); }
+
+  bool IsWithdrawingKeysTo(RegionId region) const override { return withdrawing_.contains(region); }
 
   void ForgetRegion(RegionId region, RegionRemains& remains) override {
-    if (finished()) return;
+    if (is_destroyed()) return;
     for (auto& [part, key] : pool_keys_) {
       if (std::get<0>(part) == region) remains.pool_keys.push_back(std::move(key));
     }
@@ -68,7 +71,7 @@ class SharedPort final : public Port, public Endpoint {
   }
 
   void Reap(TimePoint now, bool sweep, bool drain) override {
-    if (finished() || failed_) return;
+    if (is_destroyed() || failed_) return;
     const bool refill = queues().wants_refill();
     const Gate::Entry entry = gate_ != nullptr ? gate_->Enter(now, refill) : Gate::Entry::kEntered;
     if (entry == Gate::Entry::kEntered) {
@@ -89,7 +92,7 @@ class SharedPort final : public Port, public Endpoint {
   }
 
   Duration Arm(Waits& descriptors) override {
-    if (finished() || failed_) return Duration::max();
+    if (is_destroyed() || failed_) return Duration::max();
     if (gate_ == nullptr) return queues().Arm(descriptors);
     return queues().wants_refill() ? Duration::zero() : gate_->Arm(descriptors);
   }
@@ -121,7 +124,7 @@ class SharedPort final : public Port, public Endpoint {
   }
 
   void Detach(LinkId link) override {
-    if (finished()) return;
+    if (is_destroyed()) return;
     Peer* peer = std::exchange(links_[link.index], nullptr);
     if (peer == nullptr) --unconnected_links_;
     if (peer == nullptr || --peer->links > 0) return;
@@ -169,7 +172,7 @@ class SharedPort final : public Port, public Endpoint {
   bool Close(TimePoint now) override {
     // Behind a gate, peers in this process may keep the endpoint open, and the gate is the fence.
     if (gate_ != nullptr) is_shut_ = gate_->Close(now);
-    if (!finished()) DestroyObjects();
+    if (!is_destroyed()) DestroyObjects();
     if (is_shut_) gate_ = nullptr;
     return is_shut_ && pool_keys_are_gone_;
   }
@@ -184,6 +187,7 @@ class SharedPort final : public Port, public Endpoint {
     Gate::Peer* gate = nullptr;
   };
 
+  bool is_destroyed() const { return objects_ == nullptr; }
   Queues& queues() const { return *objects_->queues; }
   fid_ep* endpoint() const { return objects_->endpoint.get(); }
 
@@ -198,7 +202,7 @@ class SharedPort final : public Port, public Endpoint {
 
   void SharePoolKey(const PoolPart& part, Result<std::unique_ptr<Key>> key) {
     std::vector<KeyCallback> waiting = std::move(awaiting_pool_key_.extract(part).mapped());
-    if (key.ok() && !finished()) {
+    if (key.ok() && !is_destroyed()) {
       const RemoteKey remote = (pool_keys_[part] = std::move(*key))->remote();
       for (KeyCallback& done : waiting) done({std::make_unique<BorrowedKey>(remote)});
       return;
@@ -215,6 +219,7 @@ class SharedPort final : public Port, public Endpoint {
       bool endpoint_closed = false;
       bool keys_are_gone = true;
     };
+    for (const auto& entry : pool_keys_) withdrawing_.insert(std::get<0>(entry.first));
     bool closes = gate_ == nullptr;
     if (profile_.endpoints_on_loop()) {
       if (std::exchange(closes, false)) is_shut_ = objects_->endpoint.Close();
@@ -233,6 +238,7 @@ class SharedPort final : public Port, public Endpoint {
         [this](Outcome outcome) {
           is_shut_ = is_shut_ || outcome.endpoint_closed;
           pool_keys_are_gone_ = outcome.keys_are_gone;
+          withdrawing_.clear();
         });
   }
 
@@ -309,6 +315,7 @@ class SharedPort final : public Port, public Endpoint {
   // EFA's queue pair numbers recur, and it is the key that is sure to stop a late write.
   std::map<PoolPart, std::unique_ptr<Key>> pool_keys_;
   std::map<PoolPart, std::vector<KeyCallback>> awaiting_pool_key_;
+  std::set<RegionId> withdrawing_;  // The pools whose keys the job of DestroyObjects() has.
   std::shared_ptr<Objects> objects_;
   std::string name_;
   std::map<std::string, Peer> peers_;
