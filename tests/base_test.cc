@@ -1,10 +1,12 @@
 // The small parts: what people type, frames, timers, callbacks and worker threads.
+#include <sched.h>
 #include <sys/wait.h>
 
 #include <algorithm>
 #include <atomic>
 #include <csignal>
 #include <latch>
+#include <thread>
 
 #include "tests/support/rig.h"
 #include "transport/base/text.h"
@@ -145,6 +147,27 @@ TEST(Workers, RunJobsSideBySideWithSignalsBlockedAndFinishThemAll) {
     }
   }
   EXPECT_EQ(finished, 20);
+}
+
+TEST(Workers, InheritNeitherAPinNorAPolicy) {
+  cpu_set_t process;
+  ASSERT_EQ(sched_getaffinity(0, sizeof process, &process), 0);
+  cpu_set_t cpus{};
+  int policy = -1;
+  std::thread([&] {
+    cpu_set_t pin{};
+    CPU_SET(sched_getcpu(), &pin);
+    ASSERT_EQ(sched_setaffinity(0, sizeof pin, &pin), 0);
+    // Unlike SCHED_FIFO, it needs no privilege. A sandbox may refuse it all the same.
+    const sched_param priority{};
+    pthread_setschedparam(pthread_self(), SCHED_BATCH, &priority);
+    Workers(1, "test").Run([&] {
+      sched_getaffinity(0, sizeof cpus, &cpus);
+      policy = sched_getscheduler(0);
+    });
+  }).join();
+  EXPECT_TRUE(CPU_EQUAL(&cpus, &process));
+  EXPECT_EQ(policy, SCHED_OTHER);
 }
 
 TEST(Workers, AForkedChildDoesNotWaitForThreadsThatItLacks) {

@@ -1,14 +1,17 @@
 #include "transport/base/workers.h"
 
+#include <pthread.h>
+#include <sched.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <list>
 #include <mutex>
-#include <system_error>
-#include <thread>
+#include <optional>
 
 #include "transport/base/signals.h"
 
@@ -17,25 +20,66 @@ namespace {
 
 constexpr auto kLongestIdleTime = std::chrono::seconds(2);
 
+// One set has room for only 1,024 CPUs.
+using CpuMask = std::array<cpu_set_t, 8>;
+
+const std::optional<CpuMask>& CpusAtLoad() {
+  static const std::optional<CpuMask> cpus = []() -> std::optional<CpuMask> {
+    CpuMask mask{};
+    if (sched_getaffinity(getpid(), sizeof mask, mask.data()) != 0) return std::nullopt;
+    return mask;
+  }();
+  return cpus;
+}
+
+// Later, the main thread's mask may be a pin of its own.
+[[maybe_unused]] const bool kCpusAreKnown = CpusAtLoad().has_value();
+
+// They are set from outside, because a thread that began behind a real-time one on its CPU would
+// never get to set them itself.
+bool CreateThread(pthread_t& thread, void* (*run)(void*), void* argument, bool sets_cpus,
+                  bool sets_policy) {
+  pthread_attr_t attributes;
+  if (pthread_attr_init(&attributes) != 0) return false;
+  if (const std::optional<CpuMask>& cpus = CpusAtLoad(); sets_cpus && cpus) {
+    pthread_attr_setaffinity_np(&attributes, sizeof *cpus, cpus->data());
+  }
+  if (sets_policy) {
+    const sched_param priority{};
+    pthread_attr_setinheritsched(&attributes, PTHREAD_EXPLICIT_SCHED);
+    pthread_attr_setschedpolicy(&attributes, SCHED_OTHER);
+    pthread_attr_setschedparam(&attributes, &priority);
+  }
+  const int error = pthread_create(&thread, &attributes, run, argument);
+  pthread_attr_destroy(&attributes);
+  return error == 0;
+}
+
 }  // namespace
 
 struct Workers::Pool {
-  using Threads = std::list<std::thread>;
+  using Threads = std::list<pthread_t>;
 
   Pool(size_t count, const char* name) : count(count), name(name) {}
 
   // The caller holds the mutex.
   void StartThread() {
     const SignalsBlocked blocked;
-    const auto place = running.emplace(running.end());
-    try {
-      *place = std::thread([this, place] { Work(place); });
-    } catch (const std::system_error&) {
-      running.erase(place);
+    const auto run = [](void* pool) -> void* {
+      static_cast<Pool*>(pool)->Work();
+      return nullptr;
+    };
+    pthread_t& thread = running.emplace_back();
+    // The cpuset may have lost those CPUs, and leaving SCHED_IDLE may need a privilege.
+    for (const bool sets_policy : {true, false}) {
+      for (const bool sets_cpus : {true, false}) {
+        if (CreateThread(thread, run, this, sets_cpus, sets_policy)) return;
+      }
     }
+    running.pop_back();
   }
 
-  void Work(Threads::iterator self) {
+  void Work() {
     pthread_setname_np(pthread_self(), name);
     std::unique_lock lock(mutex);
     while (wake.wait_for(lock, kLongestIdleTime, [&] { return !jobs.empty() || stopping; }) &&
@@ -49,7 +93,7 @@ struct Workers::Pool {
       lock.lock();
       --busy;
     }
-    if (!stopping) ended.splice(ended.end(), running, self);
+    if (!stopping) ended.splice(ended.end(), running, std::ranges::find(running, pthread_self()));
   }
 
   const size_t count;
@@ -76,14 +120,14 @@ Workers::~Workers() {
     pool_->stopping = true;
   }
   pool_->wake.notify_all();
-  for (std::thread& thread : pool_->running) thread.join();
-  for (std::thread& thread : pool_->ended) thread.join();
+  for (const pthread_t thread : pool_->running) pthread_join(thread, nullptr);
+  for (const pthread_t thread : pool_->ended) pthread_join(thread, nullptr);
 }
 
 void Workers::Run(Callback<void()> job) {
   Pool& pool = *pool_;
   std::unique_lock lock(pool.mutex);
-  for (; !pool.ended.empty(); pool.ended.pop_front()) pool.ended.front().join();
+  for (; !pool.ended.empty(); pool.ended.pop_front()) pthread_join(pool.ended.front(), nullptr);
   const bool all_are_taken = pool.busy + pool.jobs.size() >= pool.running.size();
   if (all_are_taken && pool.running.size() < pool.count && !pool.stopping) pool.StartThread();
   const bool has_thread = !pool.running.empty();

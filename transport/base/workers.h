@@ -10,6 +10,10 @@ namespace fenceline::internal {
 
 // Runs jobs that may block, so that the loop does not. A thread starts when a job finds none idle,
 // takes none of the application's signals, and ends when it has been idle for a while.
+//
+// It does not take after the thread that starts it, which may be pinned or real-time: it has
+// SCHED_OTHER, and the CPUs that the process had when this library was loaded. Only what the system
+// refuses of these is inherited.
 class Workers {
  public:
   // Up to `count` jobs run at once. `name` is the threads', of up to 15 bytes.
