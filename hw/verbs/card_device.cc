@@ -33,9 +33,9 @@ Result<std::unique_ptr<Device>> CardDevice::OpenPort(VerbsSettings settings,
                                                      const SurveyedPort& port, const Maker& make) {
   if (!port.state.ok()) return port.state.status();
   // libmlx5 then takes no locks, and a job that destroys a queue pair would corrupt the loop's
-  // poll.
+  // poll. The NIC's name does not tell its driver, since udev renames NICs.
   const char* unlocked = secure_getenv("MLX5_SINGLE_THREADED");
-  if (port.nic.starts_with("mlx5") && unlocked != nullptr && std::string_view(unlocked) == "1") {
+  if (port.is_mellanox && unlocked != nullptr && std::string_view(unlocked) == "1") {
     return Status(Code::kUnsupported,
                   "the NIC's commands run on threads of their own; unset MLX5_SINGLE_THREADED");
   }

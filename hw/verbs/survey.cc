@@ -18,6 +18,7 @@ namespace fenceline::internal {
 namespace {
 
 constexpr uint32_t kAmazon = 0x1d0f;
+constexpr uint32_t kMellanox = 0x02c9;
 
 std::string_view StateName(ibv_port_state state) {
   constexpr auto kNames =
@@ -116,6 +117,7 @@ void SurveyNic(const std::string& nic, const VerbsSettings& settings,
     return;
   }
   found.is_efa = device.vendor_id == kAmazon;
+  found.is_mellanox = device.vendor_id == kMellanox;
   for (int port = settings.port.value_or(1); port <= settings.port.value_or(device.phys_port_cnt);
        ++port) {
     found.port = static_cast<uint8_t>(port);

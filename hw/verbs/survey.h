@@ -32,6 +32,7 @@ struct SurveyedPort {
   uint8_t port = 1;
   int numa_node = -1;
   bool is_efa = false;
+  bool is_mellanox = false;
   ibv_port_attr attributes{};  // Zero if the NIC did not open.
   Result<PortState> state = Status();
 

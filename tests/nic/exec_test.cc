@@ -217,6 +217,13 @@ TEST(Exec, ItPassesOnArgumentsAndStatusAndExplainsBadInput) {
   }
 }
 
+TEST(Exec, OnlyAMellanoxNicIsRefusedWithoutItsLocks) {
+  const Words list = Words{"env", "MLX5_SINGLE_THREADED=1"} + Command({"devices", "--json"});
+  const auto refusal = HasSubstr("unset MLX5_SINGLE_THREADED");
+  EXPECT_THAT(Succeeded(Process(Exec({"--nic", "mlx5"}, list)).Wait()), refusal);
+  EXPECT_THAT(Succeeded(Process(Exec({"--nic", "roce"}, list)).Wait()), Not(refusal));
+}
+
 TEST(Exec, AutoNamesEachNicThatItPassesOver) {
   const Words bench = Command(
       {"bench", "rpc", "--device", "auto", "--seconds", "0.05", "--deadline", "1min", "--json"});
