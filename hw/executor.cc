@@ -83,7 +83,8 @@ class ThreadedExecutor final : public Executor {
   Workers commands_{2, "fenceline-nic"};
   Workers long_pinnings_{2, "fenceline-pin"};
   Workers fences_{4, "fenceline-fence"};
-  Workers look_ups_{SIZE_MAX, "fenceline-path"};
+  // These sleep until a peer answers, so a few dead peers must not take them all.
+  Workers look_ups_{64, "fenceline-path"};
 };
 
 }  // namespace

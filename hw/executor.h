@@ -18,7 +18,7 @@ struct JobCost {
   enum class Kind : uint8_t {
     kCommand,  // The kernel and the NIC's firmware.
     kFence,    // The same, while memory is in quarantine.
-    kLookUp,   // A peer, for seconds if it is gone. No other job waits for it.
+    kLookUp,   // A peer, for seconds if it is gone.
   };
 
   Kind kind = Kind::kCommand;

@@ -8,6 +8,7 @@
 #include <latch>
 #include <thread>
 
+#include "hw/executor.h"
 #include "tests/support/rig.h"
 #include "transport/base/text.h"
 #include "transport/base/workers.h"
@@ -183,6 +184,29 @@ TEST(Workers, AForkedChildDoesNotWaitForThreadsThatItLacks) {
   waitpid(child, &status, 0);
   child_has_ended.count_down();
   EXPECT_EQ(status, 0);
+}
+
+TEST(Executor, LookUpsTakeAtMost64ThreadsAndHoldUpNoCommand) {
+  const std::unique_ptr<Executor> executor = MakeThreadedExecutor().value();
+  std::latch peers_answer(1);
+  std::atomic<int> begun = 0;
+  const auto look_up = [&] {
+    ++begun;
+    peers_answer.wait();
+  };
+  for (int job = 0; job < 100; ++job) executor->Start({kLookUpJob, look_up, [] {}});
+  bool command_ended = false;
+  executor->Start({kCommandJob, [] {}, [&] { command_ended = true; }});
+  const TimePoint limit = std::chrono::steady_clock::now() + kPatience;
+  while ((!command_ended || begun < 64) && std::chrono::steady_clock::now() < limit) {
+    executor->Poll({});
+  }
+  std::this_thread::sleep_for(20ms);
+  EXPECT_TRUE(command_ended);
+  EXPECT_EQ(begun, 64);
+  peers_answer.count_down();
+  executor->Finish();
+  EXPECT_EQ(begun, 100);
 }
 
 }  // namespace

@@ -92,9 +92,8 @@ Status DcLink::Connect(LinkId /*link*/, std::string_view remote_address) {
   Status status = ours.ok() ? CheckGidKinds(*ours, theirs) : ours.status();
   if (!status.ok()) return status;
   if (std::exchange(has_job_, true)) return {Code::kUnavailable, "the link is connecting already"};
-  // On RoCE the kernel looks for the peer's Ethernet address.
   adapter_.RunAside(
-      kLookUpJob,
+      PathJob(*ours),
       [this, path = PathTo(port_->card->settings(), port, *ours, target->lid, theirs)]() mutable {
         handle_.reset(Ibv().create_ah(port_->card->domain()->domain.get(), &path));
         return handle_ != nullptr ? 0 : std::max(errno, 1);

@@ -100,7 +100,7 @@ Status Connection::Connect(LinkId /*link*/, std::string_view remote_address) {
   if (Status status = CheckGidKinds(port_.chosen.gid, theirs); !status.ok()) return status;
   if (std::exchange(has_job_, true)) return {Code::kUnavailable, "the link is connecting already"};
   adapter_.RunAside(
-      kLookUpJob,
+      PathJob(port_.chosen.gid),
       [this, attributes = AttributesFor(peer, theirs)] {
         return MakeReady(pair_.get(), attributes);
       },

@@ -1,6 +1,7 @@
 // The way to a peer's port.
 #pragma once
 
+#include "hw/executor.h"
 #include "hw/verbs/survey.h"
 
 namespace fenceline::internal {
@@ -19,5 +20,10 @@ Status CheckGidKinds(const Gid& ours, const Gid& theirs);
 int MakeReady(ibv_qp* pair, ibv_qp_attr attributes);
 // From RESET to INIT. `access` is left out if it is negative.
 int StartPair(ibv_qp* pair, const VerbsSettings& settings, int access);
+
+// For a job that gives the NIC a path. Only on RoCE does the kernel look for the peer.
+inline JobCost PathJob(const Gid& ours) {
+  return ours.type == GidType::kInfiniBand ? kCommandJob : kLookUpJob;
+}
 
 }  // namespace fenceline::internal
