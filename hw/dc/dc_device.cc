@@ -26,7 +26,8 @@ class DcDevice final : public CardDevice {
  private:
   void FindEndpoint(const LinkOptions& options, EndpointCallback done) override {
     WithWorkingPort([this, &options, done = std::move(done)](const Status& status) mutable {
-      status.ok() ? DcLink::Open(*this, ports_.back(), options, std::move(done)) : done(status);
+      status.ok() ? DcLink::Open(*this, ports_.back(), port_changes_, options, std::move(done))
+                  : done(status);
     });
   }
 
@@ -36,6 +37,7 @@ class DcDevice final : public CardDevice {
     if (awaiting_port_.size() > 1) return;
     WithWorkingCard([this](const Status& status) {
       if (!status.ok()) return EndWaiting(status);
+      port_changes_ = card()->port_changes();
       RunAside(
           kCommandJob, [card = card()] { return card->QueryPort(); },
           [this](const Result<PortState>& state) {
@@ -90,6 +92,7 @@ class DcDevice final : public CardDevice {
   // Links open on the last. The others wait for theirs to close.
   std::vector<std::shared_ptr<DcPort>> ports_;
   std::vector<StatusCallback> awaiting_port_;  // One look at the NIC serves them all.
+  uint64_t port_changes_ = 0;                  // The card's count when that look began.
 };
 
 Result<std::unique_ptr<Device>> MakeDcDevice(CardDevice::Parts parts) {

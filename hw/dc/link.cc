@@ -21,19 +21,23 @@ void DcPort::Destroy() {
   initiators.DestroyAll();
 }
 
-void DcLink::Open(Adapter& adapter, std::shared_ptr<DcPort> port, const LinkOptions& options,
-                  EndpointCallback done) {
+void DcLink::Open(Adapter& adapter, std::shared_ptr<DcPort> port, uint64_t port_changes,
+                  const LinkOptions& options, EndpointCallback done) {
   const auto link = std::make_shared<DcLink>(adapter, std::move(port));
-  if (!options.public_key || options.dials) return done({link});
+  auto join = [link, port_changes, done = std::move(done)](const Status& status) mutable {
+    if (!status.ok()) return done(status);
+    done({link});
+    link->port_->card->CheckPortSince(port_changes);
+  };
+  if (!options.public_key || options.dials) return join({});
   adapter.RunAside(
       kCommandJob,
       [port = link->port_, key = *options.public_key] {
         return DcTarget::Open(*port->card, port->state, key, true);
       },
-      [link, done = std::move(done)](Result<std::unique_ptr<DcTarget>> target) mutable {
-        if (!target.ok()) return done(target.status());
-        link->public_target_ = std::move(*target);
-        done({link});
+      [link, join = std::move(join)](Result<std::unique_ptr<DcTarget>> target) mutable {
+        if (target.ok()) link->public_target_ = std::move(*target);
+        join(target.status());
       });
 }
 

@@ -31,8 +31,9 @@ struct DcPort {
 
 class DcLink final : public Endpoint, public Borrower {
  public:
-  static void Open(Adapter& adapter, std::shared_ptr<DcPort> port, const LinkOptions& options,
-                   EndpointCallback done);
+  // `port_changes` is the card's count from before the port's state was last read.
+  static void Open(Adapter& adapter, std::shared_ptr<DcPort> port, uint64_t port_changes,
+                   const LinkOptions& options, EndpointCallback done);
   DcLink(Adapter& adapter, std::shared_ptr<DcPort> port)
       : adapter_(adapter), port_(std::move(port)) {}
 

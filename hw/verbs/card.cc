@@ -276,7 +276,9 @@ void Card::ReadEvents() {
     Ibv().ack_async_event(&event);
   }
   failed_ = failed_ || errno == EIO;  // The NIC was removed.
-  if (std::exchange(port_changed_, false)) CheckPort();
+  if (!std::exchange(port_changed_, false)) return;
+  ++port_changes_;
+  CheckPort();
 }
 
 void Card::OnEvent(const ibv_async_event& event) {
@@ -299,7 +301,7 @@ void Card::OnEvent(const ibv_async_event& event) {
   }
 }
 
-// Events only prompt this. Each new connection asks the port again, so a lost one does no harm.
+// Events only prompt this. What counts is the port's state now.
 void Card::CheckPort() {
   const Result<PortState> port = QueryPort();
   for (const auto& entry : connections_) {

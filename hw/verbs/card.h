@@ -69,6 +69,12 @@ class Card : public std::enable_shared_from_this<Card> {
   Duration LastReceiveWait() const;
   // From an event: every user is then asked whether it IsAt() the port.
   void NoteAddressLost() { port_changed_ = true; }
+  // An event reaches only those that have joined. So take this count before a job asks the port
+  // for a new link, and pass it to CheckPortSince() once the link has joined and opened.
+  uint64_t port_changes() const { return port_changes_; }
+  void CheckPortSince(uint64_t changes) {
+    if (changes != port_changes_) CheckPort();
+  }
   void NoteNoLastReceive() { ++last_receives_missed_; }
 
   // Gives the bytes a registration of their own, aside.
@@ -129,6 +135,7 @@ class Card : public std::enable_shared_from_this<Card> {
   bool must_poll_ = false;  // Before a sleep.
   bool failed_ = false;
   bool port_changed_ = false;
+  uint64_t port_changes_ = 0;
   bool last_receive_seen_ = false;
   size_t last_receives_missed_ = 0;
 };

@@ -28,10 +28,12 @@ void Connection::Open(Adapter& adapter, std::shared_ptr<Card> card, EndpointCall
   const auto connection = std::make_shared<Connection>(adapter, std::move(card));
   adapter.RunAside(
       kCommandJob, [connection] { return connection->CreatePair(); },
-      [&adapter, connection, done = std::move(done)](const Status& status) mutable {
+      [&adapter, connection, changes = connection->card_->port_changes(),
+       done = std::move(done)](const Status& status) mutable {
         if (!status.ok()) return done(status);
         connection->sends_.emplace(adapter, *connection->card_, *connection);
         done({connection});
+        connection->card_->CheckPortSince(changes);
       });
 }
 

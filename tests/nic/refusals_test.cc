@@ -1,8 +1,9 @@
-// Fences on a NIC that refuses to free a key. A NIC's plan is its process's, so each case runs in a
-// process of its own: this program again, under `fenceline exec`.
+// A NIC that refuses to free a key, or loses its port. A NIC's plan is its process's, so each case
+// runs in a process of its own: this program again, under `fenceline exec`.
 #include <fmt/core.h>
 
 #include <filesystem>
+#include <thread>
 
 #include "tests/support/bare.h"
 #include "tests/support/command.h"
@@ -86,6 +87,16 @@ TEST_P(Refused, AKeyThatLibfabricHasForgotten) {
   }
 }
 
+// A public link opens in two jobs. The poll that ends the first also reads the port's event.
+TEST_P(Refused, ALinkThatIsOpening) {
+  const Segment text = peer->Allocate("x");
+  const LinkId id = owner->device->OpenLink({.public_key = 7});
+  std::this_thread::sleep_for(100ms);
+  peer->TryPost({.link = other.dialler, .local = {&text, 1}});
+  ASSERT_TRUE(RunUntil([&] { return owner->opened.contains(id); }));
+  EXPECT_TRUE(!owner->opened.at(id).status.ok() || owner->down.contains(id));
+}
+
 std::vector<std::string> RefusingDevice() {
   const char* device = secure_getenv(kDeviceVariable);
   return device != nullptr ? Words{device} : Words{};
@@ -135,6 +146,10 @@ TEST(Refusals, AWindowThatWasFreedEarlyIsNotUsedAgain) {
 
 TEST(Refusals, APoolIsDeregisteredInTheEnd) {
   RunRefused("roce", "verbs", "APool", kRefusal, kRefusal);
+}
+
+TEST(Refusals, APortThatGoesDownTakesALinkThatIsOpening) {
+  RunRefused("mlx5", "dc", "ALinkThatIsOpening", "port-down after=4 for=60s", "port-down");
 }
 
 TEST(Refusals, AnEngineHasNoSuchFault) {
