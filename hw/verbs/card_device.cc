@@ -84,7 +84,7 @@ void CardDevice::Pin(RegionId region, const MemoryRange& memory, StatusCallback 
 }
 
 void CardDevice::Unpin(RegionId region, Callback<void()> done) {
-  // The next card is pinning the memory too.
+  // Two cards pin the memory while one replaces the other.
   if (!awaiting_card_.empty()) {
     awaiting_card_.emplace_back([this, region, done = std::move(done)](const Status&) mutable {
       Unpin(region, std::move(done));
@@ -130,11 +130,13 @@ void CardDevice::ReplaceCard() {
     return card;
   };
   RunAside(kCommandJob, reopen, [this](Result<std::shared_ptr<Card>> card) {
-    if (card.ok()) {
-      RunAside(
-          kCommandJob, [old = std::exchange(card_, *card)]() mutable { old = nullptr; }, [] {});
-    }
-    for (StatusCallback& done : std::exchange(awaiting_card_, {})) done(card.status());
+    const auto end_waiting = [this, status = card.status()] {
+      for (StatusCallback& done : std::exchange(awaiting_card_, {})) done(status);
+    };
+    if (!card.ok()) return end_waiting();
+    // The old card pins every region until it is destroyed, so a deregistration waits for that.
+    RunAside(
+        kCommandJob, [old = std::exchange(card_, *card)]() mutable { old = nullptr; }, end_waiting);
   });
 }
 
