@@ -9,6 +9,7 @@
 #include <csignal>
 #include <cstring>
 
+#include "hw/fabric/fabric_device.h"
 #include "tests/support/bare.h"
 
 namespace fenceline::test {
@@ -202,6 +203,9 @@ TEST_P(Forbidden, AWritePastTheEndOfTheGrant) {
 }
 
 TEST_P(Forbidden, AWriteToAGrantForReading) {
+  if (limits().provider.starts_with("efa") && strverscmp(LibfabricVersion()->c_str(), "2.5") < 0) {
+    GTEST_SKIP() << "before libfabric 2.5, efa gives every key the right to write";
+  }
   const Segment target = b->Allocate(8192);
   ExpectWriteIsRefused(target, b->Grant(link.acceptor, target, Rights::kRead).key, 8192);
 }
@@ -403,7 +407,8 @@ TEST_P(Conformance, ASleeperIsWokenByAnArrival) {
     descriptors.clear();
     return (sleep = b->device->Arm(Now(), descriptors)) > 0s;
   }));
-  if (descriptors.empty()) {
+  // A provider that cannot wake us naps. The device may still have a descriptor for its commands.
+  if (descriptors.empty() || sleep <= 1ms) {
     EXPECT_LE(sleep, 10ms);
     return;
   }
