@@ -1,11 +1,14 @@
 // The small parts: what people type, frames, timers, callbacks and worker threads.
+#include <sched.h>
 #include <sys/wait.h>
 
 #include <algorithm>
 #include <atomic>
 #include <csignal>
 #include <latch>
+#include <thread>
 
+#include "hw/executor.h"
 #include "tests/support/rig.h"
 #include "transport/base/text.h"
 #include "transport/base/workers.h"
@@ -147,6 +150,27 @@ TEST(Workers, RunJobsSideBySideWithSignalsBlockedAndFinishThemAll) {
   EXPECT_EQ(finished, 20);
 }
 
+TEST(Workers, InheritNeitherAPinNorAPolicy) {
+  cpu_set_t process;
+  ASSERT_EQ(sched_getaffinity(0, sizeof process, &process), 0);
+  cpu_set_t cpus{};
+  int policy = -1;
+  std::thread([&] {
+    cpu_set_t pin{};
+    CPU_SET(sched_getcpu(), &pin);
+    ASSERT_EQ(sched_setaffinity(0, sizeof pin, &pin), 0);
+    // Unlike SCHED_FIFO, it needs no privilege. A sandbox may refuse it all the same.
+    const sched_param priority{};
+    pthread_setschedparam(pthread_self(), SCHED_BATCH, &priority);
+    Workers(1, "test").Run([&] {
+      sched_getaffinity(0, sizeof cpus, &cpus);
+      policy = sched_getscheduler(0);
+    });
+  }).join();
+  EXPECT_TRUE(CPU_EQUAL(&cpus, &process));
+  EXPECT_EQ(policy, SCHED_OTHER);
+}
+
 TEST(Workers, AForkedChildDoesNotWaitForThreadsThatItLacks) {
   std::latch child_has_ended(1);
   auto workers = std::make_unique<Workers>(1, "test");
@@ -160,6 +184,29 @@ TEST(Workers, AForkedChildDoesNotWaitForThreadsThatItLacks) {
   waitpid(child, &status, 0);
   child_has_ended.count_down();
   EXPECT_EQ(status, 0);
+}
+
+TEST(Executor, LookUpsTakeAtMost64ThreadsAndHoldUpNoCommand) {
+  const std::unique_ptr<Executor> executor = MakeThreadedExecutor().value();
+  std::latch peers_answer(1);
+  std::atomic<int> begun = 0;
+  const auto look_up = [&] {
+    ++begun;
+    peers_answer.wait();
+  };
+  for (int job = 0; job < 100; ++job) executor->Start({kLookUpJob, look_up, [] {}});
+  bool command_ended = false;
+  executor->Start({kCommandJob, [] {}, [&] { command_ended = true; }});
+  const TimePoint limit = std::chrono::steady_clock::now() + kPatience;
+  while ((!command_ended || begun < 64) && std::chrono::steady_clock::now() < limit) {
+    executor->Poll({});
+  }
+  std::this_thread::sleep_for(20ms);
+  EXPECT_TRUE(command_ended);
+  EXPECT_EQ(begun, 64);
+  peers_answer.count_down();
+  executor->Finish();
+  EXPECT_EQ(begun, 100);
 }
 
 }  // namespace

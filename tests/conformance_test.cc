@@ -9,6 +9,7 @@
 #include <csignal>
 #include <cstring>
 
+#include "hw/fabric/fabric_device.h"
 #include "tests/support/bare.h"
 
 namespace fenceline::test {
@@ -202,6 +203,9 @@ TEST_P(Forbidden, AWritePastTheEndOfTheGrant) {
 }
 
 TEST_P(Forbidden, AWriteToAGrantForReading) {
+  if (limits().provider.starts_with("efa") && strverscmp(LibfabricVersion()->c_str(), "2.5") < 0) {
+    GTEST_SKIP() << "before libfabric 2.5, efa gives every key the right to write";
+  }
   const Segment target = b->Allocate(8192);
   ExpectWriteIsRefused(target, b->Grant(link.acceptor, target, Rights::kRead).key, 8192);
 }
@@ -403,7 +407,8 @@ TEST_P(Conformance, ASleeperIsWokenByAnArrival) {
     descriptors.clear();
     return (sleep = b->device->Arm(Now(), descriptors)) > 0s;
   }));
-  if (descriptors.empty()) {
+  // A provider that cannot wake us naps. The device may still have a descriptor for its commands.
+  if (descriptors.empty() || sleep <= 1ms) {
     EXPECT_LE(sleep, 10ms);
     return;
   }
@@ -501,6 +506,23 @@ TEST_P(Conformance, ALinkClosesUnderAPendingGrant) {
 }
 
 // On a real NIC the order of the events is a matter of timing, so only the simulator checks it.
+TEST_P(Conformance, APoolIsNotDeregisteredWhileAClosingEndpointHasItsKey) {
+  if (!limits().provider.starts_with("efa")) GTEST_SKIP() << "only efa closes a pool's key aside";
+  Segment pool = b->Allocate(4096);
+  for (int round = 0; round < 5; ++round) {
+    pool.region = b->Register({.bytes = {pool.data, pool.bytes}, .is_pool = true}).value();
+    const Granted grant = b->Grant(link.acceptor, pool);
+    b->device->Revoke(grant.id, Quiet::kYes);
+    ASSERT_TRUE(RunUntil([&] { return b->revoked.contains(grant.id); }));
+    b->Close(link.acceptor);
+    b->Poll();
+    b->Deregister(pool.region);
+    ASSERT_TRUE(b->closed.contains(link.acceptor)) << "the key ends with the endpoint";
+    CloseAndWait(*a, link.dialler);
+    link = Connect(*a, *b);
+  }
+}
+
 TEST_P(Conformance, TrafficAndFencesGoOnDuringALongRegistration) {
   Side& owner = NewSide({}, {.pin_time_per_gigabyte = 10s});
   const Link used = Connect(*a, owner);

@@ -28,10 +28,12 @@ void Connection::Open(Adapter& adapter, std::shared_ptr<Card> card, EndpointCall
   const auto connection = std::make_shared<Connection>(adapter, std::move(card));
   adapter.RunAside(
       kCommandJob, [connection] { return connection->CreatePair(); },
-      [&adapter, connection, done = std::move(done)](const Status& status) mutable {
+      [&adapter, connection, changes = connection->card_->port_changes(),
+       done = std::move(done)](const Status& status) mutable {
         if (!status.ok()) return done(status);
         connection->sends_.emplace(adapter, *connection->card_, *connection);
         done({connection});
+        connection->card_->CheckPortSince(changes);
       });
 }
 
@@ -100,7 +102,7 @@ Status Connection::Connect(LinkId /*link*/, std::string_view remote_address) {
   if (Status status = CheckGidKinds(port_.chosen.gid, theirs); !status.ok()) return status;
   if (std::exchange(has_job_, true)) return {Code::kUnavailable, "the link is connecting already"};
   adapter_.RunAside(
-      kLookUpJob,
+      PathJob(port_.chosen.gid),
       [this, attributes = AttributesFor(peer, theirs)] {
         return MakeReady(pair_.get(), attributes);
       },
