@@ -42,6 +42,47 @@ class Threads : public ::testing::TestWithParam<std::string> {
   rpc::Client client = rpc::Client::Connect(engine, {.shards = {served.address}}).value();
 };
 
+TEST_P(Threads, ARegistrationEndsWhileTheThreadThatDrivesWaitsForItsCaller) {
+  std::atomic<bool> asked = false;
+  std::atomic<bool> registered = false;
+  const std::jthread driver([&] {
+    // The first look comes before it starts to drive.
+    const auto done = [&, looks = 0]() mutable {
+      if (++looks == 1) return false;
+      asked = true;
+      asked.notify_all();
+      registered.wait(false);
+      return true;
+    };
+    EXPECT_TRUE(engine.RunUntil(done, kPatience));
+  });
+  asked.wait(false);
+  std::string bytes(4096, '.');
+  EXPECT_TRUE(engine.Register(bytes.data(), bytes.size()).ok());
+  registered = true;
+  registered.notify_all();
+}
+
+TEST_P(Threads, AConnectionsDestructorWaitsUntilItsHandlersAreDestroyed) {
+  const Runner runner(engine);
+  std::atomic<bool> destroying = false;
+  std::atomic<bool> destroyed = false;
+  std::shared_ptr<void> capture(nullptr, [&](void* /*nothing*/) {
+    destroying = true;
+    destroying.notify_all();
+    std::this_thread::sleep_for(50ms);
+    destroyed = true;
+  });
+  messaging::Connection connection =
+      messaging::Connection::Connect(engine, served.address,
+                                     {.on_refused = [kept = std::move(capture)](const Status&) {}},
+                                     {.connect_timeout = 10ms})
+          .value();
+  destroying.wait(false);
+  connection = {};
+  EXPECT_TRUE(destroyed);
+}
+
 TEST_P(Threads, WorkersAnswerLaterAndFuturesBecomeReady) {
   const Runner runner(engine);
   std::vector<std::future<rpc::Answer>> futures;

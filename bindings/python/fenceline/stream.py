@@ -10,13 +10,18 @@ from ._hub import Last
 from ._objects import Buffer, Closing, buffer_of
 from ._waiting import Pending, repeat
 from .engine import Engine
-from .errors import Closed, Error, _error_of, _Status, _text
+from .errors import Closed, Error, _error_of, _failure_of, _Status, _text
 
 __all__ = ["Incoming", "Reader", "Receiver", "Saving", "Source", "Writer"]
 
 
 def _check(status: _Status) -> None:
     if (error := _error_of(status)) is not None:
+        raise error
+
+
+def _check_finished(status: _Status) -> None:
+    if (error := _failure_of(status)) is not None:
         raise error
 
 
@@ -41,7 +46,7 @@ class Writer(Closing):
 
     def finish(self) -> Pending[None]:
         """Ends the stream without waiting. It succeeds once the receiver has saved or read all."""
-        return self._native.finish(Pending(self._hub, _check, self))
+        return self._native.finish(Pending(self._hub, _check_finished, self))
 
     def close(self) -> None:
         """Finishes it and waits, unless it was finished or aborted before."""

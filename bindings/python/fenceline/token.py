@@ -6,7 +6,8 @@ from . import _native as native
 from ._objects import Closing
 from ._waiting import Pending
 from .engine import Engine, Memory
-from .errors import _error_of, _Status, _text
+from ._results import Outcome
+from .errors import Error, _failure_of, _Status, _text
 from .transfer import Access
 
 __all__ = ["Access", "Agent", "Fields", "Token", "parse"]
@@ -27,7 +28,7 @@ def parse(text: str) -> Fields:
 
 
 def _check(status: _Status) -> None:
-    if (error := _error_of(status)) is not None:
+    if (error := _failure_of(status)) is not None:
         raise error
 
 
@@ -105,11 +106,9 @@ class Agent(Closing):
         block: tuple[int, int, int | None],
         timeout: float,
     ) -> Pending[None]:
-        return self._native.submit(
-            Pending(self._hub, _check, (self, memory)),
-            reads,
-            token,
-            memory._native,
-            *block,
-            timeout,
-        )
+        pending = Pending(self._hub, _check, (self, memory))
+        try:
+            return self._native.submit(pending, reads, token, memory._native, *block, timeout)
+        except Error as error:
+            error.outcome = Outcome.NOT_STARTED
+            raise

@@ -2,7 +2,7 @@
 
 from support import Case
 
-from fenceline import Outcome, errors, messaging, rpc, sim, transfer
+from fenceline import Outcome, errors, messaging, rpc, sim, stream, token, transfer
 
 
 class Outcomes(Case):
@@ -44,6 +44,19 @@ class Outcomes(Case):
         self.assert_refused(lambda: client.submit(shard=7))
         self.assert_refused(lambda: segment.write(self.memory, [(1 << 20, 0, 1)]))
         self.assert_refused(lambda: connection.send_zero_copy(self.memory, [b"elsewhere"]))
+
+    def test_a_token_request_is_refused_or_unsent(self):
+        issued = token.Agent(self.far).issue(self.far.register(bytearray(8)), token.Access.WRITE)
+        server = token.Agent(self.near)
+        self.assert_refused(lambda: server.write("nonsense", self.memory))
+        self.assert_fails(
+            server.write(issued.text, self.memory, size=8, timeout=0), Outcome.NOT_STARTED
+        )
+
+    def test_a_stream_that_reaches_nobody_is_not_started(self):
+        writer = self.keep(stream.Source(self.near, "nobody:1", timeout=1)).open("unsent")
+        writer.write(b"bytes")
+        self.assert_fails(writer.finish(), Outcome.NOT_STARTED)
 
     def test_what_reaches_nobody_is_not_started(self):
         segment = transfer.Agent(self.near).open("nobody:1", "pool")
