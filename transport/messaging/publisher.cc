@@ -89,8 +89,7 @@ void MessagePublisher::Serve(Output& output) {
     Admit(static_cast<Subscription&>(*request));
   if (&output == this) return;
   auto& peer = static_cast<Subscription&>(output);
-  if (peer.number == 0 && closed()) return peer.Refuse("the publisher has ended");
-  if (peer.number == 0 && peer.Accept().ok()) peers_[peer.number = ++last_peer_] = peer;
+  if (!std::exchange(peer.answered, true) && !peer.Accept().ok()) peers_.erase(peer.number);
   while (const std::optional<ConnectionNews> item = peer.Poll(peer.received())) OnNews(peer, *item);
 }
 
@@ -101,7 +100,7 @@ void MessagePublisher::Admit(Subscription& peer) {
   if (!Decode(peer.greeting(), kind, overflow) || kind != kSubscriberGreeting)
     return peer.Refuse("that service is a publisher; connect with a Subscriber");
   peer.drops = overflow == messaging::Overflow::kDrop;
-  (void)peer.Allocate();
+  if (peer.Allocate().ok()) peers_[peer.number = ++last_peer_] = peer;
 }
 
 void MessagePublisher::OnNews(Subscription& peer, const ConnectionNews& item) {
@@ -145,7 +144,9 @@ void MessagePublisher::AnnounceRoom() {
 
 void MessagePublisher::OnShutdown() {
   MessageListener::OnShutdown();
-  for (auto& entry : peers_) entry.second->Shutdown();
+  for (auto& [number, peer] : peers_) {
+    peer->answered ? peer->Shutdown() : peer->Refuse("the publisher has ended");
+  }
 }
 
 }  // namespace fenceline::internal

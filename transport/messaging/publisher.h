@@ -53,7 +53,8 @@ class MessagePublisher : public MessageListener {
       if (!registering()) Emit();
     }
 
-    uint64_t number = 0;  // Once it is accepted.
+    uint64_t number = 0;
+    bool answered = false;
     bool drops = false;
     std::set<uint64_t> tags;
     ControlQueue controls;
@@ -67,7 +68,7 @@ class MessagePublisher : public MessageListener {
   Status CheckRoom(uint64_t tag, size_t bytes, bool copied);
   template <typename SendOne>
   Result<messaging::Reach> FanOut(uint64_t tag, size_t bytes, bool copied, const SendOne& send);
-  static void Admit(Subscription& peer);
+  void Admit(Subscription& peer);
   void OnNews(Subscription& peer, const ConnectionNews& item);
   void Change(Subscription& peer, uint64_t tag, bool subscribed);
   void AnnounceRoom();
