@@ -52,7 +52,8 @@ Duration Harness::Scaled(Duration time) const {
 }
 
 Duration Harness::AmpleTimeout() const {
-  return Scaled(kScenarioPeerTimeout / 2) + scenario_.hardware.Time("command") * kCommandsToRecover / 4;
+  return Scaled(kScenarioPeerTimeout / 2) +
+         scenario_.hardware.Time("command") * kCommandsToRecover / 4;
 }
 
 RunResult Harness::Run() && {

@@ -121,9 +121,7 @@ class RpcWorkload final : public Workload {
   }
 
   // Stale news may still break a lane after the healing, so it takes as many tries as it needs.
-  bool UseEverything(Duration limit) override {
-    return FillEverySlot(limit);
-  }
+  bool UseEverything(Duration limit) override { return FillEverySlot(limit); }
 
   void CheckAtEnd() override {
     for (const CallState& call : calls_) {

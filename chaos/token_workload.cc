@@ -86,9 +86,7 @@ class TokenWorkload final : public Workload {
     return harness_.cluster().RunUntil([&] { return tokens_out_ == 0; }, limit);
   }
 
-  bool UseEverything(Duration limit) override {
-    return EveryoneReachesTheFirstNode(limit);
-  }
+  bool UseEverything(Duration limit) override { return EveryoneReachesTheFirstNode(limit); }
 
   void CheckAtEnd() override {
     for (const TokenRequestState& request : requests_) {
@@ -264,8 +262,7 @@ class TokenWorkload final : public Workload {
     const auto server = std::ranges::find_if(harness_.nodes(), &Node::alive);
     if (server == harness_.nodes().end()) return true;
     for (Node& node : harness_.nodes()) {
-      for (const bool puts : {false, true})
-        Begin(node, *server, puts, harness_.AmpleTimeout());
+      for (const bool puts : {false, true}) Begin(node, *server, puts, harness_.AmpleTimeout());
     }
     const size_t wanted = 2 * std::ranges::count_if(harness_.nodes(), &Node::alive);
     return FinishWork(limit) && requests_.size() == first + wanted &&

@@ -93,9 +93,7 @@ class TransferWorkload final : public Workload {
     return harness_.cluster().RunUntil([&] { return lent_ == 0; }, limit);
   }
 
-  bool UseEverything(Duration limit) override {
-    return ReachTheFirstNode(limit);
-  }
+  bool UseEverything(Duration limit) override { return ReachTheFirstNode(limit); }
 
   void CheckAtEnd() override {
     for (const BatchState& batch : batches_) {

@@ -77,7 +77,8 @@ TEST_P(Outcomes, OfAZeroCopyMessage) {
   const auto connect = [&](const std::string& to) {
     return messaging::Connection::Connect(
                near, to,
-               {.on_sent = [&](uint64_t, const Status& status) { outcomes.push_back(status.outcome()); }},
+               {.on_sent = [&](uint64_t,
+                               const Status& status) { outcomes.push_back(status.outcome()); }},
                {.send_timeout = 100ms})
         .value();
   };
@@ -104,7 +105,8 @@ TEST_P(Outcomes, ABlockingBatchWaitsForRoomUntilItsTimeout) {
   const transfer::Segment absent = from.agent.Open("nowhere:1", "pool").value();
   const auto stuck = Move(from, absent, {{0, 0, 64}}, {.timeout = 1s});
   const std::vector<transfer::Block> blocks{{0, 0, 64}};
-  transfer::Batch batch{.memory = &from.memory, .segment = &pool, .blocks = blocks, .timeout = 300ms};
+  transfer::Batch batch{
+      .memory = &from.memory, .segment = &pool, .blocks = blocks, .timeout = 300ms};
 
   const Duration began = from.engine.now();
   const Status busy = from.agent.Run(batch).status;

@@ -46,10 +46,13 @@ TEST_P(SlowCommands, ClosingAnEngineAtAnyMomentOfAnOpeningFreesEverything) {
     engine.Close();
     EXPECT_EQ(call->answers, 1);
     EXPECT_EQ(call->releases, 1);
-    EXPECT_EQ(engine.counters().at("registered_bytes") + engine.counters().at("quarantined_bytes"), 0U);
+    EXPECT_EQ(engine.counters().at("registered_bytes") + engine.counters().at("quarantined_bytes"),
+              0U);
   }
   rig.RunFor(1s);
-  EXPECT_EQ(server.engine.counters().at("lanes_open") + server.engine.counters().at("registered_bytes"), 0U);
+  EXPECT_EQ(
+      server.engine.counters().at("lanes_open") + server.engine.counters().at("registered_bytes"),
+      0U);
 }
 
 // The lane ends while the receiver waits for a key. That is not a lack of memory.
@@ -81,7 +84,8 @@ TEST_P(SlowCommands, LinksThatFailToOpenBackOffAlsoAtTheCapOnLinks) {
   PoolAgent from(engine, Pattern(64, 1), {.max_links = 1});
   const transfer::Segment pool = from.agent.Open(to.address, "pool").value();
   EXPECT_EQ(Finish(rig, Move(from, pool, {{0, 0, 64}})).status.message(), "");
-  EXPECT_LT(engine.counters().at("fences_by_drain") + engine.counters().at("fences_by_device"), 100U);
+  EXPECT_LT(engine.counters().at("fences_by_drain") + engine.counters().at("fences_by_device"),
+            100U);
 }
 
 INSTANTIATE_TEST_SUITE_P(Device, SlowCommands, ::testing::ValuesIn(SimDevices()), ParameterName);
