@@ -174,7 +174,8 @@ class RpcClient : public Machine {
   RpcClient(Core& core, Consumer* consumer, rpc::ClientOptions options);
 
   const rpc::ClientOptions& options() const { return options_; }
-  // If this returns false, call Refusal() at once. That is cheaper than a Status for each call.
+  // It answers nothing itself. If it returns false, call Refusal() at once. That is cheaper than a
+  // Status for each call.
   bool Start(Call& record, const rpc::Call& call, TimePoint deadline);
   Status Refusal(const rpc::Call& call);
   // Whether only a full queue stands in its way.

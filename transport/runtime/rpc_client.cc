@@ -28,11 +28,9 @@ class RpcClientDriver final : public Hosted<RpcClient> {
  public:
   using Hosted::Hosted;
 
-  // Null if Refusal() has a reason. With no consumer the call is never delivered.
-  [[gnu::always_inline]] PendingCall* Start(const rpc::Call& call, TimePoint deadline,
-                                            Consumer* consumer) {
+  // Null if Refusal() has a reason.
+  [[gnu::always_inline]] PendingCall* Start(const rpc::Call& call, TimePoint deadline) {
     PendingCall& pending = calls_.Take(*this, calls_);
-    pending.consumer = consumer;
     if (RpcClient::Start(pending, call, deadline)) return &pending;
     calls_.Give(pending);
     return nullptr;
@@ -44,7 +42,7 @@ class RpcClientDriver final : public Hosted<RpcClient> {
       Callback<void()>* on_released) {
     if (!on_response) [[unlikely]]
       return Refuse(nullptr);
-    PendingCall* pending = Start(call, core().After(call.timeout), this);
+    PendingCall* pending = Start(call, core().After(call.timeout));
     if (pending == nullptr) [[unlikely]]
       return Refuse(&call);
     // The old one is empty, so it needs no destructor.
@@ -68,7 +66,9 @@ class RpcClientDriver final : public Hosted<RpcClient> {
     Status status = RunBlocking(
         loop(), deadline, [&] { return !IsBusy(call); },
         [&] {
-          return (pending = Start(call, deadline, nullptr)) != nullptr ? Status() : Refusal(call);
+          if ((pending = Start(call, deadline)) == nullptr) return Refusal(call);
+          pending->consumer = nullptr;
+          return Status();
         },
         [&] { return pending->released(); });
     if (status.ok()) Collect(*pending, answer);
@@ -79,8 +79,9 @@ class RpcClientDriver final : public Hosted<RpcClient> {
     if (!loop().standby().Alert()) {
       return {Code::kUnavailable, "the engine cannot start a thread for futures; raise ulimit -u"};
     }
-    PendingCall* pending = Start(call, core().After(call.timeout), &futures_);
+    PendingCall* pending = Start(call, core().After(call.timeout));
     if (pending == nullptr) return Refusal(call);
+    pending->consumer = &futures_;
     pending->promise = std::move(promise);
     ++loop().standby().futures();
     return {};
@@ -140,6 +141,7 @@ class RpcClientDriver final : public Hosted<RpcClient> {
     answer.outcome = call.answer.outcome;
     answer.data.assign(call.answer.data.begin(), call.answer.data.end());
     call.DoneReading();
+    call.consumer = this;
     Recycle(call);
   }
 

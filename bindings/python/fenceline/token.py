@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from . import _native as native
 from ._objects import Closing
+from ._results import Outcome
 from ._waiting import Pending
 from .engine import Engine, Memory
-from ._results import Outcome
 from .errors import Error, _failure_of, _Status, _text
 from .transfer import Access
 
