@@ -43,6 +43,7 @@ struct MessageState {
   int returns = 0;
   int arrivals = 0;
   bool unsure = false;
+  bool not_started = false;
 };
 
 class MessagingWorkload final : public Workload {
@@ -116,6 +117,8 @@ class MessagingWorkload final : public Workload {
   void CheckAtEnd() override {
     for (uint32_t tag = 0; tag < messages_.size(); ++tag) {
       if (!IsSettled(messages_[tag])) Violate(tag, "was lost unreported, or its key was");
+      if (messages_[tag].not_started && messages_[tag].arrivals > 0)
+        Violate(tag, "was said not to have started, and arrived");
     }
   }
 
@@ -226,6 +229,7 @@ class MessagingWorkload final : public Workload {
 
   void OnSent(uint64_t tag, const Status& status) {
     MessageState& message = messages_.at(tag);
+    message.not_started = status.outcome() == Status::Outcome::kNotStarted;
     if (++message.returns > 1) Violate(tag, "had its key returned twice");
     if (status.ok() && message.arrivals == 0) Violate(tag, "was said to have arrived, and had not");
     FillPattern(message.bytes, kPoisonSeed);

@@ -32,6 +32,8 @@ struct StreamState {
   int results = 0;
   bool succeeded = false;
   bool arrived_whole = false;
+  bool arrived_in_part = false;
+  bool not_started = false;
 };
 
 // What one receiving process has had of one stream.
@@ -119,7 +121,12 @@ class StreamWorkload final : public Workload {
     return !harness_.nodes().front().alive || FillEveryChunk(limit);
   }
 
-  void CheckAtEnd() override {}
+  void CheckAtEnd() override {
+    for (const StreamState& stream : streams_) {
+      if (stream.not_started && (stream.arrived_in_part || stream.arrived_whole))
+        Violate(stream, "was said not to have started, and had");
+    }
+  }
 
  private:
   void Violate(const StreamState& stream, std::string_view what) {
@@ -203,6 +210,7 @@ class StreamWorkload final : public Workload {
                     });
       ++stream.results;
       stream.succeeded = status.ok();
+      stream.not_started = status.outcome() == Status::Outcome::kNotStarted;
       if (status.ok() && !stream.arrived_whole) Violate(stream, "succeeded, and had not arrived");
     };
     if (const Status status = stream.writer.Close(on_closed); !status.ok()) on_closed(status);
@@ -239,11 +247,14 @@ class StreamWorkload final : public Workload {
     if (arrival.has[offset] || arrival.finishes > 0)
       Violate(stream, "had bytes handed over twice, or after its end");
     arrival.has[offset] = true;
+    arrival.stream->arrived_in_part = true;
     arrival.bytes += bytes.size();
   }
 
   void OnFinish(Arrival& arrival, const Result<uint64_t>& size) {
     ++arrival.finishes;
+    if (size.status().message().find("max_spill_bytes") != std::string::npos)
+      Violate(*arrival.stream, "failed for lack of room, although its chunks could be spilled");
     if (!size.ok()) return;
     if (*size != arrival.stream->size || arrival.bytes != *size)
       Violate(*arrival.stream, "ended with bytes missing");

@@ -229,6 +229,13 @@ class TokenWorkload final : public Workload {
                            request.number)) {
       Violate(request, "succeeded with the wrong bytes");
     }
+    if (status.outcome() == Status::Outcome::kNotStarted && !request.late && IsOut(request)) {
+      const std::span<std::byte> destination =
+          request.puts ? request.object : Part(*request.client, request.part);
+      harness_.cluster().ShowWrites(destination);
+      if (HasPattern(destination, request.number))
+        Violate(request, "was said not to have started, and had");
+    }
     Poison(request.object);
     request.memory = {};
   }

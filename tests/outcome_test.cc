@@ -98,6 +98,29 @@ TEST_P(Outcomes, OfAZeroCopyMessage) {
   EXPECT_THAT(outcomes, ::testing::ElementsAre(kDone, kUnknown, kNotStarted));
 }
 
+TEST_P(Outcomes, AZeroCopyMessageThatThePeerCutsShortIsReleasedOnlyWhenNothingReadsIt) {
+  internal::SimHardware slow;
+  slow.bytes_per_second = 1e6;
+  slow.mtu_bytes = 1024;
+  Engine& sender = rig.Start("sender", {.faults = ""}, slow);
+  Acceptor listener(rig.Start("listener", {}, slow), {});
+  const Memory lent = sender.Register(bytes.data(), bytes.size()).value();
+  std::optional<Status> sent;
+  const auto on_sent = [&](uint64_t, const Status& status) {
+    sent = status;
+    rig.cluster()->oracle().Forbid(bytes);
+  };
+  messaging::Connection connection =
+      messaging::Connection::Connect(sender, listener.address, {.on_sent = on_sent}).value();
+  const std::array<Bytes, 1> pieces{bytes};
+  ASSERT_TRUE(connection.SendZeroCopy({.memory = &lent, .pieces = pieces}, 0).ok());
+  rig.RunFor(50ms);
+  listener.ends.at(0).connection = {};
+  rig.RunFor(1s);
+  EXPECT_EQ(sent.value().outcome(), kUnknown);
+  EXPECT_THAT(rig.cluster()->oracle().violations(), ::testing::IsEmpty());
+}
+
 TEST_P(Outcomes, ABlockingBatchWaitsForRoomUntilItsTimeout) {
   const PoolAgent to(rig.Start("target"), std::string(64, '.'));
   PoolAgent from(rig.Start("initiator"), Pattern(64, 1), {.max_batches = 1});

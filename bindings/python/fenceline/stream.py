@@ -132,10 +132,12 @@ class Saving:
         self._receiver, self._hub, self._end = receiver, receiver._hub, native.Inbox()
 
     def result(self, timeout: float | None = None) -> None:
-        _check(self._hub.repeat(self._end.news, self._end.untold_end, timeout, "end of the stream"))
+        _check(
+            self._hub.repeat(self._end.news, self._end.unreported_end, timeout, "end of the stream")
+        )
 
     def __await__(self) -> Generator[Any, None, None]:
-        _check((yield from repeat(self._hub, self._end.news, self._end.untold_end).__await__()))
+        _check((yield from repeat(self._hub, self._end.news, self._end.unreported_end).__await__()))
 
 
 class Incoming:

@@ -106,7 +106,7 @@ class Agent(Closing):
         block: tuple[int, int, int | None],
         timeout: float,
     ) -> Pending[None]:
-        pending = Pending(self._hub, _check, (self, memory))
+        pending: Pending[None] = Pending(self._hub, _check, (self, memory))
         try:
             return self._native.submit(pending, reads, token, memory._native, *block, timeout)
         except Error as error:
