@@ -108,7 +108,7 @@ TEST_P(Outcomes, AZeroCopyMessageThatThePeerCutsShortIsReleasedOnlyWhenNothingRe
   std::optional<Status> sent;
   const auto on_sent = [&](uint64_t, const Status& status) {
     sent = status;
-    rig.cluster()->oracle().Forbid(bytes);
+    rig.cluster()->oracle().Forbid(Bytes(bytes));
   };
   messaging::Connection connection =
       messaging::Connection::Connect(sender, listener.address, {.on_sent = on_sent}).value();

@@ -24,7 +24,7 @@ inline constexpr auto kTransports =
 struct TrafficOptions {
   size_t bytes = 40'000;  // Of a piece of work.
   Duration timeout = std::chrono::seconds(60);
-  // If not, the bytes are not checked: they are only as safe as the peer's word.
+  // If not, the bytes are not checked: they are only as safe as the peer is honest.
   bool peers_are_honest = true;
   // Runs inside each callback that comes from a loop.
   std::function<void()> in_callback = {};

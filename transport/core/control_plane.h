@@ -34,7 +34,7 @@ class ControlPlane {
     virtual void OnDialled(ChannelId channel, const Ends& ends) = 0;
     virtual void OnAccepted(ChannelId channel, const Ends& ends) = 0;
     virtual void OnFrame(ChannelId channel, std::string_view frame) = 0;
-    // The last word on a channel, also on a dial that failed. kRefused means the secrets differ.
+    // The last event of a channel, also on a dial that failed. kRefused means the secrets differ.
     virtual void OnClosed(ChannelId channel, const Status& reason) = 0;
     // A connection was turned away before it became a channel.
     virtual void OnStranger(std::string_view remote, const Status& reason) = 0;

@@ -47,7 +47,7 @@ void LaneKeeper::Open() {
 
 bool LaneKeeper::OnLaneReady() { return std::exchange(was_ready_, true); }
 
-// A lane that worked is replaced at once, however often that happens. Only futile tries back off.
+// A lane that worked is replaced at once, however often that happens. Only failed tries back off.
 void LaneKeeper::OnLaneGone(const Status& reason, bool carried_traffic) {
   lane_ = nullptr;
   has_failed_ = !reason.ok();

@@ -106,7 +106,7 @@ size_t ReadInto(Handle<stream::Reader>& self, Hub& hub, const py::handle& into,
                 std::optional<double> timeout) {
   const View view(into, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE);
   const std::span room(static_cast<std::byte*>(view.buffer().buf), view.bytes().size());
-  const Duration deadline = hub.Deadline(Patience(timeout));
+  const Duration deadline = hub.Deadline(TimeoutOf(timeout));
   for (Signal never;;) {
     hub.Wait(never, 0, Duration::zero());  // For Ctrl-C, and a simulation's callbacks.
     hub.CheckCanMove(deadline == kForever);
