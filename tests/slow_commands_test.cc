@@ -55,6 +55,16 @@ TEST_P(SlowCommands, ClosingAnEngineAtAnyMomentOfAnOpeningFreesEverything) {
       0U);
 }
 
+TEST_P(SlowCommands, ClosingWaitsForFencesThatTogetherOutlastThePeerTimeout) {
+  const EchoServer server(rig.Start("server"));
+  Engine& engine = rig.Start("client", {}, Slow(500ms));
+  std::vector<rpc::Client> clients(40);
+  for (rpc::Client& client : clients)
+    client = ReadyClient(rig, engine, {.shards = {server.address}, .lanes = 1});
+  engine.Close();
+  EXPECT_EQ(engine.counters().at("quarantined_bytes"), 0U);
+}
+
 // The lane ends while the receiver waits for a key. That is not a lack of memory.
 TEST_P(SlowCommands, AnInterruptedGrantDoesNotEndAConnectionLater) {
   const messaging::Options options{.send_timeout = 1s};

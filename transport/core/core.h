@@ -79,7 +79,8 @@ class Core final : private ControlPlane::Sink {
   void CloseLanes();
   // Whether the device is still registering memory, opening a link or making a key.
   bool acquiring() const;
-  bool fenced() const { return links_.empty() && grants_.empty(); }
+  size_t unfenced() const { return links_.size() + grants_.size(); }
+  bool fenced() const { return unfenced() == 0; }
   // Whether any memory of the user's is lent.
   bool has_leases() const { return leases_ > 0; }
   bool idle() const { return lanes_.empty(); }

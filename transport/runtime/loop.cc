@@ -376,8 +376,13 @@ void Loop::Close() {
     core_.CloseLanes();
     // These end whatever the peers do, so they do not count against the time for fences.
     drive(kNever, [&] { return !core_.acquiring(); });
-    const TimePoint limit = Later(Tick(), core_.settings().peer_timeout);
-    if (!drive(limit, [&] { return core_.fenced(); }) && core_.has_leases()) {
+    // Many fences take long on a slow device. It is given up only when none ends any more.
+    for (size_t before = SIZE_MAX; !core_.fenced() && core_.unfenced() < before;) {
+      before = core_.unfenced();
+      drive(Later(Tick(), core_.settings().peer_timeout),
+            [&] { return core_.unfenced() < before; });
+    }
+    if (!core_.fenced() && core_.has_leases()) {
       core_.reporter().Log(
           LogLevel::kWarning,
           "closing waits for lent memory that the device cannot fence. On shm, "
