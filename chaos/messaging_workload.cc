@@ -40,6 +40,7 @@ struct MessageState {
   std::vector<std::byte> bytes;
   Memory memory;
   bool lent = false;
+  int failures = 0;
   int returns = 0;
   int arrivals = 0;
   bool unsure = false;
@@ -145,7 +146,9 @@ class MessagingWorkload final : public Workload {
             .on_message = [this, &end](const auto& message) { OnMessage(end, message); },
             .on_sent = [this](uint64_t key, const Status& status) { OnSent(key, status); },
             .on_gap = [this, &end](const messaging::Gap& gap) { OnGap(end, gap); },
-            .on_closed = on_ended};
+            .on_closed = on_ended,
+            .on_failure = [this](uint64_t key,
+                                 const Status& /*status*/) { ++messages_.at(key).failures; }};
   }
 
   ConnectionEnd* Dial(Node& node) {
@@ -230,6 +233,7 @@ class MessagingWorkload final : public Workload {
   void OnSent(uint64_t tag, const Status& status) {
     MessageState& message = messages_.at(tag);
     message.not_started = status.outcome() == Status::Outcome::kNotStarted;
+    if (message.failures != (status.ok() ? 0 : 1)) Violate(tag, "was not answered exactly once");
     if (++message.returns > 1) Violate(tag, "had its key returned twice");
     if (status.ok() && message.arrivals == 0) Violate(tag, "was said to have arrived, and had not");
     FillPattern(message.bytes, kPoisonSeed);

@@ -33,7 +33,9 @@ TEST_P(Outcomes, OfAStream) {
     stream::Source source = stream::Source::Connect(near, to, {.timeout = 100ms}).value();
     stream::Writer writer = source.Open(name).value();
     EXPECT_TRUE(writer.Append(bytes).ok());
-    return writer.Close();
+    Status status = writer.Close();
+    EXPECT_EQ(writer.Close().outcome(), status.outcome());
+    return status;
   };
 
   const Status refused = send(address, "refused");
@@ -119,6 +121,44 @@ TEST_P(Outcomes, AZeroCopyMessageThatThePeerCutsShortIsReleasedOnlyWhenNothingRe
   rig.RunFor(1s);
   EXPECT_EQ(sent.value().outcome(), kUnknown);
   EXPECT_THAT(rig.cluster()->oracle().violations(), ::testing::IsEmpty());
+}
+
+TEST_P(Outcomes, AZeroCopyMessageIsAnsweredAtItsDeadlineHoweverLongItsFenceTakes) {
+  internal::SimHardware slow;
+  slow.bytes_per_second = 1e4;
+  slow.mtu_bytes = 1024;
+  slow.command_time = 50ms;
+  Engine& sender = rig.Start("sender", {}, slow);
+  const Acceptor listener(rig.Start("listener", {}, slow), {});
+  const Memory lent = sender.Register(bytes.data(), bytes.size()).value();
+  std::vector<Duration> times;
+  const auto note = [&](uint64_t, const Status& status) {
+    EXPECT_EQ(status.outcome(), kUnknown);
+    times.push_back(sender.now());
+  };
+  std::optional<Status> closed;
+  const messaging::Handlers handlers{.on_sent = note,
+                                     .on_closed = [&](const Status& status) { closed = status; },
+                                     .on_failure = note};
+  messaging::Connection connection =
+      messaging::Connection::Connect(sender, listener.address, handlers, {.send_timeout = 2s})
+          .value();
+  const std::array<Bytes, 1> pieces{bytes};
+  const Duration deadline = sender.now() + 2s;
+  ASSERT_TRUE(connection.SendZeroCopy({.memory = &lent, .pieces = pieces}, 0).ok());
+  ASSERT_TRUE(rig.RunUntil([&] { return closed.has_value(); }));
+  EXPECT_THAT(times, ::testing::ElementsAre(deadline, ::testing::Gt(deadline + 50ms)));
+  EXPECT_EQ(closed->outcome(), kUnknown);
+}
+
+TEST_P(Outcomes, ABatchWhoseNotificationThrewIsDone) {
+  PoolAgent to(rig.Start("target"), std::string(64, '.'));
+  to.on_notification = [] { throw std::runtime_error("no"); };
+  PoolAgent from(rig.Start("initiator"), Pattern(64, 1));
+  const transfer::Segment pool = from.agent.Open(to.address, "pool").value();
+  const Status status = Finish(rig, Move(from, pool, {{0, 0, 64}}, {.notify = "ready"})).status;
+  EXPECT_EQ(status.code(), Code::kHandlerFailed);
+  EXPECT_EQ(status.outcome(), kDone);
 }
 
 TEST_P(Outcomes, ABlockingBatchWaitsForRoomUntilItsTimeout) {

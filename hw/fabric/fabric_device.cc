@@ -74,7 +74,8 @@ class FabricDevice final : public Adapter {
     for (const OpenPort& open : ports_) {
       if (open.host != host) continue;
       is_first = false;
-      if (std::shared_ptr<Endpoint> found = open.port->EndpointForNewLink()) return done(found);
+      if (const std::shared_ptr<Endpoint> found = open.port->EndpointForNewLink())
+        return done(found);
     }
     awaiting_port_.emplace_back(
         [this, &options, done = std::move(done)](const Status& status) mutable {

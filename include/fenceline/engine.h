@@ -10,6 +10,10 @@
 // refuses to free its key. Messages and replies that were accepted are not cancelled; see
 // EngineOptions::linger.
 //
+// An object's last callbacks run before its destructor returns, and so after the callback that its
+// engine is running. So while you destroy an object that has callbacks, hold no lock that one of
+// that engine's callbacks takes. Nor may the callbacks of two engines destroy each other's objects.
+//
 // Operations. Each is answered once, and then released once: its memory is the caller's again. The
 // answer's Status::outcome() says what became of it. A call that blocks waits out a full queue
 // until its timeout; one that does not block fails with kBusy.

@@ -69,6 +69,9 @@ struct Handlers {
   std::function<void(const Gap&)> on_gap = {};
   // After every key is returned. Success means that either side called Close().
   std::function<void(const Status&)> on_closed = {};
+  // For a zero-copy send that fails, by its deadline. Its on_sent follows, which may have to wait
+  // for a fence.
+  std::function<void(uint64_t key, const Status&)> on_failure = {};
 };
 
 // Receive buffers that several connections of one engine share.

@@ -48,8 +48,8 @@ class [[nodiscard]] Status {
   bool ok() const { return code_ == Code::kOk; }
   Code code() const { return code_; }
   const std::string& message() const { return message_; }
-  // Of the call, batch, zero-copy message, stream or token request that this answers. One that was
-  // refused is not started.
+  // Of the call, batch, zero-copy message, stream or token request that this answers. If the call
+  // that would start it fails, it is not started.
   Outcome outcome() const { return outcome_; }
   // The errno or provider code behind the failure, or 0. For diagnosis only.
   int vendor_code() const { return vendor_code_; }

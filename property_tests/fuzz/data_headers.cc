@@ -24,8 +24,9 @@ class ArrivalFeeder final : public DeviceDecorator {
     // A write into the first inbox, with any immediate data.
     std::copy_n(message_.begin(), std::min(message_.size(), inboxes_.size() - 16),
                 inboxes_.begin() + 16);
-    next_ = {.kind = DeviceEvent::Kind::kWritten,
-             .immediate = static_cast<uint32_t>((mode >> 2 & 7) | (mode >> 5) << kNoticeTagBits)};
+    next_ = {
+        .kind = DeviceEvent::Kind::kWritten,
+        .immediate = static_cast<uint32_t>((mode >> 2 & 7) | (mode >> 5) << kImmediateTagBits)};
   }
 
   std::span<const DeviceEvent> Poll(TimePoint now, bool sweep) override {

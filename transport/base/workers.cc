@@ -23,7 +23,7 @@ constexpr auto kLongestIdleTime = std::chrono::seconds(2);
 // One set has room for only 1,024 CPUs.
 using CpuMask = std::array<cpu_set_t, 8>;
 
-const std::optional<CpuMask>& CpusAtLoad() {
+const std::optional<CpuMask>& CpusAtLoad() noexcept {
   static const std::optional<CpuMask> cpus = []() -> std::optional<CpuMask> {
     CpuMask mask{};
     if (sched_getaffinity(getpid(), sizeof mask, mask.data()) != 0) return std::nullopt;

@@ -12,7 +12,11 @@ Status Destroyed() { return {Code::kCancelled, "the connection or its engine was
 
 }  // namespace
 
-Status MessageConnection::UsersResult() const { return leaving_ ? Destroyed() : *result_; }
+Status MessageConnection::UsersResult() const {
+  const Status result = leaving_ ? Destroyed() : *result_;
+  if (result.ok()) return {};
+  return {result, established_ || leaving_ ? Outcome::kUnknown : Outcome::kNotStarted};
+}
 
 void MessageConnection::Close() {
   if (!open()) return;

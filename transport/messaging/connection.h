@@ -25,10 +25,11 @@ struct ConnectionOptions : messaging::Options {
 struct ConnectionNews {
   enum class Kind : uint8_t {
     kEstablished,
-    kGap,       // gap
-    kMessages,  // Take them from reader(), and then call EndDelivery().
-    kControl,   // control, value
-    kSent,      // value is the key; status
+    kGap,         // gap
+    kMessages,    // Take them from reader(), and then call EndDelivery().
+    kControl,     // control, value
+    kSendFailed,  // value is the key; status
+    kSent,        // The same, and its memory is safe.
     kWritable,
     kClosed,   // status. It is the last.
     kRefused,  // The same, if it was never established.

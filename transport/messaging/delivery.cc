@@ -38,12 +38,14 @@ std::optional<ConnectionNews> MessageConnection::NextNews(uint64_t end) {
     return {{.kind = NewsKind::kGap, .gap = gap}};
   }
   if (!outbox_.sent.empty()) {
-    const auto [key, outcome] = outbox_.sent.front();
+    const auto [key, outcome, released] = outbox_.sent.front();
     outbox_.sent.pop_front();
     Status status = ended() && outcome != Outcome::kDone ? UsersResult() : Status();
     if (status.ok() && outcome != Outcome::kDone)
       status = {Code::kInterrupted, "it may not have arrived"};
-    return {{.kind = NewsKind::kSent, .value = key, .status = {std::move(status), outcome}}};
+    return {{.kind = released ? NewsKind::kSent : NewsKind::kSendFailed,
+             .value = key,
+             .status = {std::move(status), outcome}}};
   }
   if (std::exchange(announce_writable_, false) && !ended()) return {{.kind = NewsKind::kWritable}};
   if (!ended() || outbox_.has_keys()) return std::nullopt;

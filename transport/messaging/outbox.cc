@@ -79,6 +79,7 @@ void Outbox::Lend(const MessageHeader& header, Region& memory, std::span<const B
   MessageBatch& batch = AddApart(header, memory, &connection_, pieces);
   batch.key = key;
   batch.needs_users_memory = true;
+  batch.answered = false;
   batch.deadline = deadline;
   ++keys_;
 }
@@ -112,8 +113,14 @@ void Outbox::Settle(uint64_t number, Outcome outcome) {
     batch.outcome = outcome;
     batch.needs_users_memory = false;
     batch.buffer = nullptr;
+    if (batch.key) Answer(batch);
     batch.Recall();
   }
+}
+
+void Outbox::Answer(MessageBatch& batch) {
+  if (std::exchange(batch.answered, true) || batch.outcome == Outcome::kDone) return;
+  sent.push_back({.key = *batch.key, .outcome = batch.outcome});
 }
 
 void Outbox::GiveUpAll(uint64_t first_unoffered) {
@@ -127,7 +134,9 @@ void Outbox::ReturnKeys() {
     MessageBatch& batch = (*this)[returned_];
     if (batch.lent() && (batch.key || !returns_keys_early_)) return;
     if (!batch.key) continue;
-    sent.push_back({.key = *std::exchange(batch.key, {}), .outcome = batch.outcome});
+    Answer(batch);
+    sent.push_back(
+        {.key = *std::exchange(batch.key, {}), .outcome = batch.outcome, .released = true});
     --keys_;
   }
 }

@@ -36,6 +36,7 @@ struct MessageBatch final : Lease {
   // Of a zero-copy send.
   std::optional<uint64_t> key;
   bool needs_users_memory = false;
+  bool answered = false;
   TimePoint deadline = kNever;
   Outcome outcome = Outcome::kUnknown;
 };
@@ -45,6 +46,7 @@ class Outbox {
   struct Sent {
     uint64_t key = 0;
     Outcome outcome = Outcome::kUnknown;
+    bool released = false;  // If not, it has failed, and comes again when its memory is safe.
   };
 
   // A message that is too large for a send buffer, in a region that several outboxes may share.
@@ -108,6 +110,7 @@ class Outbox {
   MessageBatch& AddApart(const MessageHeader& header, Region& memory, Machine* borrower,
                          std::span<const Bytes> pieces);
   void Seal();
+  void Answer(MessageBatch& batch);
 
   MessageConnection& connection_;
   Shared<BufferPool> pool_;

@@ -67,7 +67,9 @@ Result<messaging::Reach> MessagePublisher::SendZeroCopy(const messaging::Gather&
   });
   if (!reach.ok()) {
     Forget(key);
-  } else if ((holders_[key] = reach->queued) == 0) {
+  } else if (reach->queued > 0) {
+    holders_[key] = reach->queued;
+  } else {
     news.push_back({.kind = News::Kind::kReleased, .key = key});
     Emit();
   }

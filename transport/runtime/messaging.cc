@@ -58,6 +58,7 @@ class ConnectionDriver final : public Hosted<MessageConnection, messaging::Handl
         case Kind::kGap: Call(callbacks.on_gap, news->gap); break;
         case Kind::kMessages: DeliverMessages(*this, *this, callbacks.on_message); break;
         case Kind::kControl: break;
+        case Kind::kSendFailed: Call(callbacks.on_failure, news->value, news->status); break;
         case Kind::kSent: Call(callbacks.on_sent, news->value, news->status); break;
         case Kind::kWritable: Call(callbacks.on_writable); break;
         case Kind::kClosed: Call(callbacks.on_closed, news->status); break;

@@ -11,6 +11,8 @@
 namespace fenceline {
 namespace internal {
 
+namespace {
+
 // A call, and how its caller waits: with callbacks, with a future, or in Invoke().
 struct PendingCall : Call {
   PendingCall(RpcClient& client, const Pool<PendingCall>& pool)
@@ -23,6 +25,8 @@ struct PendingCall : Call {
   bool in_callback = false;
   std::optional<std::promise<rpc::Answer>> promise;
 };
+
+}  // namespace
 
 class RpcClientDriver final : public Hosted<RpcClient> {
  public:
@@ -66,7 +70,8 @@ class RpcClientDriver final : public Hosted<RpcClient> {
     Status status = RunBlocking(
         loop(), deadline, [&] { return !IsBusy(call); },
         [&] {
-          if ((pending = Start(call, deadline)) == nullptr) return Refusal(call);
+          pending = Start(call, deadline);
+          if (pending == nullptr) return Refusal(call);
           pending->consumer = nullptr;
           return Status();
         },

@@ -114,6 +114,11 @@ Result<Fields> CheckRequest(const detail::Handle<TokenDriver>& agent, const Requ
   return status.ok() ? fields : status;
 }
 
+// Batch transfer would advise an option that this agent lacks.
+Status InOurWords(Status status) {
+  return status.code() == Code::kBusy ? internal::TokenAgent::Busy() : std::move(status);
+}
+
 bool GoesAsBatch(const Request& request, const Fields& fields) {
   return !fields.peer.empty() && request.bytes > 0;
 }
@@ -219,7 +224,7 @@ Result<Token> Agent::Issue(const Memory& memory, Access access, uint64_t offset,
       ending.Fence();
       its_loop.Await(internal::kNever, [&] { return !ending.lent(); });
     });
-    const Status issued = grant.Issue(**region, part, static_cast<internal::Rights>(access));
+    Status issued = grant.Issue(**region, part, static_cast<internal::Rights>(access));
     if (!issued.ok()) return issued;
     loop.Await(internal::kNever, [&] { return !grant.issuing(); });
     return agent.closed() ? internal::HandleClosed() : grant.Describe(fields);
@@ -254,7 +259,7 @@ Status Agent::Submit(const Request& request, Callback<void(const Status&)> on_do
   const transfer::Batch& batch = (*opened)->batch;
   auto on_report = [kept = std::move(*opened), on_done = std::move(on_done)](
                        const transfer::Report& report) mutable { on_done(report.status); };
-  return batches_.Submit(batch, std::move(on_report), std::move(on_failure)).status();
+  return InOurWords(batches_.Submit(batch, std::move(on_report), std::move(on_failure)).status());
 }
 
 Status Agent::Run(const Request& request) {
@@ -264,7 +269,7 @@ Status Agent::Run(const Request& request) {
     return Enter(handle_, [&](TokenDriver& agent) { return agent.Run(request, *fields); });
   const Result<std::unique_ptr<BatchRequest>> opened =
       BatchRequest::Open(batches_, request, *fields);
-  return opened.ok() ? batches_.Run((*opened)->batch).status : opened.status();
+  return opened.ok() ? InOurWords(batches_.Run((*opened)->batch).status) : opened.status();
 }
 
 }  // namespace token

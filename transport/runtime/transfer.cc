@@ -19,11 +19,15 @@ class HostedExposure final : public Exposure {
   Callback<void()> on_safe;
 };
 
+namespace {
+
 struct PendingBatch : BatchRecord, Completion<transfer::Report> {
   using BatchRecord::BatchRecord;
   BatchPlan own_plan;
   Shared<PreparedPlan> prepared;
 };
+
+}  // namespace
 
 class TransferDriver final
     : public Hosted<TransferAgent, decltype(transfer::AgentOptions::on_notification)> {
@@ -55,9 +59,16 @@ class TransferDriver final
     PendingBatch& batch = TakeRecord(nullptr);
     Status status = Plan(source, batch.own_plan);
     if (status.ok()) {
+      const BatchPlan& plan = batch.own_plan;
       status = RunBlocking(
-          loop(), deadline, [&] { return has_room() || closed(); },
-          [&] { return TransferAgent::Submit(batch, batch.own_plan, deadline); },
+          loop(), deadline,
+          [&] {
+            return has_room() || closed() || plan.memory->ending() || !plan.segment->ended.ok();
+          },
+          [&] {
+            return plan.memory->ending() ? Status(Code::kCancelled, "its memory was destroyed")
+                                         : TransferAgent::Submit(batch, plan, deadline);
+          },
           [&] { return batch.released(); });
     }
     if (status.ok()) report = std::move(batch.answer);
@@ -122,7 +133,8 @@ template <Entering kHow, typename Begin>
 Result<transfer::Exposure> NewExposure(transfer::Agent& agent, const Begin& begin) {
   return Enter<kHow>(Access::handle(agent), [&](TransferDriver& driver, Loop& loop) {
     auto& exposure = New<HostedExposure>(driver);
-    if (Status status = begin(exposure); !status.ok()) return Result<transfer::Exposure>(status);
+    if (const Status status = begin(exposure); !status.ok())
+      return Result<transfer::Exposure>(status);
     return Result(
         Access::Wrap<transfer::Exposure>(loop, exposure, [](Loop& loop, Exposure& exposure) {
           exposure.OnWanted();

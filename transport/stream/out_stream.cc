@@ -88,7 +88,8 @@ void OutStream::Seal() {
 }
 
 Status OutStream::Close() {
-  if (Status status = Usable(); !status.ok()) return status;
+  if (Status status = Usable(); !status.ok())
+    return {std::move(status), result_ ? result_->outcome() : Outcome::kUnknown};
   closing_ = true;
   close_timer_.Set(StallsAt(core().now()));
   Seal();

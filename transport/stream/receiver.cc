@@ -87,7 +87,7 @@ Status StreamReceiver::Start() {
     return Failure(Code::kInvalidArgument, "give 1 to {} chunks, and at most {} io_threads",
                    stream::kMaxChunks, kMaxWorkers);
   }
-  Status status = Channel::CheckDevice(core().limits(), "streaming");
+  const Status status = Channel::CheckDevice(core().limits(), "streaming");
   return status.ok() ? core().AddService(options_.service, *this) : status;
 }
 

@@ -123,11 +123,14 @@ void RequestSession::OnBroken(const Status& reason) {
   if (request_ != nullptr) request_->End(Explain(reason, lane().error()));
 }
 
+Status TokenAgent::Busy() {
+  return Failure(Code::kBusy, "{} requests are unfinished; wait for one", token::kMaxRequests);
+}
+
 Status TokenAgent::Start(TokenRequest& started, const token::Request& request,
                          const token::Fields& fields, TimePoint deadline) {
   if (closed()) return {Code::kClosed, "the token agent has closed; start a new one"};
-  if (!has_room())
-    return Failure(Code::kBusy, "{} requests are unfinished; wait for one", requests_.size());
+  if (!has_room()) return Busy();
   if (request.bytes == 0) {
     started.Begin(deadline);
     started.Succeed();

@@ -109,6 +109,7 @@ class TokenAgent : public Machine {
 
   const token::AgentOptions& options() const { return options_; }
   bool has_room() const { return requests_.size() < token::kMaxRequests; }
+  static Status Busy();
   // Its bounds have been checked.
   Status Start(TokenRequest& started, const token::Request& request, const token::Fields& fields,
                TimePoint deadline);

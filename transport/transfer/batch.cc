@@ -176,7 +176,8 @@ void BatchRecord::Drop(Slice& slice) {
 void BatchRecord::Fail(const Status& status) {
   if (answered()) return;
   Core& core = agent_.core();
-  Operation::Fail(destination_->Describe(status.code(), status.message()), Outcome::kUnknown);
+  Operation::Fail(destination_->Describe(status.code(), status.message()),
+                  status.code() == Code::kHandlerFailed ? Outcome::kDone : Outcome::kUnknown);
   ++core.counters().transfer_batches_failed;
   core.statistics().transfer_errors.Add(status.code());
   std::ranges::fill(std::span(answer.blocks).subspan(next_block_), Fate::kNotStarted);
