@@ -7,10 +7,23 @@
 #include "transport/base/text.h"
 
 namespace fenceline {
+
+// What the handle holds. The membership has a thread of its own, which shares it.
+struct internal::DirectoryState final : Counted {
+  DirectoryState(Core& core, std::shared_ptr<Membership> membership)
+      : Counted(core), membership(std::move(membership)) {}
+
+  std::shared_ptr<Membership> membership;
+};
+
 namespace {
 
+using internal::DirectoryState;
+using internal::Enter;
+using internal::Entering;
 using internal::Failure;
 using internal::Loop;
+using internal::Membership;
 using internal::Printable;
 
 constexpr size_t kMaxMemberNameBytes = 255;
@@ -56,78 +69,78 @@ Status Complete(DirectoryOptions& options, Loop& loop) {
   return loop.AddressForPeers("DirectoryOptions::address").status();
 }
 
-}  // namespace
-
-Result<Directory> Directory::Join(Engine& engine, DirectoryOptions options) try {
-  const std::shared_ptr<Loop> loop = internal::Access::loop(engine);
-  if (loop == nullptr) return internal::EngineClosed();
-  {
-    const Loop::QuietLock lock(*loop);
-    if (Status status = Complete(options, *loop); !status.ok()) return status;
-  }
-  Directory directory;
-  directory.membership_ = std::make_shared<internal::Membership>(
-      loop, std::move(options), loop->core().settings().deployment);
-  directory.membership_->Join();
-  return directory;
-} catch (const Error& error) {
-  return Status(error.code(), error.what());
-}
-
-Directory& Directory::operator=(Directory&& other) noexcept {
-  Directory old(std::move(other));
-  std::swap(membership_, old.membership_);
-  return *this;
-}
-
-Directory::~Directory() {
-  if (membership_ != nullptr && !membership_->loop().LeakIfInherited(membership_))
-    membership_->Leave();
-}
-
-Result<std::string> Directory::Resolve(std::string_view name, Duration timeout) const {
-  // Our own reference: a callback that runs meanwhile may destroy this Directory.
-  const std::shared_ptr<internal::Membership> membership = membership_;
-  if (membership == nullptr) return DirectoryClosed();
-  Loop& loop = membership->loop();
-  const Loop::Lock lock(loop);
+Result<std::string> AwaitAddress(Loop& loop, const Membership& membership, std::string_view name,
+                                 Duration timeout) {
   const std::string key(name);
   const auto has_address = [&] {
-    return membership->members().contains(key) && !membership->members().at(key).value.empty();
+    return membership.members().contains(key) && !membership.members().at(key).value.empty();
   };
-  loop.Drive(internal::Later(loop.Tick(), timeout),
-             [&] { return loop.closed() || membership->fenced() || has_address(); });
+  loop.Drive(loop.core().After(timeout),
+             [&] { return loop.closed() || membership.fenced() || has_address(); });
   if (loop.closed()) return DirectoryClosed();
-  if (membership->fenced()) return membership->status();
-  if (has_address()) return membership->members().at(key).value;
-  if (membership->members().contains(key)) {
+  if (membership.fenced()) return membership.status();
+  if (has_address()) return membership.members().at(key).value;
+  if (membership.members().contains(key)) {
     return Failure(Code::kTimeout, "'{}' is in the directory with no address; have it Listen()",
                    Printable(name, kMaxMemberNameBytes));
   }
   return Failure(Code::kTimeout, "'{}' is not in the directory: {}",
                  Printable(name, kMaxMemberNameBytes),
-                 membership->status().ok() ? "check the name and the deployment"
-                                           : membership->status().message());
+                 membership.status().ok() ? "check the name and the deployment"
+                                          : membership.status().message());
+}
+
+}  // namespace
+
+Result<Directory> Directory::Join(Engine& engine, DirectoryOptions options) try {
+  const Status status = Enter(engine, [&](Loop& loop) { return Complete(options, loop); });
+  if (!status.ok()) return status;
+  const std::shared_ptr<Loop> loop = internal::Access::loop(engine);
+  auto membership =
+      std::make_shared<Membership>(loop, std::move(options), loop->core().settings().deployment);
+  Directory directory;
+  {
+    const internal::Entry entry(*loop);
+    auto& state = internal::New<DirectoryState>(loop->core(), membership);
+    internal::Access::Bind(directory.handle_, *loop, state,
+                           [](Loop& its_loop, DirectoryState& leaving) {
+                             std::shared_ptr<Membership> last = std::move(leaving.membership);
+                             const Loop::Unlock unlock(its_loop);
+                             std::exchange(last, nullptr)->Leave();
+                           });
+  }
+  membership->Join();
+  return directory;
+} catch (const Error& error) {
+  return Status(error.code(), error.what());
+}
+
+Result<std::string> Directory::Resolve(std::string_view name, Duration timeout) const {
+  // A callback may destroy this Directory meanwhile. Its callbacks then go after the lock.
+  std::shared_ptr<Membership> membership;
+  return Enter(handle_, [&](const DirectoryState& state, Loop& loop) {
+    membership = state.membership;
+    return AwaitAddress(loop, *membership, name, timeout);
+  });
 }
 
 std::map<std::string, std::string> Directory::members() const {
-  std::map<std::string, std::string> members;
-  if (membership_ == nullptr) return members;
-  const Loop::QuietLock lock(membership_->loop());
-  for (const auto& [name, member] : membership_->members()) members[name] = member.value;
-  return members;
+  return Enter<Entering::kQuiet>(handle_, [](const DirectoryState& state) {
+    std::map<std::string, std::string> members;
+    for (const auto& [name, entry] : state.membership->members()) members[name] = entry.value;
+    return members;
+  });
 }
 
 uint64_t Directory::epoch() const {
-  if (membership_ == nullptr) return 0;
-  const Loop::QuietLock lock(membership_->loop());
-  return Number(membership_->loop().core().epoch());
+  return Enter<Entering::kQuiet>(
+      handle_, [](const DirectoryState& state) { return Number(state.core().epoch()); });
 }
 
 Status Directory::status() const {
-  if (membership_ == nullptr || membership_->loop().inherited()) return DirectoryClosed();
-  const Loop::QuietLock lock(membership_->loop());
-  return membership_->loop().closed() ? DirectoryClosed() : membership_->status();
+  return Enter<Entering::kQuiet>(handle_, [](const DirectoryState& state, const Loop& loop) {
+    return loop.closed() ? DirectoryClosed() : state.membership->status();
+  });
 }
 
 }  // namespace fenceline

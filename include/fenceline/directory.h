@@ -9,7 +9,6 @@
 #include <cstdint>
 #include <functional>
 #include <map>
-#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -18,7 +17,7 @@
 namespace fenceline {
 
 namespace internal {
-class Membership;
+struct DirectoryState;
 }
 
 struct EtcdOptions {
@@ -63,19 +62,14 @@ struct DirectoryOptions {
 // Keeps an engine listed and in the deployment's epoch, from a thread of its own. While etcd is out
 // of reach, nothing changes for the engine. If others reach it and raise the epoch meanwhile, they
 // refuse this engine until it has caught up.
+// Destroying it gives the name up, so that its next holder needs no new epoch: stop serving first.
+// That takes up to 2 s if etcd is silent, and longer if DNS is. No callback runs afterwards.
 class Directory {
  public:
   // Blocks until the name is ours. If another process has it, or had it and did not leave in good
   // order, the deployment's epoch rises. Every member then rebuilds its lanes. That may have
   // happened even if this fails for want of an answer.
   static Result<Directory> Join(Engine& engine, DirectoryOptions options);
-
-  Directory() = default;
-  Directory(Directory&& other) noexcept = default;
-  Directory& operator=(Directory&& other) noexcept;
-  // Gives the name up, so that its next holder needs no new epoch: stop serving first. That takes
-  // up to 2 s if etcd is silent, and longer if DNS is. No callback runs afterwards.
-  ~Directory();
 
   // Waits until the name is listed with an address, and drives the engine's loop meanwhile if no
   // other thread does.
@@ -87,7 +81,7 @@ class Directory {
   Status status() const;
 
  private:
-  std::shared_ptr<internal::Membership> membership_;
+  detail::Handle<internal::DirectoryState> handle_;
 };
 
 }  // namespace fenceline
