@@ -215,6 +215,20 @@ TEST(Cluster, TheOracleCatchesAnApplicationThatTakesItsBufferBackEarly) {
               HasSubstr("bytes on client, which the application had been given back"));
 }
 
+TEST(Cluster, TheOracleCatchesABufferThatIsTakenBackWhileItCouldBeRetransmitted) {
+  Simulated pair({.hardware = {.latency = 100us}});
+  ASSERT_TRUE(pair.client.WaitUntilReady(1s).ok());
+  std::string request(16 << 10, 'x');
+  const Memory memory = pair.engine.Register(request.data(), request.size()).value();
+  // By this deadline every packet has left, and none is acknowledged.
+  const auto call = Track(pair.client, {.request = request, .timeout = 50us, .memory = &memory});
+  ASSERT_TRUE(pair.cluster.RunUntil([&] { return call->answers > 0; }, 1s));
+  pair.cluster.Forbid(request);
+  ASSERT_TRUE(pair.cluster.RunUntil([&] { return call->releases > 0; }, 1s));
+  EXPECT_THAT(pair.cluster.violations(),
+              ::testing::Contains(HasSubstr("which the application had been given back")));
+}
+
 TEST(Cluster, TimeFollowsLatencyAndBandwidth) {
   Simulated pair({.hardware = {.latency = 100us, .bytes_per_second = 1e9}});
   ASSERT_TRUE(pair.client.WaitUntilReady(1s).ok());

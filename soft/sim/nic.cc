@@ -43,6 +43,7 @@ struct Nic::Transfer {
   size_t bytes = 0;
   size_t fragments_to_land = 0;
   size_t fragments_to_return = 0;  // Reads.
+  bool started = false;
   bool completed = false;
   bool refused = false;
   bool timing_out = false;
@@ -165,6 +166,7 @@ bool Nic::Post(const std::shared_ptr<QueuePair>& from, const SimAddress& to, con
     Complete(transfer, from->failed ? WorkError::kFlushed : WorkError::kLength);
     return true;
   }
+  transfer->started = true;
   const size_t fragments = transfer->bytes == 0 ? 1 : (transfer->bytes - 1) / mtu + 1;
   transfer->fragments_to_land = transfer->fragments_to_return = fragments;
   for (size_t offset = 0; offset < fragments * mtu; offset += mtu) {
@@ -371,6 +373,13 @@ void Nic::Answer(const TransferPtr& transfer, Callback<void()> at_initiator) {
 void Nic::Complete(const TransferPtr& transfer, WorkError error) {
   Nic* nic = transfer->from->nic;
   if (nic == nullptr || std::exchange(transfer->completed, true)) return;
+  // A card keeps no copy of what it writes. Until now it could have read it again, to retransmit.
+  if (transfer->started && transfer->work.opcode == Opcode::kWrite && !nic->process_.dead) {
+    for (const Segment& segment : transfer->local) {
+      nic->world_.MayTouch(
+          {nic->process_, {segment.data, segment.bytes}, false, {}, transfer->posted});
+    }
+  }
   nic->in_flight_.erase(transfer->serial);
   --transfer->from->outstanding;
   ++nic->unread_completions_;
