@@ -1,6 +1,6 @@
 // Data headers: messages and immediate data, handed to a live engine as if its device had them.
-#include "property_tests/fuzz/device_decorator.h"
 #include "property_tests/fuzz/victim.h"
+#include "tests/support/device_decorator.h"
 #include "transport/core/frames.h"
 
 namespace fenceline::internal {

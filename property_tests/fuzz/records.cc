@@ -6,9 +6,9 @@
 #include <numeric>
 
 #include "fault/control_decorator.h"
-#include "property_tests/fuzz/device_decorator.h"
 #include "property_tests/fuzz/input.h"
 #include "simulation/driver.h"
+#include "tests/support/device_decorator.h"
 #include "tests/support/traffic.h"
 #include "transport/core/frames.h"
 

@@ -225,8 +225,7 @@ bool MessageConnection::OnRoom(std::string_view body) {
       number >= next_offer_ || outbox_[number].bytes <= kEagerBytes) {
     return false;
   }
-  session_->Write(number, outbox_[number], to);
-  return true;
+  return session_->Write(number, outbox_[number], to);
 }
 
 bool MessageConnection::OnDelivered(uint64_t number) {

@@ -46,12 +46,15 @@ void MessageSession::Offer(uint64_t number, const MessageBatch& batch) {
   Tell(MessagingRecord::kOffer, number, uint64_t{batch.bytes}, joined_);
 }
 
-void MessageSession::Write(uint64_t number, MessageBatch& batch, RemoteKey to) {
+bool MessageSession::Write(uint64_t number, MessageBatch& batch, RemoteKey to) {
+  if (number < first_unwritten_) return false;
+  first_unwritten_ = number + 1;
   WriteOp& op = writes_.Take();
   op.pieces = batch.pieces;
   op.number = number;
   op.work = {.opcode = Opcode::kWrite, .link = {}, .local = op.pieces, .remote = to};
   Enqueue(op, batch.source());
+  return true;
 }
 
 void MessageSession::OnDone(LaneOp& op) {

@@ -18,7 +18,8 @@ class MessageSession final : public Channel {
 
   void Join(MessageConnection& connection);
   void Offer(uint64_t number, const MessageBatch& batch);
-  void Write(uint64_t number, MessageBatch& batch, RemoteKey to);
+  // False if the peer has already given room for this batch, or a later one, on this lane.
+  bool Write(uint64_t number, MessageBatch& batch, RemoteKey to);
 
  private:
   struct WriteOp : LaneOp {
@@ -39,6 +40,7 @@ class MessageSession final : public Channel {
   Shared<MessageConnection> connection_;
   const Shared<MessageListener> listener_;
   Pool<WriteOp> writes_;
+  uint64_t first_unwritten_ = 0;
   std::string joined_;
 };
 
