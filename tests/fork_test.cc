@@ -132,6 +132,14 @@ TEST_P(Fork, AnInheritedEngineDoesNothingAndAChildMayOpenItsOwn) {
     engine.Close();
     if (ran) problems.emplace_back("a callback ran");
 
+    if (GetParam().starts_with("efa")) {
+      const Status refusal = Open(GetParam()).status();
+      if (refusal.code() != Code::kUnsupported ||
+          refusal.message().find("fork before the first engine opens") == std::string::npos) {
+        problems.push_back("not refused by name: " + refusal.message());
+      }
+      return problems;
+    }
     Engine own = Open(GetParam()).value();
     const EchoServer echo(own);
     rpc::Client client = rpc::Client::Connect(own, {.shards = {echo.address}, .lanes = 1}).value();

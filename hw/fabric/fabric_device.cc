@@ -1,5 +1,7 @@
 #include "hw/fabric/fabric_device.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -184,6 +186,16 @@ Result<std::unique_ptr<Device>> MakeFabricDevice(FabricProfile profile, const fi
   // A soft provider's commands are quick.
   if (!profile.nic)
     return {std::make_unique<FabricDevice>(std::move(profile), info, nullptr, nullptr)};
+  // The provider opens every NIC once, when the first of any provider is looked for. A child would
+  // get its parent's verbs context.
+  if (LoadLibfabric()->loaded_by != getpid()) {
+    return Failure(
+        Code::kUnsupported,
+        "{} cannot be opened in a process that was forked after its parent had used "
+        "libfabric, as the NIC stays the parent's; fork before the first engine opens, or "
+        "start the child with exec, as Python's 'spawn' does",
+        profile.nic->fabric);
+  }
   // EFA's close of an endpoint races with a poll of another before 2.3, and with the start of
   // another before 2.5.
   profile.nic->endpoints_on_loop = LoadLibfabric()->version < FI_VERSION(2, 5);

@@ -1,5 +1,7 @@
 #include "hw/fabric/library.h"
 
+#include <unistd.h>
+
 #include <cerrno>
 
 #include "hw/shared_library.h"
@@ -37,6 +39,7 @@ Result<Libfabric> Load() {
   file.Find(version, "fi_version");
   if (!file.status().ok()) return file.status();
   library.version = version();
+  library.loaded_by = getpid();
   if (library.version < kOldestVersion) {
     return Failure(Code::kUnsupported, "libfabric {} is too old; install 1.17 or later",
                    library.VersionText());

@@ -4,6 +4,7 @@
 
 #include <fenceline/status.h>
 #include <rdma/fabric.h>
+#include <sys/types.h>
 
 #include <array>
 #include <csignal>
@@ -21,6 +22,7 @@ struct Libfabric {
   decltype(&::fi_fabric) fabric = nullptr;
   const char* (*strerror)(int) = nullptr;
   uint32_t version = 0;  // Of the library that was loaded.
+  pid_t loaded_by = 0;
 
   std::string VersionText() const;
 };

@@ -21,7 +21,8 @@
 // Callbacks. One that has no default is required, and an empty one is refused.
 //
 // Fork. A child may destroy what it inherited, which runs no callback and leaves the parent alone.
-// All other calls on such objects fail with kClosed. It may open engines of its own.
+// All other calls on such objects fail with kClosed. It may open engines of its own, except on
+// "efa", which is refused once its parent has used libfabric.
 #pragma once
 
 #include <fenceline/callback.h>
