@@ -1,6 +1,10 @@
 #include "tests/support/bare.h"
 
+#include <sys/socket.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <thread>
 
@@ -228,6 +232,15 @@ bool BareDevices::RunUntil(const std::function<bool()>& done, Duration timeout) 
 
 void BareDevices::Linger() {
   EXPECT_FALSE(RunUntil([] { return false; }, 150ms));
+}
+
+bool ClosesAnUnknownSocket(Device& device) {
+  std::array<int, 2> ends{};
+  EXPECT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends.data()), 0);
+  const Descriptor far(ends[1]);
+  device.AdoptSocket(Descriptor(ends[0]), "no such token");
+  char byte = 0;
+  return read(far.get(), &byte, 1) == 0;
 }
 
 }  // namespace fenceline::test

@@ -104,4 +104,6 @@ class BareDevices : public ::testing::TestWithParam<std::string> {
   std::deque<Side> sides_;
 };
 
+bool ClosesAnUnknownSocket(Device& device);
+
 }  // namespace fenceline::test
