@@ -226,6 +226,7 @@ void Harness::CheckRecovery() {
   if (!workload_->FinishWork(limit)) {
     too_slow("work was still unanswered, or its memory not released");
   }
+  // Stale news may still break a lane after the healing, so it takes as many tries as it needs.
   for (const TimePoint give_up = Later(cluster_->now(), limit);
        !failed() && !workload_->UseEverything(limit);) {
     if (cluster_->now() > give_up) too_slow("the living nodes could not use all their slots");

@@ -120,7 +120,6 @@ class RpcWorkload final : public Workload {
         limit);
   }
 
-  // Stale news may still break a lane after the healing, so it takes as many tries as it needs.
   bool UseEverything(Duration limit) override { return FillEverySlot(limit); }
 
   void CheckAtEnd() override {
