@@ -58,6 +58,8 @@ class InstantDevice final : public Device {
 
   void AdoptSocket(Descriptor /*socket*/, std::string_view /*token*/) override {}
 
+  Duration IdleTime(LinkId /*link*/) override { return Duration::max(); }
+
   void CloseLink(LinkId link, Quiet /*quiet*/) override {
     filling_.events.push_back({.kind = Kind::kLinkClosed, .link = link});
   }

@@ -50,6 +50,7 @@ class Checker final : public Device {
   }
   void CloseLink(LinkId link, Quiet quiet) override;
   size_t Post(std::span<const Work> batch) override;
+  Duration IdleTime(LinkId link) override { return inner_->IdleTime(link); }
   std::span<const DeviceEvent> Poll(TimePoint now, bool sweep) override;
   Duration Arm(TimePoint now, Waits& descriptors) override { return inner_->Arm(now, descriptors); }
 

@@ -73,6 +73,10 @@ class FaultyDevice final : public Device {
     return accepted;
   }
 
+  Duration IdleTime(LinkId link) override {
+    return links_.at(link).down ? Duration::max() : inner_->IdleTime(link);
+  }
+
   std::span<const DeviceEvent> Poll(TimePoint now, bool sweep) override {
     now_ = now;
     strikes_.clear();

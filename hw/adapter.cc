@@ -178,7 +178,7 @@ void Adapter::RetireEndpoint(Endpoint& endpoint) {
 void Adapter::Fail(Endpoint& endpoint, WorkError error) {
   for (const auto& entry : endpoint.links_) {
     Release(endpoint, entry.first);
-    LinkDown(entry.first, error);
+    Displace(entry.first, error);
   }
   RetireEndpoint(endpoint);
 }
@@ -242,6 +242,17 @@ void Adapter::LinkDown(LinkId id, WorkError error, int vendor_code) {
   if (link == nullptr || std::exchange(link->down, true)) return;
   events_.push_back(
       {.kind = Kind::kLinkDown, .error = error, .vendor_code = vendor_code, .link = id});
+}
+
+void Adapter::Displace(LinkId id, WorkError error) {
+  const size_t before = events_.size();
+  LinkDown(id, error);
+  if (events_.size() > before) events_.back().displaced = true;
+}
+
+Duration Adapter::IdleTime(LinkId id) {
+  const Link& link = links_[id];
+  return link.down ? Duration::max() : link.endpoint->IdleTime(id);
 }
 
 std::span<const DeviceEvent> Adapter::Poll(TimePoint now, bool sweep) {

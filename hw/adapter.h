@@ -68,6 +68,8 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
                       KeyCallback done) = 0;
   // As Device::Post(), for work of one link that is up. `ops` names each for Adapter::Complete().
   virtual size_t Post(std::span<const Work> batch, std::span<const OpId> ops) = 0;
+  // As Device::IdleTime().
+  virtual Duration IdleTime(LinkId /*link*/) { return Duration::max(); }
   // The fence. It is called until it returns true, which says that neither the endpoint nor its
   // peers will touch our memory again. Completions may be dropped. kNever means: now, at any cost;
   // no job is running then, and a new one ends at once.
@@ -100,6 +102,7 @@ class Adapter : public Device {
   void AdoptSocket(Descriptor /*socket*/, std::string_view /*token*/) override {}
   void CloseLink(LinkId id, Quiet quiet) final;
   size_t Post(std::span<const Work> batch) final;
+  Duration IdleTime(LinkId id) final;
   std::span<const DeviceEvent> Poll(TimePoint now, bool sweep) final;
   Duration Arm(TimePoint now, Waits& descriptors) final;
 
@@ -109,9 +112,11 @@ class Adapter : public Device {
   void Written(uint32_t immediate);
   void LinkUp(LinkId id);
   void LinkDown(LinkId id, WorkError error, int vendor_code = 0);
+  // The same, because of another link.
+  void Displace(LinkId id, WorkError error);
   // The endpoint works, but should be replaced when its links have finished.
   void RetireEndpoint(Endpoint& endpoint);
-  // The endpoint cannot go on.
+  // The endpoint cannot go on, and displaces its links.
   void Fail(Endpoint& endpoint, WorkError error);
 
   // Runs `work` off the loop, and then `then` on it, with what `work` returned. Where the back end

@@ -100,6 +100,8 @@ class Rails final : public Device {
     return accepted;
   }
 
+  Duration IdleTime(LinkId link) override { return rails_[RailOf(link)]->IdleTime(Inner(link)); }
+
   std::span<const DeviceEvent> Poll(TimePoint now, bool sweep) override {
     events_.clear();
     results_.clear();

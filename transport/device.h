@@ -116,6 +116,9 @@ struct LinkOptions {
   // The same for all links to one peer.
   uint64_t peer = 0;
   uint32_t rail = 0;
+  // Its links have needed the fence lately. Where links share endpoints, such peers get one apart
+  // from the others, who then do not notice when it is replaced.
+  bool troubled = false;
   // For a public link, which needs no handshake; its address is a PublicTarget. The end that does
   // not dial never connects or posts. Whoever has its address, this key and a grant's key reaches
   // that grant, of any size. Every revoke of such a grant is a fence, and a quiet one spares the
@@ -182,7 +185,7 @@ struct DeviceEvent {
     kGranted,       // grant, result
     kLinkOpened,    // link, result. It precedes the link's other events.
     kLinkUp,        // link. Arrivals may precede it.
-    kLinkDown,      // link, error. Close it. Its grants are not fenced yet.
+    kLinkDown,      // link, error, displaced. Close it. Its grants are not fenced yet.
     // link. It shares an endpoint with a link that must be fenced. It still works, and the fence
     // waits until it is closed, so finish its work soon. New links get a new endpoint.
     kLinkExpiring,
@@ -192,6 +195,9 @@ struct DeviceEvent {
   };
   Kind kind = Kind::kCompleted;
   WorkError error = WorkError::kNone;
+  // Nothing was wrong with the link: it shared something with one that failed. This precedes the
+  // completions that it causes.
+  bool displaced = false;
   int vendor_code = 0;
   uint32_t immediate = 0;
   LinkId link = {};
@@ -236,6 +242,11 @@ class Device {
   // Accepts a prefix of `batch` and returns its length. Poll, then offer the rest again; that may
   // go on for ever. Failures come as completions.
   virtual size_t Post(std::span<const Work> batch) = 0;
+
+  // How long ago a byte of this link last moved, in either direction, or Duration::max() if the
+  // device cannot tell. It shows that a slow link works, long before an operation completes. The
+  // link is up. It may take system calls, so ask only when completions are overdue.
+  virtual Duration IdleTime(LinkId link) = 0;
 
   // The events, and all that they point to, are valid until the next Poll(). Slow sources, such as
   // connection events, may be read only when `sweep` is set.

@@ -28,6 +28,7 @@ class DeviceDecorator : public Device {
   }
   void CloseLink(LinkId link, Quiet quiet) override { inner_->CloseLink(link, quiet); }
   size_t Post(std::span<const Work> batch) override { return inner_->Post(batch); }
+  Duration IdleTime(LinkId link) override { return inner_->IdleTime(link); }
   std::span<const DeviceEvent> Poll(TimePoint now, bool sweep) override {
     return inner_->Poll(now, sweep);
   }
