@@ -4,6 +4,8 @@
 
 #include <utility>
 
+#include "transport/base/fork_guard.h"
+
 namespace fenceline::internal {
 
 // Owns a file descriptor.
@@ -11,13 +13,32 @@ class Descriptor {
  public:
   Descriptor() = default;
   explicit Descriptor(int fd) : fd_(fd) {}
-  Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  Descriptor(Descriptor&& other) noexcept
+      : fd_(std::exchange(other.fd_, -1)), withheld_(std::exchange(other.withheld_, false)) {}
   Descriptor& operator=(Descriptor&& other) noexcept {
     std::swap(fd_, other.fd_);
+    std::swap(withheld_, other.withheld_);
     return *this;
   }
   ~Descriptor() {
-    if (fd_ >= 0) close(fd_);
+    if (withheld_) {
+      const ForkGuard guard;
+      guard.Forget(fd_);
+      close(fd_);
+    } else if (fd_ >= 0) {
+      close(fd_);
+    }
+  }
+
+  // One that a forked child does not keep. `open` runs under a ForkGuard. It returns a descriptor
+  // that closes on exec, or -1 with errno set, which is then still set.
+  template <typename Open>
+  static Descriptor Uninherited(Open open) {
+    const ForkGuard guard;
+    Descriptor opened(open());
+    opened.withheld_ = opened.fd_ >= 0;
+    guard.Withhold(opened.fd_);
+    return opened;
   }
 
   int get() const { return fd_; }
@@ -25,6 +46,7 @@ class Descriptor {
 
  private:
   int fd_ = -1;
+  bool withheld_ = false;
 };
 
 }  // namespace fenceline::internal
