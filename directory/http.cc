@@ -2,9 +2,11 @@
 
 #include <algorithm>
 
+#include "hw/own_call.h"
 #include "hw/shared_library.h"
 #include "transport/base/check.h"
 #include "transport/base/errors.h"
+#include "transport/base/signals.h"
 
 namespace fenceline::internal {
 namespace {
@@ -35,6 +37,9 @@ const Result<Libcurl>& LoadLibcurl() {
     FL_CURL_FUNCTIONS(FL_FIND)
 #undef FL_FIND
     if (!library.status().ok()) return library.status();
+    ImportTable imports(reinterpret_cast<const void*>(curl.multi_perform));
+    Supervise(Supervised::kLibcurl, imports);
+    if (!imports.status().ok()) return imports.status();
     const CURLcode code = curl.global_init(CURL_GLOBAL_DEFAULT);
     if (code == CURLE_OK) return curl;
     return Failure(Code::kUnavailable, "libcurl does not start: {}", curl.easy_strerror(code));
@@ -43,6 +48,32 @@ const Result<Libcurl>& LoadLibcurl() {
 }
 
 const Libcurl& Curl() { return *LoadLibcurl(); }
+
+// Around a call that may open or use a socket. Some TLS libraries write with no MSG_NOSIGNAL.
+class SocketCall {
+ public:
+  SocketCall() = default;
+  SocketCall(const SocketCall&) = delete;
+  SocketCall& operator=(const SocketCall&) = delete;
+  ~SocketCall() {
+    if (was_pending_) return;
+    sigset_t pipe;
+    sigemptyset(&pipe);
+    sigaddset(&pipe, SIGPIPE);
+    const timespec at_once{};
+    sigtimedwait(&pipe, nullptr, &at_once);
+  }
+
+ private:
+  static bool IsPipePending() {
+    sigset_t pending;
+    return sigpending(&pending) == 0 && sigismember(&pending, SIGPIPE) == 1;
+  }
+
+  const OwnCall own_;
+  const SignalsBlocked blocked_;
+  const bool was_pending_ = IsPipePending();
+};
 
 size_t Collect(const char* data, size_t /*one*/, size_t bytes, void* text) {
   auto& received = *static_cast<std::string*>(text);
@@ -78,6 +109,7 @@ long Milliseconds(Duration time) {
 }  // namespace
 
 Http::Exchange::~Exchange() {
+  const SocketCall call;
   Curl().multi_remove_handle(http_.all_, handle_);
   Curl().easy_cleanup(handle_);
   Curl().slist_free_all(headers_);
@@ -91,12 +123,16 @@ long Http::Exchange::code() const {
 
 Result<std::unique_ptr<Http>> Http::Open(const EtcdOptions& options) {
   if (!LoadLibcurl().ok()) return LoadLibcurl().status();
+  const OwnCall call;
   CURLM* all = Curl().multi_init();
   if (all == nullptr) return SystemFailure("libcurl does not start", errno);
   return std::make_unique<Http>(all, options);
 }
 
-Http::~Http() { Curl().multi_cleanup(all_); }
+Http::~Http() {
+  const SocketCall call;
+  Curl().multi_cleanup(all_);
+}
 
 std::unique_ptr<Http::Exchange> Http::Post(const std::string& url, const std::string& body,
                                            const std::string& authorization, Duration timeout) {
@@ -141,6 +177,7 @@ void Http::Wait(Duration timeout) {
   int count = 0;
   const long limit = Milliseconds(std::clamp<Duration>(timeout, {}, std::chrono::hours(1)));
   Curl().multi_poll(all_, nullptr, 0, static_cast<int>(limit), nullptr);
+  const SocketCall call;
   Curl().multi_perform(all_, &count);
   while (const CURLMsg* message = Curl().multi_info_read(all_, &count)) {
     Exchange* exchange = nullptr;

@@ -90,7 +90,8 @@ class ThreadedExecutor final : public Executor {
 }  // namespace
 
 Result<std::unique_ptr<Executor>> MakeThreadedExecutor() {
-  Descriptor signal(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+  Descriptor signal =
+      Descriptor::Uninherited([] { return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); });
   if (!signal) return SystemFailure("cannot make an event descriptor", errno);
   return {std::make_unique<ThreadedExecutor>(std::move(signal))};
 }

@@ -1,4 +1,5 @@
 // The directory, against a real etcd.
+#include <fcntl.h>
 #include <fmt/core.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -6,6 +7,7 @@
 #include <atomic>
 #include <list>
 #include <mutex>
+#include <set>
 
 #include "directory/etcd.h"
 #include "tests/support/etcd.h"
@@ -63,6 +65,28 @@ class OnEtcd : public ::testing::Test {
   EtcdServer server;
   const EtcdOptions etcd{.endpoints = {server.url}};
 };
+
+TEST_F(OnEtcd, NoChildKeepsASocketOfTheDirectory) {
+  const auto sockets = [] {
+    std::set<int> found;
+    for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+      std::error_code closed_meanwhile;
+      if (entry.is_socket(closed_meanwhile)) found.insert(std::stoi(entry.path().filename()));
+    }
+    return found;
+  };
+  Engine engine = Open("tcp").value();
+  const std::set<int> before = sockets();
+  const Directory directory = Directory::Join(engine, {.etcd = etcd, .timeout = kPatience}).value();
+  const std::set<int> after = sockets();
+  EXPECT_GT(after.size(), before.size());
+  for (const int fd : after) EXPECT_TRUE(before.contains(fd) || fcntl(fd, F_GETFD) != 0) << fd;
+  const pid_t child = fork();
+  if (child == 0) _exit(std::ranges::includes(before, sockets()) ? 0 : 1);
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
+}
 
 TEST_F(OnEtcd, AForkedChildIsRefusedAndLeavesItsParentListed) {
   Member member(etcd, "parent");

@@ -62,7 +62,7 @@ Status Card::OpenQueues(const ibv_device_attr& device) {
   ibv_context* context = domain_->context.get();
   domain_->domain.reset(Ibv().alloc_pd(context));
   if (domain_->domain == nullptr) return SystemFailure("cannot make a protection domain", errno);
-  channel_.reset(Ibv().create_comp_channel(context));
+  channel_ = OpenChannel(*context);
   if (channel_ == nullptr) return SystemFailure("cannot make a completion channel", errno);
   NeverBlock(channel_->fd);
   NeverBlock(context->async_fd);

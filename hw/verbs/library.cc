@@ -8,6 +8,7 @@
 #include <array>
 #include <cerrno>
 
+#include "hw/own_call.h"
 #include "hw/shared_library.h"
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
@@ -52,9 +53,31 @@ const Result<Libibverbs>& LoadLibibverbs() {
   return *library;
 }
 
+Owned<ibv_context> OpenContext(ibv_device& device) {
+  Owned<ibv_context> context(Ibv().open_device(&device));
+  if (context != nullptr) WithholdFromChildren({context->cmd_fd, context->async_fd});
+  return context;
+}
+
+void VerbsDeleter::operator()(ibv_context* context) const {
+  StopWithholding({context->cmd_fd, context->async_fd});
+  Ibv().close_device(context);
+}
+
+Owned<ibv_comp_channel> OpenChannel(ibv_context& context) {
+  Owned<ibv_comp_channel> channel(Ibv().create_comp_channel(&context));
+  if (channel != nullptr) WithholdFromChildren({channel->fd});
+  return channel;
+}
+
+void VerbsDeleter::operator()(ibv_comp_channel* channel) const {
+  StopWithholding({channel->fd});
+  Ibv().destroy_comp_channel(channel);
+}
+
 // The kernel makes a channel with no help from the firmware, which may be what is failing.
 bool IsGone(ibv_context& context) {
-  const Owned<ibv_comp_channel> channel(Ibv().create_comp_channel(&context));
+  const Owned<ibv_comp_channel> channel = OpenChannel(context);
   return channel == nullptr && errno == EIO;
 }
 

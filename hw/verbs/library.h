@@ -65,10 +65,10 @@ inline int TryToFree(ibv_qp* pair) { return Ibv().destroy_qp(pair); }
 
 struct VerbsDeleter {
   void operator()(ibv_device** list) const { Ibv().free_device_list(list); }
-  void operator()(ibv_context* context) const { Ibv().close_device(context); }
+  void operator()(ibv_context* context) const;
   void operator()(ibv_pd* domain) const { Ibv().dealloc_pd(domain); }
   void operator()(ibv_mr* region) const { TryToFree(region); }
-  void operator()(ibv_comp_channel* channel) const { Ibv().destroy_comp_channel(channel); }
+  void operator()(ibv_comp_channel* channel) const;
   void operator()(ibv_cq* queue) const { Ibv().destroy_cq(queue); }
   void operator()(ibv_srq* queue) const { Ibv().destroy_srq(queue); }
   void operator()(ibv_qp* pair) const { TryToFree(pair); }
@@ -77,6 +77,10 @@ struct VerbsDeleter {
 };
 template <typename Object>
 using Owned = std::unique_ptr<Object, VerbsDeleter>;
+
+// No forked child keeps the descriptors of these two. They are null, with errno set, if they fail.
+Owned<ibv_context> OpenContext(ibv_device& device);
+Owned<ibv_comp_channel> OpenChannel(ibv_context& context);
 
 // Whether the NIC was removed or reset under this context, and so has forgotten all its objects.
 bool IsGone(ibv_context& context);

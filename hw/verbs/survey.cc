@@ -162,7 +162,7 @@ Result<Owned<ibv_context>> OpenNic(const std::string& name) {
   const Owned<ibv_device*> list(Ibv().get_device_list(nullptr));
   for (ibv_device* device : Listed(list)) {
     if (device->name != name) continue;
-    Owned<ibv_context> context(Ibv().open_device(device));
+    Owned<ibv_context> context = OpenContext(*device);
     if (context != nullptr) return context;
     if (errno != ENOENT && errno != EACCES) return SystemFailure("cannot open it", errno);
   }

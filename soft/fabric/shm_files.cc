@@ -26,6 +26,10 @@ std::string PathOf(std::string_view name, std::string_view suffix) {
   return fmt::format("{}{}{}", kFolder, name, suffix);
 }
 
+Descriptor OpenFile(const std::string& path, int more_flags = 0) {
+  return Descriptor::Uninherited([&] { return open(path.c_str(), kOpenFlags | more_flags, 0600); });
+}
+
 bool IsOurKindOfName(std::string_view name) {
   return name.starts_with(kPrefix) && name.size() < 64 &&
          name.find_first_not_of("0123456789abcdef-", kPrefix.size()) == std::string_view::npos;
@@ -46,13 +50,13 @@ Result<GateFiles> GateFiles::Create() {
   // Locked before it gets its name, or it could be taken for a leftover.
   const std::string draft = PathOf(files.name_, ".new");
   const std::string bell = PathOf(files.name_, kBell);
-  files.file_ = Descriptor(open(draft.c_str(), kOpenFlags | O_CREAT | O_EXCL, 0600));
+  files.file_ = OpenFile(draft, O_CREAT | O_EXCL);
   const bool made = files.file_ && flock(files.file_.get(), LOCK_EX) == 0 &&
                     fallocate(files.file_.get(), 0, 0, sizeof(GatePage)) == 0 && files.Map() &&
                     rename(draft.c_str(), PathOf(files.name_, kGate).c_str()) == 0 &&
                     mkfifo(bell.c_str(), 0600) == 0;
   // Everyone opens the bell for reading too, so that ringing never raises SIGPIPE.
-  if (made) files.bell_ = Descriptor(open(bell.c_str(), kOpenFlags));
+  if (made) files.bell_ = OpenFile(bell);
   if (!files.bell_) {
     const int error = errno;
     unlink(draft.c_str());
@@ -67,19 +71,23 @@ Result<GateFiles> GateFiles::Open(std::string_view name) {
     return Status(Code::kUnavailable, "the peer's shm address is malformed");
   }
   GateFiles files{std::string(name)};
-  files.file_ = Descriptor(open(PathOf(name, kGate).c_str(), kOpenFlags));
-  if (files.file_) files.bell_ = Descriptor(open(PathOf(name, kBell).c_str(), kOpenFlags));
+  files.file_ = OpenFile(PathOf(name, kGate));
+  if (files.file_) files.bell_ = OpenFile(PathOf(name, kBell));
   if (files.bell_ && files.Map()) return files;
-  const Status failure = SystemFailure("cannot reach the peer's shared memory", errno);
+  Status failure = SystemFailure("cannot reach the peer's shared memory", errno);
+  if (failure.vendor_code() == EMFILE) return failure;
   return Failure(Code::kUnavailable, "{}; shm needs both processes on one machine, under one user",
                  failure.message());
 }
 
 bool GateFiles::Map() {
   if (lseek(file_.get(), 0, SEEK_END) < static_cast<off_t>(sizeof(GatePage))) return false;
+  // In a child the mapping alone would keep the file's lock, and so its dead parent alive.
+  const ForkGuard guard;
   void* page = mmap(nullptr, sizeof(GatePage), PROT_READ | PROT_WRITE, MAP_SHARED, file_.get(), 0);
-  if (page != MAP_FAILED) page_ = static_cast<GatePage*>(page);
-  return page_ != nullptr;
+  if (page == MAP_FAILED) return false;
+  page_ = static_cast<GatePage*>(page);
+  return madvise(page, sizeof(GatePage), MADV_DONTFORK) == 0;
 }
 
 void GateFiles::RemoveLeftovers() {
@@ -88,7 +96,7 @@ void GateFiles::RemoveLeftovers() {
        entry.increment(error)) {
     const std::string name = entry->path().stem();
     if (entry->path().extension() != kGate || !IsOurKindOfName(name)) continue;
-    const Descriptor file(open(entry->path().c_str(), kOpenFlags));
+    const Descriptor file = OpenFile(entry->path());
     if (file && flock(file.get(), LOCK_SH | LOCK_NB) == 0) UnlinkAll(name);
   }
 }
