@@ -24,6 +24,10 @@ constexpr Duration kCheckInterval = 10ms;
 constexpr Duration kLongestHold = 5s;
 // How long a healthy target gets to execute our last work, before the fence costs it its endpoint.
 constexpr Duration kGraceBeforePoison = 10ms;
+// How long a peer may leave our work lying while that holds up work for others.
+constexpr Duration kLongestNeglect = 100ms;
+// Half of the operations that the provider takes, for all peers together.
+constexpr size_t kLargeShare = 512;
 // How long progress waits to pin a peer, before it looks whether the holder is halted.
 constexpr Duration kPinTimeout = 200us;
 
@@ -116,8 +120,14 @@ class ShmGate final : public Gate {
       peer.files.page().queued += static_cast<uint32_t>(newly_lent);
       peer.passes_at_last_loan = peer.files.page().passes.load(std::memory_order_relaxed);
       if (awaited_.empty()) files_.page().waiting.store(1);
-      if (std::ranges::count(awaited_, &peer) == 0) awaited_.push_back(&peer);
+      if (std::ranges::count(awaited_, &peer) == 0) {
+        awaited_.push_back(&peer);
+        peer.passes_at_check = peer.passes_at_last_loan;
+        peer.still_since = kNever;
+        peer.neglects = false;
+      }
     }
+    wants_another_ = wants_another_ || peer.lent == 0 || !peer.neglects;
     Signal(peer.files, kNews | (lent_more ? kAnswer : 0), kHolder, self_);
   }
 
@@ -194,6 +204,9 @@ class ShmGate final : public Gate {
     explicit ShmPeer(GateFiles files) : files(std::move(files)) {}
     GateFiles files;
     uint64_t passes_at_last_loan = 0;
+    uint64_t passes_at_check = 0;
+    TimePoint still_since = kNever;
+    bool neglects = false;  // It has made no pass for long, as its application is busy.
     bool pinned = false;
   };
 
@@ -224,8 +237,27 @@ class ShmGate final : public Gate {
                            const GatePage& page = peer->files.page();
                            return (page.word.load() & kEnded) != 0 || IsHalted(page.owner);
                          });
-    checks_with_halted_peer_ = held_up ? checks_with_halted_peer_ + 1 : 0;
-    return checks_with_halted_peer_ >= 2;
+    checks_held_up_ = IsHeldUpByBusyPeers(now) || held_up ? checks_held_up_ + 1 : 0;
+    return checks_held_up_ >= 2;
+  }
+
+  bool IsHeldUpByBusyPeers(TimePoint now) {
+    size_t neglected = 0;
+    bool another_has_passed = false;
+    for (ShmPeer* peer : awaited_) {
+      const GatePage& page = peer->files.page();
+      const uint64_t passes = page.passes.load();
+      const bool has_passed = passes != peer->passes_at_last_loan;
+      // One long copy is work too.
+      const bool works = std::exchange(peer->passes_at_check, passes) != passes ||
+                         static_cast<pid_t>(page.word.load() & kHolder) == page.owner;
+      peer->still_since = works ? now : std::min(peer->still_since, now);
+      peer->neglects = now - peer->still_since >= kLongestNeglect;
+      if (peer->neglects) neglected += peer->lent;
+      another_has_passed = another_has_passed || (!peer->neglects && (has_passed || works));
+    }
+    const bool is_crowded_out = std::exchange(wants_another_, false) && neglected >= kLargeShare;
+    return is_crowded_out || (is_libfabric_1_ && neglected > 0 && another_has_passed);
   }
 
   // To complete an operation, 1.x tries the target's lock. Were we halted while we had it, the
@@ -279,7 +311,8 @@ class ShmGate final : public Gate {
   bool armed_ = false;
   bool must_answer_ = false;
   uint32_t queued_ = 0;
-  int checks_with_halted_peer_ = 0;
+  int checks_held_up_ = 0;
+  bool wants_another_ = false;  // Since the last check, we have posted to a peer that is not busy.
   TimePoint next_check_;
   TimePoint held_since_ = kNever;
   TimePoint pinning_since_ = kNever;
