@@ -9,6 +9,7 @@
 #include <map>
 
 #include "hw/fabric/port.h"
+#include "hw/fabric/port_call.h"
 #include "hw/fabric/queues.h"
 #include "transport/base/random.h"
 #include "transport/base/wire.h"
@@ -18,6 +19,8 @@ namespace {
 
 // Each costs every poll about 0.1 µs, busy or not. Further links go to a port that uses epoll.
 constexpr size_t kMostPolledSockets = 6;
+// 1.17 visits every connection in every call. From here on, asking the kernel first is cheaper.
+constexpr size_t kFewestToSkip = 16;
 
 class Connection;
 
@@ -30,18 +33,22 @@ class ConnectedPort final : public Port {
 
   std::shared_ptr<Endpoint> EndpointForNewLink() override;
   bool finished() const override { return ruined_ && connections_.empty(); }
+  bool is_in_use() const override { return !connections_.empty(); }
   void ForgetRegion(RegionId region, RegionRemains& remains) override {
     remains.Take(domain(), region);
   }
   void Reap(TimePoint now, bool sweep, bool drain) override;
-  Duration Arm(Waits& descriptors) override {
-    return queues_->Arm(descriptors, &events_->fid, events_descriptor_);
-  }
+  Duration Arm(TimePoint now, Waits& descriptors) override;
 
  private:
   friend class Connection;
 
   Domain& domain() const { return queues_->domain(); }
+  // For all that may give the provider something to do.
+  PortCall Call() {
+    at_rest_on_.clear();
+    return PortCall(spares_);
+  }
   Status Listen();
   bool ReadEvent();
   void OnRequest(Info request, std::string_view data);
@@ -54,6 +61,9 @@ class ConnectedPort final : public Port {
   Fid<fid_ep> receiver_;
   Fid<fid_pep> listener_;
   std::string listener_name_;
+  Spares spares_;
+  // Not empty: the provider has nothing to do until one of these is readable.
+  Waits at_rest_on_;
   bool ruined_ = false;
   std::map<uint64_t, Connection*> connections_;  // By token.
   // For look-up only. An event may name an endpoint that is gone, so its pointer is never followed.
@@ -69,9 +79,9 @@ class Connection final : public Endpoint {
   Result<std::string> Attach(LinkId link, const LinkOptions& options) override {
     link_ = link;
     dials_ = options.dials;
-    if (dials_) return std::string();
-    if (Status status = port_.Listen(); !status.ok()) return status;
-    return Encode(token_, port_.listener_name_);
+    if (Status status = dials_ ? Status() : port_.Listen(); !status.ok()) return status;
+    if (Status status = port_.spares_.Reserve(link, 1); !status.ok()) return status;
+    return dials_ ? std::string() : Encode(token_, port_.listener_name_);
   }
 
   Status Connect(LinkId /*link*/, std::string_view remote_address) override {
@@ -93,8 +103,10 @@ class Connection final : public Endpoint {
     std::free(
         std::exchange(info->dest_addr, std::calloc(1, name.size() + sizeof(sockaddr_storage))));
     FL_CHECK(info->dest_addr != nullptr);
-    std::memcpy(info->dest_addr, name.data(), name.size());
+    InOurScope(ours, name).copy(static_cast<char*>(info->dest_addr), name.size());
     info->dest_addrlen = name.size();
+    const PortCall call = port_.Call();
+    port_.spares_.Release(link_);
     int result = Create(*info);
     if (result == 0) result = fi_connect(endpoint_.get(), info->dest_addr, &token, sizeof token);
     return result == 0 ? Status() : FabricFailure("cannot connect to the peer's data port", result);
@@ -103,6 +115,7 @@ class Connection final : public Endpoint {
   // Returns false if the request is still the listener's to reject.
   bool Accept(fi_info& request) {
     if (!std::exchange(expects_request_, false)) return false;
+    port_.spares_.Release(link_);
     int result = Create(request);
     if (result == 0) result = fi_accept(endpoint_.get(), nullptr, 0);
     if (result != 0) port_.adapter_.LinkDown(link_, Classify(-result), -result);
@@ -118,10 +131,19 @@ class Connection final : public Endpoint {
   }
 
   size_t Post(std::span<const Work> batch, std::span<const OpId> ops) override {
+    const PortCall call = port_.Call();
     return port_.queues_->Post(endpoint_.get(), FI_ADDR_UNSPEC, batch, ops, nullptr);
   }
 
+  Duration IdleTime(LinkId /*link*/) override {
+    const PortCall call(port_.spares_);
+    return endpoint_ != nullptr ? IdleTimeOfSocket(PortCall::SocketOf(endpoint_->fid))
+                                : Duration::max();
+  }
+
   bool Close(TimePoint /*now*/) override {
+    const PortCall call = port_.Call();
+    port_.spares_.Release(link_);
     port_.connections_.erase(token_);
     if (endpoint_ != nullptr) port_.by_endpoint_.erase(&endpoint_->fid);
     return endpoint_.Close();
@@ -153,6 +175,7 @@ class Connection final : public Endpoint {
 };
 
 Status ConnectedPort::Open() {
+  const PortCall call = Call();
   fi_eq_attr attributes{};
   attributes.wait_obj = FI_WAIT_FD;
   int result = fi_eq_open(domain().fabric(), &attributes, Out(events_), nullptr);
@@ -166,6 +189,10 @@ Status ConnectedPort::Open() {
 
 Status ConnectedPort::Listen() {
   if (listener_ != nullptr) return {};
+  // The provider would report an I/O error.
+  if (Status status = CheckRoomForDescriptors(1, "cannot open a data port"); !status.ok())
+    return status;
+  const PortCall call = Call();
   Fid<fid_pep> listener;
   int result = fi_passive_ep(domain().fabric(), &domain().info(), Out(listener), nullptr);
   if (result == 0) result = fi_pep_bind(listener.get(), &events_->fid, 0);
@@ -184,6 +211,9 @@ std::shared_ptr<Endpoint> ConnectedPort::EndpointForNewLink() {
 }
 
 void ConnectedPort::Reap(TimePoint /*now*/, bool sweep, bool drain) {
+  if (!drain && !at_rest_on_.empty() && poll(at_rest_on_.data(), at_rest_on_.size(), 0) == 0)
+    return;
+  const PortCall call = Call();
   if (queues_->wants_refill()) queues_->Refill(receiver_.get());
   while (sweep && ReadEvent()) {
   }
@@ -191,6 +221,24 @@ void ConnectedPort::Reap(TimePoint /*now*/, bool sweep, bool drain) {
   for (const auto& [token, connection] : connections_) {
     adapter_.Fail(*connection, WorkError::kOther);
   }
+}
+
+Duration ConnectedPort::Arm(TimePoint now, Waits& descriptors) {
+  if (!at_rest_on_.empty()) {
+    descriptors.insert(descriptors.end(), at_rest_on_.begin(), at_rest_on_.end());
+    return Duration::max();
+  }
+  const PortCall call = Call();
+  const size_t before = descriptors.size();
+  const Duration sleep = queues_->Arm(now, descriptors, &events_->fid, events_descriptor_);
+  if (std::exchange(spares_.is_stuck, false)) {
+    descriptors.resize(before);
+    return kPollingNap;
+  }
+  if (sleep == Duration::max() && connections_.size() >= kFewestToSkip) {
+    at_rest_on_.assign(descriptors.begin() + before, descriptors.end());
+  }
+  return sleep;
 }
 
 Connection* ConnectedPort::Find(const fid* endpoint) const {
@@ -240,6 +288,7 @@ void ConnectedPort::OnRequest(Info request, std::string_view data) {
 
 Result<std::shared_ptr<Port>> OpenConnectedPort(Adapter& adapter, std::shared_ptr<Domain> domain,
                                                 const FabricProfile& profile) {
+  const OwnCall call;
   Result<std::unique_ptr<Queues>> queues = Queues::Open(adapter, std::move(domain), profile);
   if (!queues.ok()) return queues.status();
   auto port = std::make_shared<ConnectedPort>(adapter, std::move(*queues));

@@ -1,5 +1,6 @@
 #include "hw/fabric/domain.h"
 
+#include <netinet/in.h>
 #include <rdma/fi_cm.h>
 #include <rdma/fi_errno.h>
 
@@ -7,6 +8,7 @@
 #include <cstring>
 
 #include "hw/fabric/cuda_context.h"
+#include "hw/own_call.h"
 #include "hw/windows.h"
 #include "transport/base/errors.h"
 #include "transport/base/random.h"
@@ -86,6 +88,7 @@ Result<Info> FindProvider(const FabricProfile& profile, std::string_view provide
   const uint32_t api = std::min<uint32_t>(
       library.version,
       profile.nic ? kDmabufVersion : FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION));
+  const OwnCall call;
   const std::string node(local_host);
   const Info hints = Hints(profile, provider);
   fi_info* first = nullptr;
@@ -131,6 +134,18 @@ bool HasIpAddresses(const fi_info& info) {
          info.addr_format == FI_SOCKADDR_IN6;
 }
 
+std::string InOurScope(const fi_info& ours, std::string_view name) {
+  sockaddr_in6 own{};
+  sockaddr_in6 peer{};
+  if (!HasIpAddresses(ours) || ours.src_addrlen != sizeof own || name.size() != sizeof peer) {
+    return std::string(name);
+  }
+  std::memcpy(&own, ours.src_addr, sizeof own);
+  std::memcpy(&peer, name.data(), sizeof peer);
+  peer.sin6_scope_id = IN6_IS_ADDR_LINKLOCAL(&peer.sin6_addr) ? own.sin6_scope_id : 0;
+  return {reinterpret_cast<const char*>(&peer), sizeof peer};
+}
+
 Result<std::string> NameOf(fid& object) {
   std::string name(512, '\0');
   size_t size = name.size();
@@ -141,6 +156,7 @@ Result<std::string> NameOf(fid& object) {
 }
 
 Result<std::shared_ptr<Domain>> Domain::Open(Info info, size_t max_region_bytes) {
+  const OwnCall call;
   auto domain = std::make_shared<Domain>();
   domain->info_ = std::move(info);
   domain->max_region_bytes_ = max_region_bytes;
@@ -170,6 +186,7 @@ Result<Fid<fid_mr>> Domain::Register(const MemoryRange& memory, uint64_t access)
   // The provider may export a dma-buf itself, which needs a current context, and a job's thread has
   // none. If there is none to be had, the provider tells whether that matters.
   const CudaContext context(memory.gpu);
+  const OwnCall call;
   Fid<fid_mr> region;
   int result = -FI_ENOKEY;
   for (int tries = 0; tries < 8 && result == -FI_ENOKEY; ++tries) {

@@ -20,6 +20,10 @@ Result<Info> FindProvider(const FabricProfile& profile, std::string_view provide
 
 bool HasIpAddresses(const fi_info& info);
 
+// A peer's name as this machine must write it. A link-local address holds an interface's index,
+// which means something only to the machine that wrote it.
+std::string InOurScope(const fi_info& ours, std::string_view name);
+
 // An endpoint's or listener's own address.
 Result<std::string> NameOf(fid& object);
 

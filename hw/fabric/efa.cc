@@ -24,6 +24,8 @@ Result<FabricProfile> EfaProfile(std::string_view detail) {
       .providers = {"efa"},
       // The plain fabric chooses its protocols, and may emulate them, only while both ends poll.
       .manual_progress = !direct,
+      .sleep =
+          direct ? FabricProfile::Sleep::kOnDescriptor : FabricProfile::Sleep::kAfterBlockingRead,
       // It numbers each peer's messages, and would start again from zero after a removal.
       .lifetime_addresses = direct ? 0 : size_t{65536},
       .remedy = "this machine has no such EFA NIC, or its libfabric was built without EFA; ",

@@ -1,14 +1,17 @@
 #include "hw/fabric/fabric_device.h"
 
+#include <pthread.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <utility>
 
 #include "hw/adapter.h"
 #include "hw/fabric/domain.h"
 #include "hw/fabric/port.h"
 #include "hw/fabric/queues.h"
+#include "hw/fabric/spares.h"
 #include "hw/numa.h"
 #include "hw/windows.h"
 #include "transport/base/errors.h"
@@ -19,6 +22,19 @@ namespace {
 
 // Larger single operations gain nothing, and some providers count their bytes in an int.
 constexpr size_t kMaxTransferBytes = size_t{1} << 30;
+// Providers hide a lack of descriptors behind other errors, and not all of them survive it.
+Status CheckRoomForPort() {
+  constexpr size_t kMostDescriptors = 14;
+  return CheckRoomForDescriptors(kMostDescriptors, "cannot open a data endpoint");
+}
+
+// It rises before and after each, so a count that is read during one is out of date too.
+uint64_t ForksSoFar() {
+  static std::atomic<uint64_t> forks = 0;
+  [[maybe_unused]] static const int once =
+      pthread_atfork([] { ++forks; }, [] { ++forks; }, nullptr);
+  return forks;
+}
 
 Limits LimitsOf(const fi_info& info, const FabricProfile& profile) {
   const bool connected = profile.model == FabricProfile::Model::kConnected;
@@ -62,57 +78,115 @@ class FabricDevice final : public Adapter {
         binds_to_host_(HasIpAddresses(info)),
         nic_domain_(std::move(nic_domain)) {}
 
-  ~FabricDevice() override { CloseEverything(); }
+  ~FabricDevice() override {
+    if (port_jobs_ != nullptr) port_jobs_->Finish();
+    CloseEverything();
+  }
 
  private:
-  struct OpenPort {
+  // Links share a port only if theirs are equal.
+  struct Group {
+    auto operator<=>(const Group&) const = default;
+
     std::string host;
+    bool troubled = false;
+  };
+
+  struct OpenPort {
+    Group group;
+    uint64_t forks = 0;  // Before it was opened.
     std::shared_ptr<Port> port;
   };
 
   void FindEndpoint(const LinkOptions& options, EndpointCallback done) override {
-    const std::string_view host = binds_to_host_ ? options.local_host : std::string_view();
+    const bool shares = profile_.model == FabricProfile::Model::kShared;
+    FindEndpointIn({.host = std::string(binds_to_host_ ? options.local_host : ""),
+                    .troubled = shares && options.troubled},
+                   profile_.hides_from_children ? ForksSoFar() : 0, std::move(done));
+  }
+
+  void FindEndpointIn(const Group& group, uint64_t forks, EndpointCallback done) {
     bool is_first = true;
     for (const OpenPort& open : ports_) {
-      if (open.host != host) continue;
+      if (open.group != group || open.forks < forks) continue;
       is_first = false;
       if (const std::shared_ptr<Endpoint> found = open.port->EndpointForNewLink())
         return done(found);
     }
-    awaiting_port_.emplace_back(
-        [this, &options, done = std::move(done)](const Status& status) mutable {
-          status.ok() ? FindEndpoint(options, std::move(done)) : done(status);
+    std::vector<StatusCallback>& waiting = awaiting_port_[group];
+    waiting.emplace_back(
+        [this, group, forks, done = std::move(done)](const Status& status) mutable {
+          status.ok() ? FindEndpointIn(group, forks, std::move(done)) : done(status);
         });
-    if (awaiting_port_.size() == 1)
-      AddPort(std::string(host), is_first ? profile_ : for_many_links_);
+    if (waiting.size() == 1) AddPort(group, is_first ? profile_ : for_many_links_);
   }
 
-  void AddPort(const std::string& host, const FabricProfile& profile) {
-    const auto open = [this, host, &profile]() -> Result<std::shared_ptr<Port>> {
-      Result<std::shared_ptr<Domain>> domain = DomainFor(host);
-      if (!domain.ok()) return domain.status();
-      const bool connected = profile.model == FabricProfile::Model::kConnected;
-      return (connected ? OpenConnectedPort : OpenSharedPort)(*this, std::move(*domain), profile);
+  void AddPort(const Group& group, const FabricProfile& profile) {
+    const auto add = [this, group,
+                      forks = ForksSoFar()](const Result<std::shared_ptr<Port>>& port) {
+      if (port.ok()) ports_.push_back({.group = group, .forks = forks, .port = *port});
+      auto waiting = awaiting_port_.extract(group);
+      for (StatusCallback& done : waiting.mapped()) done(port.status());
     };
-    const auto add = [this, host](const Result<std::shared_ptr<Port>>& port) {
-      if (port.ok()) ports_.push_back({.host = host, .port = *port});
-      for (StatusCallback& done : std::exchange(awaiting_port_, {})) done(port.status());
-    };
-    profile.endpoints_on_loop() ? add(open()) : RunAside(kCommandJob, open, add);
+    if (nic_domain_ != nullptr) {
+      const auto open = [this, &profile]() -> Result<std::shared_ptr<Port>> {
+        if (Status room = CheckRoomForPort(); !room.ok()) return room;
+        return OpenSharedPort(*this, nic_domain_, profile);
+      };
+      return profile.endpoints_on_loop() ? add(open()) : RunAside(kCommandJob, open, add);
+    }
+    const Result<const fi_info*> info = InfoFor(group.host);
+    if (!info.ok()) return add(info.status());
+    const auto port = std::make_shared<std::optional<Result<std::shared_ptr<Port>>>>();
+    RunBesideTraffic({.cost = kCommandJob,
+                      .work = [this, port, info = *info,
+                               &profile] { port->emplace(OpenSoftPort(*info, profile)); },
+                      .then = [port, add] { add(**port); }});
   }
 
-  // A soft provider gives each port its own, so that a port's keys end with it.
-  Result<std::shared_ptr<Domain>> DomainFor(std::string_view host) {
-    if (nic_domain_ != nullptr) return nic_domain_;
-    const Result<const fi_info*> info = InfoFor(host);
-    if (!info.ok()) return info.status();
-    return Domain::Open(Info(LoadLibfabric()->dupinfo(*info)), SIZE_MAX);
+  // Each has a domain of its own, so that its keys end with it, and so that a job may open it.
+  Result<std::shared_ptr<Port>> OpenSoftPort(const fi_info& info, const FabricProfile& profile) {
+    if (Status room = CheckRoomForPort(); !room.ok()) return room;
+    Result<std::shared_ptr<Domain>> domain =
+        Domain::Open(Info(LoadLibfabric()->dupinfo(&info)), SIZE_MAX);
+    if (!domain.ok()) return domain.status();
+    const bool connected = profile.model == FabricProfile::Model::kConnected;
+    return (connected ? OpenConnectedPort : OpenSharedPort)(*this, std::move(*domain), profile);
+  }
+
+  // A soft provider's shared endpoint takes milliseconds to open and to destroy. That gets a thread
+  // only if it would hold up the links of another.
+  void RunBesideTraffic(Job job) {
+    const bool holds_up =
+        profile_.model == FabricProfile::Model::kShared &&
+        std::ranges::any_of(ports_, [](const OpenPort& open) { return open.port->is_in_use(); });
+    if (holds_up && port_jobs_ == nullptr) {
+      Result<std::unique_ptr<Executor>> made = MakeThreadedExecutor();
+      if (made.ok()) port_jobs_ = std::move(*made);
+    }
+    if (holds_up && port_jobs_ != nullptr) return port_jobs_->Start(std::move(job));
+    job.work();
+    job.then();
+  }
+
+  void RemoveFinishedPorts() {
+    std::vector<std::shared_ptr<void>> remains;
+    std::erase_if(ports_, [&](const OpenPort& open) {
+      if (!open.port->finished()) return false;
+      if (std::shared_ptr<void> more = open.port->TakeRemains()) remains.push_back(std::move(more));
+      return true;
+    });
+    if (remains.empty()) return;
+    RunBesideTraffic({.cost = kFenceJob,
+                      .work = [remains = std::move(remains)]() mutable { remains.clear(); },
+                      .then = [] {}});
   }
 
   // Asking takes milliseconds, which every rebuild of a shared endpoint would pay.
   Result<const fi_info*> InfoFor(std::string_view host) {
     Info& cached = infos_[std::string(host)];
     if (cached == nullptr) {
+      if (Status room = CheckRoomForPort(); !room.ok()) return room;
       Result<Info> info = FindProvider(profile_, provider_, host);
       if (!info.ok()) return info.status();
       cached = std::move(*info);
@@ -157,17 +231,16 @@ class FabricDevice final : public Adapter {
       for (auto& [region, done] : std::exchange(held_unpinnings_, {}))
         Unpin(region, std::move(done));
     }
-    if (effort != Effort::kQuick) {
-      std::erase_if(ports_, [](const OpenPort& open) { return open.port->finished(); });
-    }
+    if (port_jobs_ != nullptr) port_jobs_->Poll(now);
+    if (effort != Effort::kQuick) RemoveFinishedPorts();
     for (const OpenPort& open : ports_) {
       open.port->Reap(now, effort != Effort::kQuick, effort == Effort::kDrain);
     }
   }
 
-  Duration ArmBackEnd(TimePoint /*now*/, Waits& descriptors) override {
-    Duration sleep = Duration::max();
-    for (const OpenPort& open : ports_) sleep = std::min(sleep, open.port->Arm(descriptors));
+  Duration ArmBackEnd(TimePoint now, Waits& descriptors) override {
+    Duration sleep = port_jobs_ != nullptr ? port_jobs_->Arm(now, descriptors) : Duration::max();
+    for (const OpenPort& open : ports_) sleep = std::min(sleep, open.port->Arm(now, descriptors));
     return sleep;
   }
 
@@ -177,13 +250,14 @@ class FabricDevice final : public Adapter {
   const bool binds_to_host_;
   const std::shared_ptr<Domain> nic_domain_;  // Null for a soft provider.
   std::map<std::string, Info> infos_;         // A soft provider's, by local host.
-  std::vector<StatusCallback> awaiting_port_;
+  std::map<Group, std::vector<StatusCallback>> awaiting_port_;
   std::vector<std::pair<RegionId, Callback<void()>>> held_unpinnings_;
   std::vector<OpenPort> ports_;
+  std::unique_ptr<Executor> port_jobs_;  // A soft provider's, from its first job on.
 };
 
 Result<std::unique_ptr<Device>> MakeFabricDevice(FabricProfile profile, const fi_info& info) {
-  // A soft provider's commands are quick.
+  // A soft provider's commands are quick, but for its shared endpoints.
   if (!profile.nic)
     return {std::make_unique<FabricDevice>(std::move(profile), info, nullptr, nullptr)};
   // The provider opens every NIC once, when the first of any provider is looked for. A child would
@@ -223,7 +297,7 @@ Result<std::unique_ptr<Device>> OpenFabricDevice(FabricProfile profile) {
   }
   for (const std::string& provider : profile.providers) {
     // Providers start on first use.
-    const SignalKeeper keeper(SignalKeeper::Defaults::kRestore);
+    const SignalKeeper keeper;
     const Result<Info> info = FindProvider(profile, provider, {});
     if (info.ok()) return MakeFabricDevice(std::move(profile), **info);
   }

@@ -29,6 +29,8 @@ struct FabricProfile {
     kOnSockets,
     // For a provider whose fi_trywait leaves the descriptor readable.
     kOnWaitSet,
+    // For one that clears its descriptor only in a blocking read, and has timers that wake nobody.
+    kAfterBlockingRead,
   };
 
   // For a provider that drives a NIC. One domain then serves all endpoints, memory is pinned when
@@ -73,6 +75,9 @@ struct FabricProfile {
   // A connection places its writes in order and never says "try again", so in a run of them only
   // the last needs an acknowledgement.
   bool acknowledges_runs = false;
+  // A forked child takes the endpoints that its parent had for its own, and would reach for their
+  // memory, which it has not inherited. So those take no new links.
+  bool hides_from_children = false;
 };
 
 // Loads libfabric. Endpoints are opened with the first link.

@@ -32,6 +32,9 @@ class Gate {
     kNever,
   };
 
+  // What Add() keeps open.
+  static constexpr size_t kDescriptorsPerPeer = 2;
+
   virtual ~Gate() = default;
 
   // The name to give the endpoint.

@@ -4,6 +4,8 @@
 
 #include <cerrno>
 
+#include "hw/fabric/port_call.h"
+#include "hw/own_call.h"
 #include "hw/shared_library.h"
 #include "transport/base/errors.h"
 
@@ -24,7 +26,7 @@ namespace {
 constexpr uint32_t kOldestVersion = FI_VERSION(1, 17);
 
 Result<Libfabric> Load() {
-  const SignalKeeper keeper(SignalKeeper::Defaults::kRestore);
+  const SignalKeeper keeper;
   SharedLibrary file({.library = "libfabric",
                       .soname = "libfabric.so.1",
                       .variable = "FENCELINE_LIBFABRIC",
@@ -44,6 +46,10 @@ Result<Libfabric> Load() {
     return Failure(Code::kUnsupported, "libfabric {} is too old; install 1.17 or later",
                    library.VersionText());
   }
+  ImportTable imports(reinterpret_cast<const void*>(library.getinfo));
+  Supervise(Supervised::kLibfabric, imports);
+  PortCall::Redirect(imports);
+  if (!imports.status().ok()) return imports.status();
   return library;
 }
 
@@ -65,14 +71,15 @@ Status FabricFailure(std::string_view what, int64_t result) {
   return {Code::kUnavailable, fmt::format("{}: {}", what, LoadLibfabric()->strerror(error)), error};
 }
 
-SignalKeeper::SignalKeeper(Defaults defaults) : defaults_(defaults) {
+SignalKeeper::SignalKeeper() {
   for (size_t i = 0; i < kSignals.size(); ++i) sigaction(kSignals[i], nullptr, &before_[i]);
 }
 
 SignalKeeper::~SignalKeeper() {
   for (size_t i = 0; i < kSignals.size(); ++i) {
-    if (defaults_ == Defaults::kMayBeTaken && before_[i].sa_handler == SIG_DFL) continue;
-    sigaction(kSignals[i], &before_[i], nullptr);
+    struct sigaction now{};
+    sigaction(kSignals[i], nullptr, &now);
+    if (now.sa_handler != before_[i].sa_handler) sigaction(kSignals[i], &before_[i], nullptr);
   }
 }
 

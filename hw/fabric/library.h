@@ -86,21 +86,17 @@ class Out {
   Object* object_ = nullptr;
 };
 
-// Providers install signal handlers that end the process, or unlink its files and then let it go
-// on. This puts the application's own back when it goes out of scope.
+// The libraries that libfabric brings along, such as PSM, install signal handlers as they load or
+// start, where no OwnCall reaches. This puts the application's own back when it goes out of scope.
 class SignalKeeper {
  public:
-  // Whether a provider may keep a handler for a signal that the application left at its default.
-  enum class Defaults : bool { kRestore, kMayBeTaken };
-
-  explicit SignalKeeper(Defaults defaults);
+  SignalKeeper();
   SignalKeeper(const SignalKeeper&) = delete;
   SignalKeeper& operator=(const SignalKeeper&) = delete;
   ~SignalKeeper();
 
  private:
   static constexpr std::array kSignals{SIGINT, SIGTERM, SIGSEGV, SIGBUS, SIGILL, SIGABRT};
-  Defaults defaults_;
   std::array<struct sigaction, kSignals.size()> before_{};
 };
 

@@ -28,13 +28,17 @@ class Port {
   virtual std::shared_ptr<Endpoint> EndpointForNewLink() = 0;
   // It has closed, holds no keys, and needs no more polling.
   virtual bool finished() const = 0;
+  // It has links that are not about to leave.
+  virtual bool is_in_use() const = 0;
+  // Once it has finished: what is slow to destroy, and may be destroyed on any thread.
+  virtual std::shared_ptr<void> TakeRemains() { return nullptr; }
   // Hands over what the port holds of the region, which is slow to destroy on a NIC.
   virtual void ForgetRegion(RegionId region, RegionRemains& remains) = 0;
   // A job has taken keys to the region, which ForgetRegion() therefore cannot hand over.
   virtual bool IsWithdrawingKeysTo(RegionId /*region*/) const { return false; }
 
   virtual void Reap(TimePoint now, bool sweep, bool drain) = 0;
-  virtual Duration Arm(Waits& descriptors) = 0;
+  virtual Duration Arm(TimePoint now, Waits& descriptors) = 0;
 };
 
 // These two only keep `adapter` for later, so a job may call them.

@@ -7,6 +7,8 @@
 #include <array>
 #include <cerrno>
 
+#include "hw/fabric/port_call.h"
+
 namespace fenceline::internal {
 namespace {
 
@@ -16,8 +18,6 @@ constexpr size_t kBufferStride = kFabricSendBytes + kCacheLineBytes;
 constexpr size_t kQueueEntries = 4096;
 // Joining longer writes saves nothing, and delays the first one's completion.
 constexpr size_t kLongestJoinedBytes = size_t{128} << 10;
-// For a provider that cannot wake us.
-constexpr Duration kPollingNap = std::chrono::milliseconds(1);
 
 bool IsPlainWrite(const Work& work) {
   return work.opcode == Opcode::kWrite && !work.has_immediate && work.local.size() == 1 &&
@@ -83,6 +83,7 @@ int Queues::OpenQueue(const FabricProfile& profile) {
   const fi_info& info = domain_->info();
   attributes.size =
       profile.nic ? info.tx_attr->size + info.rx_attr->size + kQueueEntries : kQueueEntries;
+  needs_blocking_read_ = profile.sleep == FabricProfile::Sleep::kAfterBlockingRead;
   retires_contexts_ = profile.nic.has_value();
   attributes.format = FI_CQ_FORMAT_DATA;
   attributes.wait_obj = profile.make_gate ? FI_WAIT_NONE : FI_WAIT_FD;
@@ -120,6 +121,7 @@ void Queues::Refill(fid_ep* receiver) {
 
 bool Queues::Read(bool drain) {
   std::array<fi_cq_data_entry, 64> entries;  // NOLINT(*-member-init): the provider fills it.
+  if (early_entry_) OnEntry(*std::exchange(early_entry_, std::nullopt));
   while (true) {
     errno = 0;  // See ConnectedPort::ReadEvent(); some providers connect from here.
     const ssize_t count = fi_cq_read(queue_.get(), entries.data(), entries.size());
@@ -268,8 +270,17 @@ bool Queues::AppendSockets(Waits& descriptors) {
   return listed;
 }
 
-Duration Queues::Arm(Waits& descriptors, fid* also, int also_descriptor) {
+bool Queues::ClearDescriptor() {
+  pollfd descriptor = Readable(descriptor_);
+  if (poll(&descriptor, 1, 0) <= 0) return false;
+  fi_cq_data_entry entry{};
+  if (PortCall::ReadAsIfWaiting(*queue_, &entry, 1) == 1) early_entry_ = entry;
+  return true;
+}
+
+Duration Queues::Arm(TimePoint now, Waits& descriptors, fid* also, int also_descriptor) {
   if (descriptor_ < 0 && !has_sockets_) return kPollingNap;
+  if (early_entry_) return {};
   std::array<fid*, 2> queues{&queue_->fid, also};
   int result = 0;
   if (wait_set_ == nullptr) {
@@ -281,8 +292,15 @@ Duration Queues::Arm(Waits& descriptors, fid* also, int also_descriptor) {
   if (result != 0 || (has_sockets_ && !AppendSockets(descriptors))) return kPollingNap;
   if (!has_sockets_) descriptors.push_back(Readable(descriptor_));
   if (also != nullptr) descriptors.push_back(Readable(also_descriptor));
-  if (!wants_refill()) return Duration::max();
-  return has_refused_refill_ ? kPollingNap : Duration::zero();
+  if (wants_refill()) return has_refused_refill_ ? kPollingNap : Duration::zero();
+  if (!needs_blocking_read_) return Duration::max();
+  if (ClearDescriptor()) {
+    last_woken_at_ = now;
+    return {};
+  }
+  // The provider's timers start at an event, such as a peer that had no receive buffer. This way
+  // none takes more than twice its time.
+  return std::max(kPollingNap, Until(last_woken_at_, now));
 }
 
 }  // namespace fenceline::internal

@@ -4,6 +4,7 @@
 #include <rdma/fi_endpoint.h>
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "hw/adapter.h"
@@ -16,9 +17,12 @@ namespace fenceline::internal {
 inline constexpr size_t kFabricSendBytes = 4096;
 inline constexpr size_t kFabricMaxSegments = 16;
 
+// For a provider that cannot wake us.
+inline constexpr Duration kPollingNap = std::chrono::milliseconds(1);
+
 WorkError Classify(int fabric_error);
 
-// Close the endpoints that are bound to it first.
+// Close the endpoints that are bound to it first. Use it within a PortCall.
 class Queues {
  public:
   static Result<std::unique_ptr<Queues>> Open(Adapter& adapter, std::shared_ptr<Domain> domain,
@@ -45,7 +49,7 @@ class Queues {
               std::span<const OpId> ops, size_t* lent);
 
   // As Device::Arm(). `also` is another queue of this fabric to sleep on, with its descriptor.
-  Duration Arm(Waits& descriptors, fid* also = nullptr, int also_descriptor = -1);
+  Duration Arm(TimePoint now, Waits& descriptors, fid* also = nullptr, int also_descriptor = -1);
 
  private:
   static constexpr size_t kMaxJoined = 4;
@@ -66,6 +70,8 @@ class Queues {
                   std::span<const OpId> ops, size_t* lent);
   void OnEntry(const fi_cq_data_entry& entry);
   bool ReadError();
+  // Returns whether it was readable, and so whether there may be something new to read.
+  bool ClearDescriptor();
   bool AppendSockets(Waits& descriptors);
   void Finish(Context& context, WorkError error, int vendor_code);
 
@@ -88,6 +94,10 @@ class Queues {
   size_t max_joined_ = 1;
   bool acknowledges_runs_ = false;
   bool has_refused_refill_ = false;
+  bool needs_blocking_read_ = false;
+  TimePoint last_woken_at_;
+  // Reported from Arm(), its buffer would be posted again before the arrival is delivered.
+  std::optional<fi_cq_data_entry> early_entry_;
 };
 
 }  // namespace fenceline::internal

@@ -2,13 +2,14 @@
 #include <rdma/fi_errno.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <map>
-#include <optional>
 #include <set>
 #include <string>
 #include <tuple>
 
 #include "hw/fabric/port.h"
+#include "hw/fabric/port_call.h"
 #include "hw/fabric/queues.h"
 
 namespace fenceline::internal {
@@ -32,6 +33,8 @@ class SharedPort final : public Port, public Endpoint {
       : adapter_(adapter), profile_(profile) {}
 
   Status Open(std::shared_ptr<Domain> domain) {
+    uses_sockets_ = HasIpAddresses(domain->info());
+    const PortCall call = Call();
     Result<std::unique_ptr<Queues>> queues = Queues::Open(adapter_, std::move(domain), profile_);
     if (!queues.ok()) return queues.status();
     objects_ = std::make_shared<Objects>();
@@ -57,7 +60,19 @@ class SharedPort final : public Port, public Endpoint {
     return retired() || full ? nullptr : shared_from_this();
   }
 
-  bool finished() const override { return is_destroyed() && withdrawing_.empty(); }
+  // Keys share the domain, and a soft provider's is for one thread at a time.
+  bool finished() const override {
+    return is_destroyed() && withdrawing_.empty() &&
+           (remains_ == nullptr || remains_->queues->domain().weak_from_this().use_count() == 1);
+  }
+
+  bool is_in_use() const override { return !retired(); }
+
+  std::shared_ptr<void> TakeRemains() override {
+    if (remains_ == nullptr) return nullptr;
+    return std::make_shared<std::pair<std::shared_ptr<Objects>, std::unique_ptr<Gate>>>(
+        std::move(remains_), std::move(shut_gate_));
+  }
 
   bool IsWithdrawingKeysTo(RegionId region) const override { return withdrawing_.contains(region); }
 
@@ -72,6 +87,7 @@ class SharedPort final : public Port, public Endpoint {
 
   void Reap(TimePoint now, bool sweep, bool drain) override {
     if (is_destroyed() || failed_) return;
+    const PortCall call = Call();
     const bool refill = queues().wants_refill();
     const Gate::Entry entry = gate_ != nullptr ? gate_->Enter(now, refill) : Gate::Entry::kEntered;
     if (entry == Gate::Entry::kEntered) {
@@ -87,17 +103,32 @@ class SharedPort final : public Port, public Endpoint {
          error = {}) {
       adapter_.RetireEndpoint(*this);
     }
+    if (sockets_.TakeNews()) spares_.ReleaseIf([this](LinkId link) { return HasSocket(link); });
     failed_ = failed_ || entry == Gate::Entry::kNever;
     if (failed_) adapter_.Fail(*this, WorkError::kUnreachable);
   }
 
-  Duration Arm(Waits& descriptors) override {
+  Duration Arm(TimePoint now, Waits& descriptors) override {
     if (is_destroyed() || failed_) return Duration::max();
-    if (gate_ == nullptr) return queues().Arm(descriptors);
-    return queues().wants_refill() ? Duration::zero() : gate_->Arm(descriptors);
+    if (gate_ != nullptr)
+      return queues().wants_refill() ? Duration::zero() : gate_->Arm(descriptors);
+    const PortCall call = Call();
+    const size_t before = descriptors.size();
+    const Duration sleep = queues().Arm(now, descriptors);
+    if (!std::exchange(spares_.is_stuck, false)) return sleep;
+    descriptors.resize(before);
+    return kPollingNap;
   }
 
-  Result<std::string> Attach(LinkId link, const LinkOptions& /*options*/) override {
+  Result<std::string> Attach(LinkId link, const LinkOptions& options) override {
+    const size_t descriptors = gate_ != nullptr ? Gate::kDescriptorsPerPeer : uses_sockets_ ? 1 : 0;
+    // A further link to a peer needs none, unless that has replaced its endpoint.
+    const auto is_same_peer = [&](const auto& entry) { return entry.second == options.peer; };
+    if (Status status = spares_.Reserve(link, descriptors);
+        !status.ok() && std::ranges::none_of(owners_, is_same_peer)) {
+      return status;
+    }
+    owners_[link] = options.peer;
     if (links_.size() <= link.index) links_.resize(link.index + 1);
     links_[link.index] = nullptr;
     ++unconnected_links_;
@@ -109,7 +140,10 @@ class SharedPort final : public Port, public Endpoint {
   // On EFA an insertion or removal is a command to the firmware. It stays on the loop, because the
   // provider runs it under the lock that posting and polling take.
   Status Connect(LinkId link, std::string_view remote_address) override {
-    const auto [entry, is_new] = peers_.try_emplace(std::string(remote_address));
+    const PortCall call = Call();
+    if (!uses_sockets_) spares_.Release(link);
+    const auto [entry, is_new] =
+        peers_.try_emplace(InOurScope(queues().domain().info(), remote_address));
     Peer& peer = entry->second;
     peer.name = &entry->first;
     if (Status status = peer.links == 0 ? Reach(peer) : Status(); !status.ok()) {
@@ -119,12 +153,16 @@ class SharedPort final : public Port, public Endpoint {
     if (peer.links++ == 0) ++peers_in_use_;
     --unconnected_links_;
     links_[link.index] = &peer;
+    if (uses_sockets_ && HasSocket(link)) spares_.Release(link);
     adapter_.LinkUp(link);
     return {};
   }
 
   void Detach(LinkId link) override {
     if (is_destroyed()) return;
+    const PortCall call = Call();
+    spares_.Release(link);
+    owners_.erase(link);
     Peer* peer = std::exchange(links_[link.index], nullptr);
     if (peer == nullptr) --unconnected_links_;
     if (peer == nullptr || --peer->links > 0) return;
@@ -158,6 +196,7 @@ class SharedPort final : public Port, public Endpoint {
   size_t Post(std::span<const Work> batch, std::span<const OpId> ops) override {
     const LinkId link = batch.front().link;
     const Peer& peer = *links_[link.index];
+    const PortCall call = Call();
     if (gate_ == nullptr) return queues().Post(endpoint(), peer.address, batch, ops, nullptr);
 
     const Gate::Entry entry = gate_->EnterPeer(*peer.gate);
@@ -169,11 +208,17 @@ class SharedPort final : public Port, public Endpoint {
     return accepted;
   }
 
+  Duration IdleTime(LinkId link) override {
+    const Peer* peer = is_destroyed() ? nullptr : links_[link.index];
+    return uses_sockets_ && peer != nullptr ? sockets_.IdleTime(*peer->name) : Duration::max();
+  }
+
   bool Close(TimePoint now) override {
     // Behind a gate, peers in this process may keep the endpoint open, and the gate is the fence.
     if (gate_ != nullptr) is_shut_ = gate_->Close(now);
     if (!is_destroyed()) DestroyObjects();
-    if (is_shut_) gate_ = nullptr;
+    if (is_shut_ && gate_ != nullptr) shut_gate_ = std::move(gate_);
+    if (remains_ == nullptr) shut_gate_ = nullptr;
     return is_shut_ && pool_keys_are_gone_;
   }
 
@@ -190,6 +235,12 @@ class SharedPort final : public Port, public Endpoint {
   bool is_destroyed() const { return objects_ == nullptr; }
   Queues& queues() const { return *objects_->queues; }
   fid_ep* endpoint() const { return objects_->endpoint.get(); }
+
+  PortCall Call() { return PortCall(spares_, uses_sockets_ ? &sockets_ : nullptr); }
+
+  bool HasSocket(LinkId link) const {
+    return links_[link.index] != nullptr && sockets_.Reaches(*links_[link.index]->name);
+  }
 
   void MakeKey(const MemoryRange& memory, Rights rights, KeyCallback done) {
     adapter_.RunAside(
@@ -221,6 +272,8 @@ class SharedPort final : public Port, public Endpoint {
     };
     for (const auto& entry : pool_keys_) withdrawing_.insert(std::get<0>(entry.first));
     bool closes = gate_ == nullptr;
+    spares_ = {};
+    if (!profile_.nic) remains_ = objects_;
     if (profile_.endpoints_on_loop()) {
       if (std::exchange(closes, false)) is_shut_ = objects_->endpoint.Close();
       objects_ = nullptr;
@@ -244,10 +297,6 @@ class SharedPort final : public Port, public Endpoint {
 
   int CreateEndpoint() {
     const Domain& domain = queues().domain();
-    // EFA installs no handler, and in a job this could undo what the application installs
-    // meanwhile.
-    std::optional<SignalKeeper> keeper;
-    if (!profile_.nic) keeper.emplace(SignalKeeper::Defaults::kMayBeTaken);
     fi_av_attr attributes{};
     attributes.type = FI_AV_TABLE;
     int result = fi_av_open(domain.get(), &attributes, Out(objects_->addresses), nullptr);
@@ -317,6 +366,12 @@ class SharedPort final : public Port, public Endpoint {
   std::map<PoolPart, std::vector<KeyCallback>> awaiting_pool_key_;
   std::set<RegionId> withdrawing_;  // The pools whose keys the job of DestroyObjects() has.
   std::shared_ptr<Objects> objects_;
+  std::shared_ptr<Objects> remains_;  // A soft provider's, after the fence.
+  std::unique_ptr<Gate> shut_gate_;
+  bool uses_sockets_ = false;
+  PeerSockets sockets_;
+  Spares spares_;
+  std::map<LinkId, uint64_t> owners_;  // LinkOptions::peer of each.
   std::string name_;
   std::map<std::string, Peer> peers_;
   std::vector<Peer*> links_;  // By link index.

@@ -43,7 +43,8 @@ FabricProfile ShmProfile() {
           // place that is used again keeps its old peer's number.
           .lifetime_addresses = 128,
           .make_gate = MakeShmGate,
-          .remedy = "give /dev/shm more room (in Docker, --shm-size=1g), "};
+          .remedy = "give /dev/shm more room (in Docker, --shm-size=1g), ",
+          .hides_from_children = true};
 }
 
 }  // namespace fenceline::internal
