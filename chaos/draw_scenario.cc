@@ -4,6 +4,7 @@
 #include <array>
 #include <map>
 
+#include "chaos/errands.h"
 #include "chaos/scenario.h"
 #include "fault/plan.h"
 
@@ -25,9 +26,18 @@ class StepGenerator {
     weights_[kDelayedPackets] /= 2;
     weights_[kWork] = 52;
     weights_[kWait] = 30;
+    weights_[kSlowness] = OneOf<uint64_t>(random, {0, 0, 1, 2});
+    weights_[kErrand] = 9;
+    // The first node is the hub of most workloads, so it has the most neighbours.
+    server_ = random.Chance(0.5) ? 1 : 2 + random.Below(scenario.nodes - 2);
+    client_ = scenario.nodes;
+    spared_ = {server_, client_};
+    if (random.Chance(0.3)) std::swap(server_, client_);
+    for (uint64_t& kind : errand_kinds_) kind = random.Below(Errand::kNames.size());
   }
 
   void Draw(size_t count) {
+    for (const uint64_t node : spared_) Add(On("spare", node));
     // Mostly the lanes get time to open. Otherwise the faults meet the handshakes.
     if (random_.Chance(0.7)) {
       DrawWork(scenario_.nodes);
@@ -58,10 +68,19 @@ class StepGenerator {
     kCut,
     kEpoch,
     kDelayedPackets,
+    kSlowness,
+    kErrand,
     kSorts
   };
 
-  void Add(const Line& step) { scenario_.steps.push_back(step); }
+  void Add(const Line& step) {
+    if (!Harms(step, spared_)) scenario_.steps.push_back(step);
+  }
+  uint64_t AnyTroubledNode() {
+    uint64_t node = AnyNode();
+    while (spared_.contains(node)) node = AnyNode();
+    return node;
+  }
   uint64_t AnyNode() { return 1 + random_.Below(scenario_.nodes); }
   static Line On(std::string_view kind, uint64_t node) {
     return Line(StepKind(kind)).Set("node", node);
@@ -84,7 +103,7 @@ class StepGenerator {
   }
 
   void DrawOne(Sort sort) {
-    const uint64_t node = AnyNode();
+    const uint64_t node = sort <= kCrash ? AnyTroubledNode() : AnyNode();
     switch (sort) {
       case kWork:
         Add(scenario_.transport->draw_step(random_, scenario_.nodes, scenario_.setup));
@@ -113,12 +132,48 @@ class StepGenerator {
         break;
       }
       case kDelayedPackets: DrawDelayedPackets(); break;
+      case kSlowness: DrawSlowness(node); break;
+      case kErrand: DrawErrand(); break;
       default:
         Add(On("epoch", node).Set("value", ++epoch_));
         for (uint64_t other = 1; other <= scenario_.nodes; ++other) {
           if (other != node) UndoLater(On("epoch", other).Set("value", epoch_));
         }
     }
+  }
+
+  // Each may well outlast the peer timeout.
+  void DrawSlowness(uint64_t node) {
+    const auto time = OneOf<Duration>(random_, {200us, 1ms, 5ms, kScenarioPeerTimeout * 3 / 2});
+    const uint64_t other = node == server_ ? client_ : random_.Chance(0.7) ? server_ : AnyNode();
+    switch (random_.Below(5)) {
+      case 0:
+        Add(On("slow-link", node)
+                .Set("to", other)
+                .Set("rate", OneOf<uint64_t>(random_, {200'000, 2'000'000})));
+        UndoLater(On("slow-link", node).Set("to", other).Set("rate", 0));
+        break;
+      case 1:
+        Add(On("slow-pinning", node).Set("for", time));
+        undos_.emplace(scenario_.steps.size() + random_.Below(6),
+                       On("slow-pinning", node).Set("for", 0));
+        break;
+      case 2:
+        Add(On("slow-lookup", node).Set("for", time));
+        UndoLater(On("slow-lookup", node).Set("for", 0));
+        break;
+      default: Add(On("busy", node).Set("for", time));
+    }
+  }
+
+  void DrawErrand() {
+    Line errand = On("errand", random_.Chance(0.8) ? client_ : AnyTroubledNode());
+    errand.Set("to", server_).Set("with", errand_kinds_[random_.Below(errand_kinds_.size())]);
+    if (random_.Chance(0.6)) errand.Set("size", 1 + random_.Below(kMostErrandBytes));
+    if (random_.Chance(0.5)) errand.SetWord("other-way", "yes");
+    if (random_.Chance(0.15)) errand.SetWord("slow", "yes");
+    if (random_.Chance(0.2)) errand.SetWord("doomed", "yes");
+    Add(errand);
   }
 
   void DrawWork(uint64_t count) {
@@ -128,7 +183,7 @@ class StepGenerator {
   // Packets are held on one path while their destination changes under them and takes up work with
   // others. Then they arrive. Independent steps would rarely line up like that.
   void DrawDelayedPackets() {
-    const uint64_t target = random_.Chance(0.7) ? 1 : AnyNode();
+    const uint64_t target = random_.Chance(0.7) && !spared_.contains(1) ? 1 : AnyTroubledNode();
     const uint64_t sender = (target + random_.Below(scenario_.nodes - 1)) % scenario_.nodes + 1;
     Add(On("cut", sender).Set("to", target));
     DrawWork(2 + random_.Below(3));
@@ -153,6 +208,10 @@ class StepGenerator {
   std::array<uint64_t, kSorts> weights_{};
   std::multimap<size_t, Line> undos_;  // By the step at which each is due.
   uint64_t epoch_ = 1;
+  uint64_t server_ = 0;
+  uint64_t client_ = 0;
+  std::set<uint64_t> spared_;  // Those two.
+  std::array<uint64_t, 2> errand_kinds_{};
 };
 
 Line DrawHardware(Random& random) {
@@ -181,7 +240,7 @@ Line DrawHardware(Random& random) {
 Scenario DrawScenario(uint64_t seed, const TransportSpec& transport, const SimProfile* profile) {
   Random random(seed);
   const SimProfile& drawn = SimProfiles()[random.Below(SimProfiles().size())];
-  const auto nodes = OneOf<uint32_t>(random, {3, 3, 3, 4});
+  const auto nodes = OneOf<uint32_t>(random, {3, 4, 4, 4});
   Scenario scenario{.seed = seed,
                     .transport = &transport,
                     .profile = profile != nullptr ? *profile : drawn,
@@ -190,7 +249,7 @@ Scenario DrawScenario(uint64_t seed, const TransportSpec& transport, const SimPr
                     .setup = transport.draw_setup(random, nodes),
                     .steps = {}};
   StepGenerator generator(random, scenario);
-  generator.Draw(80 + random.Below(41));
+  generator.Draw(90 + random.Below(41));
   return scenario;
 }
 

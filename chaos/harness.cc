@@ -25,6 +25,16 @@ std::string Describe(const Line& step) {
   if (step.Is("cut")) return fmt::format("can no longer reach node {}", step.Get("to"));
   if (step.Is("mend")) return fmt::format("can reach node {} again", step.Get("to"));
   if (step.Is("epoch")) return fmt::format("moves to epoch {}", step.Get("value"));
+  if (step.Is("busy")) return "does not drive its loop for " + FormatDuration(step.Time("for"));
+  if (step.Is("slow-pinning"))
+    return "takes " + FormatDuration(step.Time("for")) + " more to pin memory";
+  if (step.Is("slow-lookup"))
+    return "takes " + FormatDuration(step.Time("for")) + " to look a name up";
+  if (step.Is("slow-link")) {
+    return fmt::format(
+        "sends to node {} at {}", step.Get("to"),
+        step.Get("rate") == 0 ? "full speed" : FormatSize(step.Get("rate")) + " a second");
+  }
   return "gets the rule: " + Line(step).Unset("node").ToString();
 }
 
@@ -45,7 +55,8 @@ Harness::Harness(const Scenario& scenario, const RunOptions& options)
       start_(cluster_->now()),
       random_(scenario.seed),
       nodes_(scenario.nodes),
-      workload_(scenario.transport->make(*this, scenario.setup)) {}
+      workload_(scenario.transport->make(*this, scenario.setup)),
+      healthy_work_(*this, scenario) {}
 
 Duration Harness::Scaled(Duration time) const {
   return real() ? std::min(time, Duration::max() / kRealSlowdown) * kRealSlowdown : time;
@@ -69,6 +80,8 @@ RunResult Harness::Run() && {
   for (const Line& step : scenario_.steps) {
     if (!failed()) Apply(step);
   }
+  if (!failed() && healthy_work_.spares_any()) healthy_work_.Finish();
+  if (!failed()) CheckRebuildRate();
   if (!failed()) CheckRecovery();
   Note(0, Sort::kStep, 0, {}, [] { return std::string("the scenario is over"); });
   // A crash takes none of the cluster's time, and nothing is left that could go wrong.
@@ -112,6 +125,7 @@ void Harness::StartProcess(Node& node) {
   node.address = *address;
   node.alive = true;
   node.paused = false;
+  node.busy_until = {};
   workload_->OnStart(node);
 }
 
@@ -141,6 +155,7 @@ void Harness::EndProcess(Node& node, bool crash) {
   if (crash) count();
   crash ? cluster_->Crash(node.engine) : cluster_->Resume(node.engine);
   workload_->OnStop(node);
+  healthy_work_.OnStop(node);
   node.engine.Close();
   if (!crash) count();
   if (!core.fenced()) Violate(node.machine + " ended with memory that it could not fence");
@@ -149,14 +164,16 @@ void Harness::EndProcess(Node& node, bool crash) {
 
 void Harness::Apply(const Line& step) {
   if (step.Is("wait")) cluster_->RunFor(Scaled(step.Time("for")));
-  if (step.Is("wait") || step.Is("expect")) return;
+  if (step.Is("wait") || step.Is("expect") || step.Is("spare")) return;
   Node& node = nodes_[step.Get("node") - 1];
   const std::vector<KindSpec>& own = scenario_.transport->steps;
+  const bool runs = node.alive && !node.paused && cluster_->now() >= node.busy_until;
+  if (step.Is("errand")) return runs ? healthy_work_.Start(node, step) : void();
   if (std::ranges::any_of(own, [&](const KindSpec& kind) { return &kind == &step.kind(); })) {
-    if (node.alive && !node.paused) workload_->Apply(node, step);
+    if (runs) workload_->Apply(node, step);
     return;
   }
-  const bool is_path = step.Is("cut") || step.Is("mend");
+  const bool is_path = step.Is("cut") || step.Is("mend") || step.Is("slow-link");
   if (!node.alive && !is_path && !step.Is("restart")) return;
   Note(node.number, Sort::kStep, 0, {}, [&] { return Describe(step); });
   if (!is_path) {
@@ -165,6 +182,11 @@ void Harness::Apply(const Line& step) {
   }
   const Node& other = nodes_[step.Get("to") - 1];
   cuts_.emplace(node.number, other.number);
+  if (step.Is("slow-link")) {
+    // Slower still, a fragment alone would outlast every scenario.
+    const uint64_t rate = step.Get("rate") == 0 ? 0 : std::max<uint64_t>(step.Get("rate"), 1000);
+    return cluster_->Throttle(node.machine, other.machine, static_cast<double>(rate));
+  }
   step.Is("cut") ? cluster_->Cut(node.machine, other.machine)
                  : cluster_->Mend(node.machine, other.machine);
 }
@@ -176,6 +198,13 @@ void Harness::ApplyToProcess(Node& node, const Line& step) {
   } else if (step.Is("crash") || step.Is("stop") || step.Is("restart")) {
     EndProcess(node, !step.Is("stop"));
     if (step.Is("restart")) StartProcess(node);
+  } else if (step.Is("busy")) {
+    node.busy_until = Later(cluster_->now(), Scaled(step.Time("for")));
+    cluster_->KeepBusy(node.engine, Scaled(step.Time("for")));
+  } else if (step.Is("slow-pinning")) {
+    cluster_->SetPinningTime(node.engine, step.Time("for"));
+  } else if (step.Is("slow-lookup")) {
+    cluster_->SetLookupTime(node.engine, step.Time("for"));
   } else if (step.Is("epoch")) {
     node.epoch = std::max(node.epoch, step.Get("value"));
     (void)node.engine.AdvanceEpoch(node.epoch);
@@ -195,6 +224,7 @@ void Harness::Heal() {
        [] { return std::string("the faults end, and the living nodes are healed"); });
   cluster_->EndFaults();
   for (const auto& [from, to] : cuts_) {
+    cluster_->Throttle(nodes_[from - 1].machine, nodes_[to - 1].machine, 0);
     if (nodes_[from - 1].alive && nodes_[to - 1].alive) {
       cluster_->Mend(nodes_[from - 1].machine, nodes_[to - 1].machine);
     }
@@ -202,6 +232,7 @@ void Harness::Heal() {
   const uint64_t epoch = std::ranges::max_element(nodes_, {}, &Node::epoch)->epoch;
   for (Node& node : nodes_) {
     node.paused = false;
+    node.busy_until = {};
     node.epoch = epoch;
     if (node.alive) (void)node.engine.AdvanceEpoch(epoch);
   }
@@ -209,6 +240,7 @@ void Harness::Heal() {
 
 void Harness::CheckRecovery() {
   Heal();
+  for (const Node& node : nodes_) healthy_work_.OnStop(node);
   // A fault that has struck runs its course.
   Duration limit = real() ? 60s : kScenarioPeerTimeout * 20;
   for (const Line& step : scenario_.steps) {
@@ -217,6 +249,10 @@ void Harness::CheckRecovery() {
         limit = std::max<Duration>(limit, std::min<Duration>(step.Time(key), 30s) * 2);
       }
     }
+  }
+  // What has begun on a slow link goes on at that rate.
+  if (std::ranges::any_of(scenario_.steps, [](const Line& step) { return step.Is("slow-link"); })) {
+    limit += 2s;
   }
   // Each lane that ends or opens waits for several commands in turn.
   limit += scenario_.hardware.Time("command") * kCommandsToRecover;
@@ -232,6 +268,7 @@ void Harness::CheckRecovery() {
     if (cluster_->now() > give_up) too_slow("the living nodes could not use all their slots");
     cluster_->RunFor(Scaled(kScenarioPeerTimeout / 24));
   }
+  if (!failed()) CheckIdleWakeUps();
   if (failed()) return;
 
   std::vector<const Checker*> checkers;

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "chaos/healthy_work.h"
 #include "chaos/recorder.h"
 #include "chaos/scenario.h"
 #include "chaos/trace.h"
@@ -39,6 +40,7 @@ struct Node {
   uint64_t epoch = 1;
   bool alive = false;
   bool paused = false;
+  TimePoint busy_until;
   // While it is alive.
   Engine engine;
   const Recorder* recorder = nullptr;
@@ -58,6 +60,7 @@ class Harness {
   // For work on a healed cluster, which may first have to open its lanes.
   Duration AmpleTimeout() const;
   bool failed() const { return !cluster_->oracle().violations().empty(); }
+  uint64_t& counter(const std::string& name) { return result_.counters[name]; }
   void Violate(std::string what) { cluster_->oracle().Report(std::move(what)); }
 
   template <typename Describe>
@@ -79,6 +82,10 @@ class Harness {
   void CheckRecovery();
   void CheckExpectations();
 
+  // cost.cc
+  void CheckRebuildRate();
+  void CheckIdleWakeUps();
+
   const Scenario& scenario_;
   RunResult result_;
   const std::shared_ptr<ClusterDriver> cluster_;
@@ -88,6 +95,7 @@ class Harness {
   std::set<std::pair<uint32_t, uint32_t>> cuts_;
   std::deque<Node> nodes_;
   std::unique_ptr<Workload> workload_;
+  HealthyWork healthy_work_;
 };
 
 }  // namespace fenceline::internal

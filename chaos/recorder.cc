@@ -26,6 +26,11 @@ const char* Recorder::StaleName(const DataHeader& header, Epoch epoch) const {
   return "generation";
 }
 
+std::string_view Recorder::ServiceOf(const DataHeader& header) const {
+  const auto found = services_.find({header.incarnation, header.lane.generation});
+  return found == services_.end() ? std::string_view() : found->second;
+}
+
 void Recorder::Send(ChannelId id, std::string_view bytes) {
   if (handling_stale_frame_) report_("it answered a control frame of another incarnation or epoch");
   const bool matters = IsOneOf(bytes, {FrameType::kHello, FrameType::kWelcome, FrameType::kLaneOpen,
@@ -34,10 +39,12 @@ void Recorder::Send(ChannelId id, std::string_view bytes) {
   if (!frame) {
     report_("it sent a control frame that does not decode");
   } else if (frame->type == FrameType::kHello) {
-    channels_.try_emplace(id, Channel{.below_floor = newest_});
+    channels_.try_emplace(id, Channel{.below_floor = newest_}).first->second.epoch = frame->epoch;
   } else if (frame->type == FrameType::kWelcome) {
     Channel& channel = channels_[id];
-    if (!std::exchange(channel.welcomed, true) && channel.greeted_with != frame->epoch) {
+    channel.epoch = frame->epoch;
+    if (std::exchange(channel.welcomed, frame->epoch) != frame->epoch &&
+        channel.greeted_with != frame->epoch) {
       report_(fmt::format("in epoch {} it welcomed a peer of epoch {}", Number(frame->epoch),
                           Number(channel.greeted_with)));
     }
@@ -74,7 +81,7 @@ void Recorder::NoteLane(Channel& channel, const Frame& frame) {
         fmt::format("generations went back from {} to {}", Number(newest_), Number(generation)));
   }
   newest_ = std::max(newest_, generation);
-  channel.lanes[frame.lane] = {.generation = generation};
+  channel.lanes[frame.lane] = {.generation = generation, .service = std::string(frame.service)};
 }
 
 void Recorder::OnFrame(ChannelId channel, std::string_view bytes) {
@@ -86,6 +93,10 @@ void Recorder::OnFrame(ChannelId channel, std::string_view bytes) {
     Channel& known = channels_[channel];
     if (frame.type == FrameType::kLaneOpen)
       known.newest_when_asked.try_emplace(frame.lane, newest_);
+    if (const auto lane = known.lanes.find(frame.lane);
+        frame.type == FrameType::kLaneAccept && lane != known.lanes.end()) {
+      services_[{frame.from, frame.sender.generation}] = lane->second.service;
+    }
     handling_stale_frame_ =
         known.peer != Incarnation{} &&
         (frame.from != known.peer || frame.to != incarnation_ || frame.epoch != known.epoch);

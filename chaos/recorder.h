@@ -20,6 +20,9 @@ class Recorder final : public ControlDecorator {
   // Which name of `header` is not current for this engine in `epoch`, or null if all are.
   const char* StaleName(const DataHeader& header, Epoch epoch) const;
 
+  // The service of the lane that this engine has dialled, and whose far end `header` names.
+  std::string_view ServiceOf(const DataHeader& header) const;
+
   void Send(ChannelId channel, std::string_view bytes) override;
   void Close(ChannelId channel) override;
 
@@ -27,10 +30,11 @@ class Recorder final : public ControlDecorator {
   struct LaneEnd {
     Generation generation{};
     bool open = true;
+    std::string service = {};
   };
   struct Channel {
     Epoch greeted_with{};
-    bool welcomed = false;
+    Epoch welcomed{};
     // As our own lane frames name them.
     Incarnation peer{};
     Epoch epoch{};
@@ -49,6 +53,7 @@ class Recorder final : public ControlDecorator {
   std::set<Generation> generations_;
   bool handling_stale_frame_ = false;
   std::map<ChannelId, Channel> channels_;
+  std::map<std::pair<Incarnation, Generation>, std::string> services_;
 };
 
 }  // namespace fenceline::internal

@@ -93,18 +93,19 @@ class RpcWorkload final : public Workload {
     }
   }
 
-  // A message, or a write with immediate data, starts with the headers. The first for a call is its
-  // request.
-  void OnPost(Node& /*node*/, const Work& work) override {
+  // A message, or a write with immediate data, starts with the headers. A request is sent again
+  // only if its server has said that it never arrived.
+  void OnPost(Node& node, const Work& work) override {
     if (work.opcode != Opcode::kSend && !work.has_immediate) return;
     const std::byte* headers = work.local.front().data;
+    if (node.recorder->ServiceOf(DataHeader::LoadFrom(headers)) != "rpc") return;
     // A message may go on with other calls, each after the payload of the last.
     const size_t end = work.opcode == Opcode::kSend ? work.local.front().bytes : 0;
     size_t skipped = 0;
     do {
       const std::byte* method = headers + skipped + kMethodOffset;
-      CallState& call = calls_.at(Load<uint32_t>(method) - 1);
-      if (!call.sent_to) call.sent_to = DataHeader::LoadFrom(headers);
+      const bool is_request = Load<uint16_t>(method - sizeof(uint16_t)) == 0;
+      if (is_request) calls_.at(Load<uint32_t>(method) - 1).sent_to = DataHeader::LoadFrom(headers);
       skipped += kSlotHeaderBytes + Load<uint32_t>(method + sizeof(uint32_t));
     } while (DataHeader::kBytes + skipped < end);
   }

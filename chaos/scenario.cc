@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "chaos/errands.h"
 #include "fault/injector.h"
 #include "fault/plan.h"
 #include "transport/base/errors.h"
@@ -37,6 +38,7 @@ struct ScenarioKinds {
       fault_counters[fault] = CounterName(static_cast<Fault>(fault));
     }
     counters.assign(fault_counters.begin(), fault_counters.end());
+    counters.emplace_back("healthy_errands");
     Counters().ForEach([&](const char* name, uint64_t /*value*/) { counters.emplace_back(name); });
 
     const auto limit = [](std::string_view name, uint64_t fallback, Value type = Value::kCount,
@@ -74,6 +76,20 @@ struct ScenarioKinds {
         {"cut", {kNodeKey, kToKey}},
         {"mend", {kNodeKey, kToKey}},
         {"epoch", {kNodeKey, {.name = "value", .fallback = 2, .min = 1}}},
+        {"busy", {kNodeKey, TimeKey("for", 15ms, 0s, kLongestScenario / 2)}},
+        {"slow-link",
+         {kNodeKey, kToKey, {.name = "rate", .type = Value::kSize, .fallback = 1 << 20}}},
+        {"slow-pinning", {kNodeKey, TimeKey("for", 15ms, 0s, 1s)}},
+        {"slow-lookup", {kNodeKey, TimeKey("for", 15ms, 0s, 1s)}},
+        {"spare", {kNodeKey}},
+        {"errand",
+         {kNodeKey,
+          kToKey,
+          {.name = "with", .type = Value::kWord, .words = Errand::kNames},
+          {.name = "size", .type = Value::kSize, .fallback = 64, .min = 1, .max = kMostErrandBytes},
+          {.name = "other-way", .type = Value::kWord, .words = kNoOrYes},
+          {.name = "slow", .type = Value::kWord, .words = kNoOrYes},
+          {.name = "doomed", .type = Value::kWord, .words = kNoOrYes}}},
         {"expect",
          {{.name = "counter", .type = Value::kWord, .words = counters},
           {.name = "min"},
@@ -128,6 +144,7 @@ Status CheckSteps(const Scenario& scenario) {
     const auto own = scenario.transport->check;
     return own != nullptr ? own(line, scenario.nodes, scenario.setup) : Status();
   };
+  const std::set<uint64_t> spared = scenario.Spared();
   Duration length{};
   for (const Line& step : scenario.steps) {
     for (const char* key : {"node", "to"}) {
@@ -141,6 +158,15 @@ Status CheckSteps(const Scenario& scenario) {
       return step.Error(
           fmt::format("{} is not a step of {}; name its transport in the cluster line",
                       step.kind().name, scenario.transport->name));
+    }
+    if (Harms(step, spared)) {
+      return step.Error(
+          fmt::format("node {} is spared; remove this step, or its 'spare'", step.Get("node")));
+    }
+    if (step.Is("errand") &&
+        (!spared.contains(step.Get("to")) || step.Get("to") == step.Get("node"))) {
+      return step.Error(fmt::format(
+          "an errand goes to another node that is spared; add 'spare node={}'", step.Get("to")));
     }
     if (step.Is("expect") && (!step.Has("counter") || (!step.Has("min") && !step.Has("max")))) {
       return step.Error("expect needs counter=NAME, and min=N or max=N");
@@ -190,6 +216,21 @@ SimHardware Scenario::Hardware() const {
           .write_delay = hardware.Time("write-delay"),
           .command_time = hardware.Time("command"),
           .pin_time_per_gigabyte = hardware.Time("pinning")};
+}
+
+std::set<uint64_t> Scenario::Spared() const {
+  std::set<uint64_t> spared;
+  for (const Line& step : steps) {
+    if (step.Is("spare")) spared.insert(step.Get("node"));
+  }
+  return spared;
+}
+
+bool Harms(const Line& step, const std::set<uint64_t>& spared) {
+  if (step.Is("cut")) return spared.contains(step.Get("node")) && spared.contains(step.Get("to"));
+  const bool is_fault = FaultOf(step) || step.Is("pause") || step.Is("crash") || step.Is("stop") ||
+                        step.Is("restart");
+  return is_fault && spared.contains(step.Get("node"));
 }
 
 std::string Scenario::ToString() const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -19,6 +20,8 @@ inline constexpr uint64_t kScenarioVersion = 1;
 // Scenarios are on the scale of this, so that a lost peer costs few heartbeats.
 inline constexpr Duration kScenarioPeerTimeout = std::chrono::milliseconds(12);
 
+inline constexpr size_t kMostErrandBytes = 6000;
+
 struct Scenario {
   uint64_t seed = 0;
   const TransportSpec* transport = nullptr;
@@ -29,6 +32,8 @@ struct Scenario {
   std::vector<Line> steps;
 
   SimHardware Hardware() const;
+  // The nodes that no fault strikes.
+  std::set<uint64_t> Spared() const;
   std::string ToString() const;
 };
 
@@ -37,6 +42,9 @@ Result<Scenario> ParseScenario(std::string_view text);
 // The seed decides all, and so also the profile if none is given.
 Scenario DrawScenario(uint64_t seed, const TransportSpec& transport,
                       const SimProfile* profile = nullptr);
+
+// Whether the step is a fault of a spared node, or of the path between two. Being slow is none.
+bool Harms(const Line& step, const std::set<uint64_t>& spared);
 
 // For draw_scenario.cc.
 const KindSpec& StepKind(std::string_view name);

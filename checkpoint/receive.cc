@@ -56,7 +56,7 @@ class Receiving {
       if (ended) leave_at = Peers() == 0 ? 0s : std::min<Duration>(leave_at, engine_.now() + 3s);
       if (!ended && engine_.now() - last_seen > deadline) {
         failure_ = fmt::format("no sender for {}; start `fenceline send`, or raise --deadline",
-                               internal::FormatDuration(deadline));
+                               internal::RoundDuration(deadline));
       }
     }
     if (published_) return;

@@ -149,7 +149,7 @@ class Sending {
       if (answer.status.code() == Code::kTimeout) {
         throw Error(Failure(Code::kTimeout,
                             "no answer for {}; start `fenceline receive`, or raise --deadline ({})",
-                            internal::FormatDuration(deadline_), answer.status.message()));
+                            internal::RoundDuration(deadline_), answer.status.message()));
       }
       if (answer.status.code() == Code::kHandlerFailed) {
         throw Error({Code::kHandlerFailed, "the receiver: " + answer.status.message()});

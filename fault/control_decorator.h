@@ -12,12 +12,17 @@ class ControlDecorator : public ControlPlane, protected ControlPlane::Sink {
  public:
   explicit ControlDecorator(std::unique_ptr<ControlPlane> inner) : inner_(std::move(inner)) {}
 
-  Result<std::string> Listen(std::string_view address) override { return inner_->Listen(address); }
+  std::optional<Result<std::string>> Listen(std::string_view address) override {
+    return inner_->Listen(address);
+  }
   Status CheckAddress(std::string_view address) const override {
     return inner_->CheckAddress(address);
   }
   ChannelId Dial(std::string_view address) override { return inner_->Dial(address); }
   void Send(ChannelId channel, std::string_view frame) override { inner_->Send(channel, frame); }
+  void KeepAlive(ChannelId channel, Duration interval) override {
+    inner_->KeepAlive(channel, interval);
+  }
   void Close(ChannelId channel) override { inner_->Close(channel); }
   void Poll(TimePoint now, ControlPlane::Sink& sink) override {
     sink_ = &sink;
@@ -26,6 +31,10 @@ class ControlDecorator : public ControlPlane, protected ControlPlane::Sink {
   Duration Arm(TimePoint now, Waits& descriptors) override { return inner_->Arm(now, descriptors); }
 
  protected:
+  void OnDialling(ChannelId channel, DialStep step, std::string_view subject) override {
+    sink_->OnDialling(channel, step, subject);
+  }
+  void OnBusy(ChannelId channel) override { sink_->OnBusy(channel); }
   void OnDialled(ChannelId channel, const Ends& ends) override { sink_->OnDialled(channel, ends); }
   void OnAccepted(ChannelId channel, const Ends& ends) override {
     sink_->OnAccepted(channel, ends);

@@ -57,6 +57,12 @@ Status Cluster::Pause(Engine& engine) {
   return {};
 }
 
+Status Cluster::KeepBusy(Engine& engine, Duration duration) {
+  if (!driver_->Drives(engine)) return NotOurs();
+  driver_->KeepBusy(engine, duration);
+  return {};
+}
+
 Status Cluster::Resume(Engine& engine) {
   if (!driver_->Drives(engine)) return NotOurs();
   driver_->Resume(engine);

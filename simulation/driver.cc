@@ -124,16 +124,29 @@ void ClusterDriver::Inject(Engine& engine, const Line& rule) {
   engine.Wake();
 }
 
+void ClusterDriver::Pause(Engine& engine) {
+  NodeOf(engine).process.paused = true;
+  if (!simulated()) Enter(engine, [](Loop& loop) { loop.core().StopKeepingAlive(); });
+}
+
+void ClusterDriver::KeepBusy(Engine& engine, Duration duration) {
+  NodeOf(engine).process.busy_until = Later(now(), duration);
+}
+
 void ClusterDriver::Resume(Engine& engine) {
   Process& process = NodeOf(engine).process;
   process.paused = false;
+  process.busy_until = {};
   process.wake();
 }
 
 void ClusterDriver::EndFaults() {
   for (const Node& node : nodes_) {
     if (node.decorators.injector != nullptr) node.decorators.injector->Clear();
-    if (std::exchange(node.process.paused, false)) node.process.wake();
+    Process& process = node.process;
+    process.lookup_time = process.pinning_time = {};
+    const bool was_busy = std::exchange(process.busy_until, {}) > now();
+    if (std::exchange(process.paused, false) || was_busy) process.wake();
   }
 }
 
@@ -157,6 +170,7 @@ void ClusterDriver::TakeTurn(Node& node) {
   ++node.turns;
   const std::shared_ptr<Loop> loop = node.loop.lock();
   if (loop == nullptr || node.process.paused || node.process.dead || &node == innermost_) return;
+  if (node.process.busy_until > world_->now()) return node.turn.Set(node.process.busy_until);
   // Further up the stack its callbacks may be running. Then this moves only its network.
   loop->Poll();
   const Loop::QuietLock lock(*loop);
@@ -199,6 +213,7 @@ bool ClusterDriver::PollUntil(const std::function<bool()>& done, Duration timeou
     for (const Node& node : nodes_) {
       const std::shared_ptr<Loop> loop = node.loop.lock();
       if (loop == nullptr || loop->inherited() || node.process.paused) continue;
+      if (node.process.busy_until != TimePoint() && node.process.busy_until > now()) continue;
       work += loop->Poll();
     }
     idle_rounds = work > 0 ? 0 : idle_rounds + 1;
@@ -213,6 +228,7 @@ void ClusterDriver::Sleep(Node& node, Duration timeout) {
     return;
   }
   node.process.paused = false;
+  node.process.busy_until = {};
   Node* outer = std::exchange(innermost_, &node);
   const uint64_t turns = node.turns;
   const TimePoint limit = Later(world_->now(), timeout);

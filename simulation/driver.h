@@ -50,8 +50,10 @@ class ClusterDriver : public std::enable_shared_from_this<ClusterDriver> {
   // Empty if it was started with no plan.
   const Decorators& DecoratorsOf(Engine& engine) { return NodeOf(engine).decorators; }
   void Inject(Engine& engine, const Line& rule);
-  // Its loop stops; its card goes on. A blocking call on a simulated engine resumes it.
-  void Pause(Engine& engine) { NodeOf(engine).process.paused = true; }
+  // Its process stops; its card goes on. A blocking call on a simulated engine resumes it.
+  void Pause(Engine& engine);
+  // Its application does not drive its loop for this long, or until Resume() or a blocking call.
+  void KeepBusy(Engine& engine, Duration duration);
   void Resume(Engine& engine);
   // Its endpoints and connections vanish, with no goodbye. Its objects still have to be destroyed,
   // which takes none of the cluster's time. A real engine cannot vanish from inside its process, so
@@ -68,6 +70,15 @@ class ClusterDriver : public std::enable_shared_from_this<ClusterDriver> {
   void Mend(std::string_view from, std::string_view to) {
     world_->Mend(Machine(from), Machine(to));
   }
+  // See World::Throttle().
+  void Throttle(std::string_view from, std::string_view to, double bytes_per_second) {
+    world_->Throttle(Machine(from), Machine(to), bytes_per_second);
+  }
+  // What each name look-up takes from now on, and what is added to each pinning.
+  void SetLookupTime(Engine& engine, Duration time) { NodeOf(engine).process.lookup_time = time; }
+  void SetPinningTime(Engine& engine, Duration time) { NodeOf(engine).process.pinning_time = time; }
+  // How often its loop has been woken.
+  uint64_t Turns(Engine& engine) { return NodeOf(engine).turns; }
   // For a test that looks at another machine's memory: ends Hardware::write_delay for these bytes.
   void ShowWrites(std::span<const std::byte> bytes);
 

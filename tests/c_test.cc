@@ -51,6 +51,27 @@ class CApi : public ::testing::Test {
   fl_error error{};
 };
 
+TEST_F(CApi, ACallToAPeerThatIsDownFailsFastAndItsStateSaysWhy) {
+  const fl_engine_options options{
+      .size = sizeof options, .log_level = FL_LOG_ERROR, .fail_fast = true};
+  fl_engine* engine = nullptr;
+  fl_rpc_client* client = nullptr;
+  const std::string gone = address;
+  const char* const shard = gone.c_str();
+  fl_engine_destroy(std::exchange(far.engine, nullptr));
+  Ok(fl_engine_open("tcp", &options, &engine, &error));
+  Ok(fl_rpc_client_connect(engine, &shard, 1, nullptr, &client, &error));
+  const fl_rpc_call call{.timeout_ns = kLong};
+  fl_rpc_response response{};
+  EXPECT_EQ(fl_rpc_invoke(client, &call, &response, &error), FL_UNAVAILABLE);
+  fl_peer_status peer{};
+  Ok(fl_engine_peer(engine, shard, &peer, &error));
+  EXPECT_EQ(peer.state, FL_STATE_DOWN);
+  EXPECT_THAT(peer.detail, HasSubstr("nothing listens there"));
+  fl_rpc_client_destroy(client);
+  fl_engine_destroy(engine);
+}
+
 TEST_F(CApi, CallsAreAnsweredFailedAndCancelled) {
   std::promise<fl_rpc_request*> held;
   const auto handler = [](void* keeper, fl_rpc_request* request) {

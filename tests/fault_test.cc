@@ -97,6 +97,7 @@ class ScriptedDevice final : public internal::Device {
   void AdoptSocket(internal::Descriptor /*socket*/, std::string_view /*token*/) override {}
   void CloseLink(internal::LinkId /*link*/, internal::Quiet /*quiet*/) override {}
   size_t Post(std::span<const internal::Work> batch) override { return batch.size(); }
+  Duration IdleTime(internal::LinkId /*link*/) override { return Duration::max(); }
   std::span<const internal::DeviceEvent> Poll(internal::TimePoint /*now*/,
                                               bool /*sweep*/) override {
     return {&next, 1};

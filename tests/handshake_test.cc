@@ -287,7 +287,7 @@ TEST_P(SimHandshake, TheAcceptingSidesWorkWaitsUntilTheDiallerIsReady) {
   struct End final : internal::Service, internal::LaneKeeper::Owner {
     explicit End(internal::Core& core) : user(internal::New<Eager>(core)) {}
     internal::Session& NewSession() override { return *user; }
-    void OnNoLane(const Status& /*reason*/) override {}
+    void OnNoLane(const internal::Outage& /*reason*/) override {}
     internal::Shared<Eager> user;
   };
   internal::World& world = rig.cluster()->world();

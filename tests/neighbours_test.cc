@@ -1,115 +1,205 @@
-// A real device keeps its peers apart: one that is slow, busy or troubled from one that is healthy.
-#include <thread>
-
-#include "tests/support/bare.h"
+// What happens to one peer, or to one operation, costs the others a pause at most.
+#include "tests/support/transfer_pair.h"
 
 namespace fenceline::test {
 namespace {
 
-class Neighbours : public BareDevices {
+constexpr uint32_t kHold = EchoServer::kHold;
+
+class Neighbours : public ::testing::TestWithParam<std::string> {
  protected:
-  Link Join(Side& client, Side& server, bool troubled) {
-    const OpenedLink near = client.Open({.dials = true, .local_host = "127.0.0.1"}).value();
-    const OpenedLink far = server.Open({.local_host = "127.0.0.1", .troubled = troubled}).value();
-    EXPECT_EQ(server.device->Connect(far.id, near.address).message(), "");
-    EXPECT_TRUE(RunUntil([&] { return !far.comes_up_alone || server.up.contains(far.id); }));
-    EXPECT_EQ(client.device->Connect(near.id, far.address).message(), "");
-    EXPECT_TRUE(
-        RunUntil([&] { return client.up.contains(near.id) && server.up.contains(far.id); }));
-    return {.dialler = near.id, .acceptor = far.id};
+  // Calls of each size and way, which the server holds.
+  void StartHeldCalls() {
+    for (const size_t size : {size_t{8}, size_t{100'000}}) {
+      const Bytes request = Bytes(bytes).first(size);
+      for (const Memory* lent : {static_cast<const Memory*>(nullptr), &std::as_const(memory)}) {
+        calls.push_back(Track(
+            client, {.method = kHold, .request = request, .timeout = kPatience, .memory = lent}));
+      }
+    }
+    ASSERT_TRUE(rig.RunUntil([&] { return server.held.size() == calls.size(); }));
   }
 
-  // While `count` writes wait for a peer that does not poll, another peer's is served, or its link
-  // is displaced so that the work can move to a new one.
-  void ExpectNoHoldUpBehind(size_t count) {
-    Side& server = NewSide();
-    Side& busy = NewSide();
-    Side& healthy = NewSide();
-    const Link to_busy = Connect(busy, server);
-    const Link to_healthy = Connect(healthy, server);
-    const Segment from = Filled(server, 64 << 10, 7);
-    const RemoteKey busy_key = busy.Grant(to_busy.dialler, busy.Allocate(from.bytes)).key;
-    const RemoteKey key = healthy.Grant(to_healthy.dialler, healthy.Allocate(from.bytes)).key;
-    Work work{.opcode = Opcode::kWrite,
-              .link = to_busy.acceptor,
-              .local = {&from, 1},
-              .remote = busy_key};
-    busy.polls = false;
-    for (size_t i = 0; i < count; ++i) server.TryPost(work);
-    Linger();
-    Linger();
-    EXPECT_TRUE(server.down.empty()) << "nobody was held up yet";
-
-    work.link = to_healthy.acceptor;
-    work.remote = key;
-    uint64_t id = 0;
-    EXPECT_TRUE(RunUntil([&] {
-      if (server.down.contains(work.link)) return true;
-      if (id == 0) id = server.TryPost(work);
-      return server.completed.contains(id);
-    }));
+  void ExpectHeldCallsToSucceed() {
+    for (rpc::Request& request : server.held) {
+      const Bytes response = Bytes(pool.bytes).first(request.data().size());
+      EXPECT_TRUE((&request == &server.held.back() ? request.Gather(pool.memory, {&response, 1})
+                                                   : request.Reply(response))
+                      .ok());
+    }
+    for (const auto& call : calls) {
+      EXPECT_TRUE(Finish(rig, call).status.ok()) << call->status.message();
+      EXPECT_TRUE(!call->data.empty() && pool.bytes.starts_with(call->data));
+    }
+    EXPECT_EQ(server.served, calls.size());
   }
+
+  // It has written to a page, and so may again.
+  transfer::Exposure LendToNeighbour() {
+    const std::array<uint32_t, 1> page{100};
+    transfer::Exposure loan = pool.agent.Lend(pool.memory, 4096, page).value();
+    segment = neighbour.agent.Open(server.address, loan.name()).value();
+    EXPECT_TRUE(Finish(rig, Move(neighbour, segment, {{.bytes = 4096}})).status.ok());
+    return loan;
+  }
+
+  bool simulated() const { return rig.cluster() != nullptr; }
+
+  const EngineOptions options{.peer_timeout = GetParam().starts_with("sim:") ? 3s : 1s};
+  Rig rig{GetParam()};
+  EchoServer server{rig.Start("server", options)};
+  PoolAgent pool{server.engine, Pattern(1 << 20, 1)};
+  PoolAgent neighbour{rig.Start("neighbour", options), Pattern(4096, 2)};
+  transfer::Segment segment;
+  Engine& engine = rig.Start("client", options);
+  std::string bytes = Pattern(100'000, 3);
+  Memory memory = engine.Register(bytes.data(), bytes.size()).value();
+  rpc::Client client = ReadyClient(rig, engine, {.shards = {server.address}});
+  std::vector<std::shared_ptr<Tracked>> calls;
 };
 
-TEST_P(Neighbours, ABusyPeerDoesNotHoldUpAnothersCompletions) { ExpectNoHoldUpBehind(1); }
-
-TEST_P(Neighbours, ABusyPeerDoesNotKeepAllRoomForWork) { ExpectNoHoldUpBehind(10'000); }
-
-TEST_P(Neighbours, FencingATroubledPeerLeavesTheOthersAlone) {
-  Side& server = NewSide();
-  Side& healthy = NewSide();
-  Side& troubled = NewSide();
-  const Link steady = Connect(healthy, server);
-  const Segment memory = server.Allocate(4096);
-  const Segment from = Filled(troubled, memory.bytes, 7);
-  for (int round = 0; round < 20; ++round) {
-    const Link link = Join(troubled, server, true);
-    const Granted granted = server.Grant(link.acceptor, memory);
-    EXPECT_EQ(Await(troubled, Write(troubled, link.dialler, from, granted.key)), WorkError::kNone);
-    server.Close(link.acceptor);
-    Fence(server, granted.id);
-    CloseAndWait(troubled, link.dialler);
-    EXPECT_EQ(Await(healthy, Send(healthy, steady.dialler, "still here")), WorkError::kNone);
-  }
-  EXPECT_FALSE(server.expiring.contains(steady.acceptor) || server.down.contains(steady.acceptor));
-  EXPECT_TRUE(RunUntil([&] { return server.messages.size() == 20; }));
+TEST_P(Neighbours, OneThatIsLostFailsNoCallOfAnother) {
+  const transfer::Exposure loan = LendToNeighbour();
+  StartHeldCalls();
+  rig.Pause(neighbour.engine);
+  ASSERT_TRUE(rig.RunUntil([&] { return rig.Count(server.engine, Event::Kind::kPeerLost) > 0; }));
+  ASSERT_TRUE(rig.RunUntil([&] { return server.engine.counters()["quarantined_bytes"] == 0; }));
+  ExpectHeldCallsToSucceed();
+  rig.Resume(neighbour.engine);
 }
 
-TEST_P(Neighbours, EachLinkHasItsOwnIdleTimeAtBothEnds) {
-  Side& server = NewSide();
-  Side& first = NewSide();
-  Side& second = NewSide();
-  const Link moving = Join(first, server, false);
-  const Link resting = Connect(second, server);
-  if (!GetParam().starts_with("tcp")) {
-    EXPECT_EQ(server.device->IdleTime(resting.acceptor), Duration::max());
-    return;
+TEST_P(Neighbours, APageComesBackFromAStoppedOneSoonAndFailsNoCallOfAnother) {
+  transfer::Exposure loan = LendToNeighbour();
+  const rpc::Client idle = ReadyClient(rig, neighbour.engine, {.shards = {server.address}});
+  StartHeldCalls();
+  rig.Pause(neighbour.engine);
+  const Duration began = engine.now();
+  bool safe = false;
+  ASSERT_TRUE(loan.TakeBack([&] { safe = true; }).ok());
+  ASSERT_TRUE(rig.RunUntil([&] { return safe; }));
+  if (simulated()) {
+    EXPECT_LT(engine.now() - began, 115ms);
   }
-  // More than the sockets hold, and the server never posts on this link.
-  const Segment from = first.Allocate(size_t{256} << 20);
-  const Granted to = server.Grant(moving.acceptor, server.Allocate(from.bytes));
-  const uint64_t id = Write(first, moving.dialler, from, to.key);
-  server.polls = false;
-  EXPECT_TRUE(RunUntil([&] { return first.device->IdleTime(moving.dialler) > 1500ms; }));
+  ExpectHeldCallsToSucceed();
+  rig.Resume(neighbour.engine);
+}
 
-  const TimePoint resumed = Now();
-  server.Poll();
-  std::this_thread::sleep_for(20ms);
-  first.Poll();
-  server.Poll();
-  ASSERT_FALSE(first.completed.contains(id));
-  const Duration sender = first.device->IdleTime(moving.dialler);
-  const Duration receiver = server.device->IdleTime(moving.acceptor);
-  // The kernel counts in ticks.
-  EXPECT_LE(std::max(sender, receiver), Now() - resumed + 20ms);
-  for (const Duration idle :
-       {second.device->IdleTime(resting.dialler), server.device->IdleTime(resting.acceptor)}) {
-    EXPECT_GT(idle, 1s);
-    EXPECT_LT(idle, Duration::max());
+TEST_P(Neighbours, ACallOutlivesAnEpochAndRunsOnce) {
+  StartHeldCalls();
+  ASSERT_TRUE(server.engine.AdvanceEpoch(2).ok());
+  ASSERT_TRUE(rig.RunUntil([&] { return engine.counters()["rpc_calls_handed_over"] == 4; }));
+  // The request stays with the call.
+  memory = {};
+  ASSERT_TRUE(engine.AdvanceEpoch(2).ok());
+  ExpectHeldCallsToSucceed();
+  EXPECT_EQ(rig.Count(engine, Event::Kind::kPeerLost), 0U);
+  // Nothing is kept for a client that has all its answers.
+  EXPECT_TRUE(
+      rig.RunUntil([&] { return server.server.Drain(0s).ok(); }, options.peer_timeout * 10));
+}
+
+TEST_P(Neighbours, AServerThatDrainsStillAnswersTheCallsOfALaneThatIsDisplaced) {
+  StartHeldCalls();
+  EXPECT_EQ(server.server.Drain(0s).code(), Code::kTimeout);
+  ASSERT_TRUE(server.engine.AdvanceEpoch(2).ok());
+  ASSERT_TRUE(engine.AdvanceEpoch(2).ok());
+  rig.RunFor(50ms);
+  EXPECT_EQ(server.server.Drain(0s).code(), Code::kTimeout);
+  ExpectHeldCallsToSucceed();
+  EXPECT_TRUE(
+      rig.RunUntil([&] { return server.server.Drain(0s).ok(); }, options.peer_timeout * 10));
+}
+
+TEST_P(Neighbours, ACallThatWasHandedOverIsAnsweredWhenItsServerIsLost) {
+  StartHeldCalls();
+  ASSERT_TRUE(engine.AdvanceEpoch(2).ok());
+  rig.Pause(server.engine);
+  for (const auto& call : calls) {
+    EXPECT_EQ(Finish(rig, call).status.code(), Code::kInterrupted);
+    EXPECT_EQ(call->outcome, rpc::Outcome::kUnknown);
+  }
+  rig.Resume(server.engine);
+}
+
+INSTANTIATE_TEST_SUITE_P(Device, Neighbours, ::testing::ValuesIn(AllDevices()), ParameterName);
+
+using SimulatedNeighbours = Neighbours;
+
+TEST_P(SimulatedNeighbours, CancellingALentRequestFailsNoOtherCallOfItsLane) {
+  StartHeldCalls();
+  rig.cluster()->Throttle("client", "server", 10'000);
+  for (int lane = 0; lane < 2; ++lane) {
+    EXPECT_EQ(client.Invoke({.request = bytes, .timeout = 1ms, .memory = &memory}).status.code(),
+              Code::kTimeout);
+  }
+  rig.cluster()->Throttle("client", "server", 0);
+  EXPECT_GT(engine.counters()["rpc_calls_handed_over"], 0U);
+  ExpectHeldCallsToSucceed();
+}
+
+TEST_P(SimulatedNeighbours, AResponseThatWasPlacedAsItsLaneEndedIsFound) {
+  calls.push_back(Track(client, {.method = kHold, .request = bytes, .timeout = kPatience}));
+  ASSERT_TRUE(rig.RunUntil([&] { return !server.held.empty(); }));
+  // At each moment of its way.
+  for (Duration delay = 0us; delay < 20us; delay += 1us) {
+    const Bytes response = Bytes(pool.bytes).subspan(delay / 1us, 100'000);
+    const std::string expected(response.text());
+    bool released = false;
+    ASSERT_TRUE(
+        server.held.back().Gather(pool.memory, {&response, 1}, [&] { released = true; }).ok());
+    rig.RunFor(delay);
+    for (Engine* side : {&engine, &server.engine})
+      ASSERT_TRUE(side->AdvanceEpoch(2 + delay / 1us).ok());
+    EXPECT_EQ(Finish(rig, calls.back()).data, expected) << calls.back()->status.message();
+    EXPECT_TRUE(rig.RunUntil([&] { return released; }));
+    calls.push_back(Track(client, {.method = kHold, .request = bytes, .timeout = kPatience}));
+    ASSERT_TRUE(rig.RunUntil([&] { return server.held.size() == calls.size(); }));
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Device, Neighbours, ::testing::ValuesIn(RealDevices()), ParameterName);
+TEST_P(SimulatedNeighbours, OneThatKeepsBreakingItsLanesDisturbsTheOthersOnce) {
+  Engine& flaky = rig.Start("flaky", {.faults = "completion-error every=4"});
+  rpc::Client other = ReadyClient(rig, flaky, {.shards = {server.address}, .lanes = 1});
+  const Duration began = engine.now();
+  while (flaky.counters()["lanes_rebuilt"] < 200) (void)other.Invoke({});
+  EXPECT_LE(engine.counters()["lanes_rebuilt"], 2U);
+  // Beyond a burst, 40 a second.
+  EXPECT_GT(engine.now() - began, 4s);
+}
+
+TEST_P(SimulatedNeighbours, PagesThatAreTakenBackUseUpNoRetriesOfAnotherBatch) {
+  PoolAgent near(engine, Pattern(1 << 19, 4), {.retries = 0});
+  const transfer::Segment whole = near.agent.Open(server.address, "pool").value();
+  const std::array<uint32_t, 1> page{200};
+  transfer::Exposure loan = pool.agent.Lend(pool.memory, 4096, page).value();
+  const transfer::Segment lent = near.agent.Open(server.address, loan.name()).value();
+  ASSERT_TRUE(Finish(rig, Move(near, lent, {{.bytes = 1}})).status.ok());
+  rig.cluster()->Throttle("client", "server", 1'000'000);
+  const auto batch = Move(near, whole, {{.bytes = 1 << 19}}, {.timeout = kPatience});
+  rig.RunFor(10ms);
+  Move(near, lent, {{.bytes = 4096}});
+  loan = {};
+  EXPECT_TRUE(Finish(rig, batch).status.ok()) << batch->report.status.message();
+  EXPECT_GT(engine.counters()["transfer_slices_retried"], 0U);
+  EXPECT_TRUE(pool.bytes.starts_with(near.bytes));
+}
+
+TEST_P(SimulatedNeighbours, ABatchSucceedsIfItsNotificationWasHandledAndItsPageIsGone) {
+  transfer::Exposure loan = LendToNeighbour();
+  pool.on_notification = [&] {
+    EXPECT_TRUE(loan.TakeBack([] {}).ok());
+    EXPECT_TRUE(server.engine.AdvanceEpoch(2).ok());
+  };
+  const auto batch = Move(neighbour, segment, {{.bytes = 4096}}, {.notify = "done"});
+  rig.RunFor(1s);
+  ASSERT_TRUE(neighbour.engine.AdvanceEpoch(2).ok());
+  EXPECT_TRUE(Finish(rig, batch).status.ok()) << batch->report.status.message();
+  EXPECT_EQ(pool.notifications.size(), 1U);
+}
+
+INSTANTIATE_TEST_SUITE_P(Device, SimulatedNeighbours, ::testing::ValuesIn(SimDevices()),
+                         ParameterName);
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(SimulatedNeighbours);
 
 }  // namespace
 }  // namespace fenceline::test

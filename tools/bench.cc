@@ -143,8 +143,7 @@ void Drive(Engine& engine, Driver& driver, const Load& load, Duration ready_time
     tally.first_failure = ready.message();
     if (ready.code() == Code::kTimeout && !Interrupted()) {
       tally.first_failure +=
-          fmt::format("; gave up after {}. Start the server, or raise --deadline",
-                      internal::FormatDuration(ready_timeout));
+          fmt::format("; gave up after {}, the --deadline", internal::RoundDuration(ready_timeout));
     }
     return;
   }

@@ -4,6 +4,7 @@ using namespace fenceline;
 using namespace fenceline::internal::c;
 
 static_assert(FL_LANE_REBUILT == static_cast<int>(Event::Kind::kLaneRebuilt));
+static_assert(FL_STATE_REFUSED == static_cast<int>(PeerStatus::State::kRefused));
 
 const char* fl_version() { return FENCELINE_VERSION; }
 
@@ -21,6 +22,7 @@ fl_code fl_engine_open(const char* device, const fl_engine_options* options, fl_
     Override(chosen.epoch, given.epoch);
     Override(chosen.peer_timeout, given.peer_timeout_ns);
     Override(chosen.linger, given.linger_ns);
+    chosen.fail_fast = given.fail_fast;
     if (given.faults != nullptr) chosen.faults = given.faults;
     const auto level = Chosen<LogLevel>(given.log_level, 0, FL_LOG_DEBUG, "fl_log_level");
     if (level != LogLevel::kOff) chosen.log_level = level;
@@ -51,6 +53,16 @@ fl_code fl_engine_listen(fl_engine* engine, const char* address, const char** bo
     std::string text = Given(engine, "engine")->object.Listen(Given(address, "address")).value();
     const std::scoped_lock lock(engine->mutex);
     if (bound != nullptr) *bound = engine->addresses.emplace_back(std::move(text)).c_str();
+  });
+}
+
+fl_code fl_engine_peer(fl_engine* engine, const char* address, fl_peer_status* status,
+                       fl_error* error) {
+  return Guarded(error, [&] {
+    const PeerStatus peer = Given(engine, "engine")->object.peer(Given(address, "address"));
+    Given(status, "status")->state = static_cast<fl_peer_state>(peer.state);
+    status->incarnation = peer.incarnation;
+    status->detail[peer.detail.copy(status->detail, sizeof status->detail - 1)] = '\0';
   });
 }
 

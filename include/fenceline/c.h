@@ -114,7 +114,24 @@ typedef struct fl_engine_options {
   void* context;  // For both callbacks.
   void (*on_event)(void* context, const fl_event* event);
   int64_t linger_ns;  // Zero means 10 s, so give 1 not to wait.
+  bool fail_fast;
+  char reserved[7];
 } fl_engine_options;
+
+typedef enum fl_peer_state {
+  FL_STATE_UNKNOWN = 0,
+  FL_STATE_CONNECTING = 1,
+  FL_STATE_UP = 2,
+  FL_STATE_BUSY = 3,
+  FL_STATE_DOWN = 4,
+  FL_STATE_REFUSED = 5
+} fl_peer_state;
+
+typedef struct fl_peer_status {
+  fl_peer_state state;
+  uint64_t incarnation;
+  char detail[2032];
+} fl_peer_status;
 
 fl_code fl_engine_open(const char* device, const fl_engine_options* options, fl_engine** engine,
                        fl_error* error);
@@ -122,6 +139,8 @@ void fl_engine_destroy(fl_engine* engine);
 // `bound` may be NULL. Its text lasts as long as the engine.
 fl_code fl_engine_listen(fl_engine* engine, const char* address, const char** bound,
                          fl_error* error);
+fl_code fl_engine_peer(fl_engine* engine, const char* address, fl_peer_status* status,
+                       fl_error* error);
 fl_code fl_engine_advance_epoch(fl_engine* engine, uint64_t epoch, fl_error* error);
 // For your own loop: poll, arm, and wait for the descriptor, for at most the nanoseconds that
 // arming returned.

@@ -71,6 +71,23 @@ struct Event {
 
 std::string_view ToString(Event::Kind kind);
 
+// What an engine knows of a peer that it dials.
+struct PeerStatus {
+  enum class State : uint8_t {
+    kUnknown,     // Nothing of this engine uses that address.
+    kConnecting,  // Nothing is known to be wrong with it.
+    kUp,
+    kBusy,     // It lives, but its application is not driving its loop.
+    kDown,     // It fell silent, or cannot be reached. It is dialled again all the same.
+    kRefused,  // Its epoch, deployment, secret or configuration differs.
+  };
+  State state = State::kUnknown;
+  uint64_t incarnation = 0;  // The last that was up.
+  std::string detail;        // Unless it is up: what was seen, and at which step.
+};
+
+std::string_view ToString(PeerStatus::State state);
+
 struct EngineOptions {
   // Peers must agree on these three. A refusal names the field or key that differs.
   std::string deployment = "default";  // At most 255 bytes.
@@ -82,7 +99,8 @@ struct EngineOptions {
   std::string secret = {};
   bool allow_unauthenticated = false;
 
-  // A peer that is silent for this long is lost. Heartbeats go out 12 times as often.
+  // A peer that is silent for this long is lost. One whose application is only busy is not silent:
+  // a thread of its engine then sends its heartbeats.
   Duration peer_timeout = std::chrono::seconds(3);
   // How long the loop polls after its last work before it sleeps. kForever never sleeps.
   Duration spin = std::chrono::microseconds(50);
@@ -104,6 +122,10 @@ struct EngineOptions {
   // it is with the results of closed streams. A peer that is lost ends it sooner. What is left then
   // is dropped, with a warning.
   Duration linger = std::chrono::seconds(10);
+
+  // Work for a peer that is kDown or kRefused fails at once, and is not started. Otherwise it waits
+  // until its deadline for a peer that is down, or in another epoch.
+  bool fail_fast = false;
 };
 
 struct MemoryOptions {
@@ -142,12 +164,18 @@ class Engine {
   ~Engine();
 
   // Accepts peers at "host:port" or "[v6]:port". Returns the address, with port 0 filled in.
+  // It blocks while a name is looked up. The engine's other work goes on meanwhile.
   Result<std::string> Listen(std::string_view address);
+
+  // As of the loop's last round. `address` is spelt as it was given to a client, a segment, a
+  // connection or a source.
+  PeerStatus peer(std::string_view address) const;
 
   // Blocks while the device pins the memory. The engine's other work goes on meanwhile.
   Result<Memory> Register(void* data, size_t bytes, const MemoryOptions& options = {});
 
   // Starts a newer term. Every lane is fenced, and peers of an older epoch are refused from now on.
+  // Work for a peer in another epoch waits for it, and fails with kRefused at its deadline.
   Status AdvanceEpoch(uint64_t epoch);
 
   // Runs `callback` from the loop after `delay`. It is dropped if the engine closes first. Returns

@@ -92,7 +92,8 @@ struct ClientOptions {
   size_t request_bytes = size_t{1} << 20;
   size_t response_bytes = size_t{1} << 20;
   // Calls that find no free slot wait, up to this many for each shard and this many copied bytes
-  // in all. Beyond that the client pushes back with kBusy.
+  // in all, of which each shard can always have its share. Beyond that the client pushes back with
+  // kBusy.
   uint32_t max_queued_calls = 1024;
   size_t max_queued_bytes = size_t{64} << 20;
 };

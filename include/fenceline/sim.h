@@ -82,8 +82,11 @@ class Cluster {
 
   // Adds a plan's rules. Their triggers count from now.
   Status Inject(Engine& engine, std::string_view plan);
-  // Its loop stops, and its card goes on. A blocking call on it resumes it.
+  // Its process stops, and its card goes on. A blocking call on it resumes it.
   Status Pause(Engine& engine);
+  // Its application does not drive its loop for this long, as in a slow callback. Its peers do not
+  // lose it. Resume() or a blocking call ends that sooner.
+  Status KeepBusy(Engine& engine, Duration duration);
   Status Resume(Engine& engine);
   // Its endpoints and connections vanish, with no goodbye. Destroy its objects as usual.
   Status Crash(Engine& engine);

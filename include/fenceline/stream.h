@@ -61,7 +61,8 @@ class Writer {
 
 struct SourceOptions {
   std::string service = "stream";
-  // The registered pool. Writes that follow each other share a chunk.
+  // The registered pool. Writes that follow each other share a chunk. If some streams fill it, as
+  // many again are registered for the others that the receiver has accepted, one for each.
   size_t chunks = 32;
   size_t chunk_bytes = size_t{256} << 10;
   uint32_t lanes = 2;
@@ -131,11 +132,13 @@ class Incoming {
 
 struct ReceiverOptions {
   std::string service = "stream";
-  // For each source, in that source's size, so that a slow consumer holds up no other source.
+  // For each source, in that source's size, so that a slow consumer holds up no other source. If
+  // sinks fill them, the source's other streams get as many again, one for each.
   size_t chunks = 32;
   // Sources beyond this much in all have to wait.
   size_t max_pool_bytes = size_t{4} << 30;
-  // With none, and in a simulated cluster, sinks run from the loop.
+  // With none, and in a simulated cluster, sinks run from the loop. If two or more are all stuck in
+  // sinks, other streams get up to 64 more.
   uint32_t io_threads = 2;
   // Where chunks wait that have come ahead of a Reader and fill the pool. The default is TMPDIR.
   std::string spill_folder = {};

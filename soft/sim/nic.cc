@@ -169,14 +169,40 @@ bool Nic::Post(const std::shared_ptr<QueuePair>& from, const SimAddress& to, con
   transfer->started = true;
   const size_t fragments = transfer->bytes == 0 ? 1 : (transfer->bytes - 1) / mtu + 1;
   transfer->fragments_to_land = transfer->fragments_to_return = fragments;
+  // A read's bytes come the other way. They are charged to its requests, as that is simpler.
+  const double slow_rate = work.opcode == Opcode::kRead ? world_.Rate(to.machine, process_.machine)
+                                                        : world_.Rate(process_.machine, to.machine);
   for (size_t offset = 0; offset < fragments * mtu; offset += mtu) {
     const size_t bytes = std::min(mtu, transfer->bytes - offset);
-    wire_free_at_ = std::max(wire_free_at_, world_.now()) +
-                    Duration(static_cast<int64_t>(static_cast<double>(bytes) * 1e9 /
-                                                  hardware_.bytes_per_second));
-    world_.At(wire_free_at_, [transfer, offset, bytes] { Depart(transfer, offset, bytes); });
+    const auto cross = [&](TimePoint& free_at, double rate) {
+      return free_at = std::max(free_at, world_.now()) +
+                       Duration(static_cast<int64_t>(static_cast<double>(bytes) * 1e9 / rate));
+    };
+    TimePoint departure = cross(wire_free_at_, hardware_.bytes_per_second);
+    if (slow_rate > 0) {
+      departure = std::max(departure, cross(from->crossing_until[to.machine], slow_rate));
+    } else if (const auto slow = from->crossing_until.find(to.machine);
+               slow != from->crossing_until.end()) {
+      departure = std::max(departure, slow->second);  // It overtakes nothing.
+    }
+    world_.At(departure, [transfer, offset, bytes] { Depart(transfer, offset, bytes); });
   }
   return true;
+}
+
+Duration Nic::IdleTime(const QueuePair& ours, const SimAddress& theirs) const {
+  const uint32_t here = process_.machine;
+  const QueuePair* other = Find(world_, theirs, false);
+  if (profile_.passive_target || other == nullptr || world_.IsCut(here, theirs.machine) ||
+      world_.IsCut(theirs.machine, here)) {
+    return Duration::max();
+  }
+  const auto idle = [&](const QueuePair& sender, uint32_t to) {
+    const auto found = sender.crossing_until.find(to);
+    return found == sender.crossing_until.end() ? Duration::max()
+                                                : Until(found->second, world_.now());
+  };
+  return std::min(idle(ours, theirs.machine), idle(*other, here));
 }
 
 // One packet in twenty takes a long way round, so that it comes after whatever was meant to follow
@@ -391,17 +417,19 @@ void Nic::Complete(const TransferPtr& transfer, WorkError error) {
   if (nic->profile_.error_breaks_link) nic->Break(*transfer->from, error);
   if (!nic->profile_.error_spreads) return;
   for (const auto& [number, other] : nic->queue_pairs_) {
-    if (other->outstanding > 0) nic->Break(*other, WorkError::kFlushed);
+    if (other->outstanding > 0) nic->Break(*other, WorkError::kFlushed, true);
   }
 }
 
-void Nic::Break(QueuePair& queue_pair, WorkError error) {
+void Nic::Break(QueuePair& queue_pair, WorkError error, bool displaced) {
   if (std::exchange(queue_pair.failed, true)) return;
-  Flush(&queue_pair);
+  if (!displaced) Flush(&queue_pair);
   Push({.kind =
             profile_.shared_endpoint ? NicEntry::Kind::kEndpointFailed : NicEntry::Kind::kLinkDown,
         .queue_pair = queue_pairs_[queue_pair.address.number],
-        .error = error});
+        .error = error,
+        .displaced = displaced});
+  Flush(&queue_pair);
 }
 
 void Nic::Flush(const QueuePair* queue_pair) {
@@ -423,7 +451,7 @@ void Nic::Poison(const Transfer& transfer) {
   }
   world_.At(world_.now(), [&world = world_, to = transfer.to] {
     if (QueuePair* target = Find(world, to, false)) {
-      target->nic->Break(*target, WorkError::kUnreachable);
+      target->nic->Break(*target, WorkError::kUnreachable, true);
     }
   });
 }

@@ -59,6 +59,8 @@ struct QueuePair {
   // Keep the ordered profiles in order.
   TimePoint last_arrival;
   TimePoint last_answer;
+  // By the machine at the other end of a slow path: when its last byte will have crossed.
+  std::map<uint32_t, TimePoint> crossing_until;
   std::vector<HiddenWrite> hidden_writes;  // The oldest first.
 };
 
@@ -68,6 +70,7 @@ struct NicEntry {
   std::shared_ptr<QueuePair> queue_pair;
   OpId op = {};
   WorkError error = WorkError::kNone;
+  bool displaced = false;
   uint32_t immediate = 0;
   std::vector<std::byte> message = {};
 };
@@ -95,6 +98,8 @@ class Nic {
 
   // Runs what waited for this process to poll, and moves the new entries to `out`.
   void Poll(std::vector<NicEntry>& out);
+  // As Device::IdleTime(). Only a device that runs over sockets can tell.
+  Duration IdleTime(const QueuePair& ours, const SimAddress& theirs) const;
   bool has_news() const { return !entries_.empty() || !unpolled_.empty(); }
 
  private:
@@ -122,7 +127,7 @@ class Nic {
 
   TimePoint ArrivalTime(TimePoint& last);
   void Push(NicEntry entry);
-  void Break(QueuePair& queue_pair, WorkError error);
+  void Break(QueuePair& queue_pair, WorkError error, bool displaced = false);
   void Flush(const QueuePair* queue_pair);
   void Poison(const Transfer& transfer);
 

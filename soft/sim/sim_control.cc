@@ -39,7 +39,7 @@ void SimControl::CloseAll() {
   while (!channels_.empty()) CloseLocked(channels_.begin()->first);
 }
 
-Result<std::string> SimControl::Listen(std::string_view text) {
+std::optional<Result<std::string>> SimControl::Listen(std::string_view text) {
   Result<HostPort> address = ParseAddress(text);
   if (!address.ok()) return address.status();
   const auto lock = world_->Enter();
@@ -62,20 +62,64 @@ ChannelId SimControl::Dial(std::string_view text) {
   const Result<HostPort> address = ParseAddress(text);
   const auto lock = world_->Enter();
   const ChannelId channel{world_->last_channel += 2};
-  const auto listener =
-      address.ok() ? world_->listeners.find(Canonical(*address)) : world_->listeners.end();
+  const std::string name = address.ok() ? Canonical(*address) : "";
+  channels_[channel] = &process_;
+  if (process_.lookup_time == Duration::zero()) {
+    Connect(channel, name);
+    return channel;
+  }
+  Receive(process_, {.kind = News::Kind::kLookingUp, .channel = channel, .text = name});
+  world_->At(Later(world_->now(), process_.lookup_time), [&process = process_, channel, name] {
+    SimControl* self = process.control;
+    if (self == nullptr || !self->channels_.contains(channel)) return;
+    self->Receive(process, {.kind = News::Kind::kConnecting, .channel = channel, .text = name});
+    self->Connect(channel, name);
+  });
+  return channel;
+}
+
+void SimControl::Connect(ChannelId channel, const std::string& address) {
+  const auto listener = world_->listeners.find(address);
   if (listener == world_->listeners.end() || process_.dead) {
-    channels_[channel] = &process_;
     Tell(process_, {.kind = News::Kind::kUnreachable, .channel = channel});
   } else if (listener->second->control->secret_ != secret_) {
-    channels_[channel] = &process_;
     Tell(process_, {.kind = News::Kind::kRefused, .channel = channel});
   } else {
     channels_[channel] = listener->second;
     Tell(*listener->second,
          {.kind = News::Kind::kAccepted, .channel = OtherEnd(channel), .text = name_});
   }
-  return channel;
+}
+
+void SimControl::KeepAlive(ChannelId channel, Duration interval) {
+  const auto lock = world_->Enter();
+  if (!channels_.contains(channel)) return;
+  Watchdog& watchdog = watchdogs_[channel];
+  watchdog.interval = interval;
+  watchdog.due = Later(Later(world_->now(), interval), interval / 4);
+  Schedule(channel, watchdog);
+}
+
+void SimControl::Schedule(ChannelId channel, Watchdog& watchdog) {
+  if (watchdog.due >= watchdog.looks_at) return;
+  watchdog.looks_at = watchdog.due;
+  world_->At(watchdog.due, [&process = process_, channel, when = watchdog.due] {
+    if (process.control != nullptr) process.control->OnWatchdog(channel, when);
+  });
+}
+
+void SimControl::OnWatchdog(ChannelId channel, TimePoint when) {
+  const auto found = watchdogs_.find(channel);
+  if (found == watchdogs_.end() || found->second.looks_at != when) return;
+  Watchdog& watchdog = found->second;
+  watchdog.looks_at = kNever;
+  if (watchdog.due <= when) {
+    // A paused process sets it again with its next heartbeat.
+    if (process_.paused) return;
+    Tell(*channels_.at(channel), {.kind = News::Kind::kBusy, .channel = OtherEnd(channel)});
+    watchdog.due = Later(when, watchdog.interval);
+  }
+  Schedule(channel, watchdog);
 }
 
 void SimControl::Tell(Process& other, News news) {
@@ -94,6 +138,9 @@ void SimControl::Receive(Process& from, News news) {
   if (news.kind == News::Kind::kAccepted) {
     channels_[news.channel] = &from;
     Tell(from, {.kind = News::Kind::kDialled, .channel = OtherEnd(news.channel)});
+    if (process_.busy_until > world_->now() && !process_.paused) {
+      Tell(from, {.kind = News::Kind::kBusy, .channel = OtherEnd(news.channel)});
+    }
   }
   inbox_.push_back(std::move(news));
   process_.wake();
@@ -112,6 +159,7 @@ void SimControl::Close(ChannelId channel) {
 }
 
 void SimControl::CloseLocked(ChannelId channel) {
+  watchdogs_.erase(channel);
   if (const auto entry = channels_.extract(channel)) {
     Tell(*entry.mapped(), {.kind = News::Kind::kClosed, .channel = OtherEnd(channel)});
   }
@@ -126,9 +174,19 @@ void SimControl::Poll(TimePoint /*now*/, Sink& sink) {
     {
       const auto lock = world_->Enter();
       if (!channels_.contains(news.channel)) continue;
-      if (news.kind >= News::Kind::kClosed) channels_.erase(news.channel);
+      if (news.kind >= News::Kind::kClosed) {
+        channels_.erase(news.channel);
+        watchdogs_.erase(news.channel);
+      }
     }
     switch (news.kind) {
+      case News::Kind::kLookingUp:
+        sink.OnDialling(news.channel, DialStep::kAddresses, news.text);
+        break;
+      case News::Kind::kConnecting:
+        sink.OnDialling(news.channel, DialStep::kConnection, news.text);
+        break;
+      case News::Kind::kBusy: sink.OnBusy(news.channel); break;
       case News::Kind::kDialled: sink.OnDialled(news.channel, {}); break;
       case News::Kind::kAccepted:
         sink.OnAccepted(news.channel, {.remote = news.text, .local_host = {}});

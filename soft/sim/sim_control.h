@@ -18,10 +18,11 @@ class SimControl final : public ControlPlane {
              Duration latency);
   ~SimControl() override;
 
-  Result<std::string> Listen(std::string_view address) override;
+  std::optional<Result<std::string>> Listen(std::string_view address) override;
   Status CheckAddress(std::string_view address) const override;
   ChannelId Dial(std::string_view address) override;
   void Send(ChannelId channel, std::string_view frame) override;
+  void KeepAlive(ChannelId channel, Duration interval) override;
   void Close(ChannelId channel) override;
   void Poll(TimePoint now, Sink& sink) override;
   Duration Arm(TimePoint now, Waits& descriptors) override;
@@ -31,12 +32,31 @@ class SimControl final : public ControlPlane {
 
  private:
   struct News {
-    enum class Kind : uint8_t { kDialled, kAccepted, kFrame, kClosed, kUnreachable, kRefused };
+    enum class Kind : uint8_t {
+      kLookingUp,
+      kConnecting,
+      kDialled,
+      kAccepted,
+      kFrame,
+      kBusy,
+      kClosed,
+      kUnreachable,
+      kRefused
+    };
     Kind kind = Kind::kFrame;
     ChannelId channel{};
     std::string text = {};
   };
 
+  struct Watchdog {
+    Duration interval{};
+    TimePoint due = kNever;
+    TimePoint looks_at = kNever;
+  };
+
+  void Connect(ChannelId channel, const std::string& address);
+  void Schedule(ChannelId channel, Watchdog& watchdog);
+  void OnWatchdog(ChannelId channel, TimePoint when);
   void Tell(Process& other, News news);
   void Receive(Process& from, News news);
   void CloseLocked(ChannelId channel);
@@ -48,6 +68,7 @@ class SimControl final : public ControlPlane {
   const Duration latency_;
   // Both ends know a channel by one number, but for its lowest bit.
   std::map<ChannelId, Process*> channels_;
+  std::map<ChannelId, Watchdog> watchdogs_;
   std::vector<News> inbox_;
   std::vector<News> reading_;
 };

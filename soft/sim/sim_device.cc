@@ -94,6 +94,11 @@ class SimEndpoint final : public Endpoint {
     return accepted;
   }
 
+  Duration IdleTime(LinkId link) override {
+    const auto lock = world_.Enter();
+    return nic_.IdleTime(*queue_pair_, peers_.at(link));
+  }
+
   // Until the job ends, the queue pair goes on sending and taking writes.
   bool Close(TimePoint /*now*/) override {
     if (std::exchange(is_closing_, true)) return is_destroyed_;
@@ -147,7 +152,7 @@ class SimDevice final : public Adapter {
                  .passive_target = profile.passive_target,
                  .fences_alone = !profile.shared_endpoint,
                  .rail_numa_nodes = {numa_node}},
-                MakeSimExecutor(*world, hardware)),
+                MakeSimExecutor(*world, process, hardware)),
         world_(std::move(world)),
         hardware_(hardware) {
     const auto lock = world_->Enter();
@@ -161,8 +166,10 @@ class SimDevice final : public Adapter {
   }
 
  private:
-  void FindEndpoint(const LinkOptions& /*options*/, EndpointCallback done) override {
-    RunAside(kCommandJob, [this] { return SharedOrNewEndpoint(); }, std::move(done));
+  void FindEndpoint(const LinkOptions& options, EndpointCallback done) override {
+    RunAside(
+        kCommandJob, [this, &options] { return SharedOrNewEndpoint(options.troubled); },
+        std::move(done));
   }
 
   void Pin(RegionId /*region*/, const MemoryRange& memory, StatusCallback done) override {
@@ -177,17 +184,18 @@ class SimDevice final : public Adapter {
         std::move(done));
   }
 
-  Result<std::shared_ptr<Endpoint>> SharedOrNewEndpoint() {
+  Result<std::shared_ptr<Endpoint>> SharedOrNewEndpoint(bool troubled) {
     std::erase_if(shared_,
                   [](const std::weak_ptr<SimEndpoint>& endpoint) { return endpoint.expired(); });
-    if (!shared_.empty() && !shared_.back().lock()->retired()) return {shared_.back().lock()};
+    std::weak_ptr<SimEndpoint>& current = troubled ? for_troubled_ : for_others_;
+    if (const auto endpoint = current.lock(); endpoint && !endpoint->retired()) return {endpoint};
     const auto lock = world_->Enter();
     const Result<std::shared_ptr<QueuePair>> queue_pair = nic_->CreateQueuePair();
     if (!queue_pair.ok()) return queue_pair.status();
     const bool shared = !limits().fences_alone;
     const auto endpoint =
         std::make_shared<SimEndpoint>(*this, pool_keys_, *world_, *nic_, *queue_pair, shared);
-    if (shared) shared_.push_back(endpoint);
+    if (shared) shared_.push_back(current = endpoint);
     return {endpoint};
   }
 
@@ -222,7 +230,10 @@ class SimDevice final : public Adapter {
         case NicEntry::Kind::kCompleted: Complete(entry.op, entry.error); break;
         case NicEntry::Kind::kReceived: Received(entry.message); break;
         case NicEntry::Kind::kWritten: Written(entry.immediate); break;
-        case NicEntry::Kind::kLinkDown: LinkDown(entry.queue_pair->link, entry.error); break;
+        case NicEntry::Kind::kLinkDown:
+          entry.displaced ? Displace(entry.queue_pair->link, entry.error)
+                          : LinkDown(entry.queue_pair->link, entry.error);
+          break;
         case NicEntry::Kind::kEndpointFailed: OnEndpointFailed(entry); break;
       }
     }
@@ -245,8 +256,10 @@ class SimDevice final : public Adapter {
   const std::shared_ptr<World> world_;
   const SimHardware hardware_;
   std::unique_ptr<Nic> nic_;
-  std::vector<std::weak_ptr<SimEndpoint>> shared_;  // The newest last.
-  std::vector<NicEntry> entries_;                   // They own the messages until the next poll.
+  std::vector<std::weak_ptr<SimEndpoint>> shared_;
+  std::weak_ptr<SimEndpoint> for_troubled_;
+  std::weak_ptr<SimEndpoint> for_others_;
+  std::vector<NicEntry> entries_;  // They own the messages until the next poll.
   PoolKeys pool_keys_;
   size_t pinned_bytes_ = 0;
 };

@@ -10,8 +10,9 @@ namespace {
 
 class SimExecutor final : public Executor {
  public:
-  SimExecutor(World& world, const SimHardware& hardware)
+  SimExecutor(World& world, const Process& process, const SimHardware& hardware)
       : world_(world),
+        process_(process),
         command_time_(hardware.command_time),
         pin_time_per_gigabyte_(hardware.pin_time_per_gigabyte) {}
 
@@ -51,14 +52,16 @@ class SimExecutor final : public Executor {
   Duration DurationOf(JobCost cost) {
     constexpr double kLongest = 1e18;  // In nanoseconds, and within their range.
     const double gigabytes = static_cast<double>(cost.pinned_bytes) / 1e9;
-    const Duration pinning(static_cast<int64_t>(
+    Duration pinning(static_cast<int64_t>(
         std::min(gigabytes * static_cast<double>(pin_time_per_gigabyte_.count()), kLongest)));
+    if (cost.pinned_bytes > 0) pinning += process_.pinning_time;
     if (command_time_ == Duration::zero()) return pinning;
     const auto lock = world_.Enter();
     return pinning + command_time_ + Duration(world_.random().Below(command_time_.count() / 2 + 1));
   }
 
   World& world_;
+  const Process& process_;
   const Duration command_time_;
   const Duration pin_time_per_gigabyte_;
   std::vector<std::pair<Duration, Job>> fresh_;  // Their time starts at the next poll.
@@ -67,8 +70,9 @@ class SimExecutor final : public Executor {
 
 }  // namespace
 
-std::unique_ptr<Executor> MakeSimExecutor(World& world, const SimHardware& hardware) {
-  return std::make_unique<SimExecutor>(world, hardware);
+std::unique_ptr<Executor> MakeSimExecutor(World& world, const Process& process,
+                                          const SimHardware& hardware) {
+  return std::make_unique<SimExecutor>(world, process, hardware);
 }
 
 }  // namespace fenceline::internal

@@ -12,6 +12,7 @@ namespace fenceline::internal {
 //
 // Time is what Poll() is told, not the world's, so that jobs also end in a process that has
 // crashed.
-std::unique_ptr<Executor> MakeSimExecutor(World& world, const SimHardware& hardware);
+std::unique_ptr<Executor> MakeSimExecutor(World& world, const Process& process,
+                                          const SimHardware& hardware);
 
 }  // namespace fenceline::internal

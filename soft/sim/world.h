@@ -29,6 +29,11 @@ struct Process {
   uint32_t machine = 0;
   bool paused = false;
   bool dead = false;
+  // Its application does not drive its loop until then. Unlike a paused one, it is seen to live.
+  TimePoint busy_until = {};
+  // Added to each name look-up, and to each pinning or unpinning.
+  Duration lookup_time = {};
+  Duration pinning_time = {};
   // Its loop has something to do.
   Callback<void()> wake;
   std::vector<Nic*> nics = {};
@@ -75,6 +80,13 @@ class World {
   void MendAll();
   bool IsCut(uint32_t from, uint32_t to) const { return cut_.contains({from, to}); }
 
+  // Each link from one machine to the other moves only so many bytes a second. Zero ends that.
+  void Throttle(uint32_t from, uint32_t to, double rate) { rates_[{from, to}] = rate; }
+  double Rate(uint32_t from, uint32_t to) const {
+    const auto found = rates_.find({from, to});
+    return found == rates_.end() ? 0 : found->second;
+  }
+
   // Processes are never freed, so that late events can still ask whether one is dead.
   Process& NewProcess(uint32_t machine) {
     return processes_.emplace_back(Process{.machine = machine, .wake = {}});
@@ -120,6 +132,7 @@ class World {
   std::vector<Scheduled> queue_;
   SlotMap<Id<Scheduled>, Happening> happenings_;
   std::map<std::pair<uint32_t, uint32_t>, std::vector<Callback<void()>>> cut_;
+  std::map<std::pair<uint32_t, uint32_t>, double> rates_;
   std::deque<Process> processes_;
   Observer observer_;
 };

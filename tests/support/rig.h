@@ -46,6 +46,8 @@ class Rig {
                 const internal::ClusterDriver::Wrap& wrap = {});
   // The engine's loop stops, as if its process had.
   void Pause(Engine& engine) { driver_->Pause(engine); }
+  // Its application does not drive it meanwhile.
+  void KeepBusy(Engine& engine, Duration duration) { driver_->KeepBusy(engine, duration); }
   void Resume(Engine& engine) { driver_->Resume(engine); }
 
   [[nodiscard]] bool RunUntil(const std::function<bool()>& done, Duration timeout = kPatience) {

@@ -172,6 +172,16 @@ std::string FormatSize(uint64_t bytes) {
   return fmt::format("{} B", bytes);
 }
 
+std::string RoundDuration(Duration duration) {
+  const auto count = static_cast<double>(duration.count());
+  for (const Unit& unit : {Unit{"s", kSecond}, Unit{"ms", 1'000'000}, Unit{"us", 1'000}}) {
+    const double value = count / static_cast<double>(unit.factor);
+    if (value >= 999.5) return fmt::format("{:.0f}{}", value, unit.name);
+    if (value >= 0.9995) return fmt::format("{:.3g}{}", value, unit.name);
+  }
+  return duration == Duration::zero() ? "0s" : fmt::format("{}ns", duration.count());
+}
+
 std::string FormatDuration(Duration duration) {
   for (const Unit& unit : {Unit{"s", kSecond}, Unit{"ms", 1'000'000}, Unit{"us", 1'000}}) {
     const auto factor = static_cast<int64_t>(unit.factor);

@@ -35,5 +35,7 @@ Result<uint64_t> ParseCount(std::string_view text);
 // Exact, so that parsing gives the value back.
 std::string FormatSize(uint64_t bytes);
 std::string FormatDuration(Duration duration);
+// For messages: three digits at most, as in "2.99s".
+std::string RoundDuration(Duration duration);
 
 }  // namespace fenceline::internal

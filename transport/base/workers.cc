@@ -125,6 +125,10 @@ Workers::~Workers() {
 }
 
 void Workers::Run(Callback<void()> job) {
+  if (!TryRun(job)) job();
+}
+
+bool Workers::TryRun(Callback<void()>& job) {
   Pool& pool = *pool_;
   std::unique_lock lock(pool.mutex);
   for (; !pool.ended.empty(); pool.ended.pop_front()) pthread_join(pool.ended.front(), nullptr);
@@ -133,7 +137,8 @@ void Workers::Run(Callback<void()> job) {
   const bool has_thread = !pool.running.empty();
   if (has_thread) pool.jobs.push_back(std::move(job));
   lock.unlock();
-  has_thread ? pool.wake.notify_one() : job();  // NOLINT(bugprone-use-after-move)
+  if (has_thread) pool.wake.notify_one();
+  return has_thread;
 }
 
 }  // namespace fenceline::internal

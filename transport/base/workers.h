@@ -23,6 +23,8 @@ class Workers {
 
   // If the system gives it no thread at all, the job runs in this call.
   void Run(Callback<void()> job);
+  // The same, but then it returns false, and leaves `job` as it is.
+  [[nodiscard]] bool TryRun(Callback<void()>& job);
 
  private:
   struct Pool;

@@ -8,6 +8,8 @@
 #include <string_view>
 #include <vector>
 
+#include "transport/base/descriptor.h"
+
 namespace fenceline::internal {
 
 struct HostPort {
@@ -15,7 +17,7 @@ struct HostPort {
   uint16_t port = 0;
 };
 
-// "host:port" or "[v6]:port".
+// "host:port" or "[v6]:port". docs/deploying.md lists the forms of each part.
 Result<HostPort> ParseAddress(std::string_view text);
 
 struct SocketAddress {
@@ -33,6 +35,10 @@ struct SocketAddress {
 
 enum class Lookup : bool { kNumericOnly, kMayBlock };
 
-Result<std::vector<SocketAddress>> Resolve(const HostPort& address, Lookup lookup);
+using Addresses = Result<std::vector<SocketAddress>>;
+Addresses Resolve(const HostPort& address, Lookup lookup);
+
+// For a control connection of that address's family. If it is empty, errno says why.
+Descriptor NewSocket(const SocketAddress& address);
 
 }  // namespace fenceline::internal

@@ -1,26 +1,25 @@
 #include "transport/control/tcp_control.h"
 
-#include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <sys/epoll.h>
+#include <sys/eventfd.h>
 
 #include <algorithm>
 #include <array>
 #include <cerrno>
-#include <future>
+#include <condition_variable>
 #include <map>
+#include <mutex>
 #include <optional>
 #include <set>
-#include <system_error>
-#include <thread>
 #include <utility>
 
-#include "transport/base/descriptor.h"
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
 #include "transport/base/wire.h"
-#include "transport/control/address.h"
+#include "transport/base/workers.h"
 #include "transport/control/authenticator.h"
+#include "transport/control/connector.h"
+#include "transport/control/name_lookup.h"
 
 namespace fenceline::internal {
 namespace {
@@ -31,50 +30,74 @@ using namespace std::chrono_literals;
 constexpr size_t kMaxStrangers = 256;
 // Unsent bytes for a peer that does not read.
 constexpr size_t kMaxBacklogBytes = size_t{16} << 20;
-constexpr Duration kLookupNap = 2ms;
+// How long a new connection may wait for a loop that is not driven, before it hears from us.
+constexpr Duration kLongestAcceptWait = 750ms;
 // How long to stop accepting when the process is out of descriptors.
 constexpr Duration kAcceptPause = 100ms;
 constexpr size_t kLengthBytes = sizeof(uint32_t);
 
-using Addresses = Result<std::vector<SocketAddress>>;
+constexpr ChannelId kBell{0};
+
+TimePoint Now() { return std::chrono::steady_clock::now(); }
 
 struct Channel {
   bool dials = false;
   std::string remote;
   Descriptor socket;
-  std::future<Addresses> lookup;
-  std::vector<SocketAddress> untried;  // Last first.
-  bool connecting = false;
+  std::optional<NameLookup> lookup;
+  std::optional<Connector> connector;
+  std::optional<DialStep> step;  // What the sink was told last.
+  std::string subject;
   bool wants_output = false;
   std::optional<Authenticator> authenticator;
   bool open = false;  // Authenticated, and known to the sink.
   TimePoint accepted_at;
+  Duration keep_alive{};
+  TimePoint alarm_at = kNever;
   std::string in;
   std::string out;
   bool ended = false;
   Status failure;  // Why it ended, if the sink is to be told.
 };
 
+// The mutex is shared with one thread, which stands in while the loop is not driven. It is never
+// held while the sink runs, as that may take long.
 class TcpControl final : public ControlPlane {
  public:
-  TcpControl(Secret secret, Descriptor epoll, const EngineOptions& options)
+  TcpControl(Secret secret, Descriptor epoll, Descriptor bell, const EngineOptions& options)
       : secret_(secret),
         may_listen_anywhere_(secret.present() || options.allow_unauthenticated),
         stranger_timeout_(options.peer_timeout),
-        epoll_(std::move(epoll)) {}
+        epoll_(std::move(epoll)),
+        bell_(std::make_shared<const Descriptor>(std::move(bell))) {
+    Watch(EPOLL_CTL_ADD, bell_->get(), kBell, EPOLLIN);
+  }
 
-  Result<std::string> Listen(std::string_view text) override {
+  ~TcpControl() override {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+    alarm_.notify_one();
+    // A child that was forked a moment ago may not have dropped its copy yet.
+    for (const auto& [id, fd] : listeners_) shutdown(fd.get(), SHUT_RDWR);
+  }
+
+  std::optional<Result<std::string>> Listen(std::string_view text) override {
     const Result<HostPort> parsed = ParseAddress(text);
     if (!parsed.ok()) return parsed.status();
-    const Addresses addresses = Resolve(*parsed, Lookup::kMayBlock);
-    if (!addresses.ok()) return addresses.status();
+    const std::scoped_lock lock(mutex_);
+    const auto lookup = listen_lookups_.try_emplace(std::string(text), *parsed, bell_).first;
+    const std::optional<Addresses> addresses = lookup->second.Take();
+    if (!addresses) return std::nullopt;
+    listen_lookups_.erase(lookup);
+    if (!addresses->ok()) return addresses->status();
     Result<std::string> bound = Status();
-    for (const SocketAddress& address : *addresses) {
+    for (const SocketAddress& address : **addresses) {
       bound = ListenOn(address);
       // A name may have an address of a family that this machine lacks.
       const int error = bound.status().vendor_code();
       if (error != EADDRNOTAVAIL && error != EAFNOSUPPORT) break;
     }
+    if (bound.ok()) RouseStandIn({});
     return bound;
   }
 
@@ -87,22 +110,25 @@ class TcpControl final : public ControlPlane {
   }
 
   ChannelId Dial(std::string_view text) override {
+    const std::scoped_lock lock(mutex_);
     const ChannelId id{++last_id_};
     Channel& channel = channels_[id];
     channel.dials = true;
     channel.remote = text;
     const Result<HostPort> parsed = ParseAddress(text);
-    if (!parsed.ok()) {
-      End(id, channel, parsed.status());
-    } else if (const Addresses numeric = Resolve(*parsed, Lookup::kNumericOnly); numeric.ok()) {
-      Connect(id, channel, numeric);
+    if (parsed.ok()) {
+      channel.subject = Printable(parsed->host);
+      channel.lookup.emplace(*parsed, bell_);
+      dialling_.insert(id);
+      next_dial_step_ = {};
     } else {
-      StartLookup(id, channel, *parsed);
+      End(id, channel, parsed.status());
     }
     return id;
   }
 
   void Send(ChannelId id, std::string_view frame) override {
+    const std::scoped_lock lock(mutex_);
     Channel* channel = Find(id);
     if (channel == nullptr || !channel->open) return;
     if (channel->out.size() > kMaxBacklogBytes) {
@@ -113,7 +139,17 @@ class TcpControl final : public ControlPlane {
     if (!channel->wants_output) Flush(id, *channel);
   }
 
+  void KeepAlive(ChannelId id, Duration interval) override {
+    const std::scoped_lock lock(mutex_);
+    Channel* channel = Find(id);
+    if (channel == nullptr || !channel->open) return;
+    channel->keep_alive = interval;
+    channel->alarm_at = Later(Later(Now(), interval), interval / 4);
+    RouseStandIn(channel->alarm_at);
+  }
+
   void Close(ChannelId id) override {
+    const std::scoped_lock lock(mutex_);
     if (const auto found = channels_.find(id); found != channels_.end()) {
       End(id, found->second, {});
       found->second.failure = {};
@@ -121,6 +157,7 @@ class TcpControl final : public ControlPlane {
   }
 
   void Poll(TimePoint now, Sink& sink) override {
+    const std::scoped_lock lock(mutex_);
     now_ = now;
     std::array<epoll_event, 64> ready;  // NOLINT(*-member-init): the kernel fills it.
     // Enough rounds to hear every channel once, so that none is judged silent with words unread.
@@ -131,24 +168,63 @@ class TcpControl final : public ControlPlane {
       }
       if (std::cmp_less(count, ready.size())) break;
     }
-    if (!lookups_.empty()) FinishLookups();
+    if (now >= next_dial_step_) AdvanceDials(sink);
     while (!strangers_.empty() && now >= StrangerDeadline()) {
-      EvictStranger(
-          Failure(Code::kUnavailable, "silent for {}", FormatDuration(stranger_timeout_)));
+      EvictStranger(Failure(Code::kUnavailable, "silent for {}", RoundDuration(stranger_timeout_)));
     }
     if (now >= resume_accepting_) WatchListeners(true);
     ReportEnded(sink);
   }
 
   Duration Arm(TimePoint now, Waits& descriptors) override {
+    const std::scoped_lock lock(mutex_);
     descriptors.push_back(Readable(epoll_.get()));
     if (!ended_.empty()) return {};
-    const TimePoint next =
-        std::min(resume_accepting_, strangers_.empty() ? kNever : StrangerDeadline());
-    return std::min(Until(now, next), lookups_.empty() ? Duration::max() : kLookupNap);
+    return Until(now, std::min({resume_accepting_, next_dial_step_,
+                                strangers_.empty() ? kNever : StrangerDeadline()}));
   }
 
  private:
+  template <typename Call>
+  void Unlocked(const Call& call) {
+    mutex_.unlock();
+    call();
+    mutex_.lock();
+  }
+
+  // If the system has no thread to give now, the next heartbeat asks again.
+  void RouseStandIn(TimePoint needed_at) {
+    if (!has_stand_in_) {
+      Callback<void()> job = [this] { StandIn(); };
+      has_stand_in_ = stand_in_.TryRun(job);
+    }
+    if (needed_at < stand_in_wakes_at_) alarm_.notify_one();
+  }
+
+  // It shows that the process lives: by an empty frame to each peer, and by our opening to whoever
+  // dials.
+  void StandIn() {
+    const Duration accept_wait = std::min(kLongestAcceptWait, stranger_timeout_ / 4);
+    std::unique_lock lock(mutex_);
+    while (!stopping_) {
+      const TimePoint now = Now();
+      for (const auto& [id, fd] : listeners_) {
+        if (now - now_ >= accept_wait / 2) Accept(fd.get(), now, kMaxStrangers);
+      }
+      stand_in_wakes_at_ = now + (listeners_.empty() ? Duration(1h) : accept_wait);
+      for (auto& [id, channel] : channels_) {
+        if (channel.ended) continue;
+        if (now >= channel.alarm_at) {
+          if (channel.out.empty()) Writer(channel.out)(std::string_view());
+          Flush(id, channel);
+          channel.alarm_at = Later(now, channel.keep_alive);
+        }
+        stand_in_wakes_at_ = std::min(stand_in_wakes_at_, channel.alarm_at);
+      }
+      alarm_.wait_until(lock, stand_in_wakes_at_);
+    }
+  }
+
   Channel* Find(ChannelId id) {
     const auto found = channels_.find(id);
     return found == channels_.end() || found->second.ended ? nullptr : &found->second;
@@ -157,15 +233,6 @@ class TcpControl final : public ControlPlane {
   void Watch(int operation, int fd, ChannelId id, uint32_t events) {
     epoll_event event{.events = events, .data = {.u64 = static_cast<uint64_t>(id)}};
     epoll_ctl(epoll_.get(), operation, fd, &event);
-  }
-
-  static Descriptor NewSocket(const SocketAddress& address) {
-    Descriptor fd(socket(address.storage.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-    const int on = 1;
-    // Accepted sockets inherit both. Reuse lets a restarted server bind its old address at once.
-    if (fd) setsockopt(fd.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
-    if (fd) setsockopt(fd.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
-    return fd;
   }
 
   Result<std::string> ListenOn(SocketAddress address) {
@@ -200,27 +267,33 @@ class TcpControl final : public ControlPlane {
     for (const auto& [id, fd] : listeners_) Watch(EPOLL_CTL_MOD, fd.get(), id, on ? EPOLLIN : 0U);
   }
 
-  // A few at a time, so that real peers in a flood get to speak before they become the oldest.
-  void Accept(int listener) {
-    for (int left = 16; left > 0; --left) {
+  // Returns false if there was no descriptor for a connection.
+  bool Accept(int listener, TimePoint now, size_t most) {
+    for (size_t left = most; left > 0; --left) {
       SocketAddress remote;
-      Descriptor fd(accept4(listener, remote.get(), &remote.size, SOCK_NONBLOCK | SOCK_CLOEXEC));
-      const bool starved = !fd && errno != EAGAIN && errno != ECONNABORTED && errno != EINTR;
-      if (starved && strangers_.empty()) WatchListeners(false);
+      Descriptor fd = Descriptor::Uninherited([&] {
+        return accept4(listener, remote.get(), &remote.size, SOCK_NONBLOCK | SOCK_CLOEXEC);
+      });
+      // The kernel looks for a descriptor before it looks for a connection.
+      const bool failed = !fd && errno != EAGAIN && errno != ECONNABORTED && errno != EINTR;
+      pollfd waiting = Readable(listener);
+      const bool starved = failed && poll(&waiting, 1, 0) > 0;
+      if (starved && strangers_.empty()) return false;
       if (!strangers_.empty() && (starved || (fd && strangers_.size() >= kMaxStrangers))) {
         EvictStranger({Code::kUnavailable, "too many connections have not identified themselves"});
       }
-      if (!fd) return;
+      if (!fd) return true;
       const ChannelId id{++last_id_};
       Channel& channel = channels_[id];
       channel.remote = remote.ToString();
       channel.socket = std::move(fd);
-      channel.accepted_at = now_;
+      channel.accepted_at = now;
       strangers_.insert(id);
       Watch(EPOLL_CTL_ADD, channel.socket.get(), id, EPOLLIN);
       channel.authenticator.emplace(secret_, false, channel.out);
       Flush(id, channel);
     }
+    return true;
   }
 
   TimePoint StrangerDeadline() const {
@@ -232,87 +305,59 @@ class TcpControl final : public ControlPlane {
     End(id, channels_.at(id), reason);
   }
 
-  // getaddrinfo cannot be cancelled, so its thread shares nothing with us but the future.
-  void StartLookup(ChannelId id, Channel& channel, const HostPort& address) {
-    std::packaged_task<Addresses()> task([address] { return Resolve(address, Lookup::kMayBlock); });
-    channel.lookup = task.get_future();
-    try {
-      std::thread(std::move(task)).detach();
-      lookups_.insert(id);
-    } catch (const std::system_error& error) {
-      End(id, channel, SystemFailure("cannot start a name look-up", error.code().value()));
+  void TellStep(ChannelId id, Channel& channel, DialStep step, std::string subject, Sink& sink) {
+    if (channel.step == step && channel.subject == subject) return;
+    channel.step = step;
+    channel.subject = std::move(subject);
+    Unlocked([&] { sink.OnDialling(id, step, channel.subject); });
+  }
+
+  void AdvanceDials(Sink& sink) {
+    next_dial_step_ = kNever;
+    for (const ChannelId id : std::set(dialling_)) {
+      if (Channel* channel = Find(id)) AdvanceDial(id, *channel, sink);
     }
   }
 
-  void FinishLookups() {
-    for (const ChannelId id : std::exchange(lookups_, {})) {
-      Channel* channel = Find(id);
-      if (channel == nullptr) continue;
-      if (channel->lookup.wait_for(0s) == std::future_status::ready) {
-        Connect(id, *channel, channel->lookup.get());
-      } else {
-        lookups_.insert(id);
-      }
+  void AdvanceDial(ChannelId id, Channel& channel, Sink& sink) {
+    if (channel.lookup) {
+      std::optional<Addresses> addresses = channel.lookup->Take();
+      if (!addresses) return TellStep(id, channel, DialStep::kAddresses, channel.subject, sink);
+      channel.lookup.reset();
+      if (!addresses->ok()) return End(id, channel, addresses->status());
+      channel.connector.emplace(std::move(**addresses), epoll_.get(), static_cast<uint64_t>(id));
     }
-  }
-
-  void Connect(ChannelId id, Channel& channel, const Addresses& addresses) {
-    if (!addresses.ok()) {
-      End(id, channel, addresses.status());
-      return;
+    Result<Descriptor> socket = channel.connector->Advance(now_);
+    if (!socket.ok()) return End(id, channel, socket.status());
+    std::string address = channel.connector->address();
+    if (!*socket) {
+      next_dial_step_ = std::min(next_dial_step_, channel.connector->next_try());
+      return TellStep(id, channel, DialStep::kConnection, std::move(address), sink);
     }
-    channel.untried.assign(addresses->rbegin(), addresses->rend());
-    ConnectToNext(id, channel, EHOSTUNREACH);
-  }
-
-  void ConnectToNext(ChannelId id, Channel& channel, int error) {
-    while (!channel.untried.empty()) {
-      const SocketAddress address = channel.untried.back();
-      channel.untried.pop_back();
-      DropSocket(channel);
-      channel.socket = NewSocket(address);
-      if (channel.socket && (connect(channel.socket.get(), address.get(), address.size) == 0 ||
-                             errno == EINPROGRESS)) {
-        channel.connecting = channel.wants_output = true;
-        Watch(EPOLL_CTL_ADD, channel.socket.get(), id, EPOLLIN | EPOLLOUT);
-        return;
-      }
-      error = errno;
-    }
-    End(id, channel, SystemFailure("cannot connect", error));
-  }
-
-  void OnConnected(ChannelId id, Channel& channel) {
-    int error = 0;
-    socklen_t size = sizeof error;
-    getsockopt(channel.socket.get(), SOL_SOCKET, SO_ERROR, &error, &size);
-    SocketAddress local;
-    SocketAddress remote;
-    getsockname(channel.socket.get(), local.get(), &local.size);
-    getpeername(channel.socket.get(), remote.get(), &remote.size);
-    // Dialling a free local port can connect a socket to itself, which keeps the server from its
-    // port.
-    if (error == 0 && local.ToString() == remote.ToString()) error = ECONNREFUSED;
-    if (error != 0) {
-      ConnectToNext(id, channel, error);
-      return;
-    }
-    channel.connecting = false;
+    dialling_.erase(id);
+    channel.connector.reset();
+    channel.socket = std::move(*socket);
+    channel.wants_output = true;
     channel.authenticator.emplace(secret_, true, channel.out);
     Flush(id, channel);
+    TellStep(id, channel, DialStep::kOpening, std::move(address), sink);
   }
 
   void OnReady(ChannelId id, uint32_t events, Sink& sink) {
+    if (id == kBell) {
+      eventfd_t rings = 0;
+      eventfd_read(bell_->get(), &rings);
+      next_dial_step_ = {};
+      return;
+    }
     if (const auto listener = listeners_.find(id); listener != listeners_.end()) {
-      Accept(listener->second.get());
+      // A few at a time, so that real peers in a flood get to speak before they become the oldest.
+      if (!Accept(listener->second.get(), now_, 16)) WatchListeners(false);
       return;
     }
     Channel* channel = Find(id);
     if (channel == nullptr) return;
-    if (channel->connecting) {
-      OnConnected(id, *channel);
-      return;
-    }
+    if (channel->connector) return AdvanceDial(id, *channel, sink);
     if ((events & ~uint32_t{EPOLLOUT}) != 0) Read(id, *channel, sink);
     if ((events & EPOLLOUT) != 0 && !channel->ended) Flush(id, *channel);
   }
@@ -325,7 +370,10 @@ class TcpControl final : public ControlPlane {
       if (count < 0 && (errno == EAGAIN || errno == EINTR)) return;
       if (count <= 0) {
         End(id, channel,
-            count == 0 ? Status(Code::kUnavailable, "it closed the connection")
+            count == 0 ? Status(Code::kUnavailable, channel.open || !channel.dials
+                                                        ? "it closed the connection"
+                                                        : "it took the connection, and closed it "
+                                                          "during the handshake")
                        : SystemFailure("the connection broke", errno));
         return;
       }
@@ -341,13 +389,17 @@ class TcpControl final : public ControlPlane {
     const bool done = channel.authenticator->done();
     Flush(id, channel);
     if (!status.ok()) End(id, channel, status);
-    if (channel.ended || !done) return;
+    if (channel.ended) return;
+    if (!done) {
+      if (channel.dials) TellStep(id, channel, DialStep::kProof, channel.subject, sink);
+      return;
+    }
     channel.open = true;
     strangers_.erase(id);
     SocketAddress local;
     getsockname(channel.socket.get(), local.get(), &local.size);
     const Ends ends{.remote = channel.remote, .local_host = local.Host()};
-    channel.dials ? sink.OnDialled(id, ends) : sink.OnAccepted(id, ends);
+    Unlocked([&] { channel.dials ? sink.OnDialled(id, ends) : sink.OnAccepted(id, ends); });
   }
 
   void Deliver(ChannelId id, Channel& channel, Sink& sink) {
@@ -360,7 +412,8 @@ class TcpControl final : public ControlPlane {
                     size, kMaxFrameBytes));
       }
       if (channel.ended || rest.size() < kLengthBytes + size) break;
-      sink.OnFrame(id, rest.substr(kLengthBytes, size));
+      Unlocked(
+          [&] { size > 0 ? sink.OnFrame(id, rest.substr(kLengthBytes, size)) : sink.OnBusy(id); });
       rest.remove_prefix(kLengthBytes + size);
     }
     channel.in.erase(0, channel.in.size() - rest.size());
@@ -384,7 +437,7 @@ class TcpControl final : public ControlPlane {
     }
   }
 
-  // A forked child may hold a copy of the socket, so closing ours is not enough.
+  // A child that was forked a moment ago may not have dropped its copy yet.
   void DropSocket(Channel& channel) {
     if (!channel.socket) return;
     epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, channel.socket.get(), nullptr);
@@ -397,6 +450,8 @@ class TcpControl final : public ControlPlane {
     if (std::exchange(channel.ended, true)) return;
     channel.failure = failure;
     DropSocket(channel);
+    channel.connector.reset();
+    dialling_.erase(id);
     strangers_.erase(id);
     ended_.push_back(id);
   }
@@ -407,11 +462,10 @@ class TcpControl final : public ControlPlane {
         const auto entry = channels_.extract(id);
         const Channel& channel = entry.mapped();
         if (channel.failure.ok()) continue;
-        if (channel.dials || channel.open) {
-          sink.OnClosed(id, channel.failure);
-        } else {
-          sink.OnStranger(channel.remote, channel.failure);
-        }
+        Unlocked([&] {
+          channel.dials || channel.open ? sink.OnClosed(id, channel.failure)
+                                        : sink.OnStranger(channel.remote, channel.failure);
+        });
       }
     }
   }
@@ -419,15 +473,25 @@ class TcpControl final : public ControlPlane {
   const Secret secret_;
   const bool may_listen_anywhere_;
   const Duration stranger_timeout_;
-  Descriptor epoll_;
+  const Descriptor epoll_;
+  const std::shared_ptr<const Descriptor> bell_;
+  std::mutex mutex_;
   TimePoint now_;
   TimePoint resume_accepting_ = kNever;
   uint64_t last_id_ = 0;
   std::map<ChannelId, Descriptor> listeners_;
   std::map<ChannelId, Channel> channels_;
   std::set<ChannelId> strangers_;  // Oldest first, as ids rise.
-  std::set<ChannelId> lookups_;
+  std::set<ChannelId> dialling_;   // Not connected yet.
+  TimePoint next_dial_step_ = kNever;
+  std::map<std::string, NameLookup> listen_lookups_;
   std::vector<ChannelId> ended_;
+
+  bool has_stand_in_ = false;
+  bool stopping_ = false;
+  TimePoint stand_in_wakes_at_;
+  std::condition_variable alarm_;
+  Workers stand_in_{1, "fenceline-alive"};  // Last, so that its thread ends first.
 };
 
 }  // namespace
@@ -435,9 +499,11 @@ class TcpControl final : public ControlPlane {
 Result<std::unique_ptr<ControlPlane>> MakeTcpControl(const EngineOptions& options) {
   const Result<Secret> secret = Secret::From(options.secret);
   if (!secret.ok()) return secret.status();
-  Descriptor epoll(epoll_create1(EPOLL_CLOEXEC));
-  if (!epoll) return SystemFailure("cannot create the control plane", errno);
-  return {std::make_unique<TcpControl>(*secret, std::move(epoll), options)};
+  Descriptor epoll = Descriptor::Uninherited([] { return epoll_create1(EPOLL_CLOEXEC); });
+  Descriptor bell;
+  if (epoll) bell = Descriptor::Uninherited([] { return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); });
+  if (!bell) return SystemFailure("cannot create the control plane", errno);
+  return {std::make_unique<TcpControl>(*secret, std::move(epoll), std::move(bell), options)};
 }
 
 }  // namespace fenceline::internal

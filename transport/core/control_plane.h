@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -18,6 +19,14 @@ enum class ChannelId : uint64_t {};
 
 inline constexpr size_t kMaxFrameBytes = size_t{64} << 10;
 
+// What a dial is waiting for.
+enum class DialStep : uint8_t {
+  kAddresses,   // The resolver, which has time limits of its own.
+  kConnection,  // The peer's kernel.
+  kOpening,     // Its process.
+  kProof,       // Its loop.
+};
+
 // Carries small frames between engines: handshakes, heartbeats and fences. A frame arrives whole,
 // but may be lost, late, repeated or out of order, or come by a later channel. A channel is
 // reported only after its peer has proved the secret.
@@ -31,9 +40,13 @@ class ControlPlane {
   // Called from Poll() only. It may call the control plane.
   class Sink {
    public:
+    // A dial has come to `step`. `subject` is the name or the number that it is trying.
+    virtual void OnDialling(ChannelId channel, DialStep step, std::string_view subject) = 0;
     virtual void OnDialled(ChannelId channel, const Ends& ends) = 0;
     virtual void OnAccepted(ChannelId channel, const Ends& ends) = 0;
     virtual void OnFrame(ChannelId channel, std::string_view frame) = 0;
+    // The peer's process lives, but its loop is not driven. See KeepAlive().
+    virtual void OnBusy(ChannelId channel) = 0;
     // The last event of a channel, also on a dial that failed. kRefused means the secrets differ.
     virtual void OnClosed(ChannelId channel, const Status& reason) = 0;
     // A connection was turned away before it became a channel.
@@ -45,13 +58,16 @@ class ControlPlane {
 
   virtual ~ControlPlane() = default;
 
-  // Returns the address that it bound.
-  virtual Result<std::string> Listen(std::string_view address) = 0;
+  // Returns the address that it bound; or nothing while it looks a name up, so poll and ask again.
+  virtual std::optional<Result<std::string>> Listen(std::string_view address) = 0;
   // Whether `address` is well formed. It looks nothing up.
   virtual Status CheckAddress(std::string_view address) const = 0;
   // Never blocks. OnDialled() or OnClosed() follows, or, if the network is silent, neither.
   virtual ChannelId Dial(std::string_view address) = 0;
   virtual void Send(ChannelId channel, std::string_view frame) = 0;
+  // A watchdog. If this is not called again soon after `interval`, the peer gets OnBusy() at that
+  // interval, for as long as this process runs. Duration::max() turns it off.
+  virtual void KeepAlive(ChannelId channel, Duration interval) = 0;
   // Nothing more is reported for the channel.
   virtual void Close(ChannelId channel) = 0;
 

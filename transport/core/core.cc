@@ -5,6 +5,7 @@
 
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
+#include "transport/core/lane_keeper.h"
 
 namespace fenceline::internal {
 namespace {
@@ -48,15 +49,17 @@ Core::Core(Settings settings, Consumer& reports, std::unique_ptr<Device> device,
       now_(now),
       pump_due_(After(settings_.peer_timeout / 2)),
       reporter_(*this, reports),
-      free_timer_(timers_, [this] { FreeClosed(); }) {}
+      free_timer_(timers_, [this] { FreeClosed(); }),
+      hurry_timer_(timers_, [this] { HurryExpiringLanes(); }) {}
 
 Core::~Core() { FreeClosed(); }
 
 size_t Core::Sweep() {
+  if (loop_stalled()) last_stall_ = now_;
   pump_due_ = After(settings_.peer_timeout / 2);
   control_->Poll(now_, *this);
   Settle();
-  return std::exchange(control_events_, 0);
+  return std::exchange(control_events_, 0) - std::exchange(heartbeats_, 0);
 }
 
 Duration Core::Arm(Waits& descriptors) {
@@ -64,7 +67,8 @@ Duration Core::Arm(Waits& descriptors) {
   Duration sleep = std::min({Until(now_, timers_.next()), control_->Arm(now_, descriptors),
                              device_->Arm(now_, descriptors)});
   for (const Lane& lane : blocked_) {
-    sleep = std::min(sleep, std::clamp(lane.blocked_for() / 2, kShortestNap, kLongestNap));
+    sleep = std::min({sleep, std::max(lane.blocked_for() / 2, kShortestNap),
+                      settings_.drain_timeout / 4, kLongestNap});
   }
   return sleep;
 }
@@ -93,13 +97,27 @@ Duration Core::Arm(Waits& descriptors) {
   }
 }
 
+// After the timers that withdraw work which is past its deadline, and before those that start new
+// work. A lane that has had some of the device's room goes behind those that have had none.
 [[gnu::noinline]] size_t Core::RetryBlockedLanes() {
+  const size_t expired = timers_.ExpireTimed(now_);
   const uint64_t before = counters_.operations_posted;
+  List<Lane> served;
   for (size_t left = blocked_.size(); left > 0 && !blocked_.empty(); --left) {
-    blocked_.PopFront()->RetryPosting();
+    const uint64_t posted = counters_.operations_posted;
+    Lane& lane = *blocked_.PopFront();
+    lane.RetryPosting();
+    if (!lane.linked() || counters_.operations_posted == posted) continue;
+    blocked_.Remove(lane);
+    served.PushBack(lane);
   }
+  blocked_.Append(served);
   Settle();
-  return counters_.operations_posted - before;
+  return expired - std::exchange(heartbeats_, 0) + counters_.operations_posted - before;
+}
+
+void Core::HurryExpiringLanes() {
+  for (const LaneId id : lanes_.Keys()) lanes_[id]->HurryIfExpiring();
 }
 
 void Core::FreeClosed() {
@@ -112,6 +130,15 @@ void Core::FreeClosed() {
     object->awaits_freeing_ = false;
     if (object->references_ == 0) delete object;
   }
+}
+
+void Core::OnDialling(ChannelId channel, DialStep step, std::string_view subject) {
+  ++control_events_;
+  if (Peer* peer = Lookup(channels_, channel)) peer->OnDialling(step, subject);
+}
+
+void Core::OnBusy(ChannelId channel) {
+  if (Peer* peer = Lookup(channels_, channel)) peer->OnBusy();
 }
 
 void Core::OnDialled(ChannelId channel, const ControlPlane::Ends& ends) {
@@ -203,10 +230,35 @@ Status Core::AdvanceEpoch(Epoch epoch) {
                    Number(epoch_));
   }
   if (epoch == epoch_) return {};
-  const Status reason = Failure(Code::kInterrupted, "this side moved to epoch {}", Number(epoch));
-  for (const PeerId id : peers_.Keys()) peers_[id]->Restart(reason);
   epoch_ = epoch;
+  for (const PeerId id : peers_.Keys()) peers_[id]->OnNewEpoch();
   return {};
+}
+
+PeerStatus Core::StatusOf(std::string_view address) const {
+  const Peer* peer = Lookup(dialled_, address);
+  return peer != nullptr ? peer->status() : PeerStatus();
+}
+
+std::optional<TimePoint> Core::LastBusy(Incarnation peer) const {
+  std::optional<TimePoint> last;
+  for (const auto& [channel, other] : channels_) {
+    if (!other->connected() || other->incarnation() != peer) continue;
+    last = std::max({last.value_or(last_stall_), other->last_busy()});
+  }
+  return last;
+}
+
+size_t Core::keepers_without_lane() const {
+  size_t count = 0;
+  for (const auto& [address, peer] : dialled_) {
+    for (const LaneKeeper& keeper : peer->keepers()) count += keeper.has_ready_lane() ? 0 : 1;
+  }
+  return count;
+}
+
+void Core::StopKeepingAlive() {
+  for (const auto& [channel, peer] : channels_) peer->StopKeepingAlive();
 }
 
 void Core::ShutDownMachines() {
@@ -215,7 +267,10 @@ void Core::ShutDownMachines() {
 
 void Core::CloseLanes() {
   closing_ = true;
-  for (const LaneId id : lanes_.Keys()) lanes_[id]->Close();
+  for (const LaneId id : lanes_.Keys()) {
+    lanes_[id]->Close();
+    lanes_[id]->DrainWithin(settings_.drain_timeout);
+  }
 }
 
 bool Core::acquiring() const {

@@ -12,8 +12,10 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "transport/base/random.h"
@@ -71,6 +73,9 @@ class Core final : private ControlPlane::Sink {
   void SetTime(TimePoint now) { now_ = now; }
 
   Status AdvanceEpoch(Epoch epoch);
+  PeerStatus StatusOf(std::string_view address) const;
+  // For a test that stands in for a stopped process, until its next heartbeats.
+  void StopKeepingAlive();
   // Shutting down: end the machines, and pump while any is lingering(). Close the lanes, and pump
   // until their memory is fenced() and, if there is time, until peers know it and the core is
   // idle(). Then Release().
@@ -107,6 +112,11 @@ class Core final : private ControlPlane::Sink {
   TimePoint After(Duration delay) const { return Later(now_, delay); }
   // It was not pumped for so long that peers may have dropped our lanes without our knowing.
   bool loop_stalled() const { return now_ > pump_due_; }
+  // When that last ended.
+  TimePoint last_stall() const { return last_stall_; }
+  // The last time at which that process or this one was too busy to open a lane, which no limit on
+  // being without one should count. Nothing if they are not connected.
+  std::optional<TimePoint> LastBusy(Incarnation peer) const;
   const Settings& settings() const { return settings_; }
   Incarnation incarnation() const { return incarnation_; }
   Epoch epoch() const { return epoch_; }
@@ -117,6 +127,8 @@ class Core final : private ControlPlane::Sink {
   const Counters& counters() const { return counters_; }
   Statistics& statistics() { return statistics_; }
   size_t known_peers() const { return peers_.size(); }
+  size_t keepers() const { return keepers_; }
+  size_t keepers_without_lane() const;
   size_t operations_in_flight() const { return posted_.size(); }
   TimerQueue& timers() { return timers_; }
   Reporter& reporter() { return reporter_; }
@@ -134,6 +146,8 @@ class Core final : private ControlPlane::Sink {
 
   using PostedId = Id<LaneOp>;
 
+  void OnDialling(ChannelId channel, DialStep step, std::string_view subject) override;
+  void OnBusy(ChannelId channel) override;
   void OnDialled(ChannelId channel, const ControlPlane::Ends& ends) override;
   void OnAccepted(ChannelId channel, const ControlPlane::Ends& ends) override;
   void OnFrame(ChannelId channel, std::string_view frame) override;
@@ -146,6 +160,7 @@ class Core final : private ControlPlane::Sink {
   // The lane that a data header names, or null, counted, if the header is stale.
   Lane* Admit(const std::byte* header);
   size_t RetryBlockedLanes();
+  void HurryExpiringLanes();
   void FreeClosed();
 
   Peer& DialledPeer(const std::string& address);
@@ -160,6 +175,7 @@ class Core final : private ControlPlane::Sink {
   Epoch epoch_;
   TimePoint now_;
   TimePoint pump_due_;
+  TimePoint last_stall_;
   bool closing_ = false;
 
   Counters counters_;
@@ -180,7 +196,7 @@ class Core final : private ControlPlane::Sink {
 
   std::map<std::string, Service*, std::less<>> services_;
   SlotMap<PeerId, std::unique_ptr<Peer>> peers_;
-  std::map<std::string, Peer*> dialled_;
+  std::map<std::string, Peer*, std::less<>> dialled_;
   std::map<ChannelId, Peer*> channels_;
   // Peers that dialled us and were lost, newest last, so that their return can be told.
   std::deque<Incarnation> lost_;
@@ -189,17 +205,22 @@ class Core final : private ControlPlane::Sink {
   SlotMap<LaneId, std::unique_ptr<Lane>> lanes_;
   uint64_t last_generation_ = 0;
   uint32_t keepers_made_ = 0;
+  size_t keepers_ = 0;
   std::map<LinkId, Lane*> links_;
   std::map<RegionId, Shared<Region>> regions_;
   std::map<GrantId, Grant*> grants_;
   SlotMap<PostedId, LaneOp*> posted_;
-  List<Lane> blocked_;  // The device did not take all of their work.
+  List<Lane> blocked_;        // The device did not take all of their work.
+  size_t urgent_fences_ = 0;  // Lanes that hold memory which its owner is waiting for.
+  Timer hurry_timer_;
 
   std::array<Work, 64> batch_;
   List<Corked> corked_;
   bool corking_ = false;
   std::string frame_;
   size_t control_events_ = 0;
+  // Sent and received in this pump. They are no reason for the loop to spin.
+  size_t heartbeats_ = 0;
 };
 
 // What every operation passes through. It is inline, so that it compiles into its few callers.
@@ -224,11 +245,12 @@ class Core final : private ControlPlane::Sink {
     Settle();
   }
   work += events.size();
-  if (timers_.MayBeDue(now)) [[unlikely]]
-    work += timers_.Expire(now);
-  // After the timers, which withdraw the work that is past its deadline.
   if (!blocked_.empty()) [[unlikely]]
     work += RetryBlockedLanes();
+  if (timers_.MayBeDue(now)) [[unlikely]] {
+    work += timers_.Expire(now);
+    work -= std::exchange(heartbeats_, 0);
+  }
   return work;
 }
 

@@ -12,6 +12,8 @@ namespace fenceline::internal {
   X(control_frames_bad)              \
   X(control_frames_stale)            \
   X(lanes_broken)                    \
+  X(lanes_displaced)                 \
+  X(lanes_given_up)                  \
   X(lanes_retired)                   \
   X(lanes_rebuilt)                   \
   X(lane_opens_stale)                \
@@ -30,6 +32,7 @@ namespace fenceline::internal {
   X(rpc_calls_not_run)               \
   X(rpc_calls_unknown)               \
   X(rpc_calls_busy)                  \
+  X(rpc_calls_handed_over)           \
   X(rpc_sent_bytes)                  \
   X(rpc_received_bytes)              \
   X(rpc_responses_late)              \

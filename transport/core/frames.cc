@@ -12,8 +12,8 @@ bool Layout(Codec& fields, AnyFrame& f) {
     case FrameType::kWelcome:
       fields(f.timeout_ns, f.deployment, f.provider, f.configuration);
       return true;
-    case FrameType::kRefuse: fields(f.superseded, f.reason); return true;
-    case FrameType::kHeartbeat:
+    case FrameType::kRefuse: fields(f.behind, f.reason); return true;
+    case FrameType::kHeartbeat: fields(f.wants_answer); return true;
     case FrameType::kGoodbye: return true;
     case FrameType::kLaneOpen:
       fields(f.lane, f.sender.index, f.sender.generation, f.max_send_bytes, f.link_address, f.terms,
@@ -26,7 +26,7 @@ bool Layout(Codec& fields, AnyFrame& f) {
     case FrameType::kLaneRefuse: fields(f.lane, f.code, f.reason); return true;
     case FrameType::kLaneReady:
     case FrameType::kLaneRetire: fields(f.lane); return true;
-    case FrameType::kLaneClose: fields(f.lane, f.drain, f.code, f.reason); return true;
+    case FrameType::kLaneClose: fields(f.lane, f.drain, f.ending, f.reason); return true;
     case FrameType::kLaneCloseAck: fields(f.lane, f.drain); return true;
   }
   return false;
@@ -35,6 +35,7 @@ bool Layout(Codec& fields, AnyFrame& f) {
 bool InRange(const Frame& frame) {
   const bool opens = frame.type == FrameType::kLaneOpen || frame.type == FrameType::kLaneAccept;
   return frame.code <= Code::kClosed && frame.drain <= Drain::kDirty &&
+         frame.ending <= Ending::kDisplaced && frame.behind <= Behind::kListener &&
          frame.sender.index < kMaxLanes && (!opens || frame.max_send_bytes >= kMinSendBytes);
 }
 

@@ -14,7 +14,7 @@
 
 namespace fenceline::internal {
 
-inline constexpr uint16_t kProtocolVersion = 2;
+inline constexpr uint16_t kProtocolVersion = 3;
 
 enum class FrameType : uint8_t {
   kHello = 1,
@@ -38,6 +38,16 @@ enum class Drain : uint8_t {
   kDirty = 2,    // Some may land late: use the device's fence.
 };
 
+// Why one end has ended a lane.
+enum class Ending : uint8_t {
+  kClosed = 0,     // By its transport, in good order.
+  kBroken = 1,     // The lane itself has failed.
+  kDisplaced = 2,  // Something beside it needed its fence. Its work goes on in the next generation.
+};
+
+// Which end of a control connection has the older epoch.
+enum class Behind : uint8_t { kNeither = 0, kDialler = 1, kListener = 2 };
+
 // One end of a lane, as its own engine knows it.
 struct LaneAddress {
   uint32_t index = 0;
@@ -58,10 +68,15 @@ struct Frame {
   std::string_view configuration = {};
   uint64_t timeout_ns = 0;
 
-  // kRefuse: not zero if the dialler's epoch is the older one.
-  uint8_t superseded = 0;
-  // kLaneRefuse, kLaneClose
+  // kHeartbeat
+  uint8_t wants_answer = 0;
+
+  // kRefuse
+  Behind behind = Behind::kNeither;
+  // kLaneRefuse. kClosed: there is no such service. kInterrupted: its device has failed.
   Code code = Code::kOk;
+  // kLaneClose
+  Ending ending = Ending::kClosed;
   // All three
   std::string_view reason = {};
 

@@ -16,6 +16,8 @@ namespace {
 // Public links share the device's initiators, so a large request must let others have a turn.
 constexpr size_t kPublicPieceBytes = size_t{4} << 20;
 constexpr size_t kPublicPiecesInFlight = 2;
+// A lane that has lasted this many of its stretched limits has shown that it does not need them.
+constexpr int kLimitsUntilTrusted = 16;
 
 }  // namespace
 
@@ -29,17 +31,19 @@ Lane::Lane(Core& core, LaneId id, Generation generation, Peer* peer, Session& se
       // So that what fits a message never needs splitting, whichever way it goes.
       max_send_bytes_(std::min(core.limits().max_send_bytes, core.limits().max_transfer_bytes)),
       max_transfer_bytes_(core.limits().max_transfer_bytes),
+      opened_at_(core.now()),
       news_(core.timers(), [this] { TellSession(); }),
-      timer_(core.timers(), [this] { OnTimer(); }) {
+      timer_(core.timers(), [this] { OnTimer(); }),
+      cause_timer_(core.timers(), [this] { OnCauseTimer(); }) {
   if (peer == nullptr) return;
   peer_name_ = peer->name();
   peer_incarnation_ = peer->incarnation();
   dials_ = peer->dialled();
 }
 
-void Lane::Dial(LaneKeeper& keeper, std::string_view service, uint32_t rail) {
+void Lane::Dial(LaneKeeper& keeper, std::string_view service, const Route& route) {
   name_ = generation_;
-  rail_ = rail;
+  route_ = route;
   service_ = service;
   keeper_ = &keeper;
   if (OpenSession({}, peer_->link_options()).ok()) peer_->AddLane(name_, *this);
@@ -47,7 +51,7 @@ void Lane::Dial(LaneKeeper& keeper, std::string_view service, uint32_t rail) {
 
 Status Lane::Accept(const Frame& open) {
   name_ = open.lane;
-  rail_ = open.rail % core_.limits().rails();
+  route_.rail = open.rail % core_.limits().rails();
   NotePeersEnd(open);
   Status status = OpenSession(open.terms, peer_->link_options());
   if (status.ok()) peer_->AddLane(name_, *this);
@@ -71,10 +75,10 @@ Status Lane::OpenSession(std::string_view peer_terms, LinkOptions options) {
   Status status = session_->Open(peer_terms);
   if (!status.ok()) {
     std::exchange(session_, nullptr)->lane_ = nullptr;
-    OnPeerLost(status);
+    OnPeerLost(status, Ending::kBroken);
     return status;
   }
-  options.rail = rail_;
+  options.rail = route_.rail;
   link_ = core_.device().OpenLink(options);
   link_state_ = LinkState::kOpening;
   core_.links_[link_] = this;
@@ -123,14 +127,21 @@ void Lane::OnFrame(const Frame& frame) {
     case FrameType::kLaneRefuse:
       if (state_ != State::kOpening) return;
       // Still tell the peer: a repeat of the same request may have been accepted.
-      Break({frame.code == Code::kRefused ? Code::kRefused : Code::kUnavailable,
-             Printable(frame.reason)});
+      Break(
+          {frame.code == Code::kRefused ? Code::kRefused : Code::kUnavailable,
+           (frame.code == Code::kInterrupted ? "the peer could not open its end of a lane: " : "") +
+               Printable(frame.reason)});
+      has_tried_the_path_ = frame.code == Code::kInterrupted;
+      found_no_service_ = frame.code == Code::kClosed;
       return;
     case FrameType::kLaneReady:
       peer_ready_ = true;
       MaybeReady();
       return;
-    case FrameType::kLaneRetire: Retire(kNever); return;
+    case FrameType::kLaneRetire:
+      makes_way_ = true;
+      Retire(kNever);
+      return;
     case FrameType::kLaneClose: OnCloseFrame(frame); return;
     case FrameType::kLaneCloseAck:
       acknowledged_ = acknowledged_ || (mine_ != Drain::kPending && frame.drain == mine_);
@@ -148,6 +159,7 @@ void Lane::OnAcceptFrame(const Frame& frame) {
   Connect();
   if (!live()) return;
   peer_ready_ = true;
+  connecting_since_ = core_.now();
   deadline_ = core_.After(core_.settings().stall_timeout);
   timer_.Set(deadline_);
   MaybeReady();
@@ -180,16 +192,28 @@ void Lane::OnLinkEvent(const DeviceEvent& event) {
     if (accepts_once_up_ && state_ == State::kConnecting) RestartHandshake();
     MaybeReady();
   } else if (event.kind == Kind::kLinkExpiring) {
+    expiring_ = makes_way_ = true;
+    completed_at_last_look_ = completed_;
     Retire(core_.After(core_.settings().stall_timeout));
+    if (core_.urgent_fences_ > 0) HurryIfExpiring();
   } else if (event.kind == Kind::kLinkClosed) {
     link_state_ = LinkState::kNone;
     core_.links_.erase(link_);
     AdvanceFence();
   } else {
     failed_ = true;
-    if (live()) error_ = event.error;
-    Break({Code::kInterrupted, fmt::format("the link went down ({})", ToString(event.error)),
-           event.vendor_code});
+    if (event.displaced) {
+      expiring_ = true;
+      Displace({Code::kInterrupted, "what it shared with other links had to be replaced"});
+      ending_ = awaits_cause_ ? Ending::kDisplaced : ending_;
+    }
+    OnDeviceError({Code::kInterrupted,
+                   fmt::format("{} ({})",
+                               link_up_ ? "the link went down"
+                                        : "the peer has answered, but its data link failed",
+                               ToString(event.error)),
+                   event.vendor_code},
+                  event.error);
     AdvanceClosing();
   }
 }
@@ -223,7 +247,7 @@ void Lane::SendHandshake() {
     Send({.type = dials_ ? FrameType::kLaneOpen : FrameType::kLaneAccept,
           .floor = dials_ && peer_ != nullptr ? peer_->OldestOpeningLane() : Generation{},
           .service = service_,
-          .rail = static_cast<uint8_t>(rail_),
+          .rail = route_.peers_rail,
           .sender = {.index = id_.index, .generation = generation_},
           .max_send_bytes = static_cast<uint32_t>(max_send_bytes_),
           .link_address = link_address_,
@@ -232,28 +256,49 @@ void Lane::SendHandshake() {
     Send({.type = FrameType::kLaneRetire});
   } else if (!live() && !acknowledged_) {
     Send({.type = FrameType::kLaneClose,
-          .code = orderly_ ? Code::kClosed : Code::kInterrupted,
-          .reason = orderly_ ? close_reason_ : reason_.message(),
+          .ending = ending_,
+          .reason = ending_ == Ending::kClosed ? close_reason_ : reason_.message(),
           .drain = mine_});
   } else {
     repeat = false;
   }
+  // A busy peer finds the frame when it looks.
+  if (repeat && peer_->last_busy() == core_.now()) resend_after_ = core_.settings().heartbeat;
   timer_.Set(std::min(deadline_, repeat ? core_.After(resend_after_) : kNever));
   resend_after_ = std::min(resend_after_ * 2, core_.settings().max_backoff);
 }
 
 void Lane::OnTimer() {
-  if (core_.now() < deadline_) {
-    SendHandshake();
-  } else if (state_ == State::kDraining) {
-    AdvanceClosing();
-  } else {
-    Break(Failure(Code::kInterrupted, "{} within {}",
-                  state_ == State::kReady
-                      ? "its endpoint had to be fenced, and its work did not end"
-                      : "the link did not come up",
-                  FormatDuration(core_.settings().stall_timeout)));
-  }
+  if (core_.now() < deadline_) return SendHandshake();
+  if (state_ != State::kConnecting) return OnClosingDeadline();
+  const Duration limit = core_.settings().stall_timeout;
+  deadline_ = StallsAt(connecting_since_, limit);
+  if (core_.now() < deadline_) return timer_.Set(deadline_);
+  OnStall(
+      "the peer has answered, but its data link did not come up, as when a firewall closes its "
+      "other ports. Nothing was heard",
+      limit);
+}
+
+// Where the device cannot tell that bytes move, this is how a slow link gets its time in the end.
+Duration Lane::Stretched(Duration limit) const {
+  const Duration stretched = limit * (1 << route_.stalls);
+  return core_.now() - opened_at_ < stretched * kLimitsUntilTrusted ? stretched : limit;
+}
+
+TimePoint Lane::StallsAt(TimePoint last_progress, Duration limit) {
+  limit = Stretched(limit);
+  if (peer_ == nullptr) return kNever;
+  const TimePoint due = Later(std::max(last_progress, peer_->last_busy()), limit);
+  if (core_.now() < due) return due;
+  const Duration idle = link_up_ ? core_.device().IdleTime(link_) : Duration::max();
+  if (idle < limit) return core_.After(limit - idle);
+  return peer_->HasRunSince(due) ? core_.now() : core_.After(core_.settings().drain_timeout / 4);
+}
+
+void Lane::OnStall(std::string_view what, Duration limit) {
+  has_stalled_ = true;
+  Break(Failure(Code::kInterrupted, "{} for {}", what, RoundDuration(Stretched(limit))));
 }
 
 }  // namespace fenceline::internal

@@ -131,26 +131,41 @@ class Lane : public ListNode<Lane> {
   // An orderly end. The peer's OnBroken() finds `close_reason` in peers_close_reason(), unless its
   // end has broken first. Neither does anything to a lane that has ended.
   void Close(std::string_view close_reason = {});
-  void Break(const Status& reason) { End(reason, false); }
+  void Break(const Status& reason) { End(reason, Ending::kBroken); }
+  // The same for a lane that has nothing wrong with it, whose work the next generation takes over.
+  void Displace(const Status& reason) { End(reason, Ending::kDisplaced); }
+  // When a lane on which nothing has completed since `last_progress` counts as stalled. That needs
+  // `limit` in which no byte moved although the peer's loop was driven, so ask again at that time,
+  // until it has come. Then call OnStall(), and the next generation is given longer.
+  TimePoint StallsAt(TimePoint last_progress, Duration limit);
+  void OnStall(std::string_view what, Duration limit);
   // For OnBroken().
   std::string_view peers_close_reason() const { return peers_close_reason_; }
   bool was_closed_by_peer() const { return closed_by_peer_; }
+  bool was_displaced() const { return ending_ == Ending::kDisplaced; }
   WorkError error() const { return error_; }
 
   Generation generation() const { return generation_; }
+  // The dialler's generation, which both ends know.
+  Generation name() const { return name_; }
   Incarnation peer_incarnation() const { return peer_incarnation_; }
   const std::string& peer_name() const { return peer_name_; }
   const std::string& link_address() const { return link_address_; }
 
   // For the core, peers, keepers, regions and leases.
 
-  void Dial(LaneKeeper& keeper, std::string_view service, uint32_t rail);
+  struct Route {
+    uint32_t rail = 0;
+    uint8_t peers_rail = 0;
+    uint32_t stalls = 0;  // Of its predecessors.
+  };
+  void Dial(LaneKeeper& keeper, std::string_view service, const Route& route);
   // On failure the lane closes itself.
   Status Accept(const Frame& open);
   // With a `target` it dials that. Without, it is one, and only gives out keys.
   void OpenPublicly(uint64_t public_key, std::string_view target);
   void OnFrame(const Frame& frame);
-  void OnPeerLost(const Status& reason);
+  void OnPeerLost(const Status& reason, Ending ending);
   void ForgetKeeper() { keeper_ = nullptr; }
 
   void OnMessage(Bytes message) {
@@ -172,8 +187,13 @@ class Lane : public ListNode<Lane> {
   void AdvanceCommands();
   // Fences whatever gives the lane this hold.
   void Evict(const Hold& hold);
+  // Once it has ended: the device fences it if it has not drained by then.
+  void DrainWithin(Duration limit);
+  // Memory is waiting for the fence of an endpoint, which may be this lane's.
+  void HurryIfExpiring();
   void RetryPosting();
 
+  bool ready() const { return state_ == State::kReady; }
   bool opening() const { return state_ <= State::kOpening; }
   bool opens_link() const { return link_state_ == LinkState::kOpening; }
   bool takes_arrivals() const { return state_ == State::kConnecting || state_ == State::kReady; }
@@ -208,6 +228,7 @@ class Lane : public ListNode<Lane> {
   void SendHandshake();
   void RestartHandshake();
   void OnTimer();
+  Duration Stretched(Duration limit) const;
 
   // lane_posting.cc
   size_t outstanding() const { return posted_ - completed_; }
@@ -232,8 +253,12 @@ class Lane : public ListNode<Lane> {
 
   // lane_closing.cc: retiring, draining and fencing.
   void Retire(TimePoint deadline);
-  void End(const Status& reason, bool orderly);
+  void End(const Status& reason, Ending ending);
+  void OnDeviceError(const Status& reason, WorkError error);
   void OnCloseFrame(const Frame& frame);
+  void OnCauseTimer();
+  void OnClosingDeadline();
+  bool IsMoving();
   void AdvanceClosing();
   void Fence(Quiet quiet);
   void AdvanceFence();
@@ -261,7 +286,9 @@ class Lane : public ListNode<Lane> {
   size_t max_transfer_bytes_;
   LinkId link_;
   LinkState link_state_ = LinkState::kNone;
-  uint32_t rail_ = 0;
+  Route route_;
+  TimePoint opened_at_;
+  TimePoint connecting_since_;
   std::string service_;
   std::string link_address_;
   std::string remote_address_;
@@ -272,6 +299,8 @@ class Lane : public ListNode<Lane> {
   bool was_ready_ = false;
   bool carried_traffic_ = false;
   bool retiring_ = false;
+  bool expiring_ = false;   // Its endpoint is to be closed.
+  bool makes_way_ = false;  // Its endpoint, or the peer's, or the peer's service.
 
   Shared<Region> own_memory_;
   std::vector<Shared<Region>> awaited_;  // Nothing is posted until they are registered.
@@ -288,11 +317,21 @@ class Lane : public ListNode<Lane> {
   size_t max_outstanding_ = SIZE_MAX;
   TimePoint blocked_since_ = kNever;
   TimePoint last_refusal_;
+  TimePoint next_stall_check_;
 
   Status reason_;
   std::string close_reason_;
   std::string peers_close_reason_;
-  bool orderly_ = false;
+  Ending ending_ = Ending::kClosed;
+  Status peers_failure_;  // Why the peer has broken its end.
+  bool awaits_cause_ = false;
+  bool has_stalled_ = false;
+  bool has_tried_the_path_ = false;
+  bool found_no_service_ = false;
+  bool is_urgent_ = false;   // It is one of Core::urgent_fences_.
+  bool is_hurried_ = false;  // Its deadline stands, although bytes move.
+  bool is_out_of_time_ = false;
+  uint64_t completed_at_last_look_ = 0;
   bool closed_by_peer_ = false;
   WorkError error_ = WorkError::kNone;
   bool failed_ = false;  // An operation or the link failed, so bytes may land late.
@@ -302,11 +341,13 @@ class Lane : public ListNode<Lane> {
   bool acknowledged_ = false;  // The peer has our close frame, or needs none.
   bool told_retiring_ = false;
   bool told_broken_ = false;
+  bool told_cause_ = false;
   bool told_fenced_ = false;
   bool finished_ = false;
 
   Timer news_;  // For its session.
   Timer timer_;
+  Timer cause_timer_;
   TimePoint deadline_ = kNever;  // Of the present state.
   Duration resend_after_{};
 };

@@ -7,6 +7,7 @@
 
 #include "transport/base/list.h"
 #include "transport/core/lane.h"
+#include "transport/core/outage.h"
 #include "transport/core/timers.h"
 
 namespace fenceline::internal {
@@ -18,13 +19,24 @@ class LaneKeeper : public ListNode<LaneKeeper> {
   class Owner {
    public:
     virtual Session& NewSession() = 0;
-    // Why there is no lane. The keeper goes on trying, also after kRefused.
-    virtual void OnNoLane(const Status& reason) = 0;
+    virtual void OnNoLane(const Outage& outage) = 0;
     // If not, the keeper waits for Retry().
     virtual bool MayOpen() { return true; }
+    // If so, this keeper waits for its rail's counterpart, and tries no other rail of the peer's.
+    virtual bool HasAnotherRail() { return false; }
 
    protected:
     ~Owner() = default;
+  };
+
+  // How a generation has fared.
+  struct Record {
+    Status reason;  // Success if it was closed or is retiring.
+    bool was_useful = false;
+    bool was_displaced = false;
+    bool has_stalled = false;
+    bool has_tried_the_path = false;
+    bool found_no_service = false;
   };
 
   // With no `rail` it takes them in turn, and so leaves one that fails.
@@ -36,15 +48,18 @@ class LaneKeeper : public ListNode<LaneKeeper> {
   void Retry();
   // Its last try at a lane, since the peer came up.
   bool has_failed() const { return has_failed_; }
+  bool has_ready_lane() const { return lane_ != nullptr && lane_->ready(); }
 
   void OnPeerUp();
-  void OnPeerDown(const Status& reason) { owner_.OnNoLane(reason); }
+  void OnPeerDown();
   // Returns whether this lane replaces an earlier one.
   bool OnLaneReady();
-  void OnLaneGone(const Status& reason, bool carried_traffic);
+  void OnLaneGone(const Record& record);
 
  private:
   void Open();
+  Lane::Route NextRoute();
+  Duration NextPause(const Record& record);
 
   Core& core_;
   Peer& peer_;
@@ -55,7 +70,12 @@ class LaneKeeper : public ListNode<LaneKeeper> {
   Lane* lane_ = nullptr;
   bool has_failed_ = false;
   bool was_ready_ = false;
+  TimePoint opened_at_;
   Duration backoff_{};
+  // Each rebuild moves it on. One that would take it past the present has to wait.
+  TimePoint allowance_ = TimePoint::min();
+  uint32_t dead_ends_ = 0;  // Generations in a row that have carried nothing.
+  uint32_t stalls_ = 0;
   Timer timer_;
 };
 

@@ -16,7 +16,7 @@ bool Covers(const Grant& grant, uint64_t offset, size_t bytes, Rights rights) {
 }  // namespace
 
 Result<Region*> Lane::Allocate(size_t bytes) {
-  Result<Region*> region = Region::Allocate(core_, bytes, {.rail = rail_});
+  Result<Region*> region = Region::Allocate(core_, bytes, {.rail = route_.rail});
   if (!region.ok()) return region;
   own_memory_ = **region;
   Await(**region);
@@ -153,7 +153,10 @@ void Lane::Forget(Grant& grant) {
 
 void Lane::Evict(const Hold& hold) {
   if (hold.sole_grant == nullptr) {
-    Break({Code::kInterrupted, "the lane was fenced to take memory back"});
+    Displace({Code::kInterrupted, "the lane was fenced to take memory back"});
+    DrainWithin(core_.settings().hurry_timeout);
+    if (core_.limits().fences_alone || state_ == State::kFenced) return;
+    if (!std::exchange(is_urgent_, true) && core_.urgent_fences_++ == 0) core_.hurry_timer_.Defer();
   } else if (live()) {
     hold.sole_grant->unwanted = true;
     Advance(*hold.sole_grant);

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "transport/base/errors.h"
-#include "transport/base/text.h"
 #include "transport/core/core.h"
 
 namespace fenceline::internal {
@@ -124,11 +123,14 @@ void Lane::RetryPosting() {
   // With work in flight a full queue is ordinary back-pressure, and so it is while other public
   // links have the initiators. Otherwise the device may go on saying "try again" for ever, as it
   // does for a dead peer.
-  if (linked() && outstanding() == 0 && !is_public_ &&
-      blocked_for() >= core_.settings().stall_timeout) {
-    Break(Failure(Code::kInterrupted, "the device accepted no work for {}",
-                  FormatDuration(core_.settings().stall_timeout)));
-  }
+  if (!linked() || outstanding() > 0 || is_public_ || core_.now() < next_stall_check_) return;
+  const Duration limit = core_.settings().stall_timeout;
+  next_stall_check_ = StallsAt(blocked_since_, limit);
+  if (core_.now() < next_stall_check_) return;
+  if (core_.operations_in_flight() == 0) return OnStall("the device accepted no work", limit);
+  Displace({Code::kInterrupted, "other lanes' work has filled the device's queue"});
+  // Those let go of it only when the endpoint is replaced.
+  failed_ = true;
 }
 
 [[gnu::noinline]] void Lane::OnFailedOrLateCompletion(const DeviceEvent& event) {
@@ -136,11 +138,10 @@ void Lane::RetryPosting() {
     failed_ = true;
     ++core_.counters().operations_failed;
     core_.statistics().operation_errors.Add(event.error);
-    if (live()) {
-      error_ = event.error;
-      Break({Code::kInterrupted, fmt::format("an operation failed ({})", ToString(event.error)),
-             event.vendor_code});
-    }
+    OnDeviceError(
+        {Code::kInterrupted, fmt::format("an operation failed ({})", ToString(event.error)),
+         event.vendor_code},
+        event.error);
   }
   AdvanceClosing();
 }

@@ -1,6 +1,8 @@
+// A control connection and its greeting. peer_liveness.cc has its heartbeats.
 #include "transport/core/peer.h"
 
 #include <algorithm>
+#include <cerrno>
 #include <utility>
 
 #include "transport/base/errors.h"
@@ -14,6 +16,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr size_t kRememberedLosses = 4096;
+constexpr int kTimeoutsOfTrouble = 20;
 
 // Lane frames that only the side which dialled may send, and those that only the other may.
 bool FromDialler(FrameType type) {
@@ -38,7 +41,8 @@ Peer::Peer(Core& core, PeerId id, std::string address)
       dialled_(true),
       name_(std::move(address)),
       state_(State::kResting),
-      timer_(core.timers(), [this] { OnTimer(); }) {
+      timer_(core.timers(), [this] { OnTimer(); }),
+      heartbeat_(core.settings().heartbeat) {
   timer_.Set(core.now());
 }
 
@@ -51,46 +55,53 @@ Peer::Peer(Core& core, PeerId id, ChannelId channel, const ControlPlane::Ends& e
       state_(State::kGreeting),
       channel_(channel),
       timer_(core.timers(), [this] { OnTimer(); }),
-      last_heard_(core.now()) {
+      last_heard_(core.now()),
+      heartbeat_(core.settings().heartbeat) {
   core.channels_[channel] = this;
-  timer_.Set(core.After(core.settings().peer_timeout));
+  core.control().KeepAlive(channel, heartbeat_);
+  timer_.Set(core.After(heartbeat_));
 }
 
 void Peer::OnTimer() {
-  if (unused()) {
-    Leave();
-    return;
-  }
-  const Duration timeout = core_.settings().peer_timeout;
-  if (state_ == State::kResting) {
-    state_ = State::kDialling;
-    last_heard_ = core_.now();
-    channel_ = core_.control().Dial(name_);
-    core_.channels_[channel_] = this;
-  }
-  const TimePoint give_up = Later(last_heard_, timeout);
-  if (core_.now() >= give_up) {
-    Disconnect(Failure(Code::kUnavailable, "silent for {}", FormatDuration(timeout)),
-               LogLevel::kWarning);
-    return;
-  }
-  TimePoint next = give_up;
-  if (state_ == State::kUp) {
-    Send({.type = FrameType::kHeartbeat});
-    next = core_.After(interval_);
-  } else if (state_ == State::kGreeting && dialled_) {
-    Send(Greeting(FrameType::kHello));
-    next = core_.After(interval_);
-    interval_ = std::min(interval_ * 2, core_.settings().max_backoff);
+  if (unused()) return Leave();
+  if (state_ == State::kResting) Dial();
+  const TimePoint give_up = SilentAt();
+  if (core_.now() >= give_up) return OnSilence();
+  TimePoint next = kNever;
+  if (state_ == State::kGreeting && dialled_) {
+    next = RepeatHello();
+  } else if (state_ != State::kDialling) {
+    next = SendHeartbeat();
   }
   timer_.Set(std::min(next, give_up));
+}
+
+void Peer::Dial() {
+  state_ = State::kDialling;
+  step_ = DialStep::kConnection;
+  subject_ = name_;
+  their_epoch_ = {};
+  last_heard_ = core_.now();
+  channel_ = core_.control().Dial(name_);
+  core_.channels_[channel_] = this;
+}
+
+// Each step has the whole timeout. What an earlier dial has seen says more than this one's start.
+void Peer::OnDialling(DialStep step, std::string_view subject) {
+  step_ = step;
+  subject_ = subject;
+  last_heard_ = core_.now();
+  timer_.Set(SilentAt());
+  if (!has_failed_ || (step == DialStep::kProof && health_ == Health::kDown)) {
+    SetOutage(Health::kConnecting, {Code::kUnavailable, DescribeStep()});
+  }
 }
 
 void Peer::OnDialled(const ControlPlane::Ends& ends) {
   state_ = State::kGreeting;
   local_host_ = ends.local_host;
   last_heard_ = core_.now();
-  interval_ = kFirstResend;
+  resend_after_ = kFirstResend;
   timer_.Set(core_.now());
 }
 
@@ -107,7 +118,8 @@ Frame Peer::Greeting(FrameType type) const {
 void Peer::Send(Frame frame) {
   frame.from = core_.incarnation();
   frame.epoch = core_.epoch();
-  if (up()) frame.to = incarnation_;
+  if (was_up_ && frame.to == Incarnation{} && frame.type != FrameType::kHello)
+    frame.to = incarnation_;
   EncodeFrame(frame, core_.frame_);
   core_.control().Send(channel_, core_.frame_);
 }
@@ -121,21 +133,54 @@ void Peer::OnFrame(std::string_view bytes) {
     Disconnect({Code::kUnavailable, "it sent a malformed control frame"}, LogLevel::kWarning);
     return;
   }
-  if (!dialled_ && (foreign || frame->type == FrameType::kHello)) {
-    OnHello(*frame);
-  } else if (state_ == State::kGreeting) {
-    if (dialled_) OnGreetingAnswered(*frame);
-  } else if (frame->from != incarnation_ || frame->to != core_.incarnation() ||
-             frame->epoch != core_.epoch()) {
-    ++core_.counters().control_frames_stale;
-  } else {
-    last_heard_ = core_.now();
-    if (frame->type == FrameType::kGoodbye) {
-      Disconnect({Code::kUnavailable, "it left"}, LogLevel::kInfo);
-    } else if (frame->type >= FrameType::kLaneOpen) {
-      OnLaneFrame(*frame);
+  // Frames may be late, so one that names an older epoch than we have seen says nothing.
+  if (was_up_ && !foreign && frame->from == incarnation_) {
+    if (frame->epoch < their_epoch_) return void(++core_.counters().control_frames_stale);
+    their_epoch_ = frame->epoch;
+    if (up() && their_epoch_ > core_.epoch()) {
+      GreetAgain(Failure(Code::kInterrupted, "the peer moved to epoch {}", Number(their_epoch_)));
     }
   }
+  const bool is_ours = was_up_ && frame->from == incarnation_ && frame->to == core_.incarnation();
+  if (!dialled_ && (foreign || frame->type == FrameType::kHello)) {
+    OnHello(*frame);
+  } else if (is_ours && frame->type == FrameType::kGoodbye) {
+    Disconnect({Code::kUnavailable, "it left"}, LogLevel::kInfo);
+  } else if (state_ == State::kGreeting) {
+    if (dialled_) OnGreetingAnswered(*frame);
+  } else if (!is_ours || frame->epoch != core_.epoch()) {
+    ++core_.counters().control_frames_stale;
+  } else {
+    Heard();
+    if (frame->type == FrameType::kHeartbeat) OnHeartbeat(*frame);
+    if (frame->type >= FrameType::kLaneOpen) OnLaneFrame(*frame);
+  }
+}
+
+// The connection stays, so nobody is lost, and the other side's loop need not be driven to keep it.
+void Peer::GreetAgain(const Status& reason) {
+  state_ = State::kGreeting;
+  --core_.counters().peers_connected;
+  EndLanes(reason, Ending::kDisplaced);
+  SetOutage(Health::kConnecting, {Code::kUnavailable, reason.message()});
+  resend_after_ = kFirstResend;
+  timer_.Set(core_.now());
+}
+
+// The other side hears of it before the fences can fail its work. What was refused may be welcome
+// now, so nothing waits for its next try.
+void Peer::OnNewEpoch() {
+  backoff_ = {};
+  if (state_ == State::kGone || state_ == State::kDialling) return;
+  if (state_ != State::kResting) Send({.type = FrameType::kHeartbeat});
+  const Status reason =
+      Failure(Code::kInterrupted, "this side moved to epoch {}", Number(core_.epoch()));
+  if (up()) return GreetAgain(reason);
+  if (health_ == Health::kRefused) {
+    SetOutage(Health::kConnecting, {Code::kUnavailable, reason.message()});
+  }
+  resend_after_ = kFirstResend;
+  timer_.Set(core_.now());
 }
 
 // After a refusal the dialler hangs up. If we did, the refusal could be lost on the way.
@@ -144,12 +189,15 @@ void Peer::OnHello(const Frame& hello) {
   if (!up()) {
     const Status verdict = CheckGreeting(hello, welcome);
     if (!verdict.ok()) {
-      const bool same_deployment = hello.deployment == welcome.deployment;
-      const bool theirs_is_old = same_deployment && hello.epoch < welcome.epoch;
-      NoteRefusal(verdict, same_deployment && hello.epoch > welcome.epoch);
+      Behind behind = Behind::kNeither;
+      if (hello.deployment == welcome.deployment && hello.epoch != welcome.epoch) {
+        behind = hello.epoch < welcome.epoch ? Behind::kDialler : Behind::kListener;
+        Heard();
+      }
+      NoteRefusal(verdict, behind == Behind::kListener);
       Send({.type = FrameType::kRefuse,
             .to = hello.from,
-            .superseded = static_cast<uint8_t>(theirs_is_old),
+            .behind = behind,
             .reason = verdict.message()});
       return;
     }
@@ -160,9 +208,18 @@ void Peer::OnHello(const Frame& hello) {
 
 void Peer::OnGreetingAnswered(const Frame& answer) {
   const bool foreign = answer.version != kProtocolVersion;
+  if (!foreign && answer.type == FrameType::kHeartbeat) {
+    // The listener may have caught up.
+    const bool is_news = answer.epoch == core_.epoch() && health_ == Health::kRefused;
+    if (is_news) timer_.Set(core_.now());
+    return;
+  }
   // A listener that could not read our greeting does not know who we are.
   const bool anonymous = answer.type == FrameType::kRefuse && answer.to == Incarnation{};
-  if (!foreign && !anonymous && answer.to != core_.incarnation()) {
+  const bool differs = answer.epoch != core_.epoch();
+  const bool is_outdated =
+      answer.type == FrameType::kWelcome ? differs : answer.behind != Behind::kNeither && !differs;
+  if (!foreign && ((!anonymous && answer.to != core_.incarnation()) || is_outdated)) {
     ++core_.counters().control_frames_stale;
     return;
   }
@@ -174,12 +231,14 @@ void Peer::OnGreetingAnswered(const Frame& answer) {
   } else {
     return;  // It overtook the welcome.
   }
-  if (verdict.ok()) {
-    ComeUp(answer);
-    return;
+  if (verdict.ok()) return ComeUp(answer);
+  NoteRefusal(verdict, answer.behind == Behind::kDialler);
+  if (answer.behind == Behind::kNeither) {
+    return Disconnect(verdict, LogLevel::kWarning, Health::kRefused);
   }
-  NoteRefusal(verdict, answer.superseded != 0);
-  Disconnect(verdict, LogLevel::kWarning);
+  // Members move to a new epoch one by one.
+  Heard();
+  SetOutage(Health::kRefused, verdict);
 }
 
 void Peer::NoteRefusal(const Status& reason, bool superseded) {
@@ -193,21 +252,30 @@ void Peer::NoteRefusal(const Status& reason, bool superseded) {
 
 void Peer::ComeUp(const Frame& greeting) {
   const Incarnation before = std::exchange(incarnation_, greeting.from);
-  const bool back = dialled_ ? before != Incarnation{} : std::erase(core_.lost_, incarnation_) > 0;
   state_ = State::kUp;
-  last_heard_ = core_.now();
+  up_since_ = core_.now();
+  their_epoch_ = greeting.epoch;
+  has_failed_ = false;
+  outage_ = {};
   last_refusal_.clear();
+  Heard();
   // Often enough for the peer too, whose timeout may be shorter than ours.
-  const Duration heartbeat = core_.settings().heartbeat;
-  interval_ = std::clamp<Duration>(Duration(greeting.timeout_ns / 12), heartbeat / 1024, heartbeat);
-  timer_.Set(core_.After(interval_));
+  const Duration ours = core_.settings().heartbeat;
+  heartbeat_ = std::clamp<Duration>(Duration(greeting.timeout_ns / kHeartbeatsPerTimeout),
+                                    ours / 1024, ours);
+  core_.control().KeepAlive(channel_, heartbeat_);
+  timer_.Set(core_.After(heartbeat_));
 
   ++core_.counters().peers_connected;
-  if (back) ++core_.counters().peers_back;
-  const bool restarted = dialled_ && back && before != incarnation_;
-  core_.reporter().Report(LogLevel::kInfo,
-                          back ? Event::Kind::kPeerBack : Event::Kind::kPeerConnected, name_,
-                          Number(incarnation_), 0, restarted ? "as a new process" : "");
+  if (!std::exchange(was_up_, true)) {
+    const bool back =
+        dialled_ ? before != Incarnation{} : std::erase(core_.lost_, incarnation_) > 0;
+    if (back) ++core_.counters().peers_back;
+    const bool restarted = dialled_ && back && before != incarnation_;
+    core_.reporter().Report(LogLevel::kInfo,
+                            back ? Event::Kind::kPeerBack : Event::Kind::kPeerConnected, name_,
+                            Number(incarnation_), 0, restarted ? "as a new process" : "");
+  }
   for (LaneKeeper& keeper : keepers_) keeper.OnPeerUp();
 }
 
@@ -221,10 +289,7 @@ void Peer::OnLaneFrame(const Frame& frame) {
     OnLaneOpen(frame);
   } else if (frame.type == FrameType::kLaneAccept) {
     // A late request was accepted after we had given it up. We never learnt its keys.
-    Send({.type = FrameType::kLaneClose,
-          .code = Code::kClosed,
-          .lane = frame.lane,
-          .drain = Drain::kQuiet});
+    Send({.type = FrameType::kLaneClose, .lane = frame.lane, .drain = Drain::kQuiet});
   }
 }
 
@@ -249,7 +314,7 @@ Status Peer::AcceptLane(const Frame& open) {
   }
   const auto service = core_.services_.find(open.service);
   if (service == core_.services_.end()) {
-    return Failure(Code::kUnavailable, "the peer does not serve '{}'; check the service name",
+    return Failure(Code::kClosed, "the peer does not serve '{}'; check the service name",
                    Printable(open.service, kMaxServiceNameBytes));
   }
   const Result<Lane*> lane = core_.NewLane(this, service->second->NewSession());
@@ -262,55 +327,77 @@ Generation Peer::OldestOpeningLane() const {
   return oldest == lanes_.end() ? Generation{} : oldest->first;
 }
 
+// A connection that was up and has ended says little: the next dial tells whether the peer lives.
 void Peer::OnClosed(const Status& reason) {
-  if (reason.code() == Code::kRefused) NoteRefusal(reason, false);
-  Disconnect(reason, LogLevel::kWarning);
+  const int error = reason.vendor_code();
+  const bool is_our_lack = error == EMFILE || error == ENFILE || error == ENOMEM || error == EAGAIN;
+  Health health = was_up_ || health_ == Health::kRefused ? Health::kConnecting : health_;
+  if (state_ == State::kDialling && step_ < DialStep::kProof && !is_our_lack)
+    health = Health::kDown;
+  if (reason.code() == Code::kRefused) {
+    NoteRefusal(reason, false);
+    health = Health::kRefused;
+  }
+  Disconnect(reason, LogLevel::kWarning, health);
 }
 
-void Peer::Disconnect(const Status& reason, LogLevel level) {
+void Peer::Disconnect(const Status& reason, LogLevel level, Health health) {
   if (state_ == State::kResting || state_ == State::kGone) return;
   core_.control().Close(channel_);
   core_.channels_.erase(channel_);
-  const bool was_up = up();
+  if (up()) --core_.counters().peers_connected;
+  const bool was_up = std::exchange(was_up_, false);
   state_ = dialled_ ? State::kResting : State::kGone;
+  is_busy_ = false;
+  has_failed_ = true;
   if (was_up) {
-    --core_.counters().peers_connected;
     if (!unused() && !core_.closing_) {
       ++core_.counters().peers_lost;
       core_.reporter().Report(level, Event::Kind::kPeerLost, name_, Number(incarnation_), 0,
                               reason.message());
     }
-    const Status lost = Failure(Code::kInterrupted, "the peer was lost: {}", reason.message());
-    for (const auto& [name, lane] : std::exchange(lanes_, {})) lane->OnPeerLost(lost);
-    core_.Settle();  // So that keepers hear the cause last.
-    backoff_ = {};
+    if (health == Health::kDown) NoteTrouble();
+    EndLanes(Failure(Code::kInterrupted, "the peer was lost: {}", reason.message()),
+             Ending::kBroken);
+    if (core_.now() - up_since_ >= core_.settings().max_backoff) backoff_ = {};
   }
   if (dialled_) {
-    Rest(reason);
-    return;
+    timer_.Set(core_.After(NextPause(backoff_, core_.settings().max_backoff, core_.random())));
+    return SetOutage(health, reason);
   }
   if (was_up) core_.lost_.push_back(incarnation_);
   if (core_.lost_.size() > kRememberedLosses) core_.lost_.pop_front();
   FreeSoon();
 }
 
-void Peer::Restart(const Status& reason) {
-  backoff_ = {};
-  if (state_ == State::kResting) {
-    Rest(reason);
-  } else {
-    Disconnect(reason, LogLevel::kInfo);
-  }
+void Peer::EndLanes(const Status& reason, Ending ending) {
+  for (const auto& [name, lane] : std::exchange(lanes_, {})) lane->OnPeerLost(reason, ending);
+  core_.Settle();  // So that keepers hear the cause last.
 }
 
-void Peer::Rest(const Status& reason) {
-  timer_.Set(core_.After(NextPause(backoff_, core_.settings().max_backoff, core_.random())));
-  for (LaneKeeper& keeper : keepers_) keeper.OnPeerDown(reason);
+void Peer::SetOutage(Health health, const Status& reason) {
+  const bool is_absent = health == Health::kDown || health == Health::kRefused;
+  const bool is_for_good = health == Health::kRefused && state_ == State::kResting;
+  health_ = health;
+  outage_ = {.reason = reason,
+             .fails_work = is_for_good || (is_absent && core_.settings().fail_fast),
+             .ends_handover = !was_up_};
+  for (LaneKeeper& keeper : keepers_) keeper.OnPeerDown();
+}
+
+PeerStatus Peer::status() const {
+  Health health = up() ? Health::kUp : health_;
+  if (is_busy_ && health != Health::kRefused) health = Health::kBusy;
+  return {.state = health, .incarnation = Number(incarnation_), .detail = outage_.reason.message()};
+}
+
+void Peer::NoteTrouble() {
+  troubled_until_ = core_.After(core_.settings().peer_timeout * kTimeoutsOfTrouble);
 }
 
 void Peer::Leave() {
   if (state_ == State::kGone) return;
-  if (up()) Send({.type = FrameType::kGoodbye});
+  if (was_up_) Send({.type = FrameType::kGoodbye});
   Disconnect({Code::kClosed, "the engine closed"}, LogLevel::kDebug);
   if (!dialled_) return;
   FL_CHECK(keepers_.empty());
@@ -330,7 +417,8 @@ LinkOptions Peer::link_options() const {
           .local_host = local_host_,
           .remote_address = dialled_ ? name_ : std::string_view(),
           // It outlasts a connection: the address that we dial, or the process that dials us.
-          .peer = dialled_ ? id_.Pack() : Number(incarnation_)};
+          .peer = dialled_ ? id_.Pack() : Number(incarnation_),
+          .troubled = core_.now() < troubled_until_};
 }
 
 void Peer::AddKeeper(LaneKeeper& keeper) { keepers_.PushBack(keeper); }

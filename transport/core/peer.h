@@ -2,6 +2,7 @@
 
 #include <fenceline/engine.h>
 
+#include <array>
 #include <map>
 #include <string>
 #include <string_view>
@@ -12,6 +13,7 @@
 #include "transport/base/slot_map.h"
 #include "transport/core/control_plane.h"
 #include "transport/core/frames.h"
+#include "transport/core/outage.h"
 #include "transport/core/timers.h"
 #include "transport/device.h"
 
@@ -32,19 +34,21 @@ Duration NextPause(Duration& backoff, Duration limit, Random& random);
 
 // One control connection: its greeting, its heartbeats and the lanes that were opened over it. Only
 // the side that dialled opens lanes, so two engines that dial each other have nothing to agree on.
-// Lanes end with their connection. A dialled peer dials again while it has keepers.
+// Lanes end with their connection, or when either side changes its epoch. A dialled peer dials
+// again while it has keepers.
 class Peer {
  public:
   Peer(Core& core, PeerId id, std::string address);
   Peer(Core& core, PeerId id, ChannelId channel, const ControlPlane::Ends& ends);
 
+  void OnDialling(DialStep step, std::string_view subject);
   void OnDialled(const ControlPlane::Ends& ends);
   void OnFrame(std::string_view bytes);
+  void OnBusy();
   void OnClosed(const Status& reason);
 
-  void Disconnect(const Status& reason, LogLevel level);
-  // This side has changed, so what was refused before may be welcome now.
-  void Restart(const Status& reason);
+  // Our epoch has risen.
+  void OnNewEpoch();
   // Says goodbye, and dials no more.
   void Leave();
 
@@ -53,6 +57,7 @@ class Peer {
 
   void AddKeeper(LaneKeeper& keeper);
   void RemoveKeeper(LaneKeeper& keeper);
+  const List<LaneKeeper>& keepers() const { return keepers_; }
   void AddLane(Generation name, Lane& lane) { lanes_[name] = &lane; }
   void RemoveLane(Generation name);
   Generation OldestOpeningLane() const;
@@ -62,15 +67,37 @@ class Peer {
   const std::string& name() const { return name_; }
   Incarnation incarnation() const { return incarnation_; }
   LinkOptions link_options() const;
+  PeerStatus status() const;
+  // While it is not up.
+  const Outage& outage() const { return outage_; }
+
+  // It has been up on this connection, which is still there.
+  bool connected() const { return was_up_; }
+  // The last time at which its loop is known not to have been driven.
+  TimePoint last_busy() const;
+  // Whether its loop has made two rounds since `time`, and so has had its chance to move what was
+  // waiting then. If not, it is asked; ask again in a moment.
+  bool HasRunSince(TimePoint time);
+  // A lane of it has cost a shared endpoint. See LinkOptions::troubled.
+  void NoteTrouble();
+  // For a test that stands in for a stopped process. The next heartbeat undoes it.
+  void StopKeepingAlive();
 
  private:
   enum class State : uint8_t { kResting, kDialling, kGreeting, kUp, kGone };
 
+  using Health = PeerStatus::State;
+
+  // peer.cc: the connection.
   bool unused() const { return dialled_ && keepers_.empty() && lanes_.empty(); }
   void OnTimer();
+  void Dial();
+  void Disconnect(const Status& reason, LogLevel level, Health health = Health::kConnecting);
+  void EndLanes(const Status& reason, Ending ending);
+  void SetOutage(Health health, const Status& reason);
   void FreeSoon();
-  void Rest(const Status& reason);
   Frame Greeting(FrameType type) const;
+  void GreetAgain(const Status& reason);
   void OnHello(const Frame& hello);
   void OnGreetingAnswered(const Frame& answer);
   void ComeUp(const Frame& greeting);
@@ -78,6 +105,17 @@ class Peer {
   void OnLaneFrame(const Frame& frame);
   void OnLaneOpen(const Frame& open);
   Status AcceptLane(const Frame& open);
+
+  // peer_liveness.cc
+  void Heard();
+  void OnHeartbeat(const Frame& heartbeat);
+  // Both return when the next is due.
+  TimePoint SendHeartbeat();
+  TimePoint RepeatHello();
+  // If it returns a time that has come, call OnSilence().
+  TimePoint SilentAt();
+  void OnSilence();
+  std::string DescribeStep() const;
 
   Core& core_;
   const PeerId id_;
@@ -94,9 +132,25 @@ class Peer {
   // A repeated kLaneOpen must not bring back a lane that has ended.
   RepeatFilter<> accepted_;
 
+  bool was_up_ = false;
+  TimePoint up_since_;
+  Epoch their_epoch_{};                  // The newest on this connection.
+  Health health_ = Health::kConnecting;  // While it is not up.
+  Outage outage_;
+  bool has_failed_ = false;  // Since it was last up.
+  DialStep step_ = DialStep::kConnection;
+  std::string subject_;  // Of that step.
+  TimePoint troubled_until_;
+
   Timer timer_;
   TimePoint last_heard_;
-  Duration interval_{};  // Between greetings, then between heartbeats.
+  bool was_given_grace_ = false;  // Since then.
+  bool is_busy_ = false;
+  TimePoint last_busy_;
+  TimePoint asked_at_ = kNever;
+  std::array<TimePoint, 2> answered_{};  // When the last two were asked for, the older first.
+  Duration heartbeat_;
+  Duration resend_after_{};
   Duration backoff_{};
 };
 

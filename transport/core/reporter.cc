@@ -24,6 +24,19 @@ std::string_view ToString(Event::Kind kind) {
   return "unknown";
 }
 
+std::string_view ToString(PeerStatus::State state) {
+  using State = PeerStatus::State;
+  switch (state) {
+    case State::kConnecting: return "connecting";
+    case State::kUp: return "up";
+    case State::kBusy: return "busy";
+    case State::kDown: return "down";
+    case State::kRefused: return "refused";
+    case State::kUnknown: break;
+  }
+  return "unknown";
+}
+
 namespace internal {
 namespace {
 

@@ -57,9 +57,15 @@ class Session : public Counted {
 
   // The side that dials: start nothing new, and call Close() when the rest has finished.
   virtual void OnRetiring() { Close(); }
-  // Answer everything now. The lane's leases and posted operations stay with it.
+  // The side that dials, before OnRetiring() or OnBroken(): whether any of the user's work has got
+  // through. Otherwise the next generation has to wait.
+  virtual bool was_useful() const { return false; }
+  // Nothing more moves. The lane's leases and posted operations stay with it.
   virtual void OnBroken(const Status& reason) = 0;
-  // Follows OnBroken(). The lane has let go of them all.
+  // Follows at once; or, as an error may only be the echo of the peer's fence, when the peer has
+  // said why it ended the lane. Lane::was_displaced() is final from now on.
+  virtual void OnCauseKnown() {}
+  // Follows those two. The lane has let go of them all.
   virtual void OnFenced() {}
 
   Lane* lane_ = nullptr;

@@ -83,9 +83,11 @@ Result<Settings> Settings::From(const EngineOptions& options) {
   settings.spin = options.spin;
   settings.peer_timeout = options.peer_timeout;
   settings.linger = options.linger;
-  settings.heartbeat = options.peer_timeout / 12;
-  settings.max_backoff = std::min<Duration>(250ms, settings.heartbeat);
+  settings.fail_fast = options.fail_fast;
+  settings.heartbeat = options.peer_timeout / kHeartbeatsPerTimeout;
+  settings.max_backoff = std::min<Duration>(250ms, options.peer_timeout / 12);
   settings.drain_timeout = std::min<Duration>(100ms, options.peer_timeout / 30);
+  settings.hurry_timeout = settings.drain_timeout / 20;
   settings.stall_timeout = options.peer_timeout / 3;
   return settings;
 }
@@ -102,8 +104,8 @@ Status CheckGreeting(const Frame& dialler, const Frame& listener) {
     const bool dialler_older = dialler.epoch < listener.epoch;
     const auto [older, newer] = std::minmax(dialler.epoch, listener.epoch);
     return Failure(Code::kRefused,
-                   "the {0}'s epoch {2} is older than the {1}'s epoch {3}; the {0} was superseded, "
-                   "so stop it or restart it with epoch {3}",
+                   "the {0}'s epoch {2} is older than the {1}'s epoch {3}; unless the {0} is about "
+                   "to follow, it was superseded, so stop it or restart it with epoch {3}",
                    dialler_older ? "client" : "server", dialler_older ? "server" : "client",
                    Number(older), Number(newer));
   }

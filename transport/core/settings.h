@@ -9,6 +9,8 @@
 
 namespace fenceline::internal {
 
+inline constexpr int kHeartbeatsPerTimeout = 4;
+
 // EngineOptions, checked, and the times that follow from them.
 struct Settings {
   static Result<Settings> From(const EngineOptions& options);
@@ -21,6 +23,7 @@ struct Settings {
   bool wants_events = false;
 
   bool bundle_calls = true;
+  bool fail_fast = false;
   Duration spin{};
   Duration peer_timeout{};
   Duration linger{};
@@ -29,7 +32,9 @@ struct Settings {
   Duration max_backoff{};
   // How long a peer gets to say that it has drained, before the device fences.
   Duration drain_timeout{};
-  // How long a lane may take to connect, to finish its work before it expires, or to accept a post.
+  // The same, while the owner of some memory is waiting for that fence.
+  Duration hurry_timeout{};
+  // How long nothing may move on a lane that is connecting, expiring or refusing posts.
   Duration stall_timeout{};
 };
 

@@ -29,6 +29,15 @@ bool TimerQueue::Earlier(const Timer* a, const Timer* b) {
   }
 }
 
+size_t TimerQueue::ExpireTimed(TimePoint now) {
+  size_t expired = 0;
+  for (; NextTimed() <= now; ++expired) {
+    ExpireOne();
+    RunDeferred();
+  }
+  return expired;
+}
+
 [[gnu::noinline]] void TimerQueue::RunEachDeferred() {
   while (Timer* timer = deferred_.PopFront()) timer->on_expiry_();
 }

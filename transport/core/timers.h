@@ -62,6 +62,8 @@ class TimerQueue {
   bool MayBeDue(TimePoint now) const { return none_before_ <= now; }
   // Returns how many expired.
   size_t Expire(TimePoint now);
+  // The same, but it leaves those that were set by Soon().
+  size_t ExpireTimed(TimePoint now);
   void RunDeferred() {
     if (!deferred_.empty()) RunEachDeferred();
   }

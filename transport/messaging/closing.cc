@@ -85,7 +85,16 @@ TimePoint MessageConnection::NextDeadline() const {
                    impatient ? Later(laneless_since_, core().settings().peer_timeout) : kNever});
 }
 
+// A busy application opens no lane, and has done nothing wrong.
+void MessageConnection::WaitOutBusyPeer() {
+  if (!established_ || core().now() < lane_deadline_ || outage_.fails_work) return;
+  if (const std::optional<TimePoint> busy = core().LastBusy(peer_incarnation_)) {
+    lane_deadline_ = std::max(lane_deadline_, Later(*busy, options_.connect_timeout));
+  }
+}
+
 void MessageConnection::OnTimer() {
+  WaitOutBusyPeer();
   if (core().now() < NextDeadline()) {
     deadline_timer_.Set(NextDeadline());
   } else if (has_closed_own_half()) {
@@ -96,14 +105,14 @@ void MessageConnection::OnTimer() {
     Abort({Code::kTimeout, leaving_
                                ? "the peer did not take them within EngineOptions::linger"
                                : "the peer did not take a message within send_timeout, which is " +
-                                     FormatDuration(options_.send_timeout)});
-  } else if (problem_.code() == Code::kRefused) {
-    Abort(problem_);
+                                     RoundDuration(options_.send_timeout)});
+  } else if (outage_.fails_work || outage_.reason.code() == Code::kRefused) {
+    Abort(outage_.reason);
   } else {
     const Duration waited =
         core().now() >= lane_deadline_ ? options_.connect_timeout : core().settings().peer_timeout;
-    Abort(Failure(Code::kTimeout, "no connection for {}: {}", FormatDuration(waited),
-                  problem_.message()));
+    Abort(Failure(Code::kTimeout, "no connection for {}: {}", RoundDuration(waited),
+                  outage_.reason.message()));
   }
 }
 

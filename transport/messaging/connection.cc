@@ -73,7 +73,7 @@ Status MessageConnection::Dial(const std::string& address, std::string_view gree
   reporting_ = true;
   greeting_ = greeting;
   id_ = core().random().Next();
-  problem_ = {Code::kUnavailable, "the peer has not answered"};
+  outage_ = {{Code::kUnavailable, "the peer has not answered"}};
   keeper_.emplace(core(), address, options_.service, static_cast<LaneKeeper::Owner&>(*this));
   laneless_since_ = core().now();
   lane_deadline_ = core().After(options_.connect_timeout);
@@ -82,9 +82,11 @@ Status MessageConnection::Dial(const std::string& address, std::string_view gree
 }
 
 // The keeper is calling, so the end has to wait for the timer.
-void MessageConnection::OnNoLane(const Status& reason) {
-  problem_ = reason;
-  if (reason.code() != Code::kRefused || established_) return;
+void MessageConnection::OnNoLane(const Outage& outage) {
+  outage_ = outage;
+  // A connection that was established waits for a successor that would have it.
+  const bool waits = established_ && !core().settings().fail_fast;
+  if (!outage.fails_work || waits) return;
   lane_deadline_ = core().now();
   deadline_timer_.Set(core().now());
 }
@@ -95,6 +97,7 @@ void MessageConnection::Attach(MessageSession& session) {
     old->Close();
   }
   session_ = &session;
+  peer_incarnation_ = session.lane().peer_incarnation();
 }
 
 void MessageConnection::Detach() {
@@ -108,7 +111,7 @@ void MessageConnection::Detach() {
 void MessageConnection::OnDialled(MessageSession& session) {
   if (result_) return session.Close();
   Attach(session);
-  problem_ = {Code::kUnavailable, "the listener has neither accepted nor refused"};
+  outage_ = {{Code::kUnavailable, "the listener has neither accepted nor refused"}};
   session.Tell(MessagingRecord::kHello, id_, ++attempt_, static_cast<uint8_t>(established_),
                inbox_.received(), told_delivered_ = inbox_.delivered(), ever_offered_, greeting_);
 }
@@ -120,7 +123,7 @@ void MessageConnection::Await(MessageListener& listener, const std::string& peer
   greeting_ = hello.greeting;
   id_ = hello.connection;
   instance_ = core().random().Next() | 1;
-  problem_ = {Code::kUnavailable, "the peer has not come back"};
+  outage_ = {{Code::kUnavailable, "the peer has not come back"}};
   lane_deadline_ = core().After(options_.connect_timeout);
 }
 

@@ -107,6 +107,8 @@ class MessageConnection : public Machine, public Output, private LaneKeeper::Own
   void OnSessionEnded(MessageSession& session, const Status& reason);
   void OnMemoryWanted(MessageBatch& batch);
   void OnBuffersFreed();
+  // It rises with each batch that gets through, in either direction.
+  uint64_t progress() const { return inbox_.received() + peer_delivered_; }
   void OnRegistered(const Region& region) override;
   // Draws the consequences of any change, once the present call or event has been handled.
   void Review() { review_timer_.Defer(); }
@@ -123,7 +125,7 @@ class MessageConnection : public Machine, public Output, private LaneKeeper::Own
 
   // connection.cc: the protocol.
   Session& NewSession() override { return New<MessageSession>(*this); }
-  void OnNoLane(const Status& reason) override;
+  void OnNoLane(const Outage& outage) override;
   Status CheckRoom(size_t bytes, bool copied);
   void Attach(MessageSession& session);
   void Detach();
@@ -139,6 +141,7 @@ class MessageConnection : public Machine, public Output, private LaneKeeper::Own
   void OnShutdown() override;
   TimePoint NextDeadline() const;
   void OnTimer();
+  void WaitOutBusyPeer();
   void Leave();
   void WarnOfLoss(uint64_t messages, std::string_view reason) const;
   void AdvanceClosing();
@@ -167,7 +170,8 @@ class MessageConnection : public Machine, public Output, private LaneKeeper::Own
   bool flowing_ = false;  // Both sides have said where to resume.
   bool established_ = false;
   MessageHello hello_;  // The last, until the application answers.
-  Status problem_;
+  Outage outage_;
+  Incarnation peer_incarnation_{};  // Of its last lane.
 
   Outbox outbox_;
   Inbox inbox_;

@@ -23,8 +23,12 @@ Status MessageSession::OnAccepted(std::string_view peer_terms) {
 }
 
 void MessageSession::OnChannelReady() {
-  if (!listener_) connection_->OnDialled(*this);
+  if (listener_) return;
+  progress_at_start_ = connection_->progress();
+  connection_->OnDialled(*this);
 }
+
+bool MessageSession::was_useful() const { return connection_->progress() > progress_at_start_; }
 
 void MessageSession::OnChannelKeys() { connection_->Review(); }
 

@@ -32,6 +32,7 @@ class MessageSession final : public Channel {
   Status OnAccepted(std::string_view peer_terms) override;
   void OnChannelReady() override;
   void OnChannelKeys() override;
+  bool was_useful() const override;
   bool OnRecord(uint8_t kind, std::string_view body) override;
   void OnDone(LaneOp& op) override;
   void OnEnded(const Status& reason) override;
@@ -41,6 +42,7 @@ class MessageSession final : public Channel {
   const Shared<MessageListener> listener_;
   Pool<WriteOp> writes_;
   uint64_t first_unwritten_ = 0;
+  uint64_t progress_at_start_ = UINT64_MAX;  // The connection's.
   std::string joined_;
 };
 

@@ -22,12 +22,38 @@ static_assert(static_cast<rpc::Outcome>(Outcome::kDone) == rpc::Outcome::kRan &&
 Call::Call(RpcClient& client) : Operation(client, client.core().timers()), client_(client) {}
 
 void Call::Abandon(Code code) {
-  std::string why = "cancelled";
-  if (code == Code::kTimeout) why = "no answer within " + FormatDuration(timeout_);
+  const bool expired = code == Code::kTimeout;
+  if (session_ == nullptr && origin_ == nullptr && expired)
+    return FailQueued(shard_->Expiry(timeout_));
+  const std::string why = expired ? "no answer within " + RoundDuration(timeout_) : "cancelled";
   if (session_ != nullptr) return session_->Abandon(*this, code, why);
+  FailQueued(
+      shard_->Problem(code, why + (origin_ == nullptr ? "; the call was not sent: " : ": ")));
+}
+
+void Call::FailQueued(Status failure) {
   shard_->Dequeue(*this);
-  OnFailure(shard_->Problem(code, code == Code::kRefused ? "" : why + "; the call was not sent: "),
-            Outcome::kNotStarted);
+  const Origin origin = std::move(origin_);
+  if (origin == nullptr || origin->next == ClientSlot::Next::kSendAgain) {
+    return OnFailure(std::move(failure), Outcome::kNotStarted);
+  }
+  OnFailure({failure.code(), failure.message() + "; the call may have run"}, Outcome::kUnknown);
+}
+
+ClientSlot* Call::SlotThatLacksRequest() const {
+  if (answered()) return nullptr;
+  ClientSlot* slot = origin_.get();
+  if (session_ != nullptr) slot = slot_->origin != nullptr ? slot_->origin.get() : slot_;
+  return slot != nullptr && ClientSession::SentFromLease(*slot) ? slot : nullptr;
+}
+
+// A request that has been sent stays lent only in case it must be sent again.
+void Call::OnWanted() {
+  if (ClientSlot* slot = SlotThatLacksRequest()) {
+    ClientSession::MoveToOutbox(*slot, request_);
+    return Recall();
+  }
+  answered() ? Lease::Fence() : Abandon(Code::kCancelled);
 }
 
 void Call::OnResponse(Bytes response) {
@@ -97,17 +123,19 @@ RpcClient::RpcClient(Core& core, Consumer* consumer, rpc::ClientOptions options)
     }
   }
   const Shard& shard = *shards_[call.shard];
-  return shard.refused() ? shard.Problem(Code::kRefused, {}) : Status();
+  return shard.fails_calls() ? shard.Problem() : Status();
 }
 
-// One request always fits, however large, so that the byte limit cannot refuse it for ever.
+// One request always fits, however large, so that the byte limit cannot refuse it for ever. Nor can
+// a shard that is down take the others' share of it.
 [[gnu::noinline]] bool RpcClient::HasRoom(const rpc::Call& call) {
   if (call.shard >= shards_.size()) return false;
   Shard& shard = *shards_[call.shard];
   if (shard.queue().empty() && shard.SessionWithRoom() != nullptr) return true;
   return shard.queue().size() < options_.max_queued_calls &&
          (call.memory != nullptr || queued_bytes_ == 0 ||
-          queued_bytes_ + call.request.size() <= options_.max_queued_bytes);
+          queued_bytes_ + call.request.size() <= options_.max_queued_bytes ||
+          shard.queued_bytes() + call.request.size() <= options_.max_queued_bytes / shards_.size());
 }
 
 [[gnu::noinline]] Status RpcClient::Refusal(const rpc::Call& call) {
@@ -132,14 +160,16 @@ RpcClient::RpcClient(Core& core, Consumer* consumer, rpc::ClientOptions options)
   return true;
 }
 
-Status RpcClient::Readiness() const {
+Status RpcClient::Readiness(bool is_last_look) const {
   if (closed()) return {Code::kClosed, "the client or its engine is closed"};
   const Shard* waiting = nullptr;
   for (const std::unique_ptr<Shard>& shard : shards_) {
-    if (shard->refused()) return shard->Problem(Code::kRefused, {});
+    if (shard->fails_calls()) return shard->Problem();
     if (waiting == nullptr && shard->ready_lanes() < options_.lanes) waiting = shard.get();
   }
-  return waiting == nullptr ? Status() : waiting->Problem(Code::kTimeout, "not ready: ");
+  if (waiting == nullptr) return {};
+  const Status problem = waiting->Problem(Code::kTimeout, "not ready: ");
+  return is_last_look ? problem : Status(Code::kTimeout, problem.message());
 }
 
 void RpcClient::OnShutdown() {

@@ -22,12 +22,19 @@ class RpcClient;
 class Shard;
 struct ClientSlot;
 
+// The slot that a call had on a lane that was displaced. It keeps that lane's memory, which has the
+// request and may have the response.
+struct ReleaseOrigin {
+  void operator()(ClientSlot* slot) const;
+};
+using Origin = std::unique_ptr<ClientSlot, ReleaseOrigin>;
+
 // It is in its shard's list while it waits for a slot.
 class Call : public Operation<rpc::Response>, public ListNode<Call> {
  public:
   explicit Call(RpcClient& client);
 
-  // Answers it with kTimeout, kCancelled or kRefused.
+  // Answers it with kTimeout or kCancelled.
   void Abandon(Code code);
   // Call it once after every answer. The call lets go of its session, and the response of its slot.
   void DoneReading();
@@ -38,7 +45,12 @@ class Call : public Operation<rpc::Response>, public ListNode<Call> {
   friend class Shard;
 
   void OnDeadline() override { Abandon(Code::kTimeout); }
-  void OnWanted() override { answered() ? Lease::Fence() : Abandon(Code::kCancelled); }
+  void OnWanted() override;
+  bool ends_by_itself() const override { return SlotThatLacksRequest() == nullptr; }
+  // The slot that it was sent from, if the request is only in the user's memory.
+  ClientSlot* SlotThatLacksRequest() const;
+  // For one that waits for a slot.
+  void FailQueued(Status failure);
   void OnResponse(Bytes response);
   void OnFailure(Status failure, Outcome outcome);
 
@@ -53,6 +65,7 @@ class Call : public Operation<rpc::Response>, public ListNode<Call> {
   // From then on. It holds the session, which keeps the response's bytes mapped.
   ClientSession* session_ = nullptr;
   ClientSlot* slot_ = nullptr;
+  Origin origin_;  // While it waits again.
 };
 
 struct ClientSlot : Slot, ListNode<ClientSlot> {
@@ -60,6 +73,12 @@ struct ClientSlot : Slot, ListNode<ClientSlot> {
   uint64_t sequence = 0;
   bool expecting = false;  // A response may still come.
   bool reading = false;
+  Origin origin;  // If it only asks what became of its call there.
+
+  // As an origin.
+  enum class Next : uint8_t { kAsk, kAskAfterFence, kSendAgain };
+  Next next = Next::kAsk;
+  ClientSession* session = nullptr;
   // Since when its call has its answer, although the network may still use the slot.
   TimePoint in_doubt_since = kNever;
 };
@@ -81,15 +100,26 @@ class ClientSession final : public SlotChannel {
   void CancelAll();
   void DoneReading(ClientSlot& slot);
 
+  // client_handover.cc
+  // For a call that has an origin. Returns false if it has to wait.
+  bool Resume(Call& call);
+  bool TellToForget(Generation lane);
+
  private:
+  friend class Call;
   friend class SlotChannel;
+  friend struct ReleaseOrigin;
 
   Status Open(std::string_view peer_terms) override;
   std::string Terms() override;
   Status OnAccepted(std::string_view peer_terms) override;
   void OnReady() override;
   void OnRetiring() override;
+  bool was_useful() const override;
   void OnBroken(const Status& reason) override;
+  void OnCauseKnown() override;
+  void OnFenced() override;
+  bool OnHandover(const SlotHeader& header, Bytes payload) override;
   void OnMessage(Bytes message) override;
   void OnWritten(uint32_t tag) override;
   static bool Expects(const Slot& slot, const SlotHeader& header);
@@ -106,6 +136,11 @@ class ClientSession final : public SlotChannel {
   void Review(ClientSlot& slot);
   void Free(ClientSlot& slot);
   void OnDoubtTimer();
+  // The call leaves this session, and waits for a slot again.
+  void HandOver(ClientSlot& slot);
+  void Requeue(ClientSlot& slot, Origin origin);
+  void DropOrigin(ClientSlot& slot);
+  void OnOriginReleased();
 
   const Shared<RpcClient> client_;
   Shard& shard_;
@@ -114,6 +149,12 @@ class ClientSession final : public SlotChannel {
   size_t unanswered_ = 0;
   bool takes_calls_ = false;
   bool retiring_ = false;
+  bool reviews_answers_ = false;  // It is retiring, or a slot has an origin.
+  size_t resuming_ = 0;           // Such slots.
+  size_t origins_ = 0;            // Its own slots that are one.
+  bool is_fenced_ = false;
+  Generation name_{};
+  Status reason_;  // Of its end.
   Timer doubt_timer_;
 };
 
@@ -133,14 +174,23 @@ class Shard final : private LaneKeeper::Owner {
   // The same for a new call, unless that must queue.
   ClientSession* SessionToSendAtOnce(const Core& core, TimePoint deadline);
   size_t ready_lanes() const;
-  bool refused() const { return problem_.code() == Code::kRefused && ready_lanes() == 0; }
-  // Why a call cannot be sent, with the shard's name.
+  // If so, calls fail at once, with Problem().
+  bool fails_calls() const { return outage_.fails_work && ready_lanes() == 0; }
+  // Why a call cannot be sent, with the shard's name. kTimeout may become a more telling code.
   Status Problem(Code code, std::string_view prefix) const;
+  Status Problem() const { return Problem(outage_.reason.code(), {}); }
+  // The same for a call that has waited for `timeout`. Many may expire at once.
+  const Status& Expiry(Duration timeout);
   Status Describe(Code code, std::string_view what) const;
 
   const List<Call>& queue() const { return queue_; }
   void Enqueue(Call& call);
   void Dequeue(Call& call);
+  // For a call that has had a slot before. It goes ahead of the others.
+  void Requeue(Call& call);
+  size_t queued_bytes() const { return queued_bytes_; }
+  // No call has that lane as its origin, so the server may forget it.
+  void OnHandedOver(Generation lane);
   // Waiting calls are sent while there are slots.
   void OnRoom() {
     if (!queue_.empty()) send_timer_.Defer();
@@ -153,7 +203,7 @@ class Shard final : private LaneKeeper::Owner {
 
  private:
   Session& NewSession() override { return New<ClientSession>(client_, *this); }
-  void OnNoLane(const Status& reason) override;
+  void OnNoLane(const Outage& outage) override;
   ClientSession* ChooseSession();
   void SendQueued();
 
@@ -161,10 +211,17 @@ class Shard final : private LaneKeeper::Owner {
   const uint32_t index_;
   const std::string address_;
   std::list<LaneKeeper> keepers_;
-  std::vector<ClientSession*> sessions_;  // Those that are not broken.
+  std::vector<ClientSession*> sessions_;  // Until they have answered or handed over their calls.
   ClientSession* last_ = nullptr;
   List<Call> queue_;
-  Status problem_;
+  size_t queued_bytes_ = 0;
+  Outage outage_;
+  struct {
+    Duration timeout{};
+    TimePoint made_at = kNever;
+    Status status;
+  } expiry_;
+  std::vector<Generation> to_forget_;
   Timer send_timer_;
 };
 
@@ -181,7 +238,7 @@ class RpcClient : public Machine {
   // Whether only a full queue stands in its way.
   bool IsBusy(const rpc::Call& call) { return !HasRoom(call) && Validate(call).ok(); }
   // kTimeout means not yet.
-  Status Readiness() const;
+  Status Readiness(bool is_last_look) const;
 
  private:
   friend class Shard;

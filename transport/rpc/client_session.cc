@@ -23,8 +23,10 @@ SlotTerms ClientSession::terms() const {
 }
 
 Status ClientSession::Open(std::string_view /*peer_terms*/) {
+  name_ = lane().name();
   std::vector<Slot*> slots;
   for (ClientSlot& slot : slots_) {
+    slot.session = this;
     free_.PushBack(slot);
     slots.push_back(&slot);
   }
@@ -55,8 +57,9 @@ void ClientSession::OnReady() {
 
 void ClientSession::Launch(Call& call, Bytes request) {
   if (!call.lent()) return LaunchCopy(call, request);
-  Send(Occupy(call, request), call, {&request, 1}, 0);
-  call.Lease::Seal();
+  ClientSlot& slot = Occupy(call, request);
+  Send(slot, call, {&request, 1}, 0);
+  if (!SentFromLease(slot)) call.Lease::Seal();
 }
 
 [[gnu::flatten]] void ClientSession::OnMessage(Bytes message) { Receive(*this, message); }
@@ -77,7 +80,7 @@ void ClientSession::OnInbound(Slot& slot, const SlotHeader& header) {
   --unanswered_;
   own.reading = true;
   std::exchange(own.call, nullptr)->OnResponse(payload);
-  if (slot.sending() || retiring_) Review(own);
+  if (slot.sending() || reviews_answers_) Review(own);
 }
 
 [[gnu::noinline]] void ClientSession::OnUnwelcome(ClientSlot& slot, Verdict verdict,
@@ -85,7 +88,7 @@ void ClientSession::OnInbound(Slot& slot, const SlotHeader& header) {
   // The server's handler may still be reading this slot.
   if (verdict >= Verdict::kNotRun) {
     takes_calls_ = false;
-    retiring_ = true;
+    retiring_ = reviews_answers_ = true;
   }
   if (Call* call = std::exchange(slot.call, nullptr)) {
     --unanswered_;
@@ -107,8 +110,8 @@ void ClientSession::Fail(Call& call, Code code, std::string_view why, bool may_r
 
 void ClientSession::Abandon(Call& call, Code code, std::string_view why) {
   ClientSlot& slot = *call.slot_;
-  const bool may_run = slot.announced();
-  if (!may_run) {
+  const bool may_run = slot.announced() || slot.origin != nullptr;
+  if (!slot.announced()) {
     slot.expecting = false;
     Withdraw(slot);
   }
@@ -136,6 +139,7 @@ void ClientSession::BeforeUncork() {
 }
 
 [[gnu::noinline]] void ClientSession::Review(ClientSlot& slot) {
+  DropOrigin(slot);
   if (slot.sending()) slot.AwaitSent();
   if (slot.expecting || slot.sending()) {
     slot.in_doubt_since = std::min(slot.in_doubt_since, core().now());
@@ -159,17 +163,31 @@ void ClientSession::OnDoubtTimer() {
 
 void ClientSession::OnRetiring() {
   takes_calls_ = false;
-  retiring_ = true;
+  retiring_ = reviews_answers_ = true;
   if (unanswered_ == 0) Close();
+}
+
+bool ClientSession::was_useful() const {
+  return std::ranges::any_of(slots_, [](const ClientSlot& slot) {
+    return slot.sequence > 1 || (slot.sequence == 1 && !slot.expecting && slot.announced());
+  });
 }
 
 void ClientSession::OnBroken(const Status& reason) {
   takes_calls_ = false;
+  reason_ = reason;
   DropCorked();
+}
+
+void ClientSession::OnCauseKnown() {
   shard_.Remove(*this);
-  for (const ClientSlot& slot : slots_) {
-    if (slot.call != nullptr) Abandon(*slot.call, Code::kInterrupted, reason.message());
+  const bool hands_over = lane().was_displaced();
+  ++origins_;
+  for (ClientSlot& slot : slots_) {
+    if (slot.call == nullptr) continue;
+    hands_over ? HandOver(slot) : Abandon(*slot.call, Code::kInterrupted, reason_.message());
   }
+  if (hands_over) OnOriginReleased();
 }
 
 }  // namespace fenceline::internal

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "transport/base/errors.h"
+#include "transport/base/text.h"
 #include "transport/rpc/client.h"
 
 namespace fenceline::internal {
@@ -9,7 +10,7 @@ Shard::Shard(RpcClient& client, uint32_t index, std::string address)
     : client_(client),
       index_(index),
       address_(std::move(address)),
-      problem_(Code::kUnavailable, "the server has not answered yet"),
+      outage_{{Code::kUnavailable, "the server has not answered yet"}},
       send_timer_(client.core().timers(), [this] { SendQueued(); }) {
   LaneKeeper::Owner& owner = *this;
   for (uint32_t lane = 0; lane < client.options().lanes; ++lane) {
@@ -31,11 +32,26 @@ Status Shard::Describe(Code code, std::string_view what) const {
 }
 
 Status Shard::Problem(Code code, std::string_view prefix) const {
-  std::string_view cause = problem_.message();
-  if (problem_.ok()) {
-    cause = ready_lanes() > 0 ? "every slot was in use" : "its lanes were being rebuilt";
+  std::string_view cause = outage_.reason.message();
+  if (ready_lanes() > 0 && (outage_.reason.ok() || !queue_.empty())) {
+    cause = "every slot was in use";
+  } else if (outage_.reason.ok()) {
+    cause = "its lanes were being rebuilt";
   }
+  if (code == Code::kTimeout && ready_lanes() == 0) code = outage_.code_at_deadline();
   return Describe(code, fmt::format("{}{}", prefix, cause));
+}
+
+const Status& Shard::Expiry(Duration timeout) {
+  const TimePoint now = client_.core().now();
+  if (expiry_.made_at != now || expiry_.timeout != timeout) {
+    expiry_.timeout = timeout;
+    expiry_.made_at = now;
+    expiry_.status = Problem(
+        Code::kTimeout,
+        fmt::format("no answer within {}; the call was not sent: ", RoundDuration(timeout)));
+  }
+  return expiry_.status;
 }
 
 [[gnu::noinline]] void Shard::Enqueue(Call& call) {
@@ -44,16 +60,31 @@ Status Shard::Problem(Code code, std::string_view prefix) const {
     call.copy_.assign(call.request_.begin(), call.request_.end());
     client_.copy_capacity_ += call.copy_.capacity();
     client_.queued_bytes_ += call.copy_.size();
+    queued_bytes_ += call.copy_.size();
     call.request_ = call.copy_;
   }
   queue_.PushBack(call);
   if (SessionWithRoom() != nullptr) send_timer_.Soon();
 }
 
+void Shard::Requeue(Call& call) {
+  queue_.PushFront(call);
+  OnRoom();
+}
+
+void Shard::OnHandedOver(Generation lane) {
+  // The server also forgets by itself, after a while.
+  constexpr size_t kMostToForget = 256;
+  if (client_.closed() || to_forget_.size() == kMostToForget) return;
+  to_forget_.push_back(lane);
+  send_timer_.Defer();
+}
+
 // The copy keeps its storage for the next call, as far as the byte limit allows.
 void Shard::Dequeue(Call& call) {
   queue_.Remove(call);
   client_.queued_bytes_ -= call.copy_.size();
+  queued_bytes_ -= call.copy_.size();
   call.copy_.clear();
   if (client_.copy_capacity_ > client_.options().max_queued_bytes) {
     client_.copy_capacity_ -= std::exchange(call.copy_, {}).capacity();
@@ -63,14 +94,20 @@ void Shard::Dequeue(Call& call) {
 void Shard::SendQueued() {
   // The next round first finds out which lanes are still alive.
   if (client_.core().loop_stalled()) return send_timer_.Soon();
+  for (ClientSession* session : sessions_) {
+    if (!session->takes_calls()) continue;
+    std::erase_if(to_forget_, [&](Generation lane) { return session->TellToForget(lane); });
+  }
   for (Call& call : queue_) {
     ClientSession* session = SessionWithRoom();
     if (session == nullptr) return;
     if (!session->live()) return send_timer_.Soon();
     if (client_.core().now() >= call.deadline()) {
       call.Abandon(Code::kTimeout);
-    } else {
+    } else if (call.origin_ == nullptr) {
       session->Launch(call, call.request_);
+      Dequeue(call);
+    } else if (session->Resume(call)) {
       Dequeue(call);
     }
   }
@@ -82,14 +119,23 @@ void Shard::Remove(ClientSession& session) {
 }
 
 void Shard::OnLaneReady() {
-  problem_ = {};
-  OnRoom();
+  outage_ = {};
+  if (!queue_.empty() || !to_forget_.empty()) send_timer_.Defer();
 }
 
-void Shard::OnNoLane(const Status& reason) {
-  problem_ = reason;
-  if (!refused()) return;
-  for (Call& call : queue_) call.Abandon(Code::kRefused);
+void Shard::OnNoLane(const Outage& outage) {
+  outage_ = outage;
+  if (fails_calls()) {
+    const Status problem = Problem();
+    for (Call& call : queue_) call.FailQueued(problem);
+  }
+  if (!outage.ends_handover) return;
+  // Those that were handed over are the first.
+  for (Call& call : queue_) {
+    if (call.origin_ == nullptr) break;
+    if (call.origin_->next == ClientSlot::Next::kSendAgain) continue;
+    call.FailQueued(Describe(Code::kInterrupted, outage.reason.message()));
+  }
 }
 
 void Shard::Shutdown() {

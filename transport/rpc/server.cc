@@ -17,7 +17,14 @@ Status RpcServer::Start() {
   return status.ok() ? core().AddService(options_.service, *this) : status;
 }
 
-Status RpcServer::Admit(const SlotTerms& terms) const {
+Status RpcServer::Admit(const SlotTerms& terms, Incarnation client) const {
+  const auto has_handover = [&](const auto& entry) {
+    return entry.first.first == client && !entry.second->ListNode<ServerSession>::linked();
+  };
+  if (draining_ && std::ranges::none_of(origins_, has_handover)) {
+    return Failure(Code::kUnavailable, "the server of '{}' is draining",
+                   Printable(options_.service));
+  }
   if (terms.shard != options_.shard || terms.shards != options_.shards) {
     return Failure(
         Code::kRefused,
@@ -50,12 +57,13 @@ Status RpcServer::Admit(const SlotTerms& terms) const {
 }
 
 void RpcServer::Drain() {
-  core().RemoveService(options_.service, *this);
+  draining_ = true;
   for (const ServerSession& session : sessions_) session.lane().Retire();
 }
 
 void RpcServer::OnShutdown() {
   core().RemoveService(options_.service, *this);
+  while (!origins_.empty()) origins_.begin()->second->Forget();
   if (!sessions_.empty() && core().settings().linger > Duration::zero()) StartLingering();
   for (ServerSession& session : sessions_) session.Leave();
 }

@@ -4,7 +4,10 @@
 
 #include <fenceline/rpc.h>
 
+#include <map>
+#include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "transport/rpc/slot_channel.h"
@@ -18,6 +21,7 @@ struct ServerSlot : Slot, Output {
     kIdle,
     kArrived,  // A request waits for the last response to complete, and then for the handler.
     kHandling,
+    kResuming,  // It waits for the answer to a request of another lane.
     kDeclined,  // For good, as the handler may still hold the slot.
   };
   using Output::Output;
@@ -25,6 +29,7 @@ struct ServerSlot : Slot, Output {
   State state = State::kIdle;
   SlotHeader request;
   TimePoint arrived_at;
+  CallOrigin origin;  // If the request is a kResume.
 };
 
 // One lane generation from one client. Requests keep it alive past its lane, so a handler that is
@@ -56,6 +61,8 @@ class ServerSession final : public SlotChannel, public ListNode<ServerSession> {
   // The server has ended. It answers in the handler's place, and stays until the client closes:
   // nothing else shows that the responses have arrived.
   void Leave();
+  // Ends its part in a handover.
+  void Forget();
 
  private:
   friend class SlotChannel;
@@ -63,6 +70,9 @@ class ServerSession final : public SlotChannel, public ListNode<ServerSession> {
   Status Open(std::string_view peer_terms) override;
   std::string Terms() override;
   void OnBroken(const Status& reason) override;
+  void OnCauseKnown() override;
+  void OnFenced() override;
+  bool OnHandover(const SlotHeader& header, Bytes payload) override;
   void OnMessage(Bytes message) override;
   void OnWritten(uint32_t tag) override;
   static bool Expects(const Slot& slot, const SlotHeader& header);
@@ -74,10 +84,29 @@ class ServerSession final : public SlotChannel, public ListNode<ServerSession> {
   // For a request that has arrived, once its slot's last response has completed.
   void Serve(ServerSlot& slot) { answers_ ? slot.Emit() : Decline(slot, Verdict::kNotRun); }
   void Decline(ServerSlot& slot, Verdict verdict);
-  bool MayRespond();
   // Ends the request, and begins its response.
   Slot& Conclude(ServerSlot& slot, size_t bytes, Verdict verdict);
   void WarnOfLoss() const;
+
+  // server_handover.cc
+  struct Asker {
+    Shared<ServerSession> session;
+    uint16_t slot = 0;
+  };
+  // What became of a slot's last request.
+  struct Remains {
+    std::optional<Verdict> verdict;  // Nothing while the handler has it.
+    uint32_t bytes = 0;
+    std::vector<std::byte> copy;  // Of the response, unless that is in the outbox.
+    std::vector<Asker> askers;
+  };
+  void Keep();
+  void Resume(ServerSlot& slot);
+  void AnswerAskers(uint16_t index);
+  void Answer(ServerSlot& slot, Verdict verdict, Bytes payload);
+  // For a lane that has ended. Returns whether the response may still reach its caller.
+  [[gnu::cold]] bool RespondLate(uint32_t index, size_t bytes, Verdict verdict);
+  void OnKeepTimer();
 
   const Shared<RpcServer> server_;
   SlotTerms terms_;
@@ -85,6 +114,12 @@ class ServerSession final : public SlotChannel, public ListNode<ServerSession> {
   std::vector<ServerSlot> slots_;
   bool answers_ = true;  // Until its server or its lane ends.
   Timer overdue_timer_;
+
+  std::pair<Incarnation, Generation> name_;
+  bool is_kept_ = false;
+  std::vector<Remains> remains_;  // For each slot, once the lane has ended or is asked after.
+  TimePoint last_needed_;
+  Timer keep_timer_;
 };
 
 class RpcServer : public Machine, private Service {
@@ -95,27 +130,26 @@ class RpcServer : public Machine, private Service {
   Status Start();
   // Takes no new lanes, and asks each client to close its own once it has all its answers.
   void Drain();
-  size_t lanes() const { return sessions_.size(); }
+  size_t lanes() const { return origins_.size(); }
 
  private:
   friend class ServerSession;
 
   Session& NewSession() override { return New<ServerSession>(*this); }
+  bool GiveWay() override { return draining_; }
   void OnShutdown() override;
   void OnLingerTimeout() override;
-  Status Admit(const SlotTerms& terms) const;
+  Status Admit(const SlotTerms& terms, Incarnation client) const;
 
   const rpc::ServerOptions options_;
   List<ServerSession> sessions_;  // Those that are not broken.
+  // Those, and the ones that are kept for a handover.
+  std::map<std::pair<Incarnation, Generation>, Shared<ServerSession>> origins_;
   size_t reserved_bytes_ = 0;
+  bool draining_ = false;
 };
 
 // The path of a plain response. It is inline, so that it compiles into the runtime's entry.
-
-inline bool ServerSession::MayRespond() {
-  if (!answers_) ++core().counters().rpc_responses_refused;
-  return answers_;
-}
 
 inline Slot& ServerSession::Conclude(ServerSlot& slot, size_t bytes, Verdict verdict) {
   slot.state = ServerSlot::State::kIdle;
@@ -128,7 +162,8 @@ inline Slot& ServerSession::Conclude(ServerSlot& slot, size_t bytes, Verdict ver
 }
 
 inline bool ServerSession::Respond(uint32_t index, size_t bytes, Verdict verdict) {
-  if (!MayRespond()) return false;
+  if (!answers_) [[unlikely]]
+    return RespondLate(index, bytes, verdict);
   Send(Conclude(slots_[index], bytes, verdict));
   return true;
 }

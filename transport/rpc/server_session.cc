@@ -10,7 +10,8 @@ using SlotState = ServerSlot::State;
 ServerSession::ServerSession(RpcServer& server)
     : SlotChannel(server.core()),
       server_(server),
-      overdue_timer_(core().timers(), [this] { OnOverdueTimer(); }) {}
+      overdue_timer_(core().timers(), [this] { OnOverdueTimer(); }),
+      keep_timer_(core().timers(), [this] { OnKeepTimer(); }) {}
 
 ServerSession::~ServerSession() { server_->reserved_bytes_ -= reserved_bytes_; }
 
@@ -21,7 +22,8 @@ Status ServerSession::Open(std::string_view peer_terms) {
       terms_.slots == 0 || terms_.slots > rpc::kMaxSlotsPerLane) {
     return {Code::kRefused, "that service is slot RPC and the client is not; check its name"};
   }
-  if (Status status = server_->Admit(terms_); !status.ok()) return status;
+  name_ = {lane().peer_incarnation(), lane().name()};
+  if (Status status = server_->Admit(terms_, name_.first); !status.ok()) return status;
   std::vector<Slot*> slots;
   slots_.reserve(terms_.slots);
   while (slots.size() < terms_.slots) {
@@ -33,6 +35,8 @@ Status ServerSession::Open(std::string_view peer_terms) {
   reserved_bytes_ = MemoryFor(terms_);
   server_->reserved_bytes_ += reserved_bytes_;
   server_->sessions_.PushBack(*this);
+  server_->origins_[name_] = *this;
+  if (server_->draining_) lane().Retire();
   return {};
 }
 
@@ -66,25 +70,30 @@ void ServerSession::OnInbound(Slot& slot, const SlotHeader& header) {
 }
 
 // The next request proves that the last response arrived. If its completion is lost, only a new
-// generation frees the slot, and the client should not have to wait for its deadline to learn that.
+// generation frees the slot, and the request should not have to wait for its deadline.
 void ServerSession::OnOverdueTimer() {
   TimePoint next = kNever;
   for (const ServerSlot& slot : slots_) {
     if (slot.state != SlotState::kArrived || !slot.sending()) continue;
     next = std::min(next, Later(slot.arrived_at, core().settings().drain_timeout));
   }
-  next > core().now() ? overdue_timer_.Set(next)
-                      : Break({Code::kInterrupted, "a response that had arrived never completed"});
+  if (next > core().now()) return overdue_timer_.Set(next);
+  lane().Displace({Code::kInterrupted, "a response that had arrived never completed"});
 }
 
 void ServerSession::OnSent(Slot& slot) {
   auto& own = static_cast<ServerSlot&>(slot);
-  if (own.state == SlotState::kArrived) Serve(own);
+  if (own.state != SlotState::kArrived) return;
+  own.request.verdict == Verdict::kResume ? Resume(own) : Serve(own);
 }
 
 bool ServerSession::Gather(uint32_t index, Lease& lease, std::span<const Bytes> pieces,
                            size_t bytes) {
-  if (!MayRespond()) return false;
+  if (!answers_) {
+    std::byte* at = slots_[index].outbox();
+    for (const Bytes& piece : pieces) CopyBytes(piece, std::exchange(at, at + piece.size()));
+    return RespondLate(index, bytes, Verdict::kSucceeded);
+  }
   Send(Conclude(slots_[index], bytes, Verdict::kSucceeded), lease, pieces,
        server_->options_.copy_below_bytes);
   return true;
@@ -105,6 +114,7 @@ Status ServerSession::TooLarge(size_t bytes) const {
 
 // Only the headers are sent, so the handler may go on writing to the outbox.
 [[gnu::noinline]] void ServerSession::Decline(ServerSlot& slot, Verdict verdict) {
+  if (slot.request.verdict == Verdict::kResume) verdict = Verdict::kAbandoned;
   if (verdict == Verdict::kNotRun) ++core().counters().rpc_requests_dropped;
   Send(Conclude(slot, 0, verdict));
   slot.state = SlotState::kDeclined;
@@ -116,7 +126,8 @@ void ServerSession::Leave() {
   const auto was_used = [](const ServerSlot& slot) { return slot.request.sequence > 0; };
   if (!server_->lingering() || std::ranges::none_of(slots_, was_used)) return Close();
   for (ServerSlot& slot : slots_) {
-    if (slot.state == SlotState::kHandling) Decline(slot, Verdict::kAbandoned);
+    if (slot.state == SlotState::kHandling || slot.state == SlotState::kResuming)
+      Decline(slot, Verdict::kAbandoned);
     if (slot.state == SlotState::kArrived && !slot.sending()) Serve(slot);
   }
   lane().Retire();
@@ -130,6 +141,7 @@ void ServerSession::OnBroken(const Status& /*reason*/) {
   if (server_->lingering() && !lane().was_closed_by_peer()) WarnOfLoss();
   server_->sessions_.Remove(*this);
   if (server_->sessions_.empty()) server_->StopLingering();
+  Keep();
   for (ServerSlot& slot : slots_) {
     if (slot.state != SlotState::kArrived) continue;
     slot.state = SlotState::kIdle;

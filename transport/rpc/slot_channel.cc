@@ -11,7 +11,7 @@ static_assert(rpc::kMaxSlotsPerLane <= 1U << kImmediateTagBits);
 constexpr uint32_t kBundleTag = UINT32_MAX;
 
 size_t Stride(size_t payload_bytes) {
-  return kCacheLineBytes + RoundUp(payload_bytes, kCacheLineBytes);
+  return kCacheLineBytes + RoundUp(std::max(payload_bytes, CallOrigin::kBytes), kCacheLineBytes);
 }
 
 size_t ResponseRoom(const SlotTerms& terms) {
@@ -85,7 +85,37 @@ void SlotChannel::Send(Slot& slot, Lease& lease, std::span<const Bytes> pieces,
       lends = true;
     }
   }
+  if (lends) slot.lent_sequence_ = slot.header().sequence;
   lends ? Write(slot, &lease) : Send(slot);
+}
+
+std::vector<std::byte> SlotChannel::CopyOfPayload(const Slot& slot) {
+  std::vector<std::byte> payload;
+  size_t skipped = kSlotPrefixBytes;
+  for (const Segment& segment : slot.segments_) {
+    payload.insert(payload.end(), segment.data + std::exchange(skipped, 0),
+                   segment.data + segment.bytes);
+  }
+  return payload;
+}
+
+bool SlotChannel::TrySend(const SlotHeader& header) {
+  auto* bundle = std::ranges::find(bundles_, false, &Bundle::busy);
+  if (bundle == bundles_.end() || !lane().posts_at_once()) return false;
+  lane().StoreHeader(bundle->segment.data);
+  header.StoreAt(bundle->segment.data + DataHeader::kBytes);
+  bundle->segment.bytes = kSlotPrefixBytes + header.bytes;
+  lane().Submit(*bundle);
+  return bundle->busy = !lane().Withdraw(*bundle);
+}
+
+void SlotChannel::ReceiveUnusual(const std::byte* header) {
+  if (header == nullptr) return OnMalformed();
+  const SlotHeader read = SlotHeader::LoadFrom(header);
+  if (read.slot >= slot_count_ || read.verdict <= Verdict::kAbandoned ||
+      !OnHandover(read, {header + SlotHeader::kBytes, read.bytes})) {
+    OnMalformed();
+  }
 }
 
 [[gnu::noinline]] void SlotChannel::WriteOutbox(Slot& slot) {

@@ -24,6 +24,35 @@ enum class Verdict : uint16_t {
   // From a server that is leaving. The client must start nothing more on this lane.
   kNotRun = 2,
   kAbandoned = 3,  // The handler has the request, and may no longer answer.
+
+  // Handing a call over from a lane that was displaced; see server_handover.cc. These have a
+  // payload even where it means nothing, as headers alone announce a write.
+  kResume = 4,      // From the client, with a CallOrigin.
+  kNotArrived = 5,  // That lane's handler never had the request, and never will.
+  kPlaced = 6,      // The response is in the inbox on that lane. The payload is its u32 size.
+  kForgotten = 7,   // Nothing is known of that lane.
+  kForget =
+      8,  // From the client, and for no slot. The sequence names a lane that it has done with.
+};
+
+// Where a call was sent.
+struct CallOrigin {
+  static constexpr size_t kBytes = 18;
+
+  void StoreAt(std::byte* at) const {
+    Store(at, lane);
+    Store(at + 8, sequence);
+    Store(at + 16, slot);
+  }
+  static CallOrigin LoadFrom(const std::byte* at) {
+    return {.lane = Load<Generation>(at),
+            .sequence = Load<uint64_t>(at + 8),
+            .slot = Load<uint16_t>(at + 16)};
+  }
+
+  Generation lane{};
+  uint64_t sequence = 0;
+  uint16_t slot = 0;
 };
 
 // Follows the data header.
@@ -80,6 +109,8 @@ class Slot {
   bool announced() const {
     return announced_ || (way_ > Way::kCorked && announcer_ && announcer_->posted);
   }
+  // Of the last Begin().
+  SlotHeader header() const { return SlotHeader::LoadFrom(outbox_ - SlotHeader::kBytes); }
   // Asks for OnSent(), once, while it is sending().
   void AwaitSent() { awaited_ = true; }
 
@@ -97,6 +128,7 @@ class Slot {
   LaneOp send_;
   std::vector<Segment> segments_;
   LaneOp write_;
+  uint64_t lent_sequence_ = 0;         // Of the last payload that was not all in the outbox.
   const LaneOp* announcer_ = nullptr;  // One of those two.
 };
 
@@ -128,6 +160,22 @@ class SlotChannel : public Session, private Corked {
   void Withdraw(Slot& slot);
   std::span<Slot* const> corked_slots() const { return corked_; }
   void Uncork() final;
+  // Nothing of the slot's last payload is in a lease any more. Its outbox has all of it.
+  static void MoveToOutbox(Slot& slot, Bytes payload) {
+    CopyBytes(payload, slot.outbox_);
+    slot.lent_sequence_ = 0;
+  }
+  // Whether all of a payload that was written is known to be in the peer's inbox.
+  static bool WasPlaced(const Slot& slot) {
+    return !slot.sending() || slot.announcer_ == &slot.send_;
+  }
+  // A message of one header, which is dropped if the device has no room for it now.
+  bool TrySend(const SlotHeader& header);
+  // For OnBroken(): a payload that was sent from a lease, and was not placed.
+  static std::vector<std::byte> CopyOfPayload(const Slot& slot);
+  static bool SentFromLease(const Slot& slot) {
+    return slot.lent_sequence_ == slot.header().sequence;
+  }
   // For OnBroken(). What was held back is never sent.
   void DropCorked();
 
@@ -140,6 +188,8 @@ class SlotChannel : public Session, private Corked {
   template <typename Self>
   void ReceiveWritten(Self& self, uint32_t tag);
 
+  // A message with a verdict above kAbandoned, whose slot exists. Return false if it is malformed.
+  virtual bool OnHandover(const SlotHeader& header, Bytes payload) = 0;
   virtual void OnSent(Slot& slot) = 0;
   // The last chance to Withdraw() what was held back.
   virtual void BeforeUncork() {}
@@ -164,9 +214,10 @@ class SlotChannel : public Session, private Corked {
   void Write(Slot& slot, Lease* lease);
   template <typename Self>
   void ReceiveAnnounced(Self& self, SlotHeader header);
-  // Null if the header is malformed or stale.
+  // Null if the header is malformed, stale or unusual. `payload` is given if it came in a message.
   template <typename Self>
-  Slot* SlotFor(Self& self, const SlotHeader& header);
+  Slot* SlotFor(Self& self, const SlotHeader& header, const std::byte* payload);
+  [[gnu::cold]] void ReceiveUnusual(const std::byte* header);
 
   Shared<Region> memory_;
   std::span<std::byte> inboxes_;
@@ -204,10 +255,11 @@ inline void SlotChannel::Begin(Slot& slot, const SlotHeader& header) {
 }
 
 template <typename Self>
-[[gnu::always_inline]] inline Slot* SlotChannel::SlotFor(Self& self, const SlotHeader& header) {
+[[gnu::always_inline]] inline Slot* SlotChannel::SlotFor(Self& self, const SlotHeader& header,
+                                                         const std::byte* payload) {
   if (header.slot >= slot_count_ || header.bytes > max_in_bytes_ ||
       header.verdict > Verdict::kAbandoned) {
-    OnMalformed();
+    ReceiveUnusual(payload == nullptr ? nullptr : payload - SlotHeader::kBytes);
     return nullptr;
   }
   Slot& slot = *slots_[header.slot];
@@ -228,7 +280,7 @@ template <typename Self>
     const SlotHeader header = SlotHeader::LoadFrom(at);
     const size_t bytes = SlotHeader::kBytes + header.bytes;
     if (bytes > left) return OnMalformed();
-    if (Slot* slot = SlotFor(self, header)) {
+    if (Slot* slot = SlotFor(self, header, at + SlotHeader::kBytes)) {
       CopyShort({at + SlotHeader::kBytes, header.bytes}, slot->inbox_);
       self.OnInbound(*slot, header);
     }
@@ -240,7 +292,7 @@ template <typename Self>
 // Headers with nothing after them announce a payload that was written, or that is empty.
 template <typename Self>
 [[gnu::noinline]] void SlotChannel::ReceiveAnnounced(Self& self, SlotHeader header) {
-  if (Slot* slot = SlotFor(self, header)) self.OnInbound(*slot, header);
+  if (Slot* slot = SlotFor(self, header, nullptr)) self.OnInbound(*slot, header);
 }
 
 template <typename Self>

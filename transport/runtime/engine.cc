@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "transport/base/text.h"
 #include "transport/runtime/entry.h"
 
 namespace fenceline {
@@ -43,6 +44,11 @@ void Engine::Close() {
 
 Result<std::string> Engine::Listen(std::string_view address) {
   return Enter(*this, [&](Loop& loop) { return loop.Listen(address); });
+}
+
+PeerStatus Engine::peer(std::string_view address) const {
+  return Enter<Entering::kQuiet>(
+      loop_.get(), [&](Loop& loop) { return loop.core().StatusOf(internal::Trim(address)); });
 }
 
 Status Engine::AdvanceEpoch(uint64_t epoch) {

@@ -148,13 +148,15 @@ Status AwaitRegistration(Loop& loop, Region& region);
 // The same, and makes it the user's.
 Result<Memory> ToMemory(Loop& loop, Region& region);
 
-// Blocks while `readiness` says kTimeout, and returns what it said last.
+// Blocks while `readiness` says kTimeout, and returns what it said last. It is told whether that is
+// the last look, at which a refusal that might have passed stands.
 template <typename Readiness>
 Status AwaitReadiness(Loop& loop, Duration timeout, const Readiness& readiness) {
   Status status;
-  loop.Drive(loop.core().After(timeout),
-             [&] { return (status = readiness()).code() != Code::kTimeout; });
-  return status;
+  const bool is_settled = loop.Drive(loop.core().After(timeout), [&] {
+    return (status = readiness(false)).code() != Code::kTimeout;
+  });
+  return is_settled ? status : readiness(true);
 }
 
 // How every blocking call runs an operation: it waits out a full queue until `deadline`, starts,

@@ -344,15 +344,16 @@ Reach ReachOf(std::string_view bound) {
 }  // namespace
 
 Result<std::string> Loop::Listen(std::string_view address) {
-  if (closed()) return EngineClosed();
-  Result<std::string> bound = core_.control().Listen(address);
-  if (bound.ok() && ReachOf(*bound) > ReachOf(address_)) address_ = *bound;
-  return bound;
+  std::optional<Result<std::string>> bound;
+  Await(kNever, [&] { return closed() || (bound = core_.control().Listen(address)); });
+  if (!bound) return EngineClosed();
+  if (bound->ok() && ReachOf(**bound) > ReachOf(address_)) address_ = **bound;
+  return *bound;
 }
 
 Result<std::string> Loop::ListenOnLoopback() {
   if (!loopback_address_.empty()) return loopback_address_;
-  Result<std::string> bound = core_.control().Listen("127.0.0.1:0");
+  Result<std::string> bound = core_.control().Listen("127.0.0.1:0").value();
   if (bound.ok()) loopback_address_ = *bound;
   return bound;
 }

@@ -246,7 +246,8 @@ Answer Future::get() {
 
 Status Client::WaitUntilReady(Duration timeout) {
   return Enter(handle_, [&](RpcClientDriver& client, Loop& loop) {
-    return internal::AwaitReadiness(loop, timeout, [&] { return client.Readiness(); });
+    return internal::AwaitReadiness(loop, timeout,
+                                    [&](bool is_last) { return client.Readiness(is_last); });
   });
 }
 

@@ -132,7 +132,7 @@ Status Server::Drain(Duration timeout) {
     return Failure(Code::kTimeout,
                    "{} lanes still had calls after {}; answer the requests that you hold, or allow "
                    "more time",
-                   server.lanes(), internal::FormatDuration(timeout));
+                   server.lanes(), internal::RoundDuration(timeout));
   });
 }
 

@@ -1,5 +1,7 @@
 #include <fenceline/stream.h>
 
+#include <deque>
+
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
 #include "transport/base/workers.h"
@@ -11,15 +13,18 @@ namespace internal {
 
 class ReceiverDriver final : public Hosted<StreamReceiver, std::function<void(stream::Incoming)>> {
  public:
-  ReceiverDriver(Loop& loop, stream::ReceiverOptions options) : Hosted(loop, std::move(options)) {
+  ReceiverDriver(Loop& loop, stream::ReceiverOptions options)
+      : Hosted(loop, std::move(options)),
+        stuck_timer_(core().timers(), [this] { OnStuckTimer(); }) {
     if (this->options().io_threads > 0 && !loop.host().has_virtual_time())
-      threads_ = std::make_shared<Workers>(this->options().io_threads, "fenceline-io");
+      threads_ =
+          std::make_shared<Workers>(this->options().io_threads + kExtraThreads, "fenceline-io");
   }
 
   // Takes `sink` only if it succeeds.
   Status Consume(InStream& stream, stream::Sink& sink) {
     Status status = stream.StartSinking(threads_ ? static_cast<Driver&>(dispatcher_) : *this);
-    if (status.ok()) sinks_[&stream] = std::move(sink);
+    if (status.ok()) sinks_[&stream].sink = std::move(sink);
     return status;
   }
 
@@ -27,6 +32,7 @@ class ReceiverDriver final : public Hosted<StreamReceiver, std::function<void(st
     // The sinks are waited for in any case, so their time does not count against the source's.
     GiveUpOpenStreams();
     loop().Finish(*this, [&] { return sinks_.empty(); });
+    stuck_timer_.Cancel();
     loop().Tick();
     Shutdown();
     WaitUntilEnded([&] { return stopped(); });
@@ -36,17 +42,27 @@ class ReceiverDriver final : public Hosted<StreamReceiver, std::function<void(st
   }
 
  private:
+  // For streams that find every thread stuck in the sinks of others.
+  static constexpr size_t kExtraThreads = 64;
+
+  struct Sinking {
+    stream::Sink sink;
+    size_t running = 0;
+    bool waits = false;
+  };
+
   // Handing a job to a thread needs no callback, so any thread that moves the network can do it.
   struct Dispatcher final : Driver {
     explicit Dispatcher(ReceiverDriver& receiver)
         : Driver(receiver.loop(), Runs::kChores), receiver(receiver) {}
 
     void Deliver(Output& output) override {
-      auto& stream = static_cast<InStream&>(output.owner);
-      std::optional<SinkJob> job = stream.NextJob();
+      receiver.Queue(static_cast<InStream&>(output.owner));
+      if (receiver.threads_at_work_ >= receiver.options().io_threads)
+        return receiver.WatchThreads();
+      std::optional<SinkJob> job = receiver.TakeJob();
       if (!job) return;
-      Callback<void()> work = [self = &receiver, sink = &receiver.sinks_.at(&stream),
-                               job = std::move(job)]() mutable { self->Work(*sink, job); };
+      Callback<void()> work = receiver.WorkOn(std::move(*job));
       std::shared_ptr<Workers> threads = receiver.threads_;
       const Loop::Unlock unlock(loop());
       std::exchange(threads, nullptr)->Run(std::move(work));
@@ -54,6 +70,45 @@ class ReceiverDriver final : public Hosted<StreamReceiver, std::function<void(st
 
     ReceiverDriver& receiver;
   };
+
+  void Queue(InStream& stream) {
+    if (stream.has_jobs() && !std::exchange(sinks_.at(&stream).waits, true))
+      waiting_.emplace_back(stream);
+  }
+
+  // Streams take turns. An extra thread serves only those that have none.
+  std::optional<SinkJob> TakeJob() {
+    const bool is_extra = threads_at_work_ >= options().io_threads;
+    const auto next = std::ranges::find_if(waiting_, [&](const Shared<InStream>& stream) {
+      return !is_extra || sinks_.at(stream.get()).running == 0;
+    });
+    if (next == waiting_.end()) return std::nullopt;
+    const Shared<InStream> stream = *next;
+    waiting_.erase(next);
+    Sinking& sinking = sinks_.at(stream.get());
+    sinking.waits = false;
+    ++sinking.running;
+    ++threads_at_work_;
+    std::optional<SinkJob> job = stream->NextJob();
+    Queue(*stream);
+    return job;
+  }
+
+  // One thread was asked for, so that sinks need no lock.
+  void WatchThreads() {
+    if (waiting_.empty() || stuck_timer_.pending() || options().io_threads == 1) return;
+    jobs_at_last_look_ = jobs_done_;
+    stuck_timer_.Set(core().After(core().settings().drain_timeout));
+  }
+
+  void OnStuckTimer() {
+    if (jobs_done_ == jobs_at_last_look_ &&
+        threads_at_work_ < options().io_threads + kExtraThreads) {
+      // There are threads, so it cannot run in this call.
+      if (std::optional<SinkJob> job = TakeJob()) threads_->Run(WorkOn(std::move(*job)));
+    }
+    WatchThreads();
+  }
 
   // Without the lock.
   static Status Perform(stream::Sink& sink, const SinkJob& job) try {
@@ -72,15 +127,23 @@ class ReceiverDriver final : public Hosted<StreamReceiver, std::function<void(st
     stream.OnJobDone(std::move(job), status);
   }
 
-  // On an I/O thread. It takes the stream's next job itself, as the loop may not be driven.
-  void Work(stream::Sink& sink, std::optional<SinkJob>& job) {
-    while (job) {
-      const Status status = Perform(sink, *job);
-      const Entry entry(loop());
-      InStream& stream = *job->stream;
-      OnJobDone(std::move(*job), status);
-      job = stream.NextJob();
-    }
+  // For an I/O thread. It takes the next job itself, as the loop may not be driven.
+  Callback<void()> WorkOn(SinkJob first) {
+    stream::Sink* sink = &sinks_.at(first.stream.get()).sink;
+    return [this, sink, job = std::optional(std::move(first))]() mutable {
+      while (job) {
+        const Status status = Perform(*sink, *job);
+        const Entry entry(loop());
+        InStream& stream = *job->stream;
+        --sinks_.at(&stream).running;
+        --threads_at_work_;
+        ++jobs_done_;
+        OnJobDone(std::move(*job), status);
+        Queue(stream);
+        job = TakeJob();
+        if (job) sink = &sinks_.at(job->stream.get()).sink;
+      }
+    };
   }
 
   void Deliver(Output& output) override {
@@ -93,12 +156,17 @@ class ReceiverDriver final : public Hosted<StreamReceiver, std::function<void(st
       CallUser([&] { callbacks(std::move(incoming)); });
     } else if (std::optional<SinkJob> job = stream.NextJob()) {
       Status status;
-      CallUser([&, &sink = sinks_.at(&stream)] { status = Perform(sink, *job); });
+      CallUser([&, &sink = sinks_.at(&stream).sink] { status = Perform(sink, *job); });
       OnJobDone(std::move(*job), status);
     }
   }
 
-  std::map<const InStream*, stream::Sink> sinks_;  // Until they have finished.
+  std::map<const InStream*, Sinking> sinks_;  // Until they have finished.
+  std::deque<Shared<InStream>> waiting_;      // They have jobs.
+  size_t threads_at_work_ = 0;
+  uint64_t jobs_done_ = 0;
+  uint64_t jobs_at_last_look_ = 0;
+  Timer stuck_timer_;
   std::shared_ptr<Workers> threads_;
   Dispatcher dispatcher_{*this};
 };
@@ -119,7 +187,7 @@ Result<size_t> Reader::Read(std::span<std::byte> into, Duration timeout) {
     if (loop.Drive(loop.core().After(timeout), [&] { return stream.CanRead(); }))
       return stream.Read(into);
     return internal::Failure(Code::kTimeout, "byte {} of the stream did not come within {}",
-                             stream.waiting()->position(), internal::FormatDuration(timeout));
+                             stream.waiting()->position(), internal::RoundDuration(timeout));
   });
 }
 

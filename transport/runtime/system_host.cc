@@ -18,7 +18,9 @@
 namespace fenceline::internal {
 namespace {
 
-Descriptor NewEventCounter() { return Descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)); }
+Descriptor NewEventCounter() {
+  return Descriptor::Uninherited([] { return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); });
+}
 
 class SystemHost final : public Host {
  public:
@@ -53,7 +55,7 @@ class SystemHost final : public Host {
 
   Result<int> Watch(const Waits& descriptors) override {
     if (!watching_) {
-      epoll_ = Descriptor(epoll_create1(EPOLL_CLOEXEC));
+      epoll_ = Descriptor::Uninherited([] { return epoll_create1(EPOLL_CLOEXEC); });
       if (epoll_) watch_wake_ = NewEventCounter();
       if (!watch_wake_) return SystemFailure("cannot create the engine's descriptor", errno);
       Add(Readable(watch_wake_.get()));

@@ -200,8 +200,9 @@ Status Segment::WaitUntilReady(Duration timeout) {
     if (!ended().ok()) return ended();
     internal::Destination& destination = *segment.destination;
     destination.Enter();
-    Status status = internal::AwaitReadiness(
-        loop, timeout, [&] { return ended().ok() ? destination.Readiness(segment) : ended(); });
+    Status status = internal::AwaitReadiness(loop, timeout, [&](bool is_last) {
+      return ended().ok() ? destination.Readiness(segment, is_last) : ended();
+    });
     destination.Leave();
     return status;
   });

@@ -14,7 +14,7 @@ InStream::InStream(StreamReceiver& receiver, Inflow& inflow, uint64_t number, st
 Status InStream::Answer() {
   if (result_) return *result_;
   answered_ = true;
-  inflow_->PumpSoon();
+  inflow_->TellAccepted(number_);
   return {};
 }
 

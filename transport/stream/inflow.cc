@@ -22,8 +22,13 @@ Inflow::Inflow(StreamReceiver& receiver, uint64_t name, size_t chunk_bytes)
       pump_timer_(receiver.core().timers(), [this] { Pump(); }),
       absence_timer_(receiver.core().timers(),
                      [this] {
+                       // A busy application opens no lane, and has done nothing wrong.
+                       const TimePoint due =
+                           Later(core().LastBusy(source_).value_or(TimePoint::min()),
+                                 receiver_.options().timeout);
+                       if (due > core().now()) return absence_timer_.Set(due);
                        End({Code::kTimeout, "the source has been gone for " +
-                                                FormatDuration(receiver_.options().timeout)});
+                                                RoundDuration(receiver_.options().timeout)});
                      }),
       spill_file_(std::make_shared<SpillFile>(receiver.options().spill_folder,
                                               receiver.options().max_spill_bytes)),
@@ -47,6 +52,7 @@ Status Inflow::Join(ReceiverSession& session) {
   }
   session.lane().Await(pool_->region());
   sessions_.push_back(&session);
+  source_ = session.lane().peer_incarnation();
   absence_timer_.Cancel();
   return {};
 }
@@ -73,6 +79,8 @@ void Inflow::End(const Status& reason) {
   }
   if (std::exchange(pool_, nullptr))
     receiver_.pool_bytes -= receiver_.options().chunks * chunk_bytes_;
+  if (std::exchange(reserve_, {}).exists())
+    receiver_.pool_bytes -= receiver_.options().chunks * chunk_bytes_;
   receiver_.Forget(name_);
 }
 
@@ -96,6 +104,8 @@ bool Inflow::OnOpen(ReceiverSession& session, std::string_view body) {
   } else if (const std::optional<Status>& result = stream->result()) {
     session.Tell(StreamRecord::kResult, number, result->code(),
                  result->message().substr(0, kMaxStreamReasonBytes));
+  } else if (stream->wants_chunks()) {
+    session.Tell(StreamRecord::kAccepted, number);
   }
   return true;
 }
@@ -163,9 +173,13 @@ void Inflow::Pump() {
     return found != streams_.end() && found->second->wants_chunks() && !found->second->has_reader();
   };
   if (pool_->available() == 0 && std::ranges::any_of(offers_, is_for_sink)) Unblock();
+  const bool sinks_have_some =
+      pool_->available() == 0 && streams_.size() > 1 &&
+      std::ranges::any_of(streams_, [](const auto& entry) { return entry.second->is_writing(); });
   for (auto next = offers_.begin(); next != offers_.end();) {
-    const InStream* stream = Wanting(*next);
-    if (stream != nullptr && (!stream->wants_chunks() || pool_->available() == 0)) {
+    InStream* stream = Wanting(*next);
+    Buffer buffer = stream != nullptr ? BufferFor(*stream, sinks_have_some) : nullptr;
+    if (stream != nullptr && !buffer) {
       ++next;
       continue;
     }
@@ -176,11 +190,31 @@ void Inflow::Pump() {
       continue;
     }
     full_timer_.Cancel();
-    offer.session->Pull(offer, pool_->Take());
+    ++stream->pulls;
+    offer.session->Pull(offer, std::move(buffer));
   }
 }
 
+// Readers' chunks can move to the spill file. A sink's stay for as long as it likes.
+Buffer Inflow::BufferFor(const InStream& stream, bool sinks_have_some) {
+  if (!stream.wants_chunks()) return nullptr;
+  if (pool_->available() > 0) return pool_->Take();
+  if (!sinks_have_some || stream.has_buffers()) return nullptr;
+  const size_t bytes = pool_->count() * chunk_bytes_;
+  const bool existed = reserve_.exists();
+  if (!existed && bytes > receiver_.options().max_pool_bytes - receiver_.pool_bytes) return nullptr;
+  const bool has_buffer = reserve_.HasBuffer(receiver_, *pool_);
+  if (!existed && reserve_.exists()) receiver_.pool_bytes += bytes;
+  return has_buffer ? reserve_.Take() : nullptr;
+}
+
+void Inflow::OnPullEnded(const Offer& offer) {
+  const auto found = streams_.find(offer.stream);
+  if (found != streams_.end() && found->second->pulls > 0) --found->second->pulls;
+}
+
 void Inflow::OnPulled(const Offer& offer, Buffer buffer) {
+  OnPullEnded(offer);
   if (InStream* stream = Wanting(offer)) {
     pulled_.Add(offer.chunk);
     ++core().counters().stream_chunks_pulled;
@@ -219,6 +253,11 @@ void Inflow::TellResult(uint64_t stream, const Status& result) {
     session->Tell(StreamRecord::kResult, stream, result.code(),
                   result.message().substr(0, kMaxStreamReasonBytes));
   }
+  PumpSoon();
+}
+
+void Inflow::TellAccepted(uint64_t stream) {
+  for (ReceiverSession* session : sessions_) session->Tell(StreamRecord::kAccepted, stream);
   PumpSoon();
 }
 

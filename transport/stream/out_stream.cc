@@ -46,8 +46,11 @@ bool OutStream::Continues(const Write& write) const {
   return open_ != nullptr && open_->offset + open_->bytes == write.start;
 }
 
-bool OutStream::HasRoom(const Write& write) const {
-  return Continues(write) || source_->pool_->available() > 0;
+bool OutStream::HasRoom(const Write& write) {
+  StreamSource& source = *source_;
+  if (Continues(write) || source.pool_->available() > 0) return true;
+  return accepted_ && chunks_taken_ == chunks_made_ &&
+         source.reserve_.HasBuffer(source, *source.pool_);
 }
 
 std::optional<OutStream::Part> OutStream::Claim(Write& write) {
@@ -102,9 +105,10 @@ TimePoint OutStream::StallsAt(TimePoint began) const {
 }
 
 void OutStream::TimeOut() {
-  Fail(Failure(Code::kTimeout, "{}: nothing moved for {}: {}", source_->address_,
-               FormatDuration(source_->options_.timeout),
-               source_->sessions_.empty() ? source_->problem_.message()
+  Fail(Failure(source_->sessions_.empty() ? source_->outage_.code_at_deadline() : Code::kTimeout,
+               "{}: nothing moved for {}: {}", source_->address_,
+               RoundDuration(source_->options_.timeout),
+               source_->sessions_.empty() ? source_->outage_.reason.message()
                                           : "the receiver is not taking or finishing it"));
 }
 

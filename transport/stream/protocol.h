@@ -24,6 +24,7 @@ enum class StreamRecord : uint8_t {
   // From the receiver.
   kTaken = 16,  // This lane is not reading the chunk, and never will again.
   kResult = 17,
+  kAccepted = 18,  // The stream has a sink or a reader, so its chunks will be taken.
 };
 
 // Its number is the seed, so what a slot holds for another chunk never passes for this one.

@@ -74,7 +74,9 @@ void ReceiverSession::OnDone(LaneOp& op) {
 }
 
 void ReceiverSession::OnEnded(const Status& /*reason*/) {
-  for (size_t i = 0; i < reads_.size(); ++i) reads_[i].buffer = nullptr;
+  for (size_t i = 0; i < reads_.size(); ++i) {
+    if (std::exchange(reads_[i].buffer, nullptr)) inflow_->OnPullEnded(reads_[i].offer);
+  }
   inflow_->Leave(*this);
   if (lane().peers_close_reason() == kSourceGone)
     inflow_->End({Code::kCancelled, "the source has ended"});
@@ -106,6 +108,10 @@ StreamEnd::Owed StreamReceiver::owed() const {
 void StreamReceiver::OnStopped() {
   core().RemoveService(options_.service, *this);
   while (!inflows_.empty()) inflows_.begin()->second->End(ReceiverDestroyed());
+}
+
+void StreamReceiver::OnRegistered(const Region& /*region*/) {
+  for (const auto& entry : inflows_) entry.second->PumpSoon();
 }
 
 Result<Inflow*> StreamReceiver::InflowFor(uint64_t name, size_t chunk_bytes) {

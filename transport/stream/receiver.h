@@ -13,6 +13,7 @@
 #include "transport/core/channel.h"
 #include "transport/stream/linger.h"
 #include "transport/stream/protocol.h"
+#include "transport/stream/reserve.h"
 #include "transport/stream/waiting_room.h"
 
 namespace fenceline::internal {
@@ -46,6 +47,7 @@ class InStream : public Counted {
 
   // With a sink. `consumer` is told when there are jobs. Any number may be under way.
   Status StartSinking(Consumer& consumer);
+  bool has_jobs() const { return !jobs_.empty(); }
   std::optional<SinkJob> NextJob();
   void OnJobDone(SinkJob job, const Status& status);
 
@@ -63,6 +65,11 @@ class InStream : public Counted {
   // Its consumer has, or will get, every byte.
   bool whole() const { return answered_ && size_.has_value(); }
   bool has_reader() const { return waiting_.has_value(); }
+  bool is_writing() const { return writes_ > 0; }
+  bool has_buffers() const {
+    return pulls > 0 || writes_ > 0 || (waiting_ && waiting_->buffers() > 0);
+  }
+  size_t pulls = 0;  // Under way.
   void Detach() { inflow_ = nullptr; }
   // Frees the chunks that wait for its reader.
   void Spill();
@@ -117,12 +124,14 @@ class Inflow : public Counted {
   bool OnForget(std::string_view body);
   // The bytes are checked.
   void OnPulled(const Offer& offer, Buffer buffer);
+  void OnPullEnded(const Offer& offer);
 
   // The receiver is about to end. Only the streams that it owes a result stay.
   void GiveUpOpenStreams();
   // What its source has yet to hear of.
   StreamEnd::Owed owed() const;
   void TellResult(uint64_t stream, const Status& result);
+  void TellAccepted(uint64_t stream);
   void PumpSoon();
   // For a reader that lacks its next byte, and for a sink: if chunks that came early fill the pool,
   // they move out.
@@ -135,12 +144,16 @@ class Inflow : public Counted {
   InStream* Wanting(const Offer& offer);
   void OnSpillFileFull(bool has_waited);
   void Pump();
+  // Empty if the stream has to wait.
+  Buffer BufferFor(const InStream& stream, bool sinks_have_some);
 
   StreamReceiver& receiver_;
   const uint64_t name_;
   const size_t chunk_bytes_;
   bool ended_ = false;
+  Incarnation source_{};
   Shared<BufferPool> pool_;
+  Reserve reserve_;
   std::vector<ReceiverSession*> sessions_;
   std::map<uint64_t, Shared<InStream>> streams_;
   uint64_t oldest_stream_ = 0;
@@ -198,6 +211,7 @@ class StreamReceiver : public StreamEnd, private Service {
   Session& NewSession() override { return New<ReceiverSession>(*this); }
   Owed owed() const override;
   void OnStopped() override;
+  void OnRegistered(const Region& region) override;
 
   const stream::ReceiverOptions options_;
   bool leaving_ = false;

@@ -18,7 +18,7 @@ StreamSource::StreamSource(Core& core, Consumer* consumer, std::string_view addr
       address_(Trim(address)),
       options_(std::move(options)),
       name_(core.random().Next()),
-      problem_(Code::kUnavailable, "the receiver has not answered"),
+      outage_{{Code::kUnavailable, "the receiver has not answered"}},
       pump_timer_(core.timers(), [this] { Pump(); }),
       seal_timer_(core.timers(), [this] { SealAll(); }) {}
 
@@ -83,10 +83,11 @@ void StreamSource::OnStopped() {
   for (SourceSession* session : std::exchange(sessions_, {})) session->Close(kSourceGone);
   while (OutChunk* chunk = to_offer_.PopFront()) Free(*chunk);
   pool_ = nullptr;
+  reserve_ = {};
 }
 
-void StreamSource::OnNoLane(const Status& reason) {
-  problem_ = reason;
+void StreamSource::OnNoLane(const Outage& outage) {
+  outage_ = outage;
   pump_timer_.Soon();
 }
 
@@ -94,7 +95,7 @@ OutChunk& StreamSource::NewChunk(OutStream& stream, uint64_t offset) {
   OutChunk& chunk = chunks_[++last_chunk_];
   chunk.number = last_chunk_;
   chunk.stream = stream;
-  chunk.buffer = pool_->Take();
+  chunk.buffer = pool_->available() > 0 ? pool_->Take() : reserve_.Take();
   chunk.offset = offset;
   ++stream.chunks_made_;
   // So that a reader need not wait for a slow writer to fill it.
@@ -125,8 +126,8 @@ void StreamSource::Review(const OutStream& stream) {
 }
 
 void StreamSource::Pump() {
-  if (sessions_.empty() && problem_.code() == Code::kRefused) {
-    for (const auto& entry : streams_) entry.second->Fail(problem_);
+  if (sessions_.empty() && outage_.fails_work) {
+    for (const auto& entry : streams_) entry.second->Fail(outage_.reason);
   }
   for (OutChunk& chunk : to_offer_) {
     if (!chunk.stream->result_) continue;
@@ -208,7 +209,7 @@ Status SourceSession::OnAccepted(std::string_view peer_terms) {
 void SourceSession::OnChannelReady() {
   if (source_->stopped()) return Close(kSourceGone);
   source_->sessions_.push_back(this);
-  source_->problem_ = {Code::kUnavailable, "its lanes were being rebuilt"};
+  source_->outage_ = {{Code::kUnavailable, "its lanes were being rebuilt"}};
   source_->pump_timer_.Soon();
 }
 
@@ -235,9 +236,16 @@ bool SourceSession::OnRecord(uint8_t kind, std::string_view body) {
   uint64_t number = 0;
   if (kind == static_cast<uint8_t>(StreamRecord::kTaken)) {
     if (!Decode(body, number) || offered_.erase(number) == 0) return false;
+    was_useful_ = true;
     OutChunk& chunk = source_->chunks_.at(number);
     chunk.buffer->Release(lane());
     source_->OnTaken(chunk);
+    return true;
+  }
+  if (kind == static_cast<uint8_t>(StreamRecord::kAccepted)) {
+    if (!Decode(body, number)) return false;
+    const auto found = source_->streams_.find(number);
+    if (found != source_->streams_.end()) found->second->accepted_ = true;
     return true;
   }
   Code code{};
@@ -249,6 +257,7 @@ bool SourceSession::OnRecord(uint8_t kind, std::string_view body) {
   const auto found = source_->streams_.find(number);
   if (code == Code::kOk && found != source_->streams_.end() && !found->second->closing_)
     return false;
+  was_useful_ = true;
   source_->OnResult(number, {code, Printable(reason, kMaxStreamReasonBytes)});
   return true;
 }

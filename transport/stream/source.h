@@ -16,6 +16,7 @@
 #include "transport/stream/linger.h"
 #include "transport/stream/protocol.h"
 #include "transport/stream/range_set.h"
+#include "transport/stream/reserve.h"
 
 namespace fenceline::internal {
 
@@ -53,7 +54,7 @@ class OutStream : public Counted, public Output {
   Result<Write> BeginWrite(std::optional<uint64_t> offset, uint64_t bytes, bool waits);
   // If so, Claim() does not need the time.
   bool Continues(const Write& write) const;
-  bool HasRoom(const Write& write) const;
+  bool HasRoom(const Write& write);
   // Nothing if there is no room.
   std::optional<Part> Claim(Write& write);
   void OnFilled(const Part& part, const Status& status);
@@ -85,6 +86,7 @@ class OutStream : public Counted, public Output {
   uint64_t chunks_taken_ = 0;
   size_t writers_ = 0;
   bool closing_ = false;
+  bool accepted_ = false;
   bool started_ = false;  // The receiver may have a byte of it, or its end.
   std::optional<Status> result_;
   // The lane that has opened it, or ended it, and is waited on.
@@ -109,12 +111,14 @@ class SourceSession final : public Channel {
   Status OnAccepted(std::string_view peer_terms) override;
   void OnChannelReady() override;
   void OnChannelKeys() override;
+  bool was_useful() const override { return was_useful_; }
   bool OnRecord(uint8_t kind, std::string_view body) override;
   void OnEnded(const Status& reason) override;
 
   const Shared<StreamSource> source_;
   std::set<uint64_t> introduced_;
   std::set<uint64_t> offered_;
+  bool was_useful_ = false;
 };
 
 class StreamSource : public StreamEnd, private LaneKeeper::Owner {
@@ -132,7 +136,7 @@ class StreamSource : public StreamEnd, private LaneKeeper::Owner {
   friend class SourceSession;
 
   Session& NewSession() override { return New<SourceSession>(*this); }
-  void OnNoLane(const Status& reason) override;
+  void OnNoLane(const Outage& outage) override;
   void GiveUpOpenStreams() override;
   Owed owed() const override;
   void OnStopped() override;
@@ -154,10 +158,11 @@ class StreamSource : public StreamEnd, private LaneKeeper::Owner {
   const uint64_t name_;
   std::list<LaneKeeper> keepers_;
   std::vector<SourceSession*> sessions_;  // Those that are ready.
-  Status problem_;
+  Outage outage_;
   TimePoint last_progress_;
 
   Shared<BufferPool> pool_;
+  Reserve reserve_;
   std::map<uint64_t, OutChunk> chunks_;
   List<OutChunk> to_offer_;
   uint64_t last_chunk_ = 0;

@@ -23,7 +23,7 @@ Result<SpillFile::Extent> SpillFile::Store(Bytes bytes) {
     const char* temporary = secure_getenv("TMPDIR");
     if (folder_.empty()) folder_ = temporary != nullptr ? temporary : "/tmp";
     std::string path = folder_ + "/fenceline-XXXXXX";
-    file_ = Descriptor(mkostemp(path.data(), O_CLOEXEC));
+    file_ = Descriptor::Uninherited([&] { return mkostemp(path.data(), O_CLOEXEC); });
     if (!file_) return CannotStore();
     unlink(path.c_str());
   }

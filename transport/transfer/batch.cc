@@ -52,9 +52,10 @@ void BatchRecord::Begin(const BatchPlan& plan, TimePoint deadline) {
   ticket_ = plan.segment->ticket.pages.empty() ? nullptr : &plan.segment->ticket;
   opcode_ = plan.op == transfer::Op::kRead ? Opcode::kRead : Opcode::kWrite;
   destination_ = plan.segment->destination;
-  next_block_ = next_offset_ = started_slices_ = answers_awaited = notification_serial = 0;
+  turn_bytes = next_block_ = next_offset_ = started_slices_ = answers_awaited =
+      notification_serial = 0;
   unflushed.clear();
-  checked = false;
+  checked = was_too_late = false;
   answer.blocks.assign(plan.blocks.size(), Fate::kDone);
   answer.notification = Fate::kNotStarted;
   answer.peer_is_quiet = true;
@@ -107,7 +108,7 @@ size_t BatchRecord::CutNew(const Route& shared_route, List<Slice>& cut, List<Lan
     Slice& slice = pool.Take();
     slice.batch = this;
     slice.block = block;
-    slice.tries = 0;
+    slice.tries = slice.excused = 0;
     slice.remote = remote;
     slice.work.opcode = opcode_;
     Aim(slice, route, piece);
@@ -144,8 +145,9 @@ void BatchRecord::OnSliceDone(Slice& slice) {
 }
 
 void BatchRecord::OnSliceReturned(Slice& slice, const Status& reason) {
-  if (slice.posted && ++slice.tries > agent_.options().retries) {
-    Fail(Failure(Code::kInterrupted, "{}, in each of {} tries", reason.message(), slice.tries));
+  if (slice.posted && ++slice.tries - slice.excused > agent_.options().retries) {
+    Fail(Failure(Code::kInterrupted, "{}, in each of {} tries", reason.message(),
+                 slice.tries - slice.excused));
   }
   if (failed()) {
     Drop(slice);
@@ -196,8 +198,8 @@ void BatchRecord::Fail(const Status& status) {
 }
 
 void BatchRecord::OnDeadline() {
-  Fail(Failure(Code::kTimeout, "not done within {}: {}", FormatDuration(plan_->timeout),
-               destination_->WhyWaiting(*plan_->segment)));
+  Fail(Failure(destination_->CodeAtDeadline(), "not done within {}: {}",
+               RoundDuration(plan_->timeout), destination_->WhyWaiting(*plan_->segment)));
 }
 
 void BatchRecord::OnPeerTimer() {
@@ -208,7 +210,9 @@ void BatchRecord::OnPeerTimer() {
 [[gnu::noinline]] void BatchRecord::Review() {
   if (destination_ == nullptr) return;
   if (!failed() && (has_slices_to_start() || awaits_notifying() || !checked)) {
-    return plan_->segment->ended.ok() ? destination_->Queue(*this) : Fail(TakenBack());
+    const SegmentState& segment = *plan_->segment;
+    return segment.ended.ok() || may_have_notified() ? destination_->Queue(*this)
+                                                     : Fail(segment.why_ended);
   }
   if (slices_ > 0 || (answers_awaited > 0 && !failed())) return;
   agent_.core().statistics().transfer_batches.Add(agent_.core().now() - started_);

@@ -34,6 +34,7 @@ struct SegmentState final : Counted {
   Status waiting_for;  // Why the peer has not bound it yet.
   // Once this is set, the segment has no destination, and batches fail with it.
   Status ended;
+  Status why_ended;  // The same, without the peer's name.
   Destination* destination = nullptr;
   std::vector<Binding*> bindings;  // For each rail, on the lane that takes slices.
   List<BatchRecord, SegmentState> batches;
@@ -64,7 +65,8 @@ struct Slice : LaneOp, ListNode<Slice> {
   Segment local;
   uint64_t remote = 0;  // In the exposure's bytes.
   const transfer::Block* block = nullptr;
-  uint32_t tries = 0;
+  uint32_t tries = 0;    // That may have had an effect.
+  uint32_t excused = 0;  // Of those: their lane was displaced.
 };
 
 // Where slices go: one binding of one session.
@@ -94,8 +96,9 @@ class BatchRecord : public Operation<transfer::Report>,
     return plan_->notifies && slices_ == 0 && answers_awaited == 0 && !has_slices_to_start() &&
            answer.notification != transfer::Fate::kDone;
   }
-  bool awaits_notifications_answer() const {
-    return answers_awaited > 0 && answer.notification == transfer::Fate::kUnknown;
+  // The peer may have handled it, and have taken its memory back because of that.
+  bool may_have_notified() const {
+    return answer.notification == transfer::Fate::kUnknown && !was_too_late;
   }
   // Appends at least one slice to both lists, and returns their bytes.
   size_t Cut(const Route& route, List<Slice>& cut, List<LaneOp>& ops);
@@ -113,10 +116,12 @@ class BatchRecord : public Operation<transfer::Report>,
 
   Id<BatchRecord> id;
   bool checked = false;
+  size_t turn_bytes = 0;  // What it has started since it was last at the back of the queue.
   // The tokens of the lanes whose writes the peer's processor may not see yet, if it notifies.
   std::vector<uint64_t> unflushed;
   size_t answers_awaited = 0;  // To flushes, or to the notification.
   uint64_t notification_serial = 0;
+  bool was_too_late = false;  // The peer has said so of its notification.
 
  private:
   void OnDeadline() override;

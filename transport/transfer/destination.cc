@@ -11,6 +11,9 @@ namespace {
 
 // Small blocks go to a rail this much at a time, to spare choosing one for each.
 constexpr size_t kRailTurnBytes = size_t{32} << 10;
+// A batch that has started this much goes behind those that wait. Smaller ones keep their order, so
+// that under load they end one by one, and not all at the last moment.
+constexpr size_t kBatchTurnBytes = size_t{4} << 20;
 
 }  // namespace
 
@@ -34,7 +37,7 @@ std::string Destination::WhyWaiting(const SegmentState& segment) const {
     return segment.waiting_for.ok() ? "it was still under way" : segment.waiting_for.message();
   }
   if (ListNode<WaitingTag>::linked()) return "every link was in use; raise max_links";
-  return problem_.ok() ? "the peer has not answered" : problem_.message();
+  return outage_.reason.ok() ? "the peer has not answered" : outage_.reason.message();
 }
 
 OutboundSession* Destination::AnySession() const {
@@ -46,11 +49,11 @@ OutboundSession* Destination::AnySession() const {
 void Destination::End(SegmentState& segment, const Status& reason) {
   if (std::exchange(segment.destination, nullptr) == nullptr) return;
   segment.ended = Describe(reason.code(), reason.message());
+  segment.why_ended = reason;
   for (BatchRecord& batch : segment.batches) {
-    // The peer may be taking its memory back because it was notified, with the answer on another
-    // rail.
-    if (reason.code() != Code::kStale || !batch.awaits_notifications_answer()) batch.Fail(reason);
+    if (reason.code() != Code::kStale || !batch.may_have_notified()) batch.Fail(reason);
   }
+  PumpSoon();
   for (OutboundSession& session : sessions_) session.Unbind(segment);
   --segments_;
   agent_.Tidy(*this);
@@ -73,7 +76,7 @@ void Destination::Leave() {
   agent_.links().OnIdle(*this);
 }
 
-Status Destination::Readiness(SegmentState& segment) {
+Status Destination::Readiness(SegmentState& segment, bool is_last_look) {
   size_t ready = 0;
   size_t awaited = 0;
   for (const Rail& rail : rails_) {
@@ -84,10 +87,9 @@ Status Destination::Readiness(SegmentState& segment) {
     }
   }
   if (ready > 0 && awaited == 0) return {};
-  if (AnySession() == nullptr && problem_.code() == Code::kRefused) {
-    return Describe(Code::kRefused, problem_.message());
-  }
-  return Describe(Code::kTimeout, "not ready: " + WhyWaiting(segment));
+  if (fails_batches()) return Describe(outage_.reason.code(), outage_.reason.message());
+  return Describe(is_last_look ? CodeAtDeadline() : Code::kTimeout,
+                  "not ready: " + WhyWaiting(segment));
 }
 
 void Destination::Add(BatchRecord& batch) {
@@ -124,19 +126,24 @@ void Destination::Abandon(const BatchRecord* batch) {
 }
 
 void Destination::Pump() {
+  if (fails_batches()) [[unlikely]] {
+    for (BatchRecord& batch : queue_) batch.Fail(outage_.reason);
+  }
   if (!doubts_.empty()) AskAboutDoubts();
   const auto has_room = [](const Rail& rail) { return rail.session && rail.session->has_room(); };
   for (size_t passed = 0; passed < queue_.size() && std::ranges::any_of(rails_, has_room);) {
     BatchRecord& batch = *queue_.front();
     const bool started = Advance(batch);
     if (!batch.queued()) continue;
-    if (!started && !std::ranges::any_of(rails_, has_room)) break;
+    const bool had_its_turn = batch.turn_bytes >= kBatchTurnBytes;
+    if (!started && !had_its_turn && !std::ranges::any_of(rails_, has_room)) break;
     queue_.Remove(batch);
     if (started) {
       batch.Review();
     } else {
       queue_.PushBack(batch);
-      ++passed;
+      batch.turn_bytes = 0;
+      passed = had_its_turn ? 0 : passed + 1;
     }
   }
   for (const Rail& rail : rails_) {
@@ -167,7 +174,13 @@ std::pair<OutboundSession*, Binding*> Destination::Choose(const BatchRecord& bat
 bool Destination::Advance(BatchRecord& batch) {
   // Its timer is about to say so.
   if (batch.deadline() <= agent_.core().now()) return false;
+  // It only asks what became of its notification, which needs no binding.
+  if (!batch.plan().segment->ended.ok()) [[unlikely]] {
+    AnySession()->Notify(batch, 0, *unanswered_notifications_.begin());
+    return true;
+  }
   do {
+    if (batch.turn_bytes >= kBatchTurnBytes) return false;
     const auto [session, binding] = Choose(batch);
     if (session == nullptr) return false;
     if (!std::exchange(batch.checked, true)) {
@@ -215,7 +228,7 @@ bool Destination::StartNotifying(BatchRecord& batch, OutboundSession& session,
   if (batch.notification_serial == 0) {
     unanswered_notifications_.insert(batch.notification_serial = ++last_notification_);
   }
-  session.Notify(batch, binding, *unanswered_notifications_.begin());
+  session.Notify(batch, binding.id, *unanswered_notifications_.begin());
   return true;
 }
 
@@ -266,7 +279,7 @@ void Destination::Disconnect() {
   pump_timer_.Cancel();
   agent_.links().Forget(*this);
   for (Rail& rail : rails_) rail.keeper.reset();
-  problem_ = {};
+  outage_ = {};
   for (OutboundSession& session : sessions_) session.Close();
   agent_.Tidy(*this);
 }
@@ -281,7 +294,7 @@ void Destination::OnReady(OutboundSession& session) {
   Rail& rail = rails_[session.rail()];
   rail.session = &session;
   rail.has_failed = false;
-  problem_ = {};
+  outage_ = {};
   PumpSoon();
 }
 
@@ -291,8 +304,10 @@ void Destination::OnUnready(const OutboundSession& session) {
   PumpSoon();
 }
 
-// An idle peer that has gone is not dialled again until it is needed.
+// An idle peer that has gone is not dialled again until it is needed, unless batches are to fail
+// fast, which needs its state.
 void Destination::OnEnded() {
+  if (agent_.core().settings().fail_fast) return;
   if (idle_timer_.pending() && AnySession() == nullptr) idle_timer_.Soon();
 }
 
@@ -307,12 +322,16 @@ Session& Destination::Rail::NewSession() {
 
 bool Destination::Rail::MayOpen() { return destination.agent_.links().MayOpen(destination); }
 
-void Destination::Rail::OnNoLane(const Status& reason) {
+bool Destination::Rail::HasAnotherRail() {
+  return std::ranges::any_of(destination.rails_, [](const Rail& rail) {
+    return rail.session != nullptr && rail.session->has_answered();
+  });
+}
+
+void Destination::Rail::OnNoLane(const Outage& outage) {
   has_failed = keeper && keeper->has_failed();
-  destination.problem_ = reason;
-  if (reason.code() == Code::kRefused && destination.AnySession() == nullptr) {
-    for (BatchRecord& batch : destination.queue_) batch.Fail(reason);
-  }
+  destination.outage_ = outage;
+  if (outage.fails_work) destination.PumpSoon();
 }
 
 }  // namespace fenceline::internal

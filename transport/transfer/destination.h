@@ -59,7 +59,7 @@ class OutboundSession final : public Channel, public ListNode<OutboundSession> {
   void Push() { lane().Push(); }
   void AskForFence(uint64_t token);
   void Flush(BatchRecord& batch);
-  void Notify(BatchRecord& batch, const Binding& binding, uint64_t floor);
+  void Notify(BatchRecord& batch, uint64_t binding, uint64_t floor);
 
   // Takes back those of a batch's slices that the device has not taken.
   void WithdrawSlices(const BatchRecord& batch);
@@ -70,6 +70,7 @@ class OutboundSession final : public Channel, public ListNode<OutboundSession> {
   Status OnAccepted(std::string_view peer_terms) override;
   void OnChannelReady() override;
   void OnRetiring() override;
+  bool was_useful() const override { return has_notified_ || bytes_launched_ > bytes_in_flight_; }
   bool OnRecord(uint8_t kind, std::string_view body) override;
   void OnDone(LaneOp& op) override;
   void OnEnded(const Status& reason) override;
@@ -103,6 +104,8 @@ class OutboundSession final : public Channel, public ListNode<OutboundSession> {
   size_t unanswered_binds_ = 0;
   List<Slice> slices_;
   size_t bytes_in_flight_ = 0;
+  uint64_t bytes_launched_ = 0;
+  bool has_notified_ = false;
   std::deque<Id<BatchRecord>> flushes_;
   // By serial. The peer's application may take any time over them, so they do not count as busy().
   std::map<uint64_t, Id<BatchRecord>> notifications_;
@@ -133,7 +136,11 @@ class Destination final : public ListNode<IdleTag>, public ListNode<WaitingTag> 
   void Enter();
   void Leave();
   // Binds on every rail. kTimeout means not yet.
-  Status Readiness(SegmentState& segment);
+  Status Readiness(SegmentState& segment, bool is_last_look);
+  // For a batch whose deadline has passed.
+  Code CodeAtDeadline() const {
+    return AnySession() == nullptr ? outage_.code_at_deadline() : Code::kTimeout;
+  }
 
   // For batches.
   void Add(BatchRecord& batch);
@@ -171,8 +178,9 @@ class Destination final : public ListNode<IdleTag>, public ListNode<WaitingTag> 
   struct Rail final : LaneKeeper::Owner {
     Rail(Destination& destination, uint32_t index) : destination(destination), index(index) {}
     Session& NewSession() override;
-    void OnNoLane(const Status& reason) override;
+    void OnNoLane(const Outage& outage) override;
     bool MayOpen() override;
+    bool HasAnotherRail() override;
 
     Destination& destination;
     const uint32_t index;
@@ -195,6 +203,7 @@ class Destination final : public ListNode<IdleTag>, public ListNode<WaitingTag> 
   // Returns false if it has to wait for the peer's fence of a lane.
   bool StartNotifying(BatchRecord& batch, OutboundSession& session, const Binding& binding);
   void AskAboutDoubts();
+  bool fails_batches() const { return outage_.fails_work && AnySession() == nullptr; }
 
   TransferAgent& agent_;
   const std::string address_;
@@ -207,7 +216,7 @@ class Destination final : public ListNode<IdleTag>, public ListNode<WaitingTag> 
   uint64_t last_notification_ = 0;
   size_t segments_ = 0;
   size_t users_ = 0;
-  Status problem_;
+  Outage outage_;
   Timer pump_timer_;
   Timer idle_timer_;
 };

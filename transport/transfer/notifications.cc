@@ -44,7 +44,7 @@ void Notifications::OnSessionFenced(uint64_t sender) {
   }
 }
 
-void Notifications::Receive(const Arrival& arrival, Exposure& exposure) {
+void Notifications::Receive(const Arrival& arrival, Exposure* exposure) {
   auto& serials = senders_[arrival.sender].serials;
   serials.RaiseFloor(arrival.floor);
   const auto answer = [&](Seen seen) {
@@ -56,14 +56,15 @@ void Notifications::Receive(const Arrival& arrival, Exposure& exposure) {
     return first.answer ? answer(*first.answer) : first.askers.push_back(arrival.session);
   }
   // Nobody waits for the answer to one below the floor.
-  if (exposure.ending() || !serials.IsNew(arrival.serial)) return answer(Seen::kTooLate);
+  if (exposure == nullptr || exposure->ending() || !serials.IsNew(arrival.serial))
+    return answer(Seen::kTooLate);
   auto& delivery = New<Delivery>(agent_);
   delivery.serial = arrival.serial;
   delivery.askers = {arrival.session};
-  delivery.exposure = &exposure;
-  delivery.name = exposure.name();
+  delivery.exposure = exposure;
+  delivery.name = exposure->name();
   delivery.payload = arrival.payload;
-  exposure.undelivered.PushBack(delivery);
+  exposure->undelivered.PushBack(delivery);
   serials.Add(arrival.serial, delivery);
   delivery.Emit();
 }

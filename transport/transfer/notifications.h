@@ -52,8 +52,9 @@ class Notifications {
   void OnSessionOpened(uint64_t sender);
   void OnSessionFenced(uint64_t sender);
 
-  // Emits it if it is new. Its session gets the answer, now or later.
-  void Receive(const Arrival& arrival, Exposure& exposure);
+  // Emits it if it is new. Its session gets the answer, now or later. With no exposure, its sender
+  // only asks after an earlier copy.
+  void Receive(const Arrival& arrival, Exposure* exposure);
   // The close reason of a lane to that sender, in place of the answers that may not have left.
   std::string HandledSerials(uint64_t sender) const;
   // No more will come. Each delivery holds the agent, so they must be let go.

@@ -10,6 +10,8 @@ namespace {
 // Enough to keep a rail full, and little enough that a peer that says stop need not wait long.
 constexpr size_t kSlicesInFlight = 256;
 constexpr size_t kWholeSlicesInFlight = 16;
+// What posting a slice takes from other batches, whatever its size.
+constexpr size_t kSliceCostBytes = 1024;
 
 }  // namespace
 
@@ -179,7 +181,10 @@ void OutboundSession::Launch(BatchRecord& batch, Binding& binding, size_t quota)
                     .most_bytes = std::min(
                         quota, kWholeSlicesInFlight * agent_->slice_bytes() - bytes_in_flight_)};
   List<LaneOp> ops;
-  bytes_in_flight_ += batch.Cut(route, slices_, ops);
+  const size_t bytes = batch.Cut(route, slices_, ops);
+  bytes_in_flight_ += bytes;
+  bytes_launched_ += bytes;
+  batch.turn_bytes += bytes + ops.size() * kSliceCostBytes;
   binding.in_flight += ops.size();
   if (!posts) return Enqueue(*ops.PopFront(), batch);
   route.hold->count += ops.size();
@@ -217,12 +222,12 @@ void OutboundSession::AskForFlush(Id<BatchRecord> batch) {
   Tell(TransferRecord::kFlush);
 }
 
-void OutboundSession::Notify(BatchRecord& batch, const Binding& binding, uint64_t floor) {
+void OutboundSession::Notify(BatchRecord& batch, uint64_t binding, uint64_t floor) {
   ExpectProgress();
   notifications_[batch.notification_serial] = batch.id;
   ++batch.answers_awaited;
   batch.answer.notification = transfer::Fate::kUnknown;
-  Tell(TransferRecord::kNotify, binding.id, batch.notification_serial, floor, batch.plan().payload);
+  Tell(TransferRecord::kNotify, binding, batch.notification_serial, floor, batch.plan().payload);
 }
 
 void OutboundSession::OnFlushed(bool succeeded) {
@@ -240,6 +245,8 @@ void OutboundSession::OnFlushed(bool succeeded) {
 void OutboundSession::OnNotified(uint64_t serial, Seen seen) {
   if (BatchRecord* batch = agent_->Find(notifications_.extract(serial).mapped())) {
     --batch->answers_awaited;
+    batch->was_too_late = seen == Seen::kTooLate && live();
+    has_notified_ = has_notified_ || seen == Seen::kYes;
     if (seen == Seen::kYes) batch->answer.notification = transfer::Fate::kDone;
     if (seen == Seen::kNotHandled) {
       batch->Fail(
@@ -253,6 +260,7 @@ void OutboundSession::OnNotified(uint64_t serial, Seen seen) {
 void OutboundSession::WithdrawSlices(const BatchRecord& batch) {
   for (Slice& slice : slices_) {
     if (slice.batch != &batch || !Withdraw(slice)) continue;
+    bytes_launched_ -= slice.local.bytes;
     Finish(slice);
     slice.batch->OnSliceReturned(slice, {});
   }
@@ -266,16 +274,17 @@ void OutboundSession::ExpectProgress() {
 
 // A NIC may say nothing of a dead path.
 void OutboundSession::OnStallTimer() {
-  const TimePoint due = Later(last_progress_, agent_->stall_timeout());
+  if (!live()) return;
   if (!busy() && retiring_) {
     Close();
   } else if (!busy()) {
     // This tells a slow application from a dead path.
     if (!notifications_.empty()) AskForFlush({});
-  } else if (core().now() < due) {
+  } else if (const TimePoint due = lane().StallsAt(last_progress_, agent_->stall_timeout());
+             core().now() < due) {
     stall_timer_.Set(due);
   } else {
-    Break({Code::kInterrupted, "nothing moved for " + FormatDuration(agent_->stall_timeout())});
+    lane().OnStall("nothing moved", agent_->stall_timeout());
   }
 }
 
@@ -316,6 +325,7 @@ void OutboundSession::OnEnded(const Status& reason) {
 void OutboundSession::OnFenced() {
   while (Slice* slice = slices_.front()) {
     Finish(*slice);
+    if (lane().was_displaced()) ++slice->excused;
     if (slice->work.opcode == Opcode::kRead) {
       slice->batch->OnSliceReturned(*slice, reason_);
     } else {

@@ -173,10 +173,11 @@ bool InboundSession::OnNotify(std::string_view body) {
   uint64_t binding = 0;
   Notifications::Arrival arrival{.session = token_, .sender = sender_, .payload = {}};
   if (!Decode(body, binding, arrival.serial, arrival.floor, arrival.payload) ||
-      !bindings_.contains(binding) || arrival.payload.size() > transfer::kMaxNotificationBytes) {
+      (binding != 0 && !bindings_.contains(binding)) ||
+      arrival.payload.size() > transfer::kMaxNotificationBytes) {
     return false;
   }
-  target_.notifications_.Receive(arrival, *bindings_[binding]);
+  target_.notifications_.Receive(arrival, binding != 0 ? bindings_[binding].get() : nullptr);
   return true;
 }
 

@@ -1,11 +1,12 @@
-"""RDMA transports that answer every operation exactly once, by its deadline, and never touch a
-buffer that they have handed back. Times are in seconds, and sizes and offsets in bytes.
+"""RDMA transports that answer every operation exactly once, by its deadline, never touch a buffer
+that they have handed back, and fail no healthy work. Times are in seconds, and sizes and offsets in
+bytes.
 """
 
 from . import _native, errors, messaging, pubsub, rpc, sim, stream, token, transfer
 from ._results import Outcome
 from ._waiting import Pending
-from .engine import Engine, Event, Histogram, Memory, Metrics
+from .engine import Engine, Event, Histogram, Memory, Metrics, PeerStatus
 from .errors import Error
 
 __version__ = _native.version
@@ -17,6 +18,7 @@ __all__ = [
     "Memory",
     "Metrics",
     "Outcome",
+    "PeerStatus",
     "Pending",
     "errors",
     "messaging",

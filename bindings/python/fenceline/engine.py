@@ -25,6 +25,15 @@ class Event:
 
 
 @dataclass(frozen=True)
+class PeerStatus:
+    state: str
+    """One of "unknown", "connecting", "up", "busy", "down" and "refused"."""
+    incarnation: int
+    detail: str
+    """Unless it is up: what was seen, and at which step."""
+
+
+@dataclass(frozen=True)
 class Histogram:
     buckets: list[tuple[float, int]]
     """Each bound in seconds, and how many took no longer."""
@@ -55,7 +64,8 @@ class Engine(Closing):
     `device` is as for the command; the default is FENCELINE_DEVICE, or "tcp". `faults` is a fault
     plan or its file. Its log goes to the logger "fenceline". Closing it answers all its work, and
     no callback runs afterwards, unless one has closed it. It first waits, for up to `linger`, until
-    the messages and replies that it has accepted are delivered.
+    the messages and replies that it has accepted are delivered. With `fail_fast`, work for a peer
+    that is down or refused fails at once, and does not wait until its timeout.
     """
 
     _native: native.Engine
@@ -71,6 +81,7 @@ class Engine(Closing):
         allow_unauthenticated: bool = False,
         peer_timeout: float = 3.0,
         linger: float = 10.0,
+        fail_fast: bool = False,
         faults: str | os.PathLike[str] | None = None,
         on_event: Callable[[Event], object] | None = None,
     ) -> None:
@@ -102,6 +113,7 @@ class Engine(Closing):
             peer_timeout,
             None if faults is None else os.fsencode(faults),
             linger,
+            fail_fast,
         )
         self._open(device, options)
 
@@ -121,6 +133,11 @@ class Engine(Closing):
     def listen(self, address: str = "127.0.0.1:0") -> str:
         """Returns the address, with port 0 filled in."""
         return self._native.listen(address)
+
+    def peer(self, address: str) -> PeerStatus:
+        """What is known of a peer that something of this engine dials, by that spelling."""
+        state, incarnation, detail = self._native.peer(address)
+        return PeerStatus(state, incarnation, _text(detail))
 
     def register(self, buffer: Buffer) -> Memory:
         return Memory(self, buffer)

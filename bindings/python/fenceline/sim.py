@@ -70,9 +70,13 @@ class Cluster(Closing):
         self._world.inject(engine._native, os.fsencode(plan))
 
     def pause(self, engine: Engine) -> None:
-        """Its loop stops, and its card goes on."""
+        """Its process stops, and its card goes on."""
         self._world.pause(engine._native)
         engine._hub.paused = True
+
+    def keep_busy(self, engine: Engine, seconds: float) -> None:
+        """Its application does not drive its loop meanwhile. Its peers do not lose it."""
+        self._world.keep_busy(engine._native, seconds)
 
     def resume(self, engine: Engine) -> None:
         self._world.resume(engine._native)

@@ -10,7 +10,7 @@ using Texts = std::map<std::string, std::string>;
 EngineOptions OptionsOf(const PortPtr& logs, const PortPtr& events, const std::string& deployment,
                         uint64_t epoch, const Texts& configuration, const std::string& secret,
                         bool allow_unauthenticated, double peer_timeout,
-                        const std::optional<std::string>& faults, double linger) {
+                        const std::optional<std::string>& faults, double linger, bool fail_fast) {
   EngineOptions options{.deployment = deployment,
                         .epoch = epoch,
                         .configuration = configuration,
@@ -22,6 +22,7 @@ EngineOptions OptionsOf(const PortPtr& logs, const PortPtr& events, const std::s
                           Post(logs, level, std::string(line));
                         }};
   options.linger = Seconds(linger);
+  options.fail_fast = fail_fast;
   if (events != nullptr) {
     options.on_event = [events](const Event& event) {
       Post(events, std::string(ToString(event.kind)), event.peer, event.incarnation,
@@ -172,6 +173,10 @@ void DefineCluster(py::module_& module) {
       .def("inject", [](Self self, Node engine,
                         Text plan) { Check(self.cluster.Inject(*engine.Use(), plan)); })
       .def("pause", [](Self self, Node engine) { Check(self.cluster.Pause(*engine.Use())); })
+      .def("keep_busy",
+           [](Self self, Node engine, double seconds) {
+             Check(self.cluster.KeepBusy(*engine.Use(), Seconds(seconds)));
+           })
       .def("resume", [](Self self, Node engine) { Check(self.cluster.Resume(*engine.Use())); })
       .def("crash", [](Self self, Node engine) { Check(self.cluster.Crash(*engine.Use())); })
       .def("cut", [](Self self, Text from, Text to) { self.cluster.Cut(from, to); })
@@ -221,6 +226,15 @@ void DefineEngine(py::module_& module) {
           "listen",
           [](Self self, const std::string& address) { return self.Use()->Listen(address).value(); },
           kUnlocked)
+      .def("peer",
+           [](Self self, const std::string& address) {
+             PeerStatus peer;
+             {
+               const WithoutGil released;
+               peer = self.Use()->peer(address);
+             }
+             return py::make_tuple(ToString(peer.state), peer.incarnation, py::bytes(peer.detail));
+           })
       .def("register", Pin)
       .def(
           "advance_epoch",

@@ -1,5 +1,6 @@
 import importlib.metadata
 import queue
+import time
 
 from support import PATIENCE, Case
 
@@ -26,6 +27,20 @@ class Engine(Case):
         self.assertIn(
             'fenceline_rpc_received_bytes_total{job="a"} 4', near.prometheus({"job": "a"})
         )
+
+    def test_work_for_a_peer_that_is_down_fails_fast(self):
+        far, near = self.engine(), self.engine(fail_fast=True)
+        address = far.listen()
+        self.assertEqual(near.peer(address).state, "unknown")
+        self.keep(rpc.Server(far, lambda call: b""))
+        client = rpc.Client(near, address)
+        client.call(timeout=PATIENCE)
+        self.assertEqual(near.peer(address).state, "up")
+        far.close()
+        while near.peer(address).state != "down":
+            time.sleep(0.01)
+        self.assertRaises(errors.Unavailable, client.call, timeout=PATIENCE)
+        self.assertIn("nothing listens there", near.peer(address).detail)
 
     def test_the_interpreter_exits_with_work_in_flight(self):
         program = """

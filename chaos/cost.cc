@@ -1,0 +1,61 @@
+// Trouble is cheap: bounds on how often lanes are rebuilt, and on how often an idle loop wakes.
+#include "chaos/harness.h"
+#include "transport/base/errors.h"
+#include "transport/base/text.h"
+
+namespace fenceline::internal {
+namespace {
+
+constexpr Duration kWindow = kScenarioPeerTimeout / 2;
+// The longest back-off is a twelfth of the timeout, less its jitter.
+constexpr uint64_t kBackoffsInWindow = 8;
+constexpr uint64_t kHeartbeatsInWindow = 2;
+
+}  // namespace
+
+// The faults go on, and no new work comes. A lane may be replaced at once only if some of the old
+// work got through it, or if it made way for another.
+void Harness::CheckRebuildRate() {
+  if (real() || !healthy_work_.spares_any()) return;
+  const auto core_of = [](Node& node) -> const Core& { return Access::loop(node.engine)->core(); };
+  std::vector<uint64_t> before;
+  for (Node& node : nodes_)
+    before.push_back(node.alive ? core_of(node).counters().lanes_given_up : 0);
+  cluster_->RunFor(kWindow);
+  for (Node& node : nodes_) {
+    if (!node.alive) continue;
+    const uint64_t rebuilds = core_of(node).counters().lanes_given_up - before[node.number - 1];
+    const uint64_t keepers = std::max<uint64_t>(core_of(node).keepers(), 1);
+    if (rebuilds <= (keepers + 1) * kBackoffsInWindow * 2) continue;
+    Violate(fmt::format("{} gave up {} lanes in {}, of the {} that it keeps open", node.machine,
+                        rebuilds, FormatDuration(kWindow), keepers));
+  }
+}
+
+// All work has finished. What is left is heartbeats, and dialling the dead.
+void Harness::CheckIdleWakeUps() {
+  if (real() || !healthy_work_.spares_any()) return;
+  std::string what;
+  // A lane may still be ending or opening, so one quiet window is enough.
+  for (int tries = 0; tries < 100; ++tries) {
+    std::vector<uint64_t> before;
+    for (Node& node : nodes_) before.push_back(node.alive ? cluster_->Turns(node.engine) : 0);
+    cluster_->RunFor(kWindow);
+    what.clear();
+    for (Node& node : nodes_) {
+      if (!node.alive) continue;
+      const Core& core = Access::loop(node.engine)->core();
+      const uint64_t connected = core.counters().peers_connected;
+      const uint64_t allowed = 4 + connected * kHeartbeatsInWindow * 3 +
+                               core.keepers_without_lane() * kBackoffsInWindow * 16;
+      const uint64_t turns = cluster_->Turns(node.engine) - before[node.number - 1];
+      if (turns <= allowed) continue;
+      what = fmt::format("{} woke {} times in {} with nothing to do, and {} would be enough",
+                         node.machine, turns, FormatDuration(kWindow), allowed);
+    }
+    if (what.empty()) return;
+  }
+  Violate(what);
+}
+
+}  // namespace fenceline::internal

@@ -1,0 +1,197 @@
+// Work that has no lane: what it waits for, what that costs, and how a caller gives up sooner.
+#include "tests/support/messaging_pair.h"
+#include "tests/support/transfer_pair.h"
+
+namespace fenceline::test {
+namespace {
+
+using State = PeerStatus::State;
+using ::testing::Each;
+
+// A piece of work of each transport, from one engine to the address of another.
+class EveryTransport {
+ public:
+  EveryTransport(Engine& engine, const std::string& address, Duration timeout)
+      : pool_(engine, "x"),
+        segment_(pool_.agent.Open(address, "pool").value()),
+        client_(rpc::Client::Connect(engine, {.shards = {address}}).value()),
+        source_(stream::Source::Connect(engine, address, {.timeout = timeout}).value()),
+        writer_(source_.Open("stream").value()) {
+    const auto note = [this](const Status& status) { results.push_back(status); };
+    const auto started =
+        client_.Start({.timeout = timeout}, [=](auto& answer) { note(answer.status); });
+    if (!started.ok()) note(started.status());
+    const transfer::Block block{.bytes = 1};
+    pool_.agent
+        .Submit({.memory = &pool_.memory,
+                 .segment = &segment_,
+                 .blocks = {&block, 1},
+                 .timeout = timeout},
+                [=](const transfer::Report& report) { note(report.status); })
+        .value();
+    EXPECT_TRUE(writer_.Close(note).ok());
+    connection_ = messaging::Connection::Connect(
+                      engine, address, {.on_established = [=] { note({}); }, .on_refused = note},
+                      {.connect_timeout = timeout})
+                      .value();
+  }
+
+  bool done() const { return results.size() == 4; }
+  std::vector<Code> codes() const {
+    std::vector<Code> codes;
+    for (const Status& result : results) codes.push_back(result.code());
+    return codes;
+  }
+
+  std::vector<Status> results;
+
+ private:
+  PoolAgent pool_;
+  transfer::Segment segment_;
+  rpc::Client client_;
+  stream::Source source_;
+  stream::Writer writer_;
+  messaging::Connection connection_;
+};
+
+struct EveryService {
+  explicit EveryService(Engine& engine) : server(engine), pool(engine, "y"), acceptor(engine, {}) {
+    receiver = stream::Receiver::Start(engine, {}, [](stream::Incoming incoming) {
+                 (void)incoming.Consume({.write = [](auto...) { return Status(); }});
+               }).value();
+  }
+
+  EchoServer server;
+  PoolAgent pool;
+  Acceptor acceptor;
+  stream::Receiver receiver;
+};
+
+TEST(Epochs, WorkWaitsForAPeerThatIsAheadOrBehind) {
+  for (const bool client_is_ahead : {false, true}) {
+    Rig rig("sim:rc");
+    const EveryService far(rig.Start("far", {.epoch = client_is_ahead ? 1U : 2U}));
+    Engine& near = rig.Start("near", {.epoch = client_is_ahead ? 2U : 1U});
+    const EveryTransport work(near, far.server.address, 1min);
+    rig.RunFor(30s);
+    EXPECT_THAT(work.results, ::testing::IsEmpty());
+    EXPECT_EQ(near.peer(far.server.address).state, State::kRefused);
+    ASSERT_TRUE((client_is_ahead ? far.server.engine : near).AdvanceEpoch(2).ok());
+    EXPECT_TRUE(rig.RunUntil([&] { return work.done(); }, 5ms));
+    EXPECT_THAT(work.codes(), Each(Code::kOk));
+  }
+}
+
+TEST(Epochs, WorkOfAnOldEpochIsRefusedAtItsDeadline) {
+  Rig rig("sim:rc");
+  const EveryService far(rig.Start("far", {.epoch = 2}));
+  const EveryTransport work(rig.Start("near"), far.server.address, 1s);
+  ASSERT_TRUE(rig.RunUntil([&] { return work.done(); }));
+  EXPECT_THAT(work.codes(), Each(Code::kRefused));
+  for (const Status& result : work.results) EXPECT_THAT(result.message(), HasSubstr("epoch 1"));
+}
+
+TEST(FailFast, WorkFailsAtOnceForAPeerThatIsDeadStoppedOrInAnotherEpoch) {
+  for (const std::string fate : {"crashed", "stopped", "superseding"}) {
+    Rig rig("sim:rc");
+    const EveryService far(rig.Start("far"));
+    const std::string& address = far.server.address;
+    Engine& near = rig.Start("near", {.fail_fast = true});
+    EXPECT_EQ(near.peer(address).state, State::kUnknown);
+    const rpc::Client client = ReadyClient(rig, near, {.shards = {address}});
+    EXPECT_EQ(near.peer(address).state, State::kUp);
+    if (fate == "crashed") rig.cluster()->Crash(far.server.engine);
+    if (fate == "stopped") rig.Pause(far.server.engine);
+    if (fate == "superseding") (void)far.server.engine.AdvanceEpoch(2);
+    const bool refuses = fate == "superseding";
+    EXPECT_TRUE(rig.RunUntil(
+        [&] { return near.peer(address).state == (refuses ? State::kRefused : State::kDown); },
+        fate == "stopped" ? 3001ms : 5ms));
+    EXPECT_NE(near.peer(address).detail, "");
+
+    const EveryTransport work(near, address, 1min);
+    EXPECT_TRUE(rig.RunUntil([&] { return work.done(); }, 10us)) << fate;
+    EXPECT_THAT(work.codes(), Each(refuses ? Code::kRefused : Code::kUnavailable));
+    for (const Status& result : work.results) {
+      EXPECT_EQ(result.outcome(), Status::Outcome::kNotStarted);
+    }
+  }
+}
+
+TEST(FailFast, APeerThatComesBackIsUsedAgain) {
+  Rig rig("sim:rc");
+  Engine& near = rig.Start("near", {.fail_fast = true});
+  rpc::Client client = rpc::Client::Connect(near, {.shards = {"far:1"}}).value();
+  EXPECT_EQ(client.Invoke({}).status.code(), Code::kUnavailable);
+  const EchoServer server(rig.Start("far"), "far:1");
+  rig.RunFor(251ms);
+  EXPECT_TRUE(client.Invoke({}).status.ok());
+}
+
+TEST(UnequalRails, WorkFindsThePairOfRailsThatIsLeft) {
+  for (const auto& [rails, own_down, peers_down] :
+       {std::tuple(1U, 0, 1), std::tuple(1U, 0, 2), std::tuple(2U, 1, 2), std::tuple(2U, 2, 1)}) {
+    const auto down = [](int rail) {
+      return rail == 0 ? "" : "port-down at=1s for=1h rail=" + std::to_string(rail);
+    };
+    Rig rig("sim:rc");
+    const EveryService far(rig.Start("far", {.faults = down(peers_down)}, {.rails = 2}));
+    Engine& near = rig.Start("near", {.faults = down(own_down)}, {.rails = rails});
+    // The fault waits for a link on each rail.
+    PoolAgent own(near, "x", {.service = "own"});
+    PoolAgent other(far.server.engine, "y", {.service = "own"});
+    transfer::Segment segment = own.agent.Open(other.address, "pool").value();
+    ASSERT_TRUE(segment.WaitUntilReady(1s).ok());
+    rig.RunFor(2s);
+    EXPECT_TRUE(Finish(rig, Move(own, segment, {{.bytes = 1}})).status.ok());
+    const EveryTransport work(near, far.server.address, 5s);
+    ASSERT_TRUE(rig.RunUntil([&] { return work.done(); }));
+    EXPECT_THAT(work.codes(), Each(Code::kOk)) << rails << own_down << peers_down;
+  }
+}
+
+TEST(CostOfTrouble, LanesThatCarryNothingBackOff) {
+  for (const bool on_server : {false, true}) {
+    const EngineOptions faulty{.faults = on_server ? "completion-error every=1 when=after"
+                                                   : "completion-error every=2 when=before"};
+    Rig rig("sim:tcp");
+    const Acceptor far(rig.Start("far", on_server ? faulty : EngineOptions()), {});
+    Engine& near = rig.Start("near", on_server ? EngineOptions() : faulty);
+    auto connection = messaging::Connection::Connect(near, far.address, {}).value();
+    ASSERT_TRUE(connection.Send({.data = std::string(10'000, 'x')}).ok());
+    rig.RunFor(3s);
+    EXPECT_THAT(near.counters()["lanes_given_up"],
+                ::testing::AllOf(::testing::Gt(10U), ::testing::Lt(30U)));
+  }
+}
+
+TEST(CostOfTrouble, AServerWith200IdleClientsWakesAFewTimesASecond) {
+  Rig rig("sim:tcp");
+  const EchoServer server(rig.Start("server"));
+  std::vector<rpc::Client> clients;
+  clients.reserve(200);
+  for (int count = 0; count < 200; ++count) {
+    clients.push_back(
+        ReadyClient(rig, rig.Start(std::to_string(count)), {.shards = {server.address}}));
+    rig.RunFor(1ms);
+  }
+  rig.RunFor(3s);
+  const uint64_t before = rig.cluster()->Turns(server.engine);
+  rig.RunFor(9s);
+  EXPECT_LT(rig.cluster()->Turns(server.engine) - before, 50U);
+}
+
+TEST(Errors, TimesAreRounded) {
+  Rig rig("sim:rc");
+  rpc::Client client = rpc::Client::Connect(rig.Start("near"), {.shards = {"far:1"}}).value();
+  for (const auto& [timeout, text] : {std::pair<Duration, const char*>(2'987'654'321ns, "2.99s"),
+                                      {999'999'999ns, "1s"},
+                                      {12'345'678ns, "12.3ms"},
+                                      {0ns, "0s"}}) {
+    EXPECT_THAT(client.Invoke({.timeout = timeout}).status.message(),
+                HasSubstr(std::string("within ") + text + ";"));
+  }
+}
+
+}  // namespace
+}  // namespace fenceline::test
