@@ -84,7 +84,7 @@ TEST(Frames, KeepTheirLayoutAndRejectEveryTruncation) {
                .from = Incarnation{0x0102},
                .to = Incarnation{3},
                .epoch = Epoch{4},
-               .code = Code::kClosed,
+               .ending = Ending::kDisplaced,
                .reason = "bye",
                .lane = Generation{5},
                .drain = Drain::kDirty},
@@ -92,7 +92,7 @@ TEST(Frames, KeepTheirLayoutAndRejectEveryTruncation) {
   using namespace std::string_literals;
   EXPECT_EQ(
       bytes,
-      "\2\0\25\2\1\0\0\0\0\0\0\3\0\0\0\0\0\0\0\4\0\0\0\0\0\0\0\5\0\0\0\0\0\0\0\2\12\3\0\0\0bye"s);
+      "\3\0\25\2\1\0\0\0\0\0\0\3\0\0\0\0\0\0\0\4\0\0\0\0\0\0\0\5\0\0\0\0\0\0\0\2\2\3\0\0\0bye"s);
   EXPECT_EQ(DecodeFrame(bytes).value_or(Frame()).reason, "bye");
   for (size_t size = 0; size < bytes.size(); ++size) {
     EXPECT_FALSE(DecodeFrame(bytes.substr(0, size)));

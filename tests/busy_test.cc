@@ -163,12 +163,15 @@ class Callers {
       if (response.status.code() == Code::kCancelled) return;
       failures += response.status.ok() ? 0 : 1;
       longest = std::max(longest, engine.now() - began);
-      engine.After(50ms, [&] { Call(engine, client); });
+      engine.After(50ms, [&, alive = std::weak_ptr(alive_)] {
+        if (!alive.expired()) Call(engine, client);
+      });
     };
     (void)client.Start({}, on_response);
   }
 
   std::deque<rpc::Client> clients_;
+  std::shared_ptr<int> alive_ = std::make_shared<int>();
 };
 
 constexpr sim::Hardware kSlowCard{
@@ -179,6 +182,7 @@ TEST_P(Slow, Registering64GigabytesStallsNoCall) {
   void* pool = mmap(nullptr, kBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   ASSERT_NE(pool, MAP_FAILED);
   EchoServer server(rig.Start("server", {}, kSlowCard));
+  const Runner runner(server.engine);
   const Callers callers(rig, server.address, 3, kSlowCard);
   const Duration began = server.engine.now();
   EXPECT_TRUE(server.engine.Register(pool, kBytes).ok());

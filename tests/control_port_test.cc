@@ -95,7 +95,7 @@ TEST_F(ControlPort, OversizeAndMalformedFramesEndTheirConnection) {
   std::string hello;
   EncodeFrame({.type = FrameType::kHello, .deployment = "default"}, hello);
   for (const std::string& bytes :
-       {Encode(uint32_t{0xffffffff}), Encode(uint32_t{65537}), Encode(uint32_t{0}),
+       {Encode(uint32_t{0xffffffff}), Encode(uint32_t{65537}), Encode(std::string("x")),
         Encode(hello.substr(0, hello.size() - 1)), Encode(hello + "x"),
         Encode(Encode(kProtocolVersion) + Pattern(200, 4))}) {
     Raw raw(echo.address);

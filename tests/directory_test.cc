@@ -56,8 +56,8 @@ struct Member {
   Runner runner{engine};
 };
 
-Code Echo(rpc::Client& client) {
-  return client.Invoke({.request = "hi", .timeout = kPatience}).status.code();
+Code Echo(rpc::Client& client, Duration timeout = kPatience) {
+  return client.Invoke({.request = "hi", .timeout = timeout}).status.code();
 }
 
 class OnEtcd : public ::testing::Test {
@@ -150,7 +150,8 @@ TEST_F(OnEtcd, AReplacedMemberIsToldAndRefused) {
   Member successor(etcd, "primary");
   EXPECT_TRUE(peer.IsTold({{"peer", peer.echo.address}, {"primary", successor.echo.address}}));
   EXPECT_EQ(peer.directory.epoch(), 2U);
-  EXPECT_TRUE(Eventually([&] { return old.fenced == 1 && Echo(from_old) == Code::kRefused; }));
+  EXPECT_TRUE(
+      Eventually([&] { return old.fenced == 1 && Echo(from_old, 50ms) == Code::kRefused; }));
   EXPECT_EQ(old.directory.epoch(), 1U);
   EXPECT_EQ(old.directory.status().code(), Code::kRefused);
   old.directory = {};

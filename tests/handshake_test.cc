@@ -61,13 +61,13 @@ TEST_P(Handshake, AMismatchOfShardsOrSlotsNamesTheField) {
 
 TEST_P(Handshake, AnOlderEpochIsRefusedAndToldSo) {
   const EchoServer echo(rig.Start("server", {.epoch = 5}));
-  Engine& older = rig.Start("older", {.epoch = 4});
+  Engine& older = rig.Start("older", {.epoch = 4, .peer_timeout = 100ms});
   EXPECT_THAT(Refusal(older, {.shards = {echo.address}}),
               HasSubstr("client's epoch 4 is older than the server's epoch 5"));
   EXPECT_EQ(rig.Count(older, Kind::kSuperseded), 1U);
   EXPECT_EQ(rig.Count(echo.engine, Kind::kSuperseded), 0U);
 
-  Engine& newer = rig.Start("newer", {.epoch = 6});
+  Engine& newer = rig.Start("newer", {.epoch = 6, .peer_timeout = 100ms});
   EXPECT_THAT(Refusal(newer, {.shards = {echo.address}}), HasSubstr("server's epoch 5 is older"));
   EXPECT_EQ(rig.Count(echo.engine, Kind::kSuperseded), 1U);
   EXPECT_EQ(rig.Count(newer, Kind::kSuperseded), 0U);
@@ -81,12 +81,13 @@ TEST_P(Handshake, ANewEpochFencesTheOldTermUntilItFollows) {
   ASSERT_TRUE(rig.RunUntil([&] { return !echo.held.empty(); }));
 
   ASSERT_TRUE(echo.engine.AdvanceEpoch(2).ok());
-  EXPECT_EQ(echo.held.front().Reply("old term").code(), Code::kInterrupted);
-  EXPECT_EQ(Finish(rig, call).outcome, rpc::Outcome::kUnknown);
+  EXPECT_TRUE(echo.held.front().Reply("asked in the old term").ok());
   ASSERT_TRUE(rig.RunUntil([&] { return rig.Count(engine, Kind::kSuperseded) > 0; }));
-  EXPECT_EQ(client.Invoke({}).status.code(), Code::kRefused);
+  EXPECT_EQ(Finish(rig, Track(client, {.timeout = 100ms})).status.code(), Code::kRefused);
+  EXPECT_EQ(call->answers, 0);
 
   ASSERT_TRUE(engine.AdvanceEpoch(2).ok());
+  EXPECT_EQ(Finish(rig, call).data, "asked in the old term");
   EXPECT_EQ(Echo(client, "new term"), "new term");
   EXPECT_THAT(engine.AdvanceEpoch(1).message(), HasSubstr("epochs only rise"));
 }

@@ -43,6 +43,14 @@ class Neighbours : public ::testing::TestWithParam<std::string> {
     return loan;
   }
 
+  // Long before the server would forget a lane by itself.
+  bool Drains() {
+    for (int tries = 0; tries < 1000 && !server.server.Drain(0s).ok(); ++tries) {
+      rig.RunFor(options.peer_timeout / 100);
+    }
+    return server.server.Drain(0s).ok();
+  }
+
   bool simulated() const { return rig.cluster() != nullptr; }
 
   const EngineOptions options{.peer_timeout = GetParam().starts_with("sim:") ? 3s : 1s};
@@ -94,8 +102,7 @@ TEST_P(Neighbours, ACallOutlivesAnEpochAndRunsOnce) {
   ExpectHeldCallsToSucceed();
   EXPECT_EQ(rig.Count(engine, Event::Kind::kPeerLost), 0U);
   // Nothing is kept for a client that has all its answers.
-  EXPECT_TRUE(
-      rig.RunUntil([&] { return server.server.Drain(0s).ok(); }, options.peer_timeout * 10));
+  EXPECT_TRUE(Drains());
 }
 
 TEST_P(Neighbours, AServerThatDrainsStillAnswersTheCallsOfALaneThatIsDisplaced) {
@@ -106,8 +113,7 @@ TEST_P(Neighbours, AServerThatDrainsStillAnswersTheCallsOfALaneThatIsDisplaced) 
   rig.RunFor(50ms);
   EXPECT_EQ(server.server.Drain(0s).code(), Code::kTimeout);
   ExpectHeldCallsToSucceed();
-  EXPECT_TRUE(
-      rig.RunUntil([&] { return server.server.Drain(0s).ok(); }, options.peer_timeout * 10));
+  EXPECT_TRUE(Drains());
 }
 
 TEST_P(Neighbours, ACallThatWasHandedOverIsAnsweredWhenItsServerIsLost) {

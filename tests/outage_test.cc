@@ -73,7 +73,7 @@ TEST(Epochs, WorkWaitsForAPeerThatIsAheadOrBehind) {
     const EveryService far(rig.Start("far", {.epoch = client_is_ahead ? 1U : 2U}));
     Engine& near = rig.Start("near", {.epoch = client_is_ahead ? 2U : 1U});
     const EveryTransport work(near, far.server.address, 1min);
-    rig.RunFor(30s);
+    rig.RunFor(25s);
     EXPECT_THAT(work.results, ::testing::IsEmpty());
     EXPECT_EQ(near.peer(far.server.address).state, State::kRefused);
     ASSERT_TRUE((client_is_ahead ? far.server.engine : near).AdvanceEpoch(2).ok());

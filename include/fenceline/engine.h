@@ -124,7 +124,7 @@ struct EngineOptions {
   Duration linger = std::chrono::seconds(10);
 
   // Work for a peer that is kDown or kRefused fails at once, and is not started. Otherwise it waits
-  // until its deadline for a peer that is down, or in another epoch.
+  // for a peer that is down, or in another epoch.
   bool fail_fast = false;
 };
 
@@ -175,7 +175,8 @@ class Engine {
   Result<Memory> Register(void* data, size_t bytes, const MemoryOptions& options = {});
 
   // Starts a newer term. Every lane is fenced, and peers of an older epoch are refused from now on.
-  // Work for a peer in another epoch waits for it, and fails with kRefused at its deadline.
+  // Work for a peer in another epoch waits for it. It fails with kRefused at its deadline, or once
+  // they have differed for ten peer timeouts.
   Status AdvanceEpoch(uint64_t epoch);
 
   // Runs `callback` from the loop after `delay`. It is dropped if the engine closes first. Returns

@@ -10,7 +10,8 @@ namespace fenceline {
 // or the engine closes. It spins for EngineOptions::spin, then sleeps. It blocks all signals that
 // can be sent to a process, so yours stay on your threads.
 //
-// An engine of a sim::Cluster takes no runner: the cluster drives it.
+// An engine of a sim::Cluster needs no runner: the cluster drives it. With one, its callbacks also
+// go on during a registration that takes time.
 class Runner {
  public:
   explicit Runner(Engine& engine);

@@ -137,8 +137,8 @@ struct ReceiverOptions {
   size_t chunks = 32;
   // Sources beyond this much in all have to wait.
   size_t max_pool_bytes = size_t{4} << 30;
-  // With none, and in a simulated cluster, sinks run from the loop. If two or more are all stuck in
-  // sinks, other streams get up to 64 more.
+  // With none, and in a simulated cluster, sinks run from the loop. With two or more, up to 64 that
+  // have been in one call for a third of the peer timeout are replaced, for the other streams.
   uint32_t io_threads = 2;
   // Where chunks wait that have come ahead of a Reader and fill the pool. The default is TMPDIR.
   std::string spill_folder = {};

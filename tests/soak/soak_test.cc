@@ -111,7 +111,7 @@ TEST_P(Soak, HealthyPairsLoseNothingAndNothingLeaks) {
       least_heap_kib[part / 10] = std::min(least_heap_kib[part / 10], heap_kib());
   }
 
-  frail_ = {};
+  for (std::optional<Process>& process : frail_) process.reset();
   uint64_t succeeded = 0;
   for (Process& client : steady_) {
     client.Signal(SIGTERM);

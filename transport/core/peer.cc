@@ -17,6 +17,8 @@ using namespace std::chrono_literals;
 
 constexpr size_t kRememberedLosses = 4096;
 constexpr int kTimeoutsOfTrouble = 20;
+// Members move to a new epoch one by one. One that has not followed after this long never will.
+constexpr int kTimeoutsToFollow = 10;
 
 // Lane frames that only the side which dialled may send, and those that only the other may.
 bool FromDialler(FrameType type) {
@@ -236,8 +238,8 @@ void Peer::OnGreetingAnswered(const Frame& answer) {
   if (answer.behind == Behind::kNeither) {
     return Disconnect(verdict, LogLevel::kWarning, Health::kRefused);
   }
-  // Members move to a new epoch one by one.
   Heard();
+  if (health_ != Health::kRefused) refused_since_ = core_.now();
   SetOutage(Health::kRefused, verdict);
 }
 
@@ -377,7 +379,10 @@ void Peer::EndLanes(const Status& reason, Ending ending) {
 
 void Peer::SetOutage(Health health, const Status& reason) {
   const bool is_absent = health == Health::kDown || health == Health::kRefused;
-  const bool is_for_good = health == Health::kRefused && state_ == State::kResting;
+  const bool is_for_good =
+      health == Health::kRefused &&
+      (state_ == State::kResting ||
+       core_.now() - refused_since_ >= core_.settings().peer_timeout * kTimeoutsToFollow);
   health_ = health;
   outage_ = {.reason = reason,
              .fails_work = is_for_good || (is_absent && core_.settings().fail_fast),

@@ -136,6 +136,7 @@ class Peer {
   TimePoint up_since_;
   Epoch their_epoch_{};                  // The newest on this connection.
   Health health_ = Health::kConnecting;  // While it is not up.
+  TimePoint refused_since_;              // For its epoch.
   Outage outage_;
   bool has_failed_ = false;  // Since it was last up.
   DialStep step_ = DialStep::kConnection;

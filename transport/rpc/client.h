@@ -191,6 +191,8 @@ class Shard final : private LaneKeeper::Owner {
   size_t queued_bytes() const { return queued_bytes_; }
   // No call has that lane as its origin, so the server may forget it.
   void OnHandedOver(Generation lane);
+  // The last such lanes, for a close reason: the message that tells of each may be lost.
+  std::string_view handed_over() const { return handed_over_; }
   // Waiting calls are sent while there are slots.
   void OnRoom() {
     if (!queue_.empty()) send_timer_.Defer();
@@ -222,6 +224,7 @@ class Shard final : private LaneKeeper::Owner {
     Status status;
   } expiry_;
   std::vector<Generation> to_forget_;
+  std::string handed_over_;
   Timer send_timer_;
 };
 

@@ -126,7 +126,7 @@ void ClientSession::CancelAll() {
   for (const ClientSlot& slot : slots_) {
     if (slot.call != nullptr) slot.call->Abandon(Code::kCancelled);
   }
-  Close();
+  Close(shard_.handed_over());
 }
 
 // A timeout takes its slot off the list.
@@ -148,7 +148,7 @@ void ClientSession::BeforeUncork() {
     slot.in_doubt_since = kNever;
     if (!slot.reading) Free(slot);
   }
-  if (retiring_ && unanswered_ == 0) Close();
+  if (retiring_ && unanswered_ == 0) Close(shard_.handed_over());
 }
 
 // A slot in doubt is never reused. If the doubt lasts, the whole generation is replaced, which is
@@ -164,7 +164,7 @@ void ClientSession::OnDoubtTimer() {
 void ClientSession::OnRetiring() {
   takes_calls_ = false;
   retiring_ = reviews_answers_ = true;
-  if (unanswered_ == 0) Close();
+  if (unanswered_ == 0) Close(shard_.handed_over());
 }
 
 bool ClientSession::was_useful() const {

@@ -75,6 +75,8 @@ void Shard::Requeue(Call& call) {
 void Shard::OnHandedOver(Generation lane) {
   // The server also forgets by itself, after a while.
   constexpr size_t kMostToForget = 256;
+  Writer{handed_over_}(lane);
+  if (handed_over_.size() > kMostToForget * sizeof lane) handed_over_.erase(0, sizeof lane);
   if (client_.closed() || to_forget_.size() == kMostToForget) return;
   to_forget_.push_back(lane);
   send_timer_.Defer();

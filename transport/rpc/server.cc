@@ -1,6 +1,7 @@
 #include "transport/rpc/server.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
@@ -57,7 +58,7 @@ Status RpcServer::Admit(const SlotTerms& terms, Incarnation client) const {
 }
 
 void RpcServer::Drain() {
-  draining_ = true;
+  if (std::exchange(draining_, true)) return;
   for (const ServerSession& session : sessions_) session.lane().Retire();
 }
 

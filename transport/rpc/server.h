@@ -101,6 +101,7 @@ class ServerSession final : public SlotChannel, public ListNode<ServerSession> {
     std::vector<Asker> askers;
   };
   void Keep();
+  void ForgetLane(Generation name);
   void Resume(ServerSlot& slot);
   void AnswerAskers(uint16_t index);
   void Answer(ServerSlot& slot, Verdict verdict, Bytes payload);

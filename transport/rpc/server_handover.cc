@@ -18,6 +18,11 @@ constexpr int kPeerTimeoutsToAsk = 20;
 
 // Gathered pieces are the user's again when this has returned, so it cannot wait for the cause.
 void ServerSession::Keep() {
+  for (Reader lanes(lane().peers_close_reason()); lanes.ok() && !lanes.complete();) {
+    Generation name{};
+    lanes(name);
+    ForgetLane(name);
+  }
   const bool is_listed = server_->origins_.contains(name_);
   if (!is_listed || lane().was_closed_by_peer()) return Forget();
   is_kept_ = true;
@@ -73,10 +78,14 @@ void ServerSession::Forget() {
   }
 }
 
+void ServerSession::ForgetLane(Generation name) {
+  const auto found = server_->origins_.find({name_.first, name});
+  if (found != server_->origins_.end()) found->second->Forget();
+}
+
 bool ServerSession::OnHandover(const SlotHeader& header, Bytes payload) {
   if (header.verdict == Verdict::kForget) {
-    const auto found = server_->origins_.find({name_.first, Generation{header.sequence}});
-    if (found != server_->origins_.end()) found->second->Forget();
+    ForgetLane(Generation{header.sequence});
     return true;
   }
   if (header.verdict != Verdict::kResume || payload.size() != CallOrigin::kBytes) return false;

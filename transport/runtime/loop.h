@@ -164,6 +164,8 @@ class Loop : public std::enable_shared_from_this<Loop> {
   // loopback, or nothing. A wildcard is an error that says to set `option`.
   Result<std::string> AddressForPeers(std::string_view option) const;
   void LogException(const std::exception_ptr& thrown);
+  // In a simulated cluster a Runner has no thread, and a caller that waits does its work.
+  size_t& simulated_runners() { return simulated_runners_; }
   Standby& standby() { return standby_; }
   // For calls that return no Status. It logs, and returns false.
   bool RefuseEmpty(std::string_view callback);
@@ -284,6 +286,7 @@ class Loop : public std::enable_shared_from_this<Loop> {
   std::string address_;
   std::string loopback_address_;
   uint64_t rounds_ = 0;
+  size_t simulated_runners_ = 0;
   Standby standby_{*this};
 };
 

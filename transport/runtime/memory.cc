@@ -4,10 +4,22 @@
 
 namespace fenceline {
 namespace internal {
+namespace {
+
+template <typename Done>
+void AwaitCommand(Loop& loop, const Done& done) {
+  if (loop.simulated_runners() == 0) {
+    loop.Await(kNever, done);
+  } else if (!loop.Await(loop.core().After(std::chrono::microseconds(1)), done)) {
+    loop.Drive(kNever, done);
+  }
+}
+
+}  // namespace
 
 Status AwaitRegistration(Loop& loop, Region& region) {
   const Shared<Region> held = region;
-  loop.Await(kNever, [&] { return !region.registering(); });
+  AwaitCommand(loop, [&] { return !region.registering(); });
   return loop.closed() && region.status().ok() ? EngineClosed() : region.status();
 }
 
@@ -20,7 +32,7 @@ Result<Memory> ToMemory(Loop& loop, Region& region) {
     region.AskForLeases(true);
     loop.Await(kNever, returned);
     region.Close();
-    loop.Await(kNever, [&] { return region.deregistered(); });
+    AwaitCommand(loop, [&] { return region.deregistered(); });
   };
   const Shared<Region> held = region;
   const Status status = AwaitRegistration(loop, region);

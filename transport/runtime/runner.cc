@@ -14,6 +14,10 @@ using internal::Loop;
 class Runner::Thread {
  public:
   explicit Thread(std::shared_ptr<Loop> loop) : loop_(std::move(loop)) {
+    if (loop_->host().has_virtual_time()) {
+      ++loop_->simulated_runners();
+      return;
+    }
     const internal::SignalsBlocked blocked;
     thread_ = std::thread([loop = loop_, stop = stop_] {
       pthread_setname_np(pthread_self(), "fenceline");
@@ -23,6 +27,10 @@ class Runner::Thread {
   }
 
   ~Thread() {
+    if (loop_->host().has_virtual_time()) {
+      --loop_->simulated_runners();
+      return;
+    }
     // The thread is the parent's, and can be neither joined nor detached.
     if (loop_->inherited()) {
       loop_->LeakIfInherited(std::make_shared<std::thread>(std::move(thread_)));
@@ -47,7 +55,7 @@ class Runner::Thread {
 
 Runner::Runner(Engine& engine) {
   const std::shared_ptr<Loop>& loop = internal::Access::loop(engine);
-  if (loop == nullptr || loop->host().has_virtual_time() || loop->inherited()) return;
+  if (loop == nullptr || loop->inherited()) return;
   thread_ = std::make_unique<Thread>(loop);
 }
 

@@ -1,6 +1,7 @@
 #include <fenceline/stream.h>
 
 #include <deque>
+#include <set>
 
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
@@ -58,8 +59,6 @@ class ReceiverDriver final : public Hosted<StreamReceiver, std::function<void(st
 
     void Deliver(Output& output) override {
       receiver.Queue(static_cast<InStream&>(output.owner));
-      if (receiver.threads_at_work_ >= receiver.options().io_threads)
-        return receiver.WatchThreads();
       std::optional<SinkJob> job = receiver.TakeJob();
       if (!job) return;
       Callback<void()> work = receiver.WorkOn(std::move(*job));
@@ -76,38 +75,43 @@ class ReceiverDriver final : public Hosted<StreamReceiver, std::function<void(st
       waiting_.emplace_back(stream);
   }
 
-  // Streams take turns. An extra thread serves only those that have none.
+  // Streams take turns. In place of a thread that is stuck, another serves those that have none;
+  // but whoever asks for one thread may be counting on needing no lock.
   std::optional<SinkJob> TakeJob() {
-    const bool is_extra = threads_at_work_ >= options().io_threads;
-    const auto next = std::ranges::find_if(waiting_, [&](const Shared<InStream>& stream) {
-      return !is_extra || sinks_.at(stream.get()).running == 0;
-    });
-    if (next == waiting_.end()) return std::nullopt;
+    const size_t threads = options().io_threads;
+    const TimePoint stuck_since = core().now() - core().settings().stall_timeout;
+    const size_t moving = std::distance(jobs_began_.upper_bound(stuck_since), jobs_began_.end());
+    const bool is_extra = jobs_began_.size() >= threads;
+    const bool has_thread = !is_extra || (threads > 1 && moving < threads &&
+                                          jobs_began_.size() < threads + kExtraThreads);
+    const auto next = !has_thread
+                          ? waiting_.end()
+                          : std::ranges::find_if(waiting_, [&](const Shared<InStream>& stream) {
+                              return !is_extra || sinks_.at(stream.get()).running == 0;
+                            });
+    if (next == waiting_.end()) {
+      WatchThreads();
+      return std::nullopt;
+    }
     const Shared<InStream> stream = *next;
     waiting_.erase(next);
     Sinking& sinking = sinks_.at(stream.get());
     sinking.waits = false;
     ++sinking.running;
-    ++threads_at_work_;
+    jobs_began_.insert(core().now());
     std::optional<SinkJob> job = stream->NextJob();
     Queue(*stream);
     return job;
   }
 
-  // One thread was asked for, so that sinks need no lock.
   void WatchThreads() {
-    if (waiting_.empty() || stuck_timer_.pending() || options().io_threads == 1) return;
-    jobs_at_last_look_ = jobs_done_;
-    stuck_timer_.Set(core().After(core().settings().drain_timeout));
+    if (waiting_.empty() || stuck_timer_.pending()) return;
+    stuck_timer_.Set(core().After(core().settings().max_backoff));
   }
 
+  // There are threads, so no job can run in this call.
   void OnStuckTimer() {
-    if (jobs_done_ == jobs_at_last_look_ &&
-        threads_at_work_ < options().io_threads + kExtraThreads) {
-      // There are threads, so it cannot run in this call.
-      if (std::optional<SinkJob> job = TakeJob()) threads_->Run(WorkOn(std::move(*job)));
-    }
-    WatchThreads();
+    while (std::optional<SinkJob> job = TakeJob()) threads_->Run(WorkOn(std::move(*job)));
   }
 
   // Without the lock.
@@ -130,14 +134,13 @@ class ReceiverDriver final : public Hosted<StreamReceiver, std::function<void(st
   // For an I/O thread. It takes the next job itself, as the loop may not be driven.
   Callback<void()> WorkOn(SinkJob first) {
     stream::Sink* sink = &sinks_.at(first.stream.get()).sink;
-    return [this, sink, job = std::optional(std::move(first))]() mutable {
+    return [this, sink, began = core().now(), job = std::optional(std::move(first))]() mutable {
       while (job) {
         const Status status = Perform(*sink, *job);
         const Entry entry(loop());
         InStream& stream = *job->stream;
         --sinks_.at(&stream).running;
-        --threads_at_work_;
-        ++jobs_done_;
+        jobs_began_.erase(jobs_began_.find(std::exchange(began, core().now())));
         OnJobDone(std::move(*job), status);
         Queue(stream);
         job = TakeJob();
@@ -163,9 +166,7 @@ class ReceiverDriver final : public Hosted<StreamReceiver, std::function<void(st
 
   std::map<const InStream*, Sinking> sinks_;  // Until they have finished.
   std::deque<Shared<InStream>> waiting_;      // They have jobs.
-  size_t threads_at_work_ = 0;
-  uint64_t jobs_done_ = 0;
-  uint64_t jobs_at_last_look_ = 0;
+  std::multiset<TimePoint> jobs_began_;       // Those that are running.
   Timer stuck_timer_;
   std::shared_ptr<Workers> threads_;
   Dispatcher dispatcher_{*this};
