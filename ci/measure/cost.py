@@ -1,6 +1,7 @@
 """What we cost above the device: instructions, their growth with scale, and memory."""
 
 import re
+import resource
 import subprocess
 import tempfile
 import time
@@ -74,19 +75,26 @@ def footprint() -> None:
         )
 
 
+def idle_server(device: str, clients: int) -> list[str]:
+    address = f"127.0.0.1:{free_port()}"
+    peer = str(ROOT / "bazel-bin/tests/peer")
+    with (
+        serving(device, address) as server,
+        running(peer, "idle", device, address, str(clients)) as client,
+    ):
+        assert client.stdout is not None
+        client.stdout.readline()
+        before = processor_seconds(server.pid)
+        time.sleep(10)
+        share = (processor_seconds(server.pid) - before) / 10
+        status = Path(f"/proc/{server.pid}/status").read_text()
+    resident = int(re.findall(r"VmRSS:\s*(\d+)", status)[0]) / 1024
+    return [f"{share:.2%}", f"{resident:.0f} MiB"]
+
+
 def idle() -> None:
-    heading("Device", "Processor", "Resident")
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    heading("Device", "Processor, one client", "Resident", "Processor, 200 clients", "Resident")
     for device in ("tcp", "tcp-rdm", "shm"):
-        address = f"127.0.0.1:{free_port()}"
-        with (
-            serving(device, address) as server,
-            running(str(ROOT / "bazel-bin/tests/peer"), "idle", device, address) as client,
-        ):
-            assert client.stdout is not None
-            client.stdout.readline()
-            before = {side.pid: processor_seconds(side.pid) for side in (server, client)}
-            time.sleep(10)
-            share = max(processor_seconds(pid) - used for pid, used in before.items()) / 10
-            statuses = "".join(Path(f"/proc/{pid}/status").read_text() for pid in before)
-            resident = max(map(int, re.findall(r"VmRSS:\s*(\d+)", statuses))) / 1024
-        print(f"| `{device}` | {share:.2%} | {resident:.0f} MiB |")
+        row(f"`{device}`", *idle_server(device, 1), *idle_server(device, 200))

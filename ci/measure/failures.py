@@ -53,44 +53,46 @@ def recovery() -> None:
         )
 
 
-def neighbour_p99(plan: str | None, lifetime: float) -> float:
+def neighbour_p99(device: str, plan: str | None, lifetime: float) -> float:
     """Of a client, while the server's other one runs under the plan and is killed that often."""
     address = f"127.0.0.1:{free_port()}"
+    client = ["rpc", "--device", device, "--connect", address]
     done = threading.Event()
 
     def disturb() -> None:
-        command = [FENCELINE, "bench", "rpc", "--connect", address, "--seconds", "60", "--faults"]
+        command = [FENCELINE, "bench", *client, "--seconds", "60", "--faults"]
         while plan is not None and not done.is_set():
             with running(*command, plan) as other:
                 done.wait(lifetime)
                 other.kill()
 
-    with serving("tcp", address, *PINNED):
+    with serving(device, address, *PINNED):
         thread = threading.Thread(target=disturb)
         thread.start()
         try:
             time.sleep(0.5)
-            return figure("p99_us", "rpc", "--connect", address, "--seconds", 2)
+            return figure("p99_us", *client, "--seconds", 2)
         finally:
             done.set()
             thread.join()
 
 
 def neighbours() -> None:
-    heading("The other client", "p99", "Ratio")
+    heading("The other client", *(f"`{device}`" for device in DEVICES))
     paced = "delay every=1 for=2ms"
     cases = {
-        "is not there": partial(neighbour_p99, None, 60),
-        "calls every 2 ms, and is killed every 0.6 s": partial(neighbour_p99, paced, 0.6),
-        "rebuilds after every fourth such call": partial(
-            neighbour_p99, f"{paced}; link-down every=5", 60
-        ),
-        "calls as fast as it can": partial(neighbour_p99, "", 60),
-        "rebuilds as fast as it can": partial(neighbour_p99, "link-down every=5", 60),
+        "is not there": (None, 60.0),
+        "calls every 2 ms, and is killed every 0.6 s": (paced, 0.6),
+        "rebuilds after every fourth such call": (f"{paced}; link-down every=5", 60.0),
+        "calls as fast as it can": ("", 60.0),
+        "rebuilds after every fourth call, as fast as it can": ("link-down every=5", 60.0),
     }
-    times = in_turns(*cases.values())
-    for name, p99 in zip(cases, times, strict=True):
-        row(name, f"{p99:.0f} µs", f"{p99 / times[0]:.2f}")
+    columns = [
+        in_turns(*(partial(neighbour_p99, device, *case) for case in cases.values()))
+        for device in DEVICES
+    ]
+    for index, name in enumerate(cases):
+        row(name, *(f"{times[index]:.1f} µs ({times[index] / times[0]:.2f})" for times in columns))
 
 
 def scenarios() -> None:

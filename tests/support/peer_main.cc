@@ -1,12 +1,13 @@
 // The other process in tests with real signals.
 //   peer serve DEVICE ADDRESS   prints its address; echoes, and fails a request that it saw before
 //   peer load DEVICE ADDRESS SIZE   prints a line once calls succeed; keeps eight in flight
-//   peer idle DEVICE ADDRESS   prints a line once it is connected; makes no call
+//   peer idle DEVICE ADDRESS [COUNT]   prints a line once as many engines are connected; no call
 #include <fenceline/fenceline.h>
 
 #include <cstring>
 #include <iostream>
 #include <random>
+#include <tuple>
 #include <unordered_set>
 
 namespace {
@@ -49,7 +50,15 @@ void Load(fenceline::Engine& engine, const std::string& address, size_t size) {
   engine.RunFor(fenceline::kForever);
 }
 
-void Idle(fenceline::Engine& engine, const std::string& address) {
+void Idle(fenceline::Engine& engine, const std::string& address, size_t count) {
+  std::vector<std::tuple<fenceline::Engine, rpc::Client, fenceline::Runner>> others;
+  while (others.size() + 1 < count) {
+    fenceline::Engine other = fenceline::Open(engine.device()).value();
+    rpc::Client client = rpc::Client::Connect(other, {.shards = {address}}).value();
+    (void)client.WaitUntilReady(fenceline::kForever);
+    fenceline::Runner runner(other);
+    others.emplace_back(std::move(other), std::move(client), std::move(runner));
+  }
   rpc::Client client = rpc::Client::Connect(engine, {.shards = {address}}).value();
   std::cout << ToString(client.WaitUntilReady(fenceline::kForever).code()) << '\n' << std::flush;
   engine.RunFor(fenceline::kForever);
@@ -62,7 +71,7 @@ int main(int argc, char** argv) try {
   fenceline::Engine engine = fenceline::Open(words.at(1)).value();
   if (words.at(0) == "serve") Serve(engine, words.at(2));
   if (words.at(0) == "load") Load(engine, words.at(2), std::stoul(words.at(3)));
-  if (words.at(0) == "idle") Idle(engine, words.at(2));
+  if (words.at(0) == "idle") Idle(engine, words.at(2), words.size() > 3 ? std::stoul(words[3]) : 1);
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;
