@@ -247,7 +247,12 @@ void Adapter::LinkDown(LinkId id, WorkError error, int vendor_code) {
 void Adapter::Displace(LinkId id, WorkError error) {
   const size_t before = events_.size();
   LinkDown(id, error);
-  if (events_.size() > before) events_.back().displaced = true;
+  if (events_.size() == before) return;
+  events_.back().displaced = true;
+  const auto first_error = std::ranges::find_if(events_, [&](const DeviceEvent& event) {
+    return event.link == id && (event.error != WorkError::kNone || event.displaced);
+  });
+  std::rotate(first_error, events_.end() - 1, events_.end());
 }
 
 Duration Adapter::IdleTime(LinkId id) {

@@ -73,7 +73,7 @@ Parts ClusterDriver::SimulatedParts(Node& node, std::string_view machine,
           .host = std::make_unique<NodeHost>(shared_from_this(), node),
           .device = MakeSimDevice(world_, node.process, *profile_, hardware),
           .control = std::make_unique<SimControl>(world_, node.process, std::string(machine),
-                                                  options.secret, hardware.latency * 10)};
+                                                  options, hardware.latency * 10)};
 }
 
 Result<Engine> ClusterDriver::Start(std::string_view machine, const EngineOptions& options,

@@ -60,6 +60,23 @@ TEST_P(Busy, AServerThatIsBusyWhenItIsDialledIsNotTakenForDead) {
   EXPECT_TRUE(call.status.ok()) << call.status.message();
 }
 
+TEST_P(Busy, AClientThatPollsLessOftenThanThePeerTimeoutGetsThrough) {
+  const EngineOptions hasty{.peer_timeout = timeout / 3};
+  EchoServer server(rig.Start("server", hasty));
+  Engine& engine = rig.Start("client", hasty);
+  rpc::Client client =
+      rpc::Client::Connect(engine, {.shards = {server.address}, .lanes = 1}).value();
+  const auto call = Track(client, {.timeout = kForever});
+  for (int polls = 0; polls < 100 && call->answers == 0; ++polls) {
+    rig.KeepBusy(engine, 1h);
+    engine.Poll();
+    rig.RunFor(hasty.peer_timeout * 5 / 4);
+  }
+  rig.Resume(engine);
+  EXPECT_EQ(call->answers, 1);
+  EXPECT_TRUE(call->status.ok()) << call->status.message();
+}
+
 INSTANTIATE_TEST_SUITE_P(Device, Busy, ::testing::ValuesIn(AllDevices()), ParameterName);
 
 TEST(BusyPeer, OneThatStopsWhileItIsBusyIsLostWithinTheTimeout) {

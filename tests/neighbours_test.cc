@@ -116,6 +116,16 @@ TEST_P(Neighbours, AServerThatDrainsStillAnswersTheCallsOfALaneThatIsDisplaced) 
   EXPECT_TRUE(Drains());
 }
 
+TEST_P(Neighbours, SoItDoesAfterASuccessorHasTakenItsName) {
+  StartHeldCalls();
+  EXPECT_EQ(server.server.Drain(0s).code(), Code::kTimeout);
+  const EchoServer successor(server.engine);
+  ASSERT_TRUE(server.engine.AdvanceEpoch(2).ok());
+  ASSERT_TRUE(engine.AdvanceEpoch(2).ok());
+  ExpectHeldCallsToSucceed();
+  EXPECT_EQ(successor.served, 0U);
+}
+
 TEST_P(Neighbours, ACallThatWasHandedOverIsAnsweredWhenItsServerIsLost) {
   StartHeldCalls();
   ASSERT_TRUE(engine.AdvanceEpoch(2).ok());

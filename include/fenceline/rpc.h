@@ -187,6 +187,7 @@ struct ServerOptions {
   size_t max_request_bytes = kMaxPayloadBytes;
   size_t max_response_bytes = kMaxPayloadBytes;
   // The address space for all clients' slots. Soft devices use only the pages that calls touch.
+  // Lanes that were displaced may keep as much again, until their calls have been answered.
   size_t max_slot_memory_bytes = size_t{64} << 30;
   // Gather() copies pieces shorter than this, which is faster than one descriptor for each.
   size_t copy_below_bytes = size_t{16} << 10;

@@ -33,7 +33,7 @@ void JoinRealTimeWorld(Parts& parts, const SimProfile& profile, size_t rails,
   const SimHardware hardware{.rails = rails};
   parts.device = MakeSimDevice(world, *process, profile, hardware);
   parts.control = std::make_unique<SimControl>(world, *process, fmt::format("sim-{}", machine),
-                                               options.secret, hardware.latency);
+                                               options, hardware.latency);
 }
 
 }  // namespace fenceline::internal

@@ -18,11 +18,12 @@ std::string Canonical(const HostPort& address) {
 }  // namespace
 
 SimControl::SimControl(std::shared_ptr<World> world, Process& process, std::string name,
-                       std::string secret, Duration latency)
+                       const EngineOptions& options, Duration latency)
     : world_(std::move(world)),
       process_(process),
       name_(std::move(name)),
-      secret_(std::move(secret)),
+      secret_(options.secret),
+      first_interval_(options.peer_timeout / 4),
       latency_(latency) {
   const auto lock = world_->Enter();
   process.control = this;
@@ -93,6 +94,10 @@ void SimControl::Connect(ChannelId channel, const std::string& address) {
 
 void SimControl::KeepAlive(ChannelId channel, Duration interval) {
   const auto lock = world_->Enter();
+  Wind(channel, interval);
+}
+
+void SimControl::Wind(ChannelId channel, Duration interval) {
   if (!channels_.contains(channel)) return;
   Watchdog& watchdog = watchdogs_[channel];
   watchdog.interval = interval;
@@ -138,9 +143,10 @@ void SimControl::Receive(Process& from, News news) {
   if (news.kind == News::Kind::kAccepted) {
     channels_[news.channel] = &from;
     Tell(from, {.kind = News::Kind::kDialled, .channel = OtherEnd(news.channel)});
-    if (process_.busy_until > world_->now() && !process_.paused) {
-      Tell(from, {.kind = News::Kind::kBusy, .channel = OtherEnd(news.channel)});
-    }
+  }
+  // Until the loop has heard of the channel.
+  if (news.kind == News::Kind::kAccepted || news.kind == News::Kind::kDialled) {
+    Wind(news.channel, first_interval_);
   }
   inbox_.push_back(std::move(news));
   process_.wake();

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <fenceline/engine.h>
+
 #include <map>
 #include <memory>
 #include <string>
@@ -14,8 +16,8 @@ namespace fenceline::internal {
 // resets its connections. An address is any "host:port"; the host is only a name.
 class SimControl final : public ControlPlane {
  public:
-  SimControl(std::shared_ptr<World> world, Process& process, std::string name, std::string secret,
-             Duration latency);
+  SimControl(std::shared_ptr<World> world, Process& process, std::string name,
+             const EngineOptions& options, Duration latency);
   ~SimControl() override;
 
   std::optional<Result<std::string>> Listen(std::string_view address) override;
@@ -55,6 +57,7 @@ class SimControl final : public ControlPlane {
   };
 
   void Connect(ChannelId channel, const std::string& address);
+  void Wind(ChannelId channel, Duration interval);
   void Schedule(ChannelId channel, Watchdog& watchdog);
   void OnWatchdog(ChannelId channel, TimePoint when);
   void Tell(Process& other, News news);
@@ -65,6 +68,7 @@ class SimControl final : public ControlPlane {
   Process& process_;
   const std::string name_;
   const std::string secret_;
+  const Duration first_interval_;
   const Duration latency_;
   // Both ends know a channel by one number, but for its lowest bit.
   std::map<ChannelId, Process*> channels_;

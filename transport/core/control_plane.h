@@ -23,8 +23,8 @@ inline constexpr size_t kMaxFrameBytes = size_t{64} << 10;
 enum class DialStep : uint8_t {
   kAddresses,   // The resolver, which has time limits of its own.
   kConnection,  // The peer's kernel.
-  kOpening,     // Its process.
-  kProof,       // Its loop.
+  kOpening,     // Its process's first words.
+  kProof,       // Its proof of the secret.
 };
 
 // Carries small frames between engines: handshakes, heartbeats and fences. A frame arrives whole,

@@ -204,7 +204,7 @@ Result<Lane*> Core::NewLane(Peer* peer, Session& session) {
 Status Core::AddService(const std::string& name, Service& service) {
   if (Status status = CheckServiceName(name); !status.ok()) return status;
   Service*& holder = services_[name];
-  if (holder == nullptr || holder->GiveWay()) {
+  if (holder == nullptr || holder->GiveWay(service)) {
     holder = &service;
     return {};
   }

@@ -35,7 +35,7 @@ class Service {
   // For a lane that a peer wants to open. Its Open() may still refuse.
   virtual Session& NewSession() = 0;
   // Another wants its name. If it agrees, it is removed.
-  virtual bool GiveWay() { return false; }
+  virtual bool GiveWay(Service& /*successor*/) { return false; }
 
  protected:
   ~Service() = default;

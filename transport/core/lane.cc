@@ -289,7 +289,8 @@ Duration Lane::Stretched(Duration limit) const {
 TimePoint Lane::StallsAt(TimePoint last_progress, Duration limit) {
   limit = Stretched(limit);
   if (peer_ == nullptr) return kNever;
-  const TimePoint due = Later(std::max(last_progress, peer_->last_busy()), limit);
+  const TimePoint due =
+      Later(std::max({last_progress, peer_->last_busy(), core_.last_stall()}), limit);
   if (core_.now() < due) return due;
   const Duration idle = link_up_ ? core_.device().IdleTime(link_) : Duration::max();
   if (idle < limit) return core_.After(limit - idle);

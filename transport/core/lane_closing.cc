@@ -58,7 +58,8 @@ void Lane::OnDeviceError(const Status& reason, WorkError error) {
   if (!peers_failure_.ok()) return Break(peers_failure_);
   Break(reason);
   awaits_cause_ = was_ready_ && peer_ != nullptr;
-  if (awaits_cause_) cause_timer_.Set(core_.After(core_.settings().drain_timeout));
+  // Long enough for TCP to send that frame again.
+  if (awaits_cause_) cause_timer_.Set(core_.After(core_.settings().stall_timeout / 2));
 }
 
 void Lane::OnCloseFrame(const Frame& frame) {

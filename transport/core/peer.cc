@@ -103,6 +103,7 @@ void Peer::OnDialled(const ControlPlane::Ends& ends) {
   state_ = State::kGreeting;
   local_host_ = ends.local_host;
   last_heard_ = core_.now();
+  if (!has_failed_) SetOutage(Health::kConnecting, {Code::kUnavailable, DescribeStep()});
   resend_after_ = kFirstResend;
   timer_.Set(core_.now());
 }

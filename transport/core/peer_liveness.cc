@@ -18,8 +18,10 @@ void Peer::Heard() {
 void Peer::OnBusy() {
   Heard();
   is_busy_ = true;
-  if (up() || health_ != Health::kDown) return;
-  SetOutage(Health::kConnecting, {Code::kUnavailable, DescribeStep()});
+  if (up() || health_ == Health::kRefused) return;
+  SetOutage(Health::kConnecting,
+            {Code::kUnavailable,
+             "it is alive, but its application is not driving its loop, as a Runner would"});
 }
 
 TimePoint Peer::last_busy() const { return is_busy_ ? core_.now() : last_busy_; }
@@ -78,13 +80,11 @@ void Peer::OnSilence() {
     return Disconnect({Code::kUnavailable, "silent for " + time}, LogLevel::kWarning,
                       Health::kDown);
   }
-  const bool lives = is_busy_ || (state_ == State::kDialling && step_ == DialStep::kProof);
-  const std::string_view remedy = lives ? "its application must drive its loop, as a Runner does"
-                                  : step_ == DialStep::kConnection
+  const std::string_view remedy = state_ == State::kDialling && step_ == DialStep::kConnection
                                       ? "check the address, the route and the firewalls"
                                       : "it is stopped, out of descriptors, or not Fenceline";
   Disconnect(Failure(Code::kUnavailable, "for {}, {}; {}", time, DescribeStep(), remedy),
-             LogLevel::kWarning, lives ? Health::kBusy : Health::kDown);
+             LogLevel::kWarning, Health::kDown);
 }
 
 std::string Peer::DescribeStep() const {
@@ -96,7 +96,7 @@ std::string Peer::DescribeStep() const {
       return fmt::format("{} has taken the connection, and has said nothing", subject_);
     case DialStep::kProof: break;
   }
-  return fmt::format("{} is alive, and has not finished the handshake", subject_);
+  return fmt::format("{} has begun the handshake, and has not finished it", subject_);
 }
 
 }  // namespace fenceline::internal

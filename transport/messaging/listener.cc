@@ -53,7 +53,7 @@ void MessageListener::MaybeStopServing() {
 }
 
 // Connections that only linger do not hold the name. They keep the lanes that they have.
-bool MessageListener::GiveWay() {
+bool MessageListener::GiveWay(Service& /*successor*/) {
   const auto lingers = [](const auto& entry) { return entry.second->lingering(); };
   return closed() && std::ranges::all_of(connections_, lingers);
 }

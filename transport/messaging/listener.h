@@ -27,7 +27,7 @@ class MessageListener : public Machine, public Output, private Service {
 
  private:
   Session& NewSession() override { return New<MessageSession>(*this); }
-  bool GiveWay() override;
+  bool GiveWay(Service& successor) override;
   void MaybeStopServing();
 
   ConnectionOptions options_;

@@ -192,6 +192,7 @@ class Shard final : private LaneKeeper::Owner {
   // No call has that lane as its origin, so the server may forget it.
   void OnHandedOver(Generation lane);
   // The last such lanes, for a close reason: the message that tells of each may be lost.
+  void NoteHandedOver(Generation lane);
   std::string_view handed_over() const { return handed_over_; }
   // Waiting calls are sent while there are slots.
   void OnRoom() {

@@ -187,6 +187,8 @@ void ClientSession::OnCauseKnown() {
     if (slot.call == nullptr) continue;
     hands_over ? HandOver(slot) : Abandon(*slot.call, Code::kInterrupted, reason_.message());
   }
+  // The server may have taken it for displaced all the same.
+  if (!hands_over && !lane().was_closed_by_peer()) shard_.NoteHandedOver(name_);
   if (hands_over) OnOriginReleased();
 }
 

@@ -5,6 +5,12 @@
 #include "transport/rpc/client.h"
 
 namespace fenceline::internal {
+namespace {
+
+// The server also forgets by itself, after a while.
+constexpr size_t kMostToForget = 256;
+
+}  // namespace
 
 Shard::Shard(RpcClient& client, uint32_t index, std::string address)
     : client_(client),
@@ -72,11 +78,13 @@ void Shard::Requeue(Call& call) {
   OnRoom();
 }
 
-void Shard::OnHandedOver(Generation lane) {
-  // The server also forgets by itself, after a while.
-  constexpr size_t kMostToForget = 256;
+void Shard::NoteHandedOver(Generation lane) {
   Writer{handed_over_}(lane);
   if (handed_over_.size() > kMostToForget * sizeof lane) handed_over_.erase(0, sizeof lane);
+}
+
+void Shard::OnHandedOver(Generation lane) {
+  NoteHandedOver(lane);
   if (client_.closed() || to_forget_.size() == kMostToForget) return;
   to_forget_.push_back(lane);
   send_timer_.Defer();

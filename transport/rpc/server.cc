@@ -57,6 +57,21 @@ Status RpcServer::Admit(const SlotTerms& terms, Incarnation client) const {
       FormatSize(needed), FormatSize(limit - reserved_bytes_));
 }
 
+bool RpcServer::GiveWay(Service& successor) {
+  if (!draining_) return false;
+  while (predecessor_ && predecessor_->origins_.empty()) predecessor_ = predecessor_->predecessor_;
+  if (auto* heir = dynamic_cast<RpcServer*>(&successor)) heir->predecessor_ = *this;
+  return true;
+}
+
+ServerSession* RpcServer::FindOrigin(std::pair<Incarnation, Generation> name) const {
+  for (const RpcServer* server = this; server != nullptr; server = server->predecessor_.get()) {
+    const auto found = server->origins_.find(name);
+    if (found != server->origins_.end()) return found->second.get();
+  }
+  return nullptr;
+}
+
 void RpcServer::Drain() {
   if (std::exchange(draining_, true)) return;
   for (const ServerSession& session : sessions_) session.lane().Retire();

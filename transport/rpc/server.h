@@ -118,12 +118,14 @@ class ServerSession final : public SlotChannel, public ListNode<ServerSession> {
 
   std::pair<Incarnation, Generation> name_;
   bool is_kept_ = false;
+  bool was_asked_after_ = false;
+  size_t kept_bytes_ = 0;
   std::vector<Remains> remains_;  // For each slot, once the lane has ended or is asked after.
   TimePoint last_needed_;
   Timer keep_timer_;
 };
 
-class RpcServer : public Machine, private Service {
+class RpcServer : public Machine, public Service {
  public:
   RpcServer(Core& core, Consumer* consumer, rpc::ServerOptions options)
       : Machine(core, consumer), options_(std::move(options)) {}
@@ -137,7 +139,8 @@ class RpcServer : public Machine, private Service {
   friend class ServerSession;
 
   Session& NewSession() override { return New<ServerSession>(*this); }
-  bool GiveWay() override { return draining_; }
+  bool GiveWay(Service& successor) override;
+  ServerSession* FindOrigin(std::pair<Incarnation, Generation> name) const;
   void OnShutdown() override;
   void OnLingerTimeout() override;
   Status Admit(const SlotTerms& terms, Incarnation client) const;
@@ -147,7 +150,9 @@ class RpcServer : public Machine, private Service {
   // Those, and the ones that are kept for a handover.
   std::map<std::pair<Incarnation, Generation>, Shared<ServerSession>> origins_;
   size_t reserved_bytes_ = 0;
+  size_t kept_bytes_ = 0;
   bool draining_ = false;
+  Shared<RpcServer> predecessor_;  // It was draining, and its clients can ask only us.
 };
 
 // The path of a plain response. It is inline, so that it compiles into the runtime's entry.

@@ -44,9 +44,12 @@ void ServerSession::Keep() {
 }
 
 void ServerSession::OnCauseKnown() {
-  if (!lane().was_displaced()) return Forget();
-  // Its successor needs the room.
-  server_->reserved_bytes_ -= std::exchange(reserved_bytes_, 0);
+  if (!lane().was_displaced() && !was_asked_after_) return Forget();
+  // Its successor needs the room, so kept lanes have as much again of their own.
+  if (reserved_bytes_ > server_->options_.max_slot_memory_bytes - server_->kept_bytes_) return;
+  kept_bytes_ = std::exchange(reserved_bytes_, 0);
+  server_->reserved_bytes_ -= kept_bytes_;
+  server_->kept_bytes_ += kept_bytes_;
 }
 
 void ServerSession::OnFenced() {
@@ -79,8 +82,7 @@ void ServerSession::Forget() {
 }
 
 void ServerSession::ForgetLane(Generation name) {
-  const auto found = server_->origins_.find({name_.first, name});
-  if (found != server_->origins_.end()) found->second->Forget();
+  if (ServerSession* origin = server_->FindOrigin({name_.first, name})) origin->Forget();
 }
 
 bool ServerSession::OnHandover(const SlotHeader& header, Bytes payload) {
@@ -104,12 +106,12 @@ bool ServerSession::OnHandover(const SlotHeader& header, Bytes payload) {
 void ServerSession::Resume(ServerSlot& slot) {
   if (!answers_) return Decline(slot, Verdict::kAbandoned);
   slot.state = ServerSlot::State::kResuming;
-  const auto found = server_->origins_.find({name_.first, slot.origin.lane});
-  ServerSession* origin = found != server_->origins_.end() ? found->second.get() : nullptr;
+  ServerSession* origin = server_->FindOrigin({name_.first, slot.origin.lane});
   if (origin == nullptr || slot.origin.slot >= origin->slots_.size() ||
       origin->response_bytes() > response_bytes()) {
     return Answer(slot, Verdict::kForgotten, {});
   }
+  origin->was_asked_after_ = true;
   origin->remains_.resize(origin->slots_.size());
   origin->remains_[slot.origin.slot].askers.push_back({.session = *this, .slot = slot.index()});
   if (origin->is_kept_) return origin->AnswerAskers(slot.origin.slot);

@@ -13,7 +13,10 @@ ServerSession::ServerSession(RpcServer& server)
       overdue_timer_(core().timers(), [this] { OnOverdueTimer(); }),
       keep_timer_(core().timers(), [this] { OnKeepTimer(); }) {}
 
-ServerSession::~ServerSession() { server_->reserved_bytes_ -= reserved_bytes_; }
+ServerSession::~ServerSession() {
+  server_->reserved_bytes_ -= reserved_bytes_;
+  server_->kept_bytes_ -= kept_bytes_;
+}
 
 Status ServerSession::Open(std::string_view peer_terms) {
   RemoteKey peer_key;

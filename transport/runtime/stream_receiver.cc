@@ -101,6 +101,7 @@ class ReceiverDriver final : public Hosted<StreamReceiver, std::function<void(st
     jobs_began_.insert(core().now());
     std::optional<SinkJob> job = stream->NextJob();
     Queue(*stream);
+    WatchThreads();
     return job;
   }
 

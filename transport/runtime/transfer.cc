@@ -266,8 +266,9 @@ Result<Segment> Agent::Open(std::string_view address, std::string_view name) {
         const Result<SegmentState*> opened = agent.Open(address, name);
         if (!opened.ok()) return opened.status();
         return internal::Access::Wrap<Segment>(loop, **opened, [](Loop&, SegmentState& segment) {
-          if (segment.destination == nullptr) return;
-          segment.destination->End(segment, {Code::kCancelled, "the Segment was destroyed"});
+          const Status reason(Code::kCancelled, "the Segment was destroyed");
+          if (segment.destination != nullptr) return segment.destination->End(segment, reason);
+          for (internal::BatchRecord& batch : segment.batches) batch.Fail(reason);
         });
       });
 }

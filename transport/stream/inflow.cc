@@ -263,7 +263,12 @@ void Inflow::TellAccepted(uint64_t stream) {
 
 void Inflow::Unblock() {
   if (pool_->available() > 0 || offers_.empty()) return;
-  for (const auto& entry : streams_) entry.second->Spill();
+  for (const auto& entry : streams_) {
+    const bool had_buffers = entry.second->has_buffers();
+    entry.second->Spill();
+    // It may have one of the reserve now.
+    if (had_buffers && !entry.second->has_buffers()) PumpSoon();
+  }
   pool_->available() > 0 ? PumpSoon() : OnSpillFileFull(false);
 }
 
