@@ -42,7 +42,9 @@ def recovery() -> None:
         "Device", "An error, one lane", "Two lanes", "Killed and restarted", "Stopped and continued"
     )
     for device in DEVICES:
-        plan = ["--device", device, "--faults", "completion-error every=200", "--lanes"]
+        # So few that none waits for the limit on rebuilds.
+        every = 30000 if device == "shm" else 3000
+        plan = ["--device", device, "--faults", f"completion-error every={every}", "--lanes"]
         faulty = partial(figure, "recovery_p50_us", "rpc", *plan)
         medians = in_turns(partial(faulty, 1), partial(faulty, 2))
         worst = [max(recovery_ms(device, s, kill) for s in (0.5, 2)) for kill in (True, False)]
@@ -82,6 +84,7 @@ def neighbours() -> None:
     paced = "delay every=1 for=2ms"
     cases = {
         "is not there": (None, 60.0),
+        "calls every 2 ms": (paced, 60.0),
         "calls every 2 ms, and is killed every 0.6 s": (paced, 0.6),
         "rebuilds after every fourth such call": (f"{paced}; link-down every=5", 60.0),
         "calls as fast as it can": ("", 60.0),

@@ -116,6 +116,11 @@ Duration Core::Arm(Waits& descriptors) {
   return expired - std::exchange(heartbeats_, 0) + counters_.operations_posted - before;
 }
 
+[[gnu::noinline]] size_t Core::ExpireTimers() {
+  const size_t expired = timers_.Expire(now_);
+  return expired - std::exchange(heartbeats_, 0);
+}
+
 void Core::HurryExpiringLanes() {
   for (const LaneId id : lanes_.Keys()) lanes_[id]->HurryIfExpiring();
 }

@@ -160,6 +160,7 @@ class Core final : private ControlPlane::Sink {
   // The lane that a data header names, or null, counted, if the header is stale.
   Lane* Admit(const std::byte* header);
   size_t RetryBlockedLanes();
+  size_t ExpireTimers();
   void HurryExpiringLanes();
   void FreeClosed();
 
@@ -247,10 +248,8 @@ class Core final : private ControlPlane::Sink {
   work += events.size();
   if (!blocked_.empty()) [[unlikely]]
     work += RetryBlockedLanes();
-  if (timers_.MayBeDue(now)) [[unlikely]] {
-    work += timers_.Expire(now);
-    work -= std::exchange(heartbeats_, 0);
-  }
+  if (timers_.MayBeDue(now)) [[unlikely]]
+    work += ExpireTimers();
   return work;
 }
 

@@ -11,7 +11,8 @@ namespace {
 // Lanes that work between their faults are replaced at once this often, and from then on this many
 // times in the longest back-off. Each rebuild takes time from the peer's other clients.
 constexpr int kRebuildBurst = 32;
-constexpr int kRebuildsPerBackoff = 10;
+constexpr int kRebuildsPerBackoff = 3;
+constexpr int kDisplacementsPerBackoff = 10;  // There was nothing wrong with those.
 constexpr uint32_t kMostStallDoublings = 5;
 
 }  // namespace
@@ -99,13 +100,15 @@ void LaneKeeper::OnLaneGone(const Record& record) {
 
 Duration LaneKeeper::NextPause(const Record& record) {
   const Settings& settings = core_.settings();
-  const Duration interval = settings.max_backoff / kRebuildsPerBackoff;
-  allowance_ = std::max(allowance_, core_.now() - interval * kRebuildBurst) + interval;
+  const Duration burst = settings.max_backoff / kRebuildsPerBackoff * kRebuildBurst;
+  const Duration interval = settings.max_backoff /
+                            (record.was_displaced ? kDisplacementsPerBackoff : kRebuildsPerBackoff);
+  allowance_ = std::clamp(allowance_, core_.now() - burst, core_.now()) + interval;
   if (record.was_useful || core_.now() - opened_at_ > settings.stall_timeout) backoff_ = {};
   const Duration backoff =
       record.was_displaced ? Duration::zero()
                            : internal::NextPause(backoff_, settings.max_backoff, core_.random());
-  return std::max(backoff, std::min(Until(core_.now(), allowance_), interval));
+  return std::max(backoff, Until(core_.now(), allowance_));
 }
 
 }  // namespace fenceline::internal

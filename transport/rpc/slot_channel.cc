@@ -109,7 +109,7 @@ bool SlotChannel::TrySend(const SlotHeader& header) {
   return bundle->busy = !lane().Withdraw(*bundle);
 }
 
-void SlotChannel::ReceiveUnusual(const std::byte* header) {
+[[gnu::noinline]] void SlotChannel::ReceiveUnusual(const std::byte* header) {
   if (header == nullptr) return OnMalformed();
   const SlotHeader read = SlotHeader::LoadFrom(header);
   if (read.slot >= slot_count_ || read.verdict <= Verdict::kAbandoned ||

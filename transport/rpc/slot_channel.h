@@ -213,7 +213,7 @@ class SlotChannel : public Session, private Corked {
   void WriteOutbox(Slot& slot);
   void Write(Slot& slot, Lease* lease);
   template <typename Self>
-  void ReceiveAnnounced(Self& self, SlotHeader header);
+  void ReceiveAnnounced(Self& self, const std::byte* at);
   // Null if the header is malformed, stale or unusual. `payload` is given if it came in a message.
   template <typename Self>
   Slot* SlotFor(Self& self, const SlotHeader& header, const std::byte* payload);
@@ -274,7 +274,7 @@ template <typename Self>
   const std::byte* at = message.data();
   size_t left = message.size();
   if (left == SlotHeader::kBytes) [[unlikely]]
-    return ReceiveAnnounced(self, SlotHeader::LoadFrom(at));
+    return ReceiveAnnounced(self, at);
   do {
     if (left < SlotHeader::kBytes) return OnMalformed();
     const SlotHeader header = SlotHeader::LoadFrom(at);
@@ -291,7 +291,8 @@ template <typename Self>
 
 // Headers with nothing after them announce a payload that was written, or that is empty.
 template <typename Self>
-[[gnu::noinline]] void SlotChannel::ReceiveAnnounced(Self& self, SlotHeader header) {
+[[gnu::noinline]] void SlotChannel::ReceiveAnnounced(Self& self, const std::byte* at) {
+  const SlotHeader header = SlotHeader::LoadFrom(at);
   if (Slot* slot = SlotFor(self, header, nullptr)) self.OnInbound(*slot, header);
 }
 
@@ -300,8 +301,7 @@ void SlotChannel::ReceiveWritten(Self& self, uint32_t tag) {
   if (tag >= slot_count_) return OnMalformed();
   const std::byte* headers = slots_[tag]->inbox_ - SlotHeader::kBytes;
   if (!lane().Admits(headers - DataHeader::kBytes)) return;
-  const SlotHeader header = SlotHeader::LoadFrom(headers);
-  header.slot == tag ? ReceiveAnnounced(self, header) : OnMalformed();
+  SlotHeader::LoadFrom(headers).slot == tag ? ReceiveAnnounced(self, headers) : OnMalformed();
 }
 
 }  // namespace fenceline::internal
