@@ -18,9 +18,10 @@ constexpr uint64_t kHeartbeatsInWindow = 2;
 void Harness::CheckRebuildRate() {
   if (real() || !healthy_work_.spares_any()) return;
   const auto core_of = [](Node& node) -> const Core& { return Access::loop(node.engine)->core(); };
-  std::vector<uint64_t> before;
-  for (Node& node : nodes_)
-    before.push_back(node.alive ? core_of(node).counters().lanes_given_up : 0);
+  std::vector<uint64_t> before(nodes_.size());
+  for (Node& node : nodes_) {
+    if (node.alive) before[node.number - 1] = core_of(node).counters().lanes_given_up;
+  }
   cluster_->RunFor(kWindow);
   for (Node& node : nodes_) {
     if (!node.alive) continue;
@@ -38,8 +39,10 @@ void Harness::CheckIdleWakeUps() {
   std::string what;
   // A lane may still be ending or opening, so one quiet window is enough.
   for (int tries = 0; tries < 100; ++tries) {
-    std::vector<uint64_t> before;
-    for (Node& node : nodes_) before.push_back(node.alive ? cluster_->Turns(node.engine) : 0);
+    std::vector<uint64_t> before(nodes_.size());
+    for (Node& node : nodes_) {
+      if (node.alive) before[node.number - 1] = cluster_->Turns(node.engine);
+    }
     cluster_->RunFor(kWindow);
     what.clear();
     for (Node& node : nodes_) {

@@ -38,6 +38,7 @@ class StepGenerator {
 
   void Draw(size_t count) {
     for (const uint64_t node : spared_) Add(On("spare", node));
+    if (random_.Chance(0.05)) DrawSlowness(client_);
     // Mostly the lanes get time to open. Otherwise the faults meet the handshakes.
     if (random_.Chance(0.7)) {
       DrawWork(scenario_.nodes);
@@ -133,7 +134,7 @@ class StepGenerator {
       }
       case kDelayedPackets: DrawDelayedPackets(); break;
       case kSlowness: DrawSlowness(node); break;
-      case kErrand: DrawErrand(); break;
+      case kErrand: random_.Chance(0.08) ? DrawErrandInTrouble() : DrawErrand(); break;
       default:
         Add(On("epoch", node).Set("value", ++epoch_));
         for (uint64_t other = 1; other <= scenario_.nodes; ++other) {
@@ -160,7 +161,8 @@ class StepGenerator {
         break;
       case 2:
         Add(On("slow-lookup", node).Set("for", time));
-        UndoLater(On("slow-lookup", node).Set("for", 0));
+        // Otherwise the healthy work has to finish with it.
+        if (random_.Chance(0.5)) UndoLater(On("slow-lookup", node).Set("for", 0));
         break;
       default: Add(On("busy", node).Set("for", time));
     }
@@ -174,6 +176,19 @@ class StepGenerator {
     if (random_.Chance(0.15)) errand.SetWord("slow", "yes");
     if (random_.Chance(0.2)) errand.SetWord("doomed", "yes");
     Add(errand);
+  }
+
+  // Trouble strikes while an errand is under way on a slow link. At full speed it would rarely hit.
+  void DrawErrandInTrouble() {
+    const uint64_t from = OneOf(random_, {client_, server_});
+    Line link = On("slow-link", from).Set("to", client_ + server_ - from);
+    Add(link.Set("rate", 2'000'000));
+    DrawErrand();
+    DrawWork(2);
+    if (random_.Chance(0.7)) DrawOne(kWait);
+    DrawOne(OneOf(random_, {kCrash, kCrash, kFault, kEpoch}));
+    DrawWork(2);
+    UndoLater(link.Set("rate", 0));
   }
 
   void DrawWork(uint64_t count) {

@@ -83,6 +83,13 @@ TEST(Documents, TheReadoutExampleLosesNothingForItsRecorder) {
   }
 }
 
+TEST(Documents, TheFailoverExampleGoesOnToItsBackup) {
+  const Process::Ended run = Process({"examples/failover"}).Wait();
+  EXPECT_EQ(run.status, 0) << run.err;
+  EXPECT_THAT(run.out, HasSubstr("nothing listens there"));
+  EXPECT_THAT(run.out, HasSubstr("the backup has answered"));
+}
+
 TEST(Documents, EveryCounterIsExplained) {
   const std::string page = Contents("docs/metrics.md");
   const Metrics metrics = Metrics::Of(Open("sim").value());

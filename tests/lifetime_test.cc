@@ -11,7 +11,7 @@ namespace fenceline::test {
 namespace {
 
 // While one engine of a real device closes, nothing drives its peer.
-const EngineOptions kBrieflyLingering{.linger = 200ms};
+EngineOptions BrieflyLingering() { return {.linger = 200ms}; }
 
 class Lifetime : public ::testing::TestWithParam<std::string> {
  protected:
@@ -26,7 +26,7 @@ TEST_P(Lifetime, EveryOrderOfDestructionAnswersAndReleasesEveryCall) {
     if (turn % stride != 0) continue;
     SCOPED_TRACE(::testing::PrintToString(order));
     Rig pair(GetParam(), turn);
-    EchoServer echo(pair.Start("server", kBrieflyLingering));
+    EchoServer echo(pair.Start("server", BrieflyLingering()));
     Engine& engine = pair.Start("client");
     const rpc::ClientOptions options{.shards = {echo.address},
                                      .lanes = 1,
@@ -116,7 +116,7 @@ TEST_P(Lifetime, EveryTransportEndsInAnyOrderAndFromItsCallbacks) {
 }
 
 TEST_P(Lifetime, GatheredMemoryCanGoWhileItsClientIsStalled) {
-  EchoServer echo(rig.Start("server", kBrieflyLingering));
+  EchoServer echo(rig.Start("server", BrieflyLingering()));
   Engine& engine = rig.Start("client");
   rpc::Client client =
       ReadyClient(rig, engine, {.shards = {echo.address}, .response_bytes = 32 << 20});
@@ -138,7 +138,7 @@ TEST_P(Lifetime, GatheredMemoryCanGoWhileItsClientIsStalled) {
 
 TEST_P(Lifetime, ACallbackMayDestroyItsOwnClientServerOrEngine) {
   for (const bool whole_engine : {false, true}) {
-    Engine& server_engine = rig.Start("server", kBrieflyLingering);
+    Engine& server_engine = rig.Start("server", BrieflyLingering());
     rpc::Server server;
     const auto handler = [&, token = std::make_shared<int>(7)](rpc::Request request) {
       (void)request.Reply("last words");
@@ -166,7 +166,7 @@ TEST_P(Lifetime, ACallbackMayDestroyItsOwnClientServerOrEngine) {
 }
 
 TEST_P(Lifetime, WhatOutlivesItsEngineSaysSo) {
-  EchoServer echo(rig.Start("server", kBrieflyLingering));
+  EchoServer echo(rig.Start("server", BrieflyLingering()));
   Engine& engine = rig.Start("client");
   rpc::Client client = ReadyClient(rig, engine, {.shards = {echo.address}});
   bool alarm_ran = false;

@@ -74,7 +74,7 @@ struct Mute {
   std::string address;
 };
 
-class Names : public ::testing::Test {
+class HostNames : public ::testing::Test {
  protected:
   Status Call(const std::string& address, Duration timeout = kPatience) {
     Result<rpc::Client> client = rpc::Client::Connect(engine, {.shards = {address}});
@@ -87,7 +87,7 @@ class Names : public ::testing::Test {
   const std::string port = PortOf(server.address);
 };
 
-TEST_F(Names, EveryFormThatCurlOrSshTakesReachesTheServer) {
+TEST_F(HostNames, EveryFormThatCurlOrSshTakesReachesTheServer) {
   for (const char* host :
        {"localhost", "LOCALHOST.", "shard-1.localhost", "127.1", "0x7f.0.0.1", "0177.0.0.1",
         "2130706433", "0.0.0.0", "[127.0.0.1]", "[::ffff:127.0.0.1]", "[::FFFF:7f00:1]",
@@ -108,13 +108,13 @@ TEST(Addresses, AZoneMayBeEscapedAndAPortMayBeNamed) {
   EXPECT_EQ(ParseAddress("host:ssh").value().port, 22);
 }
 
-TEST_F(Names, AnAddressThatNeverAnswersDoesNotHideTheNext) {
+TEST_F(HostNames, AnAddressThatNeverAnswersDoesNotHideTheNext) {
   const Mute black_hole("127.0.0.2" + port, true);
   const Status status = Call("127.0.0.2+127.0.0.1.test" + port);
   EXPECT_TRUE(status.ok()) << status.message();
 }
 
-TEST_F(Names, AResolverThatIsSlowHoldsUpNothingElse) {
+TEST_F(HostNames, AResolverThatIsSlowHoldsUpNothingElse) {
   std::promise<void> answer;
   SlowAnswer() = answer.get_future();
   slow_questions = 0;

@@ -92,7 +92,7 @@ TEST(Epochs, WorkOfAnOldEpochIsRefusedAtItsDeadline) {
 }
 
 TEST(FailFast, WorkFailsAtOnceForAPeerThatIsDeadStoppedOrInAnotherEpoch) {
-  for (const std::string fate : {"crashed", "stopped", "superseding"}) {
+  for (const std::string_view fate : {"crashed", "stopped", "superseding"}) {
     Rig rig("sim:rc");
     const EveryService far(rig.Start("far"));
     const std::string& address = far.server.address;

@@ -49,7 +49,7 @@ std::optional<Result<std::string>> SimControl::Listen(std::string_view text) {
   do {
     if (any_port) address->port = static_cast<uint16_t>(32768 | ++world_->last_port);
   } while (any_port && world_->listeners.contains(Canonical(*address)));
-  const std::string name = Canonical(*address);
+  std::string name = Canonical(*address);
   if (world_->listeners.emplace(name, &process_).second) return name;
   return Failure(Code::kUnavailable, "cannot listen on {}: it is in use; choose another port",
                  name);

@@ -93,7 +93,7 @@ class ReceiverDriver final : public Hosted<StreamReceiver, std::function<void(st
       WatchThreads();
       return std::nullopt;
     }
-    const Shared<InStream> stream = *next;
+    const Shared<InStream> stream = std::move(*next);
     waiting_.erase(next);
     Sinking& sinking = sinks_.at(stream.get());
     sinking.waits = false;
