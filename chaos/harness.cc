@@ -78,7 +78,9 @@ RunResult Harness::Run() && {
     StartProcess(node);
   }
   for (const Line& step : scenario_.steps) {
-    if (!failed()) Apply(step);
+    if (failed()) break;
+    Apply(step);
+    healthy_work_.AfterStep();
   }
   if (!failed() && healthy_work_.spares_any()) healthy_work_.Finish();
   if (!failed()) CheckRebuildRate();

@@ -84,14 +84,23 @@ void HealthyWork::Start(Node& node, const Line& step) {
 
 void HealthyWork::OnStop(const Node& node) { parties_.extract(node.number); }
 
-void HealthyWork::Finish() {
-  uint64_t epoch = 0;
-  for (const Node& node : harness_.nodes()) {
-    if (IsSpared(node)) epoch = std::max(epoch, node.epoch);
-  }
+void HealthyWork::FollowEpoch(Duration lag) {
+  std::set<uint64_t> epochs;
+  for (const uint64_t number : spared_) epochs.insert(harness_.nodes()[number - 1].epoch);
+  const TimePoint now = harness_.cluster().now();
+  apart_since_ = epochs.size() < 2 ? kNever : std::min(apart_since_, now);
+  if (now < Later(apart_since_, lag)) return;
   for (Node& node : harness_.nodes()) {
-    if (IsSpared(node)) (void)node.engine.AdvanceEpoch(node.epoch = epoch);
+    if (IsSpared(node)) (void)node.engine.AdvanceEpoch(node.epoch = *epochs.rbegin());
   }
+  apart_since_ = kNever;
+}
+
+// A peer that takes ten peer timeouts to follow counts as superseded.
+void HealthyWork::AfterStep() { FollowEpoch(harness_.Scaled(kScenarioPeerTimeout * 2)); }
+
+void HealthyWork::Finish() {
+  FollowEpoch({});
   const auto done = [&] { return unfinished_ == 0 || harness_.failed(); };
   if (!harness_.cluster().RunUntil(done, Options().timeout * 3)) {
     harness_.Violate("an errand between healthy nodes was never answered");

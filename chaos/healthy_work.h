@@ -19,6 +19,7 @@ class HealthyWork {
 
   void Start(Node& node, const Line& step);
   void OnStop(const Node& node);
+  void AfterStep();
   // Before the faults end, so that work which only waits for its neighbours shows.
   void Finish();
 
@@ -31,11 +32,14 @@ class HealthyWork {
   };
 
   ErrandOptions Options() const;
+  // Brings the spared nodes to one epoch, once they have been apart for `lag`.
+  void FollowEpoch(Duration lag);
 
   Harness& harness_;
   const Scenario& scenario_;
   std::set<uint64_t> spared_;
   std::map<uint32_t, Party> parties_;
+  TimePoint apart_since_ = kNever;
   uint32_t clients_ = 0;
   uint64_t errands_ = 0;
   size_t unfinished_ = 0;  // Of those that must succeed.

@@ -175,7 +175,7 @@ Line RandomRule(Random& random, Dialect dialect, Duration scale) {
 
 std::vector<Line> PlainerLines(const Line& line) {
   std::vector<Line> plainer;
-  if (line.Has("every") || line.Has("rate")) {
+  if (FaultOf(line) && (line.Has("every") || line.Has("rate"))) {
     for (const uint64_t after : {0, 1, 2, 3, 5, 8}) {
       plainer.push_back(Line(line).Unset("every").Unset("rate").Set("after", after));
     }

@@ -6,7 +6,7 @@
 namespace fenceline::test {
 namespace {
 
-class Neighbours : public BareDevices {
+class DeviceNeighbours : public BareDevices {
  protected:
   Link Join(Side& client, Side& server, bool troubled) {
     const OpenedLink near = client.Open({.dials = true, .local_host = "127.0.0.1"}).value();
@@ -51,11 +51,11 @@ class Neighbours : public BareDevices {
   }
 };
 
-TEST_P(Neighbours, ABusyPeerDoesNotHoldUpAnothersCompletions) { ExpectNoHoldUpBehind(1); }
+TEST_P(DeviceNeighbours, ABusyPeerDoesNotHoldUpAnothersCompletions) { ExpectNoHoldUpBehind(1); }
 
-TEST_P(Neighbours, ABusyPeerDoesNotKeepAllRoomForWork) { ExpectNoHoldUpBehind(10'000); }
+TEST_P(DeviceNeighbours, ABusyPeerDoesNotKeepAllRoomForWork) { ExpectNoHoldUpBehind(10'000); }
 
-TEST_P(Neighbours, FencingATroubledPeerLeavesTheOthersAlone) {
+TEST_P(DeviceNeighbours, FencingATroubledPeerLeavesTheOthersAlone) {
   Side& server = NewSide();
   Side& healthy = NewSide();
   Side& troubled = NewSide();
@@ -75,7 +75,7 @@ TEST_P(Neighbours, FencingATroubledPeerLeavesTheOthersAlone) {
   EXPECT_TRUE(RunUntil([&] { return server.messages.size() == 20; }));
 }
 
-TEST_P(Neighbours, EachLinkHasItsOwnIdleTimeAtBothEnds) {
+TEST_P(DeviceNeighbours, EachLinkHasItsOwnIdleTimeAtBothEnds) {
   Side& server = NewSide();
   Side& first = NewSide();
   Side& second = NewSide();
@@ -109,7 +109,8 @@ TEST_P(Neighbours, EachLinkHasItsOwnIdleTimeAtBothEnds) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Device, Neighbours, ::testing::ValuesIn(RealDevices()), ParameterName);
+INSTANTIATE_TEST_SUITE_P(Device, DeviceNeighbours, ::testing::ValuesIn(RealDevices()),
+                         ParameterName);
 
 }  // namespace
 }  // namespace fenceline::test

@@ -9,9 +9,9 @@ using State = PeerStatus::State;
 using ::testing::Each;
 
 // A piece of work of each transport, from one engine to the address of another.
-class EveryTransport {
+class WorkOfEachKind {
  public:
-  EveryTransport(Engine& engine, const std::string& address, Duration timeout)
+  WorkOfEachKind(Engine& engine, const std::string& address, Duration timeout)
       : pool_(engine, "x"),
         segment_(pool_.agent.Open(address, "pool").value()),
         client_(rpc::Client::Connect(engine, {.shards = {address}}).value()),
@@ -72,7 +72,7 @@ TEST(Epochs, WorkWaitsForAPeerThatIsAheadOrBehind) {
     Rig rig("sim:rc");
     const EveryService far(rig.Start("far", {.epoch = client_is_ahead ? 1U : 2U}));
     Engine& near = rig.Start("near", {.epoch = client_is_ahead ? 2U : 1U});
-    const EveryTransport work(near, far.server.address, 1min);
+    const WorkOfEachKind work(near, far.server.address, 1min);
     rig.RunFor(25s);
     EXPECT_THAT(work.results, ::testing::IsEmpty());
     EXPECT_EQ(near.peer(far.server.address).state, State::kRefused);
@@ -85,7 +85,7 @@ TEST(Epochs, WorkWaitsForAPeerThatIsAheadOrBehind) {
 TEST(Epochs, WorkOfAnOldEpochIsRefusedAtItsDeadline) {
   Rig rig("sim:rc");
   const EveryService far(rig.Start("far", {.epoch = 2}));
-  const EveryTransport work(rig.Start("near"), far.server.address, 1s);
+  const WorkOfEachKind work(rig.Start("near"), far.server.address, 1s);
   ASSERT_TRUE(rig.RunUntil([&] { return work.done(); }));
   EXPECT_THAT(work.codes(), Each(Code::kRefused));
   for (const Status& result : work.results) EXPECT_THAT(result.message(), HasSubstr("epoch 1"));
@@ -109,7 +109,7 @@ TEST(FailFast, WorkFailsAtOnceForAPeerThatIsDeadStoppedOrInAnotherEpoch) {
         fate == "stopped" ? 3001ms : 5ms));
     EXPECT_NE(near.peer(address).detail, "");
 
-    const EveryTransport work(near, address, 1min);
+    const WorkOfEachKind work(near, address, 1min);
     EXPECT_TRUE(rig.RunUntil([&] { return work.done(); }, 10us)) << fate;
     EXPECT_THAT(work.codes(), Each(refuses ? Code::kRefused : Code::kUnavailable));
     for (const Status& result : work.results) {
@@ -144,7 +144,7 @@ TEST(UnequalRails, WorkFindsThePairOfRailsThatIsLeft) {
     ASSERT_TRUE(segment.WaitUntilReady(1s).ok());
     rig.RunFor(2s);
     EXPECT_TRUE(Finish(rig, Move(own, segment, {{.bytes = 1}})).status.ok());
-    const EveryTransport work(near, far.server.address, 5s);
+    const WorkOfEachKind work(near, far.server.address, 5s);
     ASSERT_TRUE(rig.RunUntil([&] { return work.done(); }));
     EXPECT_THAT(work.codes(), Each(Code::kOk)) << rails << own_down << peers_down;
   }

@@ -56,8 +56,10 @@ void Lane::OnDeviceError(const Status& reason, WorkError error) {
   if (!live()) return;
   error_ = error;
   if (!peers_failure_.ok()) return Break(peers_failure_);
+  // The dialler is ready first.
+  const bool may_be_in_use = dials_ ? was_ready_ : takes_arrivals();
   Break(reason);
-  awaits_cause_ = was_ready_ && peer_ != nullptr;
+  awaits_cause_ = may_be_in_use && peer_ != nullptr;
   // Long enough for TCP to send that frame again.
   if (awaits_cause_) cause_timer_.Set(core_.After(core_.settings().stall_timeout / 2));
 }
