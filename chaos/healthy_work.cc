@@ -76,7 +76,7 @@ void HealthyWork::Start(Node& node, const Line& step) {
     if (!must_succeed) return;
     --unfinished_;
     ++harness_.counter("healthy_errands");
-    if (status.ok()) return;
+    if (status.ok() || WasSuperseded()) return;
     harness_.Violate(
         fmt::format("errand {} failed between healthy nodes: {}", number, status.message()));
   });
@@ -85,6 +85,7 @@ void HealthyWork::Start(Node& node, const Line& step) {
 void HealthyWork::OnStop(const Node& node) { parties_.extract(node.number); }
 
 void HealthyWork::FollowEpoch(Duration lag) {
+  was_superseded_ = WasSuperseded();
   std::set<uint64_t> epochs;
   for (const uint64_t number : spared_) epochs.insert(harness_.nodes()[number - 1].epoch);
   const TimePoint now = harness_.cluster().now();
@@ -96,7 +97,13 @@ void HealthyWork::FollowEpoch(Duration lag) {
   apart_since_ = kNever;
 }
 
-// A peer that takes ten peer timeouts to follow counts as superseded.
+// Work waits ten peer timeouts for a peer to follow. One step can outlast that, if a handler
+// registers slowly.
+bool HealthyWork::WasSuperseded() const {
+  return was_superseded_ ||
+         harness_.cluster().now() >= Later(apart_since_, harness_.Scaled(kScenarioPeerTimeout * 9));
+}
+
 void HealthyWork::AfterStep() { FollowEpoch(harness_.Scaled(kScenarioPeerTimeout * 2)); }
 
 void HealthyWork::Finish() {

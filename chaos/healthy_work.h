@@ -34,12 +34,14 @@ class HealthyWork {
   ErrandOptions Options() const;
   // Brings the spared nodes to one epoch, once they have been apart for `lag`.
   void FollowEpoch(Duration lag);
+  bool WasSuperseded() const;
 
   Harness& harness_;
   const Scenario& scenario_;
   std::set<uint64_t> spared_;
   std::map<uint32_t, Party> parties_;
   TimePoint apart_since_ = kNever;
+  bool was_superseded_ = false;
   uint32_t clients_ = 0;
   uint64_t errands_ = 0;
   size_t unfinished_ = 0;  // Of those that must succeed.

@@ -187,7 +187,9 @@ std::vector<Line> PlainerLines(const Line& line) {
       plainer.push_back(without);
     }
     const uint64_t half = line.Get(key.name) / 2;
-    const bool is_amount = key.type == KeyType::kSize || key.name == "after";
+    // A link at half the rate is no plainer, and at some rate any work fails.
+    const bool is_amount =
+        (key.type == KeyType::kSize && key.name != "rate") || key.name == "after";
     if (is_amount && line.Get(key.name) > 0 && half >= key.min) {
       plainer.push_back(Line(line).Set(key.name, half));
     }
