@@ -16,8 +16,6 @@ namespace {
 // Public links share the device's initiators, so a large request must let others have a turn.
 constexpr size_t kPublicPieceBytes = size_t{4} << 20;
 constexpr size_t kPublicPiecesInFlight = 2;
-// A lane that has lasted this many of its stretched limits has shown that it does not need them.
-constexpr int kLimitsUntilTrusted = 16;
 
 }  // namespace
 
@@ -194,7 +192,7 @@ void Lane::OnLinkEvent(const DeviceEvent& event) {
   } else if (event.kind == Kind::kLinkExpiring) {
     expiring_ = makes_way_ = true;
     completed_at_last_look_ = completed_;
-    Retire(core_.After(core_.settings().stall_timeout));
+    Retire(core_.After(patience()));
     if (core_.urgent_fences_ > 0) HurryIfExpiring();
   } else if (event.kind == Kind::kLinkClosed) {
     link_state_ = LinkState::kNone;

@@ -259,6 +259,7 @@ class Lane : public ListNode<Lane> {
   void OnCauseTimer();
   void OnClosingDeadline();
   bool IsMoving();
+  Duration patience() const;
   void AdvanceClosing();
   void Fence(Quiet quiet);
   void AdvanceFence();

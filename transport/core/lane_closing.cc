@@ -110,10 +110,10 @@ void Lane::End(const Status& reason, Ending ending) {
   cause_timer_.Cancel();
   // A fence of the device would replace the peer's endpoint too, and that its own peers', and so
   // on.
-  const bool is_patient = !core_.limits().fences_alone &&
-                          (was_displaced() || (makes_way_ && ending == Ending::kClosed));
-  const Settings& settings = core_.settings();
-  deadline_ = core_.After(is_patient ? settings.stall_timeout : settings.drain_timeout);
+  const bool is_patient =
+      !core_.limits().fences_alone &&
+      (was_displaced() || closed_by_peer_ || (makes_way_ && ending == Ending::kClosed));
+  deadline_ = core_.After(is_patient ? patience() : core_.settings().drain_timeout);
   completed_at_last_look_ = completed_;
   while (LaneOp* op = queue_.PopFront()) Finish(*op);
   if (linked()) core_.blocked_.Remove(*this);
@@ -148,8 +148,13 @@ void Lane::OnClosingDeadline() {
     return SendHandshake();
   }
   if (live()) return Displace(EndpointReplaced());
+  if (may_wait && peer_ != nullptr) peer_->OnOutOfPatience();
   is_out_of_time_ = true;
   AdvanceClosing();
+}
+
+Duration Lane::patience() const {
+  return peer_ != nullptr ? peer_->patience() : core_.settings().stall_timeout;
 }
 
 bool Lane::IsMoving() {

@@ -13,7 +13,6 @@ namespace {
 constexpr int kRebuildBurst = 32;
 constexpr int kRebuildsPerBackoff = 3;
 constexpr int kDisplacementsPerBackoff = 10;  // There was nothing wrong with those.
-constexpr uint32_t kMostStallDoublings = 5;
 
 }  // namespace
 

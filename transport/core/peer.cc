@@ -401,6 +401,19 @@ void Peer::NoteTrouble() {
   troubled_until_ = core_.After(core_.settings().peer_timeout * kTimeoutsOfTrouble);
 }
 
+Duration Peer::patience() const {
+  const bool is_recent = core_.now() - patience_grew_at_ < patience_ * kLimitsUntilTrusted;
+  return is_recent ? patience_ : core_.settings().stall_timeout;
+}
+
+void Peer::OnOutOfPatience() {
+  const Duration least = core_.settings().stall_timeout;
+  // Its lanes run out together.
+  if (patience() > least && core_.now() - patience_grew_at_ < patience_) return;
+  patience_ = std::min(patience() * 2, least * (1 << kMostStallDoublings));
+  patience_grew_at_ = core_.now();
+}
+
 void Peer::Leave() {
   if (state_ == State::kGone) return;
   if (was_up_) Send({.type = FrameType::kGoodbye});

@@ -80,6 +80,11 @@ class Peer {
   bool HasRunSince(TimePoint time);
   // A lane of it has cost a shared endpoint. See LinkOptions::troubled.
   void NoteTrouble();
+  // How long its lanes get to wind down for a shared endpoint. Running out of it costs the
+  // endpoint, and so makes more lanes wind down. On a slow link that would never end, unless it
+  // grew.
+  Duration patience() const;
+  void OnOutOfPatience();
   // For a test that stands in for a stopped process. The next heartbeat undoes it.
   void StopKeepingAlive();
 
@@ -142,6 +147,8 @@ class Peer {
   DialStep step_ = DialStep::kConnection;
   std::string subject_;  // Of that step.
   TimePoint troubled_until_;
+  Duration patience_{};
+  TimePoint patience_grew_at_;
 
   Timer timer_;
   TimePoint last_heard_;

@@ -9,6 +9,11 @@
 
 namespace fenceline::internal {
 
+// Where a device cannot tell that bytes move, a limit that was reached is doubled, this often.
+inline constexpr uint32_t kMostStallDoublings = 5;
+// What has lasted this many of its stretched limits has shown that it does not need them.
+inline constexpr int kLimitsUntilTrusted = 16;
+
 inline constexpr int kHeartbeatsPerTimeout = 4;
 
 // EngineOptions, checked, and the times that follow from them.
