@@ -124,10 +124,12 @@ void Lane::RetryPosting() {
   // links have the initiators. Otherwise the device may go on saying "try again" for ever, as it
   // does for a dead peer.
   if (!linked() || outstanding() > 0 || is_public_ || core_.now() < next_stall_check_) return;
-  const Duration limit = core_.settings().stall_timeout;
+  const bool is_crowded_out = core_.operations_in_flight() > 0;
+  const Duration limit = is_crowded_out ? patience() : core_.settings().stall_timeout;
   next_stall_check_ = StallsAt(blocked_since_, limit);
   if (core_.now() < next_stall_check_) return;
-  if (core_.operations_in_flight() == 0) return OnStall("the device accepted no work", limit);
+  if (!is_crowded_out) return OnStall("the device accepted no work", limit);
+  if (peer_ != nullptr) peer_->OnOutOfPatience();
   Displace({Code::kInterrupted, "other lanes' work has filled the device's queue"});
   // Those let go of it only when the endpoint is replaced.
   failed_ = true;
