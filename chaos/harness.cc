@@ -170,7 +170,11 @@ void Harness::Apply(const Line& step) {
   Node& node = nodes_[step.Get("node") - 1];
   const std::vector<KindSpec>& own = scenario_.transport->steps;
   const bool runs = node.alive && !node.paused && cluster_->now() >= node.busy_until;
-  if (step.Is("errand")) return runs ? healthy_work_.Start(node, step) : void();
+  if (step.Is("errand") && runs) return healthy_work_.Start(node, step);
+  if (step.Is("errand")) {
+    return Note(node.number, Sort::kStep, 0, {},
+                [] { return std::string("is not running, and skips an errand"); });
+  }
   if (std::ranges::any_of(own, [&](const KindSpec& kind) { return &kind == &step.kind(); })) {
     if (runs) workload_->Apply(node, step);
     return;

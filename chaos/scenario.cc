@@ -163,10 +163,12 @@ Status CheckSteps(const Scenario& scenario) {
       return step.Error(
           fmt::format("node {} is spared; remove this step, or its 'spare'", step.Get("node")));
     }
-    if (step.Is("errand") &&
-        (!spared.contains(step.Get("to")) || step.Get("to") == step.Get("node"))) {
-      return step.Error(fmt::format(
-          "an errand goes to another node that is spared; add 'spare node={}'", step.Get("to")));
+    if (step.Is("errand") && step.Get("to") == step.Get("node")) {
+      return step.Error("an errand goes to another node; give node=N and to=M");
+    }
+    if (step.Is("errand") && !spared.contains(step.Get("to"))) {
+      return step.Error(fmt::format("an errand goes to a node that is spared; add 'spare node={}'",
+                                    step.Get("to")));
     }
     if (step.Is("expect") && (!step.Has("counter") || (!step.Has("min") && !step.Has("max")))) {
       return step.Error("expect needs counter=NAME, and min=N or max=N");

@@ -104,6 +104,8 @@ TEST(Addresses, AZoneMayBeEscapedAndAPortMayBeNamed) {
   }
   EXPECT_EQ(ParseAddress("[fe80::1%25]:22").value().host, "fe80::1%25");
   EXPECT_THAT(ParseAddress("host:no-such-service").status().message(), HasSubstr("service's name"));
+  EXPECT_THAT(ParseAddress("tcp://host:1").status().message(), HasSubstr("is a URL"));
+  EXPECT_THAT(ParseAddress("[::1:22").status().message(), HasSubstr("bracket is not closed"));
   if (access("/etc/services", R_OK) != 0) GTEST_SKIP() << "this machine has no /etc/services";
   EXPECT_EQ(ParseAddress("host:ssh").value().port, 22);
 }

@@ -91,6 +91,59 @@ TEST(Epochs, WorkOfAnOldEpochIsRefusedAtItsDeadline) {
   for (const Status& result : work.results) EXPECT_THAT(result.message(), HasSubstr("epoch 1"));
 }
 
+TEST(Epochs, AConnectionOutlastsAWaitThatIsLongerThanItsConnectTimeout) {
+  for (const bool dialler_is_first : {false, true}) {
+    Rig rig("sim:rc");
+    Acceptor far(rig.Start("far"), {});
+    Engine& near = rig.Start("near");
+    Heard heard;
+    heard.connection = messaging::Connection::Connect(near, far.address, heard.Handlers()).value();
+    rig.RunFor(1s);
+    ASSERT_TRUE((dialler_is_first ? near : far.engine).AdvanceEpoch(2).ok());
+    ASSERT_TRUE(heard.connection.Send({.data = "late"}).ok());
+    rig.RunFor(25s);
+    ASSERT_TRUE((dialler_is_first ? far.engine : near).AdvanceEpoch(2).ok());
+    rig.RunFor(1s);
+    EXPECT_THAT(far.ends.at(0).texts, ::testing::ElementsAre("late"));
+    EXPECT_TRUE(heard.gaps.empty() && !heard.closed && !far.ends.at(0).closed);
+
+    // A peer that never follows was superseded.
+    ASSERT_TRUE((dialler_is_first ? near : far.engine).AdvanceEpoch(3).ok());
+    ASSERT_TRUE(rig.RunUntil([&] { return heard.closed && far.ends.at(0).closed; }, 41s));
+    EXPECT_EQ(heard.closed.value().code(), Code::kRefused);
+    EXPECT_THAT(heard.connection.Send({}).message(), HasSubstr("epoch 3"));
+  }
+}
+
+TEST(FailFast, AWriteThatIsInFlightDoesNotWaitForTheFenceOfADeadPeer) {
+  Rig rig("sim:tcp");
+  const PoolAgent far(rig.Start("far"), "y");
+  PoolAgent near(rig.Start("near", {.fail_fast = true}), "x");
+  const transfer::Segment segment = near.agent.Open(far.address, "pool").value();
+  ASSERT_TRUE(Finish(rig, Move(near, segment, {{.bytes = 1}})).status.ok());
+  rig.Pause(far.engine);
+  const auto write = Move(near, segment, {{.bytes = 1}}, {.timeout = 1min});
+  rig.RunFor(100ms);
+  rig.cluster()->Crash(far.engine);
+  const auto start = rig.cluster()->now();
+  const transfer::Report report = Finish(rig, write);
+  EXPECT_LT(rig.cluster()->now() - start, 1s);
+  EXPECT_EQ(report.status.code(), Code::kUnavailable);
+  EXPECT_FALSE(report.peer_is_quiet);
+}
+
+TEST(Errors, WorkThatWaitsForABusyPeerSaysSo) {
+  Rig rig("sim:rc");
+  const EveryService far(rig.Start("far"));
+  Engine& near = rig.Start("near");
+  const rpc::Client client = ReadyClient(rig, near, {.shards = {far.server.address}});
+  rig.KeepBusy(far.server.engine, 1min);
+  const WorkOfEachKind work(near, far.server.address, 5s);
+  ASSERT_TRUE(rig.RunUntil([&] { return work.done(); }));
+  for (const Status& result : work.results) EXPECT_THAT(result.message(), HasSubstr("not driving"));
+  EXPECT_THAT(near.peer(far.server.address).detail, HasSubstr("not driving"));
+}
+
 TEST(FailFast, WorkFailsAtOnceForAPeerThatIsDeadStoppedOrInAnotherEpoch) {
   for (const std::string_view fate : {"crashed", "stopped", "superseding"}) {
     Rig rig("sim:rc");

@@ -70,6 +70,10 @@ int LookUp(const std::string& host, const std::string& port, addrinfo hints, add
 
 Result<HostPort> ParseAddress(std::string_view text) {
   const std::string_view trimmed = Trim(text);
+  if (trimmed.find("://") != std::string_view::npos) return BadAddress(text, "it is a URL");
+  if (trimmed.starts_with('[') && trimmed.find(']') == std::string_view::npos) {
+    return BadAddress(text, "its bracket is not closed");
+  }
   const size_t colon = trimmed.rfind(':');
   if (colon == std::string_view::npos || trimmed.ends_with(']')) {
     return BadAddress(text, "it has no port");

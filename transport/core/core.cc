@@ -245,11 +245,11 @@ PeerStatus Core::StatusOf(std::string_view address) const {
   return peer != nullptr ? peer->status() : PeerStatus();
 }
 
-std::optional<TimePoint> Core::LastBusy(Incarnation peer) const {
+std::optional<TimePoint> Core::LastHeldUp(Incarnation peer) const {
   std::optional<TimePoint> last;
   for (const auto& [channel, other] : channels_) {
     if (!other->connected() || other->incarnation() != peer) continue;
-    last = std::max({last.value_or(last_stall_), other->last_busy()});
+    last = std::max({last.value_or(last_stall_), other->last_held_up()});
   }
   return last;
 }

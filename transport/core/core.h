@@ -114,9 +114,9 @@ class Core final : private ControlPlane::Sink {
   bool loop_stalled() const { return now_ > pump_due_; }
   // When that last ended.
   TimePoint last_stall() const { return last_stall_; }
-  // The last time at which that process or this one was too busy to open a lane, which no limit on
-  // being without one should count. Nothing if they are not connected.
-  std::optional<TimePoint> LastBusy(Incarnation peer) const;
+  // The last time at which that process or this one was too busy to open a lane, or waited for the
+  // other's epoch. No limit on being without a lane should count that. Nothing if not connected.
+  std::optional<TimePoint> LastHeldUp(Incarnation peer) const;
   const Settings& settings() const { return settings_; }
   Incarnation incarnation() const { return incarnation_; }
   Epoch epoch() const { return epoch_; }

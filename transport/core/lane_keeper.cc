@@ -53,6 +53,11 @@ void LaneKeeper::OnPeerDown() {
   if (!peer_.outage().reason.ok()) owner_.OnNoLane(peer_.outage());
 }
 
+// A failure says more.
+void LaneKeeper::OnPeerBusy() {
+  if (!has_ready_lane() && !has_failed_) owner_.OnNoLane({PeerIsBusy()});
+}
+
 void LaneKeeper::Open() {
   if (lane_ != nullptr) return;
   if (!peer_.up()) return OnPeerDown();

@@ -52,6 +52,7 @@ class LaneKeeper : public ListNode<LaneKeeper> {
 
   void OnPeerUp();
   void OnPeerDown();
+  void OnPeerBusy();
   // Returns whether this lane replaces an earlier one.
   bool OnLaneReady();
   void OnLaneGone(const Record& record);

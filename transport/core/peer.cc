@@ -163,6 +163,7 @@ void Peer::OnFrame(std::string_view bytes) {
 // The connection stays, so nobody is lost, and the other side's loop need not be driven to keep it.
 void Peer::GreetAgain(const Status& reason) {
   state_ = State::kGreeting;
+  awaits_epoch_until_ = core_.After(core_.settings().peer_timeout * kTimeoutsToFollow);
   --core_.counters().peers_connected;
   EndLanes(reason, Ending::kDisplaced);
   SetOutage(Health::kConnecting, {Code::kUnavailable, reason.message()});
@@ -257,6 +258,7 @@ void Peer::ComeUp(const Frame& greeting) {
   const Incarnation before = std::exchange(incarnation_, greeting.from);
   state_ = State::kUp;
   up_since_ = core_.now();
+  awaits_epoch_until_ = std::min(awaits_epoch_until_, core_.now());
   their_epoch_ = greeting.epoch;
   has_failed_ = false;
   outage_ = {};
@@ -392,9 +394,15 @@ void Peer::SetOutage(Health health, const Status& reason) {
 }
 
 PeerStatus Peer::status() const {
-  Health health = up() ? Health::kUp : health_;
-  if (is_busy_ && health != Health::kRefused) health = Health::kBusy;
-  return {.state = health, .incarnation = Number(incarnation_), .detail = outage_.reason.message()};
+  const Health health = up() ? Health::kUp : health_;
+  const bool is_busy = is_busy_ && health != Health::kRefused;
+  return {.state = is_busy ? Health::kBusy : health,
+          .incarnation = Number(incarnation_),
+          .detail = (is_busy ? PeerIsBusy() : outage_.reason).message()};
+}
+
+TimePoint Peer::last_held_up() const {
+  return std::max(last_busy(), std::min(awaits_epoch_until_, core_.now()));
 }
 
 void Peer::NoteTrouble() {

@@ -32,6 +32,8 @@ inline constexpr Duration kFirstResend = std::chrono::milliseconds(2);
 // The pause before the next try, with jitter. It doubles `backoff`; the first pause is zero.
 Duration NextPause(Duration& backoff, Duration limit, Random& random);
 
+Status PeerIsBusy();
+
 // One control connection: its greeting, its heartbeats and the lanes that were opened over it. Only
 // the side that dialled opens lanes, so two engines that dial each other have nothing to agree on.
 // Lanes end with their connection, or when either side changes its epoch. A dialled peer dials
@@ -75,6 +77,8 @@ class Peer {
   bool connected() const { return was_up_; }
   // The last time at which its loop is known not to have been driven.
   TimePoint last_busy() const;
+  // The same, or at which a new epoch was still awaited on either side.
+  TimePoint last_held_up() const;
   // Whether its loop has made two rounds since `time`, and so has had its chance to move what was
   // waiting then. If not, it is asked; ask again in a moment.
   bool HasRunSince(TimePoint time);
@@ -139,6 +143,7 @@ class Peer {
 
   bool was_up_ = false;
   TimePoint up_since_;
+  TimePoint awaits_epoch_until_;
   Epoch their_epoch_{};                  // The newest on this connection.
   Health health_ = Health::kConnecting;  // While it is not up.
   TimePoint refused_since_;              // For its epoch.

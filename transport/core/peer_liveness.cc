@@ -6,8 +6,14 @@
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
 #include "transport/core/core.h"
+#include "transport/core/lane_keeper.h"
 
 namespace fenceline::internal {
+
+Status PeerIsBusy() {
+  return {Code::kUnavailable,
+          "it is alive, but its application is not driving its loop, as a Runner would"};
+}
 
 void Peer::Heard() {
   last_heard_ = core_.now();
@@ -18,10 +24,11 @@ void Peer::Heard() {
 void Peer::OnBusy() {
   Heard();
   is_busy_ = true;
-  if (up() || health_ == Health::kRefused) return;
-  SetOutage(Health::kConnecting,
-            {Code::kUnavailable,
-             "it is alive, but its application is not driving its loop, as a Runner would"});
+  if (up()) {
+    for (LaneKeeper& keeper : keepers_) keeper.OnPeerBusy();
+  } else if (health_ != Health::kRefused) {
+    SetOutage(Health::kConnecting, PeerIsBusy());
+  }
 }
 
 TimePoint Peer::last_busy() const { return is_busy_ ? core_.now() : last_busy_; }

@@ -85,10 +85,10 @@ TimePoint MessageConnection::NextDeadline() const {
                    impatient ? Later(laneless_since_, core().settings().peer_timeout) : kNever});
 }
 
-// A busy application opens no lane, and has done nothing wrong.
+// For the first lane, connect_timeout is the deadline of Connect().
 void MessageConnection::WaitOutBusyPeer() {
   if (!established_ || core().now() < lane_deadline_ || outage_.fails_work) return;
-  if (const std::optional<TimePoint> busy = core().LastBusy(peer_incarnation_)) {
+  if (const std::optional<TimePoint> busy = core().LastHeldUp(peer_incarnation_)) {
     lane_deadline_ = std::max(lane_deadline_, Later(*busy, options_.connect_timeout));
   }
 }
@@ -156,8 +156,8 @@ void MessageConnection::Finish(const Status& result, std::optional<CloseKind> ki
 void MessageConnection::WarnOfLoss(uint64_t messages, std::string_view reason) const {
   if (messages == 0) return;
   core().reporter().Log(LogLevel::kWarning,
-                        "{} messages of a connection that was destroyed may be lost: {}", messages,
-                        reason);
+                        "{} message{} of a connection that was destroyed may be lost: {}", messages,
+                        messages == 1 ? "" : "s", reason);
 }
 
 }  // namespace fenceline::internal

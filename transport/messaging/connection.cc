@@ -288,6 +288,10 @@ bool MessageConnection::HasRoom(size_t bytes, bool copied) {
 }
 
 Status MessageConnection::CheckRoom(size_t bytes, bool copied) {
+  if (result_ && !result_->ok()) {
+    return Failure(Code::kClosed, "the connection has ended: {}; connect again",
+                   result_->message());
+  }
   if (!open()) return {Code::kClosed, "the connection is closing or has ended; connect again"};
   if (Status status = CheckSize(bytes); !status.ok()) return status;
   return HasRoom(bytes, copied) ? Status() : Status(Code::kBusy, "no room yet");

@@ -58,7 +58,7 @@ void ServerSession::OnFenced() {
 
 void ServerSession::OnKeepTimer() {
   const Duration timeout = core().settings().peer_timeout;
-  const std::optional<TimePoint> last_busy = core().LastBusy(name_.first);
+  const std::optional<TimePoint> last_busy = core().LastHeldUp(name_.first);
   for (Remains& remains : remains_) {
     std::erase_if(remains.askers, [](const Asker& asker) { return !asker.session->answers_; });
     if (!remains.askers.empty()) last_needed_ = core().now();

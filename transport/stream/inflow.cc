@@ -24,7 +24,7 @@ Inflow::Inflow(StreamReceiver& receiver, uint64_t name, size_t chunk_bytes)
                      [this] {
                        // A busy application opens no lane, and has done nothing wrong.
                        const TimePoint due =
-                           Later(core().LastBusy(source_).value_or(TimePoint::min()),
+                           Later(core().LastHeldUp(source_).value_or(TimePoint::min()),
                                  receiver_.options().timeout);
                        if (due > core().now()) return absence_timer_.Set(due);
                        End({Code::kTimeout, "the source has been gone for " +

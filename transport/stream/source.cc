@@ -127,7 +127,9 @@ void StreamSource::Review(const OutStream& stream) {
 
 void StreamSource::Pump() {
   if (sessions_.empty() && outage_.fails_work) {
-    for (const auto& entry : streams_) entry.second->Fail(outage_.reason);
+    const Status reason =
+        Failure(outage_.reason.code(), "{}: {}", address_, outage_.reason.message());
+    for (const auto& entry : streams_) entry.second->Fail(reason);
   }
   for (OutChunk& chunk : to_offer_) {
     if (!chunk.stream->result_) continue;

@@ -128,6 +128,9 @@ void Destination::Abandon(const BatchRecord* batch) {
 void Destination::Pump() {
   if (fails_batches()) [[unlikely]] {
     for (BatchRecord& batch : queue_) batch.Fail(outage_.reason);
+    for (const auto& [token, doubts] : doubts_) {
+      for (const Slice& slice : doubts.slices) slice.batch->Fail(outage_.reason);
+    }
   }
   if (!doubts_.empty()) AskAboutDoubts();
   const auto has_room = [](const Rail& rail) { return rail.session && rail.session->has_room(); };

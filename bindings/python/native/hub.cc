@@ -175,7 +175,7 @@ py::object Hub::Repeat(Signal& signal, const py::handle& attempt, std::optional<
     if (closed) throw Error({Code::kClosed, "the engine is closed"});
     if (expired) {
       throw Error({Code::kTimeout, "there was no " + what + " within " +
-                                       std::string(py::str(py::float_(*timeout))) + " s"});
+                                       std::string(py::str("{:.4g} s").format(*timeout))});
     }
     WaitUntil(signal, seen, deadline, true);
   }
