@@ -4,8 +4,6 @@
 namespace fenceline::test {
 namespace {
 
-constexpr uint32_t kHold = EchoServer::kHold;
-
 class Neighbours : public ::testing::TestWithParam<std::string> {
  protected:
   // Calls of each size and way, which the server holds.
@@ -13,8 +11,10 @@ class Neighbours : public ::testing::TestWithParam<std::string> {
     for (const size_t size : {size_t{8}, size_t{100'000}}) {
       const Bytes request = Bytes(bytes).first(size);
       for (const Memory* lent : {static_cast<const Memory*>(nullptr), &std::as_const(memory)}) {
-        calls.push_back(Track(
-            client, {.method = kHold, .request = request, .timeout = kPatience, .memory = lent}));
+        calls.push_back(Track(client, {.method = EchoServer::kHold,
+                                       .request = request,
+                                       .timeout = kPatience,
+                                       .memory = lent}));
       }
     }
     ASSERT_TRUE(rig.RunUntil([&] { return server.held.size() == calls.size(); }));
@@ -154,7 +154,8 @@ TEST_P(SimulatedNeighbours, CancellingALentRequestFailsNoOtherCallOfItsLane) {
 }
 
 TEST_P(SimulatedNeighbours, AResponseThatWasPlacedAsItsLaneEndedIsFound) {
-  calls.push_back(Track(client, {.method = kHold, .request = bytes, .timeout = kPatience}));
+  calls.push_back(
+      Track(client, {.method = EchoServer::kHold, .request = bytes, .timeout = kPatience}));
   ASSERT_TRUE(rig.RunUntil([&] { return !server.held.empty(); }));
   // At each moment of its way.
   for (Duration delay = 0us; delay < 20us; delay += 1us) {
@@ -168,7 +169,8 @@ TEST_P(SimulatedNeighbours, AResponseThatWasPlacedAsItsLaneEndedIsFound) {
       ASSERT_TRUE(side->AdvanceEpoch(2 + delay / 1us).ok());
     EXPECT_EQ(Finish(rig, calls.back()).data, expected) << calls.back()->status.message();
     EXPECT_TRUE(rig.RunUntil([&] { return released; }));
-    calls.push_back(Track(client, {.method = kHold, .request = bytes, .timeout = kPatience}));
+    calls.push_back(
+        Track(client, {.method = EchoServer::kHold, .request = bytes, .timeout = kPatience}));
     ASSERT_TRUE(rig.RunUntil([&] { return server.held.size() == calls.size(); }));
   }
 }
