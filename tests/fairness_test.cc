@@ -126,5 +126,18 @@ TEST(Fairness, AMillionCallsThatExpireTogetherAreEachAnsweredOnTime) {
   EXPECT_EQ(on_time, kCalls);
 }
 
+TEST(Fairness, CallsThatExpireTogetherDoNotHoldUpTheLoop) {
+  constexpr uint32_t kCalls = 20'000;
+  Rig rig("sim:rc");
+  Engine& engine = rig.Start("client");
+  rpc::Client client =
+      rpc::Client::Connect(engine, {.shards = {"nobody:1"}, .max_queued_calls = kCalls}).value();
+  std::map<uint64_t, uint32_t> answers_in_turn;
+  const auto on_response = [&](auto&) { ++answers_in_turn[rig.cluster()->Turns(engine)]; };
+  for (uint32_t call = 0; call < kCalls; ++call) client.Start({.timeout = 1s}, on_response).value();
+  rig.RunFor(2s);
+  EXPECT_GT(answers_in_turn.size(), 10U);
+}
+
 }  // namespace
 }  // namespace fenceline::test

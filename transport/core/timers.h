@@ -47,11 +47,10 @@ class Timer : public ListNode<Timer> {
   List<Timer>* list_ = nullptr;
   Callback<void()> on_expiry_;
   TimePoint when_;
-  uint64_t order_ = 0;  // Breaks ties, so that a seed replays.
   size_t position_ = kIdle;
 };
 
-// An intrusive binary heap: setting and cancelling allocate nothing once it has grown.
+// A heap: setting and cancelling allocate nothing once it has grown.
 class TimerQueue {
  public:
   TimePoint next() const {
@@ -60,9 +59,10 @@ class TimerQueue {
   }
   // Cheaper than next(), and it errs towards yes.
   bool MayBeDue(TimePoint now) const { return none_before_ <= now; }
-  // Returns how many expired.
+  // Returns how many expired. Of a flood it leaves some for the next call, so that the first are
+  // answered, and other work goes on, meanwhile.
   size_t Expire(TimePoint now);
-  // The same, but it leaves those that were set by Soon().
+  // All that are due, but not those that were set by Soon().
   size_t ExpireTimed(TimePoint now);
   void RunDeferred() {
     if (!deferred_.empty()) RunEachDeferred();
@@ -72,17 +72,26 @@ class TimerQueue {
 
  private:
   friend class Timer;
-  static bool Earlier(const Timer* a, const Timer* b);
+
+  // It has its own copy of the time, or each comparison in a large heap would miss the cache.
+  struct Entry {
+    auto operator<=>(const Entry&) const = default;
+
+    TimePoint when;
+    uint64_t order = 0;  // Breaks ties, so that a seed replays.
+    Timer* timer = nullptr;
+  };
+
   TimePoint NextTimed() const {
-    return std::min(heap_.empty() ? kNever : heap_.front()->when_,
+    return std::min(heap_.empty() ? kNever : heap_.front().when,
                     in_order_.empty() ? kNever : in_order_.front()->when_);
   }
   void RunEachDeferred();
   void Insert(Timer& timer);
   void Remove(Timer& timer);
-  void Settle(Timer& timer, size_t position);
+  void Settle(Entry entry, size_t position);
 
-  std::vector<Timer*> heap_;
+  std::vector<Entry> heap_;
   List<Timer> in_order_;
   List<Timer> soon_;
   List<Timer> deferred_;

@@ -50,7 +50,8 @@ Status Shard::Problem(Code code, std::string_view prefix) const {
 
 const Status& Shard::Expiry(Duration timeout) {
   const TimePoint now = client_.core().now();
-  if (expiry_.made_at != now || expiry_.timeout != timeout) {
+  // Calls that share a deadline differ in their timeouts, by less than the rounding.
+  if (expiry_.made_at != now || std::chrono::abs(expiry_.timeout - timeout) > timeout / 10'000) {
     expiry_.timeout = timeout;
     expiry_.made_at = now;
     expiry_.status = Problem(
