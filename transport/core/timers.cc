@@ -52,8 +52,8 @@ void TimerQueue::ExpireOne() {
 
 void TimerQueue::Insert(Timer& timer) {
   none_before_ = std::min(none_before_, timer.when_);
-  heap_.emplace_back();
-  Settle({.when = timer.when_, .order = next_order_++, .timer = &timer}, heap_.size() - 1);
+  heap_.push_back({.when = timer.when_, .order = next_order_++, .timer = &timer});
+  Settle(heap_.back(), heap_.size() - 1);
 }
 
 void TimerQueue::Remove(Timer& timer) {
@@ -64,7 +64,7 @@ void TimerQueue::Remove(Timer& timer) {
 }
 
 // Puts `entry` into the hole at `position`, moving the hole up or down until the heap is in order.
-void TimerQueue::Settle(Entry entry, size_t position) {
+[[gnu::always_inline]] inline void TimerQueue::Settle(Entry entry, size_t position) {
   const auto fill_from = [&](size_t from) {
     heap_[position] = heap_[from];
     heap_[position].timer->position_ = position;

@@ -75,7 +75,9 @@ class TimerQueue {
 
   // It has its own copy of the time, or each comparison in a large heap would miss the cache.
   struct Entry {
-    auto operator<=>(const Entry&) const = default;
+    bool operator<(const Entry& other) const {
+      return when != other.when ? when < other.when : order < other.order;
+    }
 
     TimePoint when;
     uint64_t order = 0;  // Breaks ties, so that a seed replays.
