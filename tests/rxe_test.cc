@@ -111,8 +111,7 @@ TEST_F(Rxe, CallsResumeAfterTheLinkWentDown) {
   StartLoad(2s);
   Shell("ip link set far down");
   ASSERT_TRUE(Exceeds("lanes_broken", 1));
-  engine.RunFor(1s);
-  EXPECT_GT(load->failed, 0U);
+  EXPECT_TRUE(engine.RunUntil([&] { return load->failed > 0; }, kPatience));
   Shell("ip link set far up");
   EXPECT_TRUE(load->Progresses());
 }
