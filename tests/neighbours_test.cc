@@ -92,6 +92,15 @@ TEST_P(Neighbours, APageComesBackFromAStoppedOneSoonAndFailsNoCallOfAnother) {
   rig.Resume(neighbour.engine);
 }
 
+// On shm that closes the server's endpoint, and the server can say why only when it is back.
+TEST_P(Neighbours, OneThatGivesUpOnABusyServerFailsNoCallOfAnother) {
+  const transfer::Exposure loan = LendToNeighbour();
+  rig.KeepBusy(server.engine, options.peer_timeout * 2);
+  Finish(rig, Move(neighbour, segment, {{.bytes = 4096}}, {.timeout = options.peer_timeout / 20}));
+  const auto call = Track(client, {.request = bytes, .timeout = kPatience});
+  EXPECT_TRUE(Finish(rig, call).status.ok()) << call->status.message();
+}
+
 TEST_P(Neighbours, ACallOutlivesAnEpochAndRunsOnce) {
   StartHeldCalls();
   ASSERT_TRUE(server.engine.AdvanceEpoch(2).ok());

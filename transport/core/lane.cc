@@ -32,7 +32,7 @@ Lane::Lane(Core& core, LaneId id, Generation generation, Peer* peer, Session& se
       opened_at_(core.now()),
       news_(core.timers(), [this] { TellSession(); }),
       timer_(core.timers(), [this] { OnTimer(); }),
-      cause_timer_(core.timers(), [this] { OnCauseTimer(); }) {
+      cause_timer_(core.timers(), [this] { OnCauseOverdue(); }) {
   if (peer == nullptr) return;
   peer_name_ = peer->name();
   peer_incarnation_ = peer->incarnation();

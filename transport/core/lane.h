@@ -256,7 +256,8 @@ class Lane : public ListNode<Lane> {
   void End(const Status& reason, Ending ending);
   void OnDeviceError(const Status& reason, WorkError error);
   void OnCloseFrame(const Frame& frame);
-  void OnCauseTimer();
+  void OnCauseOverdue();
+  void StopAwaitingCause();
   void OnClosingDeadline();
   bool IsMoving();
   Duration patience() const;
@@ -326,6 +327,7 @@ class Lane : public ListNode<Lane> {
   Ending ending_ = Ending::kClosed;
   Status peers_failure_;  // Why the peer has broken its end.
   bool awaits_cause_ = false;
+  TimePoint erred_at_;
   bool has_stalled_ = false;
   bool has_tried_the_path_ = false;
   bool found_no_service_ = false;

@@ -45,7 +45,7 @@ void Lane::OnPeerLost(const Status& reason, Ending ending) {
     has_tried_the_path_ = false;
   } else if (awaits_cause_) {
     ending_ = ending;
-    OnCauseTimer();
+    StopAwaitingCause();
   }
   AdvanceClosing();
 }
@@ -55,6 +55,7 @@ void Lane::OnPeerLost(const Status& reason, Ending ending) {
 void Lane::OnDeviceError(const Status& reason, WorkError error) {
   if (!live()) return;
   error_ = error;
+  erred_at_ = core_.now();
   if (!peers_failure_.ok()) return Break(peers_failure_);
   // The dialler is ready first.
   const bool may_be_in_use = dials_ ? was_ready_ : takes_arrivals();
@@ -70,7 +71,7 @@ void Lane::OnCloseFrame(const Frame& frame) {
   if (!live()) {
     closed_by_peer_ = closed_by_peer_ || (was_displaced() && frame.ending == Ending::kClosed);
     if (awaits_cause_ && frame.ending == Ending::kDisplaced) ending_ = frame.ending;
-    if (awaits_cause_) OnCauseTimer();
+    if (awaits_cause_) StopAwaitingCause();
   } else if (frame.ending == Ending::kClosed) {
     closed_by_peer_ = true;
     peers_close_reason_ = frame.reason;
@@ -85,7 +86,14 @@ void Lane::OnCloseFrame(const Frame& frame) {
   AdvanceClosing();
 }
 
-void Lane::OnCauseTimer() {
+// A third party can close a busy peer's endpoint, which that peer finds out only when it is back.
+void Lane::OnCauseOverdue() {
+  if (!awaits_cause_ || peer_->HasRunSince(erred_at_)) return StopAwaitingCause();
+  cause_timer_.Set(core_.After(peer_->last_busy() == core_.now() ? core_.settings().max_backoff
+                                                                 : core_.settings().drain_timeout));
+}
+
+void Lane::StopAwaitingCause() {
   cause_timer_.Cancel();
   if (live()) Break(peers_failure_);
   awaits_cause_ = false;
