@@ -5,6 +5,7 @@
 // SIGUSR1 keeps its application busy for longer than the peer timeout. SIGTERM ends it in good
 // order.
 #include <fmt/core.h>
+#include <malloc.h>
 
 #include <csignal>
 #include <cstdio>
@@ -39,8 +40,10 @@ void Run(Engine& engine, const std::function<bool()>& step, const uint64_t& succ
     if (engine.now() < next_line) continue;
     next_line = engine.now() + 1s;
     auto counters = engine.counters();
-    fmt::print("{} {} {} {} {}\n", succeeded, counters["lanes_open"], counters["registered_bytes"],
-               counters["quarantined_bytes"], counters["lanes_displaced"]);
+    const auto heap = mallinfo2();
+    fmt::print("{} {} {} {} {} {}\n", succeeded, counters["lanes_open"],
+               counters["registered_bytes"], counters["quarantined_bytes"],
+               counters["lanes_displaced"], heap.uordblks + heap.hblkhd);
     static_cast<void>(std::fflush(stdout));
   }
 }

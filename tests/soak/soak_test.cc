@@ -23,6 +23,7 @@ struct Figures {
   uint64_t registered_bytes = 0;
   uint64_t quarantined_bytes = 0;
   uint64_t displaced = 0;
+  uint64_t allocated_bytes = 0;
 };
 
 Figures LastFigures(const Process& process) {
@@ -31,8 +32,8 @@ Figures LastFigures(const Process& process) {
   for (std::string line; std::getline(lines, line);) {
     Figures next;
     std::istringstream(line) >> next.succeeded >> next.lanes >> next.registered_bytes >>
-        next.quarantined_bytes >> next.displaced;
-    if (std::ranges::count(line, ' ') == 4) last = next;
+        next.quarantined_bytes >> next.displaced >> next.allocated_bytes;
+    if (std::ranges::count(line, ' ') == 5) last = next;
   }
   return last;
 }
@@ -130,11 +131,15 @@ TEST_P(Soak, HealthyPairsLoseNothingAndNothingLeaks) {
   // A device keeps its first endpoints.
   EXPECT_LE(OpenDescriptors(server_.pid()), descriptors + 32);
   EXPECT_LT(least_heap_kib[1], least_heap_kib[0] * 3 / 2 + 16384);
+  // The server remembers each call, to see that none runs twice.
+  EXPECT_LT(LastFigures(server_).allocated_bytes,
+            at_first.allocated_bytes + (4 << 20) + succeeded * 32);
   fmt::print(
-      "{}: {} errands succeeded through {} strikes; the server displaced {} lanes, and its heap "
-      "went from {} to {} KiB\n",
+      "{}: {} errands succeeded through {} strikes; the server displaced {} lanes, was resident "
+      "with {} and then {} KiB, and has allocated {} KiB where it began with {}\n",
       GetParam(), succeeded, strikes, LastFigures(server_).displaced, least_heap_kib[0],
-      least_heap_kib[1]);
+      least_heap_kib[1], LastFigures(server_).allocated_bytes >> 10,
+      at_first.allocated_bytes >> 10);
   const std::string files = fmt::format("fenceline-{}-", server_.pid());
   server_.Signal(SIGTERM);
   const Process::Ended ended = server_.Wait();
