@@ -148,6 +148,19 @@ TEST_P(Slow, ALinkOnWhichOneSliceOutlastsEveryLimitIsNotGivenUp) {
   EXPECT_LE(near.engine.counters()["lanes_broken"], shows_bytes ? 0U : 3U);
 }
 
+TEST_P(Slow, ALinkOfManyRailsDoesNotUseUpTheRetries) {
+  constexpr size_t kBytes = 200'000;
+  PoolAgent far(rig.Start("far", {}, {.rails = 8}), Pattern(kBytes, 3));
+  PoolAgent near(rig.Start("near", {}, {.rails = 8}), std::string(kBytes, 'x'));
+  rig.cluster()->Throttle("far", "near", 20'000);
+  const transfer::Segment pool = near.agent.Open(far.address, "pool").value();
+  const auto batch =
+      Move(near, pool, {{.bytes = kBytes}}, {.op = transfer::Op::kRead, .timeout = 10min});
+  ASSERT_TRUE(rig.RunUntil([&] { return batch->answers > 0; }, 11min));
+  EXPECT_TRUE(batch->report.status.ok()) << batch->report.status.message();
+  EXPECT_EQ(near.bytes, far.bytes);
+}
+
 TEST_P(Slow, ANameThatTakesLongerThanThePeerTimeoutIsReached) {
   EchoServer server(rig.Start("server"));
   Engine& engine = rig.Start("client");

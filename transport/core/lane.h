@@ -139,6 +139,8 @@ class Lane : public ListNode<Lane> {
   // until it has come. Then call OnStall(), and the next generation is given longer.
   TimePoint StallsAt(TimePoint last_progress, Duration limit);
   void OnStall(std::string_view what, Duration limit);
+  // If it has stalled, how many generations in a row have. Else zero.
+  uint32_t stalls() const { return has_stalled_ ? route_.stalls + 1 : 0; }
   // For OnBroken().
   std::string_view peers_close_reason() const { return peers_close_reason_; }
   bool was_closed_by_peer() const { return closed_by_peer_; }

@@ -66,7 +66,9 @@ struct Slice : LaneOp, ListNode<Slice> {
   uint64_t remote = 0;  // In the exposure's bytes.
   const transfer::Block* block = nullptr;
   uint32_t tries = 0;    // That may have had an effect.
-  uint32_t excused = 0;  // Of those: their lane was displaced.
+  uint32_t excused = 0;  // Of those: they say nothing new against the path.
+  // The largest Lane::stalls() that it has met. Stale until it has been tried.
+  uint32_t stalls = 0;
 };
 
 // Where slices go: one binding of one session.

@@ -323,9 +323,15 @@ void OutboundSession::OnEnded(const Status& reason) {
 
 // Our own fence has stopped the reads. Only the peer's stops the writes.
 void OutboundSession::OnFenced() {
+  const uint32_t stalls = lane().stalls();
   while (Slice* slice = slices_.front()) {
     Finish(*slice);
-    if (lane().was_displaced()) ++slice->excused;
+    if (slice->tries == 0) slice->stalls = 0;
+    // Each rail doubles its limit by itself. A slice that paid on each would run out of tries
+    // before any limit suited a slow link.
+    const bool has_paid = stalls != 0 && stalls <= std::min(slice->stalls, kMostStallDoublings);
+    slice->stalls = std::max(slice->stalls, stalls);
+    if (lane().was_displaced() || has_paid) ++slice->excused;
     if (slice->work.opcode == Opcode::kRead) {
       slice->batch->OnSliceReturned(*slice, reason_);
     } else {
