@@ -161,6 +161,24 @@ TEST_P(Slow, ALinkOfManyRailsDoesNotUseUpTheRetries) {
   EXPECT_EQ(near.bytes, far.bytes);
 }
 
+TEST_P(Slow, MemoryComesBackFromALinkThatErrsWhileItsPeerIsBusy) {
+  EchoServer server(rig.Start("far"));
+  const PoolAgent far(server.engine, Pattern(100'000, 3));
+  PoolAgent near(rig.Start("near", {.faults = "completion-error at=1s; completion-error at=1s"}),
+                 std::string(100'000, 'x'));
+  rpc::Client client = ReadyClient(rig, near.engine, {.shards = {server.address}});
+  const transfer::Segment pool = near.agent.Open(server.address, "pool").value();
+  ASSERT_TRUE(Finish(rig, Move(near, pool, {{.bytes = 1}})).status.ok());
+  rig.KeepBusy(server.engine, 1h);
+  rig.RunFor(2s);
+  const auto batch = Move(near, pool, {{.bytes = 100'000}}, {.timeout = 1s});
+  const auto call = Track(client, {.request = near.bytes, .timeout = 1s, .memory = &near.memory});
+  rig.RunFor(5s);
+  EXPECT_EQ(call->releases, 1);
+  EXPECT_EQ(batch->answers, 1);
+  EXPECT_EQ(near.engine.counters()["faults_injected"], 2U);
+}
+
 TEST_P(Slow, ANameThatTakesLongerThanThePeerTimeoutIsReached) {
   EchoServer server(rig.Start("server"));
   Engine& engine = rig.Start("client");

@@ -88,7 +88,8 @@ void Lane::OnCloseFrame(const Frame& frame) {
 
 // A third party can close a busy peer's endpoint, which that peer finds out only when it is back.
 void Lane::OnCauseOverdue() {
-  if (!awaits_cause_ || peer_->HasRunSince(erred_at_)) return StopAwaitingCause();
+  const bool is_needed = awaits_cause_ && session_ && session_->needs_cause();
+  if (!is_needed || peer_->HasRunSince(erred_at_)) return StopAwaitingCause();
   cause_timer_.Set(core_.After(peer_->last_busy() == core_.now() ? core_.settings().max_backoff
                                                                  : core_.settings().drain_timeout));
 }

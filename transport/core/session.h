@@ -65,6 +65,9 @@ class Session : public Counted {
   // Follows at once; or, as an error may only be the echo of the peer's fence, when the peer has
   // said why it ended the lane. Lane::was_displaced() is final from now on.
   virtual void OnCauseKnown() {}
+  // Whether work would fail for want of the cause. Only then is a busy peer waited for, as that
+  // delays OnFenced() too.
+  virtual bool needs_cause() const { return false; }
   // Follows those two. The lane has let go of them all.
   virtual void OnFenced() {}
 

@@ -118,6 +118,7 @@ class ClientSession final : public SlotChannel {
   bool was_useful() const override;
   void OnBroken(const Status& reason) override;
   void OnCauseKnown() override;
+  bool needs_cause() const override { return true; }
   void OnFenced() override;
   bool OnHandover(const SlotHeader& header, Bytes payload) override;
   void OnMessage(Bytes message) override;

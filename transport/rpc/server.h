@@ -71,6 +71,7 @@ class ServerSession final : public SlotChannel, public ListNode<ServerSession> {
   std::string Terms() override;
   void OnBroken(const Status& reason) override;
   void OnCauseKnown() override;
+  bool needs_cause() const override { return true; }
   void OnFenced() override;
   bool OnHandover(const SlotHeader& header, Bytes payload) override;
   void OnMessage(Bytes message) override;
