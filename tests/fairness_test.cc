@@ -119,7 +119,8 @@ TEST(Fairness, AMillionCallsThatExpireTogetherAreEachAnsweredOnTime) {
   const Duration deadline = engine.now() + 1s;
   uint32_t on_time = 0;
   const auto on_response = [&](const rpc::Response& response) {
-    on_time += response.status.code() == Code::kTimeout && engine.now() < deadline + 1ms ? 1 : 0;
+    const bool is_due = engine.now() >= deadline && engine.now() < deadline + 1ms;
+    on_time += response.status.code() == Code::kTimeout && is_due ? 1 : 0;
   };
   for (uint32_t call = 0; call < kCalls; ++call) client.Start({.timeout = 1s}, on_response).value();
   rig.RunFor(2s);
