@@ -129,36 +129,32 @@ TEST(BusyPeer, AConnectionWaitsForItsNextLaneForAsLongAsItsPeerIsBusy) {
 
 class Slow : public ::testing::TestWithParam<std::string> {
  protected:
+  // Returns the engine that has read.
+  Engine& ExpectASlowReadToSucceed(size_t bytes, uint64_t rate, const sim::Hardware& hardware) {
+    PoolAgent far(rig.Start("far", {}, hardware), Pattern(bytes, 3));
+    PoolAgent near(rig.Start("near", {}, hardware), std::string(bytes, 'x'));
+    rig.cluster()->Throttle("far", "near", rate);
+    const transfer::Segment pool = near.agent.Open(far.address, "pool").value();
+    const auto batch =
+        Move(near, pool, {{.bytes = bytes}}, {.op = transfer::Op::kRead, .timeout = 10min});
+    EXPECT_TRUE(rig.RunUntil([&] { return batch->answers > 0; }, 11min));
+    EXPECT_TRUE(batch->report.status.ok()) << batch->report.status.message();
+    EXPECT_EQ(near.bytes, far.bytes);
+    return near.engine;
+  }
+
   Rig rig{GetParam()};
 };
 
 TEST_P(Slow, ALinkOnWhichOneSliceOutlastsEveryLimitIsNotGivenUp) {
-  constexpr size_t kBytes = 3 << 20;
-  PoolAgent far(rig.Start("far"), Pattern(kBytes, 3));
-  PoolAgent near(rig.Start("near"), std::string(kBytes, 'x'));
-  rig.cluster()->Throttle("far", "near", 100'000);
-  const transfer::Segment pool = near.agent.Open(far.address, "pool").value();
-  const auto batch =
-      Move(near, pool, {{.bytes = kBytes}}, {.op = transfer::Op::kRead, .timeout = 10min});
-  ASSERT_TRUE(rig.RunUntil([&] { return batch->answers > 0; }, 11min));
-  EXPECT_TRUE(batch->report.status.ok()) << batch->report.status.message();
-  EXPECT_EQ(near.bytes, far.bytes);
+  Engine& near = ExpectASlowReadToSucceed(3 << 20, 100'000, {});
   // A NIC does not show that bytes move, so there the limit has to grow first.
   const bool shows_bytes = GetParam() == "sim:tcp" || GetParam() == "sim:shm";
-  EXPECT_LE(near.engine.counters()["lanes_broken"], shows_bytes ? 0U : 3U);
+  EXPECT_LE(near.counters()["lanes_broken"], shows_bytes ? 0U : 3U);
 }
 
 TEST_P(Slow, ALinkOfManyRailsDoesNotUseUpTheRetries) {
-  constexpr size_t kBytes = 200'000;
-  PoolAgent far(rig.Start("far", {}, {.rails = 8}), Pattern(kBytes, 3));
-  PoolAgent near(rig.Start("near", {}, {.rails = 8}), std::string(kBytes, 'x'));
-  rig.cluster()->Throttle("far", "near", 20'000);
-  const transfer::Segment pool = near.agent.Open(far.address, "pool").value();
-  const auto batch =
-      Move(near, pool, {{.bytes = kBytes}}, {.op = transfer::Op::kRead, .timeout = 10min});
-  ASSERT_TRUE(rig.RunUntil([&] { return batch->answers > 0; }, 11min));
-  EXPECT_TRUE(batch->report.status.ok()) << batch->report.status.message();
-  EXPECT_EQ(near.bytes, far.bytes);
+  ExpectASlowReadToSucceed(200'000, 20'000, {.rails = 8});
 }
 
 TEST_P(Slow, MemoryComesBackFromALinkThatErrsWhileItsPeerIsBusy) {
