@@ -65,6 +65,21 @@ TEST_P(SlowCommands, ClosingWaitsForFencesThatTogetherOutlastThePeerTimeout) {
   EXPECT_EQ(engine.counters().at("quarantined_bytes"), 0U);
 }
 
+// Engines in virtual time share a thread, so one that sleeps in Close() stands still during
+// another's callback, as if its process were stopped.
+TEST_P(SlowCommands, ClosingDoesNotCountTheTimeInWhichItsLoopStoodStill) {
+  const EchoServer server(rig.Start("server"));
+  Engine& bystander = rig.Start("bystander");
+  Engine& engine = rig.Start("client", {}, Slow(200ms));
+  const rpc::Client client = ReadyClient(rig, engine, {.shards = {server.address}, .lanes = 1});
+  bystander.After(1us, [&] { rig.RunFor(10s); });
+  const Duration began = engine.now();
+  engine.Close();
+  EXPECT_GE(engine.now() - began, 10s);
+  EXPECT_EQ(engine.counters().at("quarantined_bytes") + engine.counters().at("registered_bytes"),
+            0U);
+}
+
 // The lane ends while the receiver waits for a key. That is not a lack of memory.
 TEST_P(SlowCommands, AnInterruptedGrantDoesNotEndAConnectionLater) {
   const messaging::Options options{.send_timeout = 1s};

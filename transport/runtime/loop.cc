@@ -27,6 +27,9 @@ constexpr size_t kBriefCallbacksBeforeCorking = 1024;
 constexpr Duration kBriefCallback = 25us;
 // How soon a waiting thread notices that the leader is stuck in a callback.
 constexpr Duration kFollowerNap = 10ms;
+// A fence takes several rounds. A slow callback or a stopped process uses up one slice of the time
+// that closing allows for it, however long the loop stood still.
+constexpr int kSlicesOfFenceWait = 32;
 
 [[gnu::always_inline]] inline void Consume(Output& output) {
   auto& driver = static_cast<Driver&>(*output.consumer);
@@ -378,10 +381,11 @@ void Loop::Close() {
     // These end whatever the peers do, so they do not count against the time for fences.
     drive(kNever, [&] { return !core_.acquiring(); });
     // Many fences take long on a slow device. It is given up only when none ends any more.
-    for (size_t before = SIZE_MAX; !core_.fenced() && core_.unfenced() < before;) {
-      before = core_.unfenced();
-      drive(Later(Tick(), core_.settings().peer_timeout),
-            [&] { return core_.unfenced() < before; });
+    const Duration slice = core_.settings().peer_timeout / kSlicesOfFenceWait;
+    for (int in_vain = 0; !core_.fenced() && in_vain < kSlicesOfFenceWait;) {
+      const size_t before = core_.unfenced();
+      const bool has_ended = drive(Later(Tick(), slice), [&] { return core_.unfenced() < before; });
+      in_vain = has_ended ? 0 : in_vain + 1;
     }
     if (!core_.fenced() && core_.has_leases()) {
       core_.reporter().Log(
