@@ -19,14 +19,18 @@ void Harness::CheckRebuildRate() {
   if (real() || !healthy_work_.spares_any()) return;
   const auto core_of = [](Node& node) -> const Core& { return Access::loop(node.engine)->core(); };
   std::vector<uint64_t> before(nodes_.size());
+  std::vector<uint64_t> keepers_before(nodes_.size());  // Some leave when their work expires.
   for (Node& node : nodes_) {
-    if (node.alive) before[node.number - 1] = core_of(node).counters().lanes_given_up;
+    if (!node.alive) continue;
+    before[node.number - 1] = core_of(node).counters().lanes_given_up;
+    keepers_before[node.number - 1] = core_of(node).keepers();
   }
   cluster_->RunFor(kWindow);
   for (Node& node : nodes_) {
     if (!node.alive) continue;
     const uint64_t rebuilds = core_of(node).counters().lanes_given_up - before[node.number - 1];
-    const uint64_t keepers = std::max<uint64_t>(core_of(node).keepers(), 1);
+    const auto keepers =
+        std::max<uint64_t>({keepers_before[node.number - 1], core_of(node).keepers(), 1});
     if (rebuilds <= (keepers + 1) * kBackoffsInWindow * 2) continue;
     Violate(fmt::format("{} gave up {} lanes in {}, of the {} that it keeps open", node.machine,
                         rebuilds, FormatDuration(kWindow), keepers));
