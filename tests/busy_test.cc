@@ -36,6 +36,31 @@ TEST_P(Busy, AServerOrAClientThatIsBusyIsNotLost) {
   }
 }
 
+// When the client is back, all that it has of the server are heartbeats that greet nobody.
+TEST_P(Busy, TwoSidesThatAreBusyInTurnAcrossAnEpochStayConnected) {
+  for (const uint64_t servers_epoch : {1, 2}) {
+    SCOPED_TRACE(servers_epoch == 1 ? "it was up" : "it was waiting for the server's epoch");
+    EchoServer server(rig.Start("server", options));
+    ASSERT_TRUE(server.engine.AdvanceEpoch(servers_epoch).ok());
+    Engine& engine = rig.Start("client", options);
+    rpc::Client client = rpc::Client::Connect(engine, {.shards = {server.address}}).value();
+    const auto is = [&](State state) { return engine.peer(server.address).state == state; };
+    ASSERT_TRUE(
+        rig.RunUntil([&] { return is(servers_epoch == 1 ? State::kUp : State::kRefused); }));
+    rig.RunFor(timeout / 10);
+
+    rig.KeepBusy(engine, kPatience);
+    rig.RunFor(timeout * 3 / 2);
+    ASSERT_TRUE(server.engine.AdvanceEpoch(3).ok());
+    rig.RunFor(timeout / 100);
+    rig.KeepBusy(server.engine, timeout);
+    ASSERT_TRUE(engine.AdvanceEpoch(3).ok());
+    rig.Resume(engine);
+    ASSERT_TRUE(rig.RunUntil([&] { return is(State::kUp) || is(State::kDown); }));
+    EXPECT_TRUE(is(State::kUp)) << engine.peer(server.address).detail;
+  }
+}
+
 TEST_P(Busy, ABatchWaitsForABusyTargetOnItsLane) {
   PoolAgent far(rig.Start("far", options), std::string(1 << 20, 'x'));
   PoolAgent near(rig.Start("near", options), Pattern(1 << 20, 2), {.retries = 0});

@@ -145,6 +145,8 @@ void Peer::OnFrame(std::string_view bytes) {
     }
   }
   const bool is_ours = was_up_ && frame->from == incarnation_ && frame->to == core_.incarnation();
+  // A sign of life needs no common epoch, and may be the last before the peer's loop gets busy.
+  if (is_ours || (dialled_ && !up() && !foreign && frame->type == FrameType::kHeartbeat)) Heard();
   if (!dialled_ && (foreign || frame->type == FrameType::kHello)) {
     OnHello(*frame);
   } else if (is_ours && frame->type == FrameType::kGoodbye) {
@@ -154,7 +156,6 @@ void Peer::OnFrame(std::string_view bytes) {
   } else if (!is_ours || frame->epoch != core_.epoch()) {
     ++core_.counters().control_frames_stale;
   } else {
-    Heard();
     if (frame->type == FrameType::kHeartbeat) OnHeartbeat(*frame);
     if (frame->type >= FrameType::kLaneOpen) OnLaneFrame(*frame);
   }
