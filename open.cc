@@ -16,7 +16,9 @@
 #include "hw/rails.h"
 #include "hw/verbs/verbs_device.h"
 #include "soft/fabric/profiles.h"
+#include "soft/shm/shm_device.h"
 #include "soft/sim/real_time.h"
+#include "soft/tcp/tcp_device.h"
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
 #include "transport/control/tcp_control.h"
@@ -30,20 +32,24 @@ namespace {
 constexpr auto kFamilies = std::to_array<std::string_view>(
     {"sim", "tcp", "tcp-rdm", "shm", "verbs", "dc", "efa", "fabric", "auto"});
 
+constexpr std::string_view kShmFolder = "dir=";
+
 std::string Environment(const char* name) {
   const char* value = secure_getenv(name);
   return std::string(Trim(value != nullptr ? value : ""));
 }
 
-Result<std::unique_ptr<Device>> OpenRail(const RailName& name);
+Result<std::unique_ptr<Device>> OpenProfile(const Result<FabricProfile>& profile) {
+  return profile.ok() ? OpenFabricDevice(*profile) : profile.status();
+}
 
-// A provider that we know nothing of: connected endpoints if it has them, as they fence alone.
-Result<std::unique_ptr<Device>> OpenAnyProvider(const std::string& provider) {
+Result<std::unique_ptr<Device>> OpenProvider(const std::string& provider) {
   // These have profiles, without which they would not keep the contract.
-  if (provider == "shm" || provider == "tcp" || provider == "efa") {
-    return OpenRail({.family = provider, .detail = {}});
-  }
-  if (provider == "net") return OpenRail({.family = "tcp-rdm", .detail = {}});
+  if (provider == "shm") return OpenProfile(ShmProfile());
+  if (provider == "tcp") return OpenProfile(TcpProfile());
+  if (provider == "net") return OpenProfile(TcpRdmProfile());
+  if (provider == "efa") return OpenProfile(EfaProfile({}));
+  // One that we know nothing of: connected endpoints if it has them, as they fence alone.
   Result<std::unique_ptr<Device>> device =
       OpenFabricDevice({.model = FabricProfile::Model::kConnected, .providers = {provider}});
   if (device.ok()) return device;
@@ -51,28 +57,38 @@ Result<std::unique_ptr<Device>> OpenAnyProvider(const std::string& provider) {
 }
 
 Result<std::unique_ptr<Device>> OpenRail(const RailName& name) {
-  if (name.family == "shm") return OpenFabricDevice(ShmProfile());
+  if (name.family == "tcp") return OpenTcpDevice();
+  if (name.family == "shm") {
+    return OpenShmDevice(name.detail.empty() ? Environment("FENCELINE_SHM_DIR")
+                                             : name.detail.substr(kShmFolder.size()));
+  }
   if (name.family == "verbs") return OpenVerbsDevice(VerbsSettings::Parse(name.detail).value());
   if (name.family == "dc") return OpenDcDevice(VerbsSettings::Parse(name.detail, true).value());
-  if (name.family == "efa") return OpenFabricDevice(EfaProfile(name.detail).value());
-  if (name.family == "fabric") return OpenAnyProvider(name.detail);
-  const Result<FabricProfile> profile = name.family == "tcp" ? TcpProfile() : TcpRdmProfile();
-  return profile.ok() ? OpenFabricDevice(*profile) : profile.status();
+  if (name.family == "efa") return OpenProfile(EfaProfile(name.detail));
+  return name.family == "fabric" ? OpenProvider(name.detail) : OpenProfile(TcpRdmProfile());
 }
 
 // shm is faster than tcp, but reaches no other machine.
-std::string BestDevice(std::vector<std::string>& warnings) {
+std::string BestDevice(DeviceName& told) {
   const Result<std::vector<TriedPort>> tried = TryVerbsPorts();
   const std::vector<TriedPort> ports = tried.ok() ? *tried : std::vector<TriedPort>();
   const auto usable =
       std::ranges::find_if(ports, [](const auto& port) { return port.info.usable; });
   const bool on_verbs = usable != ports.end();
-  const Status efa = on_verbs ? Status() : OpenRail({.family = "efa", .detail = {}}).status();
-  std::string best = on_verbs ? usable->info.name : efa.ok() ? "efa" : "tcp";
-  warnings.clear();
+  // An EFA NIC is among the ports even if libibverbs cannot open it. Loading libfabric is slow.
+  const bool tries_efa = !on_verbs && !ports.empty();
+  const Status efa = tries_efa ? OpenRail({.family = "efa", .detail = {}}).status() : Status();
+  std::string best = on_verbs ? usable->info.name : tries_efa && efa.ok() ? "efa" : "tcp";
+  told.choice = fmt::format("auto uses {}: {}", best,
+                            on_verbs        ? "it is the best usable InfiniBand or RoCE port"
+                            : best == "efa" ? "EFA works here, and no InfiniBand or RoCE port does"
+                            : ports.empty()
+                                ? "this machine has no RDMA NIC. Within one machine, shm is faster"
+                                : "no RDMA NIC of this machine is usable");
+  told.warnings.clear();
   for (const auto& [info, is_efa] : ports) {
     if (info.usable || (is_efa && best == "efa")) continue;
-    warnings.push_back(fmt::format(
+    told.warnings.push_back(fmt::format(
         "auto uses {}, and passes over the RDMA NIC {}: {}. Mend that and check with `fenceline "
         "devices`, or name the device that you want",
         best, Printable(info.name.substr(info.name.find(':') + 1)),
@@ -81,7 +97,7 @@ std::string BestDevice(std::vector<std::string>& warnings) {
   return best;
 }
 
-Result<RailName> ParseRailName(std::string_view text, std::vector<std::string>& warnings) {
+Result<RailName> ParseRailName(std::string_view text, DeviceName& told) {
   const size_t colon = text.find(':');
   RailName name{.family = Lowercase(text.substr(0, colon)),
                 .detail = std::string(colon == std::string::npos ? "" : text.substr(colon + 1))};
@@ -92,13 +108,17 @@ Result<RailName> ParseRailName(std::string_view text, std::vector<std::string>& 
                    "there is no device '{}'; did you mean '{}'? `fenceline devices` lists them",
                    Printable(text, 64), nearest);
   }
-  const bool plain =
-      name.family == "auto" || name.family == "shm" || name.family.starts_with("tcp");
+  if (name.family == "shm" && !name.detail.empty() &&
+      (!name.detail.starts_with(kShmFolder) || name.detail == kShmFolder)) {
+    return Failure(Code::kInvalidArgument, "'{}' is not a device; write 'shm' or 'shm:dir=FOLDER'",
+                   Printable(text, 64));
+  }
+  const bool plain = name.family == "auto" || name.family.starts_with("tcp");
   if (plain ? !name.detail.empty() : name.family == "fabric" && name.detail.empty()) {
     return Failure(Code::kInvalidArgument, "'{}' is not a device; write '{}'", Printable(text, 64),
                    plain ? name.family : "fabric:PROVIDER");
   }
-  if (name.family == "auto") return ParseRailName(BestDevice(warnings), warnings);
+  if (name.family == "auto") return ParseRailName(BestDevice(told), told);
   Status status;
   if (name.family == "verbs" || name.family == "dc") {
     status = VerbsSettings::Parse(name.detail, name.family == "dc").status();
@@ -116,7 +136,7 @@ Result<DeviceName> ParseRails(std::string_view text) {
   }
   DeviceName name;
   for (const std::string_view word : words) {
-    Result<RailName> rail = ParseRailName(Trim(word), name.warnings);
+    Result<RailName> rail = ParseRailName(Trim(word), name);
     if (!rail.ok()) return rail.status();
     name.rails.push_back(*rail);
     if ((name.simulated() || rail->family == "sim") && name.rails.front() != *rail) {
@@ -220,6 +240,9 @@ Result<std::string> Probe(std::string_view text) {
   const Result<std::unique_ptr<Device>> device = OpenDevice(name);
   if (!device.ok()) return device.status();
   if (Status status = OpenOneLink(**device); !status.ok()) return status;
+  if (text == "auto") return name.choice;
+  if (text == "tcp") return std::string("a connection for each link, through the listening port");
+  if (text == "shm") return std::string("shared memory; peers must be on this machine");
   if (text == "dc") return std::string("mlx5's dynamically connected transport");
   return fmt::format("libfabric {}, provider {}", *LibfabricVersion(),
                      (*device)->limits().provider);
@@ -252,15 +275,16 @@ Result<Engine> Open(std::string_view device, EngineOptions options) {
                               ? internal::Assemble(std::move(*parts), options)
                               : internal::AssembleWithFaults(std::move(*parts), *plan, options);
   if (!engine.ok()) return engine;
-  for (const std::string& warning : name->warnings) {
-    internal::Access::loop(*engine)->core().reporter().Log(LogLevel::kWarning, "{}", warning);
-  }
+  internal::Reporter& reporter = internal::Access::loop(*engine)->core().reporter();
+  if (!name->choice.empty()) reporter.Log(LogLevel::kInfo, "{}", name->choice);
+  for (const std::string& warning : name->warnings) reporter.Log(LogLevel::kWarning, "{}", warning);
   return engine;
 }
 
 std::vector<DeviceInfo> ListDevices() {
   std::vector<DeviceInfo> devices;
-  for (const char* name : {"sim", "tcp", "tcp-rdm", "shm", "dc", "efa"}) {
+  for (const char* name :
+       {"auto", "sim", "tcp", "shm", "fabric:tcp", "tcp-rdm", "fabric:shm", "dc", "efa"}) {
     const Result<std::string> probe = internal::Probe(name);
     devices.push_back({.name = name,
                        .usable = probe.ok(),

@@ -22,6 +22,7 @@ struct RailName {
 
 struct DeviceName {
   std::vector<RailName> rails;
+  std::string choice;  // Of "auto", with the reason.
   // One for each NIC that "auto" could not use. Whoever opens the device tells the user.
   std::vector<std::string> warnings;
 

@@ -56,7 +56,7 @@ class InstantDevice final : public Device {
     return {};
   }
 
-  void AdoptSocket(Descriptor /*socket*/, std::string_view /*token*/) override {}
+  bool AdoptSocket(Descriptor& /*socket*/, std::string_view /*token*/) override { return false; }
 
   Duration IdleTime(LinkId /*link*/) override { return Duration::max(); }
 

@@ -213,6 +213,7 @@ bool Checker::Note(const DeviceEvent& event) {
     case Kind::kRevoked:
       return NoteEnded(grants_, event.grant, "reported a revoke that was not asked for");
     case Kind::kLinkOpened: return NoteStarted(links_, event.link, event.result);
+    case Kind::kMoved: return true;
     case Kind::kLinkUp:
     case Kind::kLinkDown:
     case Kind::kLinkExpiring:

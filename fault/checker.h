@@ -45,8 +45,8 @@ class Checker final : public Device {
   void Revoke(GrantId grant, Quiet quiet) override;
   LinkId OpenLink(const LinkOptions& options) override;
   Status Connect(LinkId link, std::string_view remote_address) override;
-  void AdoptSocket(Descriptor socket, std::string_view token) override {
-    inner_->AdoptSocket(std::move(socket), token);
+  bool AdoptSocket(Descriptor& socket, std::string_view token) override {
+    return inner_->AdoptSocket(socket, token);
   }
   void CloseLink(LinkId link, Quiet quiet) override;
   size_t Post(std::span<const Work> batch) override;

@@ -48,6 +48,9 @@ class ControlDecorator : public ControlPlane, protected ControlPlane::Sink {
   void OnStranger(std::string_view remote, const Status& reason) override {
     sink_->OnStranger(remote, reason);
   }
+  bool OnLinkSocket(Descriptor& socket, std::string_view token) override {
+    return sink_->OnLinkSocket(socket, token);
+  }
 
  private:
   const std::unique_ptr<ControlPlane> inner_;

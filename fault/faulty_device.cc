@@ -55,8 +55,8 @@ class FaultyDevice final : public Device {
     return inner_->Connect(link, remote_address);
   }
 
-  void AdoptSocket(Descriptor socket, std::string_view token) override {
-    inner_->AdoptSocket(std::move(socket), token);
+  bool AdoptSocket(Descriptor& socket, std::string_view token) override {
+    return inner_->AdoptSocket(socket, token);
   }
 
   void CloseLink(LinkId id, Quiet quiet) override {
@@ -299,6 +299,7 @@ class FaultyDevice final : public Device {
       case Kind::kRegistered:
       case Kind::kDeregistered:
       case Kind::kGranted:
+      case Kind::kMoved:
       case Kind::kRevoked: delay_.Push(event); return;
       case Kind::kLinkClosed:
         links_.at(event.link).inner_closed = true;

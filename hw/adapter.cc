@@ -212,21 +212,6 @@ size_t Adapter::PostToLink(std::span<const Work> batch) {
   return accepted;
 }
 
-void Adapter::Complete(OpId id, WorkError error, int vendor_code) {
-  if (ops_.Find(id) == nullptr) return;
-  const Op op = ops_.Take(id);
-  --links_[op.link].outstanding;
-  events_.push_back({.kind = Kind::kCompleted,
-                     .error = error,
-                     .vendor_code = vendor_code,
-                     .link = op.link,
-                     .id = op.id});
-}
-
-void Adapter::Received(std::span<const std::byte> message) {
-  events_.push_back({.kind = Kind::kReceived, .message = message});
-}
-
 void Adapter::Written(uint32_t immediate) {
   events_.push_back({.kind = Kind::kWritten, .immediate = immediate});
 }
@@ -272,6 +257,8 @@ std::span<const DeviceEvent> Adapter::Poll(TimePoint now, bool sweep) {
   } else {
     TearDown(now, sweep);
   }
+  if (std::exchange(has_moved_, false) && events_.empty())
+    events_.push_back({.kind = Kind::kMoved});
   delivered_.clear();
   delivered_.swap(events_);
   delivered_results_.clear();

@@ -99,7 +99,7 @@ class Adapter : public Device {
   LinkId OpenLink(const LinkOptions& options) final;
   Status Connect(LinkId id, std::string_view remote_address) final;
   // A back end that runs over the control plane's port overrides it.
-  void AdoptSocket(Descriptor /*socket*/, std::string_view /*token*/) override {}
+  bool AdoptSocket(Descriptor& /*socket*/, std::string_view /*token*/) override { return false; }
   void CloseLink(LinkId id, Quiet quiet) final;
   size_t Post(std::span<const Work> batch) final;
   Duration IdleTime(LinkId id) final;
@@ -110,6 +110,7 @@ class Adapter : public Device {
   void Complete(OpId id, WorkError error, int vendor_code = 0);
   void Received(std::span<const std::byte> message);
   void Written(uint32_t immediate);
+  void Moved() { has_moved_ = true; }
   void LinkUp(LinkId id);
   void LinkDown(LinkId id, WorkError error, int vendor_code = 0);
   // The same, because of another link.
@@ -136,6 +137,8 @@ class Adapter : public Device {
       : limits_(std::move(limits)), executor_(std::move(executor)) {}
   // The back end's destructor calls this first, while jobs and endpoints can still refer to it.
   void CloseEverything();
+  // Whether this poll has something to report already.
+  bool has_events() const { return !events_.empty(); }
 
   // Gives an endpoint that is not retired, old or new. `options` last until `done`.
   virtual void FindEndpoint(const LinkOptions& options, EndpointCallback done) = 0;
@@ -213,6 +216,7 @@ class Adapter : public Device {
   std::vector<GrantId> refused_grants_;
   TimePoint withdraw_again_at_ = kNever;
 
+  bool has_moved_ = false;
   std::vector<DeviceEvent> events_;
   std::vector<DeviceEvent> delivered_;
   // What those two point to.
@@ -220,6 +224,21 @@ class Adapter : public Device {
   std::forward_list<CommandResult> delivered_results_;
   std::vector<OpId> batch_ops_;
 };
+
+inline void Adapter::Complete(OpId id, WorkError error, int vendor_code) {
+  if (ops_.Find(id) == nullptr) return;
+  const Op op = ops_.Take(id);
+  --links_[op.link].outstanding;
+  events_.push_back({.kind = DeviceEvent::Kind::kCompleted,
+                     .error = error,
+                     .vendor_code = vendor_code,
+                     .link = op.link,
+                     .id = op.id});
+}
+
+inline void Adapter::Received(std::span<const std::byte> message) {
+  events_.push_back({.kind = DeviceEvent::Kind::kReceived, .message = message});
+}
 
 template <typename Function, typename Then>
 void Adapter::RunAside(JobCost cost, Function work, Then then) {

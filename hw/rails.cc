@@ -1,7 +1,5 @@
 #include "hw/rails.h"
 
-#include <fcntl.h>
-
 #include <algorithm>
 #include <forward_list>
 #include <map>
@@ -22,6 +20,7 @@ Limits Weakest(const std::vector<std::unique_ptr<Device>>& rails) {
     all.max_transfer_bytes = std::min(all.max_transfer_bytes, one.max_transfer_bytes);
     all.max_segments = std::min(all.max_segments, one.max_segments);
     all.max_grant_bytes = std::min(all.max_grant_bytes, one.max_grant_bytes);
+    all.gathers_from_bytes = std::max(all.gathers_from_bytes, one.gathers_from_bytes);
     all.can_write = all.can_write && one.can_write;
     all.can_read = all.can_read && one.can_read;
     all.passive_target = all.passive_target && one.passive_target;
@@ -76,12 +75,9 @@ class Rails final : public Device {
     return rails_[RailOf(link)]->Connect(Inner(link), remote_address);
   }
 
-  // Only a rail knows its tokens. Each gets a copy, and the connection ends if all close theirs.
-  void AdoptSocket(Descriptor socket, std::string_view token) override {
-    for (const std::unique_ptr<Device>& rail : rails_) {
-      Descriptor copy(fcntl(socket.get(), F_DUPFD_CLOEXEC, 0));
-      if (copy) rail->AdoptSocket(std::move(copy), token);
-    }
+  bool AdoptSocket(Descriptor& socket, std::string_view token) override {
+    return std::ranges::any_of(rails_,
+                               [&](auto& rail) { return rail->AdoptSocket(socket, token); });
   }
 
   void CloseLink(LinkId link, Quiet quiet) override {

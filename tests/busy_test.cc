@@ -174,7 +174,7 @@ class Slow : public ::testing::TestWithParam<std::string> {
 TEST_P(Slow, ALinkOnWhichOneSliceOutlastsEveryLimitIsNotGivenUp) {
   Engine& near = ExpectASlowReadToSucceed(3 << 20, 100'000, {});
   // A NIC does not show that bytes move, so there the limit has to grow first.
-  const bool shows_bytes = GetParam() == "sim:tcp" || GetParam() == "sim:shm";
+  const bool shows_bytes = GetParam() == "sim:tcp" || GetParam().ends_with("shm");
   EXPECT_LE(near.counters()["lanes_broken"], shows_bytes ? 0U : 3U);
 }
 

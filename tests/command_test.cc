@@ -54,7 +54,9 @@ TEST_P(OnDevice, TheDemoTellsItsStory) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Device, OnDevice, ::testing::Values("sim", "tcp", "tcp-rdm", "shm"),
+INSTANTIATE_TEST_SUITE_P(Device, OnDevice,
+                         ::testing::Values("sim", "tcp", "shm", "fabric:tcp", "tcp-rdm",
+                                           "fabric:shm"),
                          ParameterName);
 
 TEST(Command, ListenServesManyClientsAndRefusesTheWrongOnes) {
@@ -244,32 +246,40 @@ TEST(Command, DevicesSaysWhatIsUsableAndWhyTheRestIsNot) {
     return by_name;
   };
   auto here = devices({});
-  for (const char* name : {"sim", "tcp", "tcp-rdm", "shm"}) {
+  for (const char* name : {"auto", "sim", "tcp", "shm", "fabric:tcp", "tcp-rdm", "fabric:shm"}) {
     EXPECT_EQ(here[name].at("usable"), true) << name;
   }
   if (here["efa"].at("usable") == false) {
     EXPECT_THAT(here["efa"].at("reason").get<std::string>(), HasSubstr("such"));
   }
   auto bare = devices({"FENCELINE_LIBFABRIC=/nonexistent"});
-  EXPECT_EQ(bare["sim"].at("usable"), true);
-  EXPECT_EQ(bare["tcp"].at("usable"), false);
-  EXPECT_THAT(bare["tcp"].at("reason").get<std::string>(), HasSubstr("install it"));
+  for (const char* name : {"auto", "sim", "tcp", "shm"}) {
+    EXPECT_EQ(bare[name].at("usable"), true) << name;
+  }
+  EXPECT_EQ(bare["fabric:tcp"].at("usable"), false);
+  EXPECT_THAT(bare["fabric:tcp"].at("reason").get<std::string>(), HasSubstr("install it"));
+  EXPECT_THAT(bare["auto"].at("reason").get<std::string>(), HasSubstr("auto uses "));
 }
 
-TEST(Command, AutoIsQuietWhereThereIsNoNic) {
+TEST(Command, AutoSaysWhatItChoseAndWhy) {
   const Process::Ended run = Fenceline(
       {"bench", "rpc", "--device", "auto", "--seconds", "0.05", "--deadline", "1min", "--json"},
       {"SYSFS_PATH=/nonexistent", "FENCELINE_LIBIBVERBS=/nonexistent"});
   EXPECT_EQ(run.status, 0);
-  EXPECT_EQ(run.err, "");
+  EXPECT_EQ(
+      run.err,
+      "note: auto uses tcp: this machine has no RDMA NIC. Within one machine, shm is faster\n");
 }
 
-TEST(Command, TheSimulatorNeverLoadsLibfabric) {
-  const Process::Ended run =
-      Fenceline({"bench", "rpc", "--seconds", "0.1"}, {"FENCELINE_DEVICE=sim", "LD_DEBUG=files"});
-  EXPECT_EQ(run.status, 0);
-  EXPECT_THAT(run.err, HasSubstr("libc.so"));
-  EXPECT_EQ(run.err.find("libfabric.so"), std::string::npos);
+TEST(Command, OurOwnDevicesNeverLoadLibfabric) {
+  for (const std::string device : {"sim", "tcp", "shm", "auto"}) {
+    const Process::Ended run =
+        Fenceline({"bench", "rpc", "--seconds", "0.1"},
+                  {"FENCELINE_DEVICE=" + device, "LD_DEBUG=files", "SYSFS_PATH=/nonexistent"});
+    EXPECT_EQ(run.status, 0);
+    EXPECT_THAT(run.err, HasSubstr("libc.so"));
+    EXPECT_EQ(run.err.find("libfabric.so"), std::string::npos) << device;
+  }
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 // deviate, the test is skipped with the reason.
 #include <poll.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 
 #include <algorithm>
 #include <array>
@@ -16,7 +17,8 @@ namespace {
 
 constexpr size_t kMiB = size_t{1} << 20;
 
-constexpr const char* kNoReads = "the device offers no reads, as tcp does not on libfabric 1.17";
+constexpr const char* kNoReads =
+    "the device offers no reads, as fabric:tcp does not on libfabric 1.17";
 
 class Conformance : public BareDevices {
  protected:
@@ -34,9 +36,10 @@ class Conformance : public BareDevices {
   }
 
   // Runs until the first byte of `target` has landed, unless the device would move all of it in
-  // that same poll. shm's one copy cannot be interrupted, so there the fence comes just before it.
+  // that same poll. fabric:shm's one copy cannot be interrupted, so there the fence comes just
+  // before it.
   bool RunIntoTheMiddleOf(const Segment& target) {
-    if (limits().provider.starts_with("shm")) return false;
+    if (limits().provider.starts_with("shm rdm")) return false;
     EXPECT_TRUE(RunUntil([&] { return target.data[0] != std::byte{0}; }));
     return true;
   }
@@ -121,7 +124,8 @@ TEST_P(Conformance, ImmediateDataHasAll32BitsAndFollowsItsBytes) {
   }
 }
 
-// Left to their defaults, tcp and shm report success for a write that the target has not seen.
+// Left to their defaults, libfabric's tcp and shm report success for a write that the target has
+// not seen.
 TEST_P(Conformance, AWriteSucceedsOnlyOnceItIsPlaced) {
   for (const size_t size : {size_t{8}, size_t{100'000}}) {
     const Segment source = a->Allocate(Pattern(size, 4));
@@ -175,7 +179,7 @@ TEST_P(Conformance, NoWriteOfABatchSucceedsBeforeItIsPlaced) {
 
 class Forbidden : public Conformance {
  protected:
-  // shm 1.17 never completes such a write, so it has until the link closes.
+  // fabric:shm on 1.17 never completes such a write, so it has until the link closes.
   void ExpectWriteIsRefused(const Segment& target, RemoteKey key, size_t bytes) {
     const uint64_t id = Write(*a, link.dialler, Filled(*a, bytes, 1), key);
     Linger();
@@ -209,7 +213,8 @@ TEST_P(Forbidden, AWriteToAGrantForReading) {
   ExpectWriteIsRefused(target, b->Grant(link.acceptor, target, Rights::kRead).key, 8192);
 }
 
-// shm has a path on which the initiator writes straight into the target, and checks no key.
+// Provider shm has a path on which the initiator writes straight into the target, and checks no
+// key.
 TEST_P(Forbidden, AWriteAfterAQuietRevoke) {
   const Segment target = b->Allocate(8192);
   const Granted grant = b->Grant(link.acceptor, target);
@@ -274,7 +279,7 @@ TEST_P(Conformance, AWriteThatOutlivesItsInitiatorIsStoppedByTheOwner) {
   EXPECT_TRUE(b->immediates.empty());
 }
 
-// With cross-memory attach, shm's target reads the source when it gets round to it.
+// With cross-memory attach, fabric:shm's target reads the source when it gets round to it.
 TEST_P(Conformance, ASourceIsNotReadAfterItsLinkClosed) {
   const Segment source = Filled(*a, 8 * kMiB, 1);
   const Segment target = b->Allocate(source.bytes);
@@ -300,7 +305,7 @@ TEST_P(Conformance, AReadDoesNotLandAfterItsLinkClosed) {
   EXPECT_TRUE(IsZero(Text(target)));
 }
 
-// A dead peer gives no error, or "try again" for ever; in one process, bare shm crashes.
+// A dead peer gives no error, or "try again" for ever; in one process, provider shm crashes.
 TEST_P(Conformance, WorkForAPeerThatIsGoneCompletesByTheClose) {
   const RemoteKey key = b->Grant(link.acceptor, b->Allocate(kMiB)).key;
   const Segment source = Filled(*a, kMiB, 1);
@@ -562,8 +567,13 @@ TEST_P(Conformance, ADeviceIsDestroyedWithEveryKindOfCommandPending) {
   EXPECT_TRUE(IsZero(Text(target)));
 }
 
-TEST_P(Conformance, ASocketWithAnUnknownTokenIsClosed) {
-  EXPECT_TRUE(ClosesAnUnknownSocket(*b->device));
+TEST_P(Conformance, ASocketWithAnUnknownTokenIsNotTaken) {
+  Descriptor socket(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  // The token of a link that is up has been used.
+  for (const std::string& token : {Pattern(kLinkTokenBytes, 1), b->opened[link.acceptor].address}) {
+    EXPECT_FALSE(b->device->AdoptSocket(socket, token));
+    EXPECT_TRUE(socket);
+  }
 }
 
 // Installed before any provider has loaded.
@@ -580,7 +590,7 @@ TEST_P(Conformance, TheApplicationKeepsItsSignalHandlers) {
 std::vector<std::string> BareAndDecorated() {
   std::vector<std::string> devices = AllDevices();
   for (const std::string& device : AllDevices()) {
-    if (device == "sim:srd" || device == "tcp" || device == "verbs")
+    if (device == "sim:srd" || device == "tcp" || device == "shm" || device == "verbs")
       devices.push_back(device + std::string(kDecorated));
     if (device.starts_with("sim:")) devices.push_back(device + std::string(kSlow));
   }

@@ -9,7 +9,7 @@ namespace {
 class DeviceNeighbours : public BareDevices {
  protected:
   Link Join(Side& client, Side& server, bool troubled) {
-    const OpenedLink near = client.Open({.dials = true, .local_host = "127.0.0.1"}).value();
+    const OpenedLink near = client.OpenTo(server).value();
     const OpenedLink far = server.Open({.local_host = "127.0.0.1", .troubled = troubled}).value();
     EXPECT_EQ(server.device->Connect(far.id, near.address).message(), "");
     EXPECT_TRUE(RunUntil([&] { return !far.comes_up_alone || server.up.contains(far.id); }));
@@ -81,7 +81,7 @@ TEST_P(DeviceNeighbours, EachLinkHasItsOwnIdleTimeAtBothEnds) {
   Side& second = NewSide();
   const Link moving = Join(first, server, false);
   const Link resting = Connect(second, server);
-  if (!GetParam().starts_with("tcp")) {
+  if (GetParam().find("tcp") == std::string::npos && GetParam() != "shm") {
     EXPECT_EQ(server.device->IdleTime(resting.acceptor), Duration::max());
     return;
   }

@@ -94,7 +94,9 @@ class ScriptedDevice final : public internal::Device {
   void Revoke(internal::GrantId /*grant*/, internal::Quiet /*quiet*/) override {}
   internal::LinkId OpenLink(const internal::LinkOptions& /*options*/) override { return {1, 1}; }
   Status Connect(internal::LinkId /*link*/, std::string_view /*address*/) override { return {}; }
-  void AdoptSocket(internal::Descriptor /*socket*/, std::string_view /*token*/) override {}
+  bool AdoptSocket(internal::Descriptor& /*socket*/, std::string_view /*token*/) override {
+    return false;
+  }
   void CloseLink(internal::LinkId /*link*/, internal::Quiet /*quiet*/) override {}
   size_t Post(std::span<const internal::Work> batch) override { return batch.size(); }
   Duration IdleTime(internal::LinkId /*link*/) override { return Duration::max(); }

@@ -64,8 +64,9 @@ const std::vector<void (*)(int)> kHandlersAtStart = Handlers();
 
 class Guest : public BareDevices {
  protected:
-  bool IsTcp() const { return GetParam().starts_with("tcp"); }
-  bool IsSoft() const { return IsTcp() || GetParam() == "shm"; }
+  bool IsTcp() const { return GetParam().find("tcp") != std::string::npos; }
+  bool IsSoft() const { return IsTcp() || GetParam().ends_with("shm"); }
+  bool IsOurs() const { return GetParam() == "tcp" || GetParam() == "shm"; }
 
   void ExpectCarries(Side& from, LinkId link, Side& to) {
     const size_t before = to.messages.size();
@@ -96,7 +97,8 @@ TEST_P(Guest, NoChildKeepsADescriptorOrASharedMapping) {
     for (const auto& [fd, target] : OpenedSince(before)) {
       EXPECT_THAT(target, ::testing::AnyOf("/dev/null", "/dev/urandom")) << fd;
     }
-    EXPECT_THAT(Contents("/proc/self/maps"), ::testing::Not(HasSubstr("/dev/shm/fenceline-")));
+    EXPECT_THAT(Contents("/proc/self/maps"),
+                ::testing::Not(::testing::ContainsRegex("(/dev/shm/|memfd:)fenceline-")));
   };
   EXPECT_EQ(RunInAChild(look), 0);
   ExpectCarries(near, link.dialler, far);
@@ -119,7 +121,7 @@ TEST_P(Guest, AChildKeepsWhatTheApplicationOpensUnderNumbersThatWereOurs) {
 }
 
 TEST_P(Guest, WhatLibfabricOpensForTheApplicationIsLeftAlone) {
-  if (GetParam() != "tcp") GTEST_SKIP() << "one device is enough";
+  if (GetParam() != "fabric:tcp") GTEST_SKIP() << "one device is enough";
   NewSide();
   void* library = dlopen("libfabric.so.1", RTLD_NOW | RTLD_NOLOAD);
   ASSERT_NE(library, nullptr);
@@ -247,28 +249,35 @@ class NoDescriptors : public Guest {
 
 TEST_P(NoDescriptors, ALinkSaysSoAsItOpensOrElseComesUp) {
   for (size_t left = 0; left < 36; ++left) {
+    // Both ends, being in one process, would count on the same one.
+    if (left == 1 && GetParam() == "tcp") continue;
     SCOPED_TRACE(left);
     Side& near = NewSide();
     Side& far = NewSide();
     {
       Shortage shortage(left);
-      const Result<OpenedLink> dialler = near.Open({.dials = true, .local_host = "127.0.0.1"});
+      const Result<OpenedLink> dialler = near.OpenTo(far);
       const Result<OpenedLink> acceptor = far.Open({.local_host = "127.0.0.1"});
-      if (dialler.ok() && acceptor.ok()) {
-        shortage.TakeTheRest();
+      std::string problem = dialler.status().message() + acceptor.status().message();
+      if (problem.empty()) {
         ASSERT_EQ(far.device->Connect(acceptor->id, dialler->address).message(), "");
-        ASSERT_EQ(near.device->Connect(dialler->id, acceptor->address).message(), "");
+        // libfabric cannot say so later, so its links set theirs aside.
+        if (!IsOurs()) shortage.TakeTheRest();
+        problem = near.device->Connect(dialler->id, acceptor->address).message();
+      }
+      if (problem.empty()) {
         ASSERT_TRUE(RunUntil([&] { return !near.up.empty() && !far.up.empty(); }));
         ExpectCarries(near, dialler->id, far);
       } else {
         EXPECT_LT(left, 35U);
-        EXPECT_THAT(dialler.status().message() + acceptor.status().message(),
-                    HasSubstr("ulimit -n"));
+        EXPECT_THAT(problem, HasSubstr("ulimit -n"));
       }
     }
     Connect(near, far);
     near.device = nullptr;
     far.device = nullptr;
+    near.listener = nullptr;
+    far.listener = nullptr;
   }
 }
 
@@ -279,7 +288,7 @@ TEST_P(NoDescriptors, TheDeviceSleepsServesItsPeersAndTakesNewOnesLater) {
   const Descriptor stranger(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
   {
     const Shortage shortage(0);
-    if (IsTcp()) {
+    if (IsTcp() && !IsOurs()) {
       // The address ends with the data port's.
       const std::string& address = server.opened.at(link.acceptor).address;
       sockaddr_in port{};
@@ -313,7 +322,13 @@ TEST_P(Guest, LinksRunOverLinkLocalAddresses) {
     if (Process({"/bin/sh", "-ec", script}).Wait().status != 0) _exit(kNoNamespace);
     Side& near = NewSide();
     Side& far = NewSide();
-    const OpenedLink dialler = near.Open({.dials = true, .local_host = "fe80::1%near"}).value();
+    std::string address;
+    if (IsOurs()) {
+      const std::string bound = far.listener->Listen("[fe80::2%far]:0").value().value();
+      address = "[fe80::2%near]" + bound.substr(bound.rfind(':'));
+    }
+    const OpenedLink dialler =
+        near.Open({.dials = true, .local_host = "fe80::1%near", .remote_address = address}).value();
     const OpenedLink acceptor = far.Open({.local_host = "fe80::2%far"}).value();
     ASSERT_EQ(far.device->Connect(acceptor.id, dialler.address).message(), "");
     ASSERT_EQ(near.device->Connect(dialler.id, acceptor.address).message(), "");

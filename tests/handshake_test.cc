@@ -167,7 +167,7 @@ class Tamperer final : public internal::ControlDecorator {
 class SimHandshake : public Handshake {};
 
 TEST_P(SimHandshake, AnotherProtocolVersionIsNamed) {
-  for (const char version : {2, 9}) {
+  for (const char version : {3, 9}) {
     const auto other = Tamperer::With([version](std::string frame, const auto& send) {
       frame[0] = version;
       send(frame + "with more fields");
@@ -176,10 +176,10 @@ TEST_P(SimHandshake, AnotherProtocolVersionIsNamed) {
     const EchoServer echo(rig.Start("server"));
     EXPECT_THAT(
         Refusal(rig.Start("client", {}, {}, other), {.shards = {echo.address}}),
-        HasSubstr("protocol version differs: the client has " + number + " and the server has 3"));
+        HasSubstr("protocol version differs: the client has " + number + " and the server has 4"));
     const EchoServer other_echo(rig.Start("other", {}, {}, other));
     EXPECT_THAT(Refusal(rig.Start("ours"), {.shards = {other_echo.address}}),
-                HasSubstr("the client has 3 and the server has " + number));
+                HasSubstr("the client has 4 and the server has " + number));
   }
 }
 

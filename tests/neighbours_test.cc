@@ -92,7 +92,7 @@ TEST_P(Neighbours, APageComesBackFromAStoppedOneSoonAndFailsNoCallOfAnother) {
   rig.Resume(neighbour.engine);
 }
 
-// On shm that closes the server's endpoint, and the server can say why only when it is back.
+// On fabric:shm that closes the server's endpoint, and the server can say why only when it is back.
 TEST_P(Neighbours, OneThatGivesUpOnABusyServerFailsNoCallOfAnother) {
   const transfer::Exposure loan = LendToNeighbour();
   rig.KeepBusy(server.engine, options.peer_timeout * 2);

@@ -112,9 +112,10 @@ TEST_P(Signals, TheServerFreesWhatKilledAndStoppedClientsHad) {
     victim.Signal(signal);
     ASSERT_TRUE(load.Progresses());
     ASSERT_TRUE(Eventually([&] { return ServerCounter("peers_connected") == 1; }));
-    // About one in ten stops in the middle of a copy, which shm cannot fence until it ends.
+    // About one in ten stops in the middle of a copy, which fabric:shm cannot fence until it ends.
     // A virtual NIC keeps its sockets to a process until that ends.
-    if (GetParam() == "shm" || secure_getenv("FENCELINE_NIC") != nullptr) victim.Signal(SIGKILL);
+    if (GetParam() == "fabric:shm" || secure_getenv("FENCELINE_NIC") != nullptr)
+      victim.Signal(SIGKILL);
     EXPECT_TRUE(Eventually([&] {
       return ServerCounter("registered_bytes") == bytes &&
              OpenDescriptors(server->pid()) <= descriptors + 1;
@@ -122,13 +123,13 @@ TEST_P(Signals, TheServerFreesWhatKilledAndStoppedClientsHad) {
     ASSERT_TRUE(load.Progresses());
   }
   // A connected device fences the dead client alone.
-  if (GetParam() == "tcp") {
+  if (GetParam() == "tcp" || GetParam() == "shm" || GetParam() == "fabric:tcp") {
     EXPECT_EQ(load.failed, 0U);
   }
 }
 
 TEST_P(Signals, AKilledProcessLeavesNothingInSharedMemoryForGood) {
-  if (GetParam() != "shm") GTEST_SKIP() << "only shm makes files";
+  if (GetParam() != "fabric:shm") GTEST_SKIP() << "only fabric:shm makes files";
   const auto files = [prefix = "fenceline-" + std::to_string(server->pid()) + "-"] {
     return std::ranges::count_if(
         std::filesystem::directory_iterator("/dev/shm"),

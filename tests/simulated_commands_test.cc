@@ -31,7 +31,6 @@ TEST_P(SimulatedCommands, WithNoDurationEachEndsInTheNextPoll) {
   side.device->Deregister(region);
   poll_once();
   EXPECT_TRUE(side.deregistered.contains(region));
-  EXPECT_TRUE(ClosesAnUnknownSocket(*side.device));
 }
 
 TEST_P(SimulatedCommands, TheyEndOnTheCallersClockAlone) {

@@ -280,7 +280,7 @@ struct Driven {
 class EveryTransport : public ::testing::TestWithParam<std::string> {
 #ifdef __SANITIZE_THREAD__
   void SetUp() override {
-    if (GetParam() == "shm")
+    if (GetParam() == "fabric:shm")
       GTEST_SKIP() << "libfabric hands its bounce buffers over by flags that TSan cannot see";
   }
 #endif

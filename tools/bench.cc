@@ -212,7 +212,9 @@ int RunBench(const Workload& workload, const BenchFlags& flags) {
   const InterruptScope early;
   const Load load = ParseLoad(workload, flags);
   const auto cpus = ParseCpus(flags);
-  const bool simulated = internal::ParseDeviceName(flags.peer.device).value().simulated();
+  const internal::DeviceName device = internal::ParseDeviceName(flags.peer.device).value();
+  if (!flags.as_child) NoteChoice(device);
+  const bool simulated = device.simulated();
   if (simulated && !(flags.listen.empty() && flags.connect.empty())) {
     UsageError(
         "the simulator reaches no other process; leave out --listen and --connect, or use --device "

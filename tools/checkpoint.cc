@@ -63,7 +63,9 @@ Duration ParseDeadline(const CheckpointFlags& flags) {
 }
 
 Engine OpenForCheckpoint(const CheckpointFlags& flags) {
-  if (internal::ParseDeviceName(flags.peer.device).value().simulated()) {
+  const internal::DeviceName device = internal::ParseDeviceName(flags.peer.device).value();
+  NoteChoice(device);
+  if (device.simulated()) {
     UsageError("the simulator reaches no other process; use --device tcp");
   }
   EngineOptions options = flags.peer.ToOptions();

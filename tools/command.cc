@@ -62,6 +62,10 @@ std::vector<std::string> PeerFlags::ToArguments() const {
   return arguments;
 }
 
+void NoteChoice(const internal::DeviceName& device) {
+  if (!device.choice.empty()) fmt::print(stderr, "note: {}\n", device.choice);
+}
+
 void PrintJson(const Fields& fields) {
   Json json = Json::object();
   for (const auto& [key, value] : fields) {

@@ -12,6 +12,8 @@
 #include <variant>
 #include <vector>
 
+#include "open.h"
+
 namespace fenceline::tools {
 
 inline constexpr int kExitFine = 0;
@@ -46,6 +48,9 @@ struct PeerFlags {
   // For a peer process. The faults stay with this one.
   std::vector<std::string> ToArguments() const;
 };
+
+// Says on standard error what "auto" has chosen, if it was asked.
+void NoteChoice(const internal::DeviceName& device);
 
 using Counts = std::map<std::string, uint64_t>;
 using Fields =

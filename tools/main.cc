@@ -17,11 +17,11 @@ namespace {
 
 void AddDeviceFlag(CLI::App& command, std::string& device) {
   command
-      .add_option(
-          "--device", device,
-          "sim, tcp, tcp-rdm, shm, verbs[:NAME], dc[:NAME], efa[:NAME], fabric:PROVIDER or auto; "
-          "several, with commas, are rails. Default: "
-          "FENCELINE_DEVICE, or tcp")
+      .add_option("--device", device,
+                  "tcp, shm[:dir=FOLDER], sim, verbs[:NAME], dc[:NAME], efa[:NAME], "
+                  "fabric:PROVIDER, tcp-rdm or auto; "
+                  "several, with commas, are rails. Default: "
+                  "FENCELINE_DEVICE, or tcp")
       ->type_name("D");
 }
 
@@ -126,7 +126,8 @@ void AddChaosFlags(CLI::App& command, ChaosFlags& flags) {
       .add_option("--transport", flags.transport,
                   "rpc, transfer, messaging, stream, token or pubsub. Default: all")
       ->type_name("T");
-  command.add_option("--profile", flags.profile, "rc, srd, dc, tcp or shm. Default: all")
+  command
+      .add_option("--profile", flags.profile, "rc, srd, dc, tcp, shm or fabric-shm. Default: all")
       ->type_name("P");
   CLI::Option* seeds =
       command.add_option("--seeds", flags.seeds, "How many scenarios. Default: 1000")
@@ -252,6 +253,7 @@ int Run(int argc, char** argv) {
   RequireCommand(app, "fenceline");
   if (demo->parsed()) {
     const internal::DeviceName device = internal::ParseDeviceName(demo_device).value();
+    NoteChoice(device);
     for (const std::string& line : device.warnings) fmt::print(stderr, "warning: {}\n", line);
     return embedding::RunDemo(device.ToString()) ? kExitFine : kExitFailed;
   }

@@ -52,6 +52,8 @@ struct Limits {
   size_t max_transfer_bytes = 0;      // Of one read or write.
   size_t max_segments = 0;            // Of one operation.
   size_t max_grant_bytes = SIZE_MAX;  // A region may be larger.
+  // It takes segments of this size faster than its caller could join them.
+  size_t gathers_from_bytes = SIZE_MAX;
   bool can_write = false;
   bool can_read = false;
   // One-sided operations land although the target does not poll.
@@ -69,6 +71,11 @@ struct Limits {
 // A device should have receive buffers for this many arrivals of each link. Beyond them a sender
 // may have to wait.
 inline constexpr size_t kArrivalsPerLink = 32;
+
+// A connection to the control plane's port that starts with this, and a token, is a link's. See
+// Device::AdoptSocket().
+inline constexpr std::string_view kLinkOpening = "FENCELNK";
+inline constexpr size_t kLinkTokenBytes = 16;
 
 // Host memory, or with `dmabuf` set the addresses that stand for that descriptor's bytes from
 // `dmabuf_offset` on.
@@ -111,7 +118,8 @@ struct LinkOptions {
   // The numeric address of the interface that reaches the peer. Devices that run over IP bind to
   // it, so data is exposed no further than the control plane is.
   std::string_view local_host;
-  // On the end that dials: the address that the control plane dialled. See Device::AdoptSocket().
+  // On the end that dials: the number and port that the control plane has reached. See
+  // Device::AdoptSocket().
   std::string_view remote_address = {};
   // The same for all links to one peer.
   uint64_t peer = 0;
@@ -192,6 +200,8 @@ struct DeviceEvent {
     kLinkClosed,  // link. Follows its last completion, and returns all local buffers.
     // grant. Nothing reaches the memory through it any more, and no kWritten for it follows.
     kRevoked,
+    // Bytes have moved, and nothing has ended yet. Polling again soon is worth it.
+    kMoved,
   };
   Kind kind = Kind::kCompleted;
   WorkError error = WorkError::kNone;
@@ -232,9 +242,9 @@ class Device {
   virtual LinkId OpenLink(const LinkOptions& options) = 0;
   virtual Status Connect(LinkId link, std::string_view remote_address) = 0;
   // Hands over a connection that reached the control plane's port and opened with `token`, so that
-  // a device which runs over sockets needs no port of its own. One that expects no such token
-  // closes it.
-  virtual void AdoptSocket(Descriptor socket, std::string_view token) = 0;
+  // a device which runs over sockets needs no port of its own. It takes the socket, and returns
+  // true, if it expects that token. Each is good for one connection.
+  virtual bool AdoptSocket(Descriptor& socket, std::string_view token) = 0;
   // Call it once for every link that opened, broken or not. It leaves the link's grants to
   // Revoke().
   virtual void CloseLink(LinkId link, Quiet quiet) = 0;

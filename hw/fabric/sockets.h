@@ -14,9 +14,6 @@
 
 namespace fenceline::internal {
 
-// As Device::IdleTime(), for one socket.
-Duration IdleTimeOfSocket(int socket);
-
 // Which sockets of a shared endpoint lead to which peer. A peer's name is the sockaddr that it
 // listens on.
 class PeerSockets {

@@ -24,8 +24,8 @@
 
 namespace fenceline {
 
-// Opens an engine on "tcp", "tcp-rdm", "shm", "sim", "verbs[:NAME]", "dc[:NAME]", "efa[:NAME]",
-// "fabric:PROVIDER" or "auto". Names joined by commas are its rails. An empty name means
+// Opens an engine on "tcp", "shm[:dir=FOLDER]", "sim", "verbs[:NAME]", "dc[:NAME]", "efa[:NAME]",
+// "fabric:PROVIDER", "tcp-rdm" or "auto". Names joined by commas are its rails. An empty name means
 // FENCELINE_DEVICE, or else "tcp". There is no fallback: a device that is missing is an error.
 // Engines on "sim" reach each other within one process.
 Result<Engine> Open(std::string_view device = {}, EngineOptions options = {});
@@ -39,7 +39,8 @@ struct DeviceInfo {
   std::vector<std::pair<std::string, std::string>> details = {};
 };
 
-// Tries each device, and each port of each NIC. This loads libfabric and libibverbs.
+// Tries each device, and each port of each NIC. The reason of "auto" says what it chooses. This
+// loads libfabric and libibverbs.
 std::vector<DeviceInfo> ListDevices();
 
 }  // namespace fenceline

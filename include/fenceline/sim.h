@@ -50,7 +50,7 @@ struct Hardware {
   size_t rails = 1;
   size_t numa_nodes = 1;
   // How long a write that has completed may stay out of the target's sight, as in a real card's
-  // buffers. A later arrival over its link shows it at once. Not on the tcp and shm profiles.
+  // buffers. A later arrival over its link shows it at once. Only on rc, srd and dc.
   Duration write_delay = {};
   // How long the card takes to register or deregister memory, to make or withdraw a key, or to open
   // or close a link. Each takes up to half as long again, so they end in any order. Traffic goes
@@ -63,7 +63,7 @@ struct Hardware {
 
 struct ClusterOptions {
   uint64_t seed = 1;
-  std::string profile = "rc";  // rc, srd, dc, tcp or shm.
+  std::string profile = "rc";  // rc, srd, dc, tcp, shm or fabric-shm.
   // A fault plan for every engine, besides any in its own options.
   std::string faults = {};
   Hardware hardware = {};
@@ -126,7 +126,7 @@ using Test = std::function<std::string(Cluster&)>;
 struct SearchOptions {
   uint64_t first_seed = 1;
   uint64_t seeds = 1000;
-  std::vector<std::string> profiles = {"rc", "srd", "dc", "tcp", "shm"};
+  std::vector<std::string> profiles = {"rc", "srd", "dc", "tcp", "shm", "fabric-shm"};
   // Each run has a random plan of up to this many rules, whose times are of about `fault_time`.
   size_t max_rules = 6;
   Duration fault_time = std::chrono::milliseconds(10);

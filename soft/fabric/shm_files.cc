@@ -76,7 +76,8 @@ Result<GateFiles> GateFiles::Open(std::string_view name) {
   if (files.bell_ && files.Map()) return files;
   Status failure = SystemFailure("cannot reach the peer's shared memory", errno);
   if (failure.vendor_code() == EMFILE) return failure;
-  return Failure(Code::kUnavailable, "{}; shm needs both processes on one machine, under one user",
+  return Failure(Code::kUnavailable,
+                 "{}; fabric:shm needs both processes on one machine, under one user",
                  failure.message());
 }
 

@@ -442,8 +442,8 @@ void Nic::Flush(const QueuePair* queue_pair) {
   for (const TransferPtr& transfer : flushed) Poison(*transfer);
 }
 
-// As the shm gate does: work that the target has not executed yet would touch our memory later, so
-// the target loses its endpoint.
+// As the gate of fabric:shm does: work that the target has not executed yet would touch our memory
+// later, so the target loses its endpoint.
 void Nic::Poison(const Transfer& transfer) {
   if (!profile_.target_copies || process_.dead || transfer.work.opcode == Opcode::kSend ||
       transfer.fragments_to_land == 0 || transfer.refused) {

@@ -12,6 +12,18 @@ namespace {
 
 using Silence = SimProfile::Silence;
 
+// The two differ in what they cost, and not in what they promise.
+constexpr SimProfile Copying(std::string_view name) {
+  return {.name = name,
+          .passive_target = false,
+          .keys_recur = false,
+          .send_completes_early = true,
+          .close_is_heard = true,
+          .silence = Silence::kReset,
+          .max_send_bytes = 8192,
+          .max_segments = 1024};
+}
+
 constexpr auto kProfiles = std::to_array<SimProfile>({
     {.name = "rc", .max_segments = 16},
     {.name = "srd",
@@ -23,14 +35,9 @@ constexpr auto kProfiles = std::to_array<SimProfile>({
      .max_send_bytes = 8192,
      .max_segments = 1},
     {.name = "dc", .ordered = false, .messages_outlive_endpoint = true, .error_spreads = true},
-    {.name = "tcp",
-     .passive_target = false,
-     .key_checked_once = true,
-     .keys_recur = false,
-     .send_completes_early = true,
-     .close_is_heard = true,
-     .silence = Silence::kReset},
-    {.name = "shm",
+    Copying("tcp"),
+    Copying("shm"),
+    {.name = "fabric-shm",
      .shared_endpoint = true,
      .passive_target = false,
      .key_checked_once = true,
@@ -82,7 +89,7 @@ Result<SimProfile> FindSimProfile(std::string_view name) {
   const auto* found = std::ranges::find(kProfiles, Lowercase(name), &SimProfile::name);
   if (found != kProfiles.end()) return *found;
   return Failure(Code::kInvalidArgument,
-                 "'{}' is not a simulator profile; use rc, srd, dc, tcp or shm",
+                 "'{}' is not a simulator profile; use rc, srd, dc, tcp, shm or fabric-shm",
                  Printable(name, 64));
 }
 

@@ -230,7 +230,8 @@ TEST(Exec, AutoNamesEachNicThatItPassesOver) {
   const Words failing{"--faults", "registration-error every=1"};
   const Process::Ended healthy = Process(Exec({}, bench)).Wait();
   EXPECT_EQ(Json::parse(healthy.out).at("device"), "verbs:vroce0");
-  EXPECT_EQ(healthy.err, "");
+  EXPECT_EQ(healthy.err,
+            "note: auto uses verbs:vroce0: it is the best usable InfiniBand or RoCE port\n");
   const std::vector<std::pair<Words, std::string>> cases{
       {Exec(failing, bench), "auto uses tcp, and passes over the RDMA NIC vroce0: cannot register"},
       {Exec(failing, Command({"demo", "--device", "auto"})), "NIC vroce0: cannot register"},

@@ -1,10 +1,6 @@
 #include "tests/support/bare.h"
 
-#include <sys/socket.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <array>
 #include <cstring>
 #include <thread>
 
@@ -12,6 +8,7 @@
 #include "fault/faulty_device.h"
 #include "open.h"
 #include "soft/sim/sim_device.h"
+#include "transport/control/tcp_control.h"
 
 namespace fenceline::test {
 
@@ -20,6 +17,26 @@ namespace {
 TimePoint NowIn(const std::shared_ptr<World>& world) {
   return world != nullptr ? world->now() : std::chrono::steady_clock::now();
 }
+
+class SocketsToDevice final : public ControlPlane::Sink {
+ public:
+  explicit SocketsToDevice(Device& device) : device_(device) {}
+
+  bool OnLinkSocket(Descriptor& socket, std::string_view token) override {
+    return device_.AdoptSocket(socket, token);
+  }
+  void OnDialling(ChannelId /*channel*/, DialStep /*step*/, std::string_view /*subject*/) override {
+  }
+  void OnDialled(ChannelId /*channel*/, const ControlPlane::Ends& /*ends*/) override {}
+  void OnAccepted(ChannelId /*channel*/, const ControlPlane::Ends& /*ends*/) override {}
+  void OnFrame(ChannelId /*channel*/, std::string_view /*frame*/) override {}
+  void OnBusy(ChannelId /*channel*/) override {}
+  void OnClosed(ChannelId /*channel*/, const Status& /*reason*/) override {}
+  void OnStranger(std::string_view /*remote*/, const Status& /*reason*/) override {}
+
+ private:
+  Device& device_;
+};
 
 }  // namespace
 
@@ -84,6 +101,8 @@ void Side::Close(LinkId link, Quiet quiet) {
 
 void Side::Poll() {
   using Kind = DeviceEvent::Kind;
+  SocketsToDevice sink(*device);
+  if (listener != nullptr) listener->Poll(NowIn(world), sink);
   for (const DeviceEvent& event : device->Poll(NowIn(world), true)) {
     switch (event.kind) {
       case Kind::kCompleted:
@@ -111,6 +130,7 @@ void Side::Poll() {
         }
         break;
       case Kind::kRevoked: EXPECT_TRUE(revoked.insert(event.grant).second); break;
+      case Kind::kMoved: break;
     }
   }
 }
@@ -151,6 +171,10 @@ Side& BareDevices::NewSide(std::string_view settings, SimHardware hardware) {
   } else {
     side.device = OpenDevice(ParseDeviceName(name + std::string(settings)).value()).value();
   }
+  if (name == "tcp") {
+    side.listener = MakeTcpControl({.allow_unauthenticated = true}).value();
+    side.address = side.listener->Listen("127.0.0.1:0").value().value();
+  }
   // With faults that break nothing, so that every test still holds.
   if (GetParam().ends_with(kDecorated)) {
     const auto injector = std::make_shared<Injector>(1, [this] { return Now(); });
@@ -165,7 +189,7 @@ Side& BareDevices::NewSide(std::string_view settings, SimHardware hardware) {
 }
 
 BareDevices::Link BareDevices::Connect(Side& dialler, Side& acceptor) {
-  const OpenedLink near = dialler.Open({.dials = true, .local_host = "127.0.0.1"}).value();
+  const OpenedLink near = dialler.OpenTo(acceptor).value();
   const OpenedLink far = acceptor.Open({.dials = false, .local_host = "127.0.0.1"}).value();
   EXPECT_EQ(acceptor.device->Connect(far.id, near.address).message(), "");
   EXPECT_TRUE(RunUntil([&] { return !far.comes_up_alone || acceptor.up.contains(far.id); }));
@@ -232,15 +256,6 @@ bool BareDevices::RunUntil(const std::function<bool()>& done, Duration timeout) 
 
 void BareDevices::Linger() {
   EXPECT_FALSE(RunUntil([] { return false; }, 150ms));
-}
-
-bool ClosesAnUnknownSocket(Device& device) {
-  std::array<int, 2> ends{};
-  EXPECT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends.data()), 0);
-  const Descriptor far(ends[1]);
-  device.AdoptSocket(Descriptor(ends[0]), "no such token");
-  char byte = 0;
-  return read(far.get(), &byte, 1) == 0;
 }
 
 }  // namespace fenceline::test

@@ -9,6 +9,7 @@
 #include "soft/sim/world.h"
 #include "tests/support/rig.h"
 #include "transport/base/pages.h"
+#include "transport/core/control_plane.h"
 #include "transport/device.h"
 
 namespace fenceline::test {
@@ -42,6 +43,9 @@ struct Side {
   void Deregister(RegionId region);
   Granted Grant(LinkId link, const Segment& segment, Rights rights = Rights::kReadWrite);
   Result<OpenedLink> Open(const LinkOptions& options);
+  Result<OpenedLink> OpenTo(const Side& acceptor) {
+    return Open({.dials = true, .local_host = "127.0.0.1", .remote_address = acceptor.address});
+  }
 
   // Returns the work's id, or 0 if the device says to try again.
   uint64_t TryPost(Work work);
@@ -52,6 +56,9 @@ struct Side {
   std::shared_ptr<World> world;  // Null for a real device.
   std::deque<Pages> memory;
   std::unique_ptr<Device> device;
+  // For tcp, which has no port of its own.
+  std::unique_ptr<ControlPlane> listener;
+  std::string address;
   bool polls = true;
   // As the core does in the end. Otherwise a fence waits for them.
   bool closes_expiring_links = true;
@@ -103,7 +110,5 @@ class BareDevices : public ::testing::TestWithParam<std::string> {
   std::shared_ptr<World> world_;
   std::deque<Side> sides_;
 };
-
-bool ClosesAnUnknownSocket(Device& device);
 
 }  // namespace fenceline::test

@@ -23,8 +23,8 @@ class DeviceDecorator : public Device {
   Status Connect(LinkId link, std::string_view address) override {
     return inner_->Connect(link, address);
   }
-  void AdoptSocket(Descriptor socket, std::string_view token) override {
-    inner_->AdoptSocket(std::move(socket), token);
+  bool AdoptSocket(Descriptor& socket, std::string_view token) override {
+    return inner_->AdoptSocket(socket, token);
   }
   void CloseLink(LinkId link, Quiet quiet) override { inner_->CloseLink(link, quiet); }
   size_t Post(std::span<const Work> batch) override { return inner_->Post(batch); }

@@ -23,9 +23,11 @@ std::vector<std::string> Devices(bool simulated, const char* defaults) {
 
 }  // namespace
 
-std::vector<std::string> RealDevices() { return Devices(false, "tcp,tcp-rdm,shm"); }
+std::vector<std::string> RealDevices() {
+  return Devices(false, "tcp,shm,fabric:tcp,tcp-rdm,fabric:shm");
+}
 std::vector<std::string> SimDevices() {
-  return Devices(true, "sim:rc,sim:srd,sim:dc,sim:tcp,sim:shm");
+  return Devices(true, "sim:rc,sim:srd,sim:dc,sim:tcp,sim:shm,sim:fabric-shm");
 }
 
 std::vector<std::string> AllDevices() {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <sys/eventfd.h>
 #include <unistd.h>
 
 #include <utility>
@@ -35,18 +36,31 @@ class Descriptor {
   template <typename Open>
   static Descriptor Uninherited(Open open) {
     const ForkGuard guard;
-    Descriptor opened(open());
-    opened.withheld_ = opened.fd_ >= 0;
-    guard.Withhold(opened.fd_);
-    return opened;
+    return {guard, open()};
+  }
+  // The same for an `open` that returns an array of two.
+  template <typename Open>
+  static std::pair<Descriptor, Descriptor> UninheritedPair(Open open) {
+    const ForkGuard guard;
+    const auto [first, second] = open();
+    return {Descriptor(guard, first), Descriptor(guard, second)};
   }
 
   int get() const { return fd_; }
   explicit operator bool() const { return fd_ >= 0; }
 
  private:
+  Descriptor(const ForkGuard& guard, int fd) : fd_(fd), withheld_(fd >= 0) { guard.Withhold(fd); }
+
   int fd_ = -1;
   bool withheld_ = false;
 };
+
+// Whether the process could open that many more now. If not, errno says why.
+inline bool HasSpareDescriptors(int count) {
+  if (count == 0) return true;
+  const Descriptor probe(eventfd(0, EFD_CLOEXEC));
+  return probe && HasSpareDescriptors(count - 1);
+}
 
 }  // namespace fenceline::internal

@@ -9,6 +9,7 @@
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
 #include "transport/base/wire.h"
+#include "transport/device.h"
 
 namespace fenceline::internal {
 namespace {
@@ -20,7 +21,7 @@ constexpr size_t kLengthBytes = sizeof(uint32_t);
 }  // namespace
 
 ControlConnection::ControlConnection(const Setting& setting, std::string_view address,
-                                     std::shared_ptr<const Descriptor> bell)
+                                     std::shared_ptr<const Descriptor> bell, TimePoint now)
     : setting_(setting), dials_(true), ends_{.remote = std::string(address), .local_host = {}} {
   const Result<HostPort> parsed = ParseAddress(address);
   if (!parsed.ok()) {
@@ -28,7 +29,9 @@ ControlConnection::ControlConnection(const Setting& setting, std::string_view ad
     return;
   }
   subject_ = Printable(parsed->host);
-  lookup_.emplace(*parsed, std::move(bell));
+  const std::vector<SocketAddress>* known = setting_.names.Find(ends_.remote, now);
+  name_was_known_ = known != nullptr;
+  name_was_known_ ? lookup_.emplace(*known) : lookup_.emplace(*parsed, std::move(bell));
 }
 
 ControlConnection::ControlConnection(const Setting& setting, Descriptor accepted,
@@ -49,6 +52,7 @@ void ControlConnection::Connect(TimePoint now) {
     if (!addresses) return;
     lookup_.reset();
     if (!addresses->ok()) return End(addresses->status());
+    if (!name_was_known_) setting_.names.Note(ends_.remote, **addresses, now);
     connector_.emplace(std::move(**addresses), setting_.epoll, setting_.key);
     step_ = DialStep::kConnection;
   }
@@ -56,6 +60,7 @@ void ControlConnection::Connect(TimePoint now) {
   subject_ = connector_.value().address();
   if (!socket.ok()) return End(socket.status());
   if (!*socket) return;
+  ends_.reached = subject_;
   connector_.reset();
   step_ = DialStep::kOpening;
   BeginHandshake(std::move(*socket));
@@ -67,6 +72,7 @@ void ControlConnection::BeginHandshake(Descriptor socket) {
   getsockname(socket_.get(), local.get(), &local.size);
   ends_.local_host = local.Host();
   Watch(dials_ ? EPOLL_CTL_MOD : EPOLL_CTL_ADD);
+  if (!dials_) return;
   authenticator_.emplace(setting_.secret, dials_, out_);
   Flush();
 }
@@ -75,7 +81,7 @@ void ControlConnection::BeginHandshake(Descriptor socket) {
 void ControlConnection::Read() {
   in_.erase(0, std::exchange(consumed_, 0));
   std::array<char, 16384> buffer;  // NOLINT(*-member-init): the kernel fills it.
-  for (int reads = 0; reads < 16 && socket_; ++reads) {
+  for (int reads = 0; reads < 16 && socket_ && !link_token_; ++reads) {
     const ssize_t count = recv(socket_.get(), buffer.data(), buffer.size(), 0);
     if (count < 0 && (errno == EAGAIN || errno == EINTR)) return;
     if (count < 0) return End(SystemFailure("the connection broke", errno));
@@ -85,7 +91,19 @@ void ControlConnection::Read() {
                                    : "it took the connection, and closed it in the handshake"});
     }
     in_.append(buffer.data(), count);
-    if (!open_) Authenticate();
+    if (!authenticator_) Identify();
+    if (authenticator_ && !open_) Authenticate();
+  }
+}
+
+// The side that is dialled says nothing until it knows whether a control plane or a device calls.
+void ControlConnection::Identify() {
+  if (!kLinkOpening.starts_with(std::string_view(in_).substr(0, kLinkOpening.size()))) {
+    authenticator_.emplace(setting_.secret, dials_, out_);
+  } else if (in_.size() >= kLinkOpening.size() + kLinkTokenBytes) {
+    // A link sends nothing more before it is answered, so what has more is no token.
+    link_token_ = in_.substr(kLinkOpening.size());
+    Watch(EPOLL_CTL_DEL);
   }
 }
 

@@ -30,9 +30,31 @@ NameLookup::NameLookup(const HostPort& address, std::shared_ptr<const Descriptor
   }
 }
 
+NameLookup::NameLookup(std::vector<SocketAddress> known) {
+  std::promise<Addresses> promise;
+  promise.set_value(std::move(known));
+  result_ = promise.get_future();
+}
+
 std::optional<Addresses> NameLookup::Take() {
   if (result_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return std::nullopt;
   return result_.get();
+}
+
+const std::vector<SocketAddress>* RecentNames::Find(const std::string& address,
+                                                    TimePoint now) const {
+  const auto entry = entries_.find(address);
+  return entry != entries_.end() && now < entry->second.until ? &entry->second.found : nullptr;
+}
+
+void RecentNames::Note(const std::string& address, std::vector<SocketAddress> found,
+                       TimePoint now) {
+  constexpr Duration kLifetime = std::chrono::milliseconds(200);
+  if (now >= next_clean_up_) {
+    std::erase_if(entries_, [&](const auto& entry) { return now >= entry.second.until; });
+    next_clean_up_ = now + kLifetime;
+  }
+  entries_[address] = {.found = std::move(found), .until = now + kLifetime};
 }
 
 }  // namespace fenceline::internal

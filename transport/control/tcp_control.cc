@@ -97,7 +97,7 @@ class TcpControl final : public ControlPlane {
   ChannelId Dial(std::string_view text) override {
     const std::scoped_lock lock(mutex_);
     const ChannelId id{++last_id_};
-    channels_.emplace(id, Channel{.connection = {SettingFor(id), text, bell_}});
+    channels_.emplace(id, Channel{.connection = {SettingFor(id), text, bell_, Now()}});
     dialling_.insert(id);
     next_dial_step_ = {};
     RouseStandIn(Now() + handshake_wait());
@@ -143,12 +143,14 @@ class TcpControl final : public ControlPlane {
       if (std::cmp_less(count, ready.size())) break;
     }
     if (now >= next_dial_step_) AdvanceDials(now);
+    // First, as a link's connection may have waited long for a loop that was not driven.
+    ReportNews(sink);
     while (!strangers_.empty() && now >= StrangerDeadline()) {
       End(*strangers_.begin(),
           Failure(Code::kUnavailable, "silent for {}", RoundDuration(stranger_timeout_)));
     }
     if (now >= resume_accepting_) WatchListeners(true);
-    while (!has_news_.empty()) Report(has_news_.extract(has_news_.begin()).value(), sink);
+    ReportNews(sink);
   }
 
   Duration Arm(TimePoint now, Waits& descriptors) override {
@@ -162,8 +164,11 @@ class TcpControl final : public ControlPlane {
  private:
   Duration handshake_wait() const { return std::min(kLongestHandshakeWait, stranger_timeout_ / 4); }
 
-  ControlConnection::Setting SettingFor(ChannelId id) const {
-    return {.secret = secret_, .epoll = epoll_.get(), .key = static_cast<uint64_t>(id)};
+  ControlConnection::Setting SettingFor(ChannelId id) {
+    return {.secret = secret_,
+            .names = names_,
+            .epoll = epoll_.get(),
+            .key = static_cast<uint64_t>(id)};
   }
 
   // If the system has no thread to give now, the next heartbeat asks again.
@@ -242,11 +247,29 @@ class TcpControl final : public ControlPlane {
     }
   }
 
+  void ReportNews(Sink& sink) {
+    while (!has_news_.empty()) Report(has_news_.extract(has_news_.begin()).value(), sink);
+  }
+
+  void HandOver(ChannelId id, Sink& sink) {
+    strangers_.erase(id);
+    auto channel = channels_.extract(id);
+    ControlConnection& connection = channel.mapped().connection;
+    Descriptor socket = connection.TakeSocket();
+    mutex_.unlock();
+    if (!sink.OnLinkSocket(socket, connection.link_token().value())) {
+      sink.OnStranger(connection.ends().remote,
+                      {Code::kUnavailable, "it asked for a link that nobody here expects"});
+    }
+    mutex_.lock();
+  }
+
   void Report(ChannelId id, Sink& sink) {
     const auto found = channels_.find(id);
     if (found == channels_.end()) return;
     Channel& channel = found->second;
     ControlConnection& connection = channel.connection;
+    if (connection.link_token() && !connection.end()) return HandOver(id, sink);
     const auto tell = [&](const auto& call) {
       if (channel.closed_by_sink) return;
       mutex_.unlock();
@@ -353,6 +376,7 @@ class TcpControl final : public ControlPlane {
   TimePoint now_;
   TimePoint resume_accepting_ = kNever;
   uint64_t last_id_ = 0;
+  RecentNames names_;
   std::map<ChannelId, Descriptor> listeners_;
   std::map<ChannelId, Channel> channels_;
   std::set<ChannelId> strangers_;  // Oldest first, as ids rise.

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "transport/base/clock.h"
+#include "transport/base/descriptor.h"
 #include "transport/base/waits.h"
 
 namespace fenceline::internal {
@@ -33,8 +34,9 @@ enum class DialStep : uint8_t {
 class ControlPlane {
  public:
   struct Ends {
-    std::string remote;      // For people.
-    std::string local_host;  // For LinkOptions.
+    std::string remote;        // For people.
+    std::string local_host;    // For LinkOptions.
+    std::string reached = {};  // The same: the number and port that a dial has reached.
   };
 
   // Called from Poll() only. It may call the control plane.
@@ -51,6 +53,8 @@ class ControlPlane {
     virtual void OnClosed(ChannelId channel, const Status& reason) = 0;
     // A connection was turned away before it became a channel.
     virtual void OnStranger(std::string_view remote, const Status& reason) = 0;
+    // A connection is a link's, by its own account. As Device::AdoptSocket().
+    virtual bool OnLinkSocket(Descriptor& socket, std::string_view token) = 0;
 
    protected:
     ~Sink() = default;

@@ -83,6 +83,7 @@ Duration Core::Arm(Waits& descriptors) {
         ++counters_.stale_generation;
       }
       return;
+    case Kind::kMoved: return;
     case Kind::kRegistered: regions_.at(event.region)->OnRegistered(event.result->status); return;
     case Kind::kDeregistered: regions_.at(event.region)->OnDeregistered(); return;
     case Kind::kGranted:
@@ -182,6 +183,11 @@ void Core::OnStranger(std::string_view remote, const Status& reason) {
   if (std::exchange(last_refusal_, reason.message()) != reason.message()) {
     reporter_.Report(LogLevel::kWarning, Event::Kind::kRefused, remote, 0, 0, reason.message());
   }
+}
+
+bool Core::OnLinkSocket(Descriptor& socket, std::string_view token) {
+  ++control_events_;
+  return device_->AdoptSocket(socket, token);
 }
 
 Peer& Core::DialledPeer(const std::string& address) {

@@ -153,6 +153,7 @@ class Core final : private ControlPlane::Sink {
   void OnFrame(ChannelId channel, std::string_view frame) override;
   void OnClosed(ChannelId channel, const Status& reason) override;
   void OnStranger(std::string_view remote, const Status& reason) override;
+  bool OnLinkSocket(Descriptor& socket, std::string_view token) override;
 
   size_t Sweep();
   void Route(const DeviceEvent& event);

@@ -273,8 +273,8 @@ void Lane::OnTimer() {
   deadline_ = StallsAt(connecting_since_, limit);
   if (core_.now() < deadline_) return timer_.Set(deadline_);
   OnStall(
-      "the peer has answered, but its data link did not come up, as when a firewall closes its "
-      "other ports. Nothing was heard",
+      "the peer has answered, but its data link did not come up, as when a firewall lets only "
+      "the control connection through. Nothing was heard",
       limit);
 }
 

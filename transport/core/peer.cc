@@ -19,6 +19,8 @@ constexpr size_t kRememberedLosses = 4096;
 constexpr int kTimeoutsOfTrouble = 20;
 // Members move to a new epoch one by one. One that has not followed after this long never will.
 constexpr int kTimeoutsToFollow = 10;
+constexpr int kTimeoutsToRestart = 100;
+constexpr Duration kPausePerPeer = 1ms;
 
 // Lane frames that only the side which dialled may send, and those that only the other may.
 bool FromDialler(FrameType type) {
@@ -102,6 +104,7 @@ void Peer::OnDialling(DialStep step, std::string_view subject) {
 void Peer::OnDialled(const ControlPlane::Ends& ends) {
   state_ = State::kGreeting;
   local_host_ = ends.local_host;
+  reached_ = ends.reached;
   last_heard_ = core_.now();
   if (!has_failed_) SetOutage(Health::kConnecting, {Code::kUnavailable, DescribeStep()});
   resend_after_ = kFirstResend;
@@ -355,7 +358,7 @@ void Peer::Disconnect(const Status& reason, LogLevel level, Health health) {
   const bool was_up = std::exchange(was_up_, false);
   state_ = dialled_ ? State::kResting : State::kGone;
   is_busy_ = false;
-  has_failed_ = true;
+  if (!std::exchange(has_failed_, true)) failed_at_ = core_.now();
   if (was_up) {
     if (!unused() && !core_.closing_) {
       ++core_.counters().peers_lost;
@@ -368,12 +371,25 @@ void Peer::Disconnect(const Status& reason, LogLevel level, Health health) {
     if (core_.now() - up_since_ >= core_.settings().max_backoff) backoff_ = {};
   }
   if (dialled_) {
-    timer_.Set(core_.After(NextPause(backoff_, core_.settings().max_backoff, core_.random())));
+    const Duration longest = LongestPause(reason);
+    backoff_ = std::min(backoff_, longest);
+    timer_.Set(core_.After(NextPause(backoff_, longest, core_.random())));
     return SetOutage(health, reason);
   }
   if (was_up) core_.lost_.push_back(incarnation_);
   if (core_.lost_.size() > kRememberedLosses) core_.lost_.pop_front();
   FreeSoon();
+}
+
+// A machine that refuses is up, so its server is likely to be back soon, and asking costs it next
+// to nothing. The more peers we have, the less often each is asked.
+Duration Peer::LongestPause(const Status& reason) const {
+  const Settings& settings = core_.settings();
+  const bool may_restart = reason.vendor_code() == ECONNREFUSED &&
+                           core_.now() - failed_at_ < settings.peer_timeout * kTimeoutsToRestart;
+  if (!may_restart) return settings.max_backoff;
+  return std::clamp<Duration>(kPausePerPeer * core_.dialled_.size(), settings.max_backoff / 12,
+                              settings.max_backoff);
 }
 
 void Peer::EndLanes(const Status& reason, Ending ending) {
@@ -443,7 +459,7 @@ void Peer::FreeSoon() {
 LinkOptions Peer::link_options() const {
   return {.dials = dialled_,
           .local_host = local_host_,
-          .remote_address = dialled_ ? name_ : std::string_view(),
+          .remote_address = reached_,
           // It outlasts a connection: the address that we dial, or the process that dials us.
           .peer = dialled_ ? id_.Pack() : Number(incarnation_),
           .troubled = core_.now() < troubled_until_};

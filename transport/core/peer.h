@@ -102,6 +102,7 @@ class Peer {
   void OnTimer();
   void Dial();
   void Disconnect(const Status& reason, LogLevel level, Health health = Health::kConnecting);
+  Duration LongestPause(const Status& reason) const;
   void EndLanes(const Status& reason, Ending ending);
   void SetOutage(Health health, const Status& reason);
   void FreeSoon();
@@ -131,6 +132,7 @@ class Peer {
   const bool dialled_;
   const std::string name_;
   std::string local_host_;
+  std::string reached_;
   State state_;
   ChannelId channel_{};
   Incarnation incarnation_{};  // The last one that was up.
@@ -149,6 +151,7 @@ class Peer {
   TimePoint refused_since_;              // For its epoch.
   Outage outage_;
   bool has_failed_ = false;  // Since it was last up.
+  TimePoint failed_at_;
   DialStep step_ = DialStep::kConnection;
   std::string subject_;  // Of that step.
   TimePoint troubled_until_;

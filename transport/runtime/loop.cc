@@ -390,7 +390,7 @@ void Loop::Close() {
     if (!core_.fenced() && core_.has_leases()) {
       core_.reporter().Log(
           LogLevel::kWarning,
-          "closing waits for lent memory that the device cannot fence. On shm, "
+          "closing waits for lent memory that the device cannot fence. On fabric:shm, "
           "continue or kill the peer that is stopped; on a NIC, see the kernel's log");
       drive(kNever, [&] { return !core_.has_leases(); });
     }

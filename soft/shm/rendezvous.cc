@@ -1,0 +1,172 @@
+#include "soft/shm/rendezvous.h"
+
+#include <fcntl.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+
+#include <array>
+#include <cerrno>
+#include <cstring>
+#include <filesystem>
+#include <utility>
+
+#include "transport/base/errors.h"
+#include "transport/base/text.h"
+#include "transport/device.h"
+
+namespace fenceline::internal {
+namespace {
+
+constexpr std::string_view kMailboxPrefix = "fenceline-shm-";
+constexpr const char* kShareAFolder =
+    "shm needs both processes on one machine. In containers with networks of their own, give both "
+    "a folder that they share, as shm:dir=FOLDER or in FENCELINE_SHM_DIR";
+
+std::string FileName(uint64_t name) { return fmt::format("{}{:016x}", kMailboxPrefix, name); }
+
+// Through the folder's descriptor, because an address has room for only 107 bytes.
+std::string PathIn(const Descriptor& folder, std::string_view file) {
+  return fmt::format("/proc/self/fd/{}/{}", folder.get(), file);
+}
+
+struct UnixAddress {
+  // With no folder it is abstract.
+  UnixAddress(const Descriptor* folder, std::string_view file) {
+    const std::string path = folder != nullptr ? PathIn(*folder, file) : '\0' + std::string(file);
+    size = offsetof(sockaddr_un, sun_path) + path.copy(storage.sun_path, sizeof storage.sun_path);
+  }
+  const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&storage); }
+
+  sockaddr_un storage{.sun_family = AF_UNIX, .sun_path = {}};
+  socklen_t size = 0;
+};
+
+Descriptor NewDatagramSocket() {
+  return Descriptor::Uninherited(
+      [] { return socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
+}
+
+// A datagram with a token and two descriptors.
+struct OfferMessage {
+  using Numbers = std::array<int, 2>;
+
+  OfferMessage() = default;
+  OfferMessage(const OfferMessage&) = delete;
+  OfferMessage& operator=(const OfferMessage&) = delete;
+
+  std::array<char, kLinkTokenBytes> token{};
+  iovec piece{.iov_base = token.data(), .iov_len = token.size()};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(Numbers))> control{};
+  msghdr header{.msg_iov = &piece,
+                .msg_iovlen = 1,
+                .msg_control = control.data(),
+                .msg_controllen = control.size()};
+};
+
+}  // namespace
+
+Result<Rendezvous> Rendezvous::Open(const std::string& folder) {
+  Rendezvous rendezvous;
+  if (folder.empty()) return rendezvous;
+  rendezvous.folder_name_ = Printable(folder);
+  rendezvous.folder_ = Descriptor::Uninherited(
+      [&] { return open(folder.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC); });
+  if (!rendezvous.folder_) {
+    const Status failure =
+        SystemFailure(fmt::format("cannot use '{}' for shm's sockets", Printable(folder)), errno);
+    return Status(failure.code(), failure.message() + "; give a folder that exists",
+                  failure.vendor_code());
+  }
+  rendezvous.RemoveAbandonedMailboxes();
+  return rendezvous;
+}
+
+// Only a socket that nobody has open refuses a connection. One that is being bound does too, for a
+// moment. Its link then fails to come up, and the lane opens another.
+void Rendezvous::RemoveAbandonedMailboxes() const {
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry(PathIn(folder_, {}), error), end;
+       !error && entry != end; entry.increment(error)) {
+    const std::string file = entry->path().filename();
+    std::error_code ignored;
+    if (!file.starts_with(kMailboxPrefix) || file.size() != FileName(0).size() ||
+        !is_socket(entry->symlink_status(ignored))) {
+      continue;
+    }
+    const UnixAddress address(&folder_, file);
+    const Descriptor probe = NewDatagramSocket();
+    if (probe && connect(probe.get(), address.get(), address.size) != 0 && errno == ECONNREFUSED) {
+      unlinkat(folder_.get(), file.c_str(), 0);
+    }
+  }
+}
+
+Result<Descriptor> Rendezvous::OpenMailbox(uint64_t name) const {
+  const UnixAddress address(has_folder() ? &folder_ : nullptr, FileName(name));
+  Descriptor mailbox = NewDatagramSocket();
+  if (!mailbox) return SystemFailure("cannot create a link's socket", errno);
+  if (bind(mailbox.get(), address.get(), address.size) != 0) {
+    const int error = errno;
+    return SystemFailure(has_folder() ? fmt::format("cannot create a socket in '{}'", folder_name_)
+                                      : "cannot bind a link's socket",
+                         error);
+  }
+  // Containers often run as different users. The folder's mode and the token keep others out.
+  if (has_folder()) fchmodat(folder_.get(), FileName(name).c_str(), 0666, AT_SYMLINK_NOFOLLOW);
+  return mailbox;
+}
+
+void Rendezvous::RemoveMailbox(uint64_t name) const {
+  if (has_folder()) unlinkat(folder_.get(), FileName(name).c_str(), 0);
+}
+
+Status Rendezvous::Send(uint64_t name, bool in_folder, const Offer& offer) const {
+  if (in_folder && !has_folder()) {
+    return {Code::kRefused,
+            "the peer has its shm sockets in a folder; give that to this side too, as "
+            "shm:dir=FOLDER or in FENCELINE_SHM_DIR"};
+  }
+  UnixAddress address(in_folder ? &folder_ : nullptr, FileName(name));
+  OfferMessage message;
+  offer.token.copy(message.token.data(), message.token.size());
+  message.header.msg_name = &address.storage;
+  message.header.msg_namelen = address.size;
+  const OfferMessage::Numbers numbers{offer.memory.get(), offer.bell.get()};
+  cmsghdr* const rights = CMSG_FIRSTHDR(&message.header);
+  rights->cmsg_len = CMSG_LEN(sizeof numbers);
+  rights->cmsg_level = SOL_SOCKET;
+  rights->cmsg_type = SCM_RIGHTS;
+  std::memcpy(CMSG_DATA(rights), numbers.data(), sizeof numbers);
+  const Descriptor sender = NewDatagramSocket();
+  if (!sender) return SystemFailure("cannot create a link's socket", errno);
+  if (sendmsg(sender.get(), &message.header, MSG_NOSIGNAL) >= 0) return {};
+  const int error = errno;
+  const Status failure = SystemFailure(
+      in_folder ? fmt::format("cannot reach the peer's shm socket in '{}'", folder_name_)
+                : "cannot reach the peer's shm socket",
+      error);
+  if (error != ECONNREFUSED && error != ENOENT) return failure;
+  return {failure.code(), fmt::format("{}; {}", failure.message(), kShareAFolder), error};
+}
+
+std::optional<Offer> Rendezvous::Receive(const Descriptor& mailbox) {
+  OfferMessage message;
+  OfferMessage::Numbers numbers{-1, -1};
+  ssize_t size = 0;
+  auto [memory, bell] = Descriptor::UninheritedPair([&] {
+    size = recvmsg(mailbox.get(), &message.header, MSG_CMSG_CLOEXEC);
+    const cmsghdr* const rights = size >= 0 ? CMSG_FIRSTHDR(&message.header) : nullptr;
+    if (rights != nullptr && rights->cmsg_level == SOL_SOCKET && rights->cmsg_type == SCM_RIGHTS) {
+      std::memcpy(numbers.data(), CMSG_DATA(rights),
+                  std::min(sizeof numbers, rights->cmsg_len - CMSG_LEN(0)));
+    }
+    return numbers;
+  });
+  if (size < 0) return std::nullopt;
+  return Offer{.token = std::string(message.token.data(), size),
+               .memory = std::move(memory),
+               .bell = std::move(bell)};
+}
+
+}  // namespace fenceline::internal
