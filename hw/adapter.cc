@@ -261,8 +261,10 @@ std::span<const DeviceEvent> Adapter::Poll(TimePoint now, bool sweep) {
     events_.push_back({.kind = Kind::kMoved});
   delivered_.clear();
   delivered_.swap(events_);
-  delivered_results_.clear();
-  delivered_results_.swap(results_);
+  if (!results_.empty() || !delivered_results_.empty()) [[unlikely]] {
+    delivered_results_.clear();
+    delivered_results_.swap(results_);
+  }
   return delivered_;
 }
 

@@ -27,6 +27,9 @@ constexpr uint32_t kVerify = uint32_t{1} << 31;
 // Shorter requests are copied into the slot, as a user would have them.
 constexpr size_t kLendFromBytes = 4096;
 
+// Reading the clock is a fifth of a small call's cost, so from here on one call in eight is timed.
+constexpr size_t kSampledFromDepth = 32;
+
 // This method gets rows. Its request is their size and their numbers, as u32.
 constexpr uint32_t kGetRows = 1;
 // As much as the buffer of a 1 MiB write, to which the gets are compared.
@@ -114,6 +117,7 @@ class RpcDriver final : public Driver {
     memory_ = engine.Register(buffers_.bytes().data(), buffers_.bytes().size()).value();
     for (size_t i = 0; i < load.depth; ++i) {
       callers_[i].buffer = buffers_.bytes().subspan(i * stride, request_bytes);
+      callers_[i].is_timed = load.depth < kSampledFromDepth || load.verify || i % 8 == 0;
       FillPattern(callers_[i].buffer, kPoison);
     }
     rpc::ClientOptions options{
@@ -153,6 +157,7 @@ class RpcDriver final : public Driver {
     uint64_t seed = 0;
     Clock::time_point started;
     bool awaits_answer = false;
+    bool is_timed = true;
   };
 
   bool lends() const { return load_.rows == 0 && (load_.verify || load_.size >= kLendFromBytes); }
@@ -218,7 +223,7 @@ class RpcDriver final : public Driver {
   }
 
   void OnResponse(Caller& caller, uint64_t seed, const rpc::Response& response) {
-    const Clock::time_point now = Clock::now();
+    const Clock::time_point now = caller.is_timed ? last_reading_ = Clock::now() : last_reading_;
     if (!std::exchange(caller.awaits_answer, false) || seed != caller.seed) {
       tally_.Wrong("a call was answered twice");
       return;
@@ -231,7 +236,9 @@ class RpcDriver final : public Driver {
           (load_.verify && !IsRight(caller, response.data))) {
         tally_.Wrong("a response had wrong bytes");
       }
-      tally_.Succeeded(caller.started, now, caller.buffer.size() + response_bytes());
+      const size_t bytes = caller.buffer.size() + response_bytes();
+      caller.is_timed ? tally_.Succeeded(caller.started, now, bytes)
+                      : tally_.SucceededUntimed(bytes);
     }
     if (lends()) return;
     --in_flight_;
@@ -262,6 +269,7 @@ class RpcDriver final : public Driver {
   const std::vector<std::byte> table_ = load_.rows > 0 ? NewTable() : std::vector<std::byte>();
   internal::Random random_{1};
   size_t in_flight_ = 0;
+  Clock::time_point last_reading_;
   uint64_t last_seed_ = internal::SystemRandom();
   std::shared_ptr<bool> alive_ = std::make_shared<bool>(true);
 };

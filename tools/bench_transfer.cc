@@ -28,6 +28,7 @@ constexpr const char* kPoolService = "bench-transfer";
 constexpr Duration kPoolLease = 30s;
 
 // A pool is divided into groups of one batch each. A group's blocks have a gap after each.
+// If the pool is one block, every block of every batch is that one.
 struct PoolLayout {
   uint64_t size = 0;
   uint64_t batch = 0;
@@ -152,7 +153,7 @@ class TransferDriver final : public Driver {
         address_(std::move(address)),
         load_(load),
         tally_(tally),
-        layout_{.size = load.size, .batch = load.batch},
+        layout_{.size = load.size, .batch = load.pool == load.size ? 1 : load.batch},
         agent_(transfer::Agent::Start(engine).value()),
         control_(rpc::Client::Connect(engine, {.shards = {address_},
                                                .service = kPoolService,
@@ -164,7 +165,7 @@ class TransferDriver final : public Driver {
         callers_(load.depth),
         blocks_(load.batch) {
     layout_.groups =
-        std::max<size_t>(load.pool / std::max<size_t>(load.batch * layout_.stride(), 1), 1);
+        std::max<size_t>(load.pool / std::max<size_t>(layout_.batch * layout_.stride(), 1), 1);
     groups_.resize(load.verify ? layout_.groups : 0);
     pages_ = internal::Pages::Allocate(layout_.bytes()).value();
     std::ranges::fill(pages_.bytes(), std::byte{1});
@@ -272,7 +273,7 @@ class TransferDriver final : public Driver {
                           .timeout = load_.deadline};
     if (load_.verify) batch.notify = PrepareChecks(caller);
     for (size_t i = 0; i < blocks_.size(); ++i) {
-      const uint64_t offset = layout_.Offset(caller.group, i);
+      const uint64_t offset = layout_.Offset(caller.group, layout_.batch == 1 ? 0 : i);
       blocks_[i] = {.local = offset, .remote = offset, .bytes = load_.size};
     }
     caller.started = load_.verify ? Tally::Clock::now() : now;
@@ -377,7 +378,8 @@ void ParseTransferFlags(const BenchFlags& flags, Load& load) {
         fmt::format("--pool: the limit is {}; give less, or lower --size, --batch or --depth",
                     internal::FormatSize(kMaxPoolBytes)));
   }
-  if (const size_t least = load.verify ? all : one; load.pool < least) {
+  const bool repeats = load.pool == load.size && !load.verify;
+  if (const size_t least = load.verify ? all : one; load.pool < least && !repeats) {
     UsageError(fmt::format("--pool: these blocks and their gaps need {}; give at least that",
                            internal::FormatSize(least)));
   }

@@ -37,6 +37,10 @@ class Tally {
 
   void Succeeded(Clock::time_point from, Clock::time_point to, size_t payload_bytes,
                  uint64_t count = 1);
+  void SucceededUntimed(size_t payload_bytes) {
+    ++succeeded;
+    bytes += payload_bytes;
+  }
   void Failed(const Status& status, uint64_t count = 1);
   void Wrong(std::string_view what);
 

@@ -22,16 +22,16 @@ struct Block {
     kReply = 4,  // A part of the answer to the oldest read that lacks any.
   };
 
-  Kind kind{};
-  uint8_t has_immediate = 0;  // On a write's last block.
-  uint16_t unused = 0;
-  uint32_t bytes = 0;
-  // A send has no use for these.
-  uint64_t key = 0;
-  uint64_t offset = 0;
+  // No default values, so that a table of them costs nothing until it is filled.
+  Kind kind;
+  uint8_t has_immediate;  // Of a write.
+  uint16_t unused;
+  uint32_t bytes;
+  uint64_t key;
+  uint64_t offset;
   // What follows of the same operation, so that one which leaves its grant places nothing.
-  uint32_t rest = 0;
-  uint32_t immediate = 0;
+  uint32_t rest;
+  uint32_t immediate;
 };
 static_assert(sizeof(Block) == 32);
 

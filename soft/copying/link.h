@@ -36,7 +36,7 @@ class CopyingLink : public Endpoint {
     template <typename Use>
     void Advance(size_t bytes, const Use& use);
 
-    Block next;  // Its `rest` is all that is left.
+    Block next{};  // Its `rest` is all that is left.
     OpId op;
     std::vector<Segment> local;
     size_t segment = 0;  // The first that is left, or a part of it.

@@ -1,6 +1,8 @@
 #include "soft/shm/rendezvous.h"
 
 #include <fcntl.h>
+#include <linux/filter.h>
+#include <netinet/in.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
@@ -10,9 +12,11 @@
 #include <cstring>
 #include <filesystem>
 #include <utility>
+#include <vector>
 
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
+#include "transport/base/wire.h"
 #include "transport/device.h"
 
 namespace fenceline::internal {
@@ -45,6 +49,24 @@ struct UnixAddress {
 Descriptor NewDatagramSocket() {
   return Descriptor::Uninherited(
       [] { return socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
+}
+
+// The kernel then drops a stranger's datagram as it is sent. It could otherwise fill the queue, or
+// bring a descriptor that takes long to close.
+void AdmitOnly(const Descriptor& mailbox, std::string_view token) {
+  constexpr uint32_t kWords = kLinkTokenBytes / sizeof(uint32_t);
+  std::vector<sock_filter> program;
+  for (uint32_t word = 0; word < kWords; ++word) {
+    const uint32_t at = word * sizeof(uint32_t);
+    const auto to_the_end = static_cast<uint8_t>(2 * (kWords - word) - 1);
+    program.push_back(BPF_STMT(BPF_LD | BPF_W | BPF_ABS, at));
+    program.push_back(
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, ntohl(Load<uint32_t>(&token[at])), 0, to_the_end));
+  }
+  program.push_back(BPF_STMT(BPF_RET | BPF_K, kLinkTokenBytes));
+  program.push_back(BPF_STMT(BPF_RET | BPF_K, 0));
+  const sock_fprog filter{.len = static_cast<uint16_t>(program.size()), .filter = program.data()};
+  setsockopt(mailbox.get(), SOL_SOCKET, SO_ATTACH_FILTER, &filter, sizeof filter);
 }
 
 // A datagram with a token and two descriptors.
@@ -102,10 +124,11 @@ void Rendezvous::RemoveAbandonedMailboxes() const {
   }
 }
 
-Result<Descriptor> Rendezvous::OpenMailbox(uint64_t name) const {
+Result<Descriptor> Rendezvous::OpenMailbox(uint64_t name, std::string_view token) const {
   const UnixAddress address(has_folder() ? &folder_ : nullptr, FileName(name));
   Descriptor mailbox = NewDatagramSocket();
   if (!mailbox) return SystemFailure("cannot create a link's socket", errno);
+  AdmitOnly(mailbox, token);
   if (bind(mailbox.get(), address.get(), address.size) != 0) {
     const int error = errno;
     return SystemFailure(has_folder() ? fmt::format("cannot create a socket in '{}'", folder_name_)
@@ -113,7 +136,13 @@ Result<Descriptor> Rendezvous::OpenMailbox(uint64_t name) const {
                          error);
   }
   // Containers often run as different users. The folder's mode and the token keep others out.
-  if (has_folder()) fchmodat(folder_.get(), FileName(name).c_str(), 0666, AT_SYMLINK_NOFOLLOW);
+  if (has_folder() &&
+      fchmodat(folder_.get(), FileName(name).c_str(), 0666, AT_SYMLINK_NOFOLLOW) != 0) {
+    const int error = errno;
+    RemoveMailbox(name);
+    return SystemFailure(fmt::format("cannot open a socket in '{}' to other users", folder_name_),
+                         error);
+  }
   return mailbox;
 }
 

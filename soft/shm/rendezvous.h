@@ -29,7 +29,7 @@ class Rendezvous {
   static Result<Rendezvous> Open(const std::string& folder);
 
   bool has_folder() const { return static_cast<bool>(folder_); }
-  Result<Descriptor> OpenMailbox(uint64_t name) const;
+  Result<Descriptor> OpenMailbox(uint64_t name, std::string_view token) const;
   // Once its descriptor is closed.
   void RemoveMailbox(uint64_t name) const;
   // `in_folder` is the other end's has_folder().

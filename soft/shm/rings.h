@@ -18,15 +18,29 @@
 namespace fenceline::internal {
 
 inline constexpr size_t kRingBytes = size_t{256} << 10;
-// Small enough that the reader copies one out while the writer copies the next in.
-inline constexpr size_t kRingPayloadBytes = size_t{32} << 10;
+// A record takes no further block once it has this much. That is little enough that the reader
+// copies one out while the writer copies the next in.
+inline constexpr size_t kRecordPayloadBytes = size_t{32} << 10;
+inline constexpr size_t kMaxRecordBlocks = 128;
+// A message is never split, so the last may overshoot.
+inline constexpr size_t kMaxRecordPayloadBytes = kRecordPayloadBytes + kCopiedSendBytes;
 
-// A record starts on a cache line, with its stamp, which is stored last. A block follows, and then
-// its payload. A message has only the start of its block, so that a small call takes two lines.
-inline constexpr size_t kStampBytes = sizeof(uint64_t);
-inline constexpr size_t kShortBlockBytes = offsetof(Block, key);
-inline constexpr size_t kMessageOffset = kStampBytes + kShortBlockBytes;
-inline constexpr size_t kPayloadOffset = kCacheLineBytes;
+// A record starts on a cache line, with its stamp, which is stored last. This follows.
+struct RecordHeader {
+  // With none, the payload is one message and comes next, so that a small call takes two lines.
+  // Otherwise the payloads start on the next line, and the table of blocks follows them.
+  uint32_t blocks = 0;
+  uint32_t payload_bytes = 0;
+
+  static constexpr size_t kOffset = sizeof(uint64_t);
+  constexpr size_t payload_offset() const {
+    return blocks == 0 ? kOffset + sizeof(RecordHeader) : kCacheLineBytes;
+  }
+  constexpr size_t table_offset() const { return payload_offset() + payload_bytes; }
+  constexpr size_t record_bytes() const { return table_offset() + blocks * sizeof(Block); }
+};
+inline constexpr RecordHeader kLongestRecord{.blocks = kMaxRecordBlocks,
+                                             .payload_bytes = kMaxRecordPayloadBytes};
 
 // What the peer must ring an end's bell for.
 enum class Asleep : uint32_t { kNo, kForRecords, kForAnything };
@@ -40,7 +54,7 @@ struct RingEnd {
   // The other end clears it when it rings.
   alignas(128) std::atomic<Asleep> asleep;
   // No record wraps: the last of a lap runs on into the spare room.
-  alignas(4096) std::array<std::byte, kRingBytes + kRingPayloadBytes> records;
+  alignas(4096) std::array<std::byte, kRingBytes + kLongestRecord.record_bytes()> records;
 };
 
 struct Rings {
@@ -68,6 +82,8 @@ class RingCursor {
   // No stamp is used twice, none is zero, and an old payload is one with a chance of 2^-63. So
   // nobody has to clear a record, which would cost each cache line another crossing.
   bool is_stamped() const { return stamp().load(std::memory_order_acquire) == position_ + salt_; }
+  // A small call has two. So they come side by side, and not one after the other.
+  void PrefetchSecondLine() const { __builtin_prefetch(record() + kCacheLineBytes); }
   void Stamp() const { stamp().store(position_ + salt_, std::memory_order_release); }
 
  private:

@@ -33,7 +33,7 @@ class ShmDevice final : public CopyingDevice {
     }
     for (ShmLink& link : awake_) link.Poll();
     // The last may have found no room for their messages.
-    if (room_for_arrivals().size() < kCopiedSendBytes && !awake_.empty()) [[unlikely]]
+    if (room_for_arrivals().size() < kRoomForARecord && !awake_.empty()) [[unlikely]]
       awake_.PushBack(awake_.TakeFront());
   }
 

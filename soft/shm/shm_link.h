@@ -10,6 +10,10 @@
 
 namespace fenceline::internal {
 
+// A record's messages fit in this, each on a cache line of its own.
+inline constexpr size_t kRoomForARecord =
+    kMaxRecordPayloadBytes + kMaxRecordBlocks * kCacheLineBytes;
+
 // A link is awake, and is polled, or has asked its peer to ring its bell.
 class ShmLink final : public CopyingLink, public ListNode<ShmLink> {
  public:
@@ -25,6 +29,7 @@ class ShmLink final : public CopyingLink, public ListNode<ShmLink> {
 
   // For a link that is awake. Each may take it off the list.
   void Poll() {
+    in_.PrefetchSecondLine();
     if (in_.is_stamped() || has_blocks_to_send() || awaits_placing()) Move();
   }
   // It stays awake if it has something to do.
@@ -44,11 +49,14 @@ class ShmLink final : public CopyingLink, public ListNode<ShmLink> {
   // These return whether they moved anything.
   bool Receive();
   bool Transmit();
-  // Of the record under the cursor. Zero if it must wait, or broke the link.
-  size_t ReceiveRecord();
+  // For the record under the cursor. They return false if it has broken the link.
+  bool ReceiveMessage(const std::byte* from, size_t bytes);
+  bool ReceiveBlocks(const RecordHeader& header);
   bool SendAtOnce(const Work& work);
-  bool HasRoom(size_t record_bytes);
-  static size_t RecordBytes(const Transfer& transfer, size_t payload_bytes);
+  // Returns false if nothing could go.
+  bool SendRecord();
+  void Publish(const RecordHeader& header);
+  bool HasRoom(const RecordHeader& header);
   void Wake();
   void RingIfPeerIs(Asleep at_least);
 
@@ -59,6 +67,8 @@ class ShmLink final : public CopyingLink, public ListNode<ShmLink> {
   RingEnd* ours_ = nullptr;
   RingEnd* theirs_ = nullptr;
   uint64_t writable_until_ = kRingBytes;
+  uint64_t consumed_told_ = 0;
+  uint32_t placed_told_ = 0;
   TimePoint last_moved_;
 
   MappedRings rings_;

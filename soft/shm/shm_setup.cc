@@ -17,7 +17,7 @@ Result<std::string> ShmLink::Attach(LinkId link, const LinkOptions& options) {
   dials_ = options.dials;
   if (!dials_) {
     mailbox_name_ = SystemRandom();
-    Result<Descriptor> mailbox = rendezvous_.OpenMailbox(mailbox_name_);
+    Result<Descriptor> mailbox = rendezvous_.OpenMailbox(mailbox_name_, token_);
     if (!mailbox.ok()) return mailbox.status();
     mailbox_ = std::move(*mailbox);
     // Now, while the peer can be told the cause.
@@ -62,7 +62,6 @@ void ShmLink::OnReady(uint32_t /*events*/) {
   dials_ ? OnAnswer() : OnMail();
 }
 
-// One datagram for each poll, so that a stranger's flood holds nothing up.
 void ShmLink::OnMail() {
   std::optional<Offer> offer = Rendezvous::Receive(mailbox_);
   if (!offer || offer->token != token_) return;

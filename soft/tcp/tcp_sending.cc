@@ -64,7 +64,11 @@ bool TcpLink::BuildFrame() {
     const auto entry = std::as_bytes(std::span(&block, 1));
     out_table_.insert(out_table_.end(), entry.begin(), entry.end());
     payload += block.bytes;
-    if (IsLast(block)) departures_.push_back({.end = payload, .transfer = transfer});
+    if (block.kind == Block::Kind::kRead) {
+      OnSent(*transfer);  // The peer may answer as soon as it has the table.
+    } else if (IsLast(block)) {
+      departures_.push_back({.end = payload, .transfer = transfer});
+    }
   }
   std::memcpy(out_table_.data(), &header, sizeof header);
   out_.rest().front() = {.iov_base = out_table_.data(), .iov_len = out_table_.size()};

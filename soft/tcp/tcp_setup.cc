@@ -26,6 +26,14 @@ void SetOption(const Descriptor& socket, int level, int name, int value) {
   setsockopt(socket.get(), level, name, &value, sizeof value);
 }
 
+bool StaysInThisMachine(const Descriptor& socket) {
+  SocketAddress local;
+  SocketAddress remote;
+  return getsockname(socket.get(), local.get(), &local.size) == 0 &&
+         getpeername(socket.get(), remote.get(), &remote.size) == 0 &&
+         (remote.IsLoopback() || remote.Host() == local.Host());
+}
+
 }  // namespace
 
 Result<std::string> TcpLink::Attach(LinkId link, const LinkOptions& options) {
@@ -104,6 +112,12 @@ void TcpLink::ComeUp() {
   SetOption(socket_, IPPROTO_TCP, TCP_NOTSENT_LOWAT, kUnsentBytes);
   SetOption(socket_, IPPROTO_TCP, TCP_KEEPIDLE, kKeepAliveSeconds);
   SetOption(socket_, SOL_SOCKET, SO_KEEPALIVE, 1);
+  if (StaysInThisMachine(socket_)) {
+    // There is no network to be fair to, and the pacing of BBR would cost a timer for each packet.
+    // Every kernel has Reno, and lets every user choose it.
+    constexpr std::string_view kReno = "reno";
+    setsockopt(socket_.get(), IPPROTO_TCP, TCP_CONGESTION, kReno.data(), kReno.size());
+  }
   state_ = State::kUp;
   device_.LinkUp(id_);
 }

@@ -45,6 +45,8 @@ class ControlConnection {
   bool open() const { return open_; }
   const ControlPlane::Ends& ends() const { return ends_; }
   bool has_unsent_bytes() const { return !out_.empty(); }
+  // It was accepted, and no byte has come.
+  bool is_silent() const { return !authenticator_ && in_.empty(); }
   // It has turned out to be a link's. It then stays as it is, until TakeSocket() or End().
   const std::optional<std::string>& link_token() const { return link_token_; }
   Descriptor TakeSocket() { return std::move(socket_); }

@@ -25,6 +25,8 @@ using namespace std::chrono_literals;
 
 // Connections that have not proved the secret yet. Past this many, the oldest makes room.
 constexpr size_t kMaxStrangers = 256;
+// The same for those that claim to be a link's, and wait for a loop that is not driven.
+constexpr size_t kMaxWaitingLinks = 4096;
 // How long a step of a handshake may wait for a loop that is not driven.
 constexpr Duration kLongestHandshakeWait = 750ms;
 // How long to stop accepting when the process is out of descriptors.
@@ -34,9 +36,14 @@ constexpr ChannelId kBell{0};
 
 TimePoint Now() { return std::chrono::steady_clock::now(); }
 
+Status TooManyStrangers() {
+  return {Code::kUnavailable, "too many connections have not identified themselves"};
+}
+
 struct Channel {
   ControlConnection connection;
-  TimePoint accepted_at = {};
+  TimePoint expires_at = kNever;         // While it is a stranger.
+  TimePoint busy_at = TimePoint::min();  // When its peer last said that it was.
   Duration keep_alive = {};
   TimePoint alarm_at = kNever;
   // What the sink knows.
@@ -143,14 +150,9 @@ class TcpControl final : public ControlPlane {
       if (std::cmp_less(count, ready.size())) break;
     }
     if (now >= next_dial_step_) AdvanceDials(now);
-    // First, as a link's connection may have waited long for a loop that was not driven.
-    ReportNews(sink);
-    while (!strangers_.empty() && now >= StrangerDeadline()) {
-      End(*strangers_.begin(),
-          Failure(Code::kUnavailable, "silent for {}", RoundDuration(stranger_timeout_)));
-    }
+    if (now >= next_expiry_) ExpireStrangers();
     if (now >= resume_accepting_) WatchListeners(true);
-    ReportNews(sink);
+    while (!has_news_.empty()) Report(has_news_.extract(has_news_.begin()).value(), sink);
   }
 
   Duration Arm(TimePoint now, Waits& descriptors) override {
@@ -158,7 +160,7 @@ class TcpControl final : public ControlPlane {
     descriptors.push_back(Readable(epoll_.get()));
     if (!has_news_.empty()) return {};
     return Until(now, std::min({resume_accepting_, next_dial_step_,
-                                strangers_.empty() ? kNever : StrangerDeadline()}));
+                                strangers_.empty() ? kNever : next_expiry_}));
   }
 
  private:
@@ -219,6 +221,11 @@ class TcpControl final : public ControlPlane {
     connection.Advance(now);
     has_news_.insert(id);
     next_dial_step_ = std::min(next_dial_step_, connection.next_try());
+    if (connection.link_token() && strangers_.erase(id) > 0) {
+      waiting_links_.insert(id);
+      if (waiting_links_.size() > kMaxWaitingLinks)
+        End(*waiting_links_.begin(), TooManyStrangers());
+    }
     if (was_open || (!connection.open() && !connection.end())) return;
     strangers_.erase(id);
     dialling_.erase(id);
@@ -230,6 +237,7 @@ class TcpControl final : public ControlPlane {
   void End(ChannelId id, const Status& reason) {
     channels_.at(id).connection.End(reason);
     strangers_.erase(id);
+    waiting_links_.erase(id);
     dialling_.erase(id);
     has_news_.insert(id);
   }
@@ -247,12 +255,8 @@ class TcpControl final : public ControlPlane {
     }
   }
 
-  void ReportNews(Sink& sink) {
-    while (!has_news_.empty()) Report(has_news_.extract(has_news_.begin()).value(), sink);
-  }
-
   void HandOver(ChannelId id, Sink& sink) {
-    strangers_.erase(id);
+    waiting_links_.erase(id);
     auto channel = channels_.extract(id);
     ControlConnection& connection = channel.mapped().connection;
     Descriptor socket = connection.TakeSocket();
@@ -289,6 +293,7 @@ class TcpControl final : public ControlPlane {
       tell([&] { dials ? sink.OnDialled(id, ends) : sink.OnAccepted(id, ends); });
     }
     while (const std::optional<std::string_view> frame = connection.NextFrame()) {
+      if (frame->empty()) channel.busy_at = now_;
       tell([&] { frame->empty() ? sink.OnBusy(id) : sink.OnFrame(id, *frame); });
     }
     if (const std::optional<Status> end = connection.end()) {
@@ -350,21 +355,45 @@ class TcpControl final : public ControlPlane {
       const bool starved = failed && poll(&waiting, 1, 0) > 0;
       if (starved && strangers_.empty()) return false;
       if (!strangers_.empty() && (starved || (fd && strangers_.size() >= kMaxStrangers))) {
-        End(*strangers_.begin(),
-            {Code::kUnavailable, "too many connections have not identified themselves"});
+        End(*strangers_.begin(), TooManyStrangers());
       }
       if (!fd) return true;
       const ChannelId id{++last_id_};
       channels_.emplace(id,
                         Channel{.connection = {SettingFor(id), std::move(fd), remote.ToString()},
-                                .accepted_at = now});
+                                .expires_at = Later(now, stranger_timeout_)});
+      next_expiry_ = std::min(next_expiry_, Later(now, stranger_timeout_));
       strangers_.insert(id);
     }
     return true;
   }
 
-  TimePoint StrangerDeadline() const {
-    return Later(channels_.at(*strangers_.begin()).accepted_at, stranger_timeout_);
+  void ExpireStrangers() {
+    next_expiry_ = kNever;
+    for (const ChannelId id : std::set(strangers_)) {
+      Channel& stranger = channels_.at(id);
+      if (now_ >= stranger.expires_at && MayBeABusyPeersLink(stranger.connection)) {
+        stranger.expires_at = Later(now_, stranger_timeout_);
+      }
+      if (now_ < stranger.expires_at) {
+        next_expiry_ = std::min(next_expiry_, stranger.expires_at);
+      } else {
+        End(id, Failure(Code::kUnavailable, "silent for {}", RoundDuration(stranger_timeout_)));
+      }
+    }
+  }
+
+  // A link gives its token only when its loop is next driven.
+  bool MayBeABusyPeersLink(const ControlConnection& stranger) const {
+    const auto host = [](const ControlConnection& connection) {
+      const std::string_view remote = connection.ends().remote;
+      return remote.substr(0, remote.rfind(':'));
+    };
+    return stranger.is_silent() && std::ranges::any_of(channels_, [&](const auto& entry) {
+             const Channel& peer = entry.second;
+             return now_ < Later(peer.busy_at, stranger_timeout_) &&
+                    host(peer.connection) == host(stranger);
+           });
   }
 
   const Secret secret_;
@@ -380,7 +409,9 @@ class TcpControl final : public ControlPlane {
   std::map<ChannelId, Descriptor> listeners_;
   std::map<ChannelId, Channel> channels_;
   std::set<ChannelId> strangers_;  // Oldest first, as ids rise.
-  std::set<ChannelId> dialling_;   // Not open yet.
+  TimePoint next_expiry_ = kNever;
+  std::set<ChannelId> waiting_links_;
+  std::set<ChannelId> dialling_;  // Not open yet.
   TimePoint next_dial_step_ = kNever;
   std::map<std::string, NameLookup> listen_lookups_;
   std::set<ChannelId> has_news_;  // For the sink.

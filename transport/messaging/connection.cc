@@ -304,11 +304,11 @@ bool MessageConnection::NeedsLargeCopy(const messaging::Message& message) {
 Status MessageConnection::Send(const messaging::Message& message, Urgency urgency,
                                BufferPool* large_copy, uint8_t control) {
   if (Fits(message)) {
-    outbox_.Append(HeaderOf(message, control), message.data);
+    outbox_.Append(MessageHeader::Of(message, control), message.data);
   } else {
     if (Status status = CheckRoom(message.data.size(), true); !status.ok()) return status;
-    large_copy != nullptr ? outbox_.AppendLarge(HeaderOf(message, control), *large_copy)
-                          : outbox_.Append(HeaderOf(message, control), message.data);
+    large_copy != nullptr ? outbox_.AppendLarge(MessageHeader::Of(message, control), *large_copy)
+                          : outbox_.Append(MessageHeader::Of(message, control), message.data);
     flush_wanted_ = false;
     flush_timer_.Set(urgency == Urgency::kSoon ? kNever : core().After(options_.flush_after));
     Review();

@@ -73,8 +73,9 @@ class MessageConnection : public Machine, public Output, private LaneKeeper::Own
     return open() && message.data.size() <= messaging::kMaxMessageBytes &&
            outbox_.Fits(message.data.size());
   }
-  void AppendFitting(const messaging::Message& message) {
-    outbox_.Append(HeaderOf(message, 0), message.data);
+  // Takes the first of `messages` while they fit, and returns how many did.
+  size_t AppendFitting(std::span<const messaging::Message> messages) {
+    return open() ? outbox_.AppendFitting(messages) : 0;
   }
   // If so, Send() must be given Outbox::CopyLarge().
   bool NeedsLargeCopy(const messaging::Message& message);
@@ -89,6 +90,8 @@ class MessageConnection : public Machine, public Output, private LaneKeeper::Own
   // Receiving. It reads no batch from `end` on, which lets a consumer stop at what is here now.
   std::optional<ConnectionNews> Poll(uint64_t end);
   uint64_t received() const { return inbox_.received(); }
+  // The same, but no more than one round should deliver.
+  uint64_t EndOfTurn() { return inbox_.EndOfTurn(); }
   MessageReader& reader() { return reader_; }
   void EndDelivery();
   void SetPaused(bool paused);
@@ -114,10 +117,6 @@ class MessageConnection : public Machine, public Output, private LaneKeeper::Own
   void Review() { review_timer_.Defer(); }
 
  private:
-  static MessageHeader HeaderOf(const messaging::Message& message, uint8_t control) {
-    return {static_cast<uint32_t>(message.data.size()), message.status, control, message.tag};
-  }
-
   // For the user.
   bool ended() const { return result_ || leaving_; }
   Status UsersResult() const;

@@ -85,6 +85,15 @@ void Inbox::OnLaneGone() {
   starved_ = false;
 }
 
+// The sender hears of freed buffers between rounds. If one round delivered them all, the two sides
+// would take turns in place of working at once.
+uint64_t Inbox::EndOfTurn() {
+  constexpr size_t kTurnBytes = size_t{128} << 10;
+  uint64_t end = delivered_;
+  for (size_t bytes = 0; end < received_ && bytes < kTurnBytes; ++end) bytes += At(end).bytes;
+  return end;
+}
+
 void Inbox::PopFront() {
   if (std::exchange(At(delivered_++).buffer, nullptr)) --held_;
 }

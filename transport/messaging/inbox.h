@@ -42,6 +42,7 @@ class Inbox {
   uint64_t received() const { return received_; }
   uint64_t delivered() const { return delivered_; }
   Entry& front() { return At(delivered_); }
+  uint64_t EndOfTurn();
   void PopFront();
   // Once no lane is attached, and nothing is being delivered.
   void DropAll();

@@ -52,6 +52,27 @@ void Outbox::BeginFilling() {
   filling_->buffer = pool_->Take();
 }
 
+// Its state is in locals, which the compiler could not otherwise keep in registers.
+size_t Outbox::AppendFitting(std::span<const messaging::Message> messages) {
+  if (filling_ == nullptr) return 0;
+  std::byte* const start = filling_->buffer->data();
+  std::byte* const end = start + buffer_bytes_;
+  std::byte* at = start + filling_->bytes;
+  size_t count = 0;
+  for (const messaging::Message& message : messages) {
+    const Bytes payload = message.data;
+    const size_t left = end - at;
+    if (payload.size() > left || MessageHeader::Room(payload.size()) > left) break;
+    MessageHeader::Of(message, 0).StoreAt(at);
+    CopyShort(payload, at + MessageHeader::kBytes);
+    at += MessageHeader::Room(payload.size());
+    ++count;
+  }
+  filling_->bytes = at - start;
+  messages_ += count;
+  return count;
+}
+
 MessageBatch& Outbox::AddApart(const MessageHeader& header, Region& memory, Machine* borrower,
                                std::span<const Bytes> pieces) {
   MessageBatch& batch = Begin();

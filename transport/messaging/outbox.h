@@ -68,10 +68,12 @@ class Outbox {
     if (!Fits(payload.size())) BeginFilling();
     std::byte* at = filling_->buffer->data() + filling_->bytes;
     header.StoreAt(at);
-    CopyBytes(payload, at + MessageHeader::kBytes);
+    CopyShort(payload, at + MessageHeader::kBytes);
     filling_->bytes += MessageHeader::Room(payload.size());
     ++messages_;
   }
+  // Appends the first of `messages` while they fit, and returns how many did.
+  size_t AppendFitting(std::span<const messaging::Message> messages);
   void AppendLarge(const MessageHeader& header, BufferPool& copy);
   void Lend(const MessageHeader& header, Region& memory, std::span<const Bytes> pieces,
             uint64_t key, TimePoint deadline);

@@ -49,6 +49,10 @@ struct MessageHeader {
   static constexpr size_t kBytes = 16;
   static constexpr size_t Room(size_t payload) { return kBytes + RoundUp(payload, 8); }
 
+  static MessageHeader Of(const messaging::Message& message, uint8_t control) {
+    return {static_cast<uint32_t>(message.data.size()), message.status, control, message.tag};
+  }
+
   void StoreAt(std::byte* at) const {
     Store(at, uint64_t{bytes} | uint64_t{status} << 32 | uint64_t{control} << 40);
     Store(at + 8, tag);

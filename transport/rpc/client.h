@@ -37,6 +37,7 @@ class Call : public Operation<rpc::Response>, public ListNode<Call> {
   // Answers it with kTimeout or kCancelled.
   void Abandon(Code code);
   // Call it once after every answer. The call lets go of its session, and the response of its slot.
+  void BeginReading();
   void DoneReading();
 
  private:
@@ -174,6 +175,9 @@ class Shard final : private LaneKeeper::Owner {
   }
   // The same for a new call, unless that must queue.
   ClientSession* SessionToSendAtOnce(const Core& core, TimePoint deadline);
+  // While the callback of a small call runs: its session, and else null. Calls that came back in
+  // one message then leave in one, where choosing anew would divide them among the lanes.
+  void set_responding(ClientSession* session) { responding_ = session; }
   size_t ready_lanes() const;
   // If so, calls fail at once, with Problem().
   bool fails_calls() const { return outage_.fails_work && ready_lanes() == 0; }
@@ -217,6 +221,7 @@ class Shard final : private LaneKeeper::Owner {
   std::list<LaneKeeper> keepers_;
   std::vector<ClientSession*> sessions_;  // Until they have answered or handed over their calls.
   ClientSession* last_ = nullptr;
+  ClientSession* responding_ = nullptr;
   List<Call> queue_;
   size_t queued_bytes_ = 0;
   Outage outage_;
@@ -281,7 +286,8 @@ class RpcClient : public Machine {
 inline ClientSession* Shard::SessionToSendAtOnce(const Core& core, TimePoint deadline) {
   if (!queue_.empty() || core.loop_stalled()) [[unlikely]]
     return nullptr;
-  return deadline > core.now() ? SessionWithRoom() : nullptr;
+  if (deadline <= core.now()) return nullptr;
+  return responding_ != nullptr && responding_->has_room() ? responding_ : SessionWithRoom();
 }
 
 inline void RpcClient::Begin(Call& record, const rpc::Call& call, Shard& shard,
@@ -317,7 +323,15 @@ inline void RpcClient::Begin(Call& record, const rpc::Call& call, Shard& shard,
   return slot;
 }
 
+inline void Call::BeginReading() {
+  constexpr size_t kSmallBytes = 1024;
+  if (answer.status.ok() && answer.data.size() + slot_->header().bytes <= kSmallBytes) {
+    shard_->set_responding(session_);
+  }
+}
+
 inline void Call::DoneReading() {
+  shard_->set_responding(nullptr);
   if (answer.status.ok()) session_->DoneReading(*slot_);
   if (session_ != nullptr) std::exchange(session_, nullptr)->Unref();
 }

@@ -31,7 +31,8 @@ class Entry {
  public:
   [[gnu::always_inline]] explicit Entry(Loop& loop) : loop_(loop) {
     Holds(kHow) ? loop.LockAndHold() : loop.mutex().lock();
-    if constexpr (kHow == Entering::kTimed || kHow == Entering::kBrief) loop.Tick();
+    if constexpr (kHow == Entering::kTimed) loop.Tick();
+    if constexpr (kHow == Entering::kBrief) loop.TickRoughly();
   }
   Entry(const Entry&) = delete;
   Entry& operator=(const Entry&) = delete;
@@ -167,7 +168,7 @@ Status RunBlocking(Loop& loop, TimePoint deadline, const HasRoom& has_room, cons
   loop.Drive(deadline, has_room);
   Status status = start();
   // Closing the engine answers every operation and waits for its memory, so this cannot end early.
-  if (status.ok()) FL_CHECK(loop.Drive(kNever, released));
+  if (status.ok()) FL_CHECK(loop.Complete(released));
   return status;
 }
 

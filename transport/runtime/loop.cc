@@ -25,8 +25,12 @@ constexpr int kLooksPerSpin = 8;
 // on average, so that an engine with slow handlers among its fast ones holds nothing back.
 constexpr size_t kBriefCallbacksBeforeCorking = 1024;
 constexpr Duration kBriefCallback = 25us;
+// A slow round undoes one of them for each of these, so an interrupt does not end corking.
+constexpr Duration kSlowTimePerBriefCallback = 1us;
 // How soon a waiting thread notices that the leader is stuck in a callback.
 constexpr Duration kFollowerNap = 10ms;
+// What arrives just after a run of blocking calls on another thread waits this long at most.
+constexpr Duration kLeaderNap = 200us;
 // A fence takes several rounds. A slow callback or a stopped process uses up one slice of the time
 // that closing allows for it, however long the loop stood still.
 constexpr int kSlicesOfFenceWait = 32;
@@ -70,7 +74,9 @@ Loop::Loop(Parts parts, const EngineOptions& options, Settings settings)
       add_counters_(std::move(parts.add_counters)),
       own_callbacks_(std::make_unique<OwnCallbacks>(*this, options)),
       core_(std::move(settings), *own_callbacks_, std::move(parts.device), std::move(parts.control),
-            host_->Random(), host_->Now()) {}
+            host_->Random(), host_->Now()),
+      spinner_(virtual_time_ ? Duration::zero() : core_.settings().spin),
+      helpers_spinner_(spinner_) {}
 
 // A call on a closed engine may have emitted what no round will deliver.
 Loop::~Loop() {
@@ -104,7 +110,7 @@ std::map<std::string, uint64_t> Loop::AllCounters() {
 
 [[gnu::always_inline]] inline size_t Loop::RoundInline(const Consumer* only, int looks) {
   ++rounds_;
-  const TimePoint now = host_->Now();
+  const TimePoint now = RecentTime();
   if (callbacks_to_time_ > 0) [[unlikely]]
     TimeCallbacks(now);
   size_t work = 0;
@@ -129,8 +135,13 @@ std::map<std::string, uint64_t> Loop::AllCounters() {
 
 [[gnu::noinline]] void Loop::TimeCallbacks(TimePoint now) {
   if (callbacks_running_ > 0) return;
-  const bool brief = now - callbacks_began_ < kBriefCallback * callbacks_to_time_;
-  brief_callbacks_ = brief ? brief_callbacks_ + callbacks_to_time_ : 0;
+  const Duration took = now - callbacks_began_;
+  if (took < kBriefCallback * callbacks_to_time_) {
+    brief_callbacks_ =
+        std::min(brief_callbacks_ + callbacks_to_time_, 2 * kBriefCallbacksBeforeCorking);
+  } else {
+    brief_callbacks_ -= std::min<size_t>(brief_callbacks_, took / kSlowTimePerBriefCallback);
+  }
   callbacks_to_time_ = 0;
 }
 
@@ -197,6 +208,7 @@ void Loop::Uncork() {
 }
 
 void Loop::Wake() {
+  if (std::exchange(lets_leader_nap_, false)) return;
   sleeping_ = false;
   watcher_ = nullptr;
   wants_waking_ = virtual_time_;
@@ -256,16 +268,30 @@ bool Loop::Assist(TimePoint limit, Predicate done, const Consumer& only) {
 
 bool Loop::Lead(TimePoint limit, Predicate done, const Consumer* only) {
   const Leader leader(*this);
-  const Duration spin = virtual_time_ ? Duration::zero() : core_.settings().spin;
-  TimePoint last_work = core_.now();
-  for (bool spinning = false;;) {
-    const size_t work = Round(only, spinning ? kLooksPerSpin : 1);
+  spinner_.Begin(core_.now());
+  for (int looks = 1;;) {
+    const size_t work = Round(only, looks);
+    if (work > 0) spinner_.OnWork(core_.now());
     if (done()) return true;
     if (released_ && Due(only) == 0) return false;
     if (core_.now() >= limit) return false;
-    if (work > 0) last_work = core_.now();
-    spinning = core_.now() - last_work < spin;
-    if (work > 0 || spinning) {
+    if (work > 0) {
+      looks = 1;
+      mutex_.Yield();
+      continue;
+    }
+    if (std::exchange(helps_, 0) > 1 || is_helped_) {
+      Sleep(std::min(kLeaderNap, Until(core_.now(), limit)), true);
+      continue;
+    }
+    const Spinner::Step step = spinner_.OnNoWork(core_.now());
+    looks = step == Spinner::Step::kSpin ? kLooksPerSpin : 1;
+    if (step == Spinner::Step::kYield) {
+      const Unlock unlock(*this);
+      std::this_thread::yield();
+      continue;
+    }
+    if (step == Spinner::Step::kSpin) {
       mutex_.Yield();
       continue;
     }
@@ -274,17 +300,51 @@ bool Loop::Lead(TimePoint limit, Predicate done, const Consumer* only) {
       mutex_.Yield();
       continue;
     }
-    // Ours alone while we sleep: another thread may call Arm().
-    Waits descriptors = std::move(descriptors_);
-    sleeping_ = wants_waking_ = true;
-    {
-      const Unlock unlock(*this);
-      host_->Sleep(sleep, descriptors);
-    }
-    sleeping_ = false;
-    wants_waking_ = virtual_time_ || watcher_ != nullptr;
-    descriptors_ = std::move(descriptors);
+    Sleep(sleep, false);
   }
+}
+
+void Loop::Sleep(Duration timeout, bool is_nap) {
+  // Ours alone while we sleep: another thread may call Arm().
+  Waits descriptors = std::move(descriptors_);
+  if (is_nap) descriptors.clear();
+  sleeping_ = wants_waking_ = true;
+  napping_ = is_nap;
+  {
+    const Unlock unlock(*this);
+    host_->Sleep(timeout, descriptors);
+  }
+  sleeping_ = napping_ = lets_leader_nap_ = false;
+  wants_waking_ = virtual_time_ || watcher_ != nullptr;
+  descriptors_ = std::move(descriptors);
+}
+
+bool Loop::Help(Predicate done) {
+  core_.Settle();
+  is_helped_ = true;
+  ++helps_;
+  helpers_spinner_.Begin(core_.now());
+  for (int looks = 1; !done();) {
+    const bool has_worked = Round(&no_callbacks_, looks) > 0;
+    if (!callbacks_.empty()) Rouse();
+    if (has_worked) {
+      helpers_spinner_.OnWork(core_.now());
+    } else if (helpers_spinner_.OnNoWork(core_.now()) != Spinner::Step::kSpin) {
+      break;
+    }
+    looks = has_worked ? 1 : kLooksPerSpin;
+    mutex_.Yield();
+  }
+  is_helped_ = false;
+  if (done()) {
+    lets_leader_nap_ =
+        napping_ && sleeping_ && followers_ == 0 && watcher_ == nullptr && callbacks_.empty();
+    return true;
+  }
+  helps_ = 0;
+  const bool is_done = Drive(kNever, done, nullptr);
+  if (!is_helped_) helpers_spinner_.OnWork(core_.now());
+  return is_done;
 }
 
 void Loop::Follow(Duration nap) {

@@ -16,6 +16,7 @@
 #include "transport/core/core.h"
 #include "transport/runtime/host.h"
 #include "transport/runtime/mutex.h"
+#include "transport/runtime/spinner.h"
 #include "transport/runtime/standby.h"
 
 namespace fenceline::internal {
@@ -149,6 +150,8 @@ class Loop : public std::enable_shared_from_this<Loop> {
     core_.SetTime(host_->Now());
     return core_.now();
   }
+  // The same, to within a microsecond.
+  [[gnu::always_inline]] void TickRoughly() { core_.SetTime(RecentTime()); }
   // Ends a call from outside.
   [[gnu::always_inline]] void SettleAndWake() {
     core_.Settle();
@@ -190,6 +193,13 @@ class Loop : public std::enable_shared_from_this<Loop> {
   bool Await(TimePoint limit, const Done& done) {
     return Drive(limit, Predicate(done), &no_callbacks_);
   }
+  // As Drive() with no limit, for what needs no callback to end. If another thread leads, this one
+  // moves the network itself for as long as it would spin, which spares two switches of threads.
+  template <typename Done>
+  bool Complete(const Done& done) {
+    const bool may_help = leader_ != nullptr && !leading() && !virtual_time_ && !is_helped_;
+    return may_help ? Help(Predicate(done)) : Drive(kNever, done);
+  }
   // For destructors. It runs only the callbacks of `driver`, from a callback too. It also waits
   // until none of them is queued, or running on another thread.
   template <typename Done>
@@ -225,10 +235,25 @@ class Loop : public std::enable_shared_from_this<Loop> {
   // Cheaper than a thread's id, and as unique among those that live.
   static const void* ThisThread() { return __builtin_thread_pointer(); }
   bool leading() const { return leader_ == ThisThread(); }
+  // Reading the clock is a fifth of a small call's cost. The cycle counter takes less than half as
+  // long, and tells when the last reading is still good.
+  [[gnu::always_inline]] TimePoint RecentTime() {
+#ifdef __x86_64__
+    constexpr uint64_t kFreshCycles = 1024;
+    if (!virtual_time_) {
+      const uint64_t cycles = __builtin_ia32_rdtsc();
+      if (cycles - clock_read_at_ < kFreshCycles) return core_.now();
+      clock_read_at_ = cycles;
+    }
+#endif
+    return host_->Now();
+  }
   // `only` limits whose callbacks run; null means everyone's.
   bool Drive(TimePoint limit, Predicate done, const Consumer* only);
   bool Lead(TimePoint limit, Predicate done, const Consumer* only);
   bool Assist(TimePoint limit, Predicate done, const Consumer& only);
+  bool Help(Predicate done);
+  void Sleep(Duration timeout, bool is_nap);
   void Follow(Duration nap);
   size_t Round(const Consumer* only, int looks = 1);
   size_t RoundInline(const Consumer* only, int looks);
@@ -261,6 +286,9 @@ class Loop : public std::enable_shared_from_this<Loop> {
   const Consumer no_callbacks_{callbacks_};
   const std::unique_ptr<OwnCallbacks> own_callbacks_;
   Core core_;
+  Spinner spinner_;
+  Spinner helpers_spinner_;
+  uint64_t clock_read_at_ = 0;  // In cycles.
 
   Mutex mutex_;
   size_t holders_ = 1;
@@ -270,6 +298,11 @@ class Loop : public std::enable_shared_from_this<Loop> {
   size_t followers_ = 0;
   size_t callbacks_running_ = 0;
   bool sleeping_ = false;
+  // See Complete(). While others do its work the leader naps, and watches no descriptor.
+  bool is_helped_ = false;
+  size_t helps_ = 0;  // Since the leader last had nothing to do.
+  bool napping_ = false;
+  bool lets_leader_nap_ = false;  // Through the next Rouse().
   // The thread of the user's own loop, while that may be waiting on our descriptor.
   const void* watcher_ = nullptr;
   // For either of those two, or always in a simulated cluster, which polls only engines that ask.

@@ -52,7 +52,7 @@ class ConnectionDriver final : public Hosted<MessageConnection, messaging::Handl
   // A callback that destroys its connection runs this again, to the end.
   void Deliver(Output& /*output*/) override {
     using Kind = ConnectionNews::Kind;
-    for (const uint64_t end = received(); const auto news = Poll(end);) {
+    for (const uint64_t end = EndOfTurn(); const auto news = Poll(end);) {
       switch (news->kind) {
         case Kind::kEstablished: Call(callbacks.on_established); break;
         case Kind::kGap: Call(callbacks.on_gap, news->gap); break;
@@ -143,16 +143,15 @@ Status Connection::Send(const Message& message) {
 Status Connection::Coalesce(const Message& message) { return Coalesce({&message, 1}).status(); }
 
 Result<size_t> Connection::Coalesce(std::span<const Message> messages) {
-  size_t taken = 0;
-  Enter<Entering::kQuiet>(handle_, [&](ConnectionDriver& connection) {
-    for (; taken < messages.size() && connection.Fits(messages[taken]); ++taken)
-      connection.AppendFitting(messages[taken]);
-  });
+  size_t taken = Enter<Entering::kQuiet>(
+      handle_, [&](ConnectionDriver& connection) { return connection.AppendFitting(messages); });
   if (taken == messages.size()) return taken;
   Status status = Enter<Entering::kUntimed>(handle_, [&](ConnectionDriver& connection) {
-    for (; taken < messages.size(); ++taken) {
+    while (taken < messages.size()) {
       Status sent = SendCopy(connection, messages[taken], Urgency::kCoalesced);
       if (!sent.ok()) return sent;
+      ++taken;
+      taken += connection.AppendFitting(messages.subspan(taken));
     }
     return Status();
   });

@@ -9,9 +9,16 @@
 namespace fenceline::internal {
 
 [[gnu::noinline]] void Mutex::Wait() {
+  constexpr int kLooksBeforeSleep = 2000;
+  constexpr timespec kLongestSleep{.tv_sec = 0, .tv_nsec = 1'000'000};
   waiters_.fetch_add(1, std::memory_order_relaxed);
   while (state_.exchange(kAwaited, std::memory_order_acquire) != kFree) {
-    syscall(SYS_futex, &state_, FUTEX_WAIT_PRIVATE, kAwaited, nullptr);
+    // An unlock that has missed our mark shows within a moment.
+    for (int look = 0; look < kLooksBeforeSleep && state_.load(std::memory_order_relaxed) != kFree;
+         ++look) {
+    }
+    if (state_.load(std::memory_order_relaxed) == kFree) continue;
+    syscall(SYS_futex, &state_, FUTEX_WAIT_PRIVATE, kAwaited, &kLongestSleep);
   }
   waiters_.fetch_sub(1, std::memory_order_relaxed);
 }

@@ -12,8 +12,12 @@ class Mutex {
     int free = kFree;
     if (!state_.compare_exchange_strong(free, kHeld, std::memory_order_acquire)) Wait();
   }
+  // With no atomic exchange, which would cost as much as lock(). So a thread that begins to wait
+  // while this one is descheduled between the two steps is not woken, and looks again by itself.
   [[gnu::always_inline]] void unlock() {
-    if (state_.exchange(kFree, std::memory_order_release) == kAwaited) WakeOne();
+    const bool is_awaited = state_.load(std::memory_order_relaxed) == kAwaited;
+    state_.store(kFree, std::memory_order_release);
+    if (is_awaited) WakeOne();
   }
   // Lets the waiters go first.
   void Yield() {

@@ -52,7 +52,8 @@ class RpcClientDriver final : public Hosted<RpcClient> {
     // The old one is empty, so it needs no destructor.
     std::construct_at(&pending->on_response, std::move(on_response));
     if (on_released != nullptr) pending->on_released = std::move(*on_released);
-    if (on_released != nullptr || pending->lent()) pending->in_two_steps = true;
+    if ((on_released != nullptr && pending->on_released) || pending->lent())
+      pending->in_two_steps = true;
     return rpc::CallId{pending->id.Pack()};
   }
 
@@ -125,6 +126,7 @@ class RpcClientDriver final : public Hosted<RpcClient> {
   }
 
   [[gnu::always_inline]] void Answer(PendingCall& call) {
+    call.BeginReading();
     CallUser([&] { call.on_response.CallAndReset(call.answer); });
     call.DoneReading();
   }

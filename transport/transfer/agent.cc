@@ -182,7 +182,7 @@ Status TransferAgent::Submit(BatchRecord& batch, const BatchPlan& plan, TimePoin
   batch.id = batches_.Insert(&batch);
   batch.Begin(plan, deadline);
   // After a stall the next round first finds out which lanes are still alive.
-  if (!core().loop_stalled() && deadline > core().now()) plan.segment->destination->Pump();
+  if (!core().loop_stalled() && deadline > core().now()) plan.segment->destination->PumpOrCork();
   return {};
 }
 

@@ -28,6 +28,10 @@ Destination::Destination(TransferAgent& agent, std::string address)
   }
 }
 
+Destination::~Destination() {
+  if (Corked::linked()) agent_.core().corked().Remove(*this);
+}
+
 Status Destination::Describe(Code code, std::string_view what) const {
   return Failure(code, "{}: {}", address_, what);
 }
@@ -123,6 +127,16 @@ void Destination::Abandon(const BatchRecord* batch) {
     }
   }
   std::erase_if(doubts_, [](const auto& entry) { return entry.second.slices.empty(); });
+}
+
+void Destination::PumpOrCork() {
+  if (Corked::linked()) return;
+  agent_.core().corking() ? agent_.core().corked().PushBack(*this) : Pump();
+}
+
+void Destination::Uncork() {
+  agent_.core().corked().Remove(*this);
+  if (!agent_.core().loop_stalled()) Pump();
 }
 
 void Destination::Pump() {

@@ -118,9 +118,12 @@ class OutboundSession final : public Channel, public ListNode<OutboundSession> {
 struct IdleTag;
 struct WaitingTag;
 
-class Destination final : public ListNode<IdleTag>, public ListNode<WaitingTag> {
+class Destination final : public ListNode<IdleTag>, public ListNode<WaitingTag>, private Corked {
  public:
   Destination(TransferAgent& agent, std::string address);
+  Destination(const Destination&) = delete;
+  Destination& operator=(const Destination&) = delete;
+  ~Destination();
 
   const std::string& address() const { return address_; }
   uint64_t sender() const { return sender_; }
@@ -152,6 +155,8 @@ class Destination final : public ListNode<IdleTag>, public ListNode<WaitingTag> 
 
   // Starts all that can start.
   void Pump();
+  // The same, but batches that the callbacks of one round submit are posted together.
+  void PumpOrCork();
   void PumpSoon() {
     if (!pump_timer_.linked()) [[unlikely]]
       pump_timer_.Soon();
@@ -195,6 +200,7 @@ class Destination final : public ListNode<IdleTag>, public ListNode<WaitingTag> 
     List<Slice> slices;
   };
 
+  void Uncork() override;
   OutboundSession* AnySession() const;
   std::pair<OutboundSession*, Binding*> Choose(const BatchRecord& batch);
   // Returns whether the batch has started all that it can.

@@ -1,0 +1,65 @@
+// Decides whether a loop that has found no work looks again at once.
+//
+// Where processors are short, a spin holds up the very peer that it waits for. That shows as work
+// which comes soon after the spin has given up. Each time it does, twice as many of the next waits
+// go without a spin, and each spin that finds its work halves that again.
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstdint>
+
+#include "transport/base/clock.h"
+
+namespace fenceline::internal {
+
+class Spinner {
+ public:
+  enum class Step : uint8_t { kSpin, kYield, kSleep };
+
+  // `limit` is EngineOptions::spin.
+  explicit Spinner(Duration limit) : limit_(limit) {}
+
+  // Starts a wait, and forgets one that was left.
+  void Begin(TimePoint now) {
+    idle_since_ = now;
+    phase_ = Phase::kFresh;
+  }
+  void OnWork(TimePoint now) {
+    if (phase_ == Phase::kSpinning) {
+      penalty_ /= 2;
+    } else if (phase_ == Phase::kGivenUp && now - idle_since_ < kSoon) {
+      skips_ = penalty_ = std::min(2 * penalty_ + 1, kMostSkips);
+    }
+    Begin(now);
+  }
+  Step OnNoWork(TimePoint now) {
+    if (phase_ == Phase::kFresh) {
+      phase_ = skips_ > 0 ? Phase::kSkipped : Phase::kSpinning;
+      skips_ -= skips_ > 0 ? 1 : 0;
+    }
+    const Duration idle = now - idle_since_;
+    if (phase_ == Phase::kSpinning) {
+      if (idle < std::min(limit_, kLongestSpin)) return Step::kSpin;
+      phase_ = Phase::kGivenUp;
+    }
+    return limit_ > kLongestSpin && idle < limit_ ? Step::kYield : Step::kSleep;
+  }
+
+ private:
+  enum class Phase : uint8_t { kFresh, kSpinning, kGivenUp, kSkipped };
+
+  // A loop that is to poll for longer offers its processor to others between looks.
+  static constexpr Duration kLongestSpin = std::chrono::microseconds(50);
+  static constexpr Duration kSoon = std::chrono::milliseconds(1);
+  // So that spins in vain stay out of the 99th percentile.
+  static constexpr uint32_t kMostSkips = 255;
+
+  const Duration limit_;
+  TimePoint idle_since_;
+  Phase phase_ = Phase::kFresh;
+  uint32_t penalty_ = 0;
+  uint32_t skips_ = 0;
+};
+
+}  // namespace fenceline::internal
