@@ -20,7 +20,6 @@ Limits Weakest(const std::vector<std::unique_ptr<Device>>& rails) {
     all.max_transfer_bytes = std::min(all.max_transfer_bytes, one.max_transfer_bytes);
     all.max_segments = std::min(all.max_segments, one.max_segments);
     all.max_grant_bytes = std::min(all.max_grant_bytes, one.max_grant_bytes);
-    all.gathers_from_bytes = std::max(all.gathers_from_bytes, one.gathers_from_bytes);
     all.can_write = all.can_write && one.can_write;
     all.can_read = all.can_read && one.can_read;
     all.passive_target = all.passive_target && one.passive_target;

@@ -177,6 +177,36 @@ TEST_P(Conformance, NoWriteOfABatchSucceedsBeforeItIsPlaced) {
   EXPECT_TRUE(Text(target) == Text(source));
 }
 
+// Its request may reach the peer long before the bytes of the writes around it.
+TEST_P(Conformance, ReadsAndWritesMixInBothDirectionsUnderBackPressure) {
+  if (!limits().can_read) GTEST_SKIP() << kNoReads;
+  constexpr size_t kBytes = 400'000;
+  const int rounds = simulated() ? 2 : 24;
+  struct End {
+    Side& side;
+    LinkId link;
+    Segment source = side.Allocate(Pattern(kBytes, side.memory.size()));
+    Segment target = side.Allocate(kBytes);
+    Segment read = side.Allocate(100);
+    RemoteKey source_key = side.Grant(link, source).key;
+    RemoteKey target_key = side.Grant(link, target).key;
+  };
+  End near{*a, link.dialler};
+  End far{*b, link.acceptor};
+  for (int round = 0; round < rounds; ++round) {
+    for (const auto& [from, to] : {std::pair(&near, &far), {&far, &near}}) {
+      Write(from->side, from->link, from->source, to->target_key);
+      Read(from->side, from->link, from->read, to->source_key);
+    }
+  }
+  ASSERT_TRUE(RunUntil([&] { return a->outstanding.empty() && b->outstanding.empty(); }));
+  EXPECT_TRUE(a->down.empty() && b->down.empty());
+  for (const auto& [from, to] : {std::pair(&near, &far), {&far, &near}}) {
+    EXPECT_TRUE(Text(to->target) == Text(from->source));
+    EXPECT_TRUE(Text(to->source).starts_with(Text(from->read)));
+  }
+}
+
 class Forbidden : public Conformance {
  protected:
   // fabric:shm on 1.17 never completes such a write, so it has until the link closes.

@@ -117,6 +117,29 @@ TEST_F(ControlPort, SilentAndTruncatedConnectionsTimeOut) {
       rig.RunUntil([&] { return silent.Ended() && half_open.Ended() && truncated.Ended(); }));
 }
 
+TEST_F(ControlPort, ALinkWithNoTokenFromAHandshakeGetsNothing) {
+  for (const size_t size : {kLinkTokenBytes, kLinkTokenBytes + 500}) {
+    Raw raw(echo.address);
+    raw.Send(std::string(kLinkOpening) + Pattern(size, 1));
+    EXPECT_TRUE(rig.RunUntil([&] { return raw.Ended(); }, 2s));
+    EXPECT_EQ(raw.in, "");
+  }
+}
+
+// Across a real network, a link can give its token only in a later poll than the one that dialled.
+TEST_F(ControlPort, ASilentConnectionIsKeptWhileAPeerOnItsMachineIsBusy) {
+  std::optional<Raw> busy(echo.address);
+  busy->Authenticate(rig);
+  Raw silent(echo.address);
+  for (int beat = 0; beat < 8; ++beat) {
+    busy->Send(Encode(std::string_view()));
+    rig.RunFor(500ms);
+  }
+  EXPECT_FALSE(silent.Ended());
+  busy.reset();
+  EXPECT_TRUE(rig.RunUntil([&] { return silent.Ended(); }));
+}
+
 TEST_F(ControlPort, AFloodOfSilentConnectionsKeepsNobodyOut) {
   std::deque<Raw> flood;
   for (int i = 0; i < 400; ++i) {

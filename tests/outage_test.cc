@@ -132,6 +132,21 @@ TEST(FailFast, AWriteThatIsInFlightDoesNotWaitForTheFenceOfADeadPeer) {
   EXPECT_FALSE(report.peer_is_quiet);
 }
 
+TEST(Restart, AServerThatIsBackAnswersWithin50Milliseconds) {
+  Rig rig("sim:tcp");
+  std::optional<EchoServer> echo(rig.Start("server"));
+  const std::string address = echo->address;
+  rpc::Client client = ReadyClient(rig, rig.Start("client"), {.shards = {address}});
+  for (const Duration away : {130ms, 777ms, 2001ms, 60'100ms}) {
+    rig.cluster()->Crash(echo->engine);
+    rig.RunFor(away);
+    const auto back = rig.cluster()->now();
+    echo.emplace(rig.Start("server"), address);
+    EXPECT_EQ(Finish(rig, Track(client, {.timeout = 1s})).status.message(), "");
+    EXPECT_LT(rig.cluster()->now() - back, 50ms);
+  }
+}
+
 TEST(Errors, WorkThatWaitsForABusyPeerSaysSo) {
   Rig rig("sim:rc");
   const EveryService far(rig.Start("far"));

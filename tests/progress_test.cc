@@ -1,7 +1,7 @@
 // Futures and bundled sends get on, although the application does not drive the loop.
 #include <thread>
 
-#include "tests/support/rig.h"
+#include "tests/support/transfer_pair.h"
 
 namespace fenceline::test {
 namespace {
@@ -115,6 +115,18 @@ TEST(HeldSends, LeaveIfTheirCallbackHasBeenBlockedForLong) {
     std::this_thread::sleep_for(400ms);
     Track(client, {.timeout = kPatience});
     EXPECT_TRUE(echo.engine.RunUntil([&] { return echo.served == 1; }, kPatience));
+  });
+}
+
+TEST(HeldSends, ABatchLeavesWhileItsCallbackWaitsForTheEffect) {
+  Rig rig("tcp");
+  const PoolAgent far(rig.Start("far"), "yy");
+  PoolAgent near(rig.Start("near"), "x");
+  const transfer::Segment segment = near.agent.Open(far.address, "pool").value();
+  ASSERT_TRUE(Finish(rig, Move(near, segment, {{.bytes = 1}})).status.ok());
+  RunBundled(near.engine, [&] {
+    Move(near, segment, {{.local = 0, .remote = 1, .bytes = 1}});
+    EXPECT_TRUE(far.engine.RunUntil([&] { return far.bytes[1] == 'x'; }, kPatience));
   });
 }
 

@@ -52,8 +52,6 @@ struct Limits {
   size_t max_transfer_bytes = 0;      // Of one read or write.
   size_t max_segments = 0;            // Of one operation.
   size_t max_grant_bytes = SIZE_MAX;  // A region may be larger.
-  // It takes segments of this size faster than its caller could join them.
-  size_t gathers_from_bytes = SIZE_MAX;
   bool can_write = false;
   bool can_read = false;
   // One-sided operations land although the target does not poll.

@@ -64,8 +64,8 @@ def probe(settings: str) -> tuple[float, int]:
 
 def footprint() -> None:
     heading("Device", "Empty poll, 20 lanes", "200 lanes", "Heap for a lane", "For a peer with one")
-    for device in ("", "tcp", "tcp-rdm", "shm"):
-        idle = f"idle count=50000 slots=8 {'device=' + device if device else ''}"
+    for device in ("", "tcp", "shm", "fabric:tcp", "tcp-rdm", "fabric:shm"):
+        idle = f"idle count={500_000 if ':' not in device else 50_000} slots=8 {'device=' + device if device else ''}"
         (quick, small), (slow, large) = (probe(f"{idle} lanes={count}") for count in (20, 200))
         few, many = (probe(f"{idle} peers={count}")[1] for count in (1, 5))
         row(
@@ -96,5 +96,5 @@ def idle() -> None:
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     heading("Device", "Processor, one client", "Resident", "Processor, 200 clients", "Resident")
-    for device in ("tcp", "tcp-rdm", "shm"):
+    for device in ("tcp", "shm", "fabric:tcp", "tcp-rdm", "fabric:shm"):
         row(f"`{device}`", *idle_server(device, 1), *idle_server(device, 200))

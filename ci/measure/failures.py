@@ -10,7 +10,7 @@ from functools import partial
 
 from .programs import FENCELINE, PINNED, figure, free_port, heading, in_turns, row, running, serving
 
-DEVICES = ["tcp", "tcp-rdm", "shm"]
+DEVICES = ["tcp", "shm", "tcp-rdm"]
 
 
 def recovery_ms(device: str, away: float, kill: bool) -> float:
@@ -43,7 +43,7 @@ def recovery() -> None:
     )
     for device in DEVICES:
         # So few that none waits for the limit on rebuilds.
-        every = 30000 if device == "shm" else 3000
+        every = 100_000 if device == "shm" else 3000
         plan = ["--device", device, "--faults", f"completion-error every={every}", "--lanes"]
         faulty = partial(figure, "recovery_p50_us", "rpc", *plan)
         medians = in_turns(partial(faulty, 1), partial(faulty, 2))

@@ -8,7 +8,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -51,9 +51,11 @@ def running(*command: str) -> Iterator[subprocess.Popen[str]]:
 
 
 @contextmanager
-def serving(device: str, address: str, *flags: str) -> Iterator[subprocess.Popen[str]]:
+def serving(
+    device: str, address: str, *flags: str, prefix: Sequence[str] = ()
+) -> Iterator[subprocess.Popen[str]]:
     command = [FENCELINE, "bench", "rpc", "--device", device, "--listen", address, *flags]
-    with running(*command) as server:
+    with running(*prefix, *command) as server:
         assert server.stderr is not None
         line = server.stderr.readline()
         if not line.startswith("listening"):
@@ -121,21 +123,24 @@ def ucx_perftest() -> str:
     return f"{folder}/ucx/bin/ucx_perftest"
 
 
-def ucx_rate(device: str, test: str, size: int) -> float:
-    """In operations a second."""
-    settings = ["UCX_TLS=tcp", "UCX_NET_DEVICES=lo"] if device == "tcp" else ["UCX_TLS=sm"]
+def ucx_rate(transport: str, test: str, size: int) -> float:
+    """In operations a second, between buffers on the heap, and with the payload read.
+
+    By default its buffers are shared memory, into which a put is one bare copy.
+    """
+    settings = [f"UCX_TLS={transport}", "UCX_NET_DEVICES=lo", "UCX_ALLOC_PRIO=heap"]
     port = free_port()
     command = ["env", *settings, ucx_perftest(), "-p", str(port)]
-    count = iterations_for(device, size) * (2 if test.endswith("_bw") else 1)
+    fixed, per_byte = (4e-6, 0.25e-9) if transport == "tcp" else (0.1e-6, 0.04e-9)
+    if transport == "sm" and test in ("ucp_put_bw", "ucp_get"):
+        fixed = 1.5e-6
+    count = int(0.3 / (fixed + size * per_byte))
     work = ["-t", test, "-s", str(size), "-n", str(count), "-w", str(count // 10), "-f"]
+    work += ["-y"] if test.startswith("ucp_am") else []
     with running(*command, "-c", str(SECOND_CPU)):
         await_listener(port)
         client = [*command, "127.0.0.1", *work, "-c", str(FIRST_CPU)]
         return float(subprocess.check_output(client, text=True).split()[-1])
-
-
-def ucx_bytes_per_s(device: str, test: str, size: int) -> float:
-    return size * ucx_rate(device, test, size)
 
 
 def iperf3_bytes_per_s() -> float:

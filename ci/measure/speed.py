@@ -1,102 +1,27 @@
-"""Our speed, in turns with the peers on the same work."""
+"""Checkpoints and the virtual NIC, in turns with the peers on the same work."""
 
 import os
-import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from .programs import (
     FENCELINE,
-    KIB,
     MIB,
     ON_FIRST,
     ON_SECOND,
-    RUNS,
     await_listener,
-    bench,
-    figure,
     free_port,
     heading,
     in_turns,
-    iperf3_bytes_per_s,
-    memcpy_bytes_per_s,
     pingpong_bytes_per_s,
     pingpong_round_trip_us,
     processor_seconds,
     row,
     running,
-    ucx_bytes_per_s,
-    ucx_rate,
 )
-
-
-def latency() -> None:
-    heading("Device", "64 B call, mean", "p50", "p99", "`fi_pingpong`, mean", "Ratio of means")
-    for device in ("tcp", "shm"):
-        ours, theirs = [], []
-        for _ in range(RUNS):
-            theirs.append(pingpong_round_trip_us(device, 64))
-            ours.append(bench("rpc", "--device", device))
-        rate, p50, p99 = (
-            statistics.median(run[key] for run in ours) for key in ("ops_per_s", "p50_us", "p99_us")
-        )
-        mean, floor = 1e6 / rate, statistics.median(theirs)
-        times = (f"{value:.2f} µs" for value in (mean, p50, p99, floor))
-        row(f"`{device}`", *times, f"{mean / floor:.2f}")
-
-
-def rates() -> None:
-    heading("Device", "Work, of 64 B", "Ours, batched", "`ucp_am_bw`, unbatched", "Ratio")
-    for device in ("tcp", "shm"):
-        rate = partial(figure, "ops_per_s")
-        works = {
-            "calls, 64 in flight": partial(rate, "rpc", "--device", device, "--depth", 64),
-            "coalesced messages": partial(rate, "messages", "--device", device),
-            "copied messages": partial(rate, "messages", "--device", device, "--mode", "copied"),
-        }
-        theirs, *ours = in_turns(partial(ucx_rate, device, "ucp_am_bw", 64), *works.values())
-        for work, our in zip(works, ours, strict=True):
-            cells = (f"{each / 1e6:.2f} M/s" for each in (our, theirs))
-            row(f"`{device}`", work, *cells, f"{our / theirs:.1f}")
-
-
-def bandwidth() -> None:
-    heading("Device", "Work", "Ours", "Against", "Ratio")
-    for device in ("tcp", "shm"):
-        moved = partial(figure, "bytes_per_s", "transfer", "--depth", 4, "--device", device)
-        ucx = partial(ucx_bytes_per_s, device)
-        ceiling = "`iperf3`" if device == "tcp" else "`memcpy`"
-        rows = ["--size", 512, "--rows", 500, "--depth", 4]
-        measures: dict[str, Callable[[], float]] = {
-            "1 MiB writes": partial(moved, "--size", MIB, "--pool", MIB),
-            "`fi_pingpong`": partial(pingpong_bytes_per_s, device, MIB),
-            "`ucp_put_bw` 1m": partial(ucx, "ucp_put_bw", MIB),
-            ceiling: iperf3_bytes_per_s if device == "tcp" else memcpy_bytes_per_s,
-            "1 MiB reads": partial(moved, "--size", MIB, "--pool", MIB, "--op", "read"),
-            "`ucp_get`": partial(ucx, "ucp_get", MIB),
-            "64 KiB writes": partial(moved, "--size", "64k", "--batch", 8),
-            "`ucp_put_bw` 64k": partial(ucx, "ucp_put_bw", 64 * KIB),
-            "scattered 4 KiB writes": partial(moved, "--size", "4k", "--batch", 64),
-            "`ucp_put_bw` 4k": partial(ucx, "ucp_put_bw", 4 * KIB),
-            "embedding gets": partial(figure, "bytes_per_s", "rpc", "--device", device, *rows),
-        }
-        speeds = dict(zip(measures, in_turns(*measures.values()), strict=True))
-        for work, peer in [
-            ("1 MiB writes", "`fi_pingpong`"),
-            ("1 MiB writes", "`ucp_put_bw` 1m"),
-            ("1 MiB writes", ceiling),
-            ("1 MiB reads", "`ucp_get`"),
-            ("64 KiB writes", "`ucp_put_bw` 64k"),
-            ("scattered 4 KiB writes", "`ucp_put_bw` 4k"),
-            ("embedding gets", "1 MiB writes"),
-        ]:
-            ours, theirs = speeds[work] / 1e9, speeds[peer] / 1e9
-            against = f"{peer.split()[0] if '`' in peer else 'our ' + peer} {theirs:.2f} GB/s"
-            row(f"`{device}`", work, f"{ours:.2f} GB/s", against, f"{ours / theirs:.2f}")
 
 
 def checkpoint() -> None:

@@ -12,8 +12,7 @@ namespace fenceline::internal {
 namespace {
 
 constexpr size_t kArrivalBytes = size_t{512} << 10;
-// One RPC response of many rows is still one operation.
-constexpr size_t kCopiedSegments = 1024;
+constexpr size_t kCopiedSegments = 64;
 // A system call this often takes a few per cent of a spin.
 constexpr Duration kDescriptorInterval = std::chrono::microseconds(10);
 
@@ -27,12 +26,11 @@ Result<CopyingDevice::Resources> CopyingDevice::Resources::Acquire() {
   return Resources{.epoll = std::move(epoll), .arrivals = std::move(*arrivals)};
 }
 
-CopyingDevice::CopyingDevice(std::string provider, size_t gathers_from_bytes, Resources resources)
+CopyingDevice::CopyingDevice(std::string provider, Resources resources)
     : Adapter({.provider = std::move(provider),
                .max_send_bytes = kCopiedSendBytes,
                .max_transfer_bytes = kCopiedTransferBytes,
                .max_segments = kCopiedSegments,
-               .gathers_from_bytes = gathers_from_bytes,
                .can_write = true,
                .can_read = true,
                .fences_alone = true},

@@ -51,7 +51,7 @@ class CopyingDevice : public Adapter {
   void ReturnArrivals(std::span<std::byte> room) { room_ = room; }
 
  protected:
-  CopyingDevice(std::string provider, size_t gathers_from_bytes, Resources resources);
+  CopyingDevice(std::string provider, Resources resources);
 
   // Starts each Reap().
   void BeginPoll(TimePoint now) {

@@ -9,14 +9,11 @@ namespace {
 
 // After this a loop that never sleeps stops polling a link, so that idle ones cost nothing.
 constexpr Duration kAwakeTime = std::chrono::milliseconds(2);
-// A piece costs one call of memcpy.
-constexpr size_t kShmGathersFromBytes = 128;
 
 class ShmDevice final : public CopyingDevice {
  public:
   ShmDevice(Resources resources, Rendezvous rendezvous)
-      : CopyingDevice("shm", kShmGathersFromBytes, std::move(resources)),
-        rendezvous_(std::move(rendezvous)) {}
+      : CopyingDevice("shm", std::move(resources)), rendezvous_(std::move(rendezvous)) {}
   ~ShmDevice() override { CloseEverything(); }
 
  private:

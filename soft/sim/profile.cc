@@ -21,7 +21,7 @@ constexpr SimProfile Copying(std::string_view name) {
           .close_is_heard = true,
           .silence = Silence::kReset,
           .max_send_bytes = 8192,
-          .max_segments = 1024};
+          .max_segments = 64};
 }
 
 constexpr auto kProfiles = std::to_array<SimProfile>({

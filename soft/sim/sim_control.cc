@@ -1,5 +1,6 @@
 #include "soft/sim/sim_control.h"
 
+#include <cerrno>
 #include <utility>
 
 #include "transport/base/errors.h"
@@ -203,7 +204,8 @@ void SimControl::Poll(TimePoint /*now*/, Sink& sink) {
         break;
       case News::Kind::kUnreachable:
         sink.OnClosed(news.channel,
-                      {Code::kUnavailable, "cannot connect: no simulated engine listens there"});
+                      {Code::kUnavailable, "cannot connect: no simulated engine listens there",
+                       ECONNREFUSED});
         break;
       case News::Kind::kRefused:
         sink.OnClosed(news.channel,

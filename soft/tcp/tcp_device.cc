@@ -11,16 +11,13 @@ namespace {
 
 // A link counts as busy for this long after its last input.
 constexpr Duration kBusyTime = std::chrono::milliseconds(1);
-// The kernel copies a list of smaller pieces more slowly than we join them.
-constexpr size_t kTcpGathersFromBytes = 2048;
 
 // Asking the epoll set and then reading takes two system calls for a message. So while no more
 // links are busy than one RPC client has, they are read directly, and the set is asked now and
 // then.
 class TcpDevice final : public CopyingDevice, private TcpLinks {
  public:
-  explicit TcpDevice(Resources resources)
-      : CopyingDevice("tcp", kTcpGathersFromBytes, std::move(resources)) {}
+  explicit TcpDevice(Resources resources) : CopyingDevice("tcp", std::move(resources)) {}
   ~TcpDevice() override { CloseEverything(); }
 
   bool AdoptSocket(Descriptor& socket, std::string_view token) override {

@@ -1,5 +1,6 @@
 // Real processes run errands of all five transports for FENCELINE_SOAK_SECONDS. Some are killed and
 // stopped at random, and the others are only kept busy. Those lose nothing, and leak nothing.
+// There are about 600 strikes however long it runs, so a short run is a storm.
 #include <fmt/core.h>
 
 #include <csignal>
@@ -52,7 +53,9 @@ class Soak : public ::testing::TestWithParam<std::string> {
   void Restart(size_t victim) {
     std::optional<Process>& process = frail_[victim];
     if (process) {
-      EXPECT_THAT(process->err(), ::testing::Not(HasSubstr("internal error")));
+      EXPECT_THAT(
+          process->err(),
+          ::testing::Not(::testing::ContainsRegex("internal error|Sanitizer|runtime error")));
     }
     process.reset();
     if (victim == 0) {
@@ -68,9 +71,10 @@ class Soak : public ::testing::TestWithParam<std::string> {
 
   // Returns how often it has struck.
   int Harass(Duration length) {
+    constexpr int kStrikes = 30;
     int strikes = 0;
     for (const auto end = Clock::now() + length; Clock::now() < end; ++strikes) {
-      std::this_thread::sleep_for(1ms * random_.Below(2000));
+      std::this_thread::sleep_for(Duration(random_.Below(2 * length.count() / kStrikes)));
       const size_t victim = random_.Below(frail_.size());
       const uint64_t pick = random_.Below(20);
       if (pick == 0) (random_.Chance(0.5) ? server_ : steady_.front()).Signal(SIGUSR1);
@@ -130,7 +134,9 @@ TEST_P(Soak, HealthyPairsLoseNothingAndNothingLeaks) {
   })) << server_.out().substr(server_.out().size() - 100);
   // A device keeps its first endpoints.
   EXPECT_LE(OpenDescriptors(server_.pid()), descriptors + 32);
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)  // They keep what is freed.
   EXPECT_LT(least_heap_kib[1], least_heap_kib[0] * 3 / 2 + 16384);
+#endif
   // The server remembers each call, to see that none runs twice.
   EXPECT_LT(LastFigures(server_).allocated_bytes,
             at_first.allocated_bytes + (4 << 20) + succeeded * 32);

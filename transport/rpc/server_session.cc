@@ -98,7 +98,7 @@ bool ServerSession::Gather(uint32_t index, Lease& lease, std::span<const Bytes> 
     return RespondLate(index, bytes, Verdict::kSucceeded);
   }
   Send(Conclude(slots_[index], bytes, Verdict::kSucceeded), lease, pieces,
-       std::min(server_->options_.copy_below_bytes, core().limits().gathers_from_bytes));
+       server_->options_.copy_below_bytes);
   return true;
 }
 
