@@ -177,7 +177,7 @@ TEST_P(Conformance, NoWriteOfABatchSucceedsBeforeItIsPlaced) {
   EXPECT_TRUE(Text(target) == Text(source));
 }
 
-// Its request may reach the peer long before the bytes of the writes around it.
+// Neither end's way out has room, and each owes the other answers.
 TEST_P(Conformance, ReadsAndWritesMixInBothDirectionsUnderBackPressure) {
   if (!limits().can_read) GTEST_SKIP() << kNoReads;
   constexpr size_t kBytes = 400'000;

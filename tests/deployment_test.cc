@@ -183,6 +183,34 @@ TEST_F(Containers, WithoutOneTheErrorSaysSo) {
   EXPECT_THAT(run.err, HasSubstr("shm:dir=FOLDER"));
 }
 
+// It is filled once the links are up, and the calls then touch pages that they had not before.
+TEST_F(Containers, NoDeviceDiesOfAFullDevShm) {
+  const char* script = R"sh(
+    PATH=$PATH:/usr/sbin:/sbin
+    { ip link set lo up && mount -t tmpfs -o "size=$((64 * $(nproc --all)))m" none /dev/shm; } || exit 77
+    "$1" bench rpc --device "$2" --listen 127.0.0.1:7000 2>/dev/null &
+    server=$!
+    trap 'kill -9 $server' EXIT
+    "$1" bench rpc --device "$2" --connect 127.0.0.1:7000 --seconds 0.05 --deadline 1min >/dev/null
+    "$1" bench rpc --device "$2" --connect 127.0.0.1:7000 --seconds 2 --size 4000 --depth 512 &
+    sleep 0.5
+    cat /dev/zero >/dev/shm/other 2>/dev/null || true
+    wait $! || [ $? = 1 ]
+    cat /dev/zero >>/dev/shm/other 2>/dev/null || true
+    "$1" bench rpc --device "$2" --connect 127.0.0.1:7000 --seconds 0.05 --deadline 2s || [ $? = 1 ]
+    kill -0 $server
+  )sh";
+  for (const std::string device : {"shm", "fabric:shm"}) {
+    const Process::Ended run = Process({"/usr/bin/env", "unshare", "-rnm", "sh", "-ec", script,
+                                        "sh", "tools/fenceline", device})
+                                   .Wait();
+    if (run.status == 77) GTEST_SKIP() << kNotAllowed;
+    Succeeded(run);
+    EXPECT_THAT(run.err,
+                device == "shm" ? ::testing::Matcher<std::string>("") : HasSubstr("/dev/shm"));
+  }
+}
+
 TEST(ShmFolder, AServerThatHasOneTellsAClientThatHasNone) {
   Engine serving = Open("shm:dir=" + NewFolder("a folder: with odd % name")).value();
   const EchoServer echo(serving);

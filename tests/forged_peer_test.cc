@@ -123,6 +123,25 @@ TEST(ForgedStream, AFrameMayComeByteByByte) {
   EXPECT_THAT(peer.messages(), ::testing::ElementsAre("hello", "", "hello", ""));
 }
 
+TEST(ForgedStream, AReadMayBeAnsweredWhileItsFrameIsStillLeaving) {
+  ForgedPeer peer("tcp");
+  int room = 0;
+  socklen_t size = sizeof room;
+  const Descriptor like_ours(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  ASSERT_EQ(getsockopt(like_ours.get(), SOL_SOCKET, SO_SNDBUF, &room, &size), 0);
+  if (room > 256 << 10) GTEST_SKIP() << "this machine's sockets hold a whole frame";
+  // The other two wait behind the first, and so share a frame.
+  peer.Post(Opcode::kWrite, room * 3 / 2);
+  peer.Post(Opcode::kWrite, 500'000);
+  peer.Post(Opcode::kRead, 3);
+  peer.Consume(0);
+  peer.Poll();
+  peer.Send(peer.Frame({{.kind = BlockKind::kReply, .bytes = 3}}, "abc"));
+  peer.Poll();
+  EXPECT_FALSE(peer.failure());
+  EXPECT_EQ(peer.succeeded(), 1U);
+}
+
 TEST(ForgedStream, TheRestOfAFrameIsNotPlacedAfterARevoke) {
   ForgedPeer peer("tcp");
   const std::string frame =

@@ -39,8 +39,8 @@ class Gate {
 
   // The name to give the endpoint.
   virtual const std::string& name() const = 0;
-  // `endpoint` must outlive those peers that are in this process.
-  virtual void Publish(const std::shared_ptr<void>& endpoint) = 0;
+  // Once it is enabled. `endpoint` must outlive those peers that are in this process.
+  virtual Status Publish(const std::shared_ptr<void>& endpoint) = 0;
 
   // The peer lives until Remove() or the end of the gate.
   virtual Result<Peer*> Add(std::string_view name) = 0;

@@ -45,10 +45,15 @@ class SharedPort final : public Port, public Endpoint {
       gate_ = std::move(*gate);
     }
     if (const int result = CreateEndpoint(); result != 0) {
-      return FabricFailure("cannot open an endpoint", result);
+      const Status failure = FabricFailure("cannot open an endpoint", result);
+      if (gate_ == nullptr || (result != -FI_ENOSPC && result != -FI_ENODATA)) return failure;
+      return {failure.code(), failure.message() + "; " + profile_.remedy + "or use the device shm",
+              failure.vendor_code()};
+    }
+    if (Status status = gate_ != nullptr ? gate_->Publish(objects_) : Status(); !status.ok()) {
+      return status;
     }
     this->queues().Refill(endpoint());
-    if (gate_ != nullptr) gate_->Publish(objects_);
     const Result<std::string> name = gate_ != nullptr ? gate_->name() : NameOf(endpoint()->fid);
     if (name.ok()) name_ = *name;
     return name.status();

@@ -5,9 +5,9 @@
 // never inside the call that submitted the work. An exception that leaves a callback is logged.
 //
 // Lifetime. Objects may be destroyed in any order, with work in flight. That work is answered as
-// cancelled, and its memory is safe, before the destructor returns. That wait has no limit in two
-// cases: memory is lent on shm to a peer that is stopped in the middle of copying it, or a NIC
-// refuses to free its key. Messages and replies that were accepted are not cancelled; see
+// cancelled, and its memory is safe, before the destructor returns. That wait has no limit if a NIC
+// refuses to free its key, nor on "fabric:shm" if a peer is stopped in the middle of copying it.
+// Messages and replies that were accepted are not cancelled; see
 // EngineOptions::linger.
 //
 // An object's last callbacks run before its destructor returns, and so after the callback that its
@@ -103,9 +103,11 @@ struct EngineOptions {
   // a thread of its engine then sends its heartbeats.
   Duration peer_timeout = std::chrono::seconds(3);
   // How long the loop polls after its last work before it sleeps. kForever never sleeps.
+  // Where processors are short it sleeps at once, or with more than 50 us gives way to others.
   Duration spin = std::chrono::microseconds(50);
-  // Under load, small calls and replies that callbacks make share messages. Each then leaves when
-  // the callbacks that were due with its own have returned, or within milliseconds if one blocks.
+  // Under load, small calls and replies that callbacks make share messages, and their batches are
+  // posted together. Each then leaves when the callbacks that were due with its own have returned,
+  // or within milliseconds if one blocks.
   bool bundle_calls = true;
 
   // A fault plan, or the name of its file; see docs/faults.md. The default is FENCELINE_FAULTS.

@@ -114,6 +114,12 @@ GateFiles::~GateFiles() {
   if (page_ != nullptr) munmap(page_, sizeof(GatePage));
 }
 
+Status GateFiles::ReserveEndpoint() const {
+  const Descriptor file = OpenFile(PathOf(name_, {}));
+  if (file && fallocate(file.get(), 0, 0, lseek(file.get(), 0, SEEK_END)) == 0) return {};
+  return SystemFailure("cannot reserve an endpoint's memory in /dev/shm", errno);
+}
+
 void GateFiles::Ring() const {
   // A full pipe has rung already.
   [[maybe_unused]] const ssize_t written = write(bell_.get(), "", 1);

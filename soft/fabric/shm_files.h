@@ -40,6 +40,9 @@ class GateFiles {
   const std::string& name() const { return name_; }
   GatePage& page() const { return *page_; }
 
+  // The provider's own file is sparse, so touching it would raise SIGBUS once /dev/shm is full.
+  Status ReserveEndpoint() const;
+
   int bell() const { return bell_.get(); }
   void Ring() const;
   void SilenceBell() const;

@@ -63,11 +63,13 @@ class ShmGate final : public Gate {
 
   const std::string& name() const override { return files_.name(); }
 
-  void Publish(const std::shared_ptr<void>& endpoint) override {
+  Status Publish(const std::shared_ptr<void>& endpoint) override {
+    if (Status status = files_.ReserveEndpoint(); !status.ok()) return status;
     Neighbours& neighbours = Neighbours::Get();
     const std::scoped_lock lock(neighbours.mutex);
     std::erase_if(neighbours.endpoints, [](const auto& entry) { return entry.second.expired(); });
     neighbours.endpoints[name()] = endpoint;
+    return {};
   }
 
   Result<Peer*> Add(std::string_view name) override {

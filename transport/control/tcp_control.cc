@@ -23,10 +23,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Connections that have not proved the secret yet. Past this many, the oldest makes room.
+// Connections that have not proved the secret yet. Past this many, the oldest makes room. As
+// many again may claim to be a link's, and wait for a loop that is not driven.
 constexpr size_t kMaxStrangers = 256;
-// The same for those that claim to be a link's, and wait for a loop that is not driven.
-constexpr size_t kMaxWaitingLinks = 4096;
 // How long a step of a handshake may wait for a loop that is not driven.
 constexpr Duration kLongestHandshakeWait = 750ms;
 // How long to stop accepting when the process is out of descriptors.
@@ -150,9 +149,12 @@ class TcpControl final : public ControlPlane {
       if (std::cmp_less(count, ready.size())) break;
     }
     if (now >= next_dial_step_) AdvanceDials(now);
-    if (now >= next_expiry_) ExpireStrangers();
+    if (now >= next_expiry_) {
+      ReportNews(sink);  // It shows who is busy.
+      ExpireStrangers();
+    }
     if (now >= resume_accepting_) WatchListeners(true);
-    while (!has_news_.empty()) Report(has_news_.extract(has_news_.begin()).value(), sink);
+    ReportNews(sink);
   }
 
   Duration Arm(TimePoint now, Waits& descriptors) override {
@@ -223,8 +225,7 @@ class TcpControl final : public ControlPlane {
     next_dial_step_ = std::min(next_dial_step_, connection.next_try());
     if (connection.link_token() && strangers_.erase(id) > 0) {
       waiting_links_.insert(id);
-      if (waiting_links_.size() > kMaxWaitingLinks)
-        End(*waiting_links_.begin(), TooManyStrangers());
+      if (waiting_links_.size() > kMaxStrangers) End(*waiting_links_.begin(), TooManyStrangers());
     }
     if (was_open || (!connection.open() && !connection.end())) return;
     strangers_.erase(id);
@@ -253,6 +254,10 @@ class TcpControl final : public ControlPlane {
     } else if (channels_.contains(id)) {
       Advance(id, now_);
     }
+  }
+
+  void ReportNews(Sink& sink) {
+    while (!has_news_.empty()) Report(has_news_.extract(has_news_.begin()).value(), sink);
   }
 
   void HandOver(ChannelId id, Sink& sink) {

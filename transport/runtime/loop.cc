@@ -31,6 +31,8 @@ constexpr Duration kSlowTimePerBriefCallback = 1us;
 constexpr Duration kFollowerNap = 10ms;
 // What arrives just after a run of blocking calls on another thread waits this long at most.
 constexpr Duration kLeaderNap = 200us;
+// Beyond this, two switches of threads no longer matter.
+constexpr Duration kLongestHelp = 1ms;
 // A fence takes several rounds. A slow callback or a stopped process uses up one slice of the time
 // that closing allows for it, however long the loop stood still.
 constexpr int kSlicesOfFenceWait = 32;
@@ -280,8 +282,9 @@ bool Loop::Lead(TimePoint limit, Predicate done, const Consumer* only) {
       mutex_.Yield();
       continue;
     }
-    if (std::exchange(helps_, 0) > 1 || is_helped_) {
-      Sleep(std::min(kLeaderNap, Until(core_.now(), limit)), true);
+    const bool is_often_helped = std::exchange(helps_, 0) > 1 && followers_ == 0;
+    if ((is_helped_ || is_often_helped) && runner_is_idle()) {
+      Sleep(std::min(kLeaderNap, Until(core_.now(), core_.timers().next())), true);
       continue;
     }
     const Spinner::Step step = spinner_.OnNoWork(core_.now());
@@ -324,9 +327,9 @@ bool Loop::Help(Predicate done) {
   is_helped_ = true;
   ++helps_;
   helpers_spinner_.Begin(core_.now());
-  for (int looks = 1; !done();) {
+  const TimePoint limit = core_.After(kLongestHelp);
+  for (int looks = 1; !done() && runner_is_idle() && core_.now() < limit;) {
     const bool has_worked = Round(&no_callbacks_, looks) > 0;
-    if (!callbacks_.empty()) Rouse();
     if (has_worked) {
       helpers_spinner_.OnWork(core_.now());
     } else if (helpers_spinner_.OnNoWork(core_.now()) != Spinner::Step::kSpin) {
@@ -338,7 +341,7 @@ bool Loop::Help(Predicate done) {
   is_helped_ = false;
   if (done()) {
     lets_leader_nap_ =
-        napping_ && sleeping_ && followers_ == 0 && watcher_ == nullptr && callbacks_.empty();
+        napping_ && sleeping_ && followers_ == 0 && watcher_ == nullptr && runner_is_idle();
     return true;
   }
   helps_ = 0;

@@ -193,12 +193,18 @@ class Loop : public std::enable_shared_from_this<Loop> {
   bool Await(TimePoint limit, const Done& done) {
     return Drive(limit, Predicate(done), &no_callbacks_);
   }
-  // As Drive() with no limit, for what needs no callback to end. If another thread leads, this one
+  // Drive() for a Runner, whose `done` changes only with a Lock.
+  template <typename Done>
+  void Run(const Done& done) {
+    runner_ = ThisThread();
+    Drive(kNever, done);
+    if (runner_ == ThisThread()) runner_ = nullptr;
+  }
+  // Drive() for what needs no callback to end. Beside a Runner that has none to run, this thread
   // moves the network itself for as long as it would spin, which spares two switches of threads.
   template <typename Done>
   bool Complete(const Done& done) {
-    const bool may_help = leader_ != nullptr && !leading() && !virtual_time_ && !is_helped_;
-    return may_help ? Help(Predicate(done)) : Drive(kNever, done);
+    return !is_helped_ && runner_is_idle() ? Help(Predicate(done)) : Drive(kNever, done);
   }
   // For destructors. It runs only the callbacks of `driver`, from a callback too. It also waits
   // until none of them is queued, or running on another thread.
@@ -252,6 +258,11 @@ class Loop : public std::enable_shared_from_this<Loop> {
   bool Drive(TimePoint limit, Predicate done, const Consumer* only);
   bool Lead(TimePoint limit, Predicate done, const Consumer* only);
   bool Assist(TimePoint limit, Predicate done, const Consumer& only);
+  // One that was told to poll for long does not nap, and would only get in the way.
+  bool runner_is_idle() const {
+    return runner_ != nullptr && leader_ == runner_ && callbacks_running_ == 0 &&
+           callbacks_.empty() && !spinner_.polls_for_long();
+  }
   bool Help(Predicate done);
   void Sleep(Duration timeout, bool is_nap);
   void Follow(Duration nap);
@@ -298,7 +309,8 @@ class Loop : public std::enable_shared_from_this<Loop> {
   size_t followers_ = 0;
   size_t callbacks_running_ = 0;
   bool sleeping_ = false;
-  // See Complete(). While others do its work the leader naps, and watches no descriptor.
+  // See Complete(). While others do its work the Runner naps, and watches no descriptor.
+  const void* runner_ = nullptr;
   bool is_helped_ = false;
   size_t helps_ = 0;  // Since the leader last had nothing to do.
   bool napping_ = false;

@@ -22,7 +22,7 @@ class Runner::Thread {
     thread_ = std::thread([loop = loop_, stop = stop_] {
       pthread_setname_np(pthread_self(), "fenceline");
       const Loop::Lock lock(*loop);
-      loop->Drive(internal::kNever, [&] { return *stop || loop->closed(); });
+      loop->Run([&] { return *stop || loop->closed(); });
     });
   }
 

@@ -20,6 +20,8 @@ class Spinner {
   // `limit` is EngineOptions::spin.
   explicit Spinner(Duration limit) : limit_(limit) {}
 
+  bool polls_for_long() const { return limit_ > kLongestSpin; }
+
   // Starts a wait, and forgets one that was left.
   void Begin(TimePoint now) {
     idle_since_ = now;
@@ -43,7 +45,7 @@ class Spinner {
       if (idle < std::min(limit_, kLongestSpin)) return Step::kSpin;
       phase_ = Phase::kGivenUp;
     }
-    return limit_ > kLongestSpin && idle < limit_ ? Step::kYield : Step::kSleep;
+    return polls_for_long() && idle < limit_ ? Step::kYield : Step::kSleep;
   }
 
  private:
