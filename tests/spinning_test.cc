@@ -10,15 +10,15 @@ namespace {
 
 using internal::Spinner;
 
-// How long it has polled without a pause, in `waits` waits. Each ends after `needs` in which the
-// peer had a processor.
+// How long it has polled, in `waits` waits. Each ends after `needs` in which the peer had a
+// processor. The scheduler ignores every yield.
 Duration Spun(Spinner& spinner, int waits, Duration needs, bool shares_processor) {
   internal::TimePoint now;
   Duration spun{};
   spinner.Begin(now);
   for (int wait = 0; wait < waits; ++wait) {
     Duration left = needs;
-    for (; left > 0s && spinner.OnNoWork(now) == Spinner::Step::kSpin; now += 1us) {
+    for (; left > 0s && spinner.OnNoWork(now) != Spinner::Step::kSleep; now += 1us) {
       spun += 1us;
       if (!shares_processor) left -= 1us;
     }
@@ -28,13 +28,30 @@ Duration Spun(Spinner& spinner, int waits, Duration needs, bool shares_processor
 }
 
 TEST(Spinning, StopsWhileItHoldsUpThePeerAndResumesAfterwards) {
-  for (const Duration limit : {Duration(50us), kForever}) {
-    Spinner spinner(limit);
-    EXPECT_EQ(Spun(spinner, 1000, 5us, false), 5000us);
-    EXPECT_LT(Spun(spinner, 10'000, 5us, true), 3000us);
-    Spun(spinner, 300, 5us, false);
-    EXPECT_EQ(Spun(spinner, 1000, 5us, false), 5000us);
-  }
+  Spinner spinner(50us);
+  EXPECT_EQ(Spun(spinner, 1000, 5us, false), 5000us);
+  EXPECT_LT(Spun(spinner, 10'000, 5us, true), 3000us);
+  Spun(spinner, 300, 5us, false);
+  EXPECT_EQ(Spun(spinner, 1000, 5us, false), 5000us);
+}
+
+TEST(Spinning, OffersItsProcessorAtOnceAfterATakerAndNotAtAllAfterOneThatKeptIt) {
+  Spinner spinner(50us);
+  internal::TimePoint now;
+  // Returns how long a new wait spins before its first yield, which then takes `takes`.
+  const auto first_offer = [&](Duration takes) {
+    const internal::TimePoint start = now;
+    spinner.Begin(now);
+    while (spinner.OnNoWork(now) == Spinner::Step::kSpin) now += 1us;
+    const Duration spun = now - start;
+    spinner.OnYielded(now, now + takes);
+    now += takes;
+    return spun;
+  };
+  EXPECT_EQ(first_offer(5us), 15us);
+  EXPECT_EQ(first_offer(500ns), 0us);
+  EXPECT_EQ(first_offer(3ms), 15us);
+  EXPECT_EQ(first_offer(0us), 50us);
 }
 
 TEST(Spinning, IsNotGivenUpBecauseOfIdleTime) {

@@ -103,7 +103,7 @@ struct EngineOptions {
   // a thread of its engine then sends its heartbeats.
   Duration peer_timeout = std::chrono::seconds(3);
   // How long the loop polls after its last work before it sleeps. kForever never sleeps.
-  // Where processors are short it sleeps at once, or with more than 50 us gives way to others.
+  // Where processors are short it gives way to other threads, and may sleep sooner.
   Duration spin = std::chrono::microseconds(50);
   // Under load, small calls and replies that callbacks make share messages, and their batches are
   // posted together. Each then leaves when the callbacks that were due with its own have returned,

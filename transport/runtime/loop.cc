@@ -290,8 +290,7 @@ bool Loop::Lead(TimePoint limit, Predicate done, const Consumer* only) {
     const Spinner::Step step = spinner_.OnNoWork(core_.now());
     looks = step == Spinner::Step::kSpin ? kLooksPerSpin : 1;
     if (step == Spinner::Step::kYield) {
-      const Unlock unlock(*this);
-      std::this_thread::yield();
+      OfferProcessor(spinner_);
       continue;
     }
     if (step == Spinner::Step::kSpin) {
@@ -305,6 +304,15 @@ bool Loop::Lead(TimePoint limit, Predicate done, const Consumer* only) {
     }
     Sleep(sleep, false);
   }
+}
+
+void Loop::OfferProcessor(Spinner& spinner) {
+  const TimePoint from = Tick();
+  {
+    const Unlock unlock(*this);
+    std::this_thread::yield();
+  }
+  spinner.OnYielded(from, Tick());
 }
 
 void Loop::Sleep(Duration timeout, bool is_nap) {
@@ -332,7 +340,10 @@ bool Loop::Help(Predicate done) {
     const bool has_worked = Round(&no_callbacks_, looks) > 0;
     if (has_worked) {
       helpers_spinner_.OnWork(core_.now());
-    } else if (helpers_spinner_.OnNoWork(core_.now()) != Spinner::Step::kSpin) {
+    } else if (const Spinner::Step step = helpers_spinner_.OnNoWork(core_.now());
+               step == Spinner::Step::kYield) {
+      OfferProcessor(helpers_spinner_);
+    } else if (step == Spinner::Step::kSleep) {
       break;
     }
     looks = has_worked ? 1 : kLooksPerSpin;

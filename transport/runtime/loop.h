@@ -264,6 +264,7 @@ class Loop : public std::enable_shared_from_this<Loop> {
            callbacks_.empty() && !spinner_.polls_for_long();
   }
   bool Help(Predicate done);
+  void OfferProcessor(Spinner& spinner);
   void Sleep(Duration timeout, bool is_nap);
   void Follow(Duration nap);
   size_t Round(const Consumer* only, int looks = 1);

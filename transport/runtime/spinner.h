@@ -1,8 +1,9 @@
 // Decides whether a loop that has found no work looks again at once.
 //
-// Where processors are short, a spin holds up the very peer that it waits for. That shows as work
-// which comes soon after the spin has given up. Each time it does, twice as many of the next waits
-// go without a spin, and each spin that finds its work halves that again.
+// Where processors are short, a spin holds up the very thread that it waits for. So it offers its
+// processor now and then, and at every look once somebody has taken that. If work still comes only
+// soon after the spin has given up, twice as many of the next waits go without one, and each spin
+// that finds its work halves that again.
 #pragma once
 
 #include <algorithm>
@@ -25,6 +26,7 @@ class Spinner {
   // Starts a wait, and forgets one that was left.
   void Begin(TimePoint now) {
     idle_since_ = now;
+    next_offer_ = is_crowded_ ? now : now + kOfferInterval;
     phase_ = Phase::kFresh;
   }
   void OnWork(TimePoint now) {
@@ -42,10 +44,18 @@ class Spinner {
     }
     const Duration idle = now - idle_since_;
     if (phase_ == Phase::kSpinning) {
-      if (idle < std::min(limit_, kLongestSpin)) return Step::kSpin;
+      if (idle < std::min(limit_, kLongestSpin)) {
+        return now >= next_offer_ && now >= no_offer_until_ ? Step::kYield : Step::kSpin;
+      }
       phase_ = Phase::kGivenUp;
     }
     return polls_for_long() && idle < limit_ ? Step::kYield : Step::kSleep;
+  }
+  void OnYielded(TimePoint from, TimePoint to) {
+    // A thread that keeps the processor gives it back sooner to one that has slept.
+    if (to - from > kSoon) no_offer_until_ = to + kPauseInOffers;
+    is_crowded_ = to - from > kLongestEmptyYield;
+    next_offer_ = is_crowded_ ? to : to + kOfferInterval;
   }
 
  private:
@@ -54,11 +64,18 @@ class Spinner {
   // A loop that is to poll for longer offers its processor to others between looks.
   static constexpr Duration kLongestSpin = std::chrono::microseconds(50);
   static constexpr Duration kSoon = std::chrono::milliseconds(1);
+  // Longer than a round trip over loopback, which is then not delayed.
+  static constexpr Duration kOfferInterval = std::chrono::microseconds(15);
+  static constexpr Duration kLongestEmptyYield = std::chrono::microseconds(2);
+  static constexpr Duration kPauseInOffers = std::chrono::milliseconds(250);
   // So that spins in vain stay out of the 99th percentile.
   static constexpr uint32_t kMostSkips = 255;
 
   const Duration limit_;
   TimePoint idle_since_;
+  TimePoint next_offer_;
+  TimePoint no_offer_until_;
+  bool is_crowded_ = false;
   Phase phase_ = Phase::kFresh;
   uint32_t penalty_ = 0;
   uint32_t skips_ = 0;
