@@ -137,6 +137,13 @@ Result<DeviceName> ParseRails(std::string_view text) {
   DeviceName name;
   for (const std::string_view word : words) {
     Result<RailName> rail = ParseRailName(Trim(word), name);
+    if (!rail.ok() && !name.rails.empty() && name.rails.back().detail.starts_with(kShmFolder)) {
+      return Failure(
+          Code::kInvalidArgument,
+          "a comma starts another rail, and '{}' is none; give a folder that has a comma "
+          "in FENCELINE_SHM_DIR",
+          Printable(word, 64));
+    }
     if (!rail.ok()) return rail.status();
     name.rails.push_back(*rail);
     if ((name.simulated() || rail->family == "sim") && name.rails.front() != *rail) {

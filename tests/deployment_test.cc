@@ -223,8 +223,17 @@ TEST(ShmFolder, AServerThatHasOneTellsAClientThatHasNone) {
   EXPECT_EQ(client.Invoke({.request = "hi", .timeout = kPatience}).text(), "hi");
 }
 
+TEST(ShmFolder, OneThatIsMadeAgainGoesOnWorking) {
+  Engine engine = Open("shm:dir=" + NewFolder("again")).value();
+  const EchoServer echo(engine);
+  NewFolder("again");
+  rpc::Client client = rpc::Client::Connect(engine, {.shards = {echo.address}}).value();
+  EXPECT_EQ(client.Invoke({.request = "hi", .timeout = kPatience}).text(), "hi");
+}
+
 TEST(ShmFolder, OneThatCannotBeUsedIsNamed) {
   EXPECT_THAT(Open("shm:dir=/no/such").status().message(), HasSubstr("'/no/such'"));
+  EXPECT_THAT(Open("shm:dir=/a,b").status().message(), HasSubstr("FENCELINE_SHM_DIR"));
   for (const char* name : {"shm:dir=", "shm:/tmp"}) {
     EXPECT_THAT(Open(name).status().message(), HasSubstr("write 'shm' or 'shm:dir=FOLDER'"));
   }

@@ -143,7 +143,8 @@ void Drive(Engine& engine, Driver& driver, const Load& load, Duration ready_time
     tally.first_failure = ready.message();
     if (ready.code() == Code::kTimeout && !Interrupted()) {
       tally.first_failure +=
-          fmt::format("; gave up after {}, the --deadline", internal::RoundDuration(ready_timeout));
+          fmt::format("; gave up after {}{}", internal::RoundDuration(ready_timeout),
+                      ready_timeout == load.deadline ? ", the --deadline" : "");
     }
     return;
   }

@@ -65,7 +65,8 @@ def probe(settings: str) -> tuple[float, int]:
 def footprint() -> None:
     heading("Device", "Empty poll, 20 lanes", "200 lanes", "Heap for a lane", "For a peer with one")
     for device in ("", "tcp", "shm", "fabric:tcp", "tcp-rdm", "fabric:shm"):
-        idle = f"idle count={500_000 if ':' not in device else 50_000} slots=8 {'device=' + device if device else ''}"
+        count = 50_000 if device == "fabric:tcp" else 500_000
+        idle = f"idle count={count} slots=8 {'device=' + device if device else ''}"
         (quick, small), (slow, large) = (probe(f"{idle} lanes={count}") for count in (20, 200))
         few, many = (probe(f"{idle} peers={count}")[1] for count in (1, 5))
         row(

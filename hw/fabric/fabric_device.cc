@@ -46,6 +46,7 @@ Limits LimitsOf(const fi_info& info, const FabricProfile& profile) {
   const size_t width = profile.nic ? 1 : kFabricMaxSegments;
   const std::string_view domain = profile.nic ? info.domain_attr->name : "";
   if (profile.release_is_protocol) provider += " " + LoadLibfabric()->VersionText();
+  if (!profile.nic) provider += " of libfabric";  // Our own tcp and shm have the plain names.
   return {.provider = provider,
           .max_send_bytes = std::min(kFabricSendBytes, info.ep_attr->max_msg_size),
           .max_transfer_bytes = std::min({kMaxTransferBytes, info.ep_attr->max_msg_size, reach}),

@@ -7,8 +7,7 @@
 // Lifetime. Objects may be destroyed in any order, with work in flight. That work is answered as
 // cancelled, and its memory is safe, before the destructor returns. That wait has no limit if a NIC
 // refuses to free its key, nor on "fabric:shm" if a peer is stopped in the middle of copying it.
-// Messages and replies that were accepted are not cancelled; see
-// EngineOptions::linger.
+// Messages and replies that were accepted are not cancelled; see EngineOptions::linger.
 //
 // An object's last callbacks run before its destructor returns, and so after the callback that its
 // engine is running. So while you destroy an object that has callbacks, hold no lock that one of

@@ -10,7 +10,6 @@
 #include <array>
 #include <cerrno>
 #include <cstring>
-#include <filesystem>
 #include <utility>
 #include <vector>
 
@@ -36,8 +35,8 @@ std::string PathIn(const Descriptor& folder, std::string_view file) {
 
 struct UnixAddress {
   // With no folder it is abstract.
-  UnixAddress(const Descriptor* folder, std::string_view file) {
-    const std::string path = folder != nullptr ? PathIn(*folder, file) : '\0' + std::string(file);
+  UnixAddress(const Descriptor& folder, std::string_view file) {
+    const std::string path = folder ? PathIn(folder, file) : '\0' + std::string(file);
     size = offsetof(sockaddr_un, sun_path) + path.copy(storage.sun_path, sizeof storage.sun_path);
   }
   const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&storage); }
@@ -86,29 +85,11 @@ struct OfferMessage {
                 .msg_controllen = control.size()};
 };
 
-}  // namespace
-
-Result<Rendezvous> Rendezvous::Open(const std::string& folder) {
-  Rendezvous rendezvous;
-  if (folder.empty()) return rendezvous;
-  rendezvous.folder_name_ = Printable(folder);
-  rendezvous.folder_ = Descriptor::Uninherited(
-      [&] { return open(folder.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC); });
-  if (!rendezvous.folder_) {
-    const Status failure =
-        SystemFailure(fmt::format("cannot use '{}' for shm's sockets", Printable(folder)), errno);
-    return Status(failure.code(), failure.message() + "; give a folder that exists",
-                  failure.vendor_code());
-  }
-  rendezvous.RemoveAbandonedMailboxes();
-  return rendezvous;
-}
-
 // Only a socket that nobody has open refuses a connection. One that is being bound does too, for a
 // moment. Its link then fails to come up, and the lane opens another.
-void Rendezvous::RemoveAbandonedMailboxes() const {
+void RemoveAbandonedMailboxes(const Descriptor& folder) {
   std::error_code error;
-  for (std::filesystem::directory_iterator entry(PathIn(folder_, {}), error), end;
+  for (std::filesystem::directory_iterator entry(PathIn(folder, {}), error), end;
        !error && entry != end; entry.increment(error)) {
     const std::string file = entry->path().filename();
     std::error_code ignored;
@@ -116,38 +97,71 @@ void Rendezvous::RemoveAbandonedMailboxes() const {
         !is_socket(entry->symlink_status(ignored))) {
       continue;
     }
-    const UnixAddress address(&folder_, file);
+    const UnixAddress address(folder, file);
     const Descriptor probe = NewDatagramSocket();
     if (probe && connect(probe.get(), address.get(), address.size) != 0 && errno == ECONNREFUSED) {
-      unlinkat(folder_.get(), file.c_str(), 0);
+      unlinkat(folder.get(), file.c_str(), 0);
     }
   }
 }
 
+Status WithRemedy(const Status& failure, std::string_view remedy) {
+  return {failure.code(), fmt::format("{}; {}", failure.message(), remedy), failure.vendor_code()};
+}
+
+}  // namespace
+
+Result<Rendezvous> Rendezvous::Open(const std::string& folder) {
+  Rendezvous rendezvous;
+  if (folder.empty()) return rendezvous;
+  std::error_code error;
+  rendezvous.folder_ = std::filesystem::absolute(folder, error);
+  if (error) return SystemFailure("cannot find the working folder", error.value());
+  const Result<Descriptor> opened = rendezvous.OpenFolder(true);
+  if (!opened.ok()) return opened.status();
+  if (access(PathIn(*opened, {}).c_str(), F_OK) != 0 && errno == ENOENT) {
+    return Status(Code::kUnavailable, "shm reaches its folder through /proc; mount that");
+  }
+  RemoveAbandonedMailboxes(*opened);
+  return rendezvous;
+}
+
+Result<Descriptor> Rendezvous::OpenFolder(bool wanted) const {
+  if (!wanted) return Descriptor();
+  Descriptor folder = Descriptor::Uninherited(
+      [&] { return open(folder_.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC); });
+  if (folder) return folder;
+  const int error = errno;
+  const Status failure = SystemFailure(
+      fmt::format("cannot use '{}' for shm's sockets", Printable(folder_.native())), error);
+  return error == EMFILE ? failure : WithRemedy(failure, "give the path of a folder that exists");
+}
+
 Result<Descriptor> Rendezvous::OpenMailbox(uint64_t name, std::string_view token) const {
-  const UnixAddress address(has_folder() ? &folder_ : nullptr, FileName(name));
+  const Result<Descriptor> folder = OpenFolder(has_folder());
+  if (!folder.ok()) return folder.status();
+  const UnixAddress address(*folder, FileName(name));
   Descriptor mailbox = NewDatagramSocket();
   if (!mailbox) return SystemFailure("cannot create a link's socket", errno);
   AdmitOnly(mailbox, token);
-  if (bind(mailbox.get(), address.get(), address.size) != 0) {
-    const int error = errno;
-    return SystemFailure(has_folder() ? fmt::format("cannot create a socket in '{}'", folder_name_)
-                                      : "cannot bind a link's socket",
-                         error);
-  }
   // Containers often run as different users. The folder's mode and the token keep others out.
-  if (has_folder() &&
-      fchmodat(folder_.get(), FileName(name).c_str(), 0666, AT_SYMLINK_NOFOLLOW) != 0) {
-    const int error = errno;
-    RemoveMailbox(name);
-    return SystemFailure(fmt::format("cannot open a socket in '{}' to other users", folder_name_),
-                         error);
+  if (bind(mailbox.get(), address.get(), address.size) == 0 &&
+      (!*folder ||
+       fchmodat(folder->get(), FileName(name).c_str(), 0666, AT_SYMLINK_NOFOLLOW) == 0)) {
+    return mailbox;
   }
-  return mailbox;
+  const int error = errno;
+  if (!*folder) return SystemFailure("cannot bind a link's socket", error);
+  RemoveMailbox(name);
+  const Status failure = SystemFailure(
+      fmt::format("cannot create a socket in '{}'", Printable(folder_.native())), error);
+  return error == EACCES || error == EROFS
+             ? WithRemedy(failure, "give the server a folder that it can write to")
+             : failure;
 }
 
 void Rendezvous::RemoveMailbox(uint64_t name) const {
-  if (has_folder()) unlinkat(folder_.get(), FileName(name).c_str(), 0);
+  if (has_folder()) unlink((folder_ / FileName(name)).c_str());
 }
 
 Status Rendezvous::Send(uint64_t name, bool in_folder, const Offer& offer) const {
@@ -156,7 +170,9 @@ Status Rendezvous::Send(uint64_t name, bool in_folder, const Offer& offer) const
             "the peer has its shm sockets in a folder; give that to this side too, as "
             "shm:dir=FOLDER or in FENCELINE_SHM_DIR"};
   }
-  UnixAddress address(in_folder ? &folder_ : nullptr, FileName(name));
+  const Result<Descriptor> folder = OpenFolder(in_folder);
+  if (!folder.ok()) return folder.status();
+  UnixAddress address(*folder, FileName(name));
   OfferMessage message;
   offer.token.copy(message.token.data(), message.token.size());
   message.header.msg_name = &address.storage;
@@ -172,11 +188,14 @@ Status Rendezvous::Send(uint64_t name, bool in_folder, const Offer& offer) const
   if (sendmsg(sender.get(), &message.header, MSG_NOSIGNAL) >= 0) return {};
   const int error = errno;
   const Status failure = SystemFailure(
-      in_folder ? fmt::format("cannot reach the peer's shm socket in '{}'", folder_name_)
-                : "cannot reach the peer's shm socket",
+      in_folder
+          ? fmt::format("cannot reach the peer's shm socket in '{}'", Printable(folder_.native()))
+          : "cannot reach the peer's shm socket",
       error);
   if (error != ECONNREFUSED && error != ENOENT) return failure;
-  return {failure.code(), fmt::format("{}; {}", failure.message(), kShareAFolder), error};
+  return WithRemedy(failure, has_folder() && !in_folder
+                                 ? "the peer has no folder for its sockets, so give it this side's"
+                                 : kShareAFolder);
 }
 
 std::optional<Offer> Rendezvous::Receive(const Descriptor& mailbox) {

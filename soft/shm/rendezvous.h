@@ -5,6 +5,7 @@
 #include <fenceline/status.h>
 
 #include <cstdint>
+#include <filesystem>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -28,7 +29,7 @@ class Rendezvous {
   // It removes the sockets that killed processes left in `folder`, which may be empty.
   static Result<Rendezvous> Open(const std::string& folder);
 
-  bool has_folder() const { return static_cast<bool>(folder_); }
+  bool has_folder() const { return !folder_.empty(); }
   Result<Descriptor> OpenMailbox(uint64_t name, std::string_view token) const;
   // Once its descriptor is closed.
   void RemoveMailbox(uint64_t name) const;
@@ -38,10 +39,10 @@ class Rendezvous {
   static std::optional<Offer> Receive(const Descriptor& mailbox);
 
  private:
-  void RemoveAbandonedMailboxes() const;
+  // Anew for each use, as a folder may be removed and made again. Empty unless it is `wanted`.
+  Result<Descriptor> OpenFolder(bool wanted) const;
 
-  std::string folder_name_;
-  Descriptor folder_;
+  std::filesystem::path folder_;
 };
 
 }  // namespace fenceline::internal

@@ -25,7 +25,7 @@ class _Node(Engine):
 
 
 class Cluster(Closing):
-    """`profile` is rc, srd, dc, tcp, shm or fabric-shm. `faults` is a plan, or its file, for all."""
+    """`profile` is rc, srd, dc, tcp, shm or fabric-shm. `faults` is a plan, or its file."""
 
     def __init__(
         self,
