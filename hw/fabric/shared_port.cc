@@ -45,7 +45,7 @@ class SharedPort final : public Port, public Endpoint {
       gate_ = std::move(*gate);
     }
     if (const int result = CreateEndpoint(); result != 0) {
-      const Status failure = FabricFailure("cannot open an endpoint", result);
+      Status failure = FabricFailure("cannot open an endpoint", result);
       if (gate_ == nullptr || (result != -FI_ENOSPC && result != -FI_ENODATA)) return failure;
       return {failure.code(), failure.message() + "; " + profile_.remedy + "or use the device shm",
               failure.vendor_code()};

@@ -187,7 +187,7 @@ Status Rendezvous::Send(uint64_t name, bool in_folder, const Offer& offer) const
   if (!sender) return SystemFailure("cannot create a link's socket", errno);
   if (sendmsg(sender.get(), &message.header, MSG_NOSIGNAL) >= 0) return {};
   const int error = errno;
-  const Status failure = SystemFailure(
+  Status failure = SystemFailure(
       in_folder
           ? fmt::format("cannot reach the peer's shm socket in '{}'", Printable(folder_.native()))
           : "cannot reach the peer's shm socket",
