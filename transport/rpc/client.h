@@ -287,7 +287,11 @@ inline ClientSession* Shard::SessionToSendAtOnce(const Core& core, TimePoint dea
   if (!queue_.empty() || core.loop_stalled()) [[unlikely]]
     return nullptr;
   if (deadline <= core.now()) return nullptr;
-  return responding_ != nullptr && responding_->has_room() ? responding_ : SessionWithRoom();
+  if (responding_ == nullptr || !responding_->has_room()) return SessionWithRoom();
+  // Joining another lane's message is better still, unless that would soon overflow into a third.
+  constexpr size_t kAmpleSlots = 4;
+  const bool joins = last_ != nullptr && last_->corked() && last_->free_slots() > kAmpleSlots;
+  return joins ? last_ : last_ = responding_;
 }
 
 inline void RpcClient::Begin(Call& record, const rpc::Call& call, Shard& shard,
