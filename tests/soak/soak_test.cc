@@ -47,6 +47,9 @@ bool Eventually(const std::function<bool()>& holds) {
 
 class Soak : public ::testing::TestWithParam<std::string> {
  protected:
+  // Peers inherit it, so one that is struck before it has its handler does not die.
+  static void SetUpTestSuite() { static_cast<void>(std::signal(SIGUSR1, SIG_IGN)); }
+
   // Each steady client has 2^24 numbers, and the frail ones share the upper half.
   std::string NextNumber() { return std::to_string((1U << 26) + (++starts_ << 15)); }
 
