@@ -13,6 +13,8 @@
 #include "hw/dc/dc_device.h"
 #include "hw/fabric/efa.h"
 #include "hw/fabric/fabric_device.h"
+#include "hw/gpu/gpu_device.h"
+#include "hw/gpu/locate.h"
 #include "hw/rails.h"
 #include "hw/verbs/verbs_device.h"
 #include "soft/fabric/profiles.h"
@@ -180,19 +182,23 @@ Result<std::unique_ptr<Device>> OpenDevice(const DeviceName& name) {
     if (!device.ok()) return device;
     rails.push_back(std::move(*device));
   }
-  return JoinRails(std::move(rails));
+  return WithGpuMemory(JoinRails(std::move(rails)));
 }
 
 Result<Parts> OpenParts(const DeviceName& name, const EngineOptions& options) {
   Result<std::unique_ptr<Host>> host = MakeSystemHost();
   if (!host.ok()) return host.status();
-  Parts parts{
-      .device_name = name.ToString(), .host = std::move(*host), .device = {}, .control = {}};
+  Parts parts{.device_name = name.ToString(),
+              .host = std::move(*host),
+              .device = {},
+              .control = {},
+              .locate = LocateMemory};
   if (name.simulated()) {
     const std::string& detail = name.rails.front().detail;
     const Result<SimProfile> profile = FindSimProfile(detail.empty() ? "rc" : detail);
     if (!profile.ok()) return profile.status();
     JoinRealTimeWorld(parts, *profile, name.rails.size(), options);
+    parts.device = WithGpuMemory(std::move(parts.device));
     return parts;
   }
   Result<std::unique_ptr<ControlPlane>> control = MakeTcpControl(options);

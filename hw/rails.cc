@@ -9,7 +9,7 @@ namespace {
 
 Limits Weakest(const std::vector<std::unique_ptr<Device>>& rails) {
   Limits all = rails.front()->limits();
-  all.rail_numa_nodes.clear();
+  all.rail_attachments.clear();
   std::string providers;
   bool alike = true;
   for (const std::unique_ptr<Device>& rail : rails) {
@@ -25,7 +25,7 @@ Limits Weakest(const std::vector<std::unique_ptr<Device>>& rails) {
     all.passive_target = all.passive_target && one.passive_target;
     all.fences_alone = all.fences_alone && one.fences_alone;
     all.reaches_gpu_memory = all.reaches_gpu_memory && one.reaches_gpu_memory;
-    all.rail_numa_nodes.push_back(one.rail_numa_nodes.front());
+    all.rail_attachments.push_back(one.rail_attachments.front());
   }
   // Like rails can meet any number of their kind. Unlike ones need the same list.
   if (!alike) all.provider = providers;

@@ -6,9 +6,20 @@
 
 namespace fenceline::internal {
 
-SharedLibrary::SharedLibrary(const Names& names) : names_(names) {
+namespace {
+
+const char* PathOf(const SharedLibrary::Names& names) {
   const char* named = secure_getenv(names.variable);
-  path_ = named != nullptr && *named != '\0' ? named : names.soname;
+  return named != nullptr && *named != '\0' ? named : names.soname;
+}
+
+}  // namespace
+
+bool SharedLibrary::IsLoaded(const Names& names) {
+  return dlopen(PathOf(names), RTLD_NOW | RTLD_LOCAL | RTLD_NOLOAD) != nullptr;
+}
+
+SharedLibrary::SharedLibrary(const Names& names) : names_(names), path_(PathOf(names)) {
   handle_ = dlopen(path_.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (handle_ != nullptr) return;
   status_ = Failure(Code::kUnsupported,

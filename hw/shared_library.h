@@ -19,6 +19,8 @@ class SharedLibrary {
   };
 
   explicit SharedLibrary(const Names& names);
+  // Whether the process has it already.
+  static bool IsLoaded(const Names& names);
 
   template <typename Function>
   void FindOptional(Function*& function, const char* name) const {

@@ -4,6 +4,7 @@
 #include <thread>
 #include <utility>
 
+#include "hw/gpu/locate.h"
 #include "soft/sim/nic.h"
 #include "soft/sim/sim_control.h"
 #include "soft/sim/sim_device.h"
@@ -73,7 +74,8 @@ Parts ClusterDriver::SimulatedParts(Node& node, std::string_view machine,
           .host = std::make_unique<NodeHost>(shared_from_this(), node),
           .device = MakeSimDevice(world_, node.process, *profile_, hardware),
           .control = std::make_unique<SimControl>(world_, node.process, std::string(machine),
-                                                  options, hardware.latency * 10)};
+                                                  options, hardware.latency * 10),
+          .locate = LocateMemory};
 }
 
 Result<Engine> ClusterDriver::Start(std::string_view machine, const EngineOptions& options,

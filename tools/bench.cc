@@ -10,6 +10,7 @@
 
 #include "fault/plan.h"
 #include "open.h"
+#include "tools/bench_memory.h"
 #include "tools/child.h"
 #include "transport/base/text.h"
 
@@ -168,8 +169,46 @@ void Drive(Engine& engine, Driver& driver, const Load& load, Duration ready_time
 
 double Rounded(double value) { return std::round(value * 1000) / 1000; }
 
+// What a run on GPU memory is held against.
+struct Baseline {
+  double ShareOf(double bytes_per_s) const {
+    return bytes_per_s / std::max(std::min(gpu.bytes_per_s, host_bytes_per_s), 1.0);
+  }
+
+  GpuSpeed gpu;
+  double host_bytes_per_s = 0;
+  uint64_t checked = 0;  // Batches.
+};
+
+// First it checks every byte of writes and reads on the GPU, and counts what is wrong in `tally`.
+Baseline MeasureBaseline(const Workload& workload, BenchFlags flags, const Load& load, Tally& tally,
+                         const std::function<void(const Load&, Tally&)>& run) {
+  Baseline baseline{.gpu = MeasureGpu(std::max<size_t>(load.size * load.batch, 1))};
+  flags.verify = true;
+  flags.pool.clear();
+  for (const char* op : {"write", "read"}) {
+    flags.op = op;
+    Load check = ParseLoad(workload, flags);
+    check.length /= 2;
+    const auto result = std::make_unique<Tally>();
+    run(check, *result);
+    baseline.checked += result->succeeded;
+    if (result->wrong > 0) tally.Wrong(result->first_wrong);
+    if (result->succeeded == 0 && !Interrupted()) {
+      throw Error({Code::kUnavailable, "the check of GPU memory failed: " + result->first_failure});
+    }
+  }
+  Load on_host = load;
+  on_host.on_gpu = false;
+  const auto result = std::make_unique<Tally>();
+  run(on_host, *result);
+  baseline.host_bytes_per_s =
+      static_cast<double>(result->bytes) / std::max(result->Seconds(), 1e-9);
+  return baseline;
+}
+
 void Report(const BenchFlags& flags, const Load& load, const std::string& device,
-            const Tally& tally, Counts counters) {
+            const Tally& tally, Counts counters, const std::optional<Baseline>& baseline) {
   const double seconds = std::max(tally.Seconds(), 1e-9);
   const double ops_per_s = static_cast<double>(tally.succeeded) / seconds;
   const double bytes_per_s = static_cast<double>(tally.bytes) / seconds;
@@ -177,27 +216,43 @@ void Report(const BenchFlags& flags, const Load& load, const std::string& device
   const double p99 = tally.PercentileMicroseconds(0.99);
   const double gap = std::chrono::duration<double, std::milli>(tally.LongestGap()).count();
   if (flags.json) {
-    PrintJson({{"device", device},
-               {"started", tally.started},
-               {"succeeded", tally.succeeded},
-               {"failed", tally.failed},
-               {"wrong", tally.wrong},
-               {"rebuilds", counters["lanes_rebuilt"]},
-               {"faults_injected", counters["faults_injected"]},
-               {"ops_per_s", Rounded(ops_per_s)},
-               {"bytes_per_s", Rounded(bytes_per_s)},
-               {"p50_us", Rounded(p50)},
-               {"p99_us", Rounded(p99)},
-               {"longest_gap_ms", Rounded(gap)},
-               {"recovery_p50_us", Rounded(tally.MedianRecoveryMicroseconds())}});
+    Fields json = {{"device", device},
+                   {"started", tally.started},
+                   {"succeeded", tally.succeeded},
+                   {"failed", tally.failed},
+                   {"wrong", tally.wrong},
+                   {"rebuilds", counters["lanes_rebuilt"]},
+                   {"faults_injected", counters["faults_injected"]},
+                   {"ops_per_s", Rounded(ops_per_s)},
+                   {"bytes_per_s", Rounded(bytes_per_s)},
+                   {"p50_us", Rounded(p50)},
+                   {"p99_us", Rounded(p99)},
+                   {"longest_gap_ms", Rounded(gap)},
+                   {"recovery_p50_us", Rounded(tally.MedianRecoveryMicroseconds())}};
+    if (baseline) {
+      json.insert(json.end(), {{"gpu", baseline->gpu.name},
+                               {"checked", baseline->checked},
+                               {"cuda_memcpy_bytes_per_s", Rounded(baseline->gpu.bytes_per_s)},
+                               {"host_bytes_per_s", Rounded(baseline->host_bytes_per_s)},
+                               {"share_of_slower", Rounded(baseline->ShareOf(bytes_per_s))}});
+    }
+    PrintJson(json);
   } else if (tally.started > 0) {
     fmt::print("{}, {}, depth {}, {:.1f} s\n", device, FormatSize(load.size), load.depth, seconds);
     fmt::print("  rate     {:.0f} operations/s, {:.1f} MB/s\n", ops_per_s, bytes_per_s / 1e6);
     fmt::print("  latency  p50 {:.2f} us, p99 {:.2f} us; longest gap {:.1f} ms\n", p50, p99, gap);
     fmt::print("  results  {} succeeded, {} failed, {} wrong{}\n", tally.succeeded, tally.failed,
-               tally.wrong, load.verify ? "" : " (bytes not checked; see --verify)");
+               tally.wrong, load.verify || baseline ? "" : " (bytes not checked; see --verify)");
     fmt::print("  faults   {} injected, {} lanes rebuilt\n", counters["faults_injected"],
                counters["lanes_rebuilt"]);
+    if (baseline) {
+      fmt::print("  gpu      {}; every byte of {} earlier writes and reads was checked\n",
+                 baseline->gpu.name, baseline->checked);
+      fmt::print(
+          "  against  cudaMemcpy {:.1f} MB/s, host memory {:.1f} MB/s: {:.2f} of the slower\n",
+          baseline->gpu.bytes_per_s / 1e6, baseline->host_bytes_per_s / 1e6,
+          baseline->ShareOf(bytes_per_s));
+    }
   }
   std::fflush(stdout);
   if (tally.wrong > 0) fmt::print(stderr, "error: {}\n", tally.first_wrong);
@@ -239,12 +294,18 @@ int RunBench(const Workload& workload, const BenchFlags& flags) {
   Engine engine = Open(flags.peer.device, options).value();
   const InterruptScope scope(&engine);
   const auto tally = std::make_unique<Tally>();
-  std::unique_ptr<Driver> driver =
-      workload.drive(engine, peer ? peer->AwaitAddress() : flags.connect, load, *tally);
+  const std::string address = peer ? peer->AwaitAddress() : flags.connect;
   // A deadline that suits one operation may be too short for a server to start in.
-  Drive(engine, *driver, load,
-        std::max<Duration>(load.deadline, peer ? 10s : std::min<Duration>(load.length, 10s)),
-        *tally);
+  const Duration ready_timeout =
+      std::max<Duration>(load.deadline, peer ? 10s : std::min<Duration>(load.length, 10s));
+  std::optional<Baseline> baseline;
+  if (load.on_gpu && !load.verify) {
+    baseline = MeasureBaseline(workload, flags, load, *tally, [&](const Load& other, Tally& its) {
+      Drive(engine, *workload.drive(engine, address, other, its), other, ready_timeout, its);
+    });
+  }
+  std::unique_ptr<Driver> driver = workload.drive(engine, address, load, *tally);
+  Drive(engine, *driver, load, ready_timeout, *tally);
   Counts counters = engine.counters();
   // Destroying the driver would wait for its memory for as long as the server stays stopped.
   const bool held_up = !driver->idle();
@@ -252,7 +313,7 @@ int RunBench(const Workload& workload, const BenchFlags& flags) {
   for (uint64_t left = counters["contract_violations"]; left > 0; --left) {
     tally->Wrong("the device contract was broken; see above");
   }
-  Report(flags, load, engine.device(), *tally, counters);
+  Report(flags, load, engine.device(), *tally, counters, baseline);
   const int status = tally->wrong > 0 || tally->succeeded == 0 ? kExitFailed : kExitFine;
   if (!held_up) return status;
   fmt::print(stderr,

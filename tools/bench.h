@@ -26,6 +26,7 @@ struct BenchFlags {
   std::string op = "write";
   std::string batch = "1";
   std::string pool;
+  std::string memory = "host";
   std::string lanes = "2";
   std::string rows;
   std::string mode = "coalesced";
@@ -49,6 +50,7 @@ struct Load {
   transfer::Op op = transfer::Op::kWrite;
   size_t batch = 1;
   size_t pool = 0;
+  bool on_gpu = false;
   // Messages only.
   SendMode mode = SendMode::kCoalesced;
 };

@@ -10,8 +10,7 @@
 #include <vector>
 
 #include "tools/bench.h"
-#include "transport/base/pages.h"
-#include "transport/base/pattern.h"
+#include "tools/bench_memory.h"
 #include "transport/base/random.h"
 #include "transport/base/text.h"
 #include "transport/base/wire.h"
@@ -33,6 +32,11 @@ struct PoolLayout {
   uint64_t size = 0;
   uint64_t batch = 0;
   uint64_t groups = 0;
+  uint8_t on_gpu = 0;
+
+  std::string Request(std::string_view name, uint64_t wanted_groups) const {
+    return internal::Encode(name, size, batch, wanted_groups, on_gpu);
+  }
 
   uint64_t stride() const { return batch == 1 ? size : 2 * size; }
   uint64_t bytes() const { return std::max<uint64_t>(groups * batch * stride(), 1); }
@@ -40,18 +44,27 @@ struct PoolLayout {
     return (group * batch + block) * stride();
   }
 
-  void Fill(std::span<std::byte> pool, uint64_t group, uint64_t seed) const {
+  void Fill(BenchMemory& pool, uint64_t group, uint64_t seed) const {
     for (uint64_t i = 0; i < batch; ++i) {
-      internal::FillPattern(pool.subspan(Offset(group, i), size), seed + i);
+      pool.Fill(Offset(group, i), size, seed + i);
     }
   }
-  bool Has(std::span<std::byte> pool, uint64_t group, uint64_t seed) const {
+  bool Has(const BenchMemory& pool, uint64_t group, uint64_t seed) const {
     for (uint64_t i = 0; i < batch; ++i) {
-      if (!internal::HasPattern(pool.subspan(Offset(group, i), size), seed + i)) return false;
+      if (!pool.Has(Offset(group, i), size, seed + i)) return false;
     }
     return true;
   }
 };
+
+PoolLayout LayoutOf(const Load& load) {
+  PoolLayout layout{.size = load.size,
+                    .batch = load.pool == load.size ? 1 : load.batch,
+                    .on_gpu = static_cast<uint8_t>(load.on_gpu)};
+  layout.groups =
+      std::max<size_t>(load.pool / std::max<size_t>(layout.batch * layout.stride(), 1), 1);
+  return layout;
+}
 
 class TransferServing {
  public:
@@ -71,7 +84,7 @@ class TransferServing {
  private:
   struct Pool {
     PoolLayout layout;
-    internal::Pages pages;
+    std::unique_ptr<BenchMemory> pages;
     Memory memory;
     transfer::Exposure exposure;
     uint64_t wrong = 0;
@@ -83,7 +96,8 @@ class TransferServing {
   void Serve(rpc::Request& request) {
     std::string_view name;
     PoolLayout layout;
-    if (!internal::Decode(request.data().text(), name, layout.size, layout.batch, layout.groups) ||
+    if (!internal::Decode(request.data().text(), name, layout.size, layout.batch, layout.groups,
+                          layout.on_gpu) ||
         2.0 * static_cast<double>(layout.size + 1) * static_cast<double>(layout.batch) *
                 static_cast<double>(layout.groups) >
             4.0 * kMaxPoolBytes) {
@@ -106,10 +120,9 @@ class TransferServing {
   }
 
   Pool MakePool(std::string_view name, const PoolLayout& layout) {
-    Pool pool{.layout = layout, .pages = internal::Pages::Allocate(layout.bytes()).value()};
-    // Untouched pages would all be one page of zeros, and flatter reads.
-    std::ranges::fill(pool.pages.bytes(), std::byte{1});
-    pool.memory = engine_.Register(pool.pages.bytes().data(), layout.bytes()).value();
+    Pool pool{.layout = layout,
+              .pages = std::make_unique<BenchMemory>(layout.bytes(), layout.on_gpu != 0)};
+    pool.memory = engine_.Register(pool.pages->bytes().data(), layout.bytes()).value();
     pool.exposure = agent_.Expose(name, pool.memory).value();
     return pool;
   }
@@ -124,9 +137,9 @@ class TransferServing {
     if (!internal::Decode(news.payload.text(), op, group, seed) || group >= pool.layout.groups) {
       ++pool.wrong;
     } else if (op == Op::kRead) {
-      pool.layout.Fill(pool.pages.bytes(), group, seed);
+      pool.layout.Fill(*pool.pages, group, seed);
     } else {
-      pool.wrong += pool.layout.Has(pool.pages.bytes(), group, seed) ? 0 : 1;
+      pool.wrong += pool.layout.Has(*pool.pages, group, seed) ? 0 : 1;
     }
   }
 
@@ -153,7 +166,8 @@ class TransferDriver final : public Driver {
         address_(std::move(address)),
         load_(load),
         tally_(tally),
-        layout_{.size = load.size, .batch = load.pool == load.size ? 1 : load.batch},
+        layout_(LayoutOf(load)),
+        pages_(layout_.bytes(), load.on_gpu),
         agent_(transfer::Agent::Start(engine).value()),
         control_(rpc::Client::Connect(engine, {.shards = {address_},
                                                .service = kPoolService,
@@ -164,13 +178,8 @@ class TransferDriver final : public Driver {
                      .value()),
         callers_(load.depth),
         blocks_(load.batch) {
-    layout_.groups =
-        std::max<size_t>(load.pool / std::max<size_t>(layout_.batch * layout_.stride(), 1), 1);
     groups_.resize(load.verify ? layout_.groups : 0);
-    pages_ = internal::Pages::Allocate(layout_.bytes()).value();
-    std::ranges::fill(pages_.bytes(), std::byte{1});
-    for (size_t group = 0; group < groups_.size(); ++group)
-      layout_.Fill(pages_.bytes(), group, kPoison);
+    for (size_t group = 0; group < groups_.size(); ++group) layout_.Fill(pages_, group, kPoison);
     memory_ = engine.Register(pages_.bytes().data(), layout_.bytes()).value();
     NewPool();
   }
@@ -179,7 +188,7 @@ class TransferDriver final : public Driver {
     *alive_ = false;
     agent_ = {};
     for (size_t group = 0; group < groups_.size(); ++group) CheckUntouched(group);
-    const std::string request = internal::Encode(name_, uint64_t{0}, uint64_t{0}, uint64_t{0});
+    const std::string request = layout_.Request(name_, 0);
     if (has_pool_) NoteWrong(control_.Invoke({.request = request, .timeout = 1s}).text());
   }
 
@@ -242,7 +251,7 @@ class TransferDriver final : public Driver {
       has_pool_ = has_pool_ || response.status.ok();
       if (pool == pools_) NoteWrong(response.data.text());
     };
-    const std::string request = internal::Encode(name, layout_.size, layout_.batch, groups);
+    const std::string request = layout_.Request(name, groups);
     static_cast<void>(control_.Start({.request = request, .timeout = 2s}, on_response));
   }
 
@@ -258,7 +267,7 @@ class TransferDriver final : public Driver {
     groups_[caller.group].busy = true;
     CheckUntouched(caller.group);
     caller.seed = last_seed_ += layout_.batch;
-    if (load_.op == Op::kWrite) layout_.Fill(pages_.bytes(), caller.group, caller.seed);
+    if (load_.op == Op::kWrite) layout_.Fill(pages_, caller.group, caller.seed);
     payload_ = internal::Encode(load_.op, caller.group, caller.seed);
     return payload_;
   }
@@ -319,25 +328,25 @@ class TransferDriver final : public Driver {
     Group& group = groups_[caller.group];
     if (load_.op == Op::kRead && caller.pool == pools_) {
       if (report.status.ok() && group.remote_seed &&
-          !layout_.Has(pages_.bytes(), caller.group, *group.remote_seed)) {
+          !layout_.Has(pages_, caller.group, *group.remote_seed)) {
         tally_.Wrong("a read had wrong bytes");
       }
       if (report.notification == transfer::Fate::kDone) group.remote_seed = caller.seed;
     }
-    layout_.Fill(pages_.bytes(), caller.group, kPoison);
+    layout_.Fill(pages_, caller.group, kPoison);
     group.busy = false;
   }
 
   void CheckUntouched(uint64_t group) {
-    if (!layout_.Has(pages_.bytes(), group, kPoison)) tally_.Wrong("a released buffer changed");
+    if (!layout_.Has(pages_, group, kPoison)) tally_.Wrong("a released buffer changed");
   }
 
   Engine& engine_;
   const std::string address_;
   const Load load_;
   Tally& tally_;
-  PoolLayout layout_;
-  internal::Pages pages_;
+  const PoolLayout layout_;
+  BenchMemory pages_;
   Memory memory_;
   transfer::Agent agent_;
   transfer::Segment segment_;
@@ -364,6 +373,12 @@ void ParseTransferFlags(const BenchFlags& flags, Load& load) {
         fmt::format("--op: '{}' is neither write nor read", internal::Printable(flags.op, 64)));
   }
   load.op = op == "read" ? Op::kRead : Op::kWrite;
+  const std::string memory = internal::Lowercase(internal::Trim(flags.memory));
+  if (memory != "host" && memory != "gpu") {
+    UsageError(fmt::format("--memory: '{}' is neither host nor gpu",
+                           internal::Printable(flags.memory, 64)));
+  }
+  load.on_gpu = memory == "gpu";
   load.batch = Flag("--batch", internal::ParseCount(flags.batch));
   if (load.batch == 0 || load.batch > transfer::kMaxBlocks) {
     UsageError(fmt::format("--batch: give 1 to {}", transfer::kMaxBlocks));

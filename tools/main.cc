@@ -11,6 +11,7 @@
 #include "tools/checkpoint.h"
 #include "tools/command.h"
 #include "tools/exec.h"
+#include "transport/base/text.h"
 
 namespace fenceline::tools {
 namespace {
@@ -68,6 +69,18 @@ void AddTransferFlags(CLI::App& command, BenchFlags& flags) {
       ->type_name("N");
   command.add_option("--pool", flags.pool, "The memory that blocks are drawn from, on each side")
       ->type_name("BYTES");
+  command
+      .add_option("--memory", flags.memory,
+                  "host or gpu. The latter is first checked, and then compared with cudaMemcpy and "
+                  "host memory, by default on 4 batches of 256 blocks of 32 KiB")
+      ->type_name("KIND");
+  // One small block at a time would measure nothing but the latency of a copy.
+  command.callback([&] {
+    if (internal::Lowercase(internal::Trim(flags.memory)) != "gpu") return;
+    if (command.count("--size") == 0) flags.size = "32k";
+    if (command.count("--batch") == 0) flags.batch = "256";
+    if (command.count("--depth") == 0) flags.depth = "4";
+  });
 }
 
 void AddWorkloads(CLI::App& bench, BenchFlags& flags) {

@@ -2,6 +2,14 @@
 
 namespace fenceline::internal {
 
+RailSet Limits::RailsOnNode(int numa_node) const {
+  RailSet found = 0;
+  for (size_t rail = 0; rail < rails() && numa_node >= 0; ++rail) {
+    if (rail_attachments[rail].numa_node == numa_node) found |= RailSet{1} << rail;
+  }
+  return found;
+}
+
 std::string_view ToString(WorkError error) {
   switch (error) {
     case WorkError::kNone: return "success";

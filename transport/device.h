@@ -43,8 +43,19 @@ using GrantId = Id<struct GrantTag>;
 
 inline constexpr size_t kMaxRails = 64;
 
+// Bit N stands for rail N.
+using RailSet = uint64_t;
+
+// Where a NIC or a GPU is attached.
+struct Attachment {
+  int numa_node = -1;
+  // Its folder in sysfs, which has a level for each PCI bridge above it. It may be empty.
+  std::string pci_path = {};
+};
+
 struct Limits {
-  size_t rails() const { return rail_numa_nodes.size(); }
+  size_t rails() const { return rail_attachments.size(); }
+  RailSet RailsOnNode(int numa_node) const;
 
   // Names the wire protocol. Two devices can talk only if theirs are equal.
   std::string provider;
@@ -60,10 +71,9 @@ struct Limits {
   bool fences_alone = false;
   // See LinkOptions::public_key.
   bool has_public_links = false;
-  // It can register memory that is not the host's.
+  // Its NIC may take memory that is not the host's. Otherwise only hw/gpu's decorator does.
   bool reaches_gpu_memory = false;
-  // Where each rail's NIC is attached, or -1.
-  std::vector<int> rail_numa_nodes = {-1};
+  std::vector<Attachment> rail_attachments = {Attachment()};
 };
 
 // A device should have receive buffers for this many arrivals of each link. Beyond them a sender
@@ -96,6 +106,8 @@ struct MemoryRange {
   bool is_pool = false;
   // Only links of this rail use it, so no other rail need pin it.
   std::optional<uint32_t> rail = {};
+  // The rails that should carry its bytes while one of them works. Empty means any.
+  RailSet near_rails = 0;
 };
 
 enum class Rights : uint8_t { kRead = 1, kWrite = 2, kReadWrite = 3 };
@@ -140,6 +152,8 @@ struct CommandResult {
   // The link comes up with no help from the other end, and loses what arrives before that. So an
   // end that does not dial gives out its address only then.
   bool comes_up_alone = false;
+  // Of a region that works, but slowly: why.
+  std::string warning = {};
 };
 
 // Whether the caller knows that nothing is in flight, nor can land late, in either direction.
@@ -159,11 +173,15 @@ struct Work {
   bool has_immediate = false;
   uint32_t immediate = 0;
   LinkId link;
-  uint64_t id = 0;  // The caller's; comes back in kCompleted.
+  uint64_t id = 0;  // The caller's; comes back in kCompleted. Not one that IsDecoratorsId().
   // The list is needed only during Post(). The bytes are lent until the operation succeeds.
   std::span<const Segment> local;
   RemoteKey remote;
 };
+
+// A decorator names its own work with these. No packed Id has an even version.
+inline constexpr uint64_t kDecoratorsIds = uint64_t{0xfffffffe} << 32;
+constexpr bool IsDecoratorsId(uint64_t id) { return id >> 32 == kDecoratorsIds >> 32; }
 
 enum class WorkError : uint8_t {
   kNone,

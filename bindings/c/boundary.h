@@ -112,7 +112,7 @@ FL_ENDS_WITH(fl_rpc_client_options, reserved);
 FL_ENDS_WITH(fl_rpc_server_options, shards);
 FL_ENDS_WITH(fl_rpc_call, size);
 FL_ENDS_WITH(fl_transfer_options, context);
-FL_ENDS_WITH(fl_batch, size);
+FL_ENDS_WITH(fl_batch, reserved);
 FL_ENDS_WITH(fl_token_options, address);
 FL_ENDS_WITH(fl_token_request, size);
 #undef FL_ENDS_WITH

@@ -94,15 +94,29 @@ fl_code fl_engine_metrics(fl_engine* engine, char** text, fl_error* error) {
 
 fl_code fl_memory_register(fl_engine* engine, void* data, size_t bytes,
                            const fl_memory_options* options, fl_memory** memory, fl_error* error) {
+  const fl_region only{.data = data, .bytes = bytes, .options = options};
+  return fl_memory_register_regions(engine, &only, 1, memory, error);
+}
+
+fl_code fl_memory_register_regions(fl_engine* engine, const fl_region* regions, size_t count,
+                                   fl_memory** memory, fl_error* error) {
   return Create(memory, error, [&] {
-    const fl_memory_options given = ReadOptions(options);
-    return Given(engine, "engine")
-        ->object.Register(data, bytes,
-                          {.read_only = given.read_only,
-                           .gpu = given.has_gpu ? given.gpu : -1,
-                           .dmabuf = given.has_dmabuf ? given.dmabuf : -1,
-                           .dmabuf_offset = given.dmabuf_offset});
+    std::vector<MemoryRegion> converted;
+    for (const fl_region& region : Listed(regions, count, "regions")) {
+      const fl_memory_options given = ReadOptions(region.options);
+      converted.push_back({.data = region.data,
+                           .bytes = region.bytes,
+                           .options = {.read_only = given.read_only,
+                                       .gpu = given.has_gpu ? given.gpu : -1,
+                                       .dmabuf = given.has_dmabuf ? given.dmabuf : -1,
+                                       .dmabuf_offset = given.dmabuf_offset}});
+    }
+    return Given(engine, "engine")->object.Register(converted);
   });
+}
+
+int fl_memory_gpu(const fl_memory* memory, size_t region) {
+  return memory != nullptr ? memory->object.gpu(region) : -1;
 }
 
 void fl_memory_destroy(fl_memory* memory) { delete memory; }

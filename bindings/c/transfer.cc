@@ -23,13 +23,27 @@ static_assert(sizeof(fl_block) == sizeof(transfer::Block) &&
               offsetof(fl_block, remote) == offsetof(transfer::Block, remote) &&
               offsetof(fl_block, bytes) == offsetof(transfer::Block, bytes));
 
-transfer::Batch BatchOf(const fl_batch* pointer) {
+std::span<const transfer::Block> BlocksAt(const fl_block* blocks, size_t count) {
+  return Listed(reinterpret_cast<const transfer::Block*>(blocks), count, "the batch's blocks");
+}
+
+// The result refers to `pairs`.
+transfer::Batch BatchOf(const fl_batch* pointer, std::vector<transfer::RegionPair>& pairs) {
   const fl_batch given = ReadOperation(pointer, "batch");
   transfer::Batch batch{.op = OpOf(given.op),
                         .memory = ObjectOf(given.memory),
                         .segment = ObjectOf(given.segment),
-                        .blocks = Listed(reinterpret_cast<const transfer::Block*>(given.blocks),
-                                         given.block_count, "the batch's blocks")};
+                        .blocks = BlocksAt(given.blocks, given.block_count),
+                        .more = given.more};
+  // Its `regions` would be overlooked, and no program that is older than they are has such memory.
+  if (given.size == 0 && batch.memory != nullptr && batch.memory->regions() > 1)
+    Reject("batch: size is not set; set it to sizeof");
+  for (const fl_region_pair& pair : Listed(given.regions, given.region_count, "regions")) {
+    pairs.push_back({.local = pair.local, .remote = pair.remote});
+    if (pair.blocks != nullptr || pair.block_count > 0)
+      pairs.back().blocks = BlocksAt(pair.blocks, pair.block_count);
+  }
+  if (given.regions != nullptr) batch.regions = pairs;
   Override(batch.timeout, given.timeout_ns);
   if (given.notify != nullptr || given.notify_bytes > 0)
     batch.notify = BytesAt(given.notify, given.notify_bytes, "notify");
@@ -109,7 +123,8 @@ fl_code fl_transfer_run(fl_transfer_agent* agent, const fl_batch* batch, fl_repo
                         fl_error* error) {
   return Guarded(error, [&] {
     if (report != nullptr) *report = ReportOf({}, nullptr);
-    const transfer::Report done = Given(agent, "agent")->object.Run(BatchOf(batch));
+    std::vector<transfer::RegionPair> pairs;
+    const transfer::Report done = Given(agent, "agent")->object.Run(BatchOf(batch, pairs));
     if (report != nullptr) *report = ReportOf(done, Copied(done.blocks));
     return done.status;
   });
@@ -132,9 +147,10 @@ fl_code fl_transfer_submit(fl_transfer_agent* agent, const fl_batch* batch,
       const fl_report converted = ReportOf(report, report.blocks.data());
       callback(context, &status, &converted);
     };
+    std::vector<transfer::RegionPair> pairs;
     const transfer::BatchId started =
         Given(agent, "agent")
-            ->object.Submit(BatchOf(batch), answer, WithStatus(on_failure, context))
+            ->object.Submit(BatchOf(batch, pairs), answer, WithStatus(on_failure, context))
             .value();
     if (id != nullptr) *id = static_cast<uint64_t>(started);
   });

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "hw/fabric/cuda_context.h"
+#include "hw/gpu/cuda.h"
 #include "hw/own_call.h"
 #include "hw/windows.h"
 #include "transport/base/errors.h"

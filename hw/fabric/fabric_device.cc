@@ -12,7 +12,7 @@
 #include "hw/fabric/port.h"
 #include "hw/fabric/queues.h"
 #include "hw/fabric/spares.h"
-#include "hw/numa.h"
+#include "hw/topology.h"
 #include "hw/windows.h"
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
@@ -58,8 +58,9 @@ Limits LimitsOf(const fi_info& info, const FabricProfile& profile) {
               !profile.manual_progress && info.domain_attr->data_progress == FI_PROGRESS_AUTO,
           .fences_alone = connected,
           .reaches_gpu_memory = (info.caps & FI_HMEM) != 0 && profile.nic,
-          .rail_numa_nodes = {
-              profile.nic ? NumaNodeOfNic(std::string(domain.substr(0, domain.rfind('-')))) : -1}};
+          .rail_attachments = {
+              profile.nic ? AttachmentOfNic(std::string(domain.substr(0, domain.rfind('-'))))
+                          : Attachment()}};
 }
 
 FabricProfile ForManyLinks(FabricProfile profile) {

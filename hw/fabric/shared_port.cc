@@ -318,6 +318,10 @@ class SharedPort final : public Port, public Endpoint {
       const bool permitted = false;
       fi_setopt(&endpoint()->fid, FI_OPT_ENDPOINT, kSharedMemoryPermitted, &permitted,
                 sizeof permitted);
+      // It would set an attribute at a GPU region's first transfer, which cuMemCreate's memory
+      // refuses. Where this fails the NIC cannot reach the GPU, and the provider has to copy.
+      constexpr int kCudaApiPermitted = 10;
+      fi_setopt(&endpoint()->fid, FI_OPT_ENDPOINT, kCudaApiPermitted, &permitted, sizeof permitted);
       fi_eq_attr queue{};
       result = fi_eq_open(domain.fabric(), &queue, Out(objects_->errors), nullptr);
       if (result == 0) result = fi_ep_bind(endpoint(), &objects_->errors->fid, 0);

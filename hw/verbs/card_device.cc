@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "hw/topology.h"
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
 
@@ -23,7 +24,7 @@ Limits LimitsOf(const Card::Shape& shape, const SurveyedPort& port) {
           .passive_target = true,
           .fences_alone = true,
           .reaches_gpu_memory = true,
-          .rail_numa_nodes = {port.numa_node}};
+          .rail_attachments = {AttachmentOfNic(port.nic)}};
 }
 
 }  // namespace

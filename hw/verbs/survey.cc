@@ -9,7 +9,7 @@
 #include <filesystem>
 #include <map>
 
-#include "hw/numa.h"
+#include "hw/topology.h"
 #include "transport/base/errors.h"
 #include "transport/base/files.h"
 #include "transport/base/text.h"
@@ -101,7 +101,7 @@ std::vector<ibv_device*> Listed(const Owned<ibv_device*>& list) {
 
 void SurveyNic(const std::string& nic, const VerbsSettings& settings,
                std::vector<SurveyedPort>& ports) {
-  SurveyedPort found{.nic = nic, .numa_node = NumaNodeOfNic(nic)};
+  SurveyedPort found{.nic = nic, .numa_node = AttachmentOfNic(nic).numa_node};
   const Result<Owned<ibv_context>> context = OpenNic(nic);
   ibv_device_attr device{};
   Status problem = context.status();

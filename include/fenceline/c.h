@@ -164,6 +164,18 @@ typedef struct fl_memory_options {
 // The bytes must stay where they are until the handle is destroyed. In Go, get them from C or mmap.
 fl_code fl_memory_register(fl_engine* engine, void* data, size_t bytes,
                            const fl_memory_options* options, fl_memory** memory, fl_error* error);
+
+typedef struct fl_region {
+  void* data;
+  size_t bytes;
+  const fl_memory_options* options;  // May be NULL.
+} fl_region;
+
+// One handle for them all, which only batch transfer takes.
+fl_code fl_memory_register_regions(fl_engine* engine, const fl_region* regions, size_t count,
+                                   fl_memory** memory, fl_error* error);
+// The CUDA device that holds that region, or -1.
+int fl_memory_gpu(const fl_memory* memory, size_t region);
 void fl_memory_destroy(fl_memory* memory);
 
 // ---- Slot RPC ----
@@ -267,6 +279,13 @@ typedef struct fl_block {
   uint64_t bytes;
 } fl_block;
 
+typedef struct fl_region_pair {
+  uint32_t local;
+  uint32_t remote;
+  const fl_block* blocks;  // NULL for the batch's.
+  size_t block_count;
+} fl_region_pair;
+
 typedef struct fl_batch {
   fl_op op;
   const fl_memory* memory;
@@ -276,7 +295,11 @@ typedef struct fl_batch {
   int64_t timeout_ns;  // Zero means 10 s.
   const void* notify;  // NULL for no notification.
   size_t notify_bytes;
-  size_t size;
+  size_t size;                    // Set it, or the fields that follow are not read.
+  const fl_region_pair* regions;  // NULL for every region.
+  size_t region_count;
+  bool more;
+  char reserved[7];
 } fl_batch;
 
 typedef struct fl_report {

@@ -132,22 +132,39 @@ struct EngineOptions {
 struct MemoryOptions {
   // The device only reads it, so it may be mapped for reading only.
   bool read_only = false;
-  // For memory that the processor cannot touch, which only batch transfer takes: the CUDA device
-  // that holds it, and a dma-buf that has its bytes from `dmabuf_offset` on. Either may be left out
-  // if the NIC's driver can do without. Keep the descriptor open for as long as the Memory.
+  // CUDA memory needs none of these three, as its driver is asked. They are for other memory that
+  // the processor cannot touch, or to override that: the CUDA device that holds it, and a dma-buf
+  // that has its bytes from `dmabuf_offset` on. Keep the descriptor open for as long as the Memory.
   int gpu = -1;
   int dmabuf = -1;
   uint64_t dmabuf_offset = 0;
-  // Transfers prefer the rails on this NUMA node. The default is where its first page lies.
+  // Transfers prefer the rails on this NUMA node. The default is those where its first page lies,
+  // or those nearest its GPU.
   int numa_node = -1;
 };
 
-// Memory that the device may use with no copy. The bytes stay the caller's, and must outlive
-// this handle. Destroying it ends the work that uses the memory, and returns once the network
-// cannot touch it.
+// A range of addresses, on the host or on a GPU.
+struct MemoryRegion {
+  void* data = nullptr;
+  size_t bytes = 0;
+  MemoryOptions options = {};
+};
+
+inline constexpr size_t kMaxRegions = 16384;  // Of one Memory.
+
+// Memory that the device may use: one region, or many. The bytes stay the caller's, and must
+// outlive this handle. Destroying it ends the work that uses the memory, and returns once the
+// network cannot touch it.
+//
+// Only batch transfer takes several regions, and only it and token access take a GPU's. Finish the
+// kernels that use those bytes before you submit or lend them; docs/gpu.md has the rules.
 class Memory {
  public:
-  std::span<std::byte> bytes() const;
+  size_t regions() const;
+  // Empty if it has no such region.
+  std::span<std::byte> bytes(size_t region = 0) const;
+  // The CUDA device that holds the region, or -1.
+  int gpu(size_t region = 0) const;
 
  private:
   friend struct internal::Access;
@@ -174,6 +191,9 @@ class Engine {
 
   // Blocks while the device pins the memory. The engine's other work goes on meanwhile.
   Result<Memory> Register(void* data, size_t bytes, const MemoryOptions& options = {});
+  // The same for all of them or none, such as the layers of a KV cache. They are numbered in this
+  // order, and must not overlap.
+  Result<Memory> Register(std::span<const MemoryRegion> regions);
 
   // Starts a newer term. Every lane is fenced, and peers of an older epoch are refused from now on.
   // Work for a peer in another epoch waits for it. It fails with kRefused at its deadline, or once

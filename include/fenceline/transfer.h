@@ -29,7 +29,8 @@ struct SegmentState;
 
 namespace fenceline::transfer {
 
-inline constexpr size_t kMaxBlocks = size_t{1} << 24;  // Of a batch, and pages of a loan.
+// Of a batch in all of its regions, and pages of a loan in each.
+inline constexpr size_t kMaxBlocks = size_t{1} << 24;
 inline constexpr size_t kMaxNotificationBytes = size_t{64} << 10;
 inline constexpr size_t kMaxNameBytes = 255;
 
@@ -37,11 +38,20 @@ enum class Op : uint8_t { kWrite, kRead };
 // What peers may do.
 enum class Access : uint8_t { kRead = 1, kWrite = 2, kReadWrite = 3 };
 
-// `local` counts from the start of the batch's memory, and `remote` from the start of its segment.
+// `local` counts from the start of a region of the batch's memory, and `remote` from the start of
+// one of its segment.
 struct Block {
   uint64_t local = 0;
   uint64_t remote = 0;
   uint64_t bytes = 0;
+};
+
+// A region of a batch's memory, and the region of its segment that goes with it.
+struct RegionPair {
+  uint32_t local = 0;
+  uint32_t remote = 0;
+  // What moves between these two, in place of the batch's blocks.
+  std::optional<std::span<const Block>> blocks = {};
 };
 
 // One block for each pair of page numbers. The lists must be equally long.
@@ -73,8 +83,9 @@ class Segment {
   // Connects every rail ahead of the first batch, and blocks until each is ready or has failed. One
   // that is ready is enough for success. With a timeout of zero it only starts that, and asks.
   Status WaitUntilReady(Duration timeout);
-  // Known for a ticket, and otherwise once the peer has answered.
-  std::optional<uint64_t> size() const;
+  // These are known for a ticket, and otherwise once the peer has answered.
+  std::optional<uint64_t> size(size_t region = 0) const;
+  std::optional<size_t> regions() const;
 
  private:
   friend struct internal::Access;
@@ -93,6 +104,13 @@ struct Batch {
   // Copied. The peer's on_notification gets it, at most once, after all blocks have moved. The
   // batch is done when that has returned, or if the peer has set none, when the bytes are visible.
   std::optional<Bytes> notify = {};
+  // Copied. The blocks move in each of these. By default they move in every region, from number N
+  // to number N. Both sides must then have as many, and those of one side must be equally large.
+  std::optional<std::span<const RegionPair>> regions = {};
+  // It is one of a series, as when layers are sent while later ones are computed. Every later
+  // notification on this Segment waits for its bytes too. If it fails, none of those is sent and
+  // their batches fail; open the segment again to start over.
+  bool more = false;
 };
 
 // A batch that is checked and copied once, to be submitted any number of times.
@@ -107,7 +125,7 @@ using Fate = Status::Outcome;
 
 struct Report {
   Status status;
-  std::vector<Fate> blocks;
+  std::vector<Fate> blocks;  // Those of the first pair of regions, then of the second, and so on.
   Fate notification = Fate::kNotStarted;
   // False if a write may still land, because the peer could not be asked. Its TakeBack() settles
   // it.
@@ -162,12 +180,13 @@ class Agent {
  public:
   static Result<Agent> Start(Engine& engine, AgentOptions options = {});
 
-  // Names all of `memory`, or `part` of it, which must not be empty. Destroying the Memory takes it
-  // back.
+  // Names all regions of `memory`, or `part` of one, which must not be empty. Destroying the Memory
+  // takes it back.
   Result<Exposure> Expose(std::string_view name, const Memory& memory,
                           Access access = Access::kReadWrite);
   Result<Exposure> Expose(std::string_view name, const Memory& memory, Access access, Bytes part);
-  // Lends those pages of `memory`. Whoever has the ticket sees them as one segment, in this order.
+  // Lends those pages of every region of `memory`, which must be equally large. Whoever has the
+  // ticket sees a segment with as many regions, each made of those pages in this order.
   Result<Exposure> Lend(const Memory& memory, size_t page_bytes, std::span<const uint32_t> pages,
                         Access access = Access::kWrite);
 

@@ -151,7 +151,7 @@ class SimDevice final : public Adapter {
                  .can_read = hardware.can_read,
                  .passive_target = profile.passive_target,
                  .fences_alone = !profile.shared_endpoint,
-                 .rail_numa_nodes = {numa_node}},
+                 .rail_attachments = {{.numa_node = numa_node}}},
                 MakeSimExecutor(*world, process, hardware)),
         world_(std::move(world)),
         hardware_(hardware) {
@@ -203,7 +203,7 @@ class SimDevice final : public Adapter {
     const size_t bytes = memory.bytes.size();
     if (!memory.is_host()) {
       return {Code::kUnsupported,
-              "the simulator cannot use GPU or dma-buf memory; register host memory"};
+              "a simulated cluster cannot use GPU or dma-buf memory; register host memory"};
     }
     if (bytes > hardware_.max_pinned_bytes - pinned_bytes_) {
       return Failure(Code::kUnavailable,

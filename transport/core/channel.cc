@@ -124,7 +124,7 @@ bool Channel::Dispatch(uint8_t kind, std::string_view body) {
 }
 
 std::optional<RemoteKey> Channel::Share(Lease& lease, const Segment& part, Rights rights) {
-  const auto key = lane().KeyTo(lease.region(), {part.data, part.bytes}, rights);
+  const auto key = lane().KeyTo(core().RegionOf(part), {part.data, part.bytes}, rights);
   if (key) lease.HoldOn(lane());
   return key;
 }

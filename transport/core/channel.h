@@ -27,7 +27,7 @@ class Channel : public Session {
   }
 
   // As the lane's, for a write, or a read of one segment. Lane::Push() posts it. A read may be done
-  // by the peer's write, and then the lease's region is granted to the peer.
+  // by the peer's write, and then the segment's region is granted to the peer.
   void Enqueue(LaneOp& op, Lease& lease);
   bool Withdraw(LaneOp& op);
   bool PostsItself(Opcode opcode) const {

@@ -84,7 +84,7 @@ Duration Core::Arm(Waits& descriptors) {
       }
       return;
     case Kind::kMoved: return;
-    case Kind::kRegistered: regions_.at(event.region)->OnRegistered(event.result->status); return;
+    case Kind::kRegistered: regions_.at(event.region)->OnRegistered(*event.result); return;
     case Kind::kDeregistered: regions_.at(event.region)->OnDeregistered(); return;
     case Kind::kGranted:
     case Kind::kRevoked: {

@@ -96,6 +96,7 @@ class Core final : private ControlPlane::Sink {
   Status AddService(const std::string& name, Service& service);
   // Unless another has the name by now.
   void RemoveService(const std::string& name, const Service& service);
+  Region& RegionOf(const Segment& part) const { return *regions_.at(part.region); }
   // See Lane::OpenPublicly().
   Status OpenPublicLane(Session& session, uint64_t public_key, std::string_view target);
 

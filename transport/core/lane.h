@@ -14,6 +14,7 @@
 #include <cstdint>
 #include <cstring>
 #include <list>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -309,6 +310,9 @@ class Lane : public ListNode<Lane> {
   Shared<Region> own_memory_;
   std::vector<Shared<Region>> awaited_;  // Nothing is posted until they are registered.
   std::list<Grant> grants_;
+  // Those that KeyTo() and Resolve() may use, so that neither is slower with many regions.
+  std::multimap<RegionId, Grant*> grants_by_region_;
+  std::multimap<uint64_t, Grant*> grants_by_key_;
   size_t granted_bytes_ = 0;
   List<Hold, Lane> holds_;
 

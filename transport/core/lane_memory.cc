@@ -1,5 +1,6 @@
 // A lane's memory and keys, and the order of the device commands behind them.
 #include <algorithm>
+#include <ranges>
 
 #include "transport/core/core.h"
 
@@ -8,9 +9,21 @@ namespace {
 
 // An offset that has wrapped is large, and so fails too.
 bool Covers(const Grant& grant, uint64_t offset, size_t bytes, Rights rights) {
-  return !grant.unwanted && grant.hold == nullptr &&
-         (grant.rights == rights || grant.rights == Rights::kReadWrite) &&
+  return !grant.unwanted && (grant.rights == rights || grant.rights == Rights::kReadWrite) &&
          offset <= grant.bytes.size() && bytes <= grant.bytes.size() - offset;
+}
+
+template <typename Key>
+auto GrantsAt(const std::multimap<Key, Grant*>& index, Key key) {
+  const auto [first, end] = index.equal_range(key);
+  return std::ranges::subrange(first, end);
+}
+
+template <typename Key>
+void Unlist(std::multimap<Key, Grant*>& index, Key key, const Grant& grant) {
+  const auto listed = GrantsAt(index, key);
+  const auto found = std::ranges::find(listed, &grant, [](auto& entry) { return entry.second; });
+  if (found != listed.end()) index.erase(found);
 }
 
 }  // namespace
@@ -40,7 +53,9 @@ Grant& Lane::AddGrant(Region& region, std::span<std::byte> bytes, Rights rights)
 }
 
 void Lane::GrantAccess(Region& region, std::span<std::byte> bytes, Rights rights) {
-  Advance(AddGrant(region, bytes, rights));
+  Grant& grant = AddGrant(region, bytes, rights);
+  grants_by_region_.emplace(region.id_, &grant);
+  Advance(grant);
 }
 
 void Lane::GrantAlone(Lease& lease, std::span<std::byte> bytes, Rights rights,
@@ -54,7 +69,8 @@ void Lane::GrantAlone(Lease& lease, std::span<std::byte> bytes, Rights rights,
 
 std::optional<RemoteKey> Lane::KeyTo(Region& region, std::span<std::byte> part, Rights rights) {
   if (!live()) return std::nullopt;
-  for (const Grant& grant : grants_) {
+  for (const auto& entry : GrantsAt(grants_by_region_, region.id_)) {
+    const Grant& grant = *entry.second;
     const uint64_t offset = part.data() - grant.bytes.data();
     if (grant.region.get() != &region || !Covers(grant, offset, part.size(), rights)) continue;
     if (grant.state != Grant::State::kGranted) return std::nullopt;
@@ -70,10 +86,10 @@ std::optional<RemoteKey> Lane::KeyTo(Region& region, std::span<std::byte> part, 
 }
 
 std::optional<Segment> Lane::Resolve(RemoteKey key, size_t bytes, Rights rights) const {
-  for (const Grant& grant : grants_) {
+  for (const auto& entry : GrantsAt(grants_by_key_, key.key)) {
+    const Grant& grant = *entry.second;
     const uint64_t offset = key.address - grant.key.address;
-    if (grant.state == Grant::State::kGranted && grant.key.key == key.key &&
-        Covers(grant, offset, bytes, rights)) {
+    if (grant.state == Grant::State::kGranted && Covers(grant, offset, bytes, rights)) {
       return grant.region->Part(grant.bytes.subspan(offset, bytes));
     }
   }
@@ -127,6 +143,7 @@ void Lane::OnGranted(Grant& grant, const CommandResult& result) {
   if (result.status.ok()) {
     grant.state = Grant::State::kGranted;
     grant.key = result.key;
+    if (!is_sole) grants_by_key_.emplace(grant.key.key, &grant);
     // Nobody will be told of a key that comes this late.
     live() ? void(granted_bytes_ += grant.bytes.size()) : void(grant.unwanted = true);
     Advance(grant);
@@ -147,6 +164,8 @@ void Lane::OnRevoked(Grant& grant) {
 
 void Lane::Forget(Grant& grant) {
   if (grant.hold != nullptr) grant.hold->Release();
+  Unlist(grants_by_region_, grant.region->id_, grant);
+  Unlist(grants_by_key_, grant.key.key, grant);
   grant.region->RemoveUser(id_);
   grants_.erase(grant.position);
 }

@@ -9,7 +9,11 @@
 namespace fenceline::internal {
 
 Region::Region(Core& core, const MemoryRange& range, Pages pages)
-    : Counted(core), range_(range), pages_(std::move(pages)), id_(core.device().Register(range)) {
+    : Counted(core),
+      near_rails(range.near_rails),
+      range_(range),
+      pages_(std::move(pages)),
+      id_(core.device().Register(range)) {
   core.regions_[id_] = *this;
 }
 
@@ -20,7 +24,7 @@ Result<Region*> Region::Allocate(Core& core, size_t bytes, MemoryRange like) {
   return &New<Region>(core, like, std::move(*pages));
 }
 
-Result<Region*> Region::Of(const Memory& memory, const Core& core) {
+Result<Region*> Region::FirstOf(const Memory& memory, const Core& core) {
   if (memory.handle_ && &memory.handle_->core() == &core && !memory.handle_->ending_) {
     return &*memory.handle_;
   }
@@ -28,11 +32,30 @@ Result<Region*> Region::Of(const Memory& memory, const Core& core) {
                 "the memory is not registered with this engine; use its Register()");
 }
 
+Result<Region*> Region::Of(const Memory& memory, const Core& core) {
+  Result<Region*> region = FirstOf(memory, core);
+  if (!region.ok() || (*region)->others_.empty()) return region;
+  return Status(Code::kInvalidArgument,
+                "only batch transfer takes memory of several regions; register this one alone");
+}
+
 Result<Region*> Region::OfHost(const Memory& memory, const Core& core) {
   Result<Region*> region = Of(memory, core);
   if (!region.ok() || (*region)->range_.is_host()) return region;
-  return Status(Code::kInvalidArgument,
-                "only batch transfer takes GPU or dma-buf memory; give host memory here");
+  return Status(
+      Code::kInvalidArgument,
+      "only batch transfer and token access take GPU or dma-buf memory; give host memory here");
+}
+
+Status Region::CheckEqualSizes() const {
+  for (const Shared<Region>& other : others_) {
+    if (other->bytes().size() == bytes().size()) continue;
+    return Failure(Code::kInvalidArgument,
+                   "region {} has {} bytes and region 0 has {}, so one list of pages cannot serve "
+                   "both; register the layers of each size as a Memory of their own",
+                   &other - others_.data() + 1, other->bytes().size(), bytes().size());
+  }
+  return {};
 }
 
 bool Region::Contains(Bytes part) const {
@@ -80,8 +103,9 @@ void Region::TellUsers() {
   for (const auto& user : std::map(users_)) core().lanes_[user.first]->AdvanceCommands();
 }
 
-void Region::OnRegistered(const Status& status) {
-  status_ = status;
+void Region::OnRegistered(const CommandResult& result) {
+  if (!result.warning.empty()) core().reporter().Log(LogLevel::kWarning, "{}", result.warning);
+  const Status& status = status_ = result.status;
   state_ = status.ok() ? State::kRegistered : State::kGone;
   status.ok() ? void(core().counters().registered_bytes += bytes().size())
               : void(core().regions_.erase(id_));

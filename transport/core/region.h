@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <map>
 #include <span>
+#include <vector>
 
 #include "transport/base/pages.h"
 #include "transport/core/lease.h"
@@ -18,18 +19,30 @@ using LaneId = Id<Lane>;
 
 // Memory that is registered with the device, or on its way there: the user's, or our own. Lanes may
 // be given it at once, and wait for the registration.
+//
+// A Memory of several regions is its first, which holds the others. Leases of any of their bytes
+// are on the first, so that they cost the same however many there are.
 class Region final : public Counted {
  public:
   Region(Core& core, const MemoryRange& range, Pages pages = {});
   // Our own, in place of `like.bytes`. It stays mapped for as long as the region is held.
   static Result<Region*> Allocate(Core& core, size_t bytes, MemoryRange like);
 
-  // The region behind `memory`, if it is registered with `core`.
+  // The first region of `memory`, if it is registered with `core`.
+  static Result<Region*> FirstOf(const Memory& memory, const Core& core);
+  // The same, for a transport that takes only one.
   static Result<Region*> Of(const Memory& memory, const Core& core);
   // For memory that has passed that check.
   static Region& Behind(const Memory& memory) { return *memory.handle_; }
   // As Of(), for a transport that may copy from it.
   static Result<Region*> OfHost(const Memory& memory, const Core& core);
+
+  // For the first region of a Memory.
+  void Add(Region& next) { others_.emplace_back(next); }
+  size_t count() const { return 1 + others_.size(); }
+  Region& operator[](size_t index) { return index == 0 ? *this : *others_[index - 1]; }
+  // Fails unless all are equally large, as one list of pages needs.
+  Status CheckEqualSizes() const;
 
   const MemoryRange& range() const { return range_; }
   std::span<std::byte> bytes() const { return range_.bytes; }
@@ -53,7 +66,7 @@ class Region final : public Counted {
   void Close();
   bool deregistered() const { return state_ == State::kGone; }
 
-  int numa_node = -1;
+  RailSet near_rails;  // As MemoryRange's.
 
  private:
   friend class Core;
@@ -65,7 +78,7 @@ class Region final : public Counted {
   void AddUser(LaneId lane) { ++users_[lane]; }
   void RemoveUser(LaneId lane);
   void TellUsers();
-  void OnRegistered(const Status& status);
+  void OnRegistered(const CommandResult& result);
   void MaybeDeregister();
   void OnDeregistered();
 
@@ -75,6 +88,7 @@ class Region final : public Counted {
   State state_ = State::kRegistering;
   Status status_;
   Shared<Machine> watcher_;
+  std::vector<Shared<Region>> others_;
   List<Lease> leases_;
   std::map<LaneId, size_t> users_;
   bool ending_ = false;

@@ -146,8 +146,8 @@ auto Enter(Engine& engine, const Action& action) {
 
 // Blocks until the device has taken `region`, or has refused it.
 Status AwaitRegistration(Loop& loop, Region& region);
-// The same, and makes it the user's.
-Result<Memory> ToMemory(Loop& loop, Region& region);
+// The same for it and those that it holds, and makes them the user's.
+Result<Memory> ToMemory(Loop& loop, Region& first);
 
 // Blocks while `readiness` says kTimeout, and returns what it said last. It is told whether that is
 // the last look, at which a refusal that might have passed stands.

@@ -74,6 +74,7 @@ Loop::Loop(Parts parts, const EngineOptions& options, Settings settings)
       host_(std::move(parts.host)),
       virtual_time_(host_->has_virtual_time()),
       add_counters_(std::move(parts.add_counters)),
+      locate_(parts.locate),
       own_callbacks_(std::make_unique<OwnCallbacks>(*this, options)),
       core_(std::move(settings), *own_callbacks_, std::move(parts.device), std::move(parts.control),
             host_->Random(), host_->Now()),

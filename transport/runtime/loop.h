@@ -29,6 +29,8 @@ struct Parts {
   std::unique_ptr<ControlPlane> control;
   // Adds the counters of decorators, if there are any.
   std::function<void(std::map<std::string, uint64_t>&)> add_counters = {};
+  // Checks the user's memory before it is registered, and finds out where it lies. It may block.
+  Status (*locate)(MemoryRange& range, const Limits& limits) = nullptr;
 };
 
 Result<Engine> Assemble(Parts parts, const EngineOptions& options);
@@ -115,6 +117,9 @@ class Loop : public std::enable_shared_from_this<Loop> {
   // These need no lock.
   const std::string& device_name() const { return device_name_; }
   Host& host() { return *host_; }
+  Status Locate(MemoryRange& range) const {
+    return locate_ != nullptr ? locate_(range, core_.limits()) : Status();
+  }
   // This process is a fork of the one that opened the engine. The device and the connections are
   // the parent's, so nothing may be done with them, nor undone.
   bool inherited() const { return forks_at_opening_ != forks_; }
@@ -293,6 +298,7 @@ class Loop : public std::enable_shared_from_this<Loop> {
   const std::unique_ptr<Host> host_;
   const bool virtual_time_;
   const decltype(Parts::add_counters) add_counters_;
+  const decltype(Parts::locate) locate_;
   List<Output> callbacks_;
   List<Output> chores_;
   const Consumer no_callbacks_{callbacks_};

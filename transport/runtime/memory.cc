@@ -1,5 +1,10 @@
 #include <fenceline/engine.h>
 
+#include <algorithm>
+#include <numeric>
+#include <vector>
+
+#include "transport/base/errors.h"
 #include "transport/runtime/entry.h"
 
 namespace fenceline {
@@ -15,6 +20,54 @@ void AwaitCommand(Loop& loop, const Done& done) {
   }
 }
 
+Status OfRegion(const Status& failure, size_t index, size_t count) {
+  if (count == 1) return failure;
+  return {failure.code(), fmt::format("region {}: {}", index, failure.message()),
+          failure.vendor_code()};
+}
+
+Status CheckApart(std::span<const MemoryRegion> regions) {
+  const auto start = [&](size_t index) { return reinterpret_cast<uintptr_t>(regions[index].data); };
+  std::vector<size_t> order(regions.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, {}, start);
+  const auto found = std::ranges::adjacent_find(order, [&](size_t low, size_t high) {
+    return start(high) - start(low) < regions[low].bytes;
+  });
+  if (found == order.end()) return {};
+  return Failure(Code::kInvalidArgument,
+                 "regions {} and {} overlap; give each byte once, and layers that share a tensor "
+                 "as one region",
+                 found[0], found[1]);
+}
+
+// Without the lock, as a GPU's driver may keep us waiting.
+Result<std::vector<MemoryRange>> RangesOf(Loop& loop, std::span<const MemoryRegion> regions) {
+  if (regions.empty() || regions.size() > kMaxRegions) {
+    return Failure(Code::kInvalidArgument, "there are {} regions; give 1 to {}", regions.size(),
+                   kMaxRegions);
+  }
+  const Loop::Unlock unlocked(loop);
+  if (Status status = CheckApart(regions); !status.ok()) return status;
+  std::vector<MemoryRange> ranges;
+  for (const auto& [data, bytes, options] : regions) {
+    MemoryRange range{.bytes = {static_cast<std::byte*>(data), bytes},
+                      .dmabuf = options.dmabuf,
+                      .dmabuf_offset = options.dmabuf_offset,
+                      .gpu = options.gpu,
+                      .read_only = options.read_only,
+                      .is_pool = true,
+                      .near_rails = loop.core().limits().RailsOnNode(options.numa_node)};
+    const Status status =
+        data == nullptr || bytes == 0
+            ? Status(Code::kInvalidArgument, "there is nothing to register; give at least one byte")
+            : loop.Locate(range);
+    if (!status.ok()) return OfRegion(status, ranges.size(), regions.size());
+    ranges.push_back(range);
+  }
+  return ranges;
+}
+
 }  // namespace
 
 Status AwaitRegistration(Loop& loop, Region& region) {
@@ -23,50 +76,62 @@ Status AwaitRegistration(Loop& loop, Region& region) {
   return loop.closed() && region.status().ok() ? EngineClosed() : region.status();
 }
 
-Result<Memory> ToMemory(Loop& loop, Region& region) {
-  static constexpr auto kTakeBack = [](Loop& loop, Region& region) {
-    const auto returned = [&] { return !region.has_leases(); };
+Result<Memory> ToMemory(Loop& loop, Region& first) {
+  static constexpr auto kTakeBack = [](Loop& loop, Region& first) {
+    const auto returned = [&] { return !first.has_leases(); };
     // Asking may break a lane that others use, and most leases end by themselves in a moment.
-    region.AskForLeases(false);
+    first.AskForLeases(false);
     loop.Await(loop.core().After(loop.core().settings().drain_timeout), returned);
-    region.AskForLeases(true);
+    first.AskForLeases(true);
     loop.Await(kNever, returned);
-    region.Close();
-    AwaitCommand(loop, [&] { return region.deregistered(); });
+    for (size_t index = 0; index < first.count(); ++index) first[index].Close();
+    for (size_t index = 0; index < first.count(); ++index) {
+      AwaitCommand(loop, [&] { return first[index].deregistered(); });
+    }
   };
-  const Shared<Region> held = region;
-  const Status status = AwaitRegistration(loop, region);
-  if (!status.ok()) {
-    kTakeBack(loop, region);
-    return status;
+  const Shared<Region> held = first;
+  const Limits& limits = loop.core().limits();
+  for (size_t index = 0; index < first.count(); ++index) {
+    Region& region = first[index];
+    if (const Status status = AwaitRegistration(loop, region); !status.ok()) {
+      kTakeBack(loop, first);
+      return OfRegion(status, index, first.count());
+    }
+    if (region.near_rails == 0 && region.range().is_host() && limits.rails() > 1) {
+      region.near_rails = limits.RailsOnNode(loop.host().NumaNodeOf(region.bytes().data()));
+    }
   }
-  if (region.numa_node < 0 && region.range().is_host() && loop.core().limits().rails() > 1) {
-    region.numa_node = loop.host().NumaNodeOf(region.bytes().data());
-  }
-  return Access::Wrap<Memory>(loop, region, kTakeBack);
+  return Access::Wrap<Memory>(loop, first, kTakeBack);
 }
 
 }  // namespace internal
 
 Result<Memory> Engine::Register(void* data, size_t bytes, const MemoryOptions& options) {
+  const MemoryRegion only{.data = data, .bytes = bytes, .options = options};
+  return Register({&only, 1});
+}
+
+Result<Memory> Engine::Register(std::span<const MemoryRegion> regions) {
   return internal::Enter(*this, [&](internal::Loop& loop) -> Result<Memory> {
-    if (data == nullptr || bytes == 0) {
-      return Status(Code::kInvalidArgument, "there is nothing to register; give at least one byte");
+    const Result<std::vector<internal::MemoryRange>> ranges = internal::RangesOf(loop, regions);
+    if (!ranges.ok()) return ranges.status();
+    if (loop.closed()) return internal::EngineClosed();
+    auto& first = internal::New<internal::Region>(loop.core(), ranges->front());
+    for (const internal::MemoryRange& range : std::span(*ranges).subspan(1)) {
+      first.Add(internal::New<internal::Region>(loop.core(), range));
     }
-    const internal::MemoryRange range{.bytes = {static_cast<std::byte*>(data), bytes},
-                                      .dmabuf = options.dmabuf,
-                                      .dmabuf_offset = options.dmabuf_offset,
-                                      .gpu = options.gpu,
-                                      .read_only = options.read_only,
-                                      .is_pool = true};
-    auto& region = internal::New<internal::Region>(loop.core(), range);
-    region.numa_node = options.numa_node;
-    return ToMemory(loop, region);
+    return ToMemory(loop, first);
   });
 }
 
-std::span<std::byte> Memory::bytes() const {
-  return handle_ ? handle_->bytes() : std::span<std::byte>();
+size_t Memory::regions() const { return handle_ ? handle_->count() : 0; }
+
+std::span<std::byte> Memory::bytes(size_t region) const {
+  return region < regions() ? (*handle_)[region].bytes() : std::span<std::byte>();
+}
+
+int Memory::gpu(size_t region) const {
+  return region < regions() ? (*handle_)[region].range().gpu : -1;
 }
 
 }  // namespace fenceline

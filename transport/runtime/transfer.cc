@@ -145,9 +145,9 @@ Result<transfer::Exposure> NewExposure(transfer::Agent& agent, const Begin& begi
 
 }  // namespace
 
-Result<transfer::Exposure> LendPagesOf(transfer::Agent& agent, const Memory& memory, Bytes part,
-                                       size_t page_bytes, std::span<const uint32_t> pages,
-                                       transfer::Access access) {
+Result<transfer::Exposure> LendPagesOf(transfer::Agent& agent, const Memory& memory,
+                                       std::optional<Bytes> part, size_t page_bytes,
+                                       std::span<const uint32_t> pages, transfer::Access access) {
   return NewExposure<Entering::kQuiet>(agent, [&](Exposure& exposure) {
     return exposure.LendPages(memory, page_bytes, pages, access, part);
   });
@@ -208,10 +208,16 @@ Status Segment::WaitUntilReady(Duration timeout) {
   });
 }
 
-std::optional<uint64_t> Segment::size() const {
+std::optional<uint64_t> Segment::size(size_t region) const {
   if (!handle_) return std::nullopt;
   const Loop::QuietLock lock(handle_.loop());
-  return handle_->size;
+  return region < handle_->sizes.size() ? std::optional(handle_->sizes[region]) : std::nullopt;
+}
+
+std::optional<size_t> Segment::regions() const {
+  if (!handle_) return std::nullopt;
+  const Loop::QuietLock lock(handle_.loop());
+  return handle_->sizes.empty() ? std::nullopt : std::optional(handle_->sizes.size());
 }
 
 Receipt Notification::Defer() const {
@@ -245,7 +251,9 @@ Result<Agent> Agent::Start(Engine& engine, AgentOptions options) {
 }
 
 Result<Exposure> Agent::Expose(std::string_view name, const Memory& memory, Access access) {
-  return Expose(name, memory, access, memory.bytes());
+  return internal::NewExposure<Entering::kTimed>(*this, [&](internal::Exposure& exposure) {
+    return exposure.Expose(name, memory, access, std::nullopt);
+  });
 }
 
 Result<Exposure> Agent::Expose(std::string_view name, const Memory& memory, Access access,
@@ -257,7 +265,7 @@ Result<Exposure> Agent::Expose(std::string_view name, const Memory& memory, Acce
 
 Result<Exposure> Agent::Lend(const Memory& memory, size_t page_bytes,
                              std::span<const uint32_t> pages, Access access) {
-  return internal::LendPagesOf(*this, memory, memory.bytes(), page_bytes, pages, access);
+  return internal::LendPagesOf(*this, memory, std::nullopt, page_bytes, pages, access);
 }
 
 Result<Segment> Agent::Open(std::string_view address, std::string_view name) {
@@ -317,8 +325,9 @@ Report Agent::Run(const Batch& batch) {
   Report report;
   Status refusal = Enter(handle_, [&](TransferDriver& agent) { return agent.Run(batch, report); });
   if (refusal.ok()) return report;
-  return {.status = std::move(refusal),
-          .blocks = std::vector(std::min(batch.blocks.size(), kMaxBlocks), Fate::kNotStarted)};
+  return {
+      .status = std::move(refusal),
+      .blocks = std::vector(std::min(internal::CountBlocks(batch), kMaxBlocks), Fate::kNotStarted)};
 }
 
 }  // namespace transfer

@@ -6,8 +6,8 @@
 namespace fenceline::internal {
 
 // As Agent::Lend(), with pages that count from the start of `part`.
-Result<transfer::Exposure> LendPagesOf(transfer::Agent& agent, const Memory& memory, Bytes part,
-                                       size_t page_bytes, std::span<const uint32_t> pages,
-                                       transfer::Access access);
+Result<transfer::Exposure> LendPagesOf(transfer::Agent& agent, const Memory& memory,
+                                       std::optional<Bytes> part, size_t page_bytes,
+                                       std::span<const uint32_t> pages, transfer::Access access);
 
 }  // namespace fenceline::internal

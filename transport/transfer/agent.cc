@@ -13,20 +13,6 @@ size_t SliceBytes(size_t wanted, const Limits& limits) {
   return std::min({wanted, limits.max_transfer_bytes, limits.max_grant_bytes});
 }
 
-// Null if all lie within `size`. `reach` is then where the last of them ends at the peer.
-const transfer::Block* FindBadBlock(std::span<const transfer::Block> blocks, size_t size,
-                                    uint64_t& reach) {
-  uint64_t last_end = 0;
-  for (const transfer::Block& block : blocks) {
-    if (block.bytes > size || block.local > size - block.bytes) return &block;
-    const uint64_t remote_end = block.remote + block.bytes;
-    if (remote_end < block.bytes) return &block;
-    last_end = std::max(last_end, remote_end);
-  }
-  reach = last_end;
-  return nullptr;
-}
-
 }  // namespace
 
 Status AgentClosed() {
@@ -117,7 +103,7 @@ Result<SegmentState*> TransferAgent::Open(std::string_view address, std::string_
     Result<Ticket> ticket = Ticket::Parse(name);
     if (!ticket.ok()) return ticket.status();
     segment->digest = ticket->Digest();
-    segment->size = ticket->pages.size() * ticket->page_bytes;
+    segment->sizes.assign(ticket->regions, ticket->pages.size() * ticket->page_bytes);
     segment->ticket = std::move(*ticket);
   } else if (name.empty() || name.size() > transfer::kMaxNameBytes) {
     return Failure(Code::kInvalidArgument, "the segment's name has {} bytes; give it 1 to {}",
@@ -137,34 +123,8 @@ Status TransferAgent::Plan(const transfer::Batch& batch, SegmentState* segment,
   if (batch.memory == nullptr || segment == nullptr || segment->agent.get() != this) {
     return {Code::kInvalidArgument, "a batch needs memory, and a segment that this agent opened"};
   }
-  const Result<Region*> memory = Region::Of(*batch.memory, core());
-  if (!memory.ok()) return memory.status();
-  if (batch.op == transfer::Op::kRead && (*memory)->range().read_only) {
-    return {Code::kInvalidArgument, "the memory is read_only, so nothing can be read into it"};
-  }
-  const Bytes payload = batch.notify.value_or(Bytes());
-  if (batch.blocks.size() > transfer::kMaxBlocks ||
-      payload.size() > transfer::kMaxNotificationBytes) {
-    return Failure(
-        Code::kInvalidArgument,
-        "the batch has {} blocks and a notification of {} bytes; the limits are {} and {}",
-        batch.blocks.size(), payload.size(), transfer::kMaxBlocks, transfer::kMaxNotificationBytes);
-  }
-  const size_t size = (*memory)->bytes().size();
-  if (const transfer::Block* block = FindBadBlock(batch.blocks, size, plan.reach)) {
-    return Failure(Code::kInvalidArgument,
-                   "block {} has {} bytes from local offset {} and remote offset {}, and the "
-                   "memory has {}; correct it",
-                   block - batch.blocks.data(), block->bytes, block->local, block->remote, size);
-  }
-  plan.op = batch.op;
-  plan.memory = **memory;
-  plan.segment = *segment;
-  plan.blocks.assign(batch.blocks.begin(), batch.blocks.end());
-  plan.timeout = batch.timeout;
-  plan.notifies = batch.notify.has_value();
-  plan.payload = payload.text();
-  return {};
+  const Result<Region*> memory = Region::FirstOf(*batch.memory, core());
+  return memory.ok() ? plan.Fill(batch, **memory, *segment) : memory.status();
 }
 
 Status TransferAgent::Submit(BatchRecord& batch, const BatchPlan& plan, TimePoint deadline) {
@@ -174,6 +134,7 @@ Status TransferAgent::Submit(BatchRecord& batch, const BatchPlan& plan, TimePoin
             "the batch was not prepared by this agent, or its memory is gone; prepare it again"};
   }
   if (!plan.segment->ended.ok()) return plan.segment->ended;
+  if (plan.notifies && !plan.segment->series.failure().ok()) return plan.segment->series.failure();
   if (Status status = plan.CheckRemote(); !status.ok()) return status;
   if (!has_room()) {
     return Failure(Code::kBusy, "{} batches are unfinished; wait for some, or raise max_batches",

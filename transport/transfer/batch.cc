@@ -12,7 +12,7 @@ using transfer::Fate;
 
 namespace {
 
-void Aim(Slice& slice, const Route& route, const Binding::Piece& piece) {
+void Aim(Slice& slice, const Route& route, const RemoteKeys::Piece& piece) {
   slice.binding = &route.binding;
   slice.hold = route.hold;
   slice.work.remote = piece.KeyAt(slice.remote);
@@ -23,21 +23,8 @@ void Aim(Slice& slice, const Route& route, const Binding::Piece& piece) {
 
 Status TakenBack() { return {Code::kStale, "the peer has taken the memory back"}; }
 
-Status BatchPlan::CheckRemote() const {
-  const bool reads = op == transfer::Op::kRead;
-  if (segment->rights && !Allows(*segment->rights, reads ? Rights::kRead : Rights::kWrite)) {
-    return Failure(Code::kInvalidArgument, "the peer does not allow {0} there; expose it for {0}",
-                   reads ? "reading" : "writing");
-  }
-  if (!segment->size || reach <= *segment->size) return {};
-  const auto last =
-      std::ranges::find(blocks, reach, [](auto& block) { return block.remote + block.bytes; });
-  return Failure(Code::kInvalidArgument,
-                 "block {} ends at byte {}, and the segment has {}; correct its remote offset",
-                 last - blocks.begin(), reach, *segment->size);
-}
-
-SegmentState::SegmentState(TransferAgent& agent) : Counted(agent.core()), agent(agent) {}
+SegmentState::SegmentState(TransferAgent& agent)
+    : Counted(agent.core()), agent(agent), series(agent.core().timers()) {}
 
 BatchRecord::BatchRecord(TransferAgent& agent)
     : Operation(agent, agent.core().timers(), TransferAgent::kBatch),
@@ -47,24 +34,37 @@ BatchRecord::BatchRecord(TransferAgent& agent)
 void BatchRecord::Begin(const BatchPlan& plan, TimePoint deadline) {
   Operation::Begin(deadline, true);
   plan_ = &plan;
-  blocks_ = plan.blocks;
-  local_ = plan.memory->Part(plan.memory->bytes());
+  run_ = plan.runs.data();
+  end_run_ = run_ + plan.runs.size();
+  if (run_ != end_run_) next_block_ = plan.blocks.data() + run_->first_block;
   ticket_ = plan.segment->ticket.pages.empty() ? nullptr : &plan.segment->ticket;
   opcode_ = plan.op == transfer::Op::kRead ? Opcode::kRead : Opcode::kWrite;
   destination_ = plan.segment->destination;
-  turn_bytes = next_block_ = next_offset_ = started_slices_ = answers_awaited =
+  turn_bytes = place_in_series = next_offset_ = started_slices_ = answers_awaited =
       notification_serial = 0;
   unflushed.clear();
   checked = was_too_late = false;
-  answer.blocks.assign(plan.blocks.size(), Fate::kDone);
+  answer.blocks.assign(plan.fates, Fate::kDone);
   answer.notification = Fate::kNotStarted;
   answer.peer_is_quiet = true;
   Lend(*plan.memory, &agent_);
   plan.segment->batches.PushBack(*this);
   ++agent_.core().counters().transfer_batches_started;
   started_ = agent_.core().now();
-  while (next_block_ < blocks_.size() && blocks_[next_block_].bytes == 0) ++next_block_;
+  SkipEmptyBlocks();
+  Series& series = plan.segment->series;
+  if (plan.more || (plan.notifies && series.has_begun())) series.Add(*this);
   destination_->Add(*this);
+}
+
+void BatchRecord::SkipEmptyBlocks() {
+  const transfer::Block* const blocks = plan_->blocks.data();
+  while (run_ != end_run_) {
+    for (; next_block_ != blocks + run_->end_block; ++next_block_) {
+      if (next_block_->bytes != 0) return;
+    }
+    if (++run_ != end_run_) next_block_ = blocks + run_->first_block;
+  }
 }
 
 size_t BatchRecord::Cut(const Route& route, List<Slice>& cut, List<LaneOp>& ops) {
@@ -72,7 +72,7 @@ size_t BatchRecord::Cut(const Route& route, List<Slice>& cut, List<LaneOp>& ops)
   if (again == nullptr) {
     return ticket_ != nullptr ? CutNew<true>(route, cut, ops) : CutNew<false>(route, cut, ops);
   }
-  Aim(*again, route, route.binding.PieceAt(again->remote));
+  Aim(*again, route, route.binding.keys.At(again->run->remote_region, again->remote));
   cut.PushBack(*again);
   ops.PushBack(*again);
   return again->local.bytes;
@@ -84,9 +84,10 @@ size_t BatchRecord::CutNew(const Route& shared_route, List<Slice>& cut, List<Lan
   const Route route = shared_route;
   Pool<Slice>& pool = agent_.slices();
   const uint64_t slice_bytes = agent_.slice_bytes();
-  Binding::Piece piece;
-  const transfer::Block* block = &blocks_[next_block_];
-  const transfer::Block* const end = blocks_.data() + blocks_.size();
+  RemoteKeys::Piece piece;
+  const BatchPlan::Run* run = run_;
+  const transfer::Block* block = next_block_;
+  const transfer::Block* end = plan_->blocks.data() + run->end_block;
   List<Slice>::Appender new_slices(cut);
   List<LaneOp>::Appender new_ops(ops);
   uint64_t offset = next_offset_;
@@ -102,18 +103,19 @@ size_t BatchRecord::CutNew(const Route& shared_route, List<Slice>& cut, List<Lan
       bytes = std::min(bytes, ticket_->page_bytes - within);
     }
     if (remote < piece.start || remote + bytes > piece.end) [[unlikely]] {
-      piece = route.binding.PieceAt(remote);
+      piece = route.binding.keys.At(run->remote_region, remote);
       bytes = std::min(bytes, piece.end - remote);
     }
     Slice& slice = pool.Take();
     slice.batch = this;
+    slice.run = run;
     slice.block = block;
     slice.tries = slice.excused = 0;
     slice.remote = remote;
     slice.work.opcode = opcode_;
     Aim(slice, route, piece);
     slice.local = {
-        .data = local_.data + block->local + offset, .bytes = bytes, .region = local_.region};
+        .data = run->local + block->local + offset, .bytes = bytes, .region = run->local_region};
     new_slices.Add(slice);
     new_ops.Add(slice);
     --slices_left;
@@ -121,15 +123,22 @@ size_t BatchRecord::CutNew(const Route& shared_route, List<Slice>& cut, List<Lan
     offset += bytes;
     if (bytes == left) [[likely]] {
       offset = 0;
-      while (++block != end && block->bytes == 0) {
+      if (++block == end || block->bytes == 0) {
+        next_block_ = block;
+        SkipEmptyBlocks();
+        block = next_block_;
+        // The next region may want another rail.
+        if (run_ == end_run_ || run_->near_rails != run->near_rails) break;
+        run = run_;
+        end = plan_->blocks.data() + run->end_block;
+        piece.end = 0;
       }
-      if (block == end) break;
     }
     if (bytes_left <= 0) break;
   } while (slices_left != 0);
   const size_t count = route.most_slices - slices_left;
   const size_t total = route.most_bytes - bytes_left;
-  next_block_ = block - blocks_.data();
+  next_block_ = block;
   next_offset_ = offset;
   slices_ += count;
   started_slices_ += count;
@@ -168,7 +177,7 @@ void BatchRecord::OnSliceAbandoned(Slice& slice) {
 void BatchRecord::Drop(Slice& slice) {
   if (slice.tries == 0) --started_slices_;
   const bool untouched = slice.tries == 0 && slice.local.bytes == slice.block->bytes;
-  answer.blocks[slice.block - blocks_.data()] = untouched ? Fate::kNotStarted : Fate::kUnknown;
+  answer.blocks[FateOf(*slice.run, slice.block)] = untouched ? Fate::kNotStarted : Fate::kUnknown;
   agent_.slices().Give(slice);
   --slices_;
 }
@@ -182,9 +191,13 @@ void BatchRecord::Fail(const Status& status) {
                   status.code() == Code::kHandlerFailed ? Outcome::kDone : Outcome::kUnknown);
   ++core.counters().transfer_batches_failed;
   core.statistics().transfer_errors.Add(status.code());
-  std::ranges::fill(std::span(answer.blocks).subspan(next_block_), Fate::kNotStarted);
-  if (next_offset_ > 0) answer.blocks[next_block_] = Fate::kUnknown;
-  next_block_ = blocks_.size();
+  if (run_ != end_run_) {
+    const std::span rest = std::span(answer.blocks).subspan(FateOf(*run_, next_block_));
+    std::ranges::fill(rest, Fate::kNotStarted);
+    if (next_offset_ > 0) rest.front() = Fate::kUnknown;
+    run_ = end_run_;
+  }
+  if (place_in_series != 0) plan_->segment->series.OnFailed(*this, status);
   while (Slice* slice = retries_.PopFront()) Drop(*slice);
   peer_timer_.Set(core.After(2 * core.settings().drain_timeout));
   // The extra slice keeps the batch from finishing halfway through.
@@ -214,7 +227,8 @@ void BatchRecord::OnPeerTimer() {
     return segment.ended.ok() || may_have_notified() ? destination_->Queue(*this)
                                                      : Fail(segment.why_ended);
   }
-  if (slices_ > 0 || (answers_awaited > 0 && !failed())) return;
+  if (slices_ > 0 || ((answers_awaited > 0 || awaits_series()) && !failed())) return;
+  if (place_in_series != 0) plan_->segment->series.OnFinished(*this);
   agent_.core().statistics().transfer_batches.Add(agent_.core().now() - started_);
   peer_timer_.Cancel();
   plan_->segment->batches.Remove(*this);

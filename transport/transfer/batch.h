@@ -3,12 +3,15 @@
 
 #include <fenceline/transfer.h>
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "transport/core/lane.h"
 #include "transport/core/operation.h"
+#include "transport/transfer/plan.h"
+#include "transport/transfer/series.h"
 #include "transport/transfer/ticket.h"
 
 namespace fenceline::internal {
@@ -29,7 +32,7 @@ struct SegmentState final : Counted {
   // For a name, only the incarnation and the exposure are set, by the first answer.
   Ticket ticket;
   uint64_t digest = 0;
-  std::optional<uint64_t> size;
+  std::vector<uint64_t> sizes;  // Of its regions. Empty until they are known.
   std::optional<Rights> rights;
   Status waiting_for;  // Why the peer has not bound it yet.
   // Once this is set, the segment has no destination, and batches fail with it.
@@ -38,20 +41,7 @@ struct SegmentState final : Counted {
   Destination* destination = nullptr;
   std::vector<Binding*> bindings;  // For each rail, on the lane that takes slices.
   List<BatchRecord, SegmentState> batches;
-};
-
-struct BatchPlan {
-  // Whether the peer allows it, as far as that is known.
-  Status CheckRemote() const;
-
-  transfer::Op op = transfer::Op::kWrite;
-  Shared<Region> memory;
-  Shared<SegmentState> segment;
-  std::vector<transfer::Block> blocks;
-  uint64_t reach = 0;  // The furthest end of a block in the segment.
-  Duration timeout{};
-  bool notifies = false;
-  std::string payload;
+  Series series;
 };
 
 // Part of one block. It is in one list at a time: a session's, a doubt's, or its batch's retries.
@@ -63,7 +53,8 @@ struct Slice : LaneOp, ListNode<Slice> {
   BatchRecord* batch = nullptr;
   Binding* binding = nullptr;
   Segment local;
-  uint64_t remote = 0;  // In the exposure's bytes.
+  uint64_t remote = 0;  // In the bytes of the exposure's region.
+  const BatchPlan::Run* run = nullptr;
   const transfer::Block* block = nullptr;
   uint32_t tries = 0;    // That may have had an effect.
   uint32_t excused = 0;  // Of those: they say nothing new against the path.
@@ -83,7 +74,8 @@ struct Route {
 // failure it is released once the peer has said that no write can still land, or has been given up.
 class BatchRecord : public Operation<transfer::Report>,
                     public ListNode<BatchRecord>,
-                    public ListNode<SegmentState> {
+                    public ListNode<SegmentState>,
+                    public ListNode<Series> {
  public:
   explicit BatchRecord(TransferAgent& agent);
 
@@ -93,10 +85,18 @@ class BatchRecord : public Operation<transfer::Report>,
   Opcode opcode() const { return opcode_; }
   bool queued() const { return ListNode<BatchRecord>::linked(); }
 
-  bool has_slices_to_start() const { return !retries_.empty() || next_block_ < blocks_.size(); }
+  bool has_slices_to_start() const { return !retries_.empty() || run_ != end_run_; }
+  // For the next slice.
+  RailSet near_rails() const {
+    const BatchPlan::Run* run = retries_.empty() ? run_ : retries_.front()->run;
+    return run != end_run_ ? run->near_rails : plan_->memory->near_rails;
+  }
   bool awaits_notifying() const {
     return plan_->notifies && slices_ == 0 && answers_awaited == 0 && !has_slices_to_start() &&
-           answer.notification != transfer::Fate::kDone;
+           answer.notification != transfer::Fate::kDone && !awaits_series();
+  }
+  void NoteUnflushed(uint64_t token) {
+    if (std::ranges::count(unflushed, token) == 0) unflushed.push_back(token);
   }
   // The peer may have handled it, and have taken its memory back because of that.
   bool may_have_notified() const {
@@ -118,8 +118,10 @@ class BatchRecord : public Operation<transfer::Report>,
 
   Id<BatchRecord> id;
   bool checked = false;
-  size_t turn_bytes = 0;  // What it has started since it was last at the back of the queue.
-  // The tokens of the lanes whose writes the peer's processor may not see yet, if it notifies.
+  size_t turn_bytes = 0;         // What it has started since it was last at the back of the queue.
+  uint64_t place_in_series = 0;  // Zero if it has none.
+  // The tokens of the lanes whose writes the peer's processor may not see yet, if a notification
+  // follows them.
   std::vector<uint64_t> unflushed;
   size_t answers_awaited = 0;  // To flushes, or to the notification.
   uint64_t notification_serial = 0;
@@ -130,19 +132,25 @@ class BatchRecord : public Operation<transfer::Report>,
   void OnWanted() override { Cancel(); }
   template <bool kPaged>
   size_t CutNew(const Route& route, List<Slice>& cut, List<LaneOp>& ops);
+  bool awaits_series() const { return plan_->notifies && ListNode<Series>::linked(); }
+  // Moves on from `next_block_`, or the end of its run, to a block that has bytes.
+  void SkipEmptyBlocks();
+  size_t FateOf(const BatchPlan::Run& run, const transfer::Block* block) const {
+    return run.first_fate + (block - &plan_->blocks[run.first_block]);
+  }
   void OnPeerTimer();
   void Drop(Slice& slice);
 
   TransferAgent& agent_;
   const BatchPlan* plan_ = nullptr;
-  // Of the plan, at hand for each block.
-  std::span<const transfer::Block> blocks_;
-  Segment local_;
+  const BatchPlan::Run* end_run_ = nullptr;
   const Ticket* ticket_ = nullptr;
   Opcode opcode_ = Opcode::kWrite;
   Destination* destination_ = nullptr;  // Until it has finished.
   TimePoint started_;
-  size_t next_block_ = 0;
+  // Where the next slice starts.
+  const BatchPlan::Run* run_ = nullptr;
+  const transfer::Block* next_block_ = nullptr;
   uint64_t next_offset_ = 0;
   size_t slices_ = 0;          // That have not ended.
   size_t started_slices_ = 0;  // That were not dropped untried.

@@ -168,19 +168,19 @@ void Destination::Pump() {
   }
 }
 
-// The rail with the least in flight, of those on the memory's own NUMA node if one is up.
+// The rail with the least in flight, of those near the memory if one is up.
 std::pair<OutboundSession*, Binding*> Destination::Choose(const BatchRecord& batch) {
-  const int node = batch.plan().memory->numa_node;
-  const std::vector<int>& nodes = agent_.core().limits().rail_numa_nodes;
-  const auto is_near = [&](const Rail& rail) {
-    return rail.session && rail.session->has_answered() && nodes[rail.index] == node;
+  const RailSet near = rails_.size() > 1 ? batch.near_rails() : 0;
+  const auto is_near = [&](const Rail& rail) { return (near >> rail.index & 1) != 0; };
+  const auto works_near = [&](const Rail& rail) {
+    return is_near(rail) && rail.session && rail.session->has_answered();
   };
-  const bool only_near = node >= 0 && std::ranges::any_of(rails_, is_near);
+  const bool only_near = near != 0 && std::ranges::any_of(rails_, works_near);
   std::pair<OutboundSession*, Binding*> best;
   for (const Rail& rail : rails_) {
-    if (rail.session == nullptr) continue;
+    if (rail.session == nullptr || (only_near && !is_near(rail))) continue;
     Binding* binding = rail.session->Bind(*batch.plan().segment);
-    if (binding == nullptr || (only_near && !is_near(rail)) || !rail.session->has_room()) continue;
+    if (binding == nullptr || !rail.session->has_room()) continue;
     if (best.first == nullptr || rail.session->bytes_in_flight() < best.first->bytes_in_flight()) {
       best = {rail.session, binding};
     }
@@ -205,9 +205,8 @@ bool Destination::Advance(BatchRecord& batch) {
     }
     if (batch.failed()) return true;
     if (batch.has_slices_to_start()) {
-      if (batch.plan().notifies && batch.opcode() == Opcode::kWrite &&
-          std::ranges::count(batch.unflushed, session->token()) == 0) {
-        batch.unflushed.push_back(session->token());
+      if ((batch.plan().notifies || batch.plan().more) && batch.opcode() == Opcode::kWrite) {
+        batch.NoteUnflushed(session->token());
       }
       session->Launch(
           batch, *binding,

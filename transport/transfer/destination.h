@@ -12,28 +12,18 @@
 #include "transport/core/channel.h"
 #include "transport/core/lane_keeper.h"
 #include "transport/transfer/batch.h"
+#include "transport/transfer/keys.h"
 #include "transport/transfer/protocol.h"
 
 namespace fenceline::internal {
 
 // The peer's permission to use one segment on one lane generation.
 struct Binding {
-  struct Piece {
-    RemoteKey KeyAt(uint64_t offset) const { return {key.address + (offset - start), key.key}; }
-
-    uint64_t start = 0;
-    uint64_t end = 0;
-    RemoteKey key;
-  };
-
-  bool ready() const { return !pieces.empty(); }
-  const Piece& PieceAt(uint64_t offset) const {
-    return *std::ranges::upper_bound(pieces, offset, {}, &Piece::end);
-  }
+  bool ready() const { return !keys.empty(); }
 
   uint64_t id = 0;
   Shared<SegmentState> segment;
-  std::vector<Piece> pieces;
+  RemoteKeys keys;
   size_t in_flight = 0;
   bool answered = false;
 };

@@ -10,7 +10,7 @@ namespace fenceline::internal {
 namespace {
 
 // Their table must fit in a record.
-constexpr size_t kMaxKeys = 16384;
+constexpr size_t kMaxKeys = 2 * kMaxRegions;
 
 }  // namespace
 
@@ -21,35 +21,43 @@ Exposure::Exposure(TransferAgent& agent)
       agent_(agent),
       id_(agent.NewName()) {}
 
-Status Exposure::Check(const Memory& memory, transfer::Access access, Bytes part) const {
-  const Result<Region*> region = Region::Of(memory, core());
-  if (!region.ok()) return region.status();
-  if ((*region)->range().read_only && access != transfer::Access::kRead) {
-    return {Code::kInvalidArgument, "the memory is read_only; expose it with Access::kRead"};
+Status Exposure::FindParts(const Memory& memory, transfer::Access access,
+                           std::optional<Bytes> part) {
+  const Result<Region*> first = Region::FirstOf(memory, core());
+  if (!first.ok()) return first.status();
+  if (part && part->empty()) {
+    return {Code::kInvalidArgument,
+            "`part` is empty; give at least one byte, or leave it out for all of the memory"};
   }
-  if ((*region)->bytes().size() / kMaxKeys >= core().limits().max_grant_bytes) {
+  size_t keys = 0;
+  for (size_t index = 0; index < (*first)->count(); ++index) {
+    Region& region = (**first)[index];
+    if (part && !region.Contains(*part)) continue;
+    if (region.range().read_only && access != transfer::Access::kRead) {
+      return {Code::kInvalidArgument, "the memory is read_only; expose it with Access::kRead"};
+    }
+    keys += 1 + region.bytes().size() / core().limits().max_grant_bytes;
+    const Segment bytes = region.Part(part.value_or(region.bytes()));
+    parts_.push_back({.region = &region, .bytes = {bytes.data, bytes.bytes}});
+  }
+  if (keys > kMaxKeys) {
     return Failure(Code::kUnsupported,
                    "the memory would need more than {} keys on this device; register it in parts",
                    kMaxKeys);
   }
-  if (part.empty()) {
-    return {Code::kInvalidArgument,
-            "`part` is empty; give at least one byte, or leave it out for all of the memory"};
-  }
-  if ((*region)->Contains(part)) return {};
+  if (!parts_.empty()) return {};
   return {Code::kInvalidArgument, "`part` lies outside the memory; register all of it"};
 }
 
-void Exposure::Begin(const Memory& memory, transfer::Access access, Bytes part) {
+void Exposure::Begin(const Memory& memory, transfer::Access access) {
   Lend(Region::Behind(memory), agent_.get());
-  bytes_ = {region().Part(part).data, part.size()};
   rights_ = static_cast<Rights>(access);
   agent_->target().Add(*this);
 }
 
 Status Exposure::Expose(std::string_view name, const Memory& memory, transfer::Access access,
-                        Bytes part) {
-  if (Status status = Check(memory, access, part); !status.ok()) return status;
+                        std::optional<Bytes> part) {
+  if (Status status = FindParts(memory, access, part); !status.ok()) return status;
   if (name.empty() || name.size() > transfer::kMaxNameBytes || Ticket::IsOne(name)) {
     return Failure(
         Code::kInvalidArgument,
@@ -61,19 +69,20 @@ Status Exposure::Expose(std::string_view name, const Memory& memory, transfer::A
                    Printable(name));
   }
   name_ = name;
-  Begin(memory, access, part);
+  Begin(memory, access);
   return {};
 }
 
 Status Exposure::LendPages(const Memory& memory, size_t page_bytes, std::span<const uint32_t> pages,
-                           transfer::Access access, Bytes part) {
-  if (Status status = Check(memory, access, part); !status.ok()) return status;
+                           transfer::Access access, std::optional<Bytes> part) {
+  if (Status status = FindParts(memory, access, part); !status.ok()) return status;
+  if (Status status = Region::Behind(memory).CheckEqualSizes(); !status.ok()) return status;
   if (page_bytes == 0 || pages.empty() || pages.size() > transfer::kMaxBlocks) {
     return Failure(Code::kInvalidArgument,
                    "cannot lend {} pages of {} bytes; lend 1 to {}, not empty", pages.size(),
                    page_bytes, transfer::kMaxBlocks);
   }
-  const size_t count = part.size() / page_bytes;
+  const size_t count = parts_.front().bytes.size() / page_bytes;
   if (const uint32_t last = std::ranges::max(pages); last >= count) {
     return Failure(Code::kInvalidArgument, "there is no page {}; the memory has {} pages of {}",
                    last, count, FormatSize(page_bytes));
@@ -81,10 +90,11 @@ Status Exposure::LendPages(const Memory& memory, size_t page_bytes, std::span<co
   const Ticket ticket{.incarnation = core().incarnation(),
                       .exposure = id_,
                       .page_bytes = page_bytes,
-                      .pages = {pages.begin(), pages.end()}};
+                      .pages = {pages.begin(), pages.end()},
+                      .regions = static_cast<uint32_t>(parts_.size())};
   name_ = ticket.ToString();
   digest_ = ticket.Digest();
-  Begin(memory, access, part);
+  Begin(memory, access);
   return {};
 }
 

@@ -3,8 +3,10 @@
 #include <fenceline/transfer.h>
 
 #include <map>
+#include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "transport/core/core.h"
 #include "transport/transfer/notifications.h"
@@ -18,10 +20,11 @@ class Exposure : public Counted, public Output, public Lease {
  public:
   explicit Exposure(TransferAgent& agent);
 
-  // One of these two starts it. `part` is what the pages count from.
-  Status Expose(std::string_view name, const Memory& memory, transfer::Access access, Bytes part);
+  // One of these two starts it. With a `part` it is that alone, and pages count from there.
+  Status Expose(std::string_view name, const Memory& memory, transfer::Access access,
+                std::optional<Bytes> part);
   Status LendPages(const Memory& memory, size_t page_bytes, std::span<const uint32_t> pages,
-                   transfer::Access access, Bytes part);
+                   transfer::Access access, std::optional<Bytes> part);
 
   // It is emitted once it is returned, after the notifications that came before.
   Status TakeBack();
@@ -33,7 +36,12 @@ class Exposure : public Counted, public Output, public Lease {
   uint64_t id() const { return id_; }
   const std::string& name() const { return name_; }
   uint64_t digest() const { return digest_; }  // Of its ticket.
-  std::span<std::byte> bytes() const { return bytes_; }
+  // What peers see as its regions.
+  struct Part {
+    Region* region = nullptr;
+    std::span<std::byte> bytes;
+  };
+  std::span<const Part> parts() const { return parts_; }
   Rights rights() const { return rights_; }
   bool ending() const { return ending_; }
 
@@ -45,14 +53,14 @@ class Exposure : public Counted, public Output, public Lease {
   bool ends_by_itself() const override { return false; }
   void OnReturned() override;
   void OnFencing() override { ++core().counters().transfer_take_backs_fenced; }
-  Status Check(const Memory& memory, transfer::Access access, Bytes part) const;
-  void Begin(const Memory& memory, transfer::Access access, Bytes part);
+  Status FindParts(const Memory& memory, transfer::Access access, std::optional<Bytes> part);
+  void Begin(const Memory& memory, transfer::Access access);
 
   const Shared<TransferAgent> agent_;
   uint64_t id_ = 0;
   std::string name_;
   uint64_t digest_ = 0;
-  std::span<std::byte> bytes_;
+  std::vector<Part> parts_;
   Rights rights_ = Rights::kRead;
   bool ending_ = false;
   bool was_taken_back_ = false;

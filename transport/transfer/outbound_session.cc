@@ -13,6 +13,19 @@ constexpr size_t kWholeSlicesInFlight = 16;
 // What posting a slice takes from other batches, whatever its size.
 constexpr size_t kSliceCostBytes = 1024;
 
+bool Cover(const RemoteKeys& keys, const SegmentState& segment) {
+  const Ticket& ticket = segment.ticket;
+  const uint64_t last_page = ticket.pages.empty() ? 0 : std::ranges::max(ticket.pages);
+  if (keys.regions() != segment.sizes.size()) return false;
+  for (size_t region = 0; region < keys.regions(); ++region) {
+    if (ticket.pages.empty() ? keys.SizeOf(region) != segment.sizes[region]
+                             : keys.SizeOf(region) / ticket.page_bytes <= last_page) {
+      return false;
+    }
+  }
+  return true;
+}
+
 }  // namespace
 
 OutboundSession::OutboundSession(TransferAgent& agent, Destination& destination, uint32_t rail)
@@ -118,26 +131,16 @@ bool OutboundSession::OnBound(std::string_view body) {
   uint64_t id = 0;
   uint64_t exposure = 0;
   Rights rights{};
-  std::string_view keys;
-  if (!Decode(body, id, exposure, rights, keys) || exposure == 0) return false;
-  std::vector<Binding::Piece> pieces;
-  for (Reader reader(keys); !reader.complete();) {
-    Binding::Piece piece{.start = pieces.empty() ? 0 : pieces.back().end, .key = {}};
-    reader(piece.end, piece.key.address, piece.key.key);
-    piece.end += piece.start;
-    if (!reader.ok() || piece.end <= piece.start) return false;
-    pieces.push_back(piece);
-  }
+  std::string_view text;
+  if (!Decode(body, id, exposure, rights, text) || exposure == 0) return false;
+  std::optional<RemoteKeys> keys = RemoteKeys::Parse(text);
+  if (!keys) return false;
   const auto found = bindings_.find(id);
   if (found == bindings_.end()) return true;  // Released meanwhile.
   Binding& binding = found->second;
   SegmentState* segment = binding.segment.get();
   Ticket& ticket = segment->ticket;
-  if (pieces.empty() || binding.ready() ||
-      (!ticket.pages.empty() &&
-       std::ranges::max(ticket.pages) >= pieces.back().end / ticket.page_bytes)) {
-    return false;
-  }
+  if (binding.ready()) return false;
   if (!std::exchange(binding.answered, true)) --unanswered_binds_;
   // Two rails may have asked by name, before and after a change.
   if (ticket.exposure != 0 && (ticket.exposure != exposure || ticket.incarnation != peer_)) {
@@ -146,11 +149,13 @@ bool OutboundSession::OnBound(std::string_view body) {
   }
   ticket.incarnation = peer_;
   ticket.exposure = exposure;
-  if (!segment->size) segment->size = pieces.back().end;
-  if (ticket.pages.empty() && segment->size != pieces.back().end) return false;
+  if (segment->sizes.empty()) {
+    for (size_t i = 0; i < keys->regions(); ++i) segment->sizes.push_back(keys->SizeOf(i));
+  }
+  if (!Cover(*keys, *segment)) return false;
   segment->rights = rights;
   segment->waiting_for = {};
-  binding.pieces = std::move(pieces);
+  binding.keys = std::move(*keys);
   destination_.PumpSoon();
   return true;
 }

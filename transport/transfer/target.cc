@@ -125,29 +125,46 @@ void InboundSession::Bind(uint64_t binding, Exposure& exposure) {
   exposure.HoldOn(lane());
   exposure.users[{token_, binding}] = this;
   bindings_[binding] = exposure;
-  if (!TellKeys(binding)) keyless_.insert(binding);
+  Keyless found;
+  if (TellKeys(binding, found)) return;
+  // The device makes them side by side.
+  std::string unused;
+  for (const auto& part : exposure.parts().subspan(found.parts + 1)) FindKeys(part, unused);
+  keyless_[binding] = std::move(found);
 }
 
 void InboundSession::OnChannelKeys() {
-  std::erase_if(keyless_, [&](uint64_t binding) { return TellKeys(binding); });
+  for (auto entry = keyless_.begin(); entry != keyless_.end();) {
+    entry = TellKeys(entry->first, entry->second) ? keyless_.erase(entry) : std::next(entry);
+  }
 }
 
-bool InboundSession::TellKeys(uint64_t binding) {
-  const Exposure& exposure = *bindings_.at(binding);
-  Region& region = exposure.region();
+bool InboundSession::FindKeys(const Exposure::Part& part, std::string& keys) {
+  Region& region = *part.region;
   const Rights rights = region.range().read_only ? Rights::kRead : Rights::kReadWrite;
   const size_t reach = core().limits().max_grant_bytes;
-  std::string keys;
+  const size_t before = keys.size();
   bool has_all = true;
-  for (std::span<std::byte> rest = exposure.bytes(); !rest.empty();) {
+  for (std::span<std::byte> rest = part.bytes; !rest.empty();) {
     const size_t bytes =
         std::min(rest.size(), reach - (rest.data() - region.bytes().data()) % reach);
     const std::optional<RemoteKey> key = lane().KeyTo(region, rest.first(bytes), rights);
-    key ? Writer{keys}(uint64_t{bytes}, key->address, key->key) : void(has_all = false);
+    const uint8_t starts_region = rest.size() == part.bytes.size() ? 1 : 0;
+    key ? Writer{keys}(starts_region, uint64_t{bytes}, key->address, key->key)
+        : void(has_all = false);
     rest = rest.subspan(bytes);
   }
-  if (has_all) Tell(TransferRecord::kBound, binding, exposure.id(), exposure.rights(), keys);
+  if (!has_all) keys.resize(before);
   return has_all;
+}
+
+bool InboundSession::TellKeys(uint64_t binding, Keyless& found) {
+  const Exposure& exposure = *bindings_.at(binding);
+  for (; found.parts < exposure.parts().size(); ++found.parts) {
+    if (!FindKeys(exposure.parts()[found.parts], found.keys)) return false;
+  }
+  Tell(TransferRecord::kBound, binding, exposure.id(), exposure.rights(), found.keys);
+  return true;
 }
 
 void InboundSession::OnRelease(uint64_t binding) {

@@ -48,6 +48,12 @@ class InboundSession final : public Channel {
   void OnExposed(Exposure& exposure);
 
  private:
+  // A binding whose keys are not all there yet.
+  struct Keyless {
+    size_t parts = 0;  // Whose keys are.
+    std::string keys;
+  };
+
   Status Open(std::string_view peer_terms) override;
   std::string Terms() override { return Encode(kTransferTerms, target_.name_); }
   bool OnRecord(uint8_t kind, std::string_view body) override;
@@ -56,8 +62,10 @@ class InboundSession final : public Channel {
 
   bool OnBind(std::string_view body);
   void Bind(uint64_t binding, Exposure& exposure);
-  // Returns false if the lane lacks some of them yet.
-  bool TellKeys(uint64_t binding);
+  // Appends them, and returns false if the lane lacks some yet. It has asked for those by then.
+  bool FindKeys(const Exposure::Part& part, std::string& keys);
+  // Goes on where it was held up. Returns whether it has told them.
+  bool TellKeys(uint64_t binding, Keyless& found);
   void OnRelease(uint64_t binding);
   void OnFence(uint64_t token);
   bool OnNotify(std::string_view body);
@@ -67,7 +75,7 @@ class InboundSession final : public Channel {
   uint64_t token_ = 0;
   uint64_t sender_ = 0;
   std::map<uint64_t, Shared<Exposure>> bindings_;
-  std::set<uint64_t> keyless_;                     // Of those.
+  std::map<uint64_t, Keyless> keyless_;            // Of those.
   std::map<uint64_t, std::string> awaited_names_;  // By binding.
   std::set<uint64_t> watchers_;                    // Sessions that have asked for this one's fence.
 };

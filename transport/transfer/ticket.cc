@@ -37,7 +37,9 @@ Result<Ticket> Ticket::Parse(std::string_view text) {
   const std::vector<std::string_view> fields = Split(Trim(text), ':');
   Ticket ticket;
   uint64_t incarnation = 0;
-  if (fields.size() != 5 || !ParseField(fields[1], incarnation, 16) ||
+  const bool has_regions = fields.size() == 6 && ParseField(fields[5], ticket.regions) &&
+                           ticket.regions > 1 && ticket.regions <= kMaxRegions;
+  if ((fields.size() != 5 && !has_regions) || !ParseField(fields[1], incarnation, 16) ||
       !ParseField(fields[2], ticket.exposure, 16) || !ParseField(fields[3], ticket.page_bytes) ||
       !ParsePages(fields[4], ticket.pages) || ticket.exposure == 0 || ticket.page_bytes == 0 ||
       ticket.page_bytes > UINT64_MAX / ticket.pages.size()) {
@@ -56,11 +58,12 @@ std::string Ticket::ToString() const {
     text += fmt::format("{}{}", first == 0 ? ':' : ',', pages[first]);
     if (end - first > 1) text += fmt::format("-{}", pages[end - 1]);
   }
+  if (regions > 1) text += fmt::format(":{}", regions);
   return text;
 }
 
 uint64_t Ticket::Digest() const {
-  return XXH3_64bits_withSeed(pages.data(), pages.size() * sizeof(uint32_t), page_bytes);
+  return XXH3_64bits_withSeed(pages.data(), pages.size() * sizeof(uint32_t), page_bytes) + regions;
 }
 
 }  // namespace fenceline::internal

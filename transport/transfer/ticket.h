@@ -1,4 +1,5 @@
-// The text that stands for lent pages: "flt1:INCARNATION:EXPOSURE:PAGE_BYTES:3,5,9-20".
+// The text that stands for lent pages: "flt1:INCARNATION:EXPOSURE:PAGE_BYTES:3,5,9-20", and then
+// ":REGIONS" if they are lent in more than one.
 #pragma once
 
 #include <fenceline/status.h>
@@ -23,6 +24,7 @@ struct Ticket {
   uint64_t exposure = 0;
   uint64_t page_bytes = 0;
   std::vector<uint32_t> pages;
+  uint32_t regions = 1;
 };
 
 }  // namespace fenceline::internal

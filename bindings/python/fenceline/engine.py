@@ -3,13 +3,15 @@
 import logging
 import os
 import threading
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from . import _native as native
 from ._hub import BackgroundCall, check_callback, check_finished, log, port
-from ._objects import Buffer, Closing, buffer_of
-from .errors import _text
+from ._objects import Closing
+from ._regions import Addressed, Region, Storage, locate_all
+from .errors import InvalidArgument, _text
 
 _LEVELS = (logging.NOTSET, logging.ERROR, logging.WARNING, logging.INFO, logging.DEBUG)
 
@@ -49,13 +51,38 @@ class Metrics:
 
 
 class Memory(Closing):
-    """A buffer that the device may use with no copy. It is kept alive until this closes."""
+    """Regions that the device may use. Their objects are kept alive until this closes."""
 
     _native: native.Memory
 
-    def __init__(self, engine: "Engine", buffer: Buffer) -> None:
+    def __init__(self, engine: "Engine", buffer: Region | Sequence[Region]) -> None:
         self._engine, self._hub = engine, engine._hub
-        self._native = engine._native.register(buffer_of(buffer))
+        located = locate_all(buffer)
+        self._native = native.register(engine._native, located)
+        self._storages = [
+            (number, weakref.ref(region.owner))
+            for number, region in enumerate(located)
+            if isinstance(region, Addressed) and isinstance(region.owner, Storage)
+        ]
+
+    @property
+    def sizes(self) -> list[int]:
+        """Of each region."""
+        return [size for size, _ in self._native.regions()]
+
+    @property
+    def gpus(self) -> list[int | None]:
+        """The CUDA device that holds each region, or None for the host."""
+        return [None if gpu < 0 else gpu for _, gpu in self._native.regions()]
+
+    def _checked(self) -> native.Memory:
+        for number, weak in self._storages:
+            if (storage := weak()) is not None and storage.has_moved():
+                raise InvalidArgument(
+                    f"the tensor of region {number} was freed or resized while it was registered; "
+                    "close this Memory first, and register it again afterwards"
+                )
+        return self._native
 
 
 class Engine(Closing):
@@ -139,8 +166,13 @@ class Engine(Closing):
         state, incarnation, detail = self._native.peer(address)
         return PeerStatus(state, incarnation, _text(detail))
 
-    def register(self, buffer: Buffer) -> Memory:
-        return Memory(self, buffer)
+    def register(self, buffer: Region | Sequence[Region], size: int | None = None) -> Memory:
+        """One region, or a list of them, such as the layers of a KV cache.
+
+        Each is a buffer, a tensor or array on the host or a CUDA device, or `(address, length)`.
+        With `size`, `buffer` is an address. Bytes that are given by address must outlive the Memory.
+        """
+        return Memory(self, buffer if size is None else (buffer, size))
 
     def advance_epoch(self, epoch: int) -> None:
         self._native.advance_epoch(epoch)

@@ -68,7 +68,9 @@ class Agent(Closing):
     def issue(
         self, memory: Memory, access: Access, offset: int = 0, size: int | None = None
     ) -> Token:
-        return Token(self, memory, self._native.issue(memory._native, Access(access), offset, size))
+        return Token(
+            self, memory, self._native.issue(memory._checked(), Access(access), offset, size)
+        )
 
     def write(
         self,
@@ -108,7 +110,7 @@ class Agent(Closing):
     ) -> Pending[None]:
         pending: Pending[None] = Pending(self._hub, _check, (self, memory))
         try:
-            return self._native.submit(pending, reads, token, memory._native, *block, timeout)
+            return self._native.submit(pending, reads, token, memory._checked(), *block, timeout)
         except Error as error:
             error.outcome = Outcome.NOT_STARTED
             raise

@@ -1,7 +1,9 @@
 """Batch transfer: one-sided reads and writes, and certainty about when they have stopped."""
 
 import enum
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from . import _native as native
 from ._hub import check_callback, check_finished, port
@@ -10,12 +12,18 @@ from ._objects import Closing
 from ._results import Fate, Outcome, Report
 from ._waiting import Pending
 from .engine import Engine, Memory
-from .errors import Error, _failure_of, _Status, _text
+from .errors import Error, InvalidArgument, _failure_of, _Status, _text
 
 __all__ = ["Access", "Agent", "Blocks", "Exposure", "Fate", "Report", "Segment", "pages"]
 
-BlockList = Blocks | Sequence[tuple[int, int, int]]
-"""Each is a local offset, a remote offset and a size."""
+Numbers = Sequence[int] | Any
+"""Or an array or tensor of integers, which is read with no loop in Python."""
+
+BlockList = Blocks | Sequence[tuple[int, int, int]] | Any
+"""Each is a local offset, a remote offset and a size. An array of shape (N, 3) will do."""
+
+RegionPair = int | tuple[int, int] | tuple[int, int, BlockList]
+"""A region's number on both sides; a local and a remote one; or those with blocks of their own."""
 
 
 class Access(enum.IntEnum):
@@ -24,9 +32,27 @@ class Access(enum.IntEnum):
     READ_WRITE = 3
 
 
-def pages(page_bytes: int, local: Sequence[int], remote: Sequence[int] | None = None) -> Blocks:
+def _on_host(numbers: Numbers) -> Numbers:
+    return numbers.cpu().numpy() if hasattr(numbers, "data_ptr") else numbers  # type: ignore[union-attr]
+
+
+def _blocks(blocks: BlockList) -> Blocks:
+    return blocks if isinstance(blocks, Blocks) else Blocks(_on_host(blocks))
+
+
+def _pair(pair: RegionPair) -> tuple[int, int, Blocks | None]:
+    parts: Sequence[Any] = pair if isinstance(pair, Sequence) else (pair, pair)
+    if len(parts) not in (2, 3) or not all(0 <= operator.index(n) < 1 << 32 for n in parts[:2]):
+        raise InvalidArgument(
+            f"`regions` has {pair!r}; give a region's number, (local, remote) or "
+            "(local, remote, blocks)"
+        )
+    return parts[0], parts[1], _blocks(parts[2]) if len(parts) == 3 else None
+
+
+def pages(page_bytes: int, local: Numbers, remote: Numbers | None = None) -> Blocks:
     """One block for each pair of page numbers. By default they fill a loan, in order."""
-    return native.pages(page_bytes, local, range(len(local)) if remote is None else remote)
+    return native.pages(page_bytes, _on_host(local), _on_host(remote))
 
 
 def _report(status: _Status, blocks: bytes, notification: int, peer_is_quiet: bool) -> Report:
@@ -64,45 +90,70 @@ class Segment(Closing):
 
     @property
     def size(self) -> int | None:
-        """Known for a ticket, and otherwise once the peer has answered."""
+        """Of its first region. Known for a ticket, and otherwise once the peer has answered."""
         return self._native.size()
+
+    @property
+    def regions(self) -> int | None:
+        """How many it has. It is known when `size` is."""
+        return self._native.regions()
 
     def write(
         self,
         memory: Memory,
-        blocks: BlockList,
+        blocks: BlockList = (),
         *,
         timeout: float = 10.0,
         notify: bytes | None = None,
+        regions: Iterable[RegionPair] | None = None,
+        more: bool = False,
     ) -> Pending[Report]:
-        """The peer gets `notify` after all blocks have landed, and the batch is done when its
+        """The blocks move in every region, or in those of `regions`.
+
+        The peer gets `notify` after all blocks have landed, and the batch is done when its
         callback has returned. A failure has its `outcome` and its `report`.
+
+        With `more`, every later notification on this Segment waits for this batch too. If it
+        fails, none of them is sent, and their batches fail.
         """
-        return self._submit(False, memory, blocks, timeout, notify)
+        return self._submit(False, memory, blocks, timeout, notify, regions, more)
 
     def read(
         self,
         memory: Memory,
-        blocks: BlockList,
+        blocks: BlockList = (),
         *,
         timeout: float = 10.0,
         notify: bytes | None = None,
+        regions: Iterable[RegionPair] | None = None,
+        more: bool = False,
     ) -> Pending[Report]:
-        return self._submit(True, memory, blocks, timeout, notify)
+        return self._submit(True, memory, blocks, timeout, notify, regions, more)
 
     def _submit(
-        self, reads: bool, memory: Memory, blocks: BlockList, timeout: float, notify: bytes | None
+        self,
+        reads: bool,
+        memory: Memory,
+        blocks: BlockList,
+        timeout: float,
+        notify: bytes | None,
+        regions: Iterable[RegionPair] | None,
+        more: bool,
     ) -> Pending[Report]:
         try:
-            listed = blocks if isinstance(blocks, Blocks) else Blocks(blocks)
+            listed = _blocks(blocks)
+            pairs = None if regions is None else [_pair(pair) for pair in regions]
+            usable = memory._checked()
             return self._agent._native.submit(
                 Pending(self._hub, _report, (self, memory)),
                 reads,
-                memory._native,
+                usable,
                 self._native,
                 listed,
                 timeout,
                 notify,
+                pairs,
+                more,
             )
         except Error as error:
             error.outcome = Outcome.NOT_STARTED
@@ -143,14 +194,18 @@ class Agent(Closing):
         )
 
     def expose(self, name: str, memory: Memory, access: Access = Access.READ_WRITE) -> Exposure:
-        made = self._native.expose(self._port, name, memory._native, Access(access))
+        made = self._native.expose(self._port, name, memory._checked(), Access(access))
         return Exposure(self, memory, made)
 
     def lend(
-        self, memory: Memory, page_bytes: int, pages: Sequence[int], access: Access = Access.WRITE
+        self, memory: Memory, page_bytes: int, pages: Numbers, access: Access = Access.WRITE
     ) -> Exposure:
-        """Whoever has the ticket sees those pages as one segment, in this order."""
-        made = self._native.lend(self._port, memory._native, page_bytes, pages, Access(access))
+        """Those pages of every region. Whoever has the ticket sees a segment with as many regions,
+        each made of those pages in this order.
+        """
+        made = self._native.lend(
+            self._port, memory._checked(), page_bytes, _on_host(pages), Access(access)
+        )
         return Exposure(self, memory, made)
 
     def open(self, address: str, name: str) -> Segment:

@@ -112,25 +112,6 @@ void CloseEngines() {
   }
 }
 
-std::unique_ptr<Pinned> Pin(Handle<Engine>& engine, const py::handle& object) {
-  auto pinned = std::make_unique<Pinned>();
-  pinned->view = std::make_unique<View>(object, PyBUF_ANY_CONTIGUOUS);
-  const Py_buffer& buffer = pinned->view->buffer();
-  const auto each = [&](void (Callbacks::*step)()) {
-    return [exposures = pinned->exposures, step] { exposures->ForEach(step); };
-  };
-  const WithoutGil released;
-  pinned->memory =
-      Share(engine.Use()->Register(buffer.buf, buffer.len, {.read_only = buffer.readonly != 0}),
-            {each(&Callbacks::FinishRunning), each(&Callbacks::Withdraw), each(&Callbacks::Wait)});
-  return pinned;
-}
-
-void Unpin(Pinned& pinned) {
-  pinned.memory->Close();
-  pinned.view = nullptr;
-}
-
 Metrics Measure(Handle<Engine>& engine, const Hub& hub) {
   Metrics metrics = Metrics::Of(*engine.Use());
   metrics.counters["notices_dropped"] += hub.queue()->dropped();
@@ -198,29 +179,9 @@ bool ExitingOnOtherThread() {
          !serves_an_engine;
 }
 
-void Pinned::Exposures::Add(const CallbacksPtr& callbacks) {
-  if (callbacks == nullptr) return;
-  const std::scoped_lock lock(mutex_);
-  if (list_.size() == list_.capacity()) {
-    std::erase_if(list_, std::mem_fn(&std::weak_ptr<Callbacks>::expired));
-    list_.reserve(2 * list_.size());
-  }
-  list_.push_back(callbacks);
-}
-
-void Pinned::Exposures::ForEach(void (Callbacks::*step)()) {
-  std::unique_lock lock(mutex_);
-  const auto list = list_;
-  lock.unlock();
-  for (const auto& weak : list) {
-    if (const CallbacksPtr callbacks = weak.lock()) ((*callbacks).*step)();
-  }
-}
-
 void DefineEngine(py::module_& module) {
   using Self = Handle<Engine>&;
   py::class_<EngineOptions>(module, "Options").def(py::init(&OptionsOf));
-  py::class_<Pinned>(module, "Memory").def("close", Unpin);
   Class<Engine>(module, "Engine")
       .def(
           "listen",
@@ -235,7 +196,6 @@ void DefineEngine(py::module_& module) {
              }
              return py::make_tuple(ToString(peer.state), peer.incarnation, py::bytes(peer.detail));
            })
-      .def("register", Pin)
       .def(
           "advance_epoch",
           [](Self self, uint64_t epoch) { Check(self.Use()->AdvanceEpoch(epoch)); }, kUnlocked)
@@ -252,6 +212,7 @@ void DefineEngine(py::module_& module) {
           kUnlocked);
   module.def("open", OpenEngine);
   module.def("close_engines", CloseEngines);
+  DefineMemory(module);
   DefineCluster(module);
 }
 

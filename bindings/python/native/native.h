@@ -1,6 +1,7 @@
 // What the parts of fenceline._native share: handles for the library's objects.
 #pragma once
 
+#include <list>
 #include <shared_mutex>
 
 #include "bindings/python/native/hub.h"
@@ -158,13 +159,22 @@ struct Pinned {
     std::vector<std::weak_ptr<Callbacks>> list_;
   };
 
-  std::unique_ptr<View> view;  // It outlives the registration.
+  Pinned() = default;
+  Pinned(const Pinned&) = delete;
+  Pinned& operator=(const Pinned&) = delete;
+  ~Pinned();
+  // Lets go of the user's objects, once the memory has closed.
+  void Release();
+
+  std::list<View> views;
+  std::vector<py::object> owners;
   std::shared_ptr<Exposures> exposures = std::make_shared<Exposures>();
   Shared<Memory> memory;
 };
 
 void DefineOperation(py::module_& module);
 void DefineEngine(py::module_& module);
+void DefineMemory(py::module_& module);
 void DefineRpc(py::module_& module);
 void DefineTransfer(py::module_& module);
 void DefineMessaging(py::module_& module);

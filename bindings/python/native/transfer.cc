@@ -1,4 +1,7 @@
+#include <numeric>
+
 #include "bindings/python/native/native.h"
+#include "bindings/python/native/numbers.h"
 #include "bindings/python/native/operation.h"
 
 namespace fenceline::python {
@@ -13,6 +16,16 @@ struct Blocks {
   std::vector<transfer::Block> list;
 };
 
+// The blocks may be null.
+using Pairs = std::vector<std::tuple<uint32_t, uint32_t, const Blocks*>>;
+
+Blocks PairPages(size_t page_bytes, const py::handle& local, const py::handle& remote) {
+  const Numbers ours = PageNumbersOf(local, "`local`");
+  Numbers theirs = remote.is_none() ? Numbers(ours.size()) : PageNumbersOf(remote, "`remote`");
+  if (remote.is_none()) std::iota(theirs.begin(), theirs.end(), 0);
+  return {transfer::Pages(page_bytes, ours, theirs).value()};
+}
+
 struct Shown {
   transfer::Exposure exposure;
   CallbacksPtr notifications;  // Null if the agent has no callback.
@@ -20,16 +33,24 @@ struct Shown {
 
 py::object SubmitBatch(const Shared<Agent>& agent, py::object pending, bool reads,
                        const Pinned& pinned, Handle<Segment>& peer, const Blocks& blocks,
-                       double timeout, const std::optional<std::string>& notify) {
+                       double timeout, const std::optional<std::string>& notify,
+                       const std::optional<Pairs>& regions, bool more) {
   return Operation::Start(std::move(pending), [&](const CompletionPtr& completion) {
     const auto memory = pinned.memory->Use();
     const auto segment = peer.Use();
-    const transfer::Batch batch{.op = reads ? transfer::Op::kRead : transfer::Op::kWrite,
-                                .memory = memory.object,
-                                .segment = segment.object,
-                                .blocks = blocks.list,
-                                .timeout = Seconds(timeout),
-                                .notify = notify ? std::optional<Bytes>(*notify) : std::nullopt};
+    transfer::Batch batch{.op = reads ? transfer::Op::kRead : transfer::Op::kWrite,
+                          .memory = memory.object,
+                          .segment = segment.object,
+                          .blocks = blocks.list,
+                          .timeout = Seconds(timeout),
+                          .notify = notify ? std::optional<Bytes>(*notify) : std::nullopt,
+                          .more = more};
+    std::vector<transfer::RegionPair> pairs;
+    for (const auto& [local, remote, own] : regions.value_or(Pairs())) {
+      pairs.push_back({.local = local, .remote = remote});
+      if (own != nullptr) pairs.back().blocks = own->list;
+    }
+    if (regions) batch.regions = pairs;
     const auto deliver = [completion](const transfer::Report& report) {
       completion->Finish(Pack(report.status, std::string(Bytes(report.blocks).text()),
                               report.notification, report.peer_is_quiet));
@@ -82,16 +103,9 @@ py::object TakeBack(Handle<Shown>& self, py::object pending) {
 void DefineTransfer(py::module_& module) {
   using Self = Handle<Agent>&;
   py::class_<Blocks>(module, "Blocks")
-      .def(py::init([](const std::vector<std::array<uint64_t, 3>>& triples) {
-        Blocks blocks;
-        for (const auto& [local, remote, bytes] : triples)
-          blocks.list.push_back({local, remote, bytes});
-        return blocks;
-      }))
+      .def(py::init([](const py::handle& rows) { return Blocks{BlocksOf(rows)}; }))
       .def("__len__", [](const Blocks& self) { return self.list.size(); });
-  module.def("pages", [](size_t page_bytes, const Numbers& local, const Numbers& remote) {
-    return Blocks{transfer::Pages(page_bytes, local, remote).value()};
-  });
+  module.def("pages", PairPages);
   py::class_<transfer::Receipt, std::shared_ptr<transfer::Receipt>>(module, "Receipt")
       .def(
           "confirm", [](transfer::Receipt& self) { self.Confirm(); }, kUnlocked)
@@ -101,7 +115,9 @@ void DefineTransfer(py::module_& module) {
           "name", [](Handle<Shown>& self) { return self.Use()->exposure.name(); }, kUnlocked)
       .def("take_back", TakeBack);
   Class<Segment>(module, "Segment")
-      .def("size", [](Handle<Segment>& self) { return self.Use()->size(); }, kUnlocked);
+      .def(
+          "size", [](Handle<Segment>& self) { return self.Use()->size(); }, kUnlocked)
+      .def("regions", [](Handle<Segment>& self) { return self.Use()->regions(); }, kUnlocked);
   Class<Agent>(module, "Agent")
       .def(
           "expose",
@@ -111,15 +127,15 @@ void DefineTransfer(py::module_& module) {
             return Show(self.Use()->Expose(name, *memory, transfer::Access{access}), port, pinned);
           },
           kUnlocked)
-      .def(
-          "lend",
-          [](Self self, const PortPtr& port, const Pinned& pinned, size_t page_bytes,
-             const Numbers& pages, uint8_t access) {
-            const auto memory = pinned.memory->Use();
-            return Show(self.Use()->Lend(*memory, page_bytes, pages, transfer::Access{access}),
-                        port, pinned);
-          },
-          kUnlocked)
+      .def("lend",
+           [](Self self, const PortPtr& port, const Pinned& pinned, size_t page_bytes,
+              const py::handle& numbers, uint8_t access) {
+             const Numbers pages = PageNumbersOf(numbers, "`pages`");
+             const WithoutGil released;
+             const auto memory = pinned.memory->Use();
+             return Show(self.Use()->Lend(*memory, page_bytes, pages, transfer::Access{access}),
+                         port, pinned);
+           })
       .def(
           "open",
           [](Self self, const std::string& address, const std::string& name) {

@@ -14,11 +14,25 @@ namespace {
 
 namespace fs = std::filesystem;
 
+// Each PCI switch also has a place for a GPU, from this bus on.
+constexpr int kNicsPerSwitch = 2;
+constexpr int kFirstGpuBus = 0x4a;
+
 void PutFile(const fs::path& path, const std::string& line) {
   fs::create_directories(path.parent_path());
   if (const Status status = internal::WriteFile(path, line + "\n"); !status.ok()) {
     throw Error(status);
   }
+}
+
+// Returns its folder, below `root`.
+fs::path AddPciDevice(const fs::path& root, int its_switch, int bus) {
+  const std::string address = fmt::format("0000:{:02x}:00.0", bus);
+  fs::path folder = fmt::format("devices/pci0000:00/0000:00:{:02x}.0/{}", its_switch, address);
+  PutFile(root / folder / "numa_node", "-1");
+  fs::create_directories(root / "bus/pci/devices");
+  fs::create_directory_symlink("../../.." / folder, root / "bus/pci/devices" / address);
+  return folder;
 }
 
 void FillSysfs(const fs::path& root, const Settings& settings) {
@@ -27,11 +41,13 @@ void FillSysfs(const fs::path& root, const Settings& settings) {
   fs::create_directories(root / driver);
   PutFile(root / "class/infiniband_verbs/abi_version", "6");
   for (int nic = 0; nic < settings.nics; ++nic) {
-    const fs::path pci = fmt::format("devices/0000:{:02x}:00.0", 0x80 + nic);
+    const fs::path pci = AddPciDevice(root, nic / kNicsPerSwitch, 0x80 + nic);
+    if (nic % kNicsPerSwitch == 0) {
+      AddPciDevice(root, nic / kNicsPerSwitch, kFirstGpuBus + nic / kNicsPerSwitch);
+    }
     PutFile(root / pci / "vendor", fmt::format("{:#06x}", profile.vendor_id & 0xffff));
     PutFile(root / pci / "device", fmt::format("{:#06x}", profile.part_id));
-    PutFile(root / pci / "numa_node", "-1");
-    fs::create_directory_symlink("../.." / driver, root / pci / "driver");
+    fs::create_directory_symlink("../../../.." / driver, root / pci / "driver");
     const fs::path folder = root / "class/infiniband" / profile.NicName(nic);
     PutFile(folder / "board_id", "fenceline-virtual");
     fs::create_directory_symlink("../../.." / pci, folder / "device");
@@ -63,7 +79,7 @@ Result<fs::path> PrivateFolder() {
 Result<fs::path> MakeSysfs(const Settings& settings) {
   Result<fs::path> folder = PrivateFolder();
   if (!folder.ok()) return folder;
-  const fs::path root = *folder / fmt::format("sysfs1-{}-{}", settings.profile.name, settings.nics);
+  const fs::path root = *folder / fmt::format("sysfs2-{}-{}", settings.profile.name, settings.nics);
   std::error_code error;
   if (fs::exists(root / "class/infiniband_verbs/abi_version", error)) return root;
   // A cleaner of old files may have left the folders.

@@ -1,0 +1,92 @@
+// A GPU and its memory, as the driver gives them. Any thread may call these, and any call may wait
+// for the driver. They leave the thread's own context as it is.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <span>
+#include <vector>
+
+#include "hw/gpu/cuda.h"
+#include "transport/device.h"
+
+namespace fenceline::internal {
+
+struct PointerKind {
+  int gpu = -1;  // Or the host's, or nobody's.
+  bool is_managed = false;
+  uint64_t allocation = 0;  // No two of a process have the same.
+};
+PointerKind KindOf(const Cuda& cuda, const void* pointer);
+
+enum class Towards : bool { kHost, kGpu };
+
+class Gpu {
+ public:
+  struct Copy {
+    std::byte* on_gpu = nullptr;
+    std::byte* on_host = nullptr;
+    size_t bytes = 0;
+  };
+
+  // Makes its primary context current, while this lives.
+  class Current {
+   public:
+    explicit Current(const Gpu& gpu)
+        : cuda_(gpu.cuda_), result_(cuda_.cuCtxPushCurrent(gpu.context_)) {}
+    Current(const Current&) = delete;
+    Current& operator=(const Current&) = delete;
+    ~Current();
+
+   private:
+    const Cuda& cuda_;
+    const int result_;
+  };
+
+  // All who ask for one ordinal share it.
+  static Result<std::shared_ptr<Gpu>> Open(int ordinal);
+  Gpu(const Cuda& cuda, int device, void* context);
+  Gpu(const Gpu&) = delete;
+  Gpu& operator=(const Gpu&) = delete;
+  ~Gpu();
+
+  const Cuda& cuda() const { return cuda_; }
+  int Attribute(Cuda::DeviceAttribute attribute) const;
+
+  // They do not wait for the application's kernels. When this returns, with success or not, none is
+  // queued any more.
+  Status Run(Towards towards, std::span<const Copy> copies);
+
+  // What a NIC has written may be out of a kernel's sight until FlushNicWrites().
+  bool needs_flush() const { return needs_flush_; }
+  bool can_flush() const;
+  void FlushNicWrites() const;
+
+ private:
+  int Enqueue(Towards towards, std::span<const Copy> copies, void* stream) const;
+
+  const Cuda& cuda_;
+  const int device_;
+  void* const context_;
+  const bool needs_flush_;
+  std::mutex mutex_;
+  std::vector<void*> idle_streams_;
+};
+
+// A range that the driver knows.
+struct GpuMemory {
+  // If `for_nic`, it is made ready for one, and gets a dma-buf if it has none and the driver can.
+  static Result<std::shared_ptr<const GpuMemory>> Open(const MemoryRange& range, bool for_nic);
+
+  // False once it was freed, also if something else has the addresses by now.
+  bool IsAllocated() const {
+    return KindOf(gpu->cuda(), range.bytes.data()).allocation == allocation;
+  }
+
+  std::shared_ptr<Gpu> gpu;
+  MemoryRange range;
+  uint64_t allocation = 0;
+  Descriptor exported = {};  // The range's dma-buf, if it is ours.
+};
+
+}  // namespace fenceline::internal
