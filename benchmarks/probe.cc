@@ -1,7 +1,7 @@
 // Our own cost, for ci/bench to count under callgrind: all that happens inside Measured().
 //
 //   probe rpc|transfer|idle [depth=N] [peers=N] [lanes=N] [batch=N] [regions=N] [slots=N]
-//                           [busy=PEERS] [count=N] [device=D]
+//                           [layers=N] [busy=PEERS] [count=N] [device=D]
 //
 // It prints the operations that it measured, the seconds that they took, the allocations that they
 // made, and the bytes that setting up added to the heap, for all engines.
@@ -80,18 +80,22 @@ class Probe {
 
   void SetUpTransfers() {
     const size_t batch = Setting("batch", 64);
-    for (size_t i = 0; i < batch; ++i)
+    const size_t layers = Setting("layers", 1);
+    for (size_t i = 0; i < batch / layers; ++i)
       blocks_.push_back(
           {.local = 2 * i * kBlockBytes, .remote = 2 * i * kBlockBytes, .bytes = kBlockBytes});
     pool_.resize(2 * batch * kBlockBytes);
+    std::vector<MemoryRegion> parts;
+    for (size_t at = 0; at < pool_.size(); at += pool_.size() / layers) {
+      parts.push_back({&pool_[at], pool_.size() / layers});
+    }
     for (Engine& engine : engines_) agents_.push_back(transfer::Agent::Start(engine).value());
     for (size_t region = 0; region < Setting("regions", 1); ++region) {
       for (size_t peer = 1; peer < engines_.size(); ++peer) {
         const std::string name = std::to_string(region);
-        const Memory& theirs =
-            memories_.emplace_back(engines_[peer].Register(pool_.data(), pool_.size()).value());
+        const Memory& theirs = memories_.emplace_back(engines_[peer].Register(parts).value());
         exposures_.push_back(agents_[peer].Expose(name, theirs).value());
-        routes_.emplace_back(engines_[0].Register(pool_.data(), pool_.size()).value(),
+        routes_.emplace_back(engines_[0].Register(parts).value(),
                              agents_[0].Open(addresses_[peer - 1], name).value());
       }
     }
@@ -106,7 +110,7 @@ class Probe {
                  .timeout = std::chrono::minutes(5)},
                 [this](const transfer::Report& report) {
                   if (!report.status.ok()) throw Error(report.status);
-                  done_ += blocks_.size();
+                  done_ += report.blocks.size();
                   Transfer();
                 })
         .value();

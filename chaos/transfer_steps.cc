@@ -17,10 +17,11 @@ Line DrawTransferSetup(Random& random, uint32_t /*nodes*/) {
   if (random.Chance(0.5)) setup.Set("slice", random.Chance(0.5) ? 256 : 700);
   if (random.Chance(0.2)) setup.Set("retries", random.Below(2));
   if (random.Chance(0.2)) setup.Set("links", 1 + random.Below(2));
+  if (random.Chance(0.4)) setup.Set("regions", 2 + random.Below(2));
   return setup;
 }
 
-Line DrawTransferStep(Random& random, uint32_t nodes, const Line& /*setup*/) {
+Line DrawTransferStep(Random& random, uint32_t nodes, const Line& setup) {
   const std::vector<KindSpec>& kinds = TransferTransport().steps;
   const uint64_t target = random.Chance(0.75) ? 1 : 1 + random.Below(nodes);
   const uint64_t initiator = random.Chance(0.05) ? 1 : 2 + random.Below(nodes - 1);
@@ -38,6 +39,7 @@ Line DrawTransferStep(Random& random, uint32_t nodes, const Line& /*setup*/) {
   batch.Set("node", initiator).Set("to", target).Set("pages", 1 + random.Below(3));
   if (random.Chance(0.35)) batch.SetWord("op", "read");
   if (random.Chance(0.5)) batch.SetWord("notify", "yes");
+  if (setup.Get("regions") > 1 && random.Chance(0.6)) batch.SetWord("series", "yes");
   if (random.Chance(0.25)) batch.Set("pages", 1).SetWord("named", "yes");
   if (random.Chance(0.4)) {
     batch.Set("timeout", kMicrosecond * random.Below(random.Chance(0.3) ? 30 : 1500));
@@ -53,7 +55,8 @@ TransportSpec MakeTransferTransport() {
                 {{.name = "page-size", .type = kSize, .fallback = 1200, .min = 8, .max = 1 << 20},
                  {.name = "slice", .type = kSize, .max = 1 << 20},
                  {.name = "retries", .fallback = 8, .max = 1000},
-                 {.name = "links", .fallback = 1024, .min = 1}}},
+                 {.name = "links", .fallback = 1024, .min = 1},
+                 {.name = "regions", .fallback = 1, .min = 1, .max = 6}}},
       .steps = {{"batch",
                  {kNodeKey,
                   kToKey,
@@ -61,6 +64,7 @@ TransportSpec MakeTransferTransport() {
                   {.name = "pages", .fallback = 1, .min = 1, .max = kTransferPoolPages},
                   {.name = "notify", .type = kWord, .words = kNoOrYes},
                   {.name = "named", .type = kWord, .words = kNoOrYes},
+                  {.name = "series", .type = kWord, .words = kNoOrYes},
                   {.name = "timeout",
                    .type = kTime,
                    .fallback = 3000 * kMicrosecond,

@@ -27,7 +27,8 @@ struct BatchState {
   Node* to = nullptr;
   bool reads = false;
   bool notifies = false;
-  bool named = false;  // Its one page is exposed by a name, and not lent with a ticket.
+  bool in_series = false;  // Its first region goes ahead, as a batch with `more`.
+  bool named = false;      // Its one page is exposed by a name, and not lent with a ticket.
 
   PoolProcess* lender = nullptr;
   std::vector<uint32_t> pages;
@@ -42,6 +43,7 @@ struct BatchState {
   int failures = 0;
   int answers = 0;
   int notifications = 0;
+  std::optional<transfer::Report> other_half;  // Of a series, until both have ended.
   transfer::Report report;
 };
 
@@ -51,6 +53,7 @@ class TransferWorkload final : public Workload {
       : harness_(harness),
         setup_(setup),
         page_bytes_(setup.Get("page-size")),
+        regions_(setup.Get("regions")),
         current_(harness.nodes().size()) {}
 
   void OnStart(Node& /*node*/) override {}
@@ -73,7 +76,8 @@ class TransferWorkload final : public Workload {
               .to = &harness_.nodes()[step.Get("to") - 1],
               .reads = step.Word("op") == "read",
               .notifies = step.Word("notify") == "yes",
-              .named = step.Word("named") == "yes" && step.Get("pages") == 1},
+              .in_series = step.Word("series") == "yes" && regions_ > 1,
+              .named = step.Word("named") == "yes" && step.Get("pages") == 1 && regions_ == 1},
              step.Get("pages"), harness_.Scaled(step.Time("timeout")));
     } else if (step.Is("abort")) {
       AbortNewest(node, step.Word("by"));
@@ -117,8 +121,19 @@ class TransferWorkload final : public Workload {
   std::span<std::byte> Page(std::span<std::byte> bytes, size_t index) const {
     return bytes.subspan(index * page_bytes_, page_bytes_);
   }
-  std::span<std::byte> Remote(BatchState& batch, size_t i) const {
-    return Page(batch.lender->bytes, batch.pages[i]);
+  std::span<std::byte> PageOf(PoolProcess& process, size_t region, uint32_t page) const {
+    return Page(process.bytes, region * kTransferPoolPages + page);
+  }
+  // A batch has each of its pages in each region. `i` counts them all, as its report does.
+  size_t Blocks(const BatchState& batch) const { return regions_ * batch.pages.size(); }
+  std::span<std::byte> Remote(const BatchState& batch, size_t i) const {
+    return PageOf(*batch.lender, i / batch.pages.size(), batch.pages[i % batch.pages.size()]);
+  }
+  Result<Memory> Register(Node& node, std::span<std::byte> bytes) const {
+    const size_t each = bytes.size() / regions_;
+    std::vector<MemoryRegion> regions(regions_);
+    for (size_t i = 0; i < regions_; ++i) regions[i] = {&bytes[i * each], each};
+    return node.engine.Register(regions);
   }
   std::span<std::byte> Destination(BatchState& batch, size_t i) const {
     return batch.reads ? Page(batch.local, i) : Remote(batch, i);
@@ -126,8 +141,10 @@ class TransferWorkload final : public Workload {
   static uint64_t Seed(const BatchState& batch, size_t i) { return batch.number * 100 + i; }
 
   void CheckFree(PoolProcess& process, uint32_t page) {
-    if (!HasPattern(Page(process.bytes, page), kPoisonSeed)) {
-      harness_.Violate("a page changed after it was said to be safe");
+    for (size_t region = 0; region < regions_; ++region) {
+      if (!HasPattern(PageOf(process, region, page), kPoisonSeed)) {
+        harness_.Violate("a page changed after it was said to be safe");
+      }
     }
   }
 
@@ -136,9 +153,9 @@ class TransferWorkload final : public Workload {
     PoolProcess*& current = current_[node.number - 1];
     if (current != nullptr) return current;
     PoolProcess& process = processes_.emplace_back();
-    process.bytes.resize(kTransferPoolPages * page_bytes_);
+    process.bytes.resize(regions_ * kTransferPoolPages * page_bytes_);
     for (uint32_t page = 0; page < kTransferPoolPages; ++page) Free(process, page);
-    Result<Memory> memory = node.engine.Register(process.bytes.data(), process.bytes.size());
+    Result<Memory> memory = Register(node, process.bytes);
     if (!memory.ok()) return nullptr;
     process.memory = std::move(*memory);
     process.agent =
@@ -152,8 +169,10 @@ class TransferWorkload final : public Workload {
   }
 
   void Free(PoolProcess& process, uint32_t page) {
-    FillPattern(Page(process.bytes, page), kPoisonSeed);
-    oracle().Forbid(Page(process.bytes, page));
+    for (size_t region = 0; region < regions_; ++region) {
+      FillPattern(PageOf(process, region, page), kPoisonSeed);
+      oracle().Forbid(PageOf(process, region, page));
+    }
     process.free.push_back(page);
   }
 
@@ -161,8 +180,8 @@ class TransferWorkload final : public Workload {
     PoolProcess* own = ProcessOf(*wanted.from);
     PoolProcess* lender = wanted.to->alive ? ProcessOf(*wanted.to) : nullptr;
     if (own == nullptr || lender == nullptr || lender->free.size() < pages) return;
-    wanted.local.resize(pages * page_bytes_);
-    Result<Memory> memory = wanted.from->engine.Register(wanted.local.data(), wanted.local.size());
+    wanted.local.resize(regions_ * pages * page_bytes_);
+    Result<Memory> memory = Register(*wanted.from, wanted.local);
     if (!memory.ok()) return;
     BatchState& batch = batches_.emplace_back(std::move(wanted));
     batch.number = static_cast<uint32_t>(batches_.size());
@@ -173,10 +192,12 @@ class TransferWorkload final : public Workload {
       batch.pages.push_back(lender->free.back());
       lender->free.pop_back();
       CheckFree(*lender, batch.pages.back());
+      blocks.push_back({.local = i * page_bytes_, .remote = i * page_bytes_, .bytes = page_bytes_});
+    }
+    for (size_t i = 0; i < Blocks(batch); ++i) {
       oracle().Allow(Remote(batch, i));
       FillPattern(batch.reads ? Remote(batch, i) : Page(batch.local, i), Seed(batch, i));
       FillPattern(Destination(batch, i), kPoisonSeed);
-      blocks.push_back({.local = i * page_bytes_, .remote = i * page_bytes_, .bytes = page_bytes_});
     }
     constexpr auto kAccess = transfer::Access::kReadWrite;
     batch.loan =
@@ -202,15 +223,59 @@ class TransferWorkload final : public Workload {
                             .timeout = timeout};
     if (batch.notifies) request.notify = Bytes(&batch.number, sizeof batch.number);
     ++unanswered_;
-    batch.id = agent
-                   .Submit(
-                       request, [this, &batch](const auto& report) { OnDone(batch, report); },
-                       [&batch](const Status& /*status*/) { ++batch.failures; })
-                   .value();
+    if (batch.in_series) {
+      LaunchSeries(agent, batch, request);
+    } else {
+      batch.id = agent
+                     .Submit(
+                         request, [this, &batch](const auto& report) { OnDone(batch, report); },
+                         [&batch](const Status& /*status*/) { ++batch.failures; })
+                     .value();
+    }
     // Timers fire in order, so this holds on a paused node and on a slow machine too.
     batch.from->engine.After(timeout, [this, &batch] {
       if (batch.answers + batch.failures == 0) Violate(batch, "had no answer at its deadline");
     });
+  }
+
+  // An abort strikes the first half.
+  void LaunchSeries(transfer::Agent& agent, BatchState& batch, transfer::Batch last) {
+    std::vector<transfer::RegionPair> pairs(regions_);
+    for (uint32_t region = 0; region < regions_; ++region) pairs[region] = {region, region};
+    transfer::Batch first = last;
+    first.notify.reset();
+    first.more = true;
+    first.regions = std::span(pairs).first(1);
+    last.regions = std::span(pairs).subspan(1);
+    const auto submit = [&](const transfer::Batch& half) {
+      return agent.Submit(
+          half,
+          [this, &batch, is_first = half.more](auto& report) {
+            OnHalfDone(batch, report, is_first);
+          },
+          [&batch](const Status& /*status*/) { batch.failures = 1; });
+    };
+    batch.id = submit(first).value();
+    if (const Status refusal = submit(last).status(); !refusal.ok()) {
+      const std::vector fates(Blocks(batch) - batch.pages.size(), Fate::kNotStarted);
+      OnHalfDone(batch, {.status = refusal, .blocks = fates}, false);
+    }
+  }
+
+  void OnHalfDone(BatchState& batch, const transfer::Report& report, bool is_first) {
+    if (!batch.other_half) {
+      batch.other_half = report;
+      return;
+    }
+    const transfer::Report& first = is_first ? report : *batch.other_half;
+    transfer::Report whole = is_first ? *batch.other_half : report;
+    if (!first.status.ok() && whole.notification != Fate::kNotStarted) {
+      Violate(batch, "began to notify its peer although its first half failed");
+    }
+    if (!first.status.ok()) whole.status = first.status;
+    whole.blocks.insert(whole.blocks.begin(), first.blocks.begin(), first.blocks.end());
+    whole.peer_is_quiet = whole.peer_is_quiet && first.peer_is_quiet;
+    OnDone(batch, whole);
   }
 
   void OnDone(BatchState& batch, const transfer::Report& report) {
@@ -228,7 +293,7 @@ class TransferWorkload final : public Workload {
     batch.report = report;
     if (status.ok() &&
         (!report.peer_is_quiet || (report.notification == Fate::kDone) != batch.notifies ||
-         std::ranges::count(report.blocks, Fate::kDone) != std::ssize(batch.pages))) {
+         std::cmp_not_equal(std::ranges::count(report.blocks, Fate::kDone), Blocks(batch)))) {
       Violate(batch, "succeeded in part");
     }
     if (report.notification == Fate::kNotStarted && batch.notifications > 0) {
@@ -238,7 +303,7 @@ class TransferWorkload final : public Workload {
     FillPattern(batch.local, kPoisonSeed);
     oracle().Forbid(batch.local);
     // Its report on the peer's pages is checked too, although they are still lent.
-    for (size_t i = 0; i < batch.pages.size() && !batch.reads && !batch.safe; ++i) {
+    for (size_t i = 0; i < Blocks(batch) && !batch.reads && !batch.safe; ++i) {
       if (report.peer_is_quiet) oracle().Forbid(Remote(batch, i));
     }
     batch.segment = {};
@@ -263,7 +328,7 @@ class TransferWorkload final : public Workload {
                   [&] { return fmt::format("is notified of batch {}", batch.number); });
     if (++batch.notifications > 1) Violate(batch, "notified its peer twice");
     if (batch.safe) Violate(batch, "notified its peer after its pages were safe");
-    for (size_t i = 0; i < batch.pages.size() && !batch.safe; ++i) {
+    for (size_t i = 0; i < Blocks(batch) && !batch.safe; ++i) {
       if (!HasPattern(Remote(batch, i), Seed(batch, i))) {
         Violate(batch, "notified its peer before its bytes had landed");
       }
@@ -300,8 +365,8 @@ class TransferWorkload final : public Workload {
     if (process == nullptr) return;
     process->memory = {};
     for (const BatchState& batch : batches_) {
-      for (size_t i = 0; i < batch.pages.size() && batch.lender == process; ++i) {
-        oracle().Forbid(Page(process->bytes, batch.pages[i]));
+      for (size_t i = 0; i < Blocks(batch) && batch.lender == process; ++i) {
+        oracle().Forbid(Remote(batch, i));
       }
     }
   }
@@ -340,6 +405,7 @@ class TransferWorkload final : public Workload {
   Harness& harness_;
   const Line setup_;
   const size_t page_bytes_;
+  const size_t regions_;
   std::deque<PoolProcess> processes_;
   std::vector<PoolProcess*> current_;  // For each node.
   std::deque<BatchState> batches_;

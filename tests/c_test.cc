@@ -198,6 +198,53 @@ TEST_F(CApi, LentPagesAreWrittenAndTakenBack) {
   fl_segment_destroy(segment);
 }
 
+TEST_F(CApi, LayersAreLentTogetherAndSentInASeries) {
+  std::array<fl_memory*, 2> caches{};
+  for (Side* side : {&near, &far}) {
+    const std::array<fl_region, 2> layers{{{&side->bytes[4096], 4096}, {side->bytes.data(), 4096}}};
+    Ok(fl_memory_register_regions(side->engine, layers.data(), 2, &caches[side == &far ? 1 : 0],
+                                  &error));
+  }
+  EXPECT_EQ(fl_memory_gpu(caches[0], 1), -1);
+  fl_transfer_agent* target = nullptr;
+  fl_transfer_agent* source = nullptr;
+  fl_exposure* loan = nullptr;
+  fl_segment* segment = nullptr;
+  const uint32_t page = 3;
+  Ok(fl_transfer_agent_start(far.engine, nullptr, &target, &error));
+  Ok(fl_transfer_agent_start(near.engine, nullptr, &source, &error));
+  Ok(fl_transfer_lend(target, caches[1], 1024, &page, 1, FL_ACCESS_WRITE, &loan, &error));
+  Ok(fl_segment_open(source, address, fl_exposure_name(loan), &segment, &error));
+  const fl_block shared{.bytes = 1024};
+  const fl_block own{.local = 1024, .bytes = 1024};
+  fl_region_pair pair{.local = 0, .remote = 0};
+  fl_batch batch{.memory = caches[0],
+                 .segment = segment,
+                 .blocks = &shared,
+                 .block_count = 1,
+                 .timeout_ns = kLong,
+                 .regions = &pair,
+                 .region_count = 1,
+                 .more = true};
+  Refused(fl_transfer_run(source, &batch, nullptr, &error), "size is not set");
+  batch.size = sizeof batch;
+  Ok(fl_transfer_submit(
+      source, &batch, [](void*, const fl_error*, const fl_report*) {}, nullptr, nullptr, nullptr,
+      &error));
+  pair = {.local = 1, .remote = 1, .blocks = &own, .block_count = 1};
+  batch.notify = "";
+  Refused(fl_transfer_run(source, &batch, nullptr, &error), "cannot notify");
+  batch.more = false;
+  Ok(fl_transfer_run(source, &batch, nullptr, &error));
+  EXPECT_TRUE(far.bytes.substr(7168) == near.bytes.substr(4096, 1024));
+  EXPECT_TRUE(far.bytes.substr(3072, 1024) == near.bytes.substr(1024, 1024));
+  fl_segment_destroy(segment);
+  fl_exposure_destroy(loan);
+  fl_transfer_agent_destroy(source);
+  fl_transfer_agent_destroy(target);
+  for (fl_memory* cache : caches) fl_memory_destroy(cache);
+}
+
 TEST_F(CApi, ATokenWorksUntilItIsRevoked) {
   fl_token_agent* client = nullptr;
   fl_token_agent* server = nullptr;

@@ -108,6 +108,9 @@ struct MemoryRange {
   std::optional<uint32_t> rail = {};
   // The rails that should carry its bytes while one of them works. Empty means any.
   RailSet near_rails = 0;
+  // Where a driver can tell that it was freed: which allocation it is, and how to ask.
+  uint64_t allocation = 0;
+  bool (*is_allocated)(const MemoryRange& range) = nullptr;
 };
 
 enum class Rights : uint8_t { kRead = 1, kWrite = 2, kReadWrite = 3 };

@@ -35,6 +35,10 @@ def cost() -> None:
     for work, settings in {
         "a block, in batches of 64": "transfer batch=64",
         "a block, in batches of 640": "transfer batch=640",
+        "a block, in batches of 16,384": "transfer batch=16384",
+        "the same over 256 regions": "transfer batch=16384 layers=256",
+        "a block, in batches of 256": "transfer batch=256",
+        "the same, one in each of 256 regions": "transfer batch=256 layers=256",
         "a 64 B call, 64 in flight": "rpc depth=64",
         "a 64 B call, alone": "rpc depth=1",
     }.items():

@@ -74,6 +74,10 @@ Status LocateMemory(MemoryRange& range, const Limits& limits) {
                    address, kind.gpu, range.gpu);
   }
   range.gpu = kind.gpu;
+  range.allocation = kind.allocation;
+  range.is_allocated = [](const MemoryRange& known) {
+    return KindOf(*LoadCuda(), known.bytes.data()).allocation == known.allocation;
+  };
   if (range.near_rails == 0 && limits.rails() > 1) {
     range.near_rails = NearestRails(limits, AttachmentOfGpu(*cuda, range.gpu));
   }

@@ -58,6 +58,13 @@ Status Region::CheckEqualSizes() const {
   return {};
 }
 
+Status Region::CheckAllocated() const {
+  if (range_.is_allocated == nullptr || range_.is_allocated(range_)) return {};
+  return Failure(Code::kInvalidArgument,
+                 "the GPU memory at {} was freed while it was registered; end its Memory first",
+                 static_cast<void*>(bytes().data()));
+}
+
 bool Region::Contains(Bytes part) const {
   const uintptr_t offset =
       reinterpret_cast<uintptr_t>(part.data()) - reinterpret_cast<uintptr_t>(bytes().data());

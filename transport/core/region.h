@@ -47,6 +47,8 @@ class Region final : public Counted {
   const MemoryRange& range() const { return range_; }
   std::span<std::byte> bytes() const { return range_.bytes; }
   bool Contains(Bytes part) const;
+  // Fails if it is known to have been freed.
+  Status CheckAllocated() const;
   // Of them all together. It fails if one lies outside.
   Result<size_t> SizeOf(std::span<const Bytes> pieces) const;
   // The device only reads the source of a write, so `part` may be the user's constant bytes.

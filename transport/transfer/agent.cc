@@ -136,6 +136,9 @@ Status TransferAgent::Submit(BatchRecord& batch, const BatchPlan& plan, TimePoin
   if (!plan.segment->ended.ok()) return plan.segment->ended;
   if (plan.notifies && !plan.segment->series.failure().ok()) return plan.segment->series.failure();
   if (Status status = plan.CheckRemote(); !status.ok()) return status;
+  for (const Region* region : plan.on_gpus) {
+    if (Status status = region->CheckAllocated(); !status.ok()) return status;
+  }
   if (!has_room()) {
     return Failure(Code::kBusy, "{} batches are unfinished; wait for some, or raise max_batches",
                    batches_.size());

@@ -36,6 +36,7 @@ Status Exposure::FindParts(const Memory& memory, transfer::Access access,
     if (region.range().read_only && access != transfer::Access::kRead) {
       return {Code::kInvalidArgument, "the memory is read_only; expose it with Access::kRead"};
     }
+    if (Status status = region.CheckAllocated(); !status.ok()) return status;
     keys += 1 + region.bytes().size() / core().limits().max_grant_bytes;
     const Segment bytes = region.Part(part.value_or(region.bytes()));
     parts_.push_back({.region = &region, .bytes = {bytes.data, bytes.bytes}});

@@ -101,6 +101,7 @@ Status BatchPlan::Fill(const transfer::Batch& batch, Region& first, SegmentState
   blocks.assign(batch.blocks.begin(), batch.blocks.end());
   const Reach shared = ReachOf(batch.blocks);
   runs.clear();
+  on_gpus.clear();
   fates = 0;
   for (uint32_t index = 0; index < (batch.regions || count > 0 ? pairs : 0); ++index) {
     const transfer::RegionPair pair =
@@ -117,6 +118,9 @@ Status BatchPlan::Fill(const transfer::Batch& batch, Region& first, SegmentState
     }
     const size_t start = pair.blocks ? blocks.size() : 0;
     if (pair.blocks) blocks.insert(blocks.end(), listed.begin(), listed.end());
+    if (region.range().gpu >= 0 && (on_gpus.empty() || on_gpus.back() != &region)) {
+      on_gpus.push_back(&region);
+    }
     const Segment whole = region.Part(region.bytes());
     runs.push_back({.local = whole.data,
                     .local_region = whole.region,

@@ -35,6 +35,7 @@ struct BatchPlan {
   Shared<SegmentState> segment;
   std::vector<transfer::Block> blocks;
   std::vector<Run> runs;
+  std::vector<const Region*> on_gpus;  // Of those that the runs use.
   size_t fates = 0;
   bool pairs_all_regions = false;
   Duration timeout{};
