@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <utility>
 
 #include "fault/event_delay.h"
@@ -17,11 +18,18 @@ class FaultyDevice final : public Device {
   const Limits& limits() const override { return inner_->limits(); }
 
   RegionId Register(const MemoryRange& memory) override {
-    if (!Refuses(Fault::kRegistrationError)) return inner_->Register(memory);
-    return FailCommand(Kind::kRegistered, &DeviceEvent::region, "cannot register memory");
+    if (Refuses(Fault::kRegistrationError)) {
+      return FailCommand(Kind::kRegistered, &DeviceEvent::region, "cannot register memory");
+    }
+    const RegionId region = inner_->Register(memory);
+    if (!memory.is_host()) untouchable_.insert(region);
+    return region;
   }
 
-  void Deregister(RegionId region) override { inner_->Deregister(region); }
+  void Deregister(RegionId region) override {
+    untouchable_.erase(region);
+    inner_->Deregister(region);
+  }
 
   GrantId Grant(LinkId link, RegionId region, std::span<std::byte> bytes, Rights rights) override {
     if (links_.at(link).down) {
@@ -218,7 +226,7 @@ class FaultyDevice final : public Device {
     }
     ++link.inner_outstanding;
     if (work.opcode == Opcode::kRead && !work.local.empty() && work.local[0].bytes > 0 &&
-        std::exchange(link.corrupts, false)) {
+        !untouchable_.contains(work.local[0].region) && std::exchange(link.corrupts, false)) {
       ops_[Id<Op>::Unpack(work.id)].to_corrupt =
           work.local[0].data + injector_->random().Below(work.local[0].bytes);
     }
@@ -343,6 +351,7 @@ class FaultyDevice final : public Device {
   uint32_t failed_commands_ = 0;
   // Our own ids go down, because an operation may be reported while the device still has it.
   SlotMap<Id<Op>, Op> ops_;
+  std::set<RegionId> untouchable_;  // By the processor.
   EventDelay delay_;
   std::vector<Strike> strikes_;
   std::array<TimePoint, kMaxRails + 1> port_down_until_;  // For all rails, then for each.

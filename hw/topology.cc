@@ -18,12 +18,11 @@ Attachment AttachmentAt(const std::string& folder) {
           .pci_path = std::filesystem::canonical(folder, unknown)};
 }
 
-// The levels that are a host bridge, such as "pci0000:00", or a device, such as "0000:00:01.0".
+// The levels from the host bridge on, which is named as in "pci0000:00".
 size_t SharedBridges(const std::filesystem::path& one, const std::filesystem::path& other) {
   const auto end = std::mismatch(one.begin(), one.end(), other.begin(), other.end()).first;
-  return std::count_if(one.begin(), end, [](const std::filesystem::path& level) {
-    return level.native().find(':') != std::string::npos;
-  });
+  const auto is_host_bridge = [](const auto& level) { return level.native().starts_with("pci"); };
+  return std::distance(std::find_if(one.begin(), end, is_host_bridge), end);
 }
 
 }  // namespace
@@ -42,11 +41,13 @@ Attachment AttachmentOfPciDevice(const std::string& address) {
 }
 
 RailSet NearestRails(const Limits& limits, const Attachment& device) {
-  RailSet nearest = limits.RailsOnNode(device.numa_node);
+  // A virtual machine may show one flat bus for all of its nodes.
+  const RailSet on_node = limits.RailsOnNode(device.numa_node);
+  RailSet nearest = on_node;
   size_t most = 0;
   for (size_t rail = 0; rail < limits.rails(); ++rail) {
     const size_t shared = SharedBridges(limits.rail_attachments[rail].pci_path, device.pci_path);
-    if (shared == 0 || shared < most) continue;
+    if (shared == 0 || shared < most || (on_node != 0 && (on_node >> rail & 1) == 0)) continue;
     if (std::exchange(most, shared) < shared) nearest = 0;
     nearest |= RailSet{1} << rail;
   }

@@ -15,8 +15,8 @@ Attachment AttachmentOfNic(const std::string& name);
 // `address` is as in "0000:3B:00.0", in either case.
 Attachment AttachmentOfPciDevice(const std::string& address);
 
-// The rails that share the most PCI bridges with `device`, or else its NUMA node. Empty if none
-// does either.
+// The rails that share the most PCI bridges with `device`, of those on its NUMA node if there are
+// any. Empty if none shares a bridge or the node.
 RailSet NearestRails(const Limits& limits, const Attachment& device);
 
 }  // namespace fenceline::internal

@@ -28,7 +28,7 @@ Result<Cuda> FindFunctions() {
   file.Find(cuda.cuDevicePrimaryCtxRelease, "cuDevicePrimaryCtxRelease_v2");
   file.Find(cuda.cuCtxPushCurrent, "cuCtxPushCurrent_v2");
   file.Find(cuda.cuCtxPopCurrent, "cuCtxPopCurrent_v2");
-  file.Find(cuda.cuCtxGetFlags, "cuCtxGetFlags");
+  file.Find(cuda.cuThreadExchangeStreamCaptureMode, "cuThreadExchangeStreamCaptureMode");
   file.Find(cuda.cuPointerGetAttributes, "cuPointerGetAttributes");
   file.Find(cuda.cuPointerSetAttribute, "cuPointerSetAttribute");
   file.Find(cuda.cuMemGetAddressRange, "cuMemGetAddressRange_v2");
@@ -43,7 +43,6 @@ Result<Cuda> FindFunctions() {
   file.Find(cuda.cuMemcpyHtoDAsync, "cuMemcpyHtoDAsync_v2");
   file.FindOptional(cuda.cuFlushGPUDirectRDMAWrites, "cuFlushGPUDirectRDMAWrites");
   file.FindOptional(cuda.cuMemGetHandleForAddressRange, "cuMemGetHandleForAddressRange");
-  file.FindOptional(cuda.cuCtxSetFlags, "cuCtxSetFlags");
   file.FindOptional(cuda.cuMemcpyBatchAsync, "cuMemcpyBatchAsync_v2");
   if (!file.status().ok()) return file.status();
   return cuda;
@@ -92,19 +91,32 @@ const Cuda* CudaIfLoaded() {
   return LoadCuda().ok() ? &*LoadCuda() : nullptr;
 }
 
+CurrentContext::CurrentContext(const Cuda& cuda, void* context)
+    : cuda_(cuda), is_current_(cuda.cuCtxPushCurrent(context) == 0) {
+  if (is_current_) cuda_.cuThreadExchangeStreamCaptureMode(&capture_mode_);
+}
+
+CurrentContext::~CurrentContext() {
+  if (!is_current_) return;
+  cuda_.cuThreadExchangeStreamCaptureMode(&capture_mode_);
+  void* context = nullptr;
+  cuda_.cuCtxPopCurrent(&context);
+}
+
 CudaContext::CudaContext(int gpu) {
   if (gpu < 0 || !LoadCuda().ok()) return;
   const Cuda& cuda = *LoadCuda();
   void* context = nullptr;
-  is_retained_ =
-      cuda.cuDeviceGet(&device_, gpu) == 0 && cuda.cuDevicePrimaryCtxRetain(&context, device_) == 0;
-  is_current_ = is_retained_ && cuda.cuCtxPushCurrent(context) == 0;
+  if (cuda.cuDeviceGet(&device_, gpu) == 0 &&
+      cuda.cuDevicePrimaryCtxRetain(&context, device_) == 0) {
+    current_.emplace(cuda, context);
+  }
 }
 
 CudaContext::~CudaContext() {
-  void* context = nullptr;
-  if (is_current_) LoadCuda()->cuCtxPopCurrent(&context);
-  if (is_retained_) LoadCuda()->cuDevicePrimaryCtxRelease(device_);
+  if (!current_) return;
+  current_.reset();
+  LoadCuda()->cuDevicePrimaryCtxRelease(device_);
 }
 
 }  // namespace fenceline::internal

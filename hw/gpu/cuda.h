@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string_view>
 
 namespace fenceline::internal {
@@ -21,7 +22,8 @@ struct Cuda {
     kDeviceOrdinal = 9,
   };
   enum DeviceAttribute : int {  // NOLINT(performance-enum-size): the driver's.
-    kFlushWritesOptions = 117,
+    kComputeCapabilityMajor = 75,
+    kCanUseHostPointer = 91,
     kWritesOrdering = 118,
     kDmabufSupported = 124,
   };
@@ -47,7 +49,7 @@ struct Cuda {
   int (*cuDevicePrimaryCtxRelease)(int device) = nullptr;
   int (*cuCtxPushCurrent)(void* context) = nullptr;
   int (*cuCtxPopCurrent)(void** context) = nullptr;
-  int (*cuCtxGetFlags)(unsigned* flags) = nullptr;
+  int (*cuThreadExchangeStreamCaptureMode)(int* mode) = nullptr;
   int (*cuPointerGetAttributes)(unsigned count, PointerAttribute* attributes, void** values,
                                 Address address) = nullptr;
   int (*cuPointerSetAttribute)(const void* value, PointerAttribute attribute,
@@ -63,11 +65,10 @@ struct Cuda {
   int (*cuMemcpyDtoHAsync)(void* to, Address from, size_t bytes, void* stream) = nullptr;
   int (*cuMemcpyHtoDAsync)(Address to, const void* from, size_t bytes, void* stream) = nullptr;
 
-  // These are null before CUDA 11.3, 11.7, 12.1 and 13.0.
+  // These are null before CUDA 11.3, 11.7 and 13.0.
   int (*cuFlushGPUDirectRDMAWrites)(int target, int scope) = nullptr;
   int (*cuMemGetHandleForAddressRange)(void* handle, Address address, size_t bytes, int type,
                                        uint64_t flags) = nullptr;
-  int (*cuCtxSetFlags)(unsigned flags) = nullptr;
   int (*cuMemcpyBatchAsync)(Address* to, Address* from, size_t* bytes, size_t count,
                             CopyAttributes* attributes, size_t* firsts, size_t attribute_count,
                             void* stream) = nullptr;
@@ -81,8 +82,23 @@ const Result<Cuda>& LoadCuda();
 // that uses no GPU never loads it.
 const Cuda* CudaIfLoaded();
 
-// Makes the primary context of a CUDA device current on this thread, while it lives. It does
-// nothing if `gpu` is negative, or if there is no such device or no driver.
+// Makes a context current on this thread, while it lives. Our calls then also neither fail for, nor
+// spoil, a graph that the application is capturing.
+class CurrentContext {
+ public:
+  CurrentContext(const Cuda& cuda, void* context);
+  CurrentContext(const CurrentContext&) = delete;
+  CurrentContext& operator=(const CurrentContext&) = delete;
+  ~CurrentContext();
+
+ private:
+  const Cuda& cuda_;
+  const bool is_current_;
+  int capture_mode_ = 2;  // Relaxed, and meanwhile the thread's own.
+};
+
+// The same for the primary context of a CUDA device. It does nothing if `gpu` is negative, or if
+// there is no such device or no driver.
 class CudaContext {
  public:
   explicit CudaContext(int gpu);
@@ -92,8 +108,7 @@ class CudaContext {
 
  private:
   int device_ = 0;
-  bool is_retained_ = false;
-  bool is_current_ = false;
+  std::optional<CurrentContext> current_;
 };
 
 }  // namespace fenceline::internal

@@ -4,6 +4,8 @@
 #include <unistd.h>
 
 #include <array>
+#include <cerrno>
+#include <climits>
 #include <map>
 
 #include "transport/base/errors.h"
@@ -13,43 +15,49 @@ namespace fenceline::internal {
 namespace {
 
 constexpr unsigned kNonBlockingStream = 1;
-constexpr unsigned kContextSyncMemops = 0x80;
-constexpr int kHostCanFlush = 1;
 constexpr int kCurrentContext = 0;
 constexpr int kDmabufHandle = 1;
+// As NCCL has it, but for machines whose GPU may hang on another bus than PCIe.
+#ifdef __x86_64__
+constexpr int kFirstOrderedGeneration = 9;
+#else
+constexpr int kFirstOrderedGeneration = INT_MAX;
+#endif
 
-// Without this a plain cudaMemcpy may return before its bytes are where a NIC would read them.
-// Memory from cuMemCreate refuses the attribute, and is served by the context's flag.
+// Without this a plain cudaMemcpy may return before its bytes are where a NIC or our streams read
+// them. Memory from cuMemCreate refuses it. The context's flag would serve that, but setting it can
+// deadlock with a thread that launches a kernel, and callers synchronize anyway.
 void MakeCopiesSynchronous(const Cuda& cuda, const void* pointer) {
-  unsigned flags = 1;
-  if (cuda.cuPointerSetAttribute(&flags, Cuda::kSyncMemops, AddressOf(pointer)) == 0) return;
-  if (cuda.cuCtxSetFlags != nullptr && cuda.cuCtxGetFlags(&flags) == 0) {
-    cuda.cuCtxSetFlags(flags | kContextSyncMemops);
-  }
+  const unsigned on = 1;
+  cuda.cuPointerSetAttribute(&on, Cuda::kSyncMemops, AddressOf(pointer));
 }
 
 // The caller's whole range, as an expandable segment is many allocations. The driver wants it in
 // whole pages of the host.
-void Export(GpuMemory& memory) {
+Status Export(GpuMemory& memory) {
   const Cuda& cuda = memory.gpu->cuda();
   if (cuda.cuMemGetHandleForAddressRange == nullptr ||
       memory.gpu->Attribute(Cuda::kDmabufSupported) == 0) {
-    return;
+    return {Code::kUnsupported, "this GPU's driver gives no dma-buf"};
   }
   const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
   const Cuda::Address address = AddressOf(memory.range.bytes.data());
   const size_t offset = address % page;
   int file = -1;
-  if (cuda.cuMemGetHandleForAddressRange(&file, address - offset,
-                                         RoundUp(offset + memory.range.bytes.size(), page),
-                                         kDmabufHandle, 0) != 0) {
-    return;
+  const int result = cuda.cuMemGetHandleForAddressRange(
+      &file, address - offset, RoundUp(offset + memory.range.bytes.size(), page), kDmabufHandle, 0);
+  if (result != 0) return cuda.Check(result, "the GPU's driver gives no dma-buf for it");
+  const Descriptor drivers(file);
+  // Each region keeps one, and the application and the links need theirs.
+  if (file > sysconf(_SC_OPEN_MAX) / 2) {
+    return {Code::kUnavailable, "too few descriptors are left for its dma-buf; raise `ulimit -n`"};
   }
   // A child that kept it would keep the memory from being freed.
-  const Descriptor drivers(file);
   memory.exported = Descriptor::Uninherited([&] { return fcntl(file, F_DUPFD_CLOEXEC, 0); });
+  if (!memory.exported) return SystemFailure("cannot keep its dma-buf", errno);
   memory.range.dmabuf = memory.exported.get();
   memory.range.dmabuf_offset = offset;
+  return {};
 }
 
 }  // namespace
@@ -66,11 +74,6 @@ PointerKind KindOf(const Cuda& cuda, const void* pointer) {
                                                  values.data(), AddressOf(pointer));
   if (result == 0 && is_managed != 0) return {.is_managed = true};
   return result == 0 && type == Cuda::kDeviceMemory ? kind : PointerKind();
-}
-
-Gpu::Current::~Current() {
-  void* context = nullptr;
-  if (result_ == 0) cuda_.cuCtxPopCurrent(&context);
 }
 
 Result<std::shared_ptr<Gpu>> Gpu::Open(int ordinal) {
@@ -97,7 +100,11 @@ Gpu::Gpu(const Cuda& cuda, int device, void* context)
     : cuda_(cuda),
       device_(device),
       context_(context),
-      needs_flush_(Attribute(Cuda::kWritesOrdering) < Cuda::kToOwner) {}
+      needs_flush_(Attribute(Cuda::kWritesOrdering) < Cuda::kToOwner ||
+                   Attribute(Cuda::kComputeCapabilityMajor) < kFirstOrderedGeneration),
+      // A batch may use the host's pointers as they are, and then faults where they do not work.
+      takes_batches_(cuda.cuMemcpyBatchAsync != nullptr &&
+                     Attribute(Cuda::kCanUseHostPointer) != 0) {}
 
 Gpu::~Gpu() {
   {
@@ -112,7 +119,7 @@ int Gpu::Attribute(Cuda::DeviceAttribute attribute) const {
   return cuda_.cuDeviceGetAttribute(&value, attribute, device_) == 0 ? value : 0;
 }
 
-Status Gpu::Run(Towards towards, std::span<const Copy> copies) {
+Status Gpu::Run(Towards towards, std::span<const Copy> copies, bool is_pinned) {
   const Current current(*this);
   void* stream = nullptr;
   std::unique_lock lock(mutex_);
@@ -123,24 +130,26 @@ Status Gpu::Run(Towards towards, std::span<const Copy> copies) {
   lock.unlock();
   const int made = stream != nullptr ? 0 : cuda_.cuStreamCreate(&stream, kNonBlockingStream);
   if (made != 0) return cuda_.Check(made, "cannot make a CUDA stream");
-  const int queued = Enqueue(towards, copies, stream);
+  const bool to_gpu = towards == Towards::kGpu;
+  const int queued = takes_batches_ && is_pinned && copies.size() > 1
+                         ? EnqueueBatch(to_gpu, copies, stream)
+                         : EnqueueEach(to_gpu, copies, stream);
   const int ended = cuda_.cuStreamSynchronize(stream);
   lock.lock();
   idle_streams_.push_back(stream);
   return cuda_.Check(queued != 0 ? queued : ended, "cannot copy GPU memory");
 }
 
-int Gpu::Enqueue(Towards towards, std::span<const Copy> copies, void* stream) const {
-  const bool to_gpu = towards == Towards::kGpu;
-  if (cuda_.cuMemcpyBatchAsync == nullptr || copies.size() == 1) {
-    for (const auto& [on_gpu, on_host, bytes] : copies) {
-      const int result = to_gpu
-                             ? cuda_.cuMemcpyHtoDAsync(AddressOf(on_gpu), on_host, bytes, stream)
-                             : cuda_.cuMemcpyDtoHAsync(on_host, AddressOf(on_gpu), bytes, stream);
-      if (result != 0) return result;
-    }
-    return 0;
+int Gpu::EnqueueEach(bool to_gpu, std::span<const Copy> copies, void* stream) const {
+  for (const auto& [on_gpu, on_host, bytes] : copies) {
+    const int result = to_gpu ? cuda_.cuMemcpyHtoDAsync(AddressOf(on_gpu), on_host, bytes, stream)
+                              : cuda_.cuMemcpyDtoHAsync(on_host, AddressOf(on_gpu), bytes, stream);
+    if (result != 0) return result;
   }
+  return 0;
+}
+
+int Gpu::EnqueueBatch(bool to_gpu, std::span<const Copy> copies, void* stream) const {
   std::vector<Cuda::Address> to;
   std::vector<Cuda::Address> from;
   std::vector<size_t> sizes;
@@ -155,13 +164,9 @@ int Gpu::Enqueue(Towards towards, std::span<const Copy> copies, void* stream) co
                                   &first, 1, stream);
 }
 
-bool Gpu::can_flush() const {
-  return cuda_.cuFlushGPUDirectRDMAWrites != nullptr &&
-         (Attribute(Cuda::kFlushWritesOptions) & kHostCanFlush) != 0;
-}
-
-// It fails only with a context that has failed, in which no kernel runs any more.
+// It does nothing, or fails, where the GPU has nothing of its own to flush.
 void Gpu::FlushNicWrites() const {
+  if (cuda_.cuFlushGPUDirectRDMAWrites == nullptr) return;
   const Current current(*this);
   cuda_.cuFlushGPUDirectRDMAWrites(kCurrentContext, Cuda::kToOwner);
 }
@@ -176,8 +181,8 @@ Result<std::shared_ptr<const GpuMemory>> GpuMemory::Open(const MemoryRange& rang
                    AddressOf(range.bytes.data()), range.gpu);
   }
   GpuMemory memory{.gpu = *gpu, .range = range, .allocation = kind.allocation};
-  if (for_nic) MakeCopiesSynchronous((*gpu)->cuda(), range.bytes.data());
-  if (for_nic && range.dmabuf < 0) Export(memory);
+  MakeCopiesSynchronous((*gpu)->cuda(), range.bytes.data());
+  if (for_nic && range.dmabuf < 0) memory.export_failure = Export(memory);
   return {std::make_shared<const GpuMemory>(std::move(memory))};
 }
 

@@ -29,18 +29,8 @@ class Gpu {
     size_t bytes = 0;
   };
 
-  // Makes its primary context current, while this lives.
-  class Current {
-   public:
-    explicit Current(const Gpu& gpu)
-        : cuda_(gpu.cuda_), result_(cuda_.cuCtxPushCurrent(gpu.context_)) {}
-    Current(const Current&) = delete;
-    Current& operator=(const Current&) = delete;
-    ~Current();
-
-   private:
-    const Cuda& cuda_;
-    const int result_;
+  struct Current : CurrentContext {
+    explicit Current(const Gpu& gpu) : CurrentContext(gpu.cuda_, gpu.context_) {}
   };
 
   // All who ask for one ordinal share it.
@@ -53,29 +43,31 @@ class Gpu {
   const Cuda& cuda() const { return cuda_; }
   int Attribute(Cuda::DeviceAttribute attribute) const;
 
-  // They do not wait for the application's kernels. When this returns, with success or not, none is
-  // queued any more.
-  Status Run(Towards towards, std::span<const Copy> copies);
+  // They are not ordered with the application's kernels. When this returns, with success or not,
+  // none is queued any more. Many are quicker if the host's side `is_pinned`.
+  Status Run(Towards towards, std::span<const Copy> copies, bool is_pinned = false);
 
-  // What a NIC has written may be out of a kernel's sight until FlushNicWrites().
+  // What a NIC has written may be out of a kernel's sight until the NIC has read from the GPU, and
+  // FlushNicWrites() has returned.
   bool needs_flush() const { return needs_flush_; }
-  bool can_flush() const;
   void FlushNicWrites() const;
 
  private:
-  int Enqueue(Towards towards, std::span<const Copy> copies, void* stream) const;
+  int EnqueueEach(bool to_gpu, std::span<const Copy> copies, void* stream) const;
+  int EnqueueBatch(bool to_gpu, std::span<const Copy> copies, void* stream) const;
 
   const Cuda& cuda_;
   const int device_;
   void* const context_;
   const bool needs_flush_;
+  const bool takes_batches_;
   std::mutex mutex_;
   std::vector<void*> idle_streams_;
 };
 
 // A range that the driver knows.
 struct GpuMemory {
-  // If `for_nic`, it is made ready for one, and gets a dma-buf if it has none and the driver can.
+  // If `for_nic`, it gets a dma-buf if it has none and the driver can.
   static Result<std::shared_ptr<const GpuMemory>> Open(const MemoryRange& range, bool for_nic);
 
   // False once it was freed, also if something else has the addresses by now.
@@ -87,6 +79,7 @@ struct GpuMemory {
   MemoryRange range;
   uint64_t allocation = 0;
   Descriptor exported = {};  // The range's dma-buf, if it is ours.
+  Status export_failure = {};
 };
 
 }  // namespace fenceline::internal

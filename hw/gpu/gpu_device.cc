@@ -3,11 +3,10 @@
 #include <algorithm>
 #include <forward_list>
 #include <map>
-#include <set>
 #include <unordered_map>
-#include <unordered_set>
 
 #include "hw/adapter.h"
+#include "hw/gpu/flusher.h"
 #include "hw/gpu/regions.h"
 #include "hw/gpu/staging_initiator.h"
 #include "hw/gpu/staging_target.h"
@@ -42,11 +41,7 @@ class GpuDevice final : public Device {
     const auto region = std::make_shared<GpuRegion>(inner_, memory);
     const RegionId id = Toggled(regions_.Insert(region));
     region->Register([this, id](CommandResult result) {
-      if (!result.status.ok()) {
-        regions_.Take(Toggled(id));
-      } else if (RegionAt(id).needs_flush()) {
-        ++unflushed_gpus_[RegionAt(id).memory()->gpu];
-      }
+      if (!result.status.ok()) regions_.Take(Toggled(id));
       if (!result.warning.empty() && std::exchange(has_warned_, true)) result.warning.clear();
       Report({.kind = Kind::kRegistered, .region = id}, std::move(result));
     });
@@ -55,13 +50,11 @@ class GpuDevice final : public Device {
 
   void Deregister(RegionId id) override {
     if (!IsOurs(id)) return inner_->Deregister(id);
-    RegionAt(id).Deregister([this, id] {
-      const std::shared_ptr<GpuRegion> region = regions_.Take(Toggled(id));
-      if (region->needs_flush() && --unflushed_gpus_[region->memory()->gpu] == 0) {
-        region->memory()->gpu->FlushNicWrites();
-        unflushed_gpus_.erase(region->memory()->gpu);
-      }
-      events_.push_back({.kind = Kind::kDeregistered, .region = id});
+    flusher_.Forget(id, [this, id] {
+      RegionAt(id).Deregister([this, id] {
+        regions_.Take(Toggled(id));
+        events_.push_back({.kind = Kind::kDeregistered, .region = id});
+      });
     });
   }
 
@@ -69,7 +62,7 @@ class GpuDevice final : public Device {
     if (!IsOurs(region)) return inner_->Grant(link, region, bytes, rights);
     const GrantId id = Toggled(grants_.Insert({}));
     RegionAt(region).WhenSettled(links_.at(link.index).rail, [=, this] {
-      GrantOnSettledRail(id, link, RegionAt(region), bytes, rights);
+      GrantOnSettledRail(id, link, region, bytes, rights);
     });
     return id;
   }
@@ -87,8 +80,10 @@ class GpuDevice final : public Device {
 
   LinkId OpenLink(const LinkOptions& options) override {
     const LinkId id = inner_->OpenLink(options);
-    links_[id.index] = {
-        .id = id, .rail = options.rail, .is_public = options.public_key.has_value()};
+    links_[id.index] = {.id = id,
+                        .rail = options.rail,
+                        .local_host = std::string(options.local_host),
+                        .is_public = options.public_key.has_value()};
     return id;
   }
 
@@ -129,7 +124,8 @@ class GpuDevice final : public Device {
   Duration Arm(TimePoint now, Waits& descriptors) override {
     const auto can_advance = [](auto& entry) { return entry.second.initiator->can_advance(); };
     if (!events_.empty() || std::ranges::any_of(staged_, can_advance)) return {};
-    return inner_.Arm(now, descriptors);
+    return is_active_ ? std::min(inner_.Arm(now, descriptors), flusher_.Arm(now))
+                      : inner_->Arm(now, descriptors);
   }
 
  private:
@@ -138,6 +134,7 @@ class GpuDevice final : public Device {
   struct Link {
     LinkId id;
     uint32_t rail = 0;
+    std::string local_host;
     bool is_public = false;
     bool is_closing = false;
   };
@@ -174,8 +171,8 @@ class GpuDevice final : public Device {
     return link;
   }
 
-  void GrantOnSettledRail(GrantId id, LinkId link_id, GpuRegion& region, std::span<std::byte> bytes,
-                          Rights rights) {
+  void GrantOnSettledRail(GrantId id, LinkId link_id, RegionId region_id,
+                          std::span<std::byte> bytes, Rights rights) {
     const auto end = [this, id](GrantRecord grant, const CommandResult& result) {
       result.status.ok() ? void(grants_[Toggled(id)] = std::move(grant))
                          : void(grants_.Take(Toggled(id)));
@@ -183,7 +180,9 @@ class GpuDevice final : public Device {
     };
     const Link& link = links_.at(link_id.index);
     if (link.id != link_id || link.is_closing) return end({}, {.status = LinkIsDown()});
+    GpuRegion& region = RegionAt(region_id);
     if (const RegionId direct = region.On(link.rail)) {
+      if (Allows(rights, Rights::kWrite) && region.needs_flush()) WatchWrites(region_id, link);
       return inner_.Grant(
           link_id, direct, bytes, rights,
           [end](GrantId inner, const CommandResult& result) { end({.inner = inner}, result); });
@@ -251,19 +250,31 @@ class GpuDevice final : public Device {
         continue;
       }
       const size_t taken = inner_->Post(work_);
-      if (!unflushed_gpus_.empty()) NoteReads(batch.subspan(accepted, taken));
+      WatchReads(batch.subspan(accepted, taken));
       accepted += taken;
+      was_refused_ = was_refused_ || taken < work_.size();
       if (taken < work_.size()) break;
     }
     pieces_.clear();
     return accepted;
   }
 
-  void NoteReads(std::span<const Work> posted) {
-    const auto is_ours = [](const Segment& segment) { return IsOurs(segment.region); };
+  // The link's NIC is about to write to the region.
+  void WatchWrites(RegionId id, const Link& link) {
+    GpuRegion& region = RegionAt(id);
+    flusher_.Watch(id, region.memory() != nullptr ? region.memory()->gpu : nullptr, link.rail,
+                   {region.start(), 1, region.On(link.rail)}, link.local_host);
+  }
+
+  void WatchReads(std::span<const Work> posted) {
     for (const Work& work : posted) {
-      if (work.opcode == Opcode::kRead && std::ranges::any_of(work.local, is_ours)) {
-        reads_into_gpus_.insert(work.id);
+      for (const Segment& segment : work.local) {
+        if (work.opcode != Opcode::kRead || !IsOurs(segment.region) ||
+            !RegionAt(segment.region).needs_flush()) {
+          continue;
+        }
+        WatchWrites(segment.region, links_.at(work.link.index));
+        flusher_.WatchRead(work.id);
       }
     }
   }
@@ -276,6 +287,7 @@ class GpuDevice final : public Device {
       if (message && found != by_token_.end()) Deliver(*found->second, *message);
       return message.has_value();
     }
+    if (flusher_.Consume(event)) return true;
     if (event.kind != Kind::kLinkDown && event.kind != Kind::kLinkClosed) {
       return inner_.Consume(event);
     }
@@ -316,18 +328,6 @@ class GpuDevice final : public Device {
     }
   }
 
-  // A completion goes to the host and the bytes to the GPU, so the first may be seen first.
-  void FlushGpus() {
-    bool shows_bytes = false;
-    for (const DeviceEvent& event : delivered_) {
-      shows_bytes = (event.kind == Kind::kCompleted && reads_into_gpus_.erase(event.id) > 0) ||
-                    event.kind == Kind::kReceived || event.kind == Kind::kWritten ||
-                    event.kind == Kind::kRevoked || event.kind == Kind::kLinkClosed || shows_bytes;
-    }
-    if (!shows_bytes) return;
-    for (const auto& entry : unflushed_gpus_) entry.first->FlushNicWrites();
-  }
-
   [[gnu::noinline]] std::span<const DeviceEvent> PollWhileActive(TimePoint now, bool sweep) {
     bool has_moved = false;
     for (const DeviceEvent& event : inner_->Poll(now, sweep)) {
@@ -335,19 +335,24 @@ class GpuDevice final : public Device {
     }
     has_moved = inner_.EndJobs(now) || has_moved;
     AdvanceLinks();
-    has_moved = inner_.Offer() || has_moved;
-    if (has_moved && events_.empty()) events_.push_back({.kind = Kind::kMoved});
     delivered_.clear();
     delivered_.swap(events_);
     delivered_results_.clear();
     delivered_results_.swap(results_);
-    if (!unflushed_gpus_.empty()) FlushGpus();
-    is_active_ = !regions_.empty() || !staged_.empty() || !inner_.idle();
+    flusher_.Pass(delivered_, now);
+    // Room that has come free goes to the caller's work and to ours in turn.
+    gave_way_ = std::exchange(was_refused_, false) && !gave_way_;
+    if (!gave_way_) has_moved = inner_.Offer() || has_moved;
+    if (has_moved && delivered_.empty()) delivered_.push_back({.kind = Kind::kMoved});
+    is_active_ = !regions_.empty() || !staged_.empty() || !flusher_.idle() || !inner_.idle() ||
+                 !events_.empty();
     return delivered_;
   }
 
   bool is_active_ = false;
   bool has_warned_ = false;
+  bool was_refused_ = false;  // The caller's work, since the last poll.
+  bool gave_way_ = false;
   std::vector<DeviceEvent> events_;
   std::vector<DeviceEvent> delivered_;
   // What those two point to.
@@ -360,8 +365,7 @@ class GpuDevice final : public Device {
   std::unordered_map<uint32_t, Link> links_;
   std::map<LinkId, StagedLink> staged_;
   std::unordered_map<uint32_t, StagedLink*> by_token_;
-  std::map<std::shared_ptr<Gpu>, size_t> unflushed_gpus_;  // And how many regions each has.
-  std::unordered_set<uint64_t> reads_into_gpus_;
+  Flusher flusher_{inner_};
 
   std::vector<Work> work_;
   std::vector<Segment> segments_;

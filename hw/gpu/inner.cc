@@ -127,8 +127,14 @@ bool InnerDevice::EndJobs(TimePoint now) {
 bool InnerDevice::Offer() {
   const size_t before = posted_.size();
   has_unoffered_ = false;
-  for (auto entry = unposted_.begin(); entry != unposted_.end();) {
-    entry = Offer(entry->first, entry->second) ? unposted_.erase(entry) : std::next(entry);
+  // Links may share the device's queue, so each is first in turn.
+  auto entry = unposted_.upper_bound(last_first_);
+  for (size_t count = unposted_.size(), done = 0; done < count; ++done) {
+    if (entry == unposted_.end()) entry = unposted_.begin();
+    const LinkId link = entry->first;
+    const bool had_posted = posted_.size() != before;
+    entry = Offer(link, entry->second) ? unposted_.erase(entry) : std::next(entry);
+    if (!had_posted && posted_.size() != before) last_first_ = link;
   }
   return posted_.size() != before;
 }

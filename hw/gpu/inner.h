@@ -69,6 +69,7 @@ class InnerDevice {
   std::map<RegionId, Callback<void(const DeviceEvent&)>> region_commands_;
   std::map<GrantId, Callback<void(const DeviceEvent&)>> grant_commands_;
   std::map<LinkId, std::deque<Unposted>> unposted_;
+  LinkId last_first_;
   bool has_unoffered_ = false;
   SlotMap<OpId, std::shared_ptr<OnCompleted>> posted_;
   std::vector<Work> batch_;

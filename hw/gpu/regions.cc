@@ -21,7 +21,6 @@ void GpuRegion::ForEachRail(RailSet rails, const Step& step, Callback<void()> do
 }
 
 void GpuRegion::Register(Callback<void(CommandResult)> done) {
-  for_nic_ = inner_->limits().reaches_gpu_memory;
   if (range_.gpu < 0) return OnOpened({}, std::move(done));
   if (Status status = inner_.StartThreads(); !status.ok()) return done({.status = status});
   inner_.RunAside(
@@ -39,10 +38,6 @@ void GpuRegion::Register(Callback<void(CommandResult)> done) {
 // Without CUDA's word on it, the memory is the device's to take or to refuse.
 void GpuRegion::OnOpened(const Status& opened, Callback<void(CommandResult)> done) {
   if (!opened.ok() && !for_nic_) return done({.status = opened});
-  if (needs_flush() && !memory_->gpu->can_flush()) {
-    for_nic_ = false;
-    refusal_ = {Code::kUnsupported, "its driver cannot flush what a NIC has written"};
-  }
   const RailSet first = range_.rail                                    ? RailSet{1} << *range_.rail
                         : memory_ != nullptr && range_.near_rails != 0 ? range_.near_rails
                                                                        : ~RailSet{0};
@@ -56,10 +51,11 @@ void GpuRegion::OnOpened(const Status& opened, Callback<void(CommandResult)> don
         if (memory_ == nullptr) {
           return Deregister([this, done = std::move(done)]() mutable { done({refusal_}); });
         }
+        const Status& unexported = memory_->export_failure;
         done({.status = {},
-              .warning = "GPU memory is staged through the host, which is slower, because the NIC "
-                         "cannot take it: " +
-                         refusal_.message()});
+              .warning = fmt::format(
+                  "GPU memory is staged through the host, which is slower: {}{}{}",
+                  unexported.message(), unexported.ok() ? "" : ", and ", refusal_.message())});
       });
 }
 

@@ -26,8 +26,9 @@ class GpuRegion : public std::enable_shared_from_this<GpuRegion> {
   RegionId On(uint32_t rail);
   // `then` runs, now or later, once On() is final.
   void WhenSettled(uint32_t rail, Callback<void()> then);
-  // Whether a NIC may write it, and its GPU then needs a flush.
-  bool needs_flush() const { return for_nic_ && memory_ != nullptr && memory_->gpu->needs_flush(); }
+  // After a NIC has written it.
+  bool needs_flush() const { return memory_ == nullptr || memory_->gpu->needs_flush(); }
+  std::byte* start() const { return range_.bytes.data(); }
 
  private:
   struct Rail {
@@ -47,7 +48,7 @@ class GpuRegion : public std::enable_shared_from_this<GpuRegion> {
   InnerDevice& inner_;
   const MemoryRange range_;
   std::shared_ptr<const GpuMemory> memory_;
-  bool for_nic_ = false;
+  const bool for_nic_ = inner_->limits().reaches_gpu_memory;
   Status refusal_;  // The first that a rail gave.
   std::vector<Rail> rails_;
 };

@@ -16,7 +16,7 @@
 
 namespace fenceline::internal {
 
-inline constexpr size_t kStagingSlots = 8;
+inline constexpr size_t kStagingSlots = 6;
 inline constexpr size_t kSlotPayloadBytes = size_t{1} << 20;
 inline constexpr size_t kSlotBlocks = 256;
 

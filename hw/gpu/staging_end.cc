@@ -48,7 +48,8 @@ class StagingEnd::Buffer {
           copies.push_back({.on_gpu = next->user, .on_host = next->slot, .bytes = next->bytes});
         }
       }
-      if (Status status = gpu->Run(towards, copies); !status.ok()) return status;
+      if (Status status = gpu->Run(towards, copies, pinned_by_ != nullptr); !status.ok())
+        return status;
     }
     return {};
   }

@@ -40,7 +40,8 @@ unsigned RemoteAccess(Rights rights) {
 }
 
 // Relaxed ordering is safe throughout: nothing polls memory, and a completion at the target makes
-// the earlier writes of its queue pair visible. A kernel that lacks the flag ignores it.
+// the earlier writes of its queue pair visible; hw/gpu flushes those to a GPU. A kernel that lacks
+// the flag ignores it.
 Result<Owned<ibv_mr>> ProtectionDomain::Register(const MemoryRange& memory, unsigned access,
                                                  uint64_t shift) const {
   const size_t bytes = memory.bytes.size();

@@ -109,7 +109,8 @@ struct Batch {
   std::optional<std::span<const RegionPair>> regions = {};
   // It is one of a series, as when layers are sent while later ones are computed. Every later
   // notification on this Segment waits for its bytes too. If it fails, none of those is sent and
-  // their batches fail; open the segment again to start over.
+  // their batches fail; open the segment again to start over. One that is refused at its submission
+  // is no part of the series.
   bool more = false;
 };
 

@@ -3,6 +3,7 @@
 
 #include "hw/gpu/gpu_device.h"
 #include "hw/topology.h"
+#include "hw/verbs/verbs_device.h"
 #include "soft/tcp/tcp_device.h"
 #include "tests/gpu/memory.h"
 #include "tests/support/bare.h"
@@ -58,6 +59,7 @@ class PeerMemoryNic final : public DeviceDecorator {
 
   const Limits& limits() const override { return limits_; }
   RegionId Register(const MemoryRange& memory) override {
+    if (!offers_.empty() && offers_.back() == "refuse") return DeviceDecorator::Register(memory);
     offers_.push_back((memory.dmabuf >= 0 ? "dma-buf on " : "pointer on ") +
                       std::to_string(memory.rail.value_or(99)));
     return DeviceDecorator::Register(memory.dmabuf >= 0 ? memory : MemoryRange{memory.bytes});
@@ -82,10 +84,11 @@ TEST(GpuOnANic, TheNearRailsAreOfferedADmaBufAndThenThePointer) {
   EXPECT_EQ(side.registered.at(region).warning, "");
   side.Deregister(region);
 
-  const Lacking flush("unflushable");
+  const Lacking dma_buf("old");
+  offers.emplace_back("refuse");
   const RegionId staged = side.Register(range).value();
-  EXPECT_EQ(offers.size(), 4U);
-  EXPECT_THAT(side.registered.at(staged).warning, HasSubstr("cannot flush"));
+  EXPECT_THAT(side.registered.at(staged).warning, HasSubstr("is staged through the host"));
+  EXPECT_THAT(side.registered.at(staged).warning, HasSubstr("gives no dma-buf"));
   side.Deregister(staged);
 }
 
@@ -100,9 +103,104 @@ TEST(GpuOnANic, TheNearestRailsShareItsSwitchOrElseItsNode) {
   EXPECT_EQ(NearestRails(limits, {0, root + "10/0000:10:03.0/0000:16:00.0"}), 0b0111U);
   EXPECT_EQ(NearestRails(limits, {1, root + "90/0000:90:01.0"}), 0b1000U);
   EXPECT_EQ(NearestRails(limits, {}), 0U);
+  limits.rail_attachments = {{0, root + "00/0000:00:01.0"}, {1, root + "00/0000:00:02.0"}};
+  EXPECT_EQ(NearestRails(limits, {1, root + "00/0000:00:03.0"}), 0b10U) << "a flat bus";
 }
 
-// The next test runs it, on virtual NICs.
+// It notes whether the NIC has read a GPU's memory since the last arrival, or the last fence.
+class ReadWatcher final : public DeviceDecorator {
+ public:
+  using DeviceDecorator::DeviceDecorator;
+
+  RegionId Register(const MemoryRange& memory) override {
+    const RegionId id = DeviceDecorator::Register(memory);
+    if (!memory.is_host()) on_gpu_ = id;
+    return id;
+  }
+  size_t Post(std::span<const Work> batch) override {
+    const size_t accepted = DeviceDecorator::Post(batch);
+    for (const Work& work : batch.first(accepted)) {
+      if (work.opcode == Opcode::kWrite && work.local[0].region == on_gpu_) read_ = work.id;
+    }
+    return accepted;
+  }
+  std::span<const DeviceEvent> Poll(TimePoint now, bool sweep) override {
+    using Kind = DeviceEvent::Kind;
+    const std::span<const DeviceEvent> events = DeviceDecorator::Poll(now, sweep);
+    for (const DeviceEvent& event : events) {
+      if (event.kind == Kind::kCompleted && event.id == read_ && event.error == WorkError::kNone) {
+        is_flushed = true;
+      } else if (event.kind == Kind::kReceived || event.kind == Kind::kRevoked ||
+                 event.kind == Kind::kCompleted) {
+        is_flushed = false;
+        read_ = 0;
+      }
+    }
+    return events;
+  }
+
+  bool is_flushed = false;
+
+ private:
+  RegionId on_gpu_;
+  uint64_t read_ = 0;
+};
+
+// A clock that stands still, so that the flush never gives up on a slow machine.
+class StillClock final : public DeviceDecorator {
+ public:
+  using DeviceDecorator::DeviceDecorator;
+  std::span<const DeviceEvent> Poll(TimePoint /*now*/, bool sweep) override {
+    return DeviceDecorator::Poll(start_, sweep);
+  }
+
+ private:
+  const TimePoint start_ = std::chrono::steady_clock::now();
+};
+
+class NicWrites : public BareDevices {};
+
+TEST_P(NicWrites, DISABLED_AreReadBackBeforeAnArrivalACompletionOrAFenceTellsOfThem) {
+  for (const bool is_hopper : {true, false}) {
+    const Lacking generation(is_hopper ? "hopper" : "");
+    Tensor tensor(Where::kGpu, std::string(100, '.'));
+    Side& a = NewSide();
+    Side& b = NewSide();
+    auto watched = std::make_unique<ReadWatcher>(OpenVerbsDevice({}).value());
+    const ReadWatcher& nic = *watched;
+    b.device = std::make_unique<StillClock>(WithGpuMemory(std::move(watched)));
+    const std::span all(reinterpret_cast<std::byte*>(tensor.data()), 100);
+    const Segment pool{all.data(), 100,
+                       b.Register({.bytes = all, .gpu = 0, .is_pool = true}).value()};
+    const Link link = Connect(a, b);
+    const Granted grant = b.Grant(link.acceptor, pool);
+    const auto expect_there = [&](const Segment& source) {
+      EXPECT_EQ(nic.is_flushed, !is_hopper);
+      EXPECT_EQ(tensor.Get(), Text(source));
+    };
+
+    const Segment first = a.Allocate(Pattern(100, 1));
+    Await(a, Write(a, link.dialler, first, grant.key));
+    Send(a, link.dialler, "done");
+    ASSERT_TRUE(RunUntil([&] { return !b.messages.empty(); }));
+    expect_there(first);
+
+    const Segment second = a.Allocate(Pattern(100, 2));
+    Await(b, Read(b, link.acceptor, pool, a.Grant(link.dialler, second).key));
+    expect_there(second);
+
+    Await(a, Write(a, link.dialler, first, grant.key));
+    Fence(b, grant.id);
+    expect_there(first);
+    b.Deregister(pool.region);
+    b.polls = false;
+    b.device = nullptr;  // The next round finds no GPU that is open.
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(OnVerbs, NicWrites, ::testing::Values("verbs"));
+
+// The last test runs those that are disabled, on virtual NICs.
 TEST(GpuOnANic, DISABLED_KeepsToTheNearestRailsAndCopiesNothing) {
   Rig rig("verbs:mlx5_0,verbs:mlx5_1,verbs:mlx5_2,verbs:mlx5_3");
   PoolAgent to(rig.Start("target"), "unused");
@@ -140,9 +238,9 @@ TEST(GpuOnANic, OfFour) {
   EXPECT_THAT(Succeeded(Fenceline(
                   {"exec", "--nic=mlx5", "--nics=4", "--fabric=gpu-" + std::to_string(getpid()),
                    "--", std::filesystem::read_symlink("/proc/self/exe"),
-                   "--gtest_also_run_disabled_tests", "--gtest_filter=*KeepsToTheNearestRails*"},
+                   "--gtest_also_run_disabled_tests", "--gtest_filter=*DISABLED_*"},
                   {"XML_OUTPUT_FILE=/dev/null", "TEST_PREMATURE_EXIT_FILE="})),
-              HasSubstr("[  PASSED  ] 1 test"));
+              HasSubstr("[  PASSED  ] 2 tests"));
 }
 
 }  // namespace

@@ -3,8 +3,11 @@
 //  - A queued copy reads and writes at the last moment, some time after its stream is waited for.
 //  - What a NIC writes through a dma-buf stays out of sight until a flush.
 //  - Most calls need a current context, and a forked child has none.
+//  - The application is always capturing a graph, so a thread must relax that mode to wait.
+//  - A batch of copies faults on host memory that is not pinned, and on what was freed.
 //  - Memory from cuMemCreate is many allocations, and refuses pointer attributes.
-// FENCELINE_TEST_CUDA may have the words "old", for no dma-buf, and "unflushable".
+// FENCELINE_TEST_CUDA may have the words "old", for no dma-buf, and "hopper", for a GPU that needs
+// no flush.
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -36,6 +39,7 @@ enum Error : uint16_t {
   kInvalidContext = 201,
   kNotFound = 500,
   kNotSupported = 801,
+  kCaptureUnsupported = 900,
 };
 
 constexpr int kGpus = 2;
@@ -70,6 +74,7 @@ struct Driver {
   std::atomic<pid_t> process = 0;
   std::map<Address, Allocation> allocations;
   std::list<Export> exports;
+  std::map<Address, size_t> pinned;
   uint64_t last_id = 0;
   bool holds_copies = false;
   size_t held = 0;
@@ -83,6 +88,7 @@ Driver& TheDriver() {
 
 // Each is its GPU's number plus one.
 thread_local std::vector<uintptr_t> contexts;
+thread_local int capture_mode = 0;
 
 bool Has(std::string_view word) {
   const char* words = secure_getenv("FENCELINE_TEST_CUDA");
@@ -126,6 +132,11 @@ bool ForEachPart(Address start, size_t bytes, const Use& use) {
 
 bool IsAllocated(Address start, size_t bytes) {
   return ForEachPart(start, bytes, [](auto...) {});
+}
+
+bool IsPinned(Address address) {
+  return std::ranges::any_of(
+      TheDriver().pinned, [&](const auto& range) { return address - range.first < range.second; });
 }
 
 bool Load(std::byte* to, Address from, size_t bytes) {
@@ -207,7 +218,10 @@ size_t StandInHoldCopies(bool holds) {
 }
 
 // Streams, pinned buffers and holds on contexts.
-int StandInResources() { return TheDriver().resources; }
+int StandInResources() {
+  const std::scoped_lock lock(TheDriver().mutex);
+  return TheDriver().resources + static_cast<int>(TheDriver().pinned.size());
+}
 
 int cuInit(unsigned /*flags*/) {
   pid_t none = 0;
@@ -234,8 +248,11 @@ int cuDeviceGetName(char* name, int bytes, int /*device*/) {
 }
 
 int cuDeviceGetAttribute(int* value, int attribute, int /*device*/) {
-  *value = static_cast<int>((attribute == 117 && !Has("unflushable")) ||
-                            (attribute == 124 && !Has("old")));
+  const std::map<int, int> values = {{75, Has("hopper") ? 9 : 8},
+                                     {91, 1},
+                                     {118, Has("hopper") ? 100 : 0},
+                                     {124, Has("old") ? 0 : 1}};
+  *value = values.contains(attribute) ? values.at(attribute) : 0;
   return kSuccess;
 }
 
@@ -268,12 +285,11 @@ int cuCtxPopCurrent_v2(void** context) {
   return kSuccess;
 }
 
-int cuCtxGetFlags(unsigned* flags) {
-  *flags = 0;
-  return Count(0);
+int cuThreadExchangeStreamCaptureMode(int* mode) {
+  std::swap(*mode, capture_mode);
+  return kSuccess;
 }
 
-int cuCtxSetFlags(unsigned /*flags*/) { return Count(0); }
 int cuCtxSynchronize() { return Count(0); }
 
 int cuPointerGetAttributes(unsigned count, const int* attributes, void** values, Address address) {
@@ -283,7 +299,9 @@ int cuPointerGetAttributes(unsigned count, const int* attributes, void** values,
   const Allocation what = found != nullptr ? found->second : Allocation{.gpu = -2};
   for (unsigned index = 0; index < count; ++index) {
     switch (attributes[index]) {
-      case 2: *static_cast<unsigned*>(values[index]) = found != nullptr ? 2 : 0; break;
+      case 2:
+        *static_cast<unsigned*>(values[index]) = found != nullptr ? 2 : IsPinned(address) ? 1 : 0;
+        break;
       case 7: *static_cast<uint64_t*>(values[index]) = what.id; break;
       case 8: *static_cast<unsigned*>(values[index]) = what.is_managed ? 1 : 0; break;
       case 9: *static_cast<int*>(values[index]) = what.gpu; break;
@@ -386,8 +404,16 @@ int cuFlushGPUDirectRDMAWrites(int /*target*/, int /*scope*/) {
   });
 }
 
-int cuMemHostRegister_v2(void* /*data*/, size_t /*bytes*/, unsigned /*flags*/) { return Count(1); }
-int cuMemHostUnregister(void* /*data*/) { return Count(-1); }
+int cuMemHostRegister_v2(Address data, size_t bytes, unsigned /*flags*/) {
+  return InContext([&](Driver& driver) {
+    return driver.pinned.emplace(data, bytes).second ? kSuccess : kInvalidValue;
+  });
+}
+
+int cuMemHostUnregister(Address data) {
+  return InContext(
+      [&](Driver& driver) { return driver.pinned.erase(data) > 0 ? kSuccess : kInvalidValue; });
+}
 
 int cuStreamCreate(void** stream, unsigned /*flags*/) {
   const int result = Count(1);
@@ -401,6 +427,7 @@ int cuStreamDestroy_v2(void* stream) {
 }
 
 int cuStreamSynchronize(void* stream) {
+  if (capture_mode != 2) return kCaptureUnsupported;
   Driver& driver = TheDriver();
   std::this_thread::sleep_for(std::chrono::microseconds(100));
   std::unique_lock lock(driver.mutex);
@@ -423,16 +450,18 @@ int cuMemcpyHtoDAsync_v2(Address to, Address from, size_t bytes, void* stream) {
   return Enqueue(stream, {.to = to, .from = from, .bytes = bytes, .to_gpu = true});
 }
 
-// It takes what it does not know for the host's memory, and so faults on what was freed.
 int cuMemcpyBatchAsync_v2(const Address* to, const Address* from, const size_t* bytes, size_t count,
                           const int* attributes, const size_t* /*firsts*/, size_t attribute_count,
                           void* stream) {
   return InContext([&](Driver&) {
     if (attribute_count != 1 || *attributes != 1) return kInvalidValue;
     for (size_t index = count; index-- > 0;) {
-      if (Find(to[index]) == nullptr && Find(from[index]) == nullptr) std::abort();
+      const bool to_gpu = Find(to[index]) != nullptr;
+      if (!IsAllocated(to_gpu ? to[index] : from[index], bytes[index]) ||
+          !IsPinned(to_gpu ? from[index] : to[index]))
+        std::abort();
       static_cast<std::vector<Copy>*>(stream)->push_back(
-          {to[index], from[index], bytes[index], Find(to[index]) != nullptr});
+          {to[index], from[index], bytes[index], to_gpu});
     }
     return kSuccess;
   });
@@ -440,7 +469,10 @@ int cuMemcpyBatchAsync_v2(const Address* to, const Address* from, const size_t* 
 
 // These two are how a test stands in for a kernel.
 int cuMemcpyDtoH_v2(std::byte* to, Address from, size_t bytes) {
-  return InContext([&](Driver&) { return Load(to, from, bytes) ? kSuccess : kInvalidValue; });
+  return InContext([&](Driver& driver) {
+    if (Has("hopper")) std::ranges::for_each(driver.exports, Flush);
+    return Load(to, from, bytes) ? kSuccess : kInvalidValue;
+  });
 }
 
 int cuMemcpyHtoD_v2(Address to, const std::byte* from, size_t bytes) {

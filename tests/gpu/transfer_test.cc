@@ -155,16 +155,27 @@ TEST_P(OnGpu, MemoryThatIsFreedTooEarlyIsRefusedAndCrashesNothing) {
   const Memory local = Register(from, tensor);
   const Memory remote = Register(to, tensor);
   const transfer::Exposure exposure = to.agent.Expose("gpu", remote).value();
-  tensor.Free();
   const transfer::Segment segment = from.agent.Open(to.address, "gpu").value();
   const std::vector<transfer::Block> blocks = {{0, 0, 10}, {50, 50, 10}};
+  EXPECT_TRUE(Finish(rig, Move(from, segment, blocks)).status.ok());
+  tensor.Free();
   EXPECT_THAT(
       from.agent.Run({.memory = &local, .segment = &segment, .blocks = blocks}).status.message(),
       HasSubstr("was freed while it was registered"));
   EXPECT_THAT(to.agent.Expose("again", remote).status().message(), HasSubstr("was freed"));
   EXPECT_THAT(Finish(rig, Move(from, segment, blocks)).status.message(),
-              HasSubstr("remote-access"));
+              HasSubstr("at the peer, the GPU"));
   ExpectHostWorkSucceeds();
+}
+
+TEST_P(OnGpu, TheFaultLayerDoesNotTouchIt) {
+  PoolAgent reader(rig.Start("reader", {.faults = "corrupt every=1"}), "unused");
+  Tensor tensor(Where::kGpu, std::string(100, 'x'));
+  const Memory local = Register(reader, tensor);
+  const transfer::Segment pool = reader.agent.Open(to.address, "pool").value();
+  EXPECT_TRUE(Finish(rig, Move(reader, pool, {{0, 0, 100}}, {.op = Op::kRead, .memory = &local}))
+                  .status.ok());
+  EXPECT_EQ(tensor.Get(), to.bytes);
 }
 
 TEST_P(OnGpu, TheBenchmarkChecksAndCompares) {
@@ -258,7 +269,7 @@ class GpuMemoryUnderFaults : public OnGpu {
   GpuMemoryUnderFaults()
       : OnGpu("seed " + std::to_string(Seed()) +
               "; completion-error rate=0.004; lost-ack rate=0.002; link-down rate=0.002; "
-              "partial-post rate=0.02; reorder rate=0.02") {}
+              "partial-post rate=0.02; duplicate rate=0.02; reorder rate=0.02") {}
 };
 
 // Pages are lent, written and taken back at random moments, and then are another's at once.

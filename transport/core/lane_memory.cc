@@ -152,7 +152,8 @@ void Lane::OnGranted(Grant& grant, const CommandResult& result) {
     Forget(grant);
     if (!is_sole) Break(result.status);
   }
-  if (state_ == State::kPreparing || !live()) return AdvanceCommands();
+  if (!live()) return AdvanceFence();
+  if (state_ == State::kPreparing) return AdvanceCommands();
   session_->OnKeys();
 }
 

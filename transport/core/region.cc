@@ -1,6 +1,7 @@
 #include "transport/core/region.h"
 
 #include <cstdint>
+#include <set>
 #include <utility>
 
 #include "transport/base/errors.h"
@@ -95,19 +96,21 @@ void Region::AskForLeases(bool also_those_that_end_by_themselves) {
 }
 
 void Region::Close() {
-  ending_ = closing_ = true;
-  if (deregistered()) return;
-  TellUsers();
-  MaybeDeregister();
+  // A lane looks at all of its grants, so it is told once.
+  std::set<LaneId> users;
+  for (size_t index = 0; index < count(); ++index) {
+    Region& region = (*this)[index];
+    region.ending_ = region.closing_ = true;
+    if (region.deregistered()) continue;
+    for (const auto& user : region.users_) users.insert(user.first);
+  }
+  for (const LaneId user : users) core().lanes_[user]->AdvanceCommands();
+  for (size_t index = 0; index < count(); ++index) (*this)[index].MaybeDeregister();
 }
 
 void Region::RemoveUser(LaneId lane) {
   if (--users_.at(lane) == 0) users_.erase(lane);
   MaybeDeregister();
-}
-
-void Region::TellUsers() {
-  for (const auto& user : std::map(users_)) core().lanes_[user.first]->AdvanceCommands();
 }
 
 void Region::OnRegistered(const CommandResult& result) {
@@ -116,7 +119,7 @@ void Region::OnRegistered(const CommandResult& result) {
   state_ = status.ok() ? State::kRegistered : State::kGone;
   status.ok() ? void(core().counters().registered_bytes += bytes().size())
               : void(core().regions_.erase(id_));
-  TellUsers();
+  for (const auto& user : std::map(users_)) core().lanes_[user.first]->AdvanceCommands();
   MaybeDeregister();
   if (const Shared<Machine> watcher = std::move(watcher_)) watcher->OnRegistered(*this);
 }

@@ -61,7 +61,7 @@ class Region final : public Counted {
   void ReportTo(Machine& machine) { watcher_ = machine; }
 
   // Ending it: take no new leases, and ask for those that are out until there is none. Then
-  // Close(), which revokes its grants and deregisters it.
+  // Close(), which revokes the grants of it and those that it holds, and deregisters them.
   void AskForLeases(bool also_those_that_end_by_themselves);
   bool ending() const { return ending_; }
   bool has_leases() const { return !leases_.empty(); }
@@ -79,7 +79,6 @@ class Region final : public Counted {
   // Lanes that have a grant on it, or wait for it.
   void AddUser(LaneId lane) { ++users_[lane]; }
   void RemoveUser(LaneId lane);
-  void TellUsers();
   void OnRegistered(const CommandResult& result);
   void MaybeDeregister();
   void OnDeregistered();

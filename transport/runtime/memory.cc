@@ -84,7 +84,7 @@ Result<Memory> ToMemory(Loop& loop, Region& first) {
     loop.Await(loop.core().After(loop.core().settings().drain_timeout), returned);
     first.AskForLeases(true);
     loop.Await(kNever, returned);
-    for (size_t index = 0; index < first.count(); ++index) first[index].Close();
+    first.Close();
     for (size_t index = 0; index < first.count(); ++index) {
       AwaitCommand(loop, [&] { return first[index].deregistered(); });
     }

@@ -104,20 +104,21 @@ Status BatchPlan::Fill(const transfer::Batch& batch, Region& first, SegmentState
   on_gpus.clear();
   fates = 0;
   for (uint32_t index = 0; index < (batch.regions || count > 0 ? pairs : 0); ++index) {
-    const transfer::RegionPair pair =
-        batch.regions ? (*batch.regions)[index] : transfer::RegionPair{index, index};
-    if (pair.local >= first.count()) return NoSuchRegion("the memory", pair.local, first.count());
-    const Region& region = first[pair.local];
+    const transfer::RegionPair* given = batch.regions ? &(*batch.regions)[index] : nullptr;
+    const uint32_t local = given != nullptr ? given->local : index;
+    const BlockList* own = given != nullptr && given->blocks ? &*given->blocks : nullptr;
+    if (local >= first.count()) return NoSuchRegion("the memory", local, first.count());
+    const Region& region = first[local];
     if (batch.op == transfer::Op::kRead && region.range().read_only) {
       return {Code::kInvalidArgument, "the memory is read_only, so nothing can be read into it"};
     }
-    const BlockList listed = pair.blocks.value_or(batch.blocks);
-    const Reach reach = pair.blocks ? ReachOf(listed) : shared;
+    const BlockList listed = own != nullptr ? *own : batch.blocks;
+    const Reach reach = own != nullptr ? ReachOf(listed) : shared;
     if (reach.local > region.bytes().size() || reach.remote == UINT64_MAX) {
-      return OutsideLocal(listed, first, pair.local);
+      return OutsideLocal(listed, first, local);
     }
-    const size_t start = pair.blocks ? blocks.size() : 0;
-    if (pair.blocks) blocks.insert(blocks.end(), listed.begin(), listed.end());
+    const size_t start = own != nullptr ? blocks.size() : 0;
+    if (own != nullptr) blocks.insert(blocks.end(), listed.begin(), listed.end());
     if (region.range().gpu >= 0 && (on_gpus.empty() || on_gpus.back() != &region)) {
       on_gpus.push_back(&region);
     }
@@ -125,7 +126,7 @@ Status BatchPlan::Fill(const transfer::Batch& batch, Region& first, SegmentState
     runs.push_back({.local = whole.data,
                     .local_region = whole.region,
                     .near_rails = region.near_rails,
-                    .remote_region = pair.remote,
+                    .remote_region = given != nullptr ? given->remote : index,
                     .first_block = static_cast<uint32_t>(start),
                     .end_block = static_cast<uint32_t>(start + listed.size()),
                     .first_fate = static_cast<uint32_t>(fates),

@@ -50,6 +50,8 @@ void Series::Advance() {
       waiting_.Remove(batch);
       for (const auto& entry : unflushed_) batch.NoteUnflushed(entry.first);
       batch.Review();
+    } else if (failure_.ok()) {
+      break;
     }
   }
 }

@@ -122,6 +122,13 @@ void InboundSession::OnExposed(Exposure& exposure) {
 }
 
 void InboundSession::Bind(uint64_t binding, Exposure& exposure) {
+  // Its slices would break each lane in turn, and use up the tries of others.
+  for (const Exposure::Part& part : exposure.parts()) {
+    if (const Status status = part.region->CheckAllocated(); !status.ok()) {
+      return Tell(TransferRecord::kNotBound, binding, status.code(),
+                  "at the peer, " + status.message());
+    }
+  }
   exposure.HoldOn(lane());
   exposure.users[{token_, binding}] = this;
   bindings_[binding] = exposure;
