@@ -63,11 +63,11 @@ class CrashNote {
   }
 
   static void Set(const Scenario& scenario) {
-    size_ = fmt::format_to_n(text_.data(), text_.size(),
-                             "a scenario crashed; repeat it with: fenceline chaos --transport {} "
-                             "--profile {} --first-seed {} --seeds 1\n",
-                             scenario.transport->name, scenario.profile.name, scenario.seed)
-                .size;
+    size_ = fmt::format(
+                "a scenario crashed; repeat it with: fenceline chaos --transport {} "
+                "--profile {} --first-seed {} --seeds 1\n",
+                scenario.transport->name, scenario.profile.name, scenario.seed)
+                .copy(text_.data(), text_.size());
   }
 
  private:
