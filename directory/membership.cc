@@ -53,6 +53,17 @@ void Membership::Join() {
   etcd_.set_deadline(deadline);
   address_ = options_.address;
   FollowAddress();
+  {
+    const std::stop_callback stop(options_.stop_joining, [this] { etcd_.Interrupt(); });
+    TryUntil(deadline);
+  }
+  if (etcd_.interrupted()) throw Error({Code::kCancelled, "joining the directory was stopped"});
+  etcd_.set_deadline(kNever);
+  const SignalsBlocked blocked;
+  thread_ = std::thread([this] { Maintain(); });
+}
+
+void Membership::TryUntil(TimePoint deadline) {
   // A mistake of ours is final once every endpoint has had its say.
   for (size_t failures = 1; !joined_; ++failures) {
     try {
@@ -61,6 +72,7 @@ void Membership::Join() {
       Settle();
       joined_ = true;
     } catch (const Error& error) {
+      if (etcd_.interrupted()) return;
       const bool went_round = failures % options_.etcd.endpoints.size() == 0;
       const Duration pause = went_round ? kRetryPause : 0s;
       if ((went_round && error.code() != Code::kUnavailable) ||
@@ -69,9 +81,6 @@ void Membership::Join() {
       etcd_.Rest(pause);
     }
   }
-  etcd_.set_deadline(kNever);
-  const SignalsBlocked blocked;
-  thread_ = std::thread([this] { Maintain(); });
 }
 
 // A process with no name has a lease too: renewing it is how it notices an outage.

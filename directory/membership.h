@@ -39,6 +39,7 @@ class Membership : public std::enable_shared_from_this<Membership> {
   bool fenced() const { return fenced_; }
 
  private:
+  void TryUntil(TimePoint deadline);
   void Maintain();
   void RenewOrGrantLease();
   // Returns whether our address has changed.

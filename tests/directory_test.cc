@@ -304,6 +304,18 @@ TEST(Etcd, MistakesAreNamed) {
   }
 }
 
+TEST(Etcd, AnotherThreadCanStopAJoin) {
+  std::stop_source stop;
+  const std::jthread stopper([&] {
+    std::this_thread::sleep_for(100ms);
+    stop.request_stop();
+  });
+  const DirectoryOptions options{.etcd = {.endpoints = {"http://127.0.0.1:" + FreePort()}},
+                                 .timeout = kPatience,
+                                 .stop_joining = stop.get_token()};
+  EXPECT_EQ(Joining(options).code(), Code::kCancelled);
+}
+
 // Hosts in network namespaces of their own. One more has etcd, and routes between them.
 class Network {
  public:

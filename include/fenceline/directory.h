@@ -10,6 +10,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <stop_token>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -57,6 +58,9 @@ struct DirectoryOptions {
   // that has heard from etcd refuses it, and the directory is followed no longer. Only this is
   // final: kRefused and kSuperseded also meet a member that is a moment behind the others.
   std::function<void(const Status&)> on_fenced = {};
+
+  // Lets another thread end Join(), which then fails with kCancelled. Afterwards it has no effect.
+  std::stop_token stop_joining = {};
 };
 
 // Keeps an engine listed and in the deployment's epoch, from a thread of its own. While etcd is out
