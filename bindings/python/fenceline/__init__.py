@@ -3,7 +3,7 @@ that they have handed back, and fail no healthy work. Times are in seconds, and 
 bytes.
 """
 
-from . import _native, errors, messaging, pubsub, rpc, sim, stream, token, transfer
+from . import _native, directory, errors, messaging, pubsub, rpc, sim, stream, token, transfer
 from ._results import Outcome
 from ._waiting import Pending
 from .engine import Engine, Event, Histogram, Memory, Metrics, PeerStatus
@@ -20,6 +20,7 @@ __all__ = [
     "Outcome",
     "PeerStatus",
     "Pending",
+    "directory",
     "errors",
     "messaging",
     "pubsub",

@@ -18,6 +18,8 @@ from .errors import InvalidArgument
 
 log = logging.getLogger("fenceline")
 
+# In this order the engines close first, so that no name is free while its holder still serves.
+atexit.register(native.close_directories)
 atexit.register(native.close_engines)
 
 

@@ -293,3 +293,36 @@ class TokenAgent(_Handle):
 
 def start_token_agent(engine: Engine, dc_key: int, address: str, /) -> TokenAgent: ...
 def parse_token(text: str, /) -> tuple[int, bytes]: ...
+
+class EtcdOptions:
+    def __init__(
+        self,
+        endpoints: list[str],
+        ca_file: bytes,
+        certificate_file: bytes,
+        key_file: bytes,
+        user: str,
+        password: str,
+        prefix: str,
+        /,
+    ) -> None: ...
+
+class Directory(_Handle):
+    def find(self, name: str, /) -> tuple[_Status, bytes]: ...
+    def members(self) -> list[tuple[bytes, bytes]]: ...
+    def epoch(self) -> int: ...
+    def status(self) -> _Status: ...
+
+def join_directory(
+    engine: Engine,
+    news: Signal,
+    changes: Port | None,
+    fence: Port | None,
+    etcd: EtcdOptions,
+    name: str,
+    address: str,
+    lease: float,
+    timeout: float,
+    /,
+) -> Directory: ...
+def close_directories() -> None: ...

@@ -80,4 +80,5 @@ PYBIND11_MODULE(_native, module) {
   DefineMessaging(module);
   DefineStream(module);
   DefineToken(module);
+  DefineDirectory(module);
 }

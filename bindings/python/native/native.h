@@ -86,6 +86,7 @@ class Handle {
 
   void Destroy() {
     if (origin_.inherited()) return object_.reset();
+    closing_ = true;
     if (ending_.before) ending_.before();
     const std::scoped_lock lock(mutex_);
     if (!object_) return;
@@ -93,7 +94,9 @@ class Handle {
     if (ending_.after) ending_.after();
   }
 
-  // Keeps it open. No user blocks for long.
+  bool closing() const { return closing_; }
+
+  // Keeps it open. A user that blocks for long gives up once it is closing().
   struct Used {
     T* operator->() const { return object; }
     T& operator*() const { return *object; }
@@ -118,6 +121,7 @@ class Handle {
  private:
   const Origin origin_;
   const Ending ending_;
+  std::atomic<bool> closing_ = false;
   std::shared_mutex mutex_;
   std::optional<T> object_;
 };
@@ -170,5 +174,6 @@ void DefineTransfer(py::module_& module);
 void DefineMessaging(py::module_& module);
 void DefineStream(py::module_& module);
 void DefineToken(py::module_& module);
+void DefineDirectory(py::module_& module);
 
 }  // namespace fenceline::python
