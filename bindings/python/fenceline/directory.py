@@ -97,7 +97,7 @@ class Directory(Closing):
             return self._hub.repeat(self._news, partial(self._find, name), timeout, "address")
         except Timeout:
             pass  # Only the directory knows why the name is missing.
-        return self._address_of(name)
+        return _text(self._native.find(name))
 
     async def resolve_async(self, name: str) -> str:
         return await repeat(self._hub, self._news, partial(self._find, name))
@@ -116,14 +116,8 @@ class Directory(Closing):
         """Unavailable while etcd is out of reach, and Refused once we are fenced."""
         return _error_of(self._native.status())
 
-    def _address_of(self, name: str) -> str:
-        status, address = self._native.find(name)
-        if (error := _error_of(status)) is not None:
-            raise error
-        return _text(address)
-
     def _find(self, name: str) -> str | None:
         try:
-            return self._address_of(name)
+            return _text(self._native.find(name))
         except Timeout:
             return None

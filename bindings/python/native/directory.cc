@@ -99,10 +99,8 @@ auto Ask(Handle<Directory>& directory, const Question& question) {
   return std::invoke(question, *directory.Use());
 }
 
-py::tuple FindMember(Handle<Directory>& self, const std::string& name) {
-  const Result<std::string> address =
-      Ask(self, [&](const Directory& open) { return open.Resolve(name, Duration::zero()); });
-  return Pack(address.status(), address.ok() ? *address : std::string())();
+py::bytes FindMember(Handle<Directory>& self, const std::string& name) {
+  return Ask(self, [&](const Directory& open) { return open.Resolve(name, {}).value(); });
 }
 
 py::list ListMembers(Handle<Directory>& self) {
