@@ -1,0 +1,1 @@
+"""Mooncake's transfer engine, on Fenceline. The package has only `mooncake.engine`."""

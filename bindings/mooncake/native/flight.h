@@ -1,0 +1,47 @@
+// The batches of one call, from their submission until all have let go of their memory.
+#pragma once
+
+#include <fenceline/transfer.h>
+
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "bindings/mooncake/native/plan.h"
+
+namespace fenceline::mooncake {
+
+// What the caller is told of a batch: its status, and a warning if a write may still land.
+Status Verdict(const Status& status, bool peer_is_quiet);
+
+class Flight {
+ public:
+  // Submits every batch. The first to fail cancels the rest, and is the verdict.
+  static std::shared_ptr<Flight> Start(transfer::Agent& agent, const Plan& plan,
+                                       Clock::time_point deadline);
+
+  explicit Flight(transfer::Agent& agent) : agent_(agent) {}
+
+  // Neither gives a verdict before the memory is safe.
+  std::optional<Status> Poll();
+  Status Wait();
+
+ private:
+  bool Add(transfer::BatchId id);
+  void Fail(const Status& status);
+  void Finish(size_t count, bool peer_is_quiet);
+
+  transfer::Agent& agent_;
+  // The loop takes it, so nothing calls the engine under it.
+  std::mutex mutex_;
+  std::condition_variable finished_;
+  size_t unfinished_ = 0;
+  Status status_;
+  bool peer_is_quiet_ = true;
+  std::vector<transfer::BatchId> ids_;
+  Peer::Table segments_;
+};
+
+}  // namespace fenceline::mooncake

@@ -1,0 +1,129 @@
+#include "bindings/mooncake/native/node.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "bindings/mooncake/native/address.h"
+#include "bindings/mooncake/native/errors.h"
+
+namespace fenceline::mooncake {
+namespace {
+
+// Lengths are checked later, and must not overflow the deadline meanwhile.
+constexpr uint64_t kMostBytesThatCount = uint64_t{1} << 50;
+
+rpc::Server ServeListing(Engine& engine, Regions& regions) {
+  const auto answer = [&regions](rpc::Request request) {
+    // If the lane has ended, the peer asks again.
+    static_cast<void>(request.Reply(regions.Answer(Question::Decode(request.data())).Encode()));
+  };
+  return rpc::Server::Start(engine,
+                            {.service = kListingService,
+                             .max_request_bytes = kQuestionBytes,
+                             .max_response_bytes = kPageBytes},
+                            answer)
+      .value();
+}
+
+void RefuseStrays(Ranges ranges, std::span<const uint64_t> addresses,
+                  std::span<const uint64_t> lengths, const std::string& where) {
+  if (const std::optional<size_t> block = FindStray(ranges, addresses, lengths)) {
+    Refuse("block " + std::to_string(*block) + " has " +
+           BytesAt(lengths[*block], addresses[*block]) + ", which are not all registered " + where +
+           "; register them first, or correct the address. Nothing has moved");
+  }
+}
+
+}  // namespace
+
+// Callers cannot take back-pressure. Their threads and BatchIds bound the batches instead.
+Node::Node(Engine engine, std::string_view local_hostname, const Settings& settings)
+    : timeout_(settings.transfer_timeout),
+      engine_(std::move(engine)),
+      agent_(transfer::Agent::Start(engine_, {.max_batches = SIZE_MAX}).value()),
+      regions_(engine_, agent_),
+      peers_(engine_, settings.restart_quarantine),
+      server_(ServeListing(engine_, regions_)),
+      port_(ListenAs(engine_, local_hostname, settings)),
+      runner_(engine_) {}
+
+Node::Call Node::Begin(std::string_view target, const Request& request) {
+  const size_t count = request.lengths.size();
+  if (request.local.size() != count || request.remote.size() != count) {
+    Refuse("there are " + std::to_string(request.local.size()) + " buffers, " +
+           std::to_string(request.remote.size()) + " peer addresses and " + std::to_string(count) +
+           " lengths; give as many of each");
+  }
+  uint64_t bytes = 0;
+  for (const uint64_t length : request.lengths) {
+    bytes += std::min(length, kMostBytesThatCount - bytes);
+  }
+  const Clock::time_point now = Clock::now();
+  return {.request = request,
+          .began = now,
+          .deadline = now + timeout_ + std::chrono::nanoseconds(bytes),
+          .peer = bytes > 0 ? peers_.Find(target) : nullptr};
+}
+
+std::optional<Plan> Node::PlanFromRecent(const Call& call) {
+  Peer::Table remote = call.peer->Recent(call.began);
+  // A freed region may have been registered anew, of which no segment would tell us.
+  if (!remote || remote->has_freed) return std::nullopt;
+  return Plan::Make(agent_, call.request, regions_.table(), *call.peer, std::move(remote));
+}
+
+// Our own side comes first, as that needs no peer.
+Plan Node::PlanAfresh(const Call& call) {
+  const Request& request = call.request;
+  const std::shared_ptr<const LocalTable> local = regions_.table();
+  RefuseStrays(local->ranges, request.local, request.lengths, "in this process");
+  const Peer::Table remote = call.peer->Fetch(call.began, call.deadline, Peer::OnRestart::kRefuse);
+  RefuseStrays(remote->ranges, request.remote, request.lengths, "at " + call.peer->address());
+  return *Plan::Make(agent_, request, local, *call.peer, remote);
+}
+
+Plan Node::Confirm(const Call& call, std::optional<Plan> recent) {
+  if (recent && recent->IsBound()) return std::move(*recent);
+  recent.reset();
+  return PlanAfresh(call);
+}
+
+// Agent::Run() polls for its answer on this thread, which spares a small call two switches.
+Status Node::Run(const Plan& plan, Clock::time_point deadline) {
+  if (plan.size() > 1) return Flight::Start(agent_, plan, deadline)->Wait();
+  const transfer::Report report = agent_.Run(plan.batch(0, deadline));
+  return Verdict(report.status, report.peer_is_quiet);
+}
+
+void Node::Transfer(std::string_view target, const Request& request) {
+  const Call call = Begin(target, request);
+  if (!call.peer) return;
+  std::optional<Plan> recent = PlanFromRecent(call);
+  if (recent && recent->size() == 1) {
+    // A lone batch is its own check. One that finds its region gone before it has started shows
+    // only that our table is old. Any other is never tried again: what is at its addresses now is
+    // not what it was meant for.
+    const Status status = Run(*recent, call.deadline);
+    if (status.ok()) return;
+    if (status.code() != Code::kStale || status.outcome() != Status::Outcome::kNotStarted) {
+      throw Error(status);
+    }
+    recent.reset();
+  }
+  const Status status = Run(Confirm(call, std::move(recent)), call.deadline);
+  if (!status.ok()) throw Error(status);
+}
+
+uint64_t Node::Submit(std::string_view target, const Request& request) {
+  const Call call = Begin(target, request);
+  batch_ids_.MakeRoom();
+  if (!call.peer) return batch_ids_.Add(std::make_shared<Flight>(agent_));
+  return batch_ids_.Add(Flight::Start(agent_, Confirm(call, PlanFromRecent(call)), call.deadline));
+}
+
+Peer::Table Node::Probe(std::string_view target) {
+  const Clock::time_point now = Clock::now();
+  return peers_.Find(target)->Fetch(now, now + timeout_, Peer::OnRestart::kAccept);
+}
+
+}  // namespace fenceline::mooncake

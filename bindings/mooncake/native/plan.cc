@@ -1,0 +1,47 @@
+#include "bindings/mooncake/native/plan.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "bindings/mooncake/native/errors.h"
+
+namespace fenceline::mooncake {
+
+std::optional<Plan> Plan::Make(transfer::Agent& agent, const Request& request,
+                               std::shared_ptr<const LocalTable> local, const Peer& peer,
+                               Peer::Table remote) {
+  std::optional<std::vector<Part>> parts = Split(request, local->ranges, remote->ranges);
+  if (!parts) return std::nullopt;
+  Plan plan;
+  plan.op_ = request.op;
+  plan.local_ = std::move(local);
+  plan.remote_ = std::move(remote);
+  plan.parts_ = std::move(*parts);
+  std::vector<bool> is_held(plan.local_->regions.size());
+  for (const Part& part : plan.parts_) {
+    if (part.blocks.size() > transfer::kMaxBlocks) {
+      Refuse("more than " + std::to_string(transfer::kMaxBlocks) +
+             " blocks go between one pair of regions; make several calls");
+    }
+    if (!is_held[part.local]) plan.holds_.push_back(plan.local_->regions[part.local]->Use());
+    is_held[part.local] = true;
+    plan.segments_.push_back(&plan.remote_->regions[part.remote]->Open(agent, peer.address()));
+  }
+  return plan;
+}
+
+transfer::Batch Plan::batch(size_t index, Clock::time_point deadline) const {
+  return {.op = op_,
+          .memory = &local_->regions[parts_[index].local]->memory(),
+          .segment = segments_[index],
+          .blocks = parts_[index].blocks,
+          .timeout = std::max<Duration>(deadline - Clock::now(), std::chrono::milliseconds(1))};
+}
+
+bool Plan::IsBound() const {
+  return std::ranges::all_of(segments_, [](transfer::Segment* segment) {
+    return segment->WaitUntilReady(Duration::zero()).ok();
+  });
+}
+
+}  // namespace fenceline::mooncake
