@@ -79,7 +79,9 @@ Plan Node::PlanAfresh(const Call& call) {
   RefuseStrays(local->ranges, request.local, request.lengths, "in this process");
   const Peer::Table remote = call.peer->Fetch(call.began, call.deadline, Peer::OnRestart::kRefuse);
   RefuseStrays(remote->ranges, request.remote, request.lengths, "at " + call.peer->address());
-  return *Plan::Make(agent_, request, local, *call.peer, remote);
+  Plan plan = *Plan::Make(agent_, request, local, *call.peer, remote);
+  plan.BindGradually(call.deadline);
+  return plan;
 }
 
 Plan Node::Confirm(const Call& call, std::optional<Plan> recent) {
