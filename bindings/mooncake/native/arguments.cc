@@ -14,18 +14,14 @@ namespace py = pybind11;
 
 std::optional<uint64_t> TryNumber(PyObject* object) {
   uint64_t number = UINT64_MAX;
-  if (PyLong_Check(object)) [[likely]] {
-    number = PyLong_AsSize_t(object);
-  } else {
-    // __index__ may run any code, and so drop the list's reference.
-    python::Interpret([&] {
-      Py_INCREF(object);
-      PyObject* index = PyNumber_Index(object);
-      if (index != nullptr) number = PyLong_AsSize_t(index);
-      Py_XDECREF(index);
-      Py_DECREF(object);
-    });
-  }
+  // __index__ may run any code, and so drop the list's reference.
+  python::Interpret([&] {
+    Py_INCREF(object);
+    PyObject* index = PyNumber_Index(object);
+    if (index != nullptr) number = PyLong_AsSize_t(index);
+    Py_XDECREF(index);
+    Py_DECREF(object);
+  });
   if (number != UINT64_MAX || PyErr_Occurred() == nullptr) return number;
   if (PyErr_ExceptionMatches(PyExc_TypeError) == 0 &&
       PyErr_ExceptionMatches(PyExc_OverflowError) == 0) {
@@ -69,16 +65,25 @@ uint64_t ToNumber(const py::handle& object, const char* name) {
 
 std::vector<uint64_t> ToNumbers(const py::handle& object, const char* name) {
   if (std::optional<std::vector<uint64_t>> numbers = TryArray(object)) return std::move(*numbers);
-  const std::string complaint = std::string(name) + " must be a list of integers";
-  if (PyBytes_Check(object.ptr())) throw py::type_error(complaint);
+  if (PyBytes_Check(object.ptr()) ||
+      (Py_TYPE(object.ptr())->tp_iter == nullptr && PySequence_Check(object.ptr()) == 0)) {
+    throw py::type_error(std::string(name) + " must be a list of integers");
+  }
   PyObject* made = nullptr;
-  python::Interpret([&] { made = PySequence_Fast(object.ptr(), complaint.c_str()); });
+  python::Interpret([&] { made = PySequence_Fast(object.ptr(), name); });
   if (made == nullptr) throw py::error_already_set();
   const auto list = py::reinterpret_steal<py::object>(made);
   std::vector<uint64_t> numbers;
   numbers.reserve(PySequence_Fast_GET_SIZE(made));
   for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(made); ++i) {
-    const std::optional<uint64_t> number = TryNumber(PySequence_Fast_GET_ITEM(made, i));
+    PyObject* item = PySequence_Fast_GET_ITEM(made, i);
+    const uint64_t plain = PyLong_CheckExact(item) ? PyLong_AsSize_t(item) : UINT64_MAX;
+    if (plain != UINT64_MAX) [[likely]] {
+      numbers.push_back(plain);
+      continue;
+    }
+    PyErr_Clear();
+    const std::optional<uint64_t> number = TryNumber(item);
     if (!number) NotANumber(std::string(name) + "[" + std::to_string(i) + "]");
     numbers.push_back(*number);
   }

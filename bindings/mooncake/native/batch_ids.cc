@@ -20,7 +20,7 @@ void BatchIds::MakeRoom() {
   const std::scoped_lock lock(mutex_);
   while (flights_.size() >= kMost) {
     const auto oldest = std::ranges::find_if(
-        flights_, [](const auto& entry) { return entry.second->Poll().has_value(); });
+        flights_, [](const auto& entry) { return entry.second->is_finished(); });
     if (oldest == flights_.end()) {
       Refuse(std::to_string(kMost) +
              " batches are unfinished; wait for some with get_batch_transfer_status");

@@ -32,11 +32,19 @@ std::string Rails(std::string_view prefix, const std::vector<std::string>& nics,
   return rails;
 }
 
-// Each once, though it may have several ports. EFA's are among them, and none is usable for verbs.
-std::vector<std::string> Nics(const std::vector<DeviceInfo>& devices, bool only_usable) {
+bool IsAny(const DeviceInfo& /*port*/) { return true; }
+bool IsUsable(const DeviceInfo& port) { return port.usable; }
+// These are listed among the ports that verbs cannot use, with that remedy.
+bool IsEfa(const DeviceInfo& port) {
+  return port.reason.find("use the device efa") != std::string::npos;
+}
+
+// Each once, though it may have several ports.
+std::vector<std::string> Nics(const std::vector<DeviceInfo>& devices,
+                              bool (*is_wanted)(const DeviceInfo&)) {
   std::vector<std::string> nics;
   for (const DeviceInfo& device : devices) {
-    if (!device.name.starts_with(kVerbs) || (only_usable && !device.usable)) continue;
+    if (!device.name.starts_with(kVerbs) || !is_wanted(device)) continue;
     const std::string rest = device.name.substr(kVerbs.size());
     const std::string nic = rest.substr(0, rest.find(':'));
     if (std::ranges::count(nics, nic) == 0) nics.push_back(nic);
@@ -53,14 +61,14 @@ Result<Engine> OpenRdma(const std::vector<std::string>& named, const Settings& s
   Result<Engine> engine = named.empty() ? Status() : open(named);
   if (engine.ok()) return engine;
   const std::vector<DeviceInfo> devices = ListDevices();
-  if (Nics(devices, false).empty()) {
+  if (Nics(devices, IsAny).empty()) {
     Log("warning",
         "no RDMA NIC was found, so protocol 'rdma' uses tcp; `fenceline devices` says why. Pass "
         "'tcp' or set MC_FORCE_TCP=1 if that is meant");
     return Open("tcp", options);
   }
   if (!named.empty()) return engine;
-  const std::vector<std::string> usable = Nics(devices, true);
+  const std::vector<std::string> usable = Nics(devices, IsUsable);
   // That takes EFA or tcp, and warns of each NIC that it passes over.
   return usable.empty() ? Open("auto", options) : open(usable);
 }
@@ -76,7 +84,8 @@ Engine OpenEngine(std::string_view protocol, std::string_view device_name,
   if (settings.forces_tcp || protocol == "tcp") return Open("tcp", options).value();
   if (protocol == "rdma") return OpenRdma(named, settings, options).value();
   if (protocol == "efa") {
-    return Open(named.empty() ? "efa" : Rails("efa:", named, ""), options).value();
+    const std::vector<std::string> nics = named.empty() ? Nics(ListDevices(), IsEfa) : named;
+    return Open(nics.empty() ? "efa" : Rails("efa:", nics, ""), options).value();
   }
   Refuse("there is no protocol '" + std::string(protocol) +
          "' here; give 'rdma', 'efa' or 'tcp', or name a device in FENCELINE_DEVICE");

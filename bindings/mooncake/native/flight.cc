@@ -4,13 +4,17 @@
 
 namespace fenceline::mooncake {
 
+namespace {
+
 Status Verdict(const Status& status, bool peer_is_quiet) {
   if (status.ok() || peer_is_quiet) return status;
-  return {status.code(),
-          status.message() +
-              ". The peer could not be asked to stop, so a write may still land there until it "
-              "unregisters that memory"};
+  const std::string warning =
+      ". The peer could not be asked to stop, so a write may still land there until it unregisters "
+      "that memory";
+  return {{status.code(), status.message() + warning}, Status::Outcome::kUnknown};
 }
+
+}  // namespace
 
 std::shared_ptr<Flight> Flight::Start(transfer::Agent& agent, const Plan& plan,
                                       Clock::time_point deadline) {

@@ -3,6 +3,7 @@
 
 #include <fenceline/transfer.h>
 
+#include <atomic>
 #include <condition_variable>
 #include <memory>
 #include <mutex>
@@ -13,9 +14,6 @@
 
 namespace fenceline::mooncake {
 
-// What the caller is told of a batch: its status, and a warning if a write may still land.
-Status Verdict(const Status& status, bool peer_is_quiet);
-
 class Flight {
  public:
   // Submits every batch. The first to fail cancels the rest, and is the verdict.
@@ -24,7 +22,8 @@ class Flight {
 
   explicit Flight(transfer::Agent& agent) : agent_(agent) {}
 
-  // Neither gives a verdict before the memory is safe.
+  bool is_finished() const { return unfinished_ == 0; }
+  // Neither gives a verdict before the memory is safe. It says if a write may still land.
   std::optional<Status> Poll();
   Status Wait();
 
@@ -37,7 +36,7 @@ class Flight {
   // The loop takes it, so nothing calls the engine under it.
   std::mutex mutex_;
   std::condition_variable finished_;
-  size_t unfinished_ = 0;
+  std::atomic<size_t> unfinished_ = 0;  // It changes under the lock.
   Status status_;
   bool peer_is_quiet_ = true;
   std::vector<transfer::BatchId> ids_;

@@ -45,7 +45,7 @@ Node::Node(Engine engine, std::string_view local_hostname, const Settings& setti
       peers_(engine_, settings.restart_quarantine),
       server_(ServeListing(engine_, regions_)),
       port_(ListenAs(engine_, local_hostname, settings)),
-      runner_(engine_) {}
+      driver_(engine_) {}
 
 Node::Call Node::Begin(std::string_view target, const Request& request) {
   const size_t count = request.lengths.size();
@@ -77,6 +77,7 @@ Plan Node::PlanAfresh(const Call& call) {
   const Request& request = call.request;
   const std::shared_ptr<const LocalTable> local = regions_.table();
   RefuseStrays(local->ranges, request.local, request.lengths, "in this process");
+  driver_.Resume();
   const Peer::Table remote = call.peer->Fetch(call.began, call.deadline, Peer::OnRestart::kRefuse);
   RefuseStrays(remote->ranges, request.remote, request.lengths, "at " + call.peer->address());
   Plan plan = *Plan::Make(agent_, request, local, *call.peer, remote);
@@ -84,47 +85,54 @@ Plan Node::PlanAfresh(const Call& call) {
   return plan;
 }
 
-Plan Node::Confirm(const Call& call, std::optional<Plan> recent) {
-  if (recent && recent->IsBound()) return std::move(*recent);
-  recent.reset();
-  return PlanAfresh(call);
+Status Node::Run(const Plan& plan, Clock::time_point deadline, const Driver::Turn& turn) {
+  const std::shared_ptr<Flight> flight = Flight::Start(agent_, plan, deadline);
+  if (turn.drives()) engine_.RunUntil([&] { return flight->is_finished(); });
+  return flight->Wait();
 }
 
-// Agent::Run() polls for its answer on this thread, which spares a small call two switches.
-Status Node::Run(const Plan& plan, Clock::time_point deadline) {
-  if (plan.size() > 1) return Flight::Start(agent_, plan, deadline)->Wait();
-  const transfer::Report report = agent_.Run(plan.batch(0, deadline));
-  return Verdict(report.status, report.peer_is_quiet);
+std::optional<Status> Node::RunFromRecent(const Call& call) {
+  const std::optional<Plan> plan = PlanFromRecent(call);
+  if (!plan) return std::nullopt;
+  const Driver::Turn turn(driver_);
+  const bool is_lone = plan->size() == 1;
+  if (!is_lone && !plan->IsBound()) return std::nullopt;
+  Status status = Run(*plan, call.deadline, turn);
+  // A lone batch is its own check. One that finds its region gone before it has started shows only
+  // that our table is old. Any other is never tried again: what is at its addresses now is not
+  // what it was meant for.
+  if (is_lone && status.code() == Code::kStale &&
+      status.outcome() == Status::Outcome::kNotStarted) {
+    return std::nullopt;
+  }
+  return status;
 }
 
 void Node::Transfer(std::string_view target, const Request& request) {
   const Call call = Begin(target, request);
   if (!call.peer) return;
-  std::optional<Plan> recent = PlanFromRecent(call);
-  if (recent && recent->size() == 1) {
-    // A lone batch is its own check. One that finds its region gone before it has started shows
-    // only that our table is old. Any other is never tried again: what is at its addresses now is
-    // not what it was meant for.
-    const Status status = Run(*recent, call.deadline);
-    if (status.ok()) return;
-    if (status.code() != Code::kStale || status.outcome() != Status::Outcome::kNotStarted) {
-      throw Error(status);
-    }
-    recent.reset();
+  std::optional<Status> status = RunFromRecent(call);
+  if (!status) {
+    const Plan plan = PlanAfresh(call);
+    status = Run(plan, call.deadline, Driver::Turn(driver_));
   }
-  const Status status = Run(Confirm(call, std::move(recent)), call.deadline);
-  if (!status.ok()) throw Error(status);
+  if (!status->ok()) throw Error(*status);
 }
 
 uint64_t Node::Submit(std::string_view target, const Request& request) {
   const Call call = Begin(target, request);
   batch_ids_.MakeRoom();
   if (!call.peer) return batch_ids_.Add(std::make_shared<Flight>(agent_));
-  return batch_ids_.Add(Flight::Start(agent_, Confirm(call, PlanFromRecent(call)), call.deadline));
+  driver_.Resume();
+  std::optional<Plan> plan = PlanFromRecent(call);
+  if (plan && !plan->IsBound()) plan.reset();
+  if (!plan) plan = PlanAfresh(call);
+  return batch_ids_.Add(Flight::Start(agent_, *plan, call.deadline));
 }
 
 Peer::Table Node::Probe(std::string_view target) {
   const Clock::time_point now = Clock::now();
+  driver_.Resume();
   return peers_.Find(target)->Fetch(now, now + timeout_, Peer::OnRestart::kAccept);
 }
 

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "bindings/mooncake/native/batch_ids.h"
+#include "bindings/mooncake/native/driver.h"
 #include "bindings/mooncake/native/peers.h"
 #include "bindings/mooncake/native/regions.h"
 #include "bindings/mooncake/native/settings.h"
@@ -49,8 +50,9 @@ class Node {
   Call Begin(std::string_view target, const Request& request);
   std::optional<Plan> PlanFromRecent(const Call& call);
   Plan PlanAfresh(const Call& call);
-  Plan Confirm(const Call& call, std::optional<Plan> recent);
-  Status Run(const Plan& plan, Clock::time_point deadline);
+  Status Run(const Plan& plan, Clock::time_point deadline, const Driver::Turn& turn);
+  // Nothing if the peer must be asked first. No byte has moved then.
+  std::optional<Status> RunFromRecent(const Call& call);
 
   const Duration timeout_;
   Engine engine_;
@@ -60,7 +62,7 @@ class Node {
   BatchIds batch_ids_;
   rpc::Server server_;
   int port_;
-  Runner runner_;
+  Driver driver_;
 };
 
 }  // namespace fenceline::mooncake

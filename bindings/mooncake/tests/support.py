@@ -27,9 +27,10 @@ PAGE = mmap.PAGESIZE
 FIXED = 0x20_0000_0000
 MAP_FIXED_NOREPLACE = 0x100000
 
-for name in list(os.environ):
-    if name.startswith(("MC_", "FENCELINE_")) and __name__ != "__main__":
+if __name__ != "__main__":
+    for name in [name for name in os.environ if name.startswith(("MC_", "FENCELINE_"))]:
         del os.environ[name]
+    os.environ["FENCELINE_LOG"] = "error"  # Each test ends by killing its peers.
 
 libc = ctypes.CDLL(None)
 libc.mmap.restype = ctypes.c_ssize_t

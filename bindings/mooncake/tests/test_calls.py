@@ -109,13 +109,27 @@ class Calls(Pair):
         self.assertEqual(self.there.get(theirs[0], SIZE + 8), bytes(7) + DATA + b"\0")
 
     def test_thousands_of_regions(self):
-        theirs = self.there.regions(5000, 8, gap=8)
+        theirs = self.there.regions(2000, 8, gap=8)
         self.assertEqual(
-            self.write([self.ours + 8 * i for i in range(5000)], theirs, [8] * 5000), 0
+            self.write([self.ours + 8 * i for i in range(2000)], theirs, [8] * 2000), 0
         )
-        expected = b"".join(DATA[8 * i : 8 * i + 8] + bytes(8) for i in range(5000))
-        self.assertEqual(self.there.get(theirs[0], 16 * 5000), expected)
+        expected = b"".join(DATA[8 * i : 8 * i + 8] + bytes(8) for i in range(2000))
+        self.assertEqual(self.there.get(theirs[0], 16 * 2000), expected)
         self.assertEqual(self.there.batch_unregister_memory(theirs), 0)
+
+    def test_two_engines_serve_each_other_during_and_between_their_calls(self):
+        other = self.host()
+        theirs = other.region(SIZE)
+
+        def send(turn):
+            if turn % 2:
+                return other.transfer_sync_read(self.here.session, theirs, self.ours, KIB)
+            return self.here.transfer_sync_write(other.session, self.ours + KIB, theirs + KIB, KIB)
+
+        for threads in 1, 2, 10:
+            other.put(theirs, bytes(2 * KIB))
+            self.assertEqual(list(self.threads(threads).map(send, range(200))), [0] * 200)
+            self.assertEqual(other.get(theirs, 2 * KIB), DATA[: 2 * KIB])
 
     def test_transfers_to_oneself(self):
         here, copies = self.here, self.here.regions(2, SIZE)

@@ -116,8 +116,8 @@ class Engines(Case):
             self.assertTrue(decode.get(layer, tokens * half) == b"".join(halves))
 
     def test_checkpoint_engine_reads_each_version_from_the_same_addresses(self):
-        with self.assert_logs():  # It names a NIC even where there is none.
-            reader = self.host("127.0.0.1", "rdma", "mlx5_0", MC_FORCE_TCP="1")
+        # It names a NIC even where there is none.
+        reader = self.host("127.0.0.1", "rdma", "mlx5_0", MC_FORCE_TCP="1")
         owner = self.remote()
         buckets = [owner.map(MIB) for _ in range(3)]
         buffer = reader.map(3 * MIB)

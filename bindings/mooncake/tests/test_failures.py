@@ -15,7 +15,7 @@ SLOW = "delay every=16 for=20ms"
 
 class Pair(Case):
     def start(self, **variables):
-        with self.assert_logs():
+        with self.assert_logs(*(["injecting faults"] if "FENCELINE_FAULTS" in variables else [])):
             self.here = self.host(**variables)
         self.there = self.remote()
         self.session = self.there.session
@@ -87,7 +87,8 @@ class Restarts(Pair):
         self.assertEqual(self.write(), 0)
         died = time.monotonic()
         self.restart()
-        with self.assert_logs():
+        with self.assert_logs("transfer_sync_write: "):
+            self.assertEqual(self.here.transfer_sync_write(self.session, self.ours, 1, 1), -1)
             eventually(lambda: self.write() == 0)
         self.assertGreaterEqual(time.monotonic() - died, 1)
         self.assert_holds(DATA)
@@ -167,9 +168,10 @@ class TakingBack(Pair):
 class Outages(Pair):
     def test_link_failures_are_ridden_out(self):
         for plan in "link-down every=50", "completion-error every=50":
-            self.start(FENCELINE_FAULTS=plan)
-            with self.assert_logs():
+            self.start(FENCELINE_FAULTS=plan, FENCELINE_LOG="info")
+            with self.assert_logs("lane broken", "lane rebuilt"):
                 self.assertEqual([self.write(regions, 60) for regions in (1, 2)], [0, 0])
+                self.here.close()
             self.assert_holds(DATA)
 
     def test_a_call_outlasts_a_peer_that_is_stopped_beyond_the_peer_timeout(self):
@@ -224,6 +226,6 @@ class Outages(Pair):
         self.there.kill()
         with socket.create_server(("127.0.0.1", int(self.session.split(":")[1]))) as listener:
             listener.settimeout(1)
-            with self.assert_logs(), self.assertRaises(TimeoutError):
+            with self.assertRaises(TimeoutError):
                 eventually(lambda: listener.accept()[0].close())
         self.assertLessEqual(len(os.listdir("/proc/self/fd")), descriptors)

@@ -58,7 +58,8 @@ class Process(Case):
             for count in 1, 1, 2, 9, 100_000:
                 threading.Thread(target=read, args=[count], daemon=True).start()
             threading.Thread(target=probe, daemon=True).start()
-            assert host.batch_transfer_async_read(session, [ours] * 9999, theirs[:1] * 9999, [MIB] * 9999)
+            blocks = [ours] * 9999, theirs[:1] * 9999, [MIB] * 9999
+            assert host.batch_transfer_async_read(session, *blocks)
             time.sleep(0.2)
             """,
             "0\n",

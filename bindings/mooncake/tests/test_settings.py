@@ -126,7 +126,9 @@ class Settings(Case):
 class Nics(Case):
     def with_nics(self, names, **variables):
         wrapper = [COMMAND, "exec", "--nics", "2", "--fabric", f"test{id(self)}", "--"]
-        return self.remote("127.0.0.1", "rdma", names, wrapper=wrapper, **variables)
+        return self.remote(
+            "127.0.0.1", "rdma", names, wrapper=wrapper, FENCELINE_LOG="", **variables
+        )
 
     def test_no_name_means_every_nic_and_bytes_move_over_them(self):
         here, there = self.with_nics(""), self.with_nics("vroce0, vroce1")
