@@ -23,6 +23,28 @@ struct Cursor {
   Range range = {};
 };
 
+// Takes the blocks from `first` on for as long as each lies whole in both ranges, as nearly all do,
+// and returns the index after them.
+size_t TakeRun(const Request request, size_t first, const Range here, const Range there,
+               std::vector<transfer::Block>& blocks) {
+  const auto holds = [](Range range, uint64_t address, uint64_t bytes) {
+    return address - range.base < range.bytes() && bytes <= range.end - address;
+  };
+  size_t end = first;
+  while (end < request.lengths.size() && holds(here, request.local[end], request.lengths[end]) &&
+         holds(there, request.remote[end], request.lengths[end])) {
+    ++end;
+  }
+  blocks.resize(blocks.size() + (end - first));
+  transfer::Block* next = blocks.data() + blocks.size() - (end - first);
+  for (size_t block = first; block < end; ++block) {
+    *next++ = {.local = request.local[block] - here.base,
+               .remote = request.remote[block] - there.base,
+               .bytes = request.lengths[block]};
+  }
+  return end;
+}
+
 }  // namespace
 
 size_t FindRange(Ranges ranges, uint64_t address) {
@@ -47,7 +69,7 @@ std::optional<std::vector<Part>> Split(const Request& request, Ranges local, Ran
   Cursor here{.ranges = local};
   Cursor there{.ranges = remote};
   Part* part = nullptr;
-  for (size_t block = 0; block < request.lengths.size(); ++block) {
+  for (size_t block = 0; block < request.lengths.size();) {
     uint64_t ours = request.local[block];
     uint64_t theirs = request.remote[block];
     for (uint64_t left = request.lengths[block]; left > 0;) {
@@ -65,6 +87,8 @@ std::optional<std::vector<Part>> Split(const Request& request, Ranges local, Ran
       theirs += bytes;
       left -= bytes;
     }
+    ++block;
+    if (part != nullptr) block = TakeRun(request, block, here.range, there.range, part->blocks);
   }
   return parts;
 }

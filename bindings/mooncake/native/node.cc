@@ -79,10 +79,12 @@ Plan Node::PlanAfresh(const Call& call) {
   RefuseStrays(local->ranges, request.local, request.lengths, "in this process");
   driver_.Resume();
   const Peer::Table remote = call.peer->Fetch(call.began, call.deadline, Peer::OnRestart::kRefuse);
-  RefuseStrays(remote->ranges, request.remote, request.lengths, "at " + call.peer->address());
-  Plan plan = *Plan::Make(agent_, request, local, *call.peer, remote);
-  plan.BindGradually(call.deadline);
-  return plan;
+  std::optional<Plan> plan = Plan::Make(agent_, request, local, *call.peer, remote);
+  if (!plan) {
+    RefuseStrays(remote->ranges, request.remote, request.lengths, "at " + call.peer->address());
+  }
+  plan.value().BindGradually(call.deadline);
+  return std::move(*plan);
 }
 
 Status Node::Run(const Plan& plan, Clock::time_point deadline, const Driver::Turn& turn) {

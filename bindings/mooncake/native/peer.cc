@@ -93,14 +93,14 @@ Peer::Table Peer::Download(const Table& old, Clock::time_point deadline) {
   const auto table = std::make_shared<RemoteTable>();
   table->stamp = page.stamp;
   for (;;) {
-    for (ListedRegion& listed : page.regions) {
+    for (const ListedRegion& listed : page.regions) {
       const size_t index = old ? FindRange(old->ranges, listed.range.base) : 0;
       const bool is_known = old && index < old->regions.size() && !listed.is_freed &&
                             old->regions[index]->listed.ticket == listed.ticket;
       table->has_freed = table->has_freed || listed.is_freed;
       table->ranges.push_back(listed.range);
       table->regions.push_back(is_known ? old->regions[index]
-                                        : std::make_shared<RemoteRegion>(std::move(listed)));
+                                        : std::make_shared<RemoteRegion>(listed));
     }
     if (!page.has_more) return table;
     page = Ask({.known = {}, .from = table->ranges.back().end}, deadline);

@@ -14,8 +14,8 @@ namespace fenceline::mooncake {
 namespace {
 
 void* PointerTo(uint64_t address) {
-  return reinterpret_cast<void*>(
-      address);  // NOLINT(performance-no-int-to-ptr): callers give these.
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): Mooncake's callers give integers.
+  return reinterpret_cast<void*>(address);
 }
 
 // With MS_ASYNC, Linux only looks for holes.

@@ -108,6 +108,21 @@ class Calls(Pair):
         self.assertEqual(self.write([ours[0]], [theirs[0] + 7], [SIZE]), 0)
         self.assertEqual(self.there.get(theirs[0], SIZE + 8), bytes(7) + DATA + b"\0")
 
+    def test_random_blocks_over_adjacent_regions(self):
+        ours, theirs = self.here.regions(16, 4 * KIB, gap=0), self.there.regions(22, 3000, gap=0)
+        self.here.put(ours[0], DATA)
+        expected, choose = bytearray(66000), random.Random(1)
+        for _ in range(50):
+            cuts = sorted(choose.choices(range(66000), k=200))
+            rows = []
+            for start, end in zip(cuts[::2], cuts[1::2], strict=True):
+                size = choose.choice([0, 1, end - start, end - start]) if end > start else 0
+                source = start % (SIZE - size) if choose.random() < 0.8 else SIZE - size
+                expected[start : start + size] = DATA[source : source + size]
+                rows.append((ours[0] + source, theirs[0] + start, size))
+            self.assertEqual(self.write(*zip(*rows, strict=True)), 0)
+            self.assertTrue(self.there.get(theirs[0], 66000) == expected)
+
     def test_thousands_of_regions(self):
         theirs = self.there.regions(2000, 8, gap=8)
         self.assertEqual(

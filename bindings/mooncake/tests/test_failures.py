@@ -187,22 +187,25 @@ class Outages(Pair):
 
     def test_a_peer_that_stays_stopped_times_out_and_writes_no_more_here(self):
         self.start(FENCELINE_FAULTS=SLOW, MC_TRANSFER_TIMEOUT="1")
-        self.there.put(self.theirs[0], DATA)
+        with self.assert_logs("injecting faults"):
+            reader = self.host(FENCELINE_FAULTS=SLOW, MC_TRANSFER_TIMEOUT="1")
+        copy = reader.region(MIB)
+        self.there.put(self.theirs[1], DATA)
         began = time.monotonic()
-        read = self.here.batch_transfer_async_read(*self.lists(1, 512))
+        lists = [copy] * 512, [self.theirs[1]] * 512, [MIB] * 512
+        read = reader.batch_transfer_async_read(self.session, *lists)
         with self.assert_logs("not done within", "may still land"):
-            self.theirs.reverse()
             call = self.write_meanwhile(1, 512)
             self.there.stop()
             self.assertEqual(call.result(), -1)
             answers = []
-            eventually(lambda: answers.append(self.here.transfer_check_status(read)) or answers[-1])
+            eventually(lambda: answers.append(reader.transfer_check_status(read)) or answers[-1])
         self.assertEqual(answers[-1], -2)
         self.assertGreaterEqual(time.monotonic() - began, 5)
-        self.here.put(self.ours, bytes(MIB))
+        reader.put(copy, bytes(MIB))
         self.there.resume()
-        self.assertEqual(self.here.send_probe(self.session), 0)
-        self.assertTrue(self.here.get(self.ours, MIB) == bytes(MIB))
+        self.assertEqual(reader.send_probe(self.session), 0)
+        self.assertTrue(reader.get(copy, MIB) == bytes(MIB))
 
     def test_a_dead_peer_does_not_take_the_timeout(self):
         self.start(MC_TRANSFER_TIMEOUT="100000")
