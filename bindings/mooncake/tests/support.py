@@ -90,7 +90,11 @@ class Remote:
             stdout=subprocess.PIPE,
             env={**os.environ, **environment},
         )
-        self.session = pickle.load(self.process.stdout)
+        try:
+            self.session = pickle.load(self.process.stdout)
+        except EOFError:
+            self.kill()
+            raise
 
     def __getattr__(self, name):
         def call(*arguments, **keywords):

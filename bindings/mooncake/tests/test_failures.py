@@ -1,5 +1,6 @@
 """Peers that restart, stop, die or take their memory back, and links that break."""
 
+import functools
 import os
 import random
 import socket
@@ -30,7 +31,10 @@ class Pair(Case):
         return self.here.batch_transfer_sync_write(*self.lists(regions, times))
 
     def write_meanwhile(self, regions, times):
-        call = self.threads(1).submit(self.write, regions, times)
+        lists = self.lists(regions, times)
+        # The call then trusts its list of regions, as most do.
+        self.assertEqual(self.here.send_probe(self.session), 0)
+        call = self.threads(1).submit(self.here.batch_transfer_sync_write, *lists)
         self.there.await_write(self.theirs[0])
         return call
 
@@ -155,14 +159,19 @@ class TakingBack(Pair):
         owner, sender = self.host(), self.remote()
         theirs, ours = sender.region(MIB), owner.region(MIB)
         sender.put(theirs, DATA)
-        for _ in range(3):
-            self.assertEqual(sender.transfer_sync_write(owner.session, theirs, ours, MIB), 0)
-            self.assertTrue(owner.get(ours, MIB) == DATA)
+        write = functools.partial(sender.transfer_sync_write, owner.session, theirs, ours, MIB)
+        self.assertEqual(write(), 0)
+        for _ in range(8):
             sender.stop()
             self.assertEqual(owner.unregister_memory(ours), 0)
             owner.put(ours, bytes(MIB))
             self.assertEqual(owner.register_memory(ours, MIB), 0)
+            # It wakes to this call, before its engine has heard of the fence.
+            call = self.threads(1).submit(write)
+            time.sleep(0.01)
             sender.resume()
+            self.assertEqual(call.result(), 0)
+            self.assertTrue(owner.get(ours, MIB) == DATA)
 
 
 class Outages(Pair):
