@@ -18,18 +18,18 @@ void* PointerTo(uint64_t address) {
   return reinterpret_cast<void*>(address);
 }
 
+// The region is lent as one page, and not exposed under a name: a name that has gone is waited for,
+// while a ticket is refused at once, and is good for no other registration or process.
+constexpr std::array<uint32_t, 1> kWhole = {0};
+
+}  // namespace
+
 // With MS_ASYNC, Linux only looks for holes.
 bool IsMapped(Range range) {
   static const uint64_t page_bytes = getpagesize();
   const uint64_t start = range.base - range.base % page_bytes;
   return msync(PointerTo(start), range.end - start, MS_ASYNC) == 0 || errno != ENOMEM;
 }
-
-// The region is lent as one page, and not exposed under a name: a name that has gone is waited for,
-// while a ticket is refused at once, and is good for no other registration or process.
-constexpr std::array<uint32_t, 1> kWhole = {0};
-
-}  // namespace
 
 Region::Region(Engine& engine, transfer::Agent& agent, Range range, uint64_t serial,
                std::shared_ptr<void> storage)
@@ -42,13 +42,13 @@ Region::Region(Engine& engine, transfer::Agent& agent, Range range, uint64_t ser
       exposure_(agent.Lend(memory_, range.bytes(), kWhole, transfer::Access::kReadWrite).value()),
       ticket_(exposure_.name()) {}
 
-Region::Hold Region::Use() {
+Region::Hold Region::Use(bool is_known_mapped) {
   Hold hold(users_, std::try_to_lock);
   if (!hold || is_closing_) {
     Refuse("the region of " + BytesAt(range.bytes(), range.base) +
            " was unregistered during the call; let calls end first");
   }
-  if (LookIfFreed()) {
+  if (is_known_mapped ? was_freed() : LookIfFreed()) {
     Refuse("the region of " + BytesAt(range.bytes(), range.base) +
            " was freed while it was registered; unregister memory before freeing it");
   }

@@ -13,6 +13,9 @@
 
 namespace fenceline::mooncake {
 
+// Whether the process's map has no hole there. It takes one system call, and touches no byte.
+bool IsMapped(Range range);
+
 class Region {
  public:
   // Keeps Close() waiting, and so memory() valid.
@@ -23,10 +26,10 @@ class Region {
          std::shared_ptr<void> storage);
 
   // Throws an Error if the region is closing, or was freed.
-  Hold Use();
+  Hold Use(bool is_known_mapped = false);
   const Memory& memory() const { return memory_; }
 
-  // Whether the process has unmapped any of it, now or at an earlier look. It touches no byte.
+  // Whether the process has unmapped any of it, now or at an earlier look.
   bool LookIfFreed();
   bool was_freed() const { return was_freed_; }
 
