@@ -1,0 +1,73 @@
+#include "bindings/mooncake/native/plan.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "bindings/mooncake/native/errors.h"
+
+namespace fenceline::mooncake {
+namespace {
+
+// A cache's layers mostly lie side by side, and then one look does for all.
+bool AreMappedThroughout(const std::vector<Part>& parts, Ranges local) {
+  if (parts.size() < 2) return false;
+  const auto [first, last] = std::ranges::minmax_element(parts, {}, &Part::local);
+  return IsMapped({.base = local[first->local].base, .end = local[last->local].end});
+}
+
+}  // namespace
+
+std::optional<Plan> Plan::Make(transfer::Agent& agent, const Request& request,
+                               std::shared_ptr<const LocalTable> local, const Peer& peer,
+                               Peer::Table remote) {
+  std::optional<std::vector<Part>> parts = Split(request, local->ranges, remote->ranges);
+  if (!parts) return std::nullopt;
+  Plan plan;
+  plan.op_ = request.op;
+  plan.local_ = std::move(local);
+  plan.remote_ = std::move(remote);
+  plan.parts_ = std::move(*parts);
+  const bool is_mapped = AreMappedThroughout(plan.parts_, plan.local_->ranges);
+  plan.holds_.reserve(plan.parts_.size());
+  plan.segments_.reserve(plan.parts_.size());
+  std::vector<bool> is_held(plan.local_->regions.size());
+  for (const Part& part : plan.parts_) {
+    if (part.blocks.size() > transfer::kMaxBlocks) {
+      Refuse("more than " + std::to_string(transfer::kMaxBlocks) +
+             " blocks go between one pair of regions; make several calls");
+    }
+    if (!is_held[part.local])
+      plan.holds_.push_back(plan.local_->regions[part.local]->Use(is_mapped));
+    is_held[part.local] = true;
+    plan.segments_.push_back(&plan.remote_->regions[part.remote]->Open(agent, peer.address()));
+  }
+  return plan;
+}
+
+transfer::Batch Plan::batch(size_t index, Clock::time_point deadline) const {
+  return {.op = op_,
+          .memory = &local_->regions[parts_[index].local]->memory(),
+          .segment = segments_[index],
+          .blocks = parts_[index].blocks,
+          .timeout = std::max<Duration>(deadline - Clock::now(), std::chrono::milliseconds(1))};
+}
+
+bool Plan::IsBound() const {
+  return std::ranges::all_of(segments_, [](transfer::Segment* segment) {
+    return segment->WaitUntilReady(Duration::zero()).ok();
+  });
+}
+
+// With each key that a peer makes it looks at all that are still wanted. Thousands at once would
+// hold up its loop for many seconds.
+void Plan::BindGradually(Clock::time_point deadline) const {
+  constexpr size_t kKeysAtOnce = 64;
+  if (segments_.size() <= 4 * kKeysAtOnce) return;
+  for (size_t i = 0; i < segments_.size(); ++i) {
+    const bool waits = (i + 1) % kKeysAtOnce == 0;
+    const Duration timeout = waits ? Duration(deadline - Clock::now()) : Duration::zero();
+    if (!segments_[i]->WaitUntilReady(timeout).ok() && waits) return;
+  }
+}
+
+}  // namespace fenceline::mooncake
