@@ -248,7 +248,7 @@ constexpr sim::Hardware kSlowCard{
 
 TEST_P(Slow, Registering64GigabytesStallsNoCall) {
   constexpr size_t kBytes = size_t{64} << 30;
-  void* pool = mmap(nullptr, kBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  void* pool = mmap(nullptr, kBytes, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   ASSERT_NE(pool, MAP_FAILED);
   EchoServer server(rig.Start("server", {}, kSlowCard));
   const Runner runner(server.engine);

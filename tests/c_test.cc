@@ -233,7 +233,6 @@ TEST_F(CApi, LayersAreLentTogetherAndSentInASeries) {
       &error));
   pair = {.local = 1, .remote = 1, .blocks = &own, .block_count = 1};
   batch.notify = "";
-  Refused(fl_transfer_run(source, &batch, nullptr, &error), "cannot notify");
   batch.more = false;
   Ok(fl_transfer_run(source, &batch, nullptr, &error));
   EXPECT_TRUE(far.bytes.substr(7168) == near.bytes.substr(4096, 1024));

@@ -78,6 +78,7 @@ TEST(VerbsSettings, AMistakeIsNamedBeforeAnyNicIsTried) {
                                           {"verbs:a:b", "'b' is not a setting"},
                                           {"verbs:sl=16", "set it from 0 to 15"},
                                           {"verbs:timeout=0", "set it from 1 to 31"},
+                                          {"verbs:mtu=1500", "1024"},
                                           {"verbs:tc=1:tc=2", "given twice"}}) {
     const Status status = Open(name).status();
     EXPECT_EQ(status.code(), Code::kInvalidArgument) << name;

@@ -158,6 +158,14 @@ TEST_P(RcErrors, ARevokeStopsAWriteInFlightAndItsSenderRunsOutOfRetries) {
   EXPECT_TRUE(IsZero(Text(target).substr(landed))) << "what landed is a prefix, and stays so";
 }
 
+TEST_P(RcErrors, TheMtuCanBeSetBelowThePorts) {
+  Start(":mtu=512", {.mtu_bytes = 512});
+  EXPECT_EQ(a->device->limits().max_send_bytes, 512U);
+  const Segment source = a->Allocate(Pattern(5000, 1));
+  const Segment target = b->Allocate(5000);
+  EXPECT_EQ(Await(*a, Write(*a, link.dialler, source, b->Grant(link.acceptor, target).key)), kNone);
+}
+
 std::vector<std::string> RcDevices() {
   std::vector<std::string> devices{"sim:rc"};
   std::ranges::copy_if(RealDevices(), std::back_inserter(devices),

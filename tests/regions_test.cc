@@ -171,6 +171,13 @@ TEST_P(ManyRegions, NoNotificationFollowsALayerThatFailed) {
   ExpectOneNotificationAfterAllLayers();
 }
 
+TEST_P(ManyRegions, NoNotificationFollowsALayerThatWasRefused) {
+  SendLayer(0);
+  const std::vector<transfer::Block> beyond = {{0, 0, kCachePages * kCachePage + 1}};
+  EXPECT_THAT(Refusal({.blocks = beyond, .more = true}), HasSubstr("correct it"));
+  EXPECT_THAT(Refusal({.notify = "all"}), HasSubstr("an earlier batch with `more` has failed"));
+}
+
 TEST_P(ManyRegions, ANotificationIsNotHeldUpByWhatFollowsIt) {
   SendLayer(0);
   const std::shared_ptr<Moved> first = Move(from, segment, {}, {.notify = "first"});
@@ -209,9 +216,10 @@ TEST_P(ManyRegions, MistakesAreNamedBeforeAnyByteMoves) {
               HasSubstr("region 5 of the memory has 8000"));
   EXPECT_THAT(with({0, 6, std::vector<transfer::Block>{{0, 1999, 2}}}),
               HasSubstr("region 6 of the segment has 2000"));
-  EXPECT_THAT(Refusal({.notify = "", .more = true}), HasSubstr("cannot notify"));
   EXPECT_THAT(Refusal({.blocks = std::vector<transfer::Block>(transfer::kMaxBlocks / kLayers + 1)}),
               HasSubstr("the limits are"));
+
+  EXPECT_THAT(Refusal({.notify = "", .more = true}), HasSubstr("cannot notify"));
 
   const std::string cut = loan.name().substr(0, loan.name().rfind(':'));
   EXPECT_THAT(Run(from.agent.Open(to.address, cut).value(), {{0, 0, 1}}, {.memory = &from.memory})

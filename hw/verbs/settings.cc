@@ -6,11 +6,14 @@
 namespace fenceline::internal {
 
 Result<VerbsSettings> VerbsSettings::Parse(std::string_view detail, bool for_dc) {
+  static constexpr auto kMtus =
+      std::to_array<std::string_view>({"256", "512", "1024", "2048", "4096"});
   std::optional<uint64_t> port;
   std::optional<uint64_t> gid;
   std::optional<uint64_t> partition;
   std::optional<uint64_t> level;
   std::optional<uint64_t> traffic_class;
+  std::optional<uint64_t> mtu;
   std::optional<uint64_t> timeout;
   std::optional<uint64_t> retries;
   std::optional<uint64_t> rnr_retries;
@@ -22,6 +25,7 @@ Result<VerbsSettings> VerbsSettings::Parse(std::string_view detail, bool for_dc)
       {"pkey", &partition, 0, 65535},
       {"sl", &level, 0, 15},
       {"tc", &traffic_class, 0, 255},
+      {.key = "mtu", .value = &mtu, .words = kMtus},
       {"timeout", &timeout, 1, 31},  // Zero would mean never.
       {"retries", &retries, 0, 7},
       {"rnr-retries", &rnr_retries, 0, 7},
@@ -37,6 +41,7 @@ Result<VerbsSettings> VerbsSettings::Parse(std::string_view detail, bool for_dc)
                        .partition_index = static_cast<uint16_t>(partition.value_or(0)),
                        .service_level = static_cast<uint8_t>(level.value_or(0)),
                        .traffic_class = static_cast<uint8_t>(traffic_class.value_or(0)),
+                       .mtu = mtu ? std::optional<uint8_t>(*mtu + 1) : std::nullopt,
                        .timeout = static_cast<uint8_t>(timeout.value_or(14)),
                        // Not 7, which soft-RoCE takes for "for ever".
                        .retries = static_cast<uint8_t>(retries.value_or(6)),

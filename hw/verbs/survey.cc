@@ -148,6 +148,8 @@ Result<PortState> QueryPort(ibv_context& context, uint8_t port, const VerbsSetti
     return Failure(Code::kUnavailable, "port {} is {}; {}", port, StateName(state.attributes.state),
                    remedy);
   }
+  state.attributes.active_mtu = std::min(state.attributes.active_mtu,
+                                         static_cast<ibv_mtu>(settings.mtu.value_or(IBV_MTU_4096)));
   const Result<std::vector<Gid>> table = ReadGids(context, port);
   const Result<GidChoice> chosen =
       table.ok() ? ChooseGid(*table, settings.gid_index, settings.gid_order()) : table.status();

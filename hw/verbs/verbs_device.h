@@ -28,6 +28,7 @@ struct VerbsSettings {
   uint16_t partition_index = 0;
   uint8_t service_level = 0;
   uint8_t traffic_class = 0;
+  std::optional<uint8_t> mtu;  // As ibv_mtu.
   uint8_t timeout = 0;
   uint8_t retries = 0;
   uint8_t rnr_retries = 0;

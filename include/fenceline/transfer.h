@@ -108,9 +108,9 @@ struct Batch {
   // to number N. Both sides must then have as many, and those of one side must be equally large.
   std::optional<std::span<const RegionPair>> regions = {};
   // It is one of a series, as when layers are sent while later ones are computed. Every later
-  // notification on this Segment waits for its bytes too. If it fails, none of those is sent and
-  // their batches fail; open the segment again to start over. One that is refused at its submission
-  // is no part of the series.
+  // notification on this Segment waits for its bytes too. If it fails, or is refused other than
+  // with Submit()'s kBusy, none of those is sent and their batches fail; open the segment again to
+  // start over.
   bool more = false;
 };
 

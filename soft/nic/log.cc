@@ -19,7 +19,7 @@ Verbosity ChosenVerbosity() {
   static const Verbosity verbosity = [] {
     const char* text = secure_getenv("FENCELINE_LOG");
     const std::string level = internal::Lowercase(internal::Trim(text != nullptr ? text : ""));
-    if (level.empty()) return Verbosity::kPlain;
+    if (level.empty() || level == "error" || level == "warning") return Verbosity::kPlain;
     return level == "off" ? Verbosity::kSilent : Verbosity::kReasons;
   }();
   return verbosity;

@@ -166,7 +166,8 @@ TEST_P(NicWrites, DISABLED_AreReadBackBeforeAnArrivalACompletionOrAFenceTellsOfT
     Tensor tensor(Where::kGpu, std::string(100, '.'));
     Side& a = NewSide();
     Side& b = NewSide();
-    auto watched = std::make_unique<ReadWatcher>(OpenVerbsDevice({}).value());
+    auto watched =
+        std::make_unique<ReadWatcher>(OpenVerbsDevice(VerbsSettings::Parse("").value()).value());
     const ReadWatcher& nic = *watched;
     b.device = std::make_unique<StillClock>(WithGpuMemory(std::move(watched)));
     const std::span all(reinterpret_cast<std::byte*>(tensor.data()), 100);

@@ -36,8 +36,8 @@ class Call : public Operation<rpc::Response>, public ListNode<Call> {
 
   // Answers it with kTimeout or kCancelled.
   void Abandon(Code code);
-  // Call it once after every answer. The call lets go of its session, and the response of its slot.
   void BeginReading();
+  // Call it once after every answer. The call lets go of its session, and the response of its slot.
   void DoneReading();
 
  private:

@@ -35,8 +35,7 @@ class TransferDriver final
   using Hosted::Hosted;
 
   Status Plan(const transfer::Batch& batch, BatchPlan& plan) const {
-    const auto* segment = batch.segment != nullptr ? &Access::handle(*batch.segment) : nullptr;
-    return TransferAgent::Plan(batch, segment != nullptr && *segment ? &**segment : nullptr, plan);
+    return TransferAgent::Plan(batch, SegmentOf(batch), plan);
   }
 
   // `source` is a Batch or a PreparedPlan. The callbacks are taken only if it succeeds.
@@ -46,6 +45,7 @@ class TransferDriver final
     if (!on_done) return EmptyCallback("on_done");
     PendingBatch& batch = TakeRecord(this);
     if (Status status = Start(batch, source, core().After(source.timeout)); !status.ok()) {
+      if (status.code() != Code::kBusy) NoteRefusal(source, status);
       Recycle(batch);
       return status;
     }
@@ -71,12 +71,25 @@ class TransferDriver final
           },
           [&] { return batch.released(); });
     }
-    if (status.ok()) report = std::move(batch.answer);
+    status.ok() ? void(report = std::move(batch.answer)) : NoteRefusal(source, status);
     Recycle(batch);
     return status;
   }
 
  private:
+  static SegmentState* SegmentOf(const transfer::Batch& batch) {
+    const auto* segment = batch.segment != nullptr ? &Access::handle(*batch.segment) : nullptr;
+    return segment != nullptr && *segment ? &**segment : nullptr;
+  }
+  static SegmentState* SegmentOf(const BatchPlan& plan) { return plan.segment.get(); }
+
+  // A caller that only logs the error must not go on to announce what it has not sent.
+  template <typename Source>
+  [[gnu::cold]] void NoteRefusal(const Source& source, const Status& refusal) const {
+    SegmentState* segment = source.more ? SegmentOf(source) : nullptr;
+    if (segment != nullptr && segment->agent.get() == this) segment->series.OnRefused(refusal);
+  }
+
   PendingBatch& TakeRecord(Consumer* consumer) {
     PendingBatch& batch = records_.Take(*this);
     batch.consumer = consumer;

@@ -15,8 +15,11 @@ void Series::Add(BatchRecord& batch) {
 }
 
 void Series::OnFailed(const BatchRecord& batch, const Status& reason) {
-  if (!batch.plan().more) return;
-  first_failed_ = std::min(first_failed_, batch.place_in_series);
+  if (batch.plan().more) NoteFailure(batch.place_in_series, reason);
+}
+
+void Series::NoteFailure(uint64_t place, const Status& reason) {
+  first_failed_ = std::min(first_failed_, place);
   if (failure_.ok()) {
     failure_ = Failure(reason.code(),
                        "an earlier batch with `more` has failed ({}), so the peer is not notified; "

@@ -26,9 +26,12 @@ class Series {
   // reviewed, or failed, only once the present call is over.
   void Add(BatchRecord& batch);
   void OnFailed(const BatchRecord& batch, const Status& reason);
+  // For one with `more` that was never added.
+  void OnRefused(const Status& reason) { NoteFailure(++last_, reason); }
   void OnFinished(BatchRecord& batch);
 
  private:
+  void NoteFailure(uint64_t place, const Status& reason);
   void Advance();
 
   List<BatchRecord, Series> unfinished_;  // Those with `more`, in order.

@@ -44,7 +44,10 @@ void Target::Shutdown() {
 Session& Target::NewSession() { return New<InboundSession>(agent_); }
 
 InboundSession::InboundSession(TransferAgent& agent)
-    : Channel(agent.core()), agent_(agent), target_(agent.target()) {}
+    : Channel(agent.core()),
+      agent_(agent),
+      target_(agent.target()),
+      keys_timer_(core().timers(), [this] { TellNewKeys(); }) {}
 
 Status InboundSession::Open(std::string_view peer_terms) {
   std::string_view protocol;
@@ -140,7 +143,7 @@ void InboundSession::Bind(uint64_t binding, Exposure& exposure) {
   keyless_[binding] = std::move(found);
 }
 
-void InboundSession::OnChannelKeys() {
+void InboundSession::TellNewKeys() {
   for (auto entry = keyless_.begin(); entry != keyless_.end();) {
     entry = TellKeys(entry->first, entry->second) ? keyless_.erase(entry) : std::next(entry);
   }
@@ -206,6 +209,7 @@ bool InboundSession::OnNotify(std::string_view body) {
 }
 
 void InboundSession::OnFenced() {
+  keys_timer_.Cancel();
   target_.sessions_.erase(token_);
   for (const auto& [binding, exposure] : bindings_) exposure->users.erase({token_, binding});
   for (const uint64_t watcher : watchers_) {

@@ -57,11 +57,12 @@ class InboundSession final : public Channel {
   Status Open(std::string_view peer_terms) override;
   std::string Terms() override { return Encode(kTransferTerms, target_.name_); }
   bool OnRecord(uint8_t kind, std::string_view body) override;
-  void OnChannelKeys() override;
+  void OnChannelKeys() override { keys_timer_.Soon(); }
   void OnFenced() override;
 
   bool OnBind(std::string_view body);
   void Bind(uint64_t binding, Exposure& exposure);
+  void TellNewKeys();
   // Appends them, and returns false if the lane lacks some yet. It has asked for those by then.
   bool FindKeys(const Exposure::Part& part, std::string& keys);
   // Goes on where it was held up. Returns whether it has told them.
@@ -77,7 +78,8 @@ class InboundSession final : public Channel {
   std::map<uint64_t, Shared<Exposure>> bindings_;
   std::map<uint64_t, Keyless> keyless_;            // Of those.
   std::map<uint64_t, std::string> awaited_names_;  // By binding.
-  std::set<uint64_t> watchers_;                    // Sessions that have asked for this one's fence.
+  Timer keys_timer_;  // Thousands of keys may come at once, and each binding is looked at once.
+  std::set<uint64_t> watchers_;  // Sessions that have asked for this one's fence.
 };
 
 }  // namespace fenceline::internal

@@ -83,8 +83,7 @@ Plan Node::PlanAfresh(const Call& call) {
   if (!plan) {
     RefuseStrays(remote->ranges, request.remote, request.lengths, "at " + call.peer->address());
   }
-  plan.value().BindGradually(call.deadline);
-  return std::move(*plan);
+  return std::move(plan.value());
 }
 
 Status Node::Run(const Plan& plan, Clock::time_point deadline, const Driver::Turn& turn) {

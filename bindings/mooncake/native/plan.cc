@@ -58,16 +58,4 @@ bool Plan::IsBound() const {
   });
 }
 
-// With each key that a peer makes it looks at all that are still wanted. Thousands at once would
-// hold up its loop for many seconds.
-void Plan::BindGradually(Clock::time_point deadline) const {
-  constexpr size_t kKeysAtOnce = 64;
-  if (segments_.size() <= 4 * kKeysAtOnce) return;
-  for (size_t i = 0; i < segments_.size(); ++i) {
-    const bool waits = (i + 1) % kKeysAtOnce == 0;
-    const Duration timeout = waits ? Duration(deadline - Clock::now()) : Duration::zero();
-    if (!segments_[i]->WaitUntilReady(timeout).ok() && waits) return;
-  }
-}
-
 }  // namespace fenceline::mooncake

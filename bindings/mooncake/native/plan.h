@@ -25,8 +25,6 @@ class Plan {
   transfer::Batch batch(size_t index, Clock::time_point deadline) const;
   // Whether we hold the keys to each remote region, and so would have heard if one had gone.
   bool IsBound() const;
-  // Asks for those keys a few at a time, if there are many. A failure is left to the batches.
-  void BindGradually(Clock::time_point deadline) const;
   const Peer::Table& remote() const { return remote_; }
 
  private:

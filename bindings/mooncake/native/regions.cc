@@ -150,6 +150,9 @@ void Regions::Touch(uint64_t address, uint64_t length,
   for (size_t index = first; index <= last; ++index) {
     Region& region = *now->regions[index];
     holds.push_back(region.Use());
+    if (region.memory().gpu() >= 0) {
+      Refuse("the " + BytesAt(length, address) + " are a GPU's; copy them with CUDA");
+    }
   }
   copy(now->regions[first]->memory().bytes().data() + (address - now->ranges[first].base));
 }

@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 
 #include <algorithm>
+#include <bit>
 #include <cerrno>
 #include <cstdio>
 #include <cstdlib>
@@ -39,6 +40,13 @@ std::optional<uint64_t> NumberIn(const char* name, uint64_t least, uint64_t most
 std::string VerbsSetting(const std::string& key, const char* name, uint64_t least, uint64_t most) {
   const std::optional<uint64_t> number = NumberIn(name, least, most);
   return number ? ":" + key + "=" + std::to_string(*number) : "";
+}
+
+std::string MtuSetting() {
+  if (!std::has_single_bit(NumberIn("MC_MTU", 256, 4096).value_or(256))) {
+    Refuse("MC_MTU is " + Variable("MC_MTU") + "; set it to 256, 512, 1024, 2048 or 4096");
+  }
+  return VerbsSetting("mtu", "MC_MTU", 256, 4096);
 }
 
 std::string ReadSecretFile(const std::string& path) {
@@ -105,7 +113,7 @@ Settings Settings::FromEnvironment() {
       .verbs_settings =
           VerbsSetting("port", "MC_IB_PORT", 1, 255) + VerbsSetting("gid", "MC_GID_INDEX", 0, 255) +
           VerbsSetting("pkey", "MC_PKEY_INDEX", 0, 65535) + VerbsSetting("tc", "MC_IB_TC", 0, 255) +
-          VerbsSetting("sl", "MC_IB_SL", 0, 15)};
+          VerbsSetting("sl", "MC_IB_SL", 0, 15) + MtuSetting()};
   if (settings.first_port > settings.last_port) {
     Refuse("MC_MIN_RPC_PORT is " + std::to_string(settings.first_port) +
            " and MC_MAX_RPC_PORT is " + std::to_string(settings.last_port) +

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import os
 import pickle
@@ -29,9 +30,11 @@ MAP_FIXED_NOREPLACE = 0x100000
 
 if __name__ != "__main__":
     for name in [name for name in os.environ if name.startswith(("MC_", "FENCELINE_"))]:
-        del os.environ[name]
+        if name != "FENCELINE_LIBCUDA":
+            del os.environ[name]
     os.environ["FENCELINE_LOG"] = "error"  # Each test ends by killing its peers.
 
+LIBCUDA = os.environ.get("FENCELINE_LIBCUDA", "libcuda.so.1")
 libc = ctypes.CDLL(None)
 libc.mmap.restype = ctypes.c_ssize_t
 libc.mmap.argtypes = [ctypes.c_size_t] * 2 + [ctypes.c_int] * 3 + [ctypes.c_long]
@@ -75,6 +78,24 @@ class Host:
 
     def get(self, address, size):
         return ctypes.string_at(address, size)
+
+    @functools.cached_property
+    def cuda(self):
+        cuda, context = ctypes.CDLL(LIBCUDA), ctypes.c_void_p()
+        assert cuda.cuInit(0) == cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0
+        assert cuda.cuCtxPushCurrent_v2(context) == 0
+        return cuda
+
+    def on_gpu(self, data):
+        address, size = ctypes.c_void_p(), ctypes.c_size_t(len(data))
+        assert self.cuda.cuMemAlloc_v2(ctypes.byref(address), size) == 0
+        assert self.cuda.cuMemcpyHtoD_v2(address, data, size) == self.cuda.cuCtxSynchronize() == 0
+        return address.value
+
+    def from_gpu(self, address, size):
+        data = ctypes.create_string_buffer(size)
+        assert self.cuda.cuMemcpyDtoH_v2(data, ctypes.c_void_p(address), ctypes.c_size_t(size)) == 0
+        return data.raw
 
     def await_write(self, address):
         eventually(lambda: self.get(address, 1) != b"\0")

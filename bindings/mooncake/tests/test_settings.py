@@ -69,6 +69,7 @@ class Settings(Case):
             "MC_IB_PORT": "0",
             "MC_IB_TC": "256",
             "MC_IB_SL": "16",
+            "MC_MTU": "1500",
             "MC_PKEY_INDEX": "x",
             "FENCELINE_ALLOW_UNAUTHENTICATED": "yes",
             "FENCELINE_RESTART_QUARANTINE": "0",
@@ -147,9 +148,9 @@ class Nics(Case):
 
     def test_variables_become_settings(self):
         host = self.with_nics(
-            "vroce1", MC_GID_INDEX="1", MC_IB_PORT="1", MC_IB_TC="96", MC_IB_SL="2"
+            "vroce1", MC_GID_INDEX="1", MC_IB_PORT="1", MC_IB_TC="96", MC_IB_SL="2", MC_MTU="512"
         )
-        self.assertEqual(host.fenceline_device(), "verbs:vroce1:port=1:gid=1:tc=96:sl=2")
+        self.assertEqual(host.fenceline_device(), "verbs:vroce1:port=1:gid=1:tc=96:sl=2:mtu=512")
 
     def test_a_wrong_name_is_an_error_where_there_are_nics(self):
         with self.assert_logs("initialize: ", "mlx5_9"), self.assertRaises(EOFError):

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence, ValuesView
 from typing import Any, NamedTuple
 
 from . import _native as native
@@ -106,7 +106,7 @@ def _locate(region: Region) -> Buffer | Addressed:
 
 
 def locate_all(regions: Region | Sequence[Region]) -> list[Buffer | Addressed]:
-    if not isinstance(regions, list | tuple) or _is_address(regions):
+    if not isinstance(regions, list | tuple | ValuesView | Generator) or _is_address(regions):
         return [_locate(regions)]
     located = []
     for number, region in enumerate(regions):

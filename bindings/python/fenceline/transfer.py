@@ -84,6 +84,7 @@ class Segment(Closing):
     """A peer's exposure. If the peer restarts or takes it back, batches raise Stale."""
 
     _native: native.Segment
+    _lacks_a_batch = False
 
     def __init__(self, agent: "Agent", made: native.Segment) -> None:
         self._agent, self._hub, self._native = agent, agent._hub, made
@@ -114,7 +115,7 @@ class Segment(Closing):
         callback has returned. A failure has its `outcome` and its `report`.
 
         With `more`, every later notification on this Segment waits for this batch too. If it
-        fails, none of them is sent, and their batches fail.
+        fails, or raises anything but Busy, none of them is sent, and their batches fail.
         """
         return self._submit(False, memory, blocks, timeout, notify, regions, more)
 
@@ -130,6 +131,27 @@ class Segment(Closing):
     ) -> Pending[Report]:
         return self._submit(True, memory, blocks, timeout, notify, regions, more)
 
+    def _prepare(
+        self,
+        memory: Memory,
+        blocks: BlockList,
+        regions: Iterable[RegionPair] | None,
+        notify: bytes | None,
+        more: bool,
+    ) -> tuple[Blocks, list[tuple[int, int, Blocks | None]] | None, native.Memory]:
+        """The engine does not hear of a batch that is refused here, and would notify without it."""
+        if notify is not None and self._lacks_a_batch:
+            raise InvalidArgument(
+                "an earlier batch with `more` was refused, so the peer is not notified; "
+                "open the segment again, and send all of them again"
+            )
+        try:
+            pairs = None if regions is None else [_pair(pair) for pair in regions]
+            return _blocks(blocks), pairs, memory._checked()
+        except Exception:
+            self._lacks_a_batch = self._lacks_a_batch or more
+            raise
+
     def _submit(
         self,
         reads: bool,
@@ -141,9 +163,7 @@ class Segment(Closing):
         more: bool,
     ) -> Pending[Report]:
         try:
-            listed = _blocks(blocks)
-            pairs = None if regions is None else [_pair(pair) for pair in regions]
-            usable = memory._checked()
+            listed, pairs, usable = self._prepare(memory, blocks, regions, notify, more)
             return self._agent._native.submit(
                 Pending(self._hub, _report, (self, memory)),
                 reads,

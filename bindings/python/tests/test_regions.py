@@ -65,6 +65,13 @@ class Layers(Pair):
         segment.write(self.memory, notify=b"").result()
         self.assert_notified_after_all_bytes()
 
+    def test_no_notification_follows_a_layer_that_was_refused(self):
+        loan = self.keep(self.target.lend(self.cache, 100, [5, 2]))
+        for blocks in (transfer.pages(100, [99]), [(0, -1, 100)]):
+            segment = self.agent.open(self.address, loan.name)
+            self.refuses("give|correct", segment.write, self.memory, blocks, more=True)
+            self.refuses("an earlier batch", segment.write, self.memory, notify=b"")
+
     def test_pairs_have_blocks_of_their_own(self):
         segment = self.open(self.target.expose("cache", self.cache))
         pairs = [(3, 4), (5, 6, [(0, 100, 100)]), (7, 8, [])]
@@ -100,6 +107,7 @@ class Layers(Pair):
         self.refuses("no region 16", segment.write, self.memory, one, regions=[16])
         self.refuses("has 2 regions", segment.write, self.near.register(self.ours[:2]), one)
         self.refuses("regions 0 and 1 overlap", self.near.register, [self.ours[0]] * 2)
+        self.assertEqual(self.near.register({"keys": b"ab", "values": b"c"}.values()).sizes, [2, 1])
         self.refuses("0 regions", self.near.register, [])
         unequal = self.far.register([bytearray(200), bytearray(300)])
         self.refuses("region 1 has 300 bytes", self.target.lend, unequal, 100, [0])
