@@ -129,7 +129,7 @@ bool InnerDevice::Offer() {
   has_unoffered_ = false;
   // Links may share the device's queue, so each is first in turn.
   auto entry = unposted_.upper_bound(last_first_);
-  for (size_t count = unposted_.size(), done = 0; done < count; ++done) {
+  for (size_t left = unposted_.size(); left > 0; --left) {
     if (entry == unposted_.end()) entry = unposted_.begin();
     const LinkId link = entry->first;
     const bool had_posted = posted_.size() != before;

@@ -22,7 +22,7 @@ void GpuRegion::ForEachRail(RailSet rails, const Step& step, Callback<void()> do
 
 void GpuRegion::Register(Callback<void(CommandResult)> done) {
   if (range_.gpu < 0) return OnOpened({}, std::move(done));
-  if (Status status = inner_.StartThreads(); !status.ok()) return done({.status = status});
+  if (const Status status = inner_.StartThreads(); !status.ok()) return done({.status = status});
   inner_.RunAside(
       kCommandJob,
       [this] {

@@ -30,7 +30,7 @@ Status CheckApart(std::span<const MemoryRegion> regions) {
   const auto start = [&](size_t index) { return reinterpret_cast<uintptr_t>(regions[index].data); };
   std::vector<size_t> order(regions.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {}, start);
+  std::ranges::sort(order, {}, [&](size_t index) { return std::pair(start(index), index); });
   const auto found = std::ranges::adjacent_find(order, [&](size_t low, size_t high) {
     return start(high) - start(low) < regions[low].bytes;
   });

@@ -170,7 +170,7 @@ class Engine(Closing):
         """One region, or a list of them, such as the layers of a KV cache.
 
         Each is a buffer, a tensor or array on the host or a CUDA device, or `(address, length)`.
-        With `size`, `buffer` is an address. Bytes that are given by address must outlive the Memory.
+        With `size`, `buffer` is an address. Bytes given by address must outlive the Memory.
         """
         return Memory(self, buffer if size is None else (buffer, size))
 
