@@ -8,10 +8,15 @@
 namespace fenceline::internal {
 namespace {
 
-// A read takes microseconds. A NIC that cannot do one must not hold up the other rails, and its
-// writes have long left it by then. The driver's flush follows in any case.
+// A read takes microseconds. A NIC that cannot do one must not hold up the other rails for long. In
+// its place comes a pause that is far longer than a write's way over PCIe, and the driver's flush.
 constexpr Duration kLongestFlush = std::chrono::milliseconds(100);
-constexpr Duration kPauseAfterFailure = std::chrono::seconds(1);
+constexpr Duration kInPlaceOfARead = std::chrono::milliseconds(1);
+// Until then it may keep a fence, or the end of its memory, waiting.
+constexpr Duration kLongestRead = std::chrono::seconds(1);
+// It doubles, as each failure may replace an endpoint that others share.
+constexpr Duration kPauseAfterFailure = std::chrono::milliseconds(50);
+constexpr size_t kMostPauseDoublings = 10;
 
 }  // namespace
 
@@ -57,7 +62,7 @@ bool Flusher::TellsOfBytes(const DeviceEvent& event) {
 void Flusher::Pass(std::vector<DeviceEvent>& events, TimePoint now) {
   passed_.clear();
   if (idle()) return;
-  Tidy();
+  Tidy(now);
   for (const DeviceEvent& event : events) {
     if (TellsOfBytes(event)) waiting_.tells_of_bytes = true;
   }
@@ -74,23 +79,40 @@ void Flusher::Pass(std::vector<DeviceEvent>& events, TimePoint now) {
 
 void Flusher::Begin(TimePoint now) {
   give_up_at_ = Later(now, kLongestFlush);
+  not_before_ = now;
   for (auto& [index, rail] : rails_) {
     const bool is_overdue = rail.loopback != nullptr && rail.loopback->busy();
     rail.has_retried = false;
-    if (!is_overdue && now >= rail.paused_until) Read(index, rail);
+    is_overdue || now < rail.paused_until ? void(not_before_ = Later(now, kInPlaceOfARead))
+                                          : Read(index, rail, now);
   }
 }
 
-void Flusher::Read(uint32_t index, Rail& rail) {
+void Flusher::Read(uint32_t index, Rail& rail, TimePoint now) {
   std::vector<Segment> sources;
   sources.reserve(rail.sources.size());
-  for (const auto& entry : rail.sources) sources.push_back(entry.second.begin()->second);
+  // After a failure it takes another, in case that one was freed.
+  for (const auto& [gpu, regions] : rail.sources) {
+    const auto turn = static_cast<ptrdiff_t>(rail.source_turn % regions.size());
+    sources.push_back(std::next(regions.begin(), turn)->second);
+  }
   rail.is_awaited = !sources.empty();
   if (sources.empty()) return;
   if (rail.loopback == nullptr || !rail.loopback->usable()) {
     rail.loopback = &loopbacks_.emplace_back(inner_, index, rail.local_host);
   }
+  rail.abandon_at = Later(now, kLongestRead);
   if (rail.loopback->usable()) rail.loopback->Read(std::move(sources));
+}
+
+// The first failure may be that of an endpoint which it shares.
+void Flusher::OnReadFailed(uint32_t index, Rail& rail, TimePoint now) {
+  ++rail.source_turn;
+  if (!std::exchange(rail.has_retried, true)) return Read(index, rail, now);
+  rail.is_awaited = false;
+  rail.paused_until =
+      Later(now, kPauseAfterFailure * (1 << std::min(rail.failures++, kMostPauseDoublings)));
+  if (!flushing_.events.empty()) not_before_ = Later(now, kInPlaceOfARead);
 }
 
 bool Flusher::HasEnded(TimePoint now) {
@@ -98,17 +120,12 @@ bool Flusher::HasEnded(TimePoint now) {
   bool awaits_any = false;
   std::set<const Gpu*> gpus;
   for (auto& [index, rail] : rails_) {
-    // The first failure may be that of an endpoint which it shares.
-    if (rail.is_awaited && rail.loopback->has_failed()) {
-      rail.is_awaited = false;
-      std::exchange(rail.has_retried, true)
-          ? void(rail.paused_until = Later(now, kPauseAfterFailure))
-          : Read(index, rail);
-    }
+    while (rail.is_awaited && rail.loopback->has_failed()) OnReadFailed(index, rail, now);
+    if (rail.is_awaited && !rail.loopback->busy()) rail.failures = 0;
     rail.is_awaited = rail.is_awaited && rail.loopback->busy() && now < give_up_at_;
     awaits_any = awaits_any || rail.is_awaited;
   }
-  if (awaits_any) return false;
+  if (awaits_any || now < not_before_) return false;
   for (const auto& [index, rail] : rails_) {
     for (const auto& entry : rail.sources) {
       const Gpu* gpu = entry.first.first.get();
@@ -119,7 +136,7 @@ bool Flusher::HasEnded(TimePoint now) {
 }
 
 // It runs before any new read begins, so a loopback that is busy now still has its old one.
-void Flusher::Tidy() {
+void Flusher::Tidy(TimePoint now) {
   for (auto& [busy, done] : forgotten_) {
     std::erase_if(busy, [](const Loopback* loopback) { return !loopback->busy(); });
     if (busy.empty()) done();
@@ -127,7 +144,14 @@ void Flusher::Tidy() {
   std::erase_if(forgotten_, [](const auto& entry) { return entry.first.empty(); });
   for (auto entry = rails_.begin(); entry != rails_.end();) {
     Rail& rail = entry->second;
-    const bool is_unused = rail.sources.empty() && !rail.is_awaited;
+    if (rail.loopback == nullptr || !rail.loopback->busy()) rail.abandon_at = kNever;
+    if (now >= rail.abandon_at) {
+      rail.abandon_at = kNever;
+      rail.loopback->Fail();
+      rail.has_retried = true;
+      OnReadFailed(entry->first, rail, now);
+    }
+    const bool is_unused = rail.sources.empty() && !rail.is_awaited && rail.abandon_at == kNever;
     if (is_unused && rail.loopback != nullptr) rail.loopback->Retire();
     if (!rail.is_awaited && rail.loopback != nullptr && rail.loopback->has_closed()) {
       rail.loopback = nullptr;
@@ -142,7 +166,11 @@ void Flusher::Tidy() {
 }
 
 Duration Flusher::Arm(TimePoint now) const {
-  return flushing_.events.empty() ? Duration::max() : Until(now, give_up_at_);
+  const bool awaits_any =
+      std::ranges::any_of(rails_, [](auto& entry) { return entry.second.is_awaited; });
+  TimePoint next = flushing_.events.empty() ? kNever : awaits_any ? give_up_at_ : not_before_;
+  for (const auto& entry : rails_) next = std::min(next, entry.second.abandon_at);
+  return next == kNever ? Duration::max() : Until(now, next);
 }
 
 }  // namespace fenceline::internal

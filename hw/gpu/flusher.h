@@ -53,14 +53,18 @@ class Flusher {
     Loopback* loopback = nullptr;
     bool is_awaited = false;
     bool has_retried = false;
+    size_t source_turn = 0;
+    size_t failures = 0;  // In a row.
     TimePoint paused_until;
+    TimePoint abandon_at = kNever;  // Of its read.
   };
 
   bool TellsOfBytes(const DeviceEvent& event);
   void Begin(TimePoint now);
-  void Read(uint32_t index, Rail& rail);
+  void Read(uint32_t index, Rail& rail, TimePoint now);
+  void OnReadFailed(uint32_t index, Rail& rail, TimePoint now);
   bool HasEnded(TimePoint now);
-  void Tidy();
+  void Tidy(TimePoint now);
 
   InnerDevice& inner_;
   std::map<uint32_t, Rail> rails_;
@@ -72,6 +76,7 @@ class Flusher {
   Held waiting_;
   std::vector<Held> passed_;
   TimePoint give_up_at_;
+  TimePoint not_before_;
 };
 
 }  // namespace fenceline::internal

@@ -27,6 +27,8 @@ class Loopback {
   void Read(std::vector<Segment> sources);
   // It closes when it is not busy.
   void Retire();
+  // It closes now, and its read fails.
+  void Fail();
   bool has_closed() const { return is_retired_ && !region_ && commands_ == 0 && !has_links(); }
 
   // Returns false if the event is not for its links.
@@ -42,7 +44,6 @@ class Loopback {
   };
 
   bool has_links() const { return ends_[0].link || ends_[1].link; }
-  void Fail();
   // Takes the steps that can be taken.
   void Advance();
   void Open();

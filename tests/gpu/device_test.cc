@@ -118,6 +118,7 @@ class ReadWatcher final : public DeviceDecorator {
     return id;
   }
   size_t Post(std::span<const Work> batch) override {
+    if (refuses_work) return 0;
     const size_t accepted = DeviceDecorator::Post(batch);
     for (const Work& work : batch.first(accepted)) {
       if (work.opcode == Opcode::kWrite && work.local[0].region == on_gpu_) read_ = work.id;
@@ -140,6 +141,7 @@ class ReadWatcher final : public DeviceDecorator {
   }
 
   bool is_flushed = false;
+  bool refuses_work = false;
 
  private:
   RegionId on_gpu_;
@@ -199,6 +201,30 @@ TEST_P(NicWrites, DISABLED_AreReadBackBeforeAnArrivalACompletionOrAFenceTellsOfT
   }
 }
 
+TEST_P(NicWrites, DISABLED_ThatCannotBeReadBackHoldNothingUpForEver) {
+  Tensor tensor(Where::kGpu, std::string(100, '.'));
+  Side& a = NewSide();
+  Side& b = NewSide();
+  auto watched =
+      std::make_unique<ReadWatcher>(OpenVerbsDevice(VerbsSettings::Parse("").value()).value());
+  ReadWatcher& nic = *watched;
+  b.device = WithGpuMemory(std::move(watched));
+  const std::span all(reinterpret_cast<std::byte*>(tensor.data()), 100);
+  const Segment pool{all.data(), 100,
+                     b.Register({.bytes = all, .gpu = 0, .is_pool = true}).value()};
+  const Link link = Connect(a, b);
+  const Granted grant = b.Grant(link.acceptor, pool);
+  nic.refuses_work = true;
+  const Segment source = a.Allocate(Pattern(100, 1));
+  Await(a, Write(a, link.dialler, source, grant.key));
+  Send(a, link.dialler, "done");
+  ASSERT_TRUE(RunUntil([&] { return !b.messages.empty(); }));
+  EXPECT_EQ(tensor.Get(), Text(source));
+  Fence(b, grant.id);
+  b.Deregister(pool.region);
+  EXPECT_FALSE(nic.is_flushed);
+}
+
 INSTANTIATE_TEST_SUITE_P(OnVerbs, NicWrites, ::testing::Values("verbs"));
 
 // The last test runs those that are disabled, on virtual NICs.
@@ -241,7 +267,7 @@ TEST(GpuOnANic, OfFour) {
                    "--", std::filesystem::read_symlink("/proc/self/exe"),
                    "--gtest_also_run_disabled_tests", "--gtest_filter=*DISABLED_*"},
                   {"XML_OUTPUT_FILE=/dev/null", "TEST_PREMATURE_EXIT_FILE="})),
-              HasSubstr("[  PASSED  ] 2 tests"));
+              HasSubstr("[  PASSED  ] 3 tests"));
 }
 
 }  // namespace

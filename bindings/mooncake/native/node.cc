@@ -92,27 +92,15 @@ Status Node::Run(const Plan& plan, Clock::time_point deadline, const Driver::Tur
   return flight->Wait();
 }
 
-std::optional<Status> Node::RunFromRecent(const Call& call) {
-  const std::optional<Plan> plan = PlanFromRecent(call);
-  if (!plan) return std::nullopt;
-  const Driver::Turn turn(driver_);
-  const bool is_lone = plan->size() == 1;
-  if (!is_lone && !plan->IsBound()) return std::nullopt;
-  Status status = Run(*plan, call.deadline, turn);
-  // A lone batch is its own check. One that finds its region gone before it has started shows only
-  // that our table is old. Any other is never tried again: what is at its addresses now is not
-  // what it was meant for.
-  if (is_lone && status.code() == Code::kStale &&
-      status.outcome() == Status::Outcome::kNotStarted) {
-    return std::nullopt;
-  }
-  return status;
-}
-
+// A call is never tried again: what is at its addresses by then is not what it was meant for.
 void Node::Transfer(std::string_view target, const Request& request) {
   const Call call = Begin(target, request);
   if (!call.peer) return;
-  std::optional<Status> status = RunFromRecent(call);
+  std::optional<Status> status;
+  if (const std::optional<Plan> plan = PlanFromRecent(call)) {
+    const Driver::Turn turn(driver_);
+    if (plan->IsBound()) status = Run(*plan, call.deadline, turn);
+  }
   if (!status) {
     const Plan plan = PlanAfresh(call);
     status = Run(plan, call.deadline, Driver::Turn(driver_));

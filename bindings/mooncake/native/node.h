@@ -52,7 +52,6 @@ class Node {
   Plan PlanAfresh(const Call& call);
   Status Run(const Plan& plan, Clock::time_point deadline, const Driver::Turn& turn);
   // Nothing if the peer must be asked first. No byte has moved then.
-  std::optional<Status> RunFromRecent(const Call& call);
 
   const Duration timeout_;
   Engine engine_;

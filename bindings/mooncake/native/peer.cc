@@ -49,12 +49,13 @@ Peer::Table Peer::Fetch(Clock::time_point began, Clock::time_point deadline, OnR
   if (!lock) {
     throw Error({Code::kTimeout, address_ + " has not listed its regions in time; check its log"});
   }
-  if (asked_at_ <= began || (failure_ && on_restart == OnRestart::kAccept)) {
+  if (asked_at_ <= began || (failure_ && (timed_out_ || on_restart == OnRestart::kAccept))) {
     asked_at_ = Clock::now();
     failure_ = nullptr;
     try {
       Adopt(Download(table_, deadline), on_restart);
-    } catch (const Error&) {
+    } catch (const Error& error) {
+      timed_out_ = error.code() == Code::kTimeout;
       failure_ = std::current_exception();
       gone_since_ = gone_since_.value_or(Clock::now());
       Replace(nullptr);
@@ -68,12 +69,12 @@ Peer::Table Peer::Fetch(Clock::time_point began, Clock::time_point deadline, OnR
 void Peer::Adopt(Table table, OnRestart on_restart) {
   if (process_ != 0 && process_ != table->stamp.process) {
     if (on_restart == OnRestart::kRefuse && !has_served_quarantine()) Restarted(address_);
-    if (on_restart == OnRestart::kAccept) {
-      const std::scoped_lock lock(mutex_);
-      restart_accepted_at_ = Clock::now();
-    }
+    const Clock::time_point now = Clock::now();
+    const std::scoped_lock lock(mutex_);
+    restart_accepted_at_ = std::min(now, gone_since_.value_or(now) + quarantine_);
   }
   process_ = table->stamp.process;
+  incarnation_ = engine_.peer(address_).incarnation;
   gone_since_.reset();
   Replace(std::move(table));
 }
@@ -108,18 +109,21 @@ Peer::Table Peer::Download(const Table& old, Clock::time_point deadline) {
   }
 }
 
+void Peer::Dial() {
+  if (client_) return;
+  client_ = rpc::Client::Connect(engine_, {.shards = {address_},
+                                           .service = kListingService,
+                                           .lanes = 1,
+                                           .slots_per_lane = 1,
+                                           .request_bytes = kQuestionBytes,
+                                           .response_bytes = kPageBytes})
+                .value();
+}
+
 // The engine does not fail fast, so that batches under way outlast a peer's silence. A question,
 // which comes before any byte has moved, gives up on a peer that is down.
 Page Peer::Ask(const Question& question, Clock::time_point deadline) {
-  if (!client_) {
-    client_ = rpc::Client::Connect(engine_, {.shards = {address_},
-                                             .service = kListingService,
-                                             .lanes = 1,
-                                             .slots_per_lane = 1,
-                                             .request_bytes = kQuestionBytes,
-                                             .response_bytes = kPageBytes})
-                  .value();
-  }
+  Dial();
   for (;;) {
     Clock::time_point hopeful_at = Clock::now();
     const Duration timeout = std::max<Duration>(deadline - hopeful_at, 1ms);
@@ -146,15 +150,18 @@ bool Peer::has_served_quarantine() const {
 void Peer::Tidy() {
   const std::unique_lock lock(asking_, std::try_to_lock);
   if (!lock) return;
+  using State = PeerStatus::State;
+  const PeerStatus peer = engine_.peer(address_);
+  const bool answers = peer.state == State::kUp || peer.state == State::kBusy;
+  if (answers && peer.incarnation == incarnation_) return gone_since_.reset();
   if (!gone_since_) {
-    const PeerStatus::State state = engine_.peer(address_).state;
-    if (state != PeerStatus::State::kDown && state != PeerStatus::State::kRefused) return;
+    if (peer.state == State::kUnknown || peer.state == State::kConnecting) return;
     gone_since_ = Clock::now();
   }
   // A call that began before this must ask again.
   asked_at_ = {};
   Replace(nullptr);
-  client_.reset();
+  process_ != 0 && !has_served_quarantine() ? Dial() : client_.reset();
 }
 
 bool Peer::MayBeForgotten() {

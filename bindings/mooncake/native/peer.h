@@ -57,8 +57,8 @@ class Peer {
   // is taken with kAccept or after the quarantine, but never for a call that began before.
   Table Fetch(Clock::time_point began, Clock::time_point deadline, OnRestart on_restart);
 
-  // Stops dialling a peer that has gone, and keeps only which process it was. That may be forgotten
-  // after the quarantine. Neither waits for a call.
+  // Of a peer that has gone it keeps only which process that was, and dials on to see whether it
+  // comes back. After the quarantine it stops, and may be forgotten. Neither waits for a call.
   void Tidy();
   bool MayBeForgotten();
 
@@ -66,6 +66,7 @@ class Peer {
 
  private:
   Table Download(const Table& old, Clock::time_point deadline);
+  void Dial();
   Page Ask(const Question& question, Clock::time_point deadline);
   void Adopt(Table table, OnRestart on_restart);
   void Replace(Table table);
@@ -80,7 +81,9 @@ class Peer {
   std::optional<rpc::Client> client_;
   Clock::time_point asked_at_;
   std::exception_ptr failure_;  // Of that question.
+  bool timed_out_ = false;      // Which says nothing to a caller that has more time.
   uint64_t process_ = 0;
+  uint64_t incarnation_ = 0;  // Of its engine.
   std::optional<Clock::time_point> gone_since_;
 
   // These change under both locks.

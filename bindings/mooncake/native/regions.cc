@@ -90,7 +90,7 @@ std::shared_ptr<Region> Regions::StartingAt(uint64_t address) const {
 }
 
 void Regions::Unregister(std::span<const uint64_t> addresses) {
-  const std::scoped_lock lock(change_mutex_);
+  std::unique_lock lock(change_mutex_);
   List gone;
   for (const uint64_t address : addresses) {
     gone.push_back(StartingAt(address));
@@ -98,16 +98,17 @@ void Regions::Unregister(std::span<const uint64_t> addresses) {
       Refuse(Hex(address) + " is a managed buffer; give it to free_managed_buffer");
     }
   }
-  Remove(std::move(gone));
+  Remove(std::move(gone), lock);
 }
 
-void Regions::Remove(List gone) {
+void Regions::Remove(List gone, std::unique_lock<std::mutex>& change) {
   std::ranges::sort(gone, {}, BaseOf);
   gone.erase(std::ranges::unique(gone).begin(), gone.end());
   List rest;
   std::ranges::set_difference(table()->regions, gone, std::back_inserter(rest), {}, BaseOf, BaseOf);
   Publish(std::move(rest));
   for (const std::shared_ptr<Region>& region : gone) region->BeginClosing();
+  change.unlock();
   for (const std::shared_ptr<Region>& region : gone) region->Close();
 }
 
@@ -125,7 +126,7 @@ uint64_t Regions::Allocate(uint64_t length) {
 }
 
 void Regions::Free(uint64_t address, uint64_t length) {
-  const std::scoped_lock lock(change_mutex_);
+  std::unique_lock lock(change_mutex_);
   const std::shared_ptr<Region> region = StartingAt(address);
   if (!region->is_managed) {
     Refuse(Hex(address) + " is not a managed buffer; give it to unregister_memory");
@@ -134,7 +135,7 @@ void Regions::Free(uint64_t address, uint64_t length) {
     Refuse("the buffer has " + BytesAt(region->range.bytes(), address) + ", and not " +
            std::to_string(length) + "; give the length that was allocated");
   }
-  Remove({region});
+  Remove({region}, lock);
 }
 
 void Regions::Touch(uint64_t address, uint64_t length,
@@ -182,7 +183,9 @@ void Regions::LookForFreed(const LocalTable& table) {
   }
   if (freed != freed_serials_) ++frees_noticed_;
   freed_serials_ = std::move(freed);
-  next_look_ = start + (std::chrono::steady_clock::now() - start) * kTimeForEachLook;
+  next_look_ =
+      start + std::min<Duration>((std::chrono::steady_clock::now() - start) * kTimeForEachLook,
+                                 std::chrono::seconds(1));
 }
 
 Page Regions::Answer(const Question& question) {

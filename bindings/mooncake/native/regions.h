@@ -47,7 +47,8 @@ class Regions {
 
   void Add(const std::vector<Range>& ranges, const std::shared_ptr<void>& storage);
   std::shared_ptr<Region> StartingAt(uint64_t address) const;
-  void Remove(List gone);
+  // It lets other changes go on while it waits.
+  void Remove(List gone, std::unique_lock<std::mutex>& change);
   void Publish(List regions);
   void LookForFreed(const LocalTable& table);
 
@@ -55,7 +56,7 @@ class Regions {
   transfer::Agent& agent_;
   const uint64_t process_;
 
-  // Held for the whole of a change, which may wait for the loop. So the loop never takes it.
+  // Held for a change, which may wait for the loop. So the loop never takes it.
   std::mutex change_mutex_;
   uint64_t last_serial_ = 0;
 
