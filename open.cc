@@ -104,7 +104,8 @@ Result<RailName> ParseRailName(std::string_view text, DeviceName& told) {
   RailName name{.family = Lowercase(text.substr(0, colon)),
                 .detail = std::string(colon == std::string::npos ? "" : text.substr(colon + 1))};
   std::ranges::replace(name.family, '_', '-');
-  const std::string_view nearest = Nearest(name.family, kFamilies);
+  const bool means_verbs = name.family == "rdma" || name.family == "ib" || name.family == "roce";
+  const std::string_view nearest = means_verbs ? "verbs" : Nearest(name.family, kFamilies);
   if (nearest != name.family) {
     return Failure(Code::kInvalidArgument,
                    "there is no device '{}'; did you mean '{}'? `fenceline devices` lists them",

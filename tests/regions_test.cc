@@ -207,6 +207,10 @@ TEST_P(ManyRegions, MistakesAreNamedBeforeAnyByteMoves) {
               HasSubstr("region 2 has 9000 bytes and region 0 has 8000"));
   EXPECT_THAT(from.agent.Lend(unequal.memory, 1000, std::vector<uint32_t>{0}).status().message(),
               HasSubstr("region 2 has 9000 bytes"));
+  EXPECT_THAT(from.agent.Lend(ours.memory, 1000, std::vector<uint32_t>{1, 0, 1}).status().message(),
+              HasSubstr("page 1 is listed twice"));
+  EXPECT_THAT(Refusal({.blocks = blocks, .regions = std::span<const RegionPair>()}),
+              HasSubstr("`regions` is empty"));
   const auto with = [&](const RegionPair& bad) {
     return Refusal({.blocks = blocks, .regions = std::vector<RegionPair>{{0, 0}, bad}});
   };

@@ -83,6 +83,7 @@ struct PeerStatus {
   State state = State::kUnknown;
   uint64_t incarnation = 0;  // The last that was up.
   std::string detail;        // Unless it is up: what was seen, and at which step.
+  int vendor_code = 0;       // Of that, as a Status has it: ECONNREFUSED if nothing listens there.
 };
 
 std::string_view ToString(PeerStatus::State state);

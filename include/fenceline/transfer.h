@@ -187,7 +187,8 @@ class Agent {
                           Access access = Access::kReadWrite);
   Result<Exposure> Expose(std::string_view name, const Memory& memory, Access access, Bytes part);
   // Lends those pages of every region of `memory`, which must be equally large. Whoever has the
-  // ticket sees a segment with as many regions, each made of those pages in this order.
+  // ticket sees a segment with as many regions, each made of those pages in this order. Only pages
+  // that are lent for reading may repeat.
   Result<Exposure> Lend(const Memory& memory, size_t page_bytes, std::span<const uint32_t> pages,
                         Access access = Access::kWrite);
 

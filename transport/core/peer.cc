@@ -415,7 +415,8 @@ PeerStatus Peer::status() const {
   const bool is_busy = is_busy_ && health != Health::kRefused;
   return {.state = is_busy ? Health::kBusy : health,
           .incarnation = Number(incarnation_),
-          .detail = (is_busy ? PeerIsBusy() : outage_.reason).message()};
+          .detail = (is_busy ? PeerIsBusy() : outage_.reason).message(),
+          .vendor_code = is_busy ? 0 : outage_.reason.vendor_code()};
 }
 
 TimePoint Peer::last_held_up() const {

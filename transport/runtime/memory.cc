@@ -58,10 +58,11 @@ Result<std::vector<MemoryRange>> RangesOf(Loop& loop, std::span<const MemoryRegi
                       .read_only = options.read_only,
                       .is_pool = true,
                       .near_rails = loop.core().limits().RailsOnNode(options.numa_node)};
-    const Status status =
-        data == nullptr || bytes == 0
-            ? Status(Code::kInvalidArgument, "there is nothing to register; give at least one byte")
-            : loop.Locate(range);
+    const Status status = data == nullptr || bytes == 0
+                              ? Status(Code::kInvalidArgument,
+                                       "there is nothing to register; give at least one byte, at "
+                                       "an address that is not null")
+                              : loop.Locate(range);
     if (!status.ok()) return OfRegion(status, ranges.size(), regions.size());
     ranges.push_back(range);
   }

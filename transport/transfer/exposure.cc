@@ -12,6 +12,15 @@ namespace {
 // Their table must fit in a record.
 constexpr size_t kMaxKeys = 2 * kMaxRegions;
 
+std::optional<uint32_t> FindRepeat(std::span<const uint32_t> pages) {
+  std::vector<bool> is_listed(size_t{std::ranges::max(pages)} + 1);
+  for (const uint32_t page : pages) {
+    if (is_listed[page]) return page;
+    is_listed[page] = true;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 Exposure::Exposure(TransferAgent& agent)
@@ -88,6 +97,13 @@ Status Exposure::LendPages(const Memory& memory, size_t page_bytes, std::span<co
     return Failure(Code::kInvalidArgument, "there is no page {}; the memory has {} pages of {}",
                    last, count, FormatSize(page_bytes));
   }
+  if (const std::optional<uint32_t> twice = FindRepeat(pages);
+      twice && access != transfer::Access::kRead) {
+    return Failure(Code::kInvalidArgument,
+                   "page {} is listed twice, so one write would replace another; lend each once, "
+                   "and leave padding out",
+                   *twice);
+  }
   const Ticket ticket{.incarnation = core().incarnation(),
                       .exposure = id_,
                       .page_bytes = page_bytes,
@@ -102,7 +118,8 @@ Status Exposure::LendPages(const Memory& memory, size_t page_bytes, std::span<co
 Status Exposure::TakeBack() {
   if (agent_->closed()) return AgentClosed();
   if (std::exchange(was_taken_back_, true)) {
-    return {Code::kInvalidArgument, "it is being taken back already; wait for that callback"};
+    return {Code::kInvalidArgument,
+            "it was taken back already; wait for that take-back, or end the exposure"};
   }
   lent() ? End() : Emit();
   return {};

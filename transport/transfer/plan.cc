@@ -54,7 +54,7 @@ Status CheckLayersMatch(size_t ours, std::span<const uint64_t> theirs) {
   if (ours != theirs.size()) {
     return Failure(Code::kInvalidArgument,
                    "the memory has {} regions and the segment has {}; give both sides the same "
-                   "layers, or say in `regions` which go together",
+                   "layers and the whole ticket, or say in `regions` which go together",
                    ours, theirs.size());
   }
   const auto odd = std::ranges::find_if(theirs, [&](uint64_t size) { return size != theirs[0]; });
@@ -91,6 +91,10 @@ Status BatchPlan::Fill(const transfer::Batch& batch, Region& first, SegmentState
   if (batch.more && batch.notify) {
     return {Code::kInvalidArgument,
             "a batch with `more` cannot notify; leave `more` out of the one that does"};
+  }
+  if (pairs == 0 && !batch.blocks.empty()) {
+    return {Code::kInvalidArgument,
+            "`regions` is empty, so no block would move; leave it out for all of them"};
   }
   // With no blocks it only notifies, and any memory will do.
   pairs_all_regions = !batch.regions && count > 0;
@@ -163,10 +167,12 @@ Status BatchPlan::CheckRemote() const {
     const auto last =
         std::ranges::find(rest, run.reach, [](auto& block) { return block.remote + block.bytes; });
     return Failure(Code::kInvalidArgument,
-                   "block {} ends at byte {}, and {} has {}; correct its remote offset",
+                   "block {} ends at byte {}, and {} has {}; correct its remote offset{}",
                    last - rest.begin(), run.reach,
-                   Naming("the segment", run.remote_region, sizes.size()),
-                   sizes[run.remote_region]);
+                   Naming("the segment", run.remote_region, sizes.size()), sizes[run.remote_region],
+                   segment->ticket.pages.empty()
+                       ? ""
+                       : ". A loan's pages count from 0, and its ticket must be whole");
   }
   return {};
 }

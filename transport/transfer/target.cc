@@ -105,7 +105,9 @@ bool InboundSession::OnBind(std::string_view body) {
     refuse(Code::kUnavailable,
            fmt::format("the peer has not exposed '{}'; check the name", Printable(name)));
   } else if (incarnation != core().incarnation()) {
-    refuse(Code::kStale, "the peer has restarted; open the segment again");
+    refuse(Code::kStale,
+           "the peer has restarted, or is not the one that lent this; get a new ticket, or open "
+           "the name again");
   } else if (found == target_.exposures_.end()) {
     refuse(Code::kStale, TakenBack().message());
   } else if (found->second->digest() != digest) {

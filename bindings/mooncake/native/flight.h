@@ -18,11 +18,16 @@ class Flight {
  public:
   // Submits every batch. The first to fail cancels the rest, and is the verdict.
   static std::shared_ptr<Flight> Start(transfer::Agent& agent, const Plan& plan,
+                                       std::shared_ptr<const Peer> peer,
                                        Clock::time_point deadline);
+  // How often one who waits should call LookAtPeer().
+  static constexpr Duration kLookInterval = std::chrono::milliseconds(100);
 
   explicit Flight(transfer::Agent& agent) : agent_(agent) {}
 
   bool is_finished() const { return unfinished_ == 0; }
+  // The batches would wait until their deadline for a peer that has ended. This cancels them.
+  void LookAtPeer();
   // Neither gives a verdict before the memory is safe. It says if a write may still land.
   std::optional<Status> Poll();
   Status Wait();
@@ -41,6 +46,7 @@ class Flight {
   bool peer_is_quiet_ = true;
   std::vector<transfer::BatchId> ids_;
   Peer::Table segments_;
+  std::shared_ptr<const Peer> peer_;
 };
 
 }  // namespace fenceline::mooncake

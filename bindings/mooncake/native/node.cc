@@ -25,6 +25,12 @@ rpc::Server ServeListing(Engine& engine, Regions& regions) {
       .value();
 }
 
+// Our own tcp and shm place a write with the peer's processor.
+bool HasNic(const std::string& device) {
+  const std::string first = device.substr(0, device.find_first_of(":,"));
+  return first != "tcp" && first != "shm";
+}
+
 void RefuseStrays(Ranges ranges, std::span<const uint64_t> addresses,
                   std::span<const uint64_t> lengths, const std::string& where) {
   if (const std::optional<size_t> block = FindStray(ranges, addresses, lengths)) {
@@ -39,6 +45,7 @@ void RefuseStrays(Ranges ranges, std::span<const uint64_t> addresses,
 // Callers cannot take back-pressure. Their threads and BatchIds bound the batches instead.
 Node::Node(Engine engine, std::string_view local_hostname, const Settings& settings)
     : timeout_(settings.transfer_timeout),
+      on_nic_(HasNic(engine.device())),
       engine_(std::move(engine)),
       agent_(transfer::Agent::Start(engine_, {.max_batches = SIZE_MAX}).value()),
       regions_(engine_, agent_),
@@ -69,7 +76,7 @@ std::optional<Plan> Node::PlanFromRecent(const Call& call) {
   Peer::Table remote = call.peer->Recent(call.began);
   // A freed region may have been registered anew, of which no segment would tell us.
   if (!remote || remote->has_freed) return std::nullopt;
-  return Plan::Make(agent_, call.request, regions_.table(), *call.peer, std::move(remote));
+  return Plan::Make(agent_, call.request, regions_.table(), *call.peer, std::move(remote), on_nic_);
 }
 
 // Our own side comes first, as that needs no peer.
@@ -79,16 +86,19 @@ Plan Node::PlanAfresh(const Call& call) {
   RefuseStrays(local->ranges, request.local, request.lengths, "in this process");
   driver_.Resume();
   const Peer::Table remote = call.peer->Fetch(call.began, call.deadline, Peer::OnRestart::kRefuse);
-  std::optional<Plan> plan = Plan::Make(agent_, request, local, *call.peer, remote);
+  std::optional<Plan> plan = Plan::Make(agent_, request, local, *call.peer, remote, on_nic_);
   if (!plan) {
     RefuseStrays(remote->ranges, request.remote, request.lengths, "at " + call.peer->address());
   }
   return std::move(plan.value());
 }
 
-Status Node::Run(const Plan& plan, Clock::time_point deadline, const Driver::Turn& turn) {
-  const std::shared_ptr<Flight> flight = Flight::Start(agent_, plan, deadline);
-  if (turn.drives()) engine_.RunUntil([&] { return flight->is_finished(); });
+Status Node::Run(const Plan& plan, const Call& call, const Driver::Turn& turn) {
+  const std::shared_ptr<Flight> flight = Flight::Start(agent_, plan, call.peer, call.deadline);
+  const auto is_finished = [&] { return flight->is_finished(); };
+  while (turn.drives() && !is_finished()) {
+    if (!engine_.RunUntil(is_finished, Flight::kLookInterval)) flight->LookAtPeer();
+  }
   return flight->Wait();
 }
 
@@ -99,11 +109,11 @@ void Node::Transfer(std::string_view target, const Request& request) {
   std::optional<Status> status;
   if (const std::optional<Plan> plan = PlanFromRecent(call)) {
     const Driver::Turn turn(driver_);
-    if (plan->IsBound()) status = Run(*plan, call.deadline, turn);
+    if (plan->IsBound()) status = Run(*plan, call, turn);
   }
   if (!status) {
     const Plan plan = PlanAfresh(call);
-    status = Run(plan, call.deadline, Driver::Turn(driver_));
+    status = Run(plan, call, Driver::Turn(driver_));
   }
   if (!status->ok()) throw Error(*status);
 }
@@ -116,7 +126,7 @@ uint64_t Node::Submit(std::string_view target, const Request& request) {
   std::optional<Plan> plan = PlanFromRecent(call);
   if (plan && !plan->IsBound()) plan.reset();
   if (!plan) plan = PlanAfresh(call);
-  return batch_ids_.Add(Flight::Start(agent_, *plan, call.deadline));
+  return batch_ids_.Add(Flight::Start(agent_, *plan, call.peer, call.deadline));
 }
 
 Peer::Table Node::Probe(std::string_view target) {

@@ -50,10 +50,11 @@ class Node {
   Call Begin(std::string_view target, const Request& request);
   std::optional<Plan> PlanFromRecent(const Call& call);
   Plan PlanAfresh(const Call& call);
-  Status Run(const Plan& plan, Clock::time_point deadline, const Driver::Turn& turn);
+  Status Run(const Plan& plan, const Call& call, const Driver::Turn& turn);
   // Nothing if the peer must be asked first. No byte has moved then.
 
   const Duration timeout_;
+  const bool on_nic_;
   Engine engine_;
   transfer::Agent agent_;
   Regions regions_;

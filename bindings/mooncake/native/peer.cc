@@ -1,6 +1,7 @@
 #include "bindings/mooncake/native/peer.h"
 
 #include <algorithm>
+#include <cerrno>
 #include <utility>
 
 #include "bindings/mooncake/native/errors.h"
@@ -141,6 +142,12 @@ Page Peer::Ask(const Question& question, Clock::time_point deadline) {
       throw Error(answer.status);
     }
   }
+}
+
+Status Peer::CheckListening() const {
+  const PeerStatus peer = engine_.peer(address_);
+  if (peer.state != PeerStatus::State::kDown || peer.vendor_code != ECONNREFUSED) return {};
+  return {Code::kUnavailable, address_ + " has ended during the call: " + peer.detail};
 }
 
 bool Peer::has_served_quarantine() const {

@@ -62,6 +62,9 @@ class Peer {
   void Tidy();
   bool MayBeForgotten();
 
+  // Fails if nothing listens there now. A peer that is only silent may come back.
+  Status CheckListening() const;
+
   const std::string& address() const { return address_; }
 
  private:

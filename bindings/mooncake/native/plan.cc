@@ -19,11 +19,12 @@ bool AreMappedThroughout(const std::vector<Part>& parts, Ranges local) {
 
 std::optional<Plan> Plan::Make(transfer::Agent& agent, const Request& request,
                                std::shared_ptr<const LocalTable> local, const Peer& peer,
-                               Peer::Table remote) {
+                               Peer::Table remote, bool on_nic) {
   std::optional<std::vector<Part>> parts = Split(request, local->ranges, remote->ranges);
   if (!parts) return std::nullopt;
   Plan plan;
   plan.op_ = request.op;
+  plan.notifies_ = on_nic && request.op == transfer::Op::kWrite;
   plan.local_ = std::move(local);
   plan.remote_ = std::move(remote);
   plan.parts_ = std::move(*parts);
@@ -49,7 +50,8 @@ transfer::Batch Plan::batch(size_t index, Clock::time_point deadline) const {
           .memory = &local_->regions[parts_[index].local]->memory(),
           .segment = segments_[index],
           .blocks = parts_[index].blocks,
-          .timeout = std::max<Duration>(deadline - Clock::now(), std::chrono::milliseconds(1))};
+          .timeout = std::max<Duration>(deadline - Clock::now(), std::chrono::milliseconds(1)),
+          .notify = notifies_ ? std::optional(Bytes()) : std::nullopt};
 }
 
 bool Plan::IsBound() const {

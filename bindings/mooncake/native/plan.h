@@ -19,7 +19,7 @@ class Plan {
   // Nothing if a block strays on either side. Throws an Error if a region was freed.
   static std::optional<Plan> Make(transfer::Agent& agent, const Request& request,
                                   std::shared_ptr<const LocalTable> local, const Peer& peer,
-                                  Peer::Table remote);
+                                  Peer::Table remote, bool on_nic);
 
   size_t size() const { return parts_.size(); }
   transfer::Batch batch(size_t index, Clock::time_point deadline) const;
@@ -29,6 +29,8 @@ class Plan {
 
  private:
   transfer::Op op_ = transfer::Op::kWrite;
+  // Only a notification makes a peer see what its NIC has written, above all to a GPU.
+  bool notifies_ = false;
   std::shared_ptr<const LocalTable> local_;
   Peer::Table remote_;
   std::vector<Part> parts_;

@@ -225,14 +225,21 @@ class Outages(Pair):
             self.assertEqual(self.here.batch_transfer_async_write(*self.lists()), 0)
             self.assertEqual(list(self.threads(10).map(self.write, [1] * 10)), [-1] * 10)
 
+    def test_nor_does_one_that_dies_during_the_call(self):
+        self.start(FENCELINE_FAULTS=SLOW, MC_TRANSFER_TIMEOUT="100000")
+        with self.assert_logs("has ended during the call", "nothing listens"):
+            call = self.write_meanwhile(1, 512)
+            self.there.kill()
+            self.assertEqual(call.result(), -1)
+
     def test_a_session_id_that_is_no_address(self):
         self.start()
         for session in "", "127.0.0.1", "127.0.0.1:0", "127.0.0.1:65536":
             with self.assert_logs("send_probe: "):
                 self.assertEqual(self.here.send_probe(session), -1)
 
-    def test_a_peer_that_has_gone_is_dialled_no_more(self):
-        self.start()
+    def test_a_peer_that_has_gone_is_dialled_no_more_after_the_quarantine(self):
+        self.start(FENCELINE_RESTART_QUARANTINE="1")
         descriptors = len(os.listdir("/proc/self/fd"))
         self.assertEqual(self.write(), 0)
         self.there.kill()

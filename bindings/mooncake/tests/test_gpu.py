@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import shutil
 
 from support import KIB, LIBCUDA, Case
 
@@ -34,6 +35,19 @@ class OnGpu(Case):
         )
         self.assertEqual(self.prefill.get(bucket, size), layers[3])
         self.assertEqual(self.decode.batch_unregister_memory(theirs), 0)
+
+    def test_a_write_over_a_nic_is_visible_when_its_call_returns(self):
+        if not shutil.which("fenceline") or "FENCELINE_LIBCUDA" not in os.environ:
+            self.skipTest("it needs the fenceline command and the stand-in driver")
+        nic = ["fenceline", "exec", "--fabric", f"gpu-{os.getpid()}", "--"]
+        prefill, decode = (self.remote("127.0.0.1", "rdma", wrapper=nic) for _ in range(2))
+        data = os.urandom(KIB)
+        ours, theirs = prefill.on_gpu(data), decode.on_gpu(bytes(KIB))
+        self.assertEqual(prefill.register_memory(ours, KIB), 0)
+        self.assertEqual(decode.register_memory(theirs, KIB), 0)
+        self.assertEqual(prefill.transfer_sync_write(decode.session, ours, theirs, KIB), 0)
+        self.assertEqual(decode.from_gpu(theirs, KIB), data)
+        self.assertIn("verbs", decode.fenceline_device())
 
     def test_what_the_processor_cannot_touch_is_refused(self):
         address = self.prefill.on_gpu(bytes(4096 * KIB))

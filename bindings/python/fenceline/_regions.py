@@ -87,15 +87,27 @@ def _is_address(region: object) -> bool:
     )
 
 
+def _of_address(pair: tuple[Any, ...]) -> Addressed:
+    numbers = [operator.index(part) for part in pair if hasattr(part, "__index__")]
+    if len(pair) != 2 or len(numbers) != 2 or not all(0 <= part < 1 << 64 for part in numbers):
+        raise InvalidArgument(f"{pair!r} is not an address and a length; give two integers")
+    return Addressed(numbers[0], numbers[1], False, None)
+
+
 def _locate(region: Region) -> Buffer | Addressed:
     if _is_address(region):
-        if len(region) != 2 or not all(0 <= operator.index(part) < 1 << 64 for part in region):
-            raise InvalidArgument(f"{region!r} is not an address and a length; give two integers")
-        return Addressed(operator.index(region[0]), operator.index(region[1]), False, None)
+        return _of_address(region)
     if isinstance(region, int):
         raise InvalidArgument("an address needs its length; give (address, length)")
+    if isinstance(region, list | tuple | dict):
+        raise InvalidArgument(
+            f"a {type(region).__name__} is not a region; give one flat list of tensors, or of "
+            "(address, length)"
+        )
     if hasattr(region, "data_ptr"):
         return _of_tensor(region)
+    if getattr(getattr(region, "dtype", None), "hasobject", False):
+        raise InvalidArgument("the array holds Python objects; give one of numbers")
     if not hasattr(region, "__dlpack_device__"):
         interface = getattr(region, "__cuda_array_interface__", None)
         return region if interface is None else _of_cuda_array(region, interface)

@@ -85,6 +85,12 @@ class Memory(Closing):
         return self._native
 
 
+def _usable(memory: Memory) -> native.Memory:
+    if not isinstance(memory, Memory):
+        raise TypeError(f"give what Engine.register() returns, and not {type(memory).__name__}")
+    return memory._checked()
+
+
 class Engine(Closing):
     """One device and its peers. It runs by itself, and its callbacks run on one thread of its own.
 

@@ -6,7 +6,7 @@ from . import _native as native
 from ._objects import Closing
 from ._results import Outcome
 from ._waiting import Pending
-from .engine import Engine, Memory
+from .engine import Engine, Memory, _usable
 from .errors import Error, _failure_of, _Status, _text
 from .transfer import Access
 
@@ -69,7 +69,7 @@ class Agent(Closing):
         self, memory: Memory, access: Access, offset: int = 0, size: int | None = None
     ) -> Token:
         return Token(
-            self, memory, self._native.issue(memory._checked(), Access(access), offset, size)
+            self, memory, self._native.issue(_usable(memory), Access(access), offset, size)
         )
 
     def write(
@@ -110,7 +110,7 @@ class Agent(Closing):
     ) -> Pending[None]:
         pending: Pending[None] = Pending(self._hub, _check, (self, memory))
         try:
-            return self._native.submit(pending, reads, token, memory._checked(), *block, timeout)
+            return self._native.submit(pending, reads, token, _usable(memory), *block, timeout)
         except Error as error:
             error.outcome = Outcome.NOT_STARTED
             raise

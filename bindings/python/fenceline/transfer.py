@@ -11,7 +11,7 @@ from ._native import Blocks
 from ._objects import Closing
 from ._results import Fate, Outcome, Report
 from ._waiting import Pending
-from .engine import Engine, Memory
+from .engine import Engine, Memory, _usable
 from .errors import Error, InvalidArgument, _failure_of, _Status, _text
 
 __all__ = ["Access", "Agent", "Blocks", "Exposure", "Fate", "Report", "Segment", "pages"]
@@ -38,6 +38,10 @@ def _on_host(numbers: Numbers) -> Numbers:
 
 def _blocks(blocks: BlockList) -> Blocks:
     return blocks if isinstance(blocks, Blocks) else Blocks(_on_host(blocks))
+
+
+def _listed(regions: Any) -> Any:
+    return regions.tolist() if hasattr(regions, "tolist") else regions
 
 
 def _pair(pair: RegionPair) -> tuple[int, int, Blocks | None]:
@@ -102,7 +106,7 @@ class Segment(Closing):
     def write(
         self,
         memory: Memory,
-        blocks: BlockList = (),
+        blocks: BlockList | None = None,
         *,
         timeout: float = 10.0,
         notify: bytes | None = None,
@@ -122,7 +126,7 @@ class Segment(Closing):
     def read(
         self,
         memory: Memory,
-        blocks: BlockList = (),
+        blocks: BlockList | None = None,
         *,
         timeout: float = 10.0,
         notify: bytes | None = None,
@@ -134,7 +138,7 @@ class Segment(Closing):
     def _prepare(
         self,
         memory: Memory,
-        blocks: BlockList,
+        blocks: BlockList | None,
         regions: Iterable[RegionPair] | None,
         notify: bytes | None,
         more: bool,
@@ -146,8 +150,11 @@ class Segment(Closing):
                 "open the segment again, and send all of them again"
             )
         try:
-            pairs = None if regions is None else [_pair(pair) for pair in regions]
-            return _blocks(blocks), pairs, memory._checked()
+            pairs = None if regions is None else [_pair(pair) for pair in _listed(regions)]
+            has_own = pairs is not None and all(own is not None for _, _, own in pairs)
+            if blocks is None and not has_own and (pairs or notify is None):
+                raise InvalidArgument("no blocks are given; only a notification needs none")
+            return _blocks(() if blocks is None else blocks), pairs, _usable(memory)
         except Exception:
             self._lacks_a_batch = self._lacks_a_batch or more
             raise
@@ -156,7 +163,7 @@ class Segment(Closing):
         self,
         reads: bool,
         memory: Memory,
-        blocks: BlockList,
+        blocks: BlockList | None,
         timeout: float,
         notify: bytes | None,
         regions: Iterable[RegionPair] | None,
@@ -214,17 +221,17 @@ class Agent(Closing):
         )
 
     def expose(self, name: str, memory: Memory, access: Access = Access.READ_WRITE) -> Exposure:
-        made = self._native.expose(self._port, name, memory._checked(), Access(access))
+        made = self._native.expose(self._port, name, _usable(memory), Access(access))
         return Exposure(self, memory, made)
 
     def lend(
         self, memory: Memory, page_bytes: int, pages: Numbers, access: Access = Access.WRITE
     ) -> Exposure:
         """Those pages of every region. Whoever has the ticket sees a segment with as many regions,
-        each made of those pages in this order.
+        each made of those pages in this order. To let it read them, give `access`.
         """
         made = self._native.lend(
-            self._port, memory._checked(), page_bytes, _on_host(pages), Access(access)
+            self._port, _usable(memory), page_bytes, _on_host(pages), Access(access)
         )
         return Exposure(self, memory, made)
 

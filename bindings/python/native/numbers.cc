@@ -8,6 +8,8 @@
 namespace fenceline::python {
 namespace {
 
+constexpr const char* kMask = "is a mask; give the numbers, as nonzero() does";
+
 [[noreturn]] void RefuseNumbers(const char* name, const std::string& why) {
   throw Error({Code::kInvalidArgument, std::string(name) + " " + why});
 }
@@ -64,7 +66,8 @@ std::vector<Wanted> ReadArray(const py::handle& object, Py_ssize_t columns, cons
       operator()<int64_t, int32_t, int16_t, int8_t, uint64_t, uint32_t, uint16_t, uint8_t>()) {
     return numbers;
   }
-  RefuseNumbers(name, "does not hold this machine's integers; use .astype('int64')");
+  RefuseNumbers(
+      name, is_one_of("?") ? kMask : "does not hold this machine's integers; convert it to int64");
 }
 
 // A tuple, as an item's __index__ could change a list.
@@ -78,6 +81,7 @@ py::tuple ItemsOf(const py::handle& sequence) {
 
 template <typename Wanted>
 Wanted ReadNumber(const py::handle& item, const char* name) {
+  if (PyBool_Check(item.ptr())) RefuseNumbers(name, kMask);
   const int64_t number = PyLong_AsLongLong(item.ptr());
   if (number == -1 && PyErr_Occurred() != nullptr) {
     if (PyErr_ExceptionMatches(PyExc_OverflowError) == 0) throw py::error_already_set();
