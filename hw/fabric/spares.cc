@@ -16,15 +16,6 @@ Descriptor OpenSpare() {
 
 }  // namespace
 
-Status CheckRoomForDescriptors(size_t count, std::string_view what) {
-  std::vector<Descriptor> taken(count);
-  for (Descriptor& spare : taken) {
-    spare = OpenSpare();
-    if (!spare) return SystemFailure(what, errno);
-  }
-  return {};
-}
-
 Status Spares::Reserve(LinkId link, size_t count) {
   RestoreLastResort();
   for (size_t i = 0; i < count; ++i) {

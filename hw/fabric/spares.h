@@ -14,9 +14,6 @@
 
 namespace fenceline::internal {
 
-// Whether this many more could be opened now.
-Status CheckRoomForDescriptors(size_t count, std::string_view what);
-
 class Spares {
  public:
   Status Reserve(LinkId link, size_t count);

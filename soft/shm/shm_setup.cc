@@ -21,7 +21,8 @@ Result<std::string> ShmLink::Attach(LinkId link, const LinkOptions& options) {
     if (!mailbox.ok()) return mailbox.status();
     mailbox_ = std::move(*mailbox);
     // Now, while the peer can be told the cause.
-    if (!HasSpareDescriptors(2)) return SystemFailure("cannot take a link's descriptors", errno);
+    if (Status room = CheckRoomForDescriptors(2, "cannot take a link's descriptors"); !room.ok())
+      return room;
   }
   return Encode(std::string_view(token_), mailbox_name_,
                 static_cast<uint8_t>(rendezvous_.has_folder()));

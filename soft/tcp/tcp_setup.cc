@@ -41,7 +41,8 @@ Result<std::string> TcpLink::Attach(LinkId link, const LinkOptions& options) {
   dials_ = options.dials;
   address_to_dial_ = options.remote_address;
   // Now, while the peer can be told the cause.
-  if (!dials_ && !HasSpareDescriptors(1)) return SystemFailure("cannot accept a link", errno);
+  if (Status room = CheckRoomForDescriptors(dials_ ? 0 : 1, "cannot accept a link"); !room.ok())
+    return room;
   return token_;
 }
 

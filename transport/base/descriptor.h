@@ -56,11 +56,4 @@ class Descriptor {
   bool withheld_ = false;
 };
 
-// Whether the process could open that many more now. If not, errno says why.
-inline bool HasSpareDescriptors(int count) {
-  if (count == 0) return true;
-  const Descriptor probe(eventfd(0, EFD_CLOEXEC));
-  return probe && HasSpareDescriptors(count - 1);
-}
-
 }  // namespace fenceline::internal

@@ -4,8 +4,10 @@
 #include <cstdio>
 #include <cstdlib>
 #include <system_error>
+#include <vector>
 
 #include "transport/base/check.h"
+#include "transport/base/descriptor.h"
 
 namespace fenceline {
 
@@ -38,6 +40,15 @@ std::string_view ToString(Code code) {
 }
 
 namespace internal {
+
+Status CheckRoomForDescriptors(size_t count, std::string_view what) {
+  std::vector<Descriptor> taken(count);
+  for (Descriptor& spare : taken) {
+    spare = Descriptor::Uninherited([] { return eventfd(0, EFD_CLOEXEC); });
+    if (!spare) return SystemFailure(what, errno);
+  }
+  return {};
+}
 
 Status SystemFailure(std::string_view what, int error) {
   const char* remedy = error == EMFILE                      ? "; raise the limit with `ulimit -n`"

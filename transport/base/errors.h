@@ -3,6 +3,7 @@
 #include <fenceline/status.h>
 #include <fmt/core.h>
 
+#include <cstddef>
 #include <string_view>
 #include <utility>
 
@@ -19,5 +20,8 @@ inline Status EmptyCallback(std::string_view name) {
 
 // A failed system call: "WHAT: the system's words", and the remedy where the cause is a limit.
 Status SystemFailure(std::string_view what, int error);
+
+// Fails, as `what` would, unless this many more descriptors could be opened now.
+Status CheckRoomForDescriptors(size_t count, std::string_view what);
 
 }  // namespace fenceline::internal
