@@ -12,6 +12,7 @@
 #include "hw/fabric/port_call.h"
 #include "hw/fabric/queues.h"
 #include "hw/socket_idle.h"
+#include "transport/base/errors.h"
 #include "transport/base/random.h"
 #include "transport/base/wire.h"
 
