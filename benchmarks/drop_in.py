@@ -1,7 +1,7 @@
 """Compares mooncake.engine with the same calls in C++: two processes, and the same blocks.
 
-Run it with a Python that has ./bindings/mooncake installed. The two take turns, and each figure
-is the median of its rounds.
+Run it with a Python that has ./bindings/mooncake installed. The two take turns, and each figure,
+also the ratio, is the median of its rounds.
 """
 
 import argparse
@@ -66,10 +66,13 @@ def side(device: str, *words: str) -> None:
 
 
 def calls_a_second(command: list[str], seconds: float) -> float:
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+    """Each side has half of the processors. Linux may otherwise keep both on one for a run."""
+    cpus = [str(cpu) for cpu in sorted(os.sched_getaffinity(0))]
+    serve, drive = (["taskset", "-c", ",".join(cpus[half::2]), *command] for half in (0, 1))
+    with subprocess.Popen(serve, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
         assert server.stdout is not None
         address = server.stdout.readline().decode().strip()
-        return float(subprocess.check_output([*command, address, str(seconds)]))
+        return float(subprocess.check_output([*drive, address, str(seconds)]))
 
 
 def main() -> None:
@@ -77,8 +80,8 @@ def main() -> None:
     parser.add_argument("--program", help="drop_in.cc, built. Default: Bazel builds it")
     parser.add_argument("--devices", nargs="+", default=["tcp", "shm"])
     parser.add_argument("--shapes", nargs="+", default=list(SHAPES), choices=list(SHAPES))
-    parser.add_argument("--seconds", type=float, default=1)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=0.5)
+    parser.add_argument("--rounds", type=int, default=11)
     options = parser.parse_args()
     if not options.program:
         subprocess.run(["ci/bazel", "build", "//benchmarks:drop_in"], cwd=ROOT, check=True)
@@ -102,7 +105,7 @@ def main() -> None:
             ratios = [second / first for first, second in rounds]
             print(
                 f"| {device} | {name} | {regions * blocks} of {size} B | {plain:.2f} "
-                f"| {drop_in:.2f} | {drop_in / plain:.2f} "
+                f"| {drop_in:.2f} | {statistics.median(ratios):.2f} "
                 f"| {min(ratios):.2f} to {max(ratios):.2f} |",
                 flush=True,
             )
