@@ -1,6 +1,7 @@
 #include "bindings/mooncake/native/node.h"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "bindings/mooncake/native/address.h"
@@ -62,14 +63,14 @@ Node::Call Node::Begin(std::string_view target, const Request& request) {
            " lengths; give as many of each");
   }
   uint64_t bytes = 0;
-  for (const uint64_t length : request.lengths) {
-    bytes += std::min(length, kMostBytesThatCount - bytes);
-  }
+  for (const uint64_t length : request.lengths) bytes += length;
+  const bool is_empty = std::ranges::all_of(request.lengths, std::logical_not());
   const Clock::time_point now = Clock::now();
-  return {.request = request,
-          .began = now,
-          .deadline = now + timeout_ + std::chrono::nanoseconds(bytes),
-          .peer = bytes > 0 ? peers_.Find(target) : nullptr};
+  return {
+      .request = request,
+      .began = now,
+      .deadline = now + timeout_ + std::chrono::nanoseconds(std::min(bytes, kMostBytesThatCount)),
+      .peer = is_empty ? nullptr : peers_.Find(target)};
 }
 
 std::optional<Plan> Node::PlanFromRecent(const Call& call) {

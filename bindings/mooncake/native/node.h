@@ -48,10 +48,10 @@ class Node {
   };
 
   Call Begin(std::string_view target, const Request& request);
+  // Nothing if the peer must be asked first.
   std::optional<Plan> PlanFromRecent(const Call& call);
   Plan PlanAfresh(const Call& call);
   Status Run(const Plan& plan, const Call& call, const Driver::Turn& turn);
-  // Nothing if the peer must be asked first. No byte has moved then.
 
   const Duration timeout_;
   const bool on_nic_;

@@ -8,11 +8,15 @@
 namespace fenceline::mooncake {
 namespace {
 
-// A cache's layers mostly lie side by side, and then one look does for all.
-bool AreMappedThroughout(const std::vector<Part>& parts, Ranges local) {
-  if (parts.size() < 2) return false;
-  const auto [first, last] = std::ranges::minmax_element(parts, {}, &Part::local);
-  return IsMapped({.base = local[first->local].base, .end = local[last->local].end});
+std::vector<Region::Hold> HoldRegions(const std::vector<Part>& parts, const LocalTable& local) {
+  std::vector<Region*> used(local.regions.size());
+  for (const Part& part : parts) used[part.local] = local.regions[part.local].get();
+  std::erase(used, nullptr);
+  Region::LookForFreed(used);
+  std::vector<Region::Hold> holds;
+  holds.reserve(used.size());
+  for (Region* region : used) holds.push_back(region->Use());
+  return holds;
 }
 
 }  // namespace
@@ -28,18 +32,13 @@ std::optional<Plan> Plan::Make(transfer::Agent& agent, const Request& request,
   plan.local_ = std::move(local);
   plan.remote_ = std::move(remote);
   plan.parts_ = std::move(*parts);
-  const bool is_mapped = AreMappedThroughout(plan.parts_, plan.local_->ranges);
-  plan.holds_.reserve(plan.parts_.size());
+  plan.holds_ = HoldRegions(plan.parts_, *plan.local_);
   plan.segments_.reserve(plan.parts_.size());
-  std::vector<bool> is_held(plan.local_->regions.size());
   for (const Part& part : plan.parts_) {
     if (part.blocks.size() > transfer::kMaxBlocks) {
       Refuse("more than " + std::to_string(transfer::kMaxBlocks) +
              " blocks go between one pair of regions; make several calls");
     }
-    if (!is_held[part.local])
-      plan.holds_.push_back(plan.local_->regions[part.local]->Use(is_mapped));
-    is_held[part.local] = true;
     plan.segments_.push_back(&plan.remote_->regions[part.remote]->Open(agent, peer.address()));
   }
   return plan;

@@ -22,14 +22,14 @@ void* PointerTo(uint64_t address) {
 // while a ticket is refused at once, and is good for no other registration or process.
 constexpr std::array<uint32_t, 1> kWhole = {0};
 
-}  // namespace
-
 // With MS_ASYNC, Linux only looks for holes.
 bool IsMapped(Range range) {
   static const uint64_t page_bytes = getpagesize();
   const uint64_t start = range.base - range.base % page_bytes;
   return msync(PointerTo(start), range.end - start, MS_ASYNC) == 0 || errno != ENOMEM;
 }
+
+}  // namespace
 
 Region::Region(Engine& engine, transfer::Agent& agent, Range range, uint64_t serial,
                std::shared_ptr<void> storage)
@@ -42,22 +42,30 @@ Region::Region(Engine& engine, transfer::Agent& agent, Range range, uint64_t ser
       exposure_(agent.Lend(memory_, range.bytes(), kWhole, transfer::Access::kReadWrite).value()),
       ticket_(exposure_.name()) {}
 
-Region::Hold Region::Use(bool is_known_mapped) {
+Region::Hold Region::Use() {
   Hold hold(users_, std::try_to_lock);
   if (!hold || is_closing_) {
     Refuse("the region of " + BytesAt(range.bytes(), range.base) +
            " was unregistered during the call; let calls end first");
   }
-  if (is_known_mapped ? was_freed() : LookIfFreed()) {
+  if (was_freed_) {
     Refuse("the region of " + BytesAt(range.bytes(), range.base) +
            " was freed while it was registered; unregister memory before freeing it");
   }
   return hold;
 }
 
-bool Region::LookIfFreed() {
-  if (was_mapped_ && !was_freed_ && !IsMapped(range)) was_freed_ = true;
-  return was_freed_;
+// A cache's layers mostly lie side by side, and then one system call does for all.
+void Region::LookForFreed(std::span<Region* const> regions) {
+  if (regions.empty()) return;
+  Region& first = *regions.front();
+  if (IsMapped({.base = first.range.base, .end = regions.back()->range.end})) return;
+  if (regions.size() == 1) {
+    if (first.was_mapped_) first.was_freed_ = true;
+    return;
+  }
+  LookForFreed(regions.first(regions.size() / 2));
+  LookForFreed(regions.subspan(regions.size() / 2));
 }
 
 void Region::BeginClosing() {

@@ -7,14 +7,12 @@
 #include <cstdint>
 #include <memory>
 #include <shared_mutex>
+#include <span>
 #include <string>
 
 #include "bindings/mooncake/native/blocks.h"
 
 namespace fenceline::mooncake {
-
-// Whether the process's map has no hole there. It takes one system call, and touches no byte.
-bool IsMapped(Range range);
 
 class Region {
  public:
@@ -25,12 +23,13 @@ class Region {
   Region(Engine& engine, transfer::Agent& agent, Range range, uint64_t serial,
          std::shared_ptr<void> storage);
 
-  // Throws an Error if the region is closing, or was freed.
-  Hold Use(bool is_known_mapped = false);
+  // Throws an Error if the region is closing, or was found freed.
+  Hold Use();
   const Memory& memory() const { return memory_; }
 
-  // Whether the process has unmapped any of it, now or at an earlier look.
-  bool LookIfFreed();
+  // Finds those of which the process has unmapped any part. They are in ascending order. It
+  // touches no byte.
+  static void LookForFreed(std::span<Region* const> regions);
   bool was_freed() const { return was_freed_; }
 
   // Asks the peers to stop. Several regions may so wait for them together.

@@ -14,8 +14,8 @@
 namespace fenceline::mooncake {
 namespace {
 
-// Looking for freed regions takes a system call for each, so the loop does it for one
-// part of its time in this many.
+// Looking for freed regions may take two system calls for each, so the loop does it for one part of
+// its time in this many.
 constexpr int kTimeForEachLook = 50;
 
 uint64_t BaseOf(const std::shared_ptr<Region>& region) { return region->range.base; }
@@ -149,9 +149,10 @@ void Regions::Touch(uint64_t address, uint64_t length,
   const size_t last = FindRange(now->ranges, address + length - 1);
   std::vector<Region::Hold> holds;
   for (size_t index = first; index <= last; ++index) {
-    Region& region = *now->regions[index];
-    holds.push_back(region.Use());
-    if (region.memory().gpu() >= 0) {
+    Region* const region = now->regions[index].get();
+    Region::LookForFreed({&region, 1});
+    holds.push_back(region->Use());
+    if (region->memory().gpu() >= 0) {
       Refuse("the " + BytesAt(length, address) + " are a GPU's; copy them with CUDA");
     }
   }
@@ -177,9 +178,12 @@ std::shared_ptr<const LocalTable> Regions::table() const {
 void Regions::LookForFreed(const LocalTable& table) {
   const auto start = std::chrono::steady_clock::now();
   if (start < next_look_) return;
+  std::vector<Region*> all(table.regions.size());
+  std::ranges::transform(table.regions, all.begin(), [](const auto& each) { return each.get(); });
+  Region::LookForFreed(all);
   std::vector<uint64_t> freed;
-  for (const std::shared_ptr<Region>& region : table.regions) {
-    if (region->LookIfFreed()) freed.push_back(region->serial);
+  for (const Region* region : all) {
+    if (region->was_freed()) freed.push_back(region->serial);
   }
   if (freed != freed_serials_) ++frees_noticed_;
   freed_serials_ = std::move(freed);

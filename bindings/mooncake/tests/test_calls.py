@@ -266,6 +266,20 @@ class BadInput(Pair):
         self.there.region(SIZE, FIXED)
         self.assertEqual(self.write([self.ours], [theirs], [SIZE]), 0)
 
+    def test_one_unmapped_layer_among_many_with_holes_between_them(self):
+        layers = self.here.regions(7, PAGE, 2 * FIXED)
+        for layer in layers[1], layers[4]:
+            self.here.unmap(layer + PAGE, PAGE)
+        self.assertEqual(self.write(layers, [self.theirs] * 7, [1] * 7), 0)
+        while layers:
+            freed = layers.pop(len(layers) // 2)
+            self.here.unmap(freed, PAGE)
+            count = len(layers)
+            with self.assert_logs(hex(freed), "was freed"):
+                lists = [*layers, freed], [self.theirs] * (count + 1), [1] * (count + 1)
+                self.assertEqual(self.write(*lists), -1)
+            self.assertEqual(self.write(layers, [self.theirs] * count, [1] * count), 0)
+
     def test_an_engine_that_is_not_initialized(self):
         engine = TransferEngine()
         with self.assert_logs("call initialize"):

@@ -97,6 +97,19 @@ class Restarts(Pair):
         self.assertGreaterEqual(time.monotonic() - died, 1)
         self.assert_holds(DATA)
 
+    def test_an_outage_of_the_old_process_does_not_start_the_quarantine(self):
+        self.start(FENCELINE_RESTART_QUARANTINE="4")
+        self.assertEqual(self.write(), 0)
+        self.there.stop()
+        with self.assert_logs("is down"):
+            self.assertEqual(self.here.send_probe(self.session), -1)
+        self.there.resume()
+        time.sleep(4)
+        self.restart()
+        with self.assert_logs("has restarted"):
+            self.assertEqual(self.write(), -1)
+        self.assert_holds(bytes(MIB))
+
 
 class TakingBack(Pair):
     def register_again(self):
