@@ -36,6 +36,12 @@ def _on_host(numbers: Numbers) -> Numbers:
     return numbers.cpu().numpy() if hasattr(numbers, "data_ptr") else numbers  # type: ignore[union-attr]
 
 
+def _page_size(page_bytes: int) -> int:
+    if not 0 <= operator.index(page_bytes) < 1 << 64:
+        raise InvalidArgument(f"`page_bytes` is {page_bytes}; give the size of one page")
+    return page_bytes
+
+
 def _blocks(blocks: BlockList) -> Blocks:
     return blocks if isinstance(blocks, Blocks) else Blocks(_on_host(blocks))
 
@@ -56,7 +62,7 @@ def _pair(pair: RegionPair) -> tuple[int, int, Blocks | None]:
 
 def pages(page_bytes: int, local: Numbers, remote: Numbers | None = None) -> Blocks:
     """One block for each pair of page numbers. By default they fill a loan, in order."""
-    return native.pages(page_bytes, _on_host(local), _on_host(remote))
+    return native.pages(_page_size(page_bytes), _on_host(local), _on_host(remote))
 
 
 def _report(status: _Status, blocks: bytes, notification: int, peer_is_quiet: bool) -> Report:
@@ -231,7 +237,7 @@ class Agent(Closing):
         each made of those pages in this order. To let it read them, give `access`.
         """
         made = self._native.lend(
-            self._port, _usable(memory), page_bytes, _on_host(pages), Access(access)
+            self._port, _usable(memory), _page_size(page_bytes), _on_host(pages), Access(access)
         )
         return Exposure(self, memory, made)
 

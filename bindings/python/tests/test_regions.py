@@ -101,6 +101,8 @@ class Layers(Pair):
         self.refuses("int64", transfer.pages, 100, numpy.array([1.0]))
         self.refuses("a mask", transfer.pages, 100, numpy.array([True]))
         self.refuses("a mask", transfer.pages, 100, [True, False])
+        self.refuses("`page_bytes` is -1", self.target.lend, self.cache, -1, [1])
+        self.assertRaisesRegex(TypeError, "'float' object", transfer.pages, 100.0, [1])
         self.refuses("listed twice", self.target.lend, self.cache, 100, [1, 1])
         self.refuses("no blocks are given", segment.write, self.memory, regions=[0])
         self.refuses("flat list", self.near.register, [tuple(self.ours[:2])])
