@@ -1,5 +1,7 @@
 #include "hw/device_settings.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <vector>
 
@@ -25,11 +27,13 @@ Status ParseSetting(std::string_view word, std::span<const SettingSpec> specs) {
   }
   const std::string_view text = Trim(word.substr(equals + 1));
   if (!spec->words.empty()) {
-    const std::string_view nearest = Nearest(Lowercase(text), spec->words);
-    *spec->value = std::ranges::find(spec->words, nearest) - spec->words.begin();
-    if (nearest == Lowercase(text)) return {};
-    return Failure(Code::kInvalidArgument, "{} is '{}'; did you mean '{}'?", key,
-                   Printable(text, 64), nearest);
+    const auto found = std::ranges::find(spec->words, Lowercase(text));
+    if (found == spec->words.end()) {
+      return Failure(Code::kInvalidArgument, "{} is '{}'; give one of {}", key, Printable(text, 64),
+                     fmt::join(spec->words, ", "));
+    }
+    *spec->value = found - spec->words.begin();
+    return {};
   }
   const Result<uint64_t> value = spec->is_size ? ParseSize(text) : ParseCount(text);
   if (!value.ok() || *value < spec->min || *value > spec->max) {

@@ -109,7 +109,7 @@ TEST(BenchFlags, AWrongOneIsNamed) {
            {{"--batch", "8", "--size", "4k", "--pool", "32k"}, "need 64 KiB"},
            {{"--pool", "100g"}, "limit is 64 GiB"},
            {{"--device", "tcp,"}, "no device ''"},
-           {{"--device", "efa:fabric=direct"}, "did you mean"}}) {
+           {{"--device", "efa:fabric=direct"}, "give one of efa, efa-direct"}}) {
     Words command{"bench", "transfer"};
     command.insert(command.end(), flags.begin(), flags.end());
     const Process::Ended run = Fenceline(command);
