@@ -99,6 +99,8 @@ TEST_P(Dc, AnOldKeyFindsNothingInAnotherPartOfAPool) {
     const Segment low = piece(0);
     const Link first = Connect(a, b);
     const Link second = Connect(a, b);
+    // The first fence flushes, and that takes keys of its own.
+    Fence(b, b.Grant(Connect(a, b).acceptor, low).id);
     const Granted old = b.Grant(first.acceptor, high);
     Fence(b, old.id);
     ASSERT_EQ(b.Grant(second.acceptor, low).key.key, old.key.key);

@@ -255,7 +255,8 @@ TEST_P(ManyRegions, RegisteringIsForAllOrNone) {
   EXPECT_THAT(refusal({{bytes.data(), 10}, {pages, 3 << 16}}), HasSubstr("were not freed"));
   munmap(pages, 1 << 16);
   munmap(pages + (2 << 16), 1 << 16);
-  EXPECT_THAT(refusal({{bytes.data(), 10}, {&bytes[10], 10, {.gpu = 99}}}),
+  // Only the device finds that there is no such descriptor.
+  EXPECT_THAT(refusal({{bytes.data(), 10}, {&bytes[10], 10, {.dmabuf = 1 << 30}}}),
               HasSubstr("region 1: "));
   EXPECT_EQ(from.engine.counters().at("registered_bytes"), registered);
 
