@@ -238,6 +238,20 @@ TEST_F(CApi, LayersAreLentTogetherAndSentInASeries) {
   EXPECT_TRUE(far.bytes.substr(7168) == near.bytes.substr(4096, 1024));
   EXPECT_TRUE(far.bytes.substr(3072, 1024) == near.bytes.substr(1024, 1024));
   fl_segment_destroy(segment);
+
+  for (const bool blocks : {true, false}) {
+    Ok(fl_segment_open(source, address, fl_exposure_name(loan), &segment, &error));
+    batch.segment = segment;
+    fl_batch layer = batch;
+    layer.notify = nullptr;
+    layer.more = true;
+    if (blocks) layer.blocks = nullptr;
+    Refused(blocks ? fl_transfer_run(source, &layer, nullptr, &error)
+                   : fl_transfer_submit(source, &layer, nullptr, nullptr, nullptr, nullptr, &error),
+            "is NULL");
+    Refused(fl_transfer_run(source, &batch, nullptr, &error), "an earlier batch with `more`");
+    fl_segment_destroy(segment);
+  }
   fl_exposure_destroy(loan);
   fl_transfer_agent_destroy(source);
   fl_transfer_agent_destroy(target);

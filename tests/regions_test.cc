@@ -178,6 +178,16 @@ TEST_P(ManyRegions, NoNotificationFollowsALayerThatWasRefused) {
   EXPECT_THAT(Refusal({.notify = "all"}), HasSubstr("an earlier batch with `more` has failed"));
 }
 
+TEST_P(ManyRegions, NorOneThatHadNoCallbackOrWasNeverMade) {
+  EXPECT_FALSE(
+      from.agent.Submit({.memory = &ours.memory, .segment = &segment, .more = true}, {}).ok());
+  EXPECT_THAT(Refusal({.notify = "all"}), HasSubstr("has failed (on_done is empty"));
+
+  segment = from.agent.Open(to.address, loan.name()).value();
+  segment.FailSeries({Code::kInvalidArgument, "no such layer"});
+  EXPECT_THAT(Refusal({.notify = "all"}), HasSubstr("has failed (no such layer)"));
+}
+
 TEST_P(ManyRegions, ANotificationIsNotHeldUpByWhatFollowsIt) {
   SendLayer(0);
   const std::shared_ptr<Moved> first = Move(from, segment, {}, {.notify = "first"});

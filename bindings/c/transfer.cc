@@ -28,8 +28,7 @@ std::span<const transfer::Block> BlocksAt(const fl_block* blocks, size_t count) 
 }
 
 // The result refers to `pairs`.
-transfer::Batch BatchOf(const fl_batch* pointer, std::vector<transfer::RegionPair>& pairs) {
-  const fl_batch given = ReadOperation(pointer, "batch");
+transfer::Batch BatchOf(const fl_batch& given, std::vector<transfer::RegionPair>& pairs) {
   transfer::Batch batch{.op = OpOf(given.op),
                         .memory = ObjectOf(given.memory),
                         .segment = ObjectOf(given.segment),
@@ -48,6 +47,21 @@ transfer::Batch BatchOf(const fl_batch* pointer, std::vector<transfer::RegionPai
   if (given.notify != nullptr || given.notify_bytes > 0)
     batch.notify = BytesAt(given.notify, given.notify_bytes, "notify");
   return batch;
+}
+
+// What is refused here never reaches the agent, which would then notify without it.
+template <typename Use>
+auto WithBatch(const fl_batch* pointer, const Use& use) {
+  const fl_batch given = ReadOperation(pointer, "batch");
+  try {
+    std::vector<transfer::RegionPair> pairs;
+    return use(BatchOf(given, pairs));
+  } catch (const Error& refusal) {
+    if (given.more && given.segment != nullptr) {
+      given.segment->object.FailSeries({refusal.code(), refusal.what()});
+    }
+    throw;
+  }
 }
 
 fl_report ReportOf(const transfer::Report& report, const void* fates) {
@@ -123,8 +137,9 @@ fl_code fl_transfer_run(fl_transfer_agent* agent, const fl_batch* batch, fl_repo
                         fl_error* error) {
   return Guarded(error, [&] {
     if (report != nullptr) *report = ReportOf({}, nullptr);
-    std::vector<transfer::RegionPair> pairs;
-    const transfer::Report done = Given(agent, "agent")->object.Run(BatchOf(batch, pairs));
+    const transfer::Report done = WithBatch(batch, [&](const transfer::Batch& made) {
+      return Given(agent, "agent")->object.Run(made);
+    });
     if (report != nullptr) *report = ReportOf(done, Copied(done.blocks));
     return done.status;
   });
@@ -141,17 +156,16 @@ fl_code fl_transfer_submit(fl_transfer_agent* agent, const fl_batch* batch,
                            void (*on_failure)(void*, const fl_error*), void* context, uint64_t* id,
                            fl_error* error) {
   return Guarded(error, [&] {
-    const auto answer = [callback = Given(on_done, "on_done"),
-                         context](const transfer::Report& report) {
-      const CStatus status(report.status);
-      const fl_report converted = ReportOf(report, report.blocks.data());
-      callback(context, &status, &converted);
+    const auto submit = [&](const transfer::Batch& made) {
+      const auto answer = [callback = Given(on_done, "on_done"),
+                           context](const transfer::Report& report) {
+        const CStatus status(report.status);
+        const fl_report converted = ReportOf(report, report.blocks.data());
+        callback(context, &status, &converted);
+      };
+      return Given(agent, "agent")->object.Submit(made, answer, WithStatus(on_failure, context));
     };
-    std::vector<transfer::RegionPair> pairs;
-    const transfer::BatchId started =
-        Given(agent, "agent")
-            ->object.Submit(BatchOf(batch, pairs), answer, WithStatus(on_failure, context))
-            .value();
+    const transfer::BatchId started = WithBatch(batch, submit).value();
     if (id != nullptr) *id = static_cast<uint64_t>(started);
   });
 }

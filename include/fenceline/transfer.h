@@ -86,6 +86,9 @@ class Segment {
   // These are known for a ticket, and otherwise once the peer has answered.
   std::optional<uint64_t> size(size_t region = 0) const;
   std::optional<size_t> regions() const;
+  // As if a batch with `more` had been refused for this reason. It is for one that could not be
+  // made, so that Submit() never saw it.
+  void FailSeries(const Status& reason) const;
 
  private:
   friend struct internal::Access;

@@ -42,9 +42,10 @@ class TransferDriver final
   template <typename Source>
   Result<transfer::BatchId> Submit(Source& source, Callback<void(const transfer::Report&)>& on_done,
                                    Callback<void(const Status&)>& on_failure) {
-    if (!on_done) return EmptyCallback("on_done");
     PendingBatch& batch = TakeRecord(this);
-    if (Status status = Start(batch, source, core().After(source.timeout)); !status.ok()) {
+    if (Status status =
+            on_done ? Start(batch, source, core().After(source.timeout)) : EmptyCallback("on_done");
+        !status.ok()) {
       if (status.code() != Code::kBusy) NoteRefusal(source, status);
       Recycle(batch);
       return status;
@@ -231,6 +232,10 @@ std::optional<size_t> Segment::regions() const {
   if (!handle_) return std::nullopt;
   const Loop::QuietLock lock(handle_.loop());
   return handle_->sizes.empty() ? std::nullopt : std::optional(handle_->sizes.size());
+}
+
+void Segment::FailSeries(const Status& reason) const {
+  Enter(handle_, [&](SegmentState& segment) { segment.series.OnRefused(reason); });
 }
 
 Receipt Notification::Defer() const {

@@ -21,7 +21,7 @@ void Series::OnFailed(const BatchRecord& batch, const Status& reason) {
 void Series::NoteFailure(uint64_t place, const Status& reason) {
   first_failed_ = std::min(first_failed_, place);
   if (failure_.ok()) {
-    failure_ = Failure(reason.code(),
+    failure_ = Failure(reason.ok() ? Code::kCancelled : reason.code(),
                        "an earlier batch with `more` has failed ({}), so the peer is not notified; "
                        "open the segment again, and send all of them again",
                        reason.message());

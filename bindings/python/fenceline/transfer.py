@@ -1,5 +1,6 @@
 """Batch transfer: one-sided reads and writes, and certainty about when they have stopped."""
 
+import contextlib
 import enum
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -12,7 +13,7 @@ from ._objects import Closing
 from ._results import Fate, Outcome, Report
 from ._waiting import Pending
 from .engine import Engine, Memory, _usable
-from .errors import Error, InvalidArgument, _failure_of, _Status, _text
+from .errors import Busy, Closed, Error, InvalidArgument, _failure_of, _Status, _text
 
 __all__ = ["Access", "Agent", "Blocks", "Exposure", "Fate", "Report", "Segment", "pages"]
 
@@ -94,7 +95,6 @@ class Segment(Closing):
     """A peer's exposure. If the peer restarts or takes it back, batches raise Stale."""
 
     _native: native.Segment
-    _lacks_a_batch = False
 
     def __init__(self, agent: "Agent", made: native.Segment) -> None:
         self._agent, self._hub, self._native = agent, agent._hub, made
@@ -141,30 +141,6 @@ class Segment(Closing):
     ) -> Pending[Report]:
         return self._submit(True, memory, blocks, timeout, notify, regions, more)
 
-    def _prepare(
-        self,
-        memory: Memory,
-        blocks: BlockList | None,
-        regions: Iterable[RegionPair] | None,
-        notify: bytes | None,
-        more: bool,
-    ) -> tuple[Blocks, list[tuple[int, int, Blocks | None]] | None, native.Memory]:
-        """The engine does not hear of a batch that is refused here, and would notify without it."""
-        if notify is not None and self._lacks_a_batch:
-            raise InvalidArgument(
-                "an earlier batch with `more` was refused, so the peer is not notified; "
-                "open the segment again, and send all of them again"
-            )
-        try:
-            pairs = None if regions is None else [_pair(pair) for pair in _listed(regions)]
-            has_own = pairs is not None and all(own is not None for _, _, own in pairs)
-            if blocks is None and not has_own and (pairs or notify is None):
-                raise InvalidArgument("no blocks are given; only a notification needs none")
-            return _blocks(() if blocks is None else blocks), pairs, _usable(memory)
-        except Exception:
-            self._lacks_a_batch = self._lacks_a_batch or more
-            raise
-
     def _submit(
         self,
         reads: bool,
@@ -176,20 +152,28 @@ class Segment(Closing):
         more: bool,
     ) -> Pending[Report]:
         try:
-            listed, pairs, usable = self._prepare(memory, blocks, regions, notify, more)
+            pairs = None if regions is None else [_pair(pair) for pair in _listed(regions)]
+            has_own = pairs is not None and all(own is not None for _, _, own in pairs)
+            if blocks is None and not has_own and (pairs or notify is None):
+                raise InvalidArgument("no blocks are given; only a notification needs none")
             return self._agent._native.submit(
                 Pending(self._hub, _report, (self, memory)),
                 reads,
-                usable,
+                _usable(memory),
                 self._native,
-                listed,
+                _blocks(() if blocks is None else blocks),
                 timeout,
                 notify,
                 pairs,
                 more,
             )
-        except Error as error:
-            error.outcome = Outcome.NOT_STARTED
+        except Exception as error:
+            if isinstance(error, Error):
+                error.outcome = Outcome.NOT_STARTED
+            # The engine may not have heard of this batch, and would then notify without it.
+            if more and not isinstance(error, Busy):
+                with contextlib.suppress(Closed):
+                    self._native.fail_series(str(error).encode(errors="replace"))
             raise
 
 

@@ -117,7 +117,14 @@ void DefineTransfer(py::module_& module) {
   Class<Segment>(module, "Segment")
       .def(
           "size", [](Handle<Segment>& self) { return self.Use()->size(); }, kUnlocked)
-      .def("regions", [](Handle<Segment>& self) { return self.Use()->regions(); }, kUnlocked);
+      .def(
+          "regions", [](Handle<Segment>& self) { return self.Use()->regions(); }, kUnlocked)
+      .def(
+          "fail_series",
+          [](Handle<Segment>& self, const std::string& reason) {
+            self.Use()->FailSeries({Code::kInvalidArgument, reason});
+          },
+          kUnlocked);
   Class<Agent>(module, "Agent")
       .def(
           "expose",

@@ -72,6 +72,20 @@ class Layers(Pair):
             self.refuses("give|correct", segment.write, self.memory, blocks, more=True)
             self.refuses("an earlier batch", segment.write, self.memory, notify=b"")
 
+    def test_nor_one_that_never_reached_the_engine(self):
+        loan = self.keep(self.target.lend(self.cache, 100, [5, 2]))
+        closed, blocks = self.near.register(bytearray(100)), transfer.pages(100, [0])
+        closed.close()
+        for raised, memory, timeout in [
+            (errors.InvalidArgument, self.memory, -1),
+            (TypeError, self.memory, "soon"),
+            (errors.Closed, closed, 1),
+        ]:
+            with self.subTest(raised):
+                write = self.agent.open(self.address, loan.name).write
+                self.assertRaises(raised, write, memory, blocks, timeout=timeout, more=True)
+                self.refuses("an earlier batch", write, self.memory, notify=b"")
+
     def test_pairs_have_blocks_of_their_own(self):
         segment = self.open(self.target.expose("cache", self.cache))
         pairs = [(3, 4), (5, 6, [(0, 100, 100)]), (7, 8, [])]
