@@ -2,7 +2,7 @@
 
 #include <pthread.h>
 
-#include <csignal>
+#include "transport/base/signals.h"
 
 namespace fenceline::mooncake {
 namespace {
@@ -10,27 +10,10 @@ namespace {
 // Each end of a nap takes a processor from a thread that copies.
 constexpr Duration kNap = std::chrono::milliseconds(1);
 
-// A thread starts with its maker's mask, and the process's signals must stay on Python's threads.
-class SignalsBlocked {
- public:
-  SignalsBlocked() {
-    sigset_t all;
-    sigfillset(&all);
-    for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&all, fault);
-    pthread_sigmask(SIG_BLOCK, &all, &before_);
-  }
-  SignalsBlocked(const SignalsBlocked&) = delete;
-  SignalsBlocked& operator=(const SignalsBlocked&) = delete;
-  ~SignalsBlocked() { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
-
- private:
-  sigset_t before_{};
-};
-
 }  // namespace
 
 Driver::Driver(Engine& engine) : engine_(engine) {
-  const SignalsBlocked blocked;
+  const internal::SignalsBlocked blocked;
   thread_ = std::thread([this] { Serve(); });
 }
 
