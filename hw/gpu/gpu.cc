@@ -76,6 +76,10 @@ PointerKind KindOf(const Cuda& cuda, const void* pointer) {
   return result == 0 && type == Cuda::kDeviceMemory ? kind : PointerKind();
 }
 
+bool IsAllocated(const MemoryRange& range) {
+  return KindOf(*LoadCuda(), range.bytes.data()).allocation == range.allocation;
+}
+
 Result<std::shared_ptr<Gpu>> Gpu::Open(int ordinal) {
   struct Opened {
     std::mutex mutex;
@@ -180,7 +184,8 @@ Result<std::shared_ptr<const GpuMemory>> GpuMemory::Open(const MemoryRange& rang
     return Failure(Code::kInvalidArgument, "{:#x} is not memory of GPU {}; leave `gpu` out",
                    AddressOf(range.bytes.data()), range.gpu);
   }
-  GpuMemory memory{.gpu = *gpu, .range = range, .allocation = kind.allocation};
+  GpuMemory memory{.gpu = *gpu, .range = range};
+  memory.range.allocation = kind.allocation;
   MakeCopiesSynchronous((*gpu)->cuda(), range.bytes.data());
   if (for_nic && range.dmabuf < 0) memory.export_failure = Export(memory);
   return {std::make_shared<const GpuMemory>(std::move(memory))};

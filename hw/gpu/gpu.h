@@ -18,6 +18,9 @@ struct PointerKind {
   uint64_t allocation = 0;  // No two of a process have the same.
 };
 PointerKind KindOf(const Cuda& cuda, const void* pointer);
+// For a range that has its `allocation`. False once that was freed, also if something else has the
+// addresses by now.
+bool IsAllocated(const MemoryRange& range);
 
 enum class Towards : bool { kHost, kGpu };
 
@@ -70,14 +73,8 @@ struct GpuMemory {
   // If `for_nic`, it gets a dma-buf if it has none and the driver can.
   static Result<std::shared_ptr<const GpuMemory>> Open(const MemoryRange& range, bool for_nic);
 
-  // False once it was freed, also if something else has the addresses by now.
-  bool IsAllocated() const {
-    return KindOf(gpu->cuda(), range.bytes.data()).allocation == allocation;
-  }
-
   std::shared_ptr<Gpu> gpu;
   MemoryRange range;
-  uint64_t allocation = 0;
   Descriptor exported = {};  // The range's dma-buf, if it is ours.
   Status export_failure = {};
 };

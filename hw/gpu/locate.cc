@@ -75,9 +75,7 @@ Status LocateMemory(MemoryRange& range, const Limits& limits) {
   }
   range.gpu = kind.gpu;
   range.allocation = kind.allocation;
-  range.is_allocated = [](const MemoryRange& known) {
-    return KindOf(*LoadCuda(), known.bytes.data()).allocation == known.allocation;
-  };
+  range.is_allocated = IsAllocated;
   if (range.near_rails == 0 && limits.rails() > 1) {
     range.near_rails = NearestRails(limits, AttachmentOfGpu(*cuda, range.gpu));
   }

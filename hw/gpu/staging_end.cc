@@ -38,7 +38,7 @@ class StagingEnd::Buffer {
       copies.clear();
       for (const GpuMemory* last = nullptr; next != all.end() && next->gpu->gpu == gpu; ++next) {
         const bool is_same = std::exchange(last, next->gpu.get()) == next->gpu.get();
-        if (!is_same && !last->IsAllocated()) {
+        if (!is_same && !IsAllocated(last->range)) {
           return {Code::kInvalidArgument, "GPU memory was freed while it was registered"};
         }
         if (is_same && copies.back().on_gpu + copies.back().bytes == next->user &&
