@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "hw/topology.h"
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
 
@@ -24,7 +23,7 @@ Limits LimitsOf(const Card::Shape& shape, const SurveyedPort& port) {
           .passive_target = true,
           .fences_alone = true,
           .reaches_gpu_memory = true,
-          .rail_attachments = {AttachmentOfNic(port.nic)}};
+          .rail_attachments = {port.attachment}};
 }
 
 }  // namespace

@@ -101,7 +101,7 @@ std::vector<ibv_device*> Listed(const Owned<ibv_device*>& list) {
 
 void SurveyNic(const std::string& nic, const VerbsSettings& settings,
                std::vector<SurveyedPort>& ports) {
-  SurveyedPort found{.nic = nic, .numa_node = AttachmentOfNic(nic).numa_node};
+  SurveyedPort found{.nic = nic, .attachment = AttachmentOfNic(nic)};
   const Result<Owned<ibv_context>> context = OpenNic(nic);
   ibv_device_attr device{};
   Status problem = context.status();
@@ -215,8 +215,8 @@ DeviceInfo Describe(const SurveyedPort& port) {
                     {"rate", fmt::format("{:g} Gb/s", GigabitsPerSecond(attributes))},
                     {"mtu", std::to_string(128 << attributes.active_mtu)}};
   }
-  info.details.emplace_back("numa_node",
-                            port.numa_node < 0 ? "none" : std::to_string(port.numa_node));
+  const int node = port.attachment.numa_node;
+  info.details.emplace_back("numa_node", node < 0 ? "none" : std::to_string(node));
   if (!info.usable) return info;
   const GidChoice& chosen = port.state->chosen;
   if (!IsEthernet(attributes)) info.details.emplace_back("lid", std::to_string(attributes.lid));

@@ -30,7 +30,7 @@ Result<Owned<ibv_context>> OpenNic(const std::string& name);
 struct SurveyedPort {
   std::string nic;
   uint8_t port = 1;
-  int numa_node = -1;
+  Attachment attachment;
   bool is_efa = false;
   bool is_mellanox = false;
   ibv_port_attr attributes{};  // Zero if the NIC did not open.

@@ -97,8 +97,7 @@ Status Exposure::LendPages(const Memory& memory, size_t page_bytes, std::span<co
     return Failure(Code::kInvalidArgument, "there is no page {}; the memory has {} pages of {}",
                    last, count, FormatSize(page_bytes));
   }
-  if (const std::optional<uint32_t> twice = FindRepeat(pages);
-      twice && access != transfer::Access::kRead) {
+  if (const auto twice = access != transfer::Access::kRead ? FindRepeat(pages) : std::nullopt) {
     return Failure(Code::kInvalidArgument,
                    "page {} is listed twice, so one write would replace another; lend each once, "
                    "and leave padding out",
