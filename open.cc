@@ -4,8 +4,6 @@
 #include <fenceline/fenceline.h>
 
 #include <algorithm>
-#include <array>
-#include <cstdlib>
 #include <thread>
 #include <utility>
 
@@ -31,16 +29,6 @@ namespace fenceline {
 namespace internal {
 namespace {
 
-constexpr auto kFamilies = std::to_array<std::string_view>(
-    {"sim", "tcp", "tcp-rdm", "shm", "verbs", "dc", "efa", "fabric", "auto"});
-
-constexpr std::string_view kShmFolder = "dir=";
-
-std::string Environment(const char* name) {
-  const char* value = secure_getenv(name);
-  return std::string(Trim(value != nullptr ? value : ""));
-}
-
 Result<std::unique_ptr<Device>> OpenProfile(const Result<FabricProfile>& profile) {
   return profile.ok() ? OpenFabricDevice(*profile) : profile.status();
 }
@@ -50,7 +38,7 @@ Result<std::unique_ptr<Device>> OpenProvider(const std::string& provider) {
   if (provider == "shm") return OpenProfile(ShmProfile());
   if (provider == "tcp") return OpenProfile(TcpProfile());
   if (provider == "net") return OpenProfile(TcpRdmProfile());
-  if (provider == "efa") return OpenProfile(EfaProfile({}));
+  if (provider == "efa") return OpenEfaDevice({});
   // One that we know nothing of: connected endpoints if it has them, as they fence alone.
   Result<std::unique_ptr<Device>> device =
       OpenFabricDevice({.model = FabricProfile::Model::kConnected, .providers = {provider}});
@@ -66,115 +54,11 @@ Result<std::unique_ptr<Device>> OpenRail(const RailName& name) {
   }
   if (name.family == "verbs") return OpenVerbsDevice(VerbsSettings::Parse(name.detail).value());
   if (name.family == "dc") return OpenDcDevice(VerbsSettings::Parse(name.detail, true).value());
-  if (name.family == "efa") return OpenProfile(EfaProfile(name.detail));
+  if (name.family == "efa") return OpenEfaDevice(name.detail);
   return name.family == "fabric" ? OpenProvider(name.detail) : OpenProfile(TcpRdmProfile());
 }
 
-// shm is faster than tcp, but reaches no other machine.
-std::string BestDevice(DeviceName& told) {
-  const Result<std::vector<TriedPort>> tried = TryVerbsPorts();
-  const std::vector<TriedPort> ports = tried.ok() ? *tried : std::vector<TriedPort>();
-  const auto usable =
-      std::ranges::find_if(ports, [](const auto& port) { return port.info.usable; });
-  const bool on_verbs = usable != ports.end();
-  // An EFA NIC is among the ports even if libibverbs cannot open it. Loading libfabric is slow.
-  const bool tries_efa = !on_verbs && !ports.empty();
-  const Status efa = tries_efa ? OpenRail({.family = "efa", .detail = {}}).status() : Status();
-  std::string best = on_verbs ? usable->info.name : tries_efa && efa.ok() ? "efa" : "tcp";
-  told.choice = fmt::format("auto uses {}: {}", best,
-                            on_verbs        ? "it is the best usable InfiniBand or RoCE port"
-                            : best == "efa" ? "EFA works here, and no InfiniBand or RoCE port does"
-                            : ports.empty()
-                                ? "this machine has no RDMA NIC. Within one machine, shm is faster"
-                                : "no RDMA NIC of this machine is usable");
-  told.warnings.clear();
-  for (const auto& [info, is_efa] : ports) {
-    if (info.usable || (is_efa && best == "efa")) continue;
-    told.warnings.push_back(fmt::format(
-        "auto uses {}, and passes over the RDMA NIC {}: {}. Mend that and check with `fenceline "
-        "devices`, or name the device that you want",
-        best, Printable(info.name.substr(info.name.find(':') + 1)),
-        is_efa && !efa.ok() ? efa.message() : info.reason));
-  }
-  return best;
-}
-
-Result<RailName> ParseRailName(std::string_view text, DeviceName& told) {
-  const size_t colon = text.find(':');
-  RailName name{.family = Lowercase(text.substr(0, colon)),
-                .detail = std::string(colon == std::string::npos ? "" : text.substr(colon + 1))};
-  std::ranges::replace(name.family, '_', '-');
-  const bool means_verbs = name.family == "rdma" || name.family == "ib" || name.family == "roce";
-  const std::string_view nearest = means_verbs ? "verbs" : Nearest(name.family, kFamilies);
-  if (nearest != name.family) {
-    return Failure(Code::kInvalidArgument,
-                   "there is no device '{}'; did you mean '{}'? `fenceline devices` lists them",
-                   Printable(text, 64), nearest);
-  }
-  if (name.family == "shm" && !name.detail.empty() &&
-      (!name.detail.starts_with(kShmFolder) || name.detail == kShmFolder)) {
-    return Failure(Code::kInvalidArgument, "'{}' is not a device; write 'shm' or 'shm:dir=FOLDER'",
-                   Printable(text, 64));
-  }
-  const bool plain = name.family == "auto" || name.family.starts_with("tcp");
-  if (plain ? !name.detail.empty() : name.family == "fabric" && name.detail.empty()) {
-    return Failure(Code::kInvalidArgument, "'{}' is not a device; write '{}'", Printable(text, 64),
-                   plain ? name.family : "fabric:PROVIDER");
-  }
-  if (name.family == "auto") return ParseRailName(BestDevice(told), told);
-  Status status;
-  if (name.family == "verbs" || name.family == "dc") {
-    status = VerbsSettings::Parse(name.detail, name.family == "dc").status();
-  }
-  if (name.family == "efa") status = EfaProfile(name.detail).status();
-  if (status.ok()) return name;
-  return Failure(status.code(), "{}: {}", name.family, status.message());
-}
-
-Result<DeviceName> ParseRails(std::string_view text) {
-  const std::vector<std::string_view> words = Split(text, ',');
-  if (words.size() > kMaxRails) {
-    return Failure(Code::kInvalidArgument, "{} rails are named; give at most {}", words.size(),
-                   kMaxRails);
-  }
-  DeviceName name;
-  for (const std::string_view word : words) {
-    Result<RailName> rail = ParseRailName(Trim(word), name);
-    if (!rail.ok() && !name.rails.empty() && name.rails.back().detail.starts_with(kShmFolder)) {
-      return Failure(
-          Code::kInvalidArgument,
-          "a comma starts another rail, and '{}' is none; give a folder that has a comma "
-          "in FENCELINE_SHM_DIR",
-          Printable(word, 64));
-    }
-    if (!rail.ok()) return rail.status();
-    name.rails.push_back(*rail);
-    if ((name.simulated() || rail->family == "sim") && name.rails.front() != *rail) {
-      return Status(Code::kInvalidArgument,
-                    "a simulated rail goes only with its like; write it as 'sim,sim'");
-    }
-  }
-  return name;
-}
-
 }  // namespace
-
-std::string DeviceName::ToString() const {
-  std::string text;
-  for (const RailName& rail : rails) {
-    text +=
-        (text.empty() ? "" : ",") + rail.family + (rail.detail.empty() ? "" : ":") + rail.detail;
-  }
-  return text;
-}
-
-Result<DeviceName> ParseDeviceName(std::string_view typed) {
-  if (!Trim(typed).empty()) return ParseRails(typed);
-  const std::string text = Environment("FENCELINE_DEVICE");
-  Result<DeviceName> name = ParseRails(text.empty() ? "tcp" : text);
-  if (name.ok()) return name;
-  return Status(name.status().code(), "FENCELINE_DEVICE: " + name.status().message());
-}
 
 Result<std::unique_ptr<Device>> OpenDevice(const DeviceName& name) {
   std::vector<std::unique_ptr<Device>> rails;
@@ -292,6 +176,8 @@ Result<Engine> Open(std::string_view device, EngineOptions options) {
   internal::Reporter& reporter = internal::Access::loop(*engine)->core().reporter();
   if (!name->choice.empty()) reporter.Log(LogLevel::kInfo, "{}", name->choice);
   for (const std::string& warning : name->warnings) reporter.Log(LogLevel::kWarning, "{}", warning);
+  const std::string& warning = internal::Access::loop(*engine)->core().limits().warning;
+  if (!warning.empty()) reporter.Log(LogLevel::kWarning, "{}", warning);
   return engine;
 }
 

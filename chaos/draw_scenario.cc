@@ -247,6 +247,7 @@ Line DrawHardware(Random& random) {
     // A scenario's regions are small, so these too come to microseconds or milliseconds.
     if (random.Chance(0.5)) hardware.Set("pinning", OneOf<Duration>(random, {100ms, 2s}));
   }
+  if (random.Chance(0.25)) hardware.SetWord("emulated", "yes");
   return hardware;
 }
 

@@ -66,7 +66,8 @@ struct ScenarioKinds {
           KeySpec{.name = "reads", .type = Value::kWord, .fallback = 1, .words = kNoOrYes},
           // Longer than any run, so that only a flush or a fence shows a write.
           TimeKey("write-delay", 1h, 0s, 1h), TimeKey("command", 0s, 0s, 100ms),
-          TimeKey("pinning", 0s, 0s, 10s)}},
+          TimeKey("pinning", 0s, 0s, 10s),
+          KeySpec{.name = "emulated", .type = Value::kWord, .words = kNoOrYes}}},
         {"wait", {TimeKey("for", 200us, 0s, kLongestScenario)}},
         {"pause", {kNodeKey}},
         {"resume", {kNodeKey}},
@@ -217,7 +218,8 @@ SimHardware Scenario::Hardware() const {
           .rails = hardware.Get("rails"),
           .write_delay = hardware.Time("write-delay"),
           .command_time = hardware.Time("command"),
-          .pin_time_per_gigabyte = hardware.Time("pinning")};
+          .pin_time_per_gigabyte = hardware.Time("pinning"),
+          .emulates_writes = hardware.Word("emulated") == "yes"};
 }
 
 std::set<uint64_t> Scenario::Spared() const {

@@ -67,7 +67,8 @@ bool Checker::IsGranted(std::span<const std::byte> bytes, bool is_write, std::st
                         TimePoint posted) const {
   return std::ranges::any_of(grants_, [&](const auto& entry) {
     const GrantRecord& grant = entry.second;
-    return grant.phase != Phase::kStarting && grant.since <= posted && *grant.peer == initiator &&
+    return grant.phase != Phase::kStarting && grant.since <= posted &&
+           (grant.peer == nullptr || *grant.peer == initiator) &&
            Allows(grant.rights, is_write ? Rights::kWrite : Rights::kRead) &&
            Within(bytes, grant.range.data, grant.range.bytes);
   });
@@ -100,7 +101,9 @@ GrantId Checker::Grant(LinkId link, RegionId region, std::span<std::byte> bytes,
   const Segment range{.data = bytes.data(), .bytes = bytes.size(), .region = region};
   if (!IsOpen(link) || !IsRegistered(range, link)) return {};
   const GrantId grant = inner_->Grant(link, region, bytes, rights);
-  const GrantRecord record{.range = range, .rights = rights, .peer = links_[link].peer};
+  const GrantRecord record{.range = range,
+                           .rights = rights,
+                           .peer = links_[link].is_public ? nullptr : links_[link].peer};
   Inner(grants_.emplace(grant, record).second, "gave out a live grant's id");
   return grant;
 }
@@ -118,6 +121,7 @@ LinkId Checker::OpenLink(const LinkOptions& options) {
   const LinkId link = inner_->OpenLink(options);
   Inner(links_.try_emplace(link).second, "gave out a live link's id");
   links_[link].rail = options.rail;
+  links_[link].is_public = options.public_key.has_value();
   return link;
 }
 
@@ -214,6 +218,10 @@ bool Checker::Note(const DeviceEvent& event) {
       return NoteEnded(grants_, event.grant, "reported a revoke that was not asked for");
     case Kind::kLinkOpened: return NoteStarted(links_, event.link, event.result);
     case Kind::kMoved: return true;
+    case Kind::kKeyExpiring:
+      return Inner(limits().rotates_keys && grants_.contains(event.grant) &&
+                       !IsIn(Phase::kStarting, grants_, event.grant),
+                   "said that a key expires which it had not granted");
     case Kind::kLinkUp:
     case Kind::kLinkDown:
     case Kind::kLinkExpiring:

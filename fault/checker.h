@@ -71,6 +71,7 @@ class Checker final : public Device {
   struct Link {
     Phase phase = Phase::kStarting;
     uint32_t rail = 0;
+    bool is_public = false;
     bool up = false;
     size_t outstanding = 0;
     std::shared_ptr<std::string> peer = std::make_shared<std::string>();
@@ -81,7 +82,7 @@ class Checker final : public Device {
     Segment range;
     Rights rights = Rights::kRead;
     TimePoint since = {};  // When its key became known.
-    // The address that its link is connected to. It may outlive the link.
+    // The address that its link is connected to. It may outlive the link. Null admits anybody.
     std::shared_ptr<std::string> peer;
   };
 

@@ -308,6 +308,7 @@ class FaultyDevice final : public Device {
       case Kind::kDeregistered:
       case Kind::kGranted:
       case Kind::kMoved:
+      case Kind::kKeyExpiring:
       case Kind::kRevoked: delay_.Push(event); return;
       case Kind::kLinkClosed:
         links_.at(event.link).inner_closed = true;

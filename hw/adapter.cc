@@ -1,5 +1,7 @@
 #include "hw/adapter.h"
 
+#include <fenceline/bytes.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -46,67 +48,98 @@ void Adapter::Report(DeviceEvent event, CommandResult result) {
 RegionId Adapter::Register(const MemoryRange& memory) {
   const RegionId id = regions_.Insert({.memory = memory});
   Pin(id, memory, [this, id](const Status& status) {
-    regions_[id].registered = true;
-    if (!status.ok()) regions_.Take(id);
-    Report({.kind = Kind::kRegistered, .region = id}, {.status = status});
+    const MemoryRange& pinned = regions_[id].memory;
+    const auto key_bytes = status.ok() && pinned.is_pool ? SharedKeyBytes(pinned) : std::nullopt;
+    if (!key_bytes) return EndRegistration(id, status);
+    pool_keys_.Add(id, pinned, *key_bytes, [this, id](const Status& refusal) {
+      if (refusal.ok()) return EndRegistration(id, refusal);
+      LetGo(id, [this, id, refusal] { EndRegistration(id, refusal); });
+    });
   });
   return id;
 }
 
+void Adapter::EndRegistration(RegionId id, const Status& status) {
+  regions_[id].registered = true;
+  if (!status.ok()) regions_.Take(id);
+  Report({.kind = Kind::kRegistered, .region = id}, {.status = status});
+}
+
 void Adapter::Deregister(RegionId region) {
   FL_CHECK(std::exchange(regions_[region].registered, false));
-  Unpin(region, [this, region] {
+  LetGo(region, [this, region] {
     regions_.Take(region);
     events_.push_back({.kind = Kind::kDeregistered, .region = region});
   });
 }
 
+void Adapter::LetGo(RegionId id, Callback<void()> done) {
+  if (!pool_keys_.Has(id)) return Unpin(id, std::move(done));
+  pool_keys_.Remove(id,
+                    [this, id, done = std::move(done)]() mutable { Unpin(id, std::move(done)); });
+}
+
 GrantId Adapter::Grant(LinkId link, RegionId region, std::span<std::byte> bytes, Rights rights) {
   const std::shared_ptr<Endpoint> endpoint = links_[link].endpoint;
   FL_CHECK(endpoint != nullptr && IsRegistered(region));
-  const GrantId id = grants_.Insert({.endpoint = endpoint, .link = link, .key = nullptr});
+  const bool is_public = links_[link].is_public;
+  const GrantId id = grants_.Insert({.endpoint = endpoint,
+                                     .link = link,
+                                     .by_key = links_[link].by_key,
+                                     .is_shared = !is_public && pool_keys_.Has(region)});
   if (endpoint->closed_ || links_[link].down) {
     EndGrant(id, LinkIsDown());
-  } else if (bytes.size() > limits_.max_grant_bytes && !links_[link].is_public) {
+  } else if (bytes.size() > limits_.max_grant_bytes && !is_public) {
     EndGrant(
         id, Failure(Code::kUnavailable,
                     "one key for {} exceeds the device's limit of {}; use smaller slots or buffers",
                     FormatSize(bytes.size()), FormatSize(limits_.max_grant_bytes)));
+  } else if (grants_[id].is_shared) {
+    pool_keys_.Lend(id, link, region, bytes);
   } else {
     endpoint->Expose(region, bytes, rights, [this, id](Result<std::unique_ptr<Key>> key) {
-      EndGrant(id, std::move(key));
+      if (!key.ok()) return EndGrant(id, key.status());
+      grants_[id].key = std::move(*key);
+      EndGrant(id, grants_[id].key->remote());
     });
   }
   return id;
 }
 
-void Adapter::EndGrant(GrantId id, Result<std::unique_ptr<Key>> key) {
+void Adapter::EndGrant(GrantId id, const Result<RemoteKey>& key) {
   Report({.kind = Kind::kGranted, .grant = id},
-         {.status = key.status(), .key = key.ok() ? (*key)->remote() : RemoteKey()});
-  if (key.ok()) {
-    grants_[id].key = std::move(*key);
-  } else {
-    grants_.Take(id);
-  }
+         {.status = key.status(), .key = key.ok() ? *key : RemoteKey()});
+  if (!key.ok()) grants_.Take(id);
+}
+
+void Adapter::KeyExpiring(GrantId id) {
+  events_.push_back({.kind = Kind::kKeyExpiring, .grant = id});
 }
 
 void Adapter::Revoke(GrantId id, Quiet quiet) {
-  const GrantRecord& grant = grants_[id];
+  GrantRecord& grant = grants_[id];
   Endpoint& endpoint = *grant.endpoint;
-  FL_CHECK(grant.key != nullptr);
-  if (quiet == Quiet::kYes || endpoint.closed_) {
-    fenced_grants_.push_back(id);
-    return;
-  }
-  // Withdrawing the key is no fence: most providers check it once, when a write begins.
-  endpoint.revoking_.push_back(id);
+  FL_CHECK(grant.is_shared || grant.key != nullptr);
+  grant.quiet = quiet;
+  if (grant.is_shared) pool_keys_.Revoke(id, quiet);
+  if (quiet == Quiet::kYes || endpoint.closed_) return fenced_grants_.push_back(id);
   Release(endpoint, grant.link);
   LinkDown(grant.link, WorkError::kFlushed);
+  if (*grant.by_key) return fenced_grants_.push_back(id);
+  // Withdrawing the key is no fence: most providers check it once, when a write begins.
+  endpoint.revoking_.push_back(id);
   RetireEndpoint(endpoint);
 }
 
+void Adapter::EndRevoke(GrantId id) {
+  grants_.Take(id);
+  withdrawn_grants_.push_back(id);
+}
+
 LinkId Adapter::OpenLink(const LinkOptions& options) {
-  const LinkId id = links_.Insert({.endpoint = {}, .is_public = options.public_key.has_value()});
+  const LinkId id = links_.Insert({.endpoint = {},
+                                   .is_public = options.public_key.has_value(),
+                                   .longest_close = options.longest_close});
   const auto kept = std::make_shared<const KeptOptions>(options);
   FindEndpoint(*kept, [this, id, kept](const Result<std::shared_ptr<Endpoint>>& found) {
     const DeviceEvent event{.kind = Kind::kLinkOpened, .link = id};
@@ -139,7 +172,10 @@ Result<std::string> Adapter::Attach(LinkId id, const std::shared_ptr<Endpoint>& 
 Status Adapter::Connect(LinkId id, std::string_view remote_address) {
   const Link& link = links_[id];
   FL_CHECK(link.endpoint != nullptr);
-  return link.down ? LinkIsDown() : link.endpoint->Connect(id, remote_address);
+  if (link.down) return LinkIsDown();
+  Status status = link.endpoint->Connect(id, remote_address);
+  if (status.ok()) *link.by_key = link.endpoint->FencesByKey(id);
+  return status;
 }
 
 void Adapter::CloseLink(LinkId id, Quiet quiet) {
@@ -148,15 +184,40 @@ void Adapter::CloseLink(LinkId id, Quiet quiet) {
   Endpoint& endpoint = *link.endpoint;
   link.closing = link.down = true;
   Release(endpoint, id);
+  pool_keys_.StopWaiting(id);
   // Removing an address with work in flight is undefined, and stops nothing.
   const bool can_leave = !limits_.fences_alone && quiet == Quiet::kYes && link.outstanding == 0;
   if (endpoint.closed_ || can_leave) {
-    endpoint.links_.erase(id);
-    if (endpoint.links_.empty()) RetireEndpoint(endpoint);
-    // The job is empty, but lets the simulator charge for this command too.
-    RunAside(kFenceJob, [] {}, [this, id] { finished_links_.push_back(id); });
+    Leave(id);
+  } else if (*link.by_key) {
+    draining_links_[id] = TimePoint();
   } else {
     RetireEndpoint(endpoint);
+  }
+}
+
+void Adapter::Leave(LinkId id) {
+  Endpoint& endpoint = *links_[id].endpoint;
+  endpoint.links_.erase(id);
+  if (endpoint.links_.empty()) RetireEndpoint(endpoint);
+  // The job is empty, but lets the simulator charge for this command too.
+  RunAside(kFenceJob, [] {}, [this, id] { finished_links_.push_back(id); });
+}
+
+void Adapter::AdvanceDrainingLinks(TimePoint now) {
+  for (auto next = draining_links_.begin(); next != draining_links_.end();) {
+    auto& [id, deadline] = *next++;
+    const Link& link = links_[id];
+    Endpoint& endpoint = *link.endpoint;
+    if (deadline == TimePoint()) deadline = Later(now, link.longest_close);
+    // Work that never completes may have filled the queue, and leaves only with the endpoint.
+    const bool is_blocked = link.refused_at == endpoint.posts_ && !ops_.empty();
+    if (link.outstanding == 0 && !is_blocked) {
+      Leave(draining_links_.extract(id).key());
+    } else if (now >= deadline || endpoint.links_at_work_ == 0) {
+      deadline = kNever;
+      RetireEndpoint(endpoint);
+    }
   }
 }
 
@@ -209,7 +270,17 @@ size_t Adapter::PostToLink(std::span<const Work> batch) {
   const size_t accepted = link.endpoint->Post(batch, batch_ops_);
   for (const OpId refused : std::span(batch_ops_).subspan(accepted)) ops_.Take(refused);
   link.outstanding -= batch.size() - accepted;
+  if (accepted == 0) link.refused_at = link.endpoint->posts_;
+  link.endpoint->posts_ += accepted;
   return accepted;
+}
+
+void Adapter::CompleteWithText(OpId id, WorkError error, int vendor_code, std::string text) {
+  if (ops_.Find(id) == nullptr) return;
+  Complete(id, error, vendor_code);
+  const CommandResult& kept =
+      results_.emplace_front(CommandResult{{Code::kInterrupted, std::move(text)}});
+  events_.back().message = Bytes(kept.status.message());
 }
 
 void Adapter::Written(uint32_t immediate) {
@@ -248,15 +319,17 @@ Duration Adapter::IdleTime(LinkId id) {
 std::span<const DeviceEvent> Adapter::Poll(TimePoint now, bool sweep) {
   TakeBackBuffers();
   if (executor_ != nullptr) executor_->Poll(now);
-  if (!refused_grants_.empty() && now >= withdraw_again_at_) {
-    std::ranges::copy(std::exchange(refused_grants_, {}), std::back_inserter(fenced_grants_));
-    withdraw_again_at_ = kNever;
+  if (!refused_.empty() && now >= withdraw_again_at_) {
+    withdraw_again_at_ = Later(now, kWithdrawalPause);
+    for (const auto& withdrawal : std::exchange(refused_, {})) TryToWithdraw(withdrawal);
   }
   if (retired_.empty() && !has_teardown_to_finish()) {
     Reap(now, sweep ? Effort::kSweep : Effort::kQuick);
   } else {
     TearDown(now, sweep);
   }
+  if (!draining_links_.empty()) [[unlikely]]
+    AdvanceDrainingLinks(now);
   if (std::exchange(has_moved_, false) && events_.empty())
     events_.push_back({.kind = Kind::kMoved});
   delivered_.clear();
@@ -273,7 +346,7 @@ std::span<const DeviceEvent> Adapter::Poll(TimePoint now, bool sweep) {
 void Adapter::TearDown(TimePoint now, bool sweep) {
   DetachQuietLinks();
   const bool any_closed = CloseRetiredEndpoints(now);
-  WithdrawKeys(now);
+  WithdrawKeys();
   if (!any_closed && !has_teardown_to_finish()) {
     Reap(now, sweep ? Effort::kSweep : Effort::kQuick);
     return;
@@ -311,26 +384,43 @@ bool Adapter::CloseRetiredEndpoints(TimePoint now) {
     std::ranges::copy(std::exchange(endpoint->revoking_, {}), std::back_inserter(fenced_grants_));
     for (const auto& entry : std::exchange(endpoint->links_, {})) {
       if (links_[entry.first].closing) finished_links_.push_back(entry.first);
+      draining_links_.erase(entry.first);
       has_work_to_flush_ = has_work_to_flush_ || links_[entry.first].outstanding > 0;
     }
   }
   return !closed.empty();
 }
 
-void Adapter::WithdrawKeys(TimePoint now) {
-  for (const GrantId grant : std::exchange(fenced_grants_, {})) {
-    RunAside(
-        kFenceJob, [key = grants_[grant].key.get()] { return key->Withdraw(); },
-        [this, grant, now](bool is_gone) {
-          if (is_gone) {
-            grants_.Take(grant);
-            withdrawn_grants_.push_back(grant);
-          } else {
-            refused_grants_.push_back(grant);
-            withdraw_again_at_ = std::min(withdraw_again_at_, Later(now, kWithdrawalPause));
-          }
-        });
+void Adapter::WithdrawKeys() {
+  for (const GrantId id : std::exchange(fenced_grants_, {})) {
+    const GrantRecord& grant = grants_[id];
+    if (grant.is_shared) {
+      pool_keys_.Return(id, grant.quiet);
+      continue;
+    }
+    Withdraw(grant.key, grant.quiet, 0, [this, id](bool is_gone) {
+      if (is_gone) EndRevoke(id);
+    });
   }
+  pool_keys_.Advance();
+}
+
+void Adapter::Withdraw(std::shared_ptr<Key> key, Quiet quiet, size_t pinned_bytes,
+                       Callback<void(bool)> after_each_try) {
+  TryToWithdraw(std::make_shared<Withdrawal>(
+      Withdrawal{std::move(key), quiet, pinned_bytes, std::move(after_each_try)}));
+}
+
+void Adapter::TryToWithdraw(const std::shared_ptr<Withdrawal>& withdrawal) {
+  RunAside(
+      {.kind = JobCost::Kind::kFence, .pinned_bytes = withdrawal->pinned_bytes},
+      [&key = *withdrawal->key, quiet = withdrawal->quiet] {
+        return quiet == Quiet::kYes ? key.Withdraw() : key.Retire();
+      },
+      [this, withdrawal](bool is_gone) {
+        if (!is_gone) refused_.push_back(withdrawal);
+        withdrawal->after_each_try(is_gone);
+      });
 }
 
 // Makes up the completions that the provider dropped.
@@ -346,9 +436,11 @@ Duration Adapter::Arm(TimePoint now, Waits& descriptors) {
         return endpoint->links_at_work_ == 0 && !endpoint->close_was_tried_;
       });
   if (closable > 0 || !events_.empty() || has_teardown_to_finish()) return {};
+  TimePoint due = refused_.empty() ? kNever : withdraw_again_at_;
+  for (const auto& entry : draining_links_) due = std::min(due, entry.second);
   return std::min({executor_ != nullptr ? executor_->Arm(now, descriptors) : Duration::max(),
                    ArmBackEnd(now, descriptors), fence_is_waiting_ ? kFenceNap : Duration::max(),
-                   refused_grants_.empty() ? Duration::max() : Until(now, withdraw_again_at_)});
+                   Until(now, due)});
 }
 
 void Adapter::CloseEverything() {
@@ -357,6 +449,8 @@ void Adapter::CloseEverything() {
   for (const LinkId link : links_.Keys()) RetireEndpoint(*links_[link].endpoint);
   for (const std::shared_ptr<Endpoint>& endpoint : retired_) endpoint->Close(kNever);
   grants_ = {};
+  pool_keys_.Clear();
+  refused_.clear();
   links_ = {};
   retired_.clear();
 }

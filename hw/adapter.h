@@ -2,10 +2,12 @@
 //
 // A back end supplies endpoints. An endpoint is the smallest thing that the back end can close so
 // that no byte moves any more: a connection, a queue pair, or an endpoint that many links share.
-// To fence one link of a shared endpoint, the adapter retires the endpoint, lets its other links
-// finish, and closes it when they have. New links meanwhile get a new endpoint, so traffic goes on.
+// To fence one link of a shared endpoint, the adapter withdraws its keys and waits for its own
+// operations, if the back end says that this will do. Otherwise it retires the endpoint, lets its
+// other links finish, and closes it when they have. New links meanwhile get a new endpoint, so
+// traffic goes on.
 //
-// The adapter calls a back end only on the loop, but for Key::Withdraw(). The back end gives what
+// The adapter calls a back end only on the loop, but to withdraw a key. The back end gives what
 // is slow to RunAside(), and calls the `done` that it was handed once, on the loop, now or later.
 #pragma once
 
@@ -20,36 +22,16 @@
 #include <vector>
 
 #include "hw/executor.h"
+#include "hw/key.h"
+#include "hw/pool_keys.h"
 #include "transport/device.h"
 
 namespace fenceline::internal {
 
 using OpId = Id<struct OpTag>;
 
-// A remote key. Destroying it withdraws it too, but does not tell whether that worked.
-class Key {
- public:
-  virtual ~Key() = default;
-  virtual RemoteKey remote() const = 0;
-  // It is called aside until it returns true, which says that the key admits nothing new. A write
-  // that has begun may go on.
-  [[nodiscard]] virtual bool Withdraw() { return true; }
-};
-
-// A key that something else keeps alive.
-class BorrowedKey final : public Key {
- public:
-  explicit BorrowedKey(RemoteKey remote) : remote_(remote) {}
-  RemoteKey remote() const override { return remote_; }
-
- private:
-  const RemoteKey remote_;
-};
-
 class Endpoint;
-using KeyCallback = Callback<void(Result<std::unique_ptr<Key>>)>;
 using EndpointCallback = Callback<void(Result<std::shared_ptr<Endpoint>>)>;
-using StatusCallback = Callback<void(const Status&)>;
 
 inline Status LinkIsDown() { return {Code::kUnavailable, "the link is down"}; }
 
@@ -61,9 +43,13 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   virtual Result<std::string> Attach(LinkId link, const LinkOptions& options) = 0;
   virtual Status Connect(LinkId link, std::string_view remote_address) = 0;
   virtual bool comes_up_alone() const { return false; }
+  // For a link that has connected: whether withdrawing a key stops its peer even within a write,
+  // and a failed operation has let go of its buffer. Its fence then spares a shared endpoint.
+  virtual bool FencesByKey(LinkId /*link*/) const { return false; }
   // Forgets a link that has nothing in flight.
   virtual void Detach(LinkId link) = 0;
-  // The endpoint may be closed before `done`, and lives until then.
+  // Not for a pool that shares a key. The endpoint may be closed before `done`, and lives until
+  // then.
   virtual void Expose(RegionId region, std::span<std::byte> bytes, Rights rights,
                       KeyCallback done) = 0;
   // As Device::Post(), for work of one link that is up. `ops` names each for Adapter::Complete().
@@ -83,6 +69,7 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   // The links, and for each whether the fence no longer waits for it.
   std::map<LinkId, bool> links_;
   size_t links_at_work_ = 0;
+  uint64_t posts_ = 0;
   std::vector<GrantId> revoking_;
   bool retired_ = false;
   bool close_was_tried_ = false;
@@ -108,6 +95,8 @@ class Adapter : public Device {
 
   // For the back end, at any time. What comes late or twice is ignored.
   void Complete(OpId id, WorkError error, int vendor_code = 0);
+  // The same, with the provider's words for the error.
+  void CompleteWithText(OpId id, WorkError error, int vendor_code, std::string text);
   void Received(std::span<const std::byte> message);
   void Written(uint32_t immediate);
   void Moved() { has_moved_ = true; }
@@ -145,6 +134,16 @@ class Adapter : public Device {
   virtual void Pin(RegionId region, const MemoryRange& memory, StatusCallback done) = 0;
   virtual void Unpin(RegionId region, Callback<void()> done) = 0;
 
+  // With Limits::rotates_keys: the most that one key covers, if the grants of this pool are to
+  // share keys through PoolKeys. A public link's grants never do.
+  virtual std::optional<size_t> SharedKeyBytes(const MemoryRange& /*pool*/) const { return {}; }
+  // For such a pool, or a window of it: a key of 32 bits, with every right that the memory allows.
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): back ends keep it.
+  virtual void MakeSharedKey(const MemoryRange& /*memory*/, KeyCallback /*done*/) {
+    FL_CHECK(false);
+  }
+  void ExpireSharedKeys() { pool_keys_.ExpireAll(); }
+
   enum class Effort : uint8_t {
     kQuick,
     kSweep,  // Connection events too.
@@ -157,6 +156,8 @@ class Adapter : public Device {
   virtual Duration ArmBackEnd(TimePoint now, Waits& descriptors) = 0;
 
  private:
+  friend class PoolKeys;
+
   struct Region {
     MemoryRange memory;
     bool registered = false;
@@ -164,7 +165,11 @@ class Adapter : public Device {
   struct Link {
     std::shared_ptr<Endpoint> endpoint;  // Null until it has opened.
     bool is_public = false;
+    Duration longest_close{};
+    // Endpoint::FencesByKey(). Its grants may outlive it.
+    std::shared_ptr<bool> by_key = std::make_shared<bool>();
     size_t outstanding = 0;
+    uint64_t refused_at = UINT64_MAX;  // The endpoint's count of posts.
     bool up = false;
     bool down = false;
     bool closing = false;
@@ -172,7 +177,16 @@ class Adapter : public Device {
   struct GrantRecord {
     std::shared_ptr<Endpoint> endpoint;
     LinkId link;
-    std::unique_ptr<Key> key;  // Null until it is granted.
+    std::shared_ptr<const bool> by_key;
+    bool is_shared = false;
+    std::shared_ptr<Key> key = nullptr;  // Its own, once it is granted.
+    Quiet quiet = Quiet::kYes;
+  };
+  struct Withdrawal {
+    std::shared_ptr<Key> key;
+    Quiet quiet = Quiet::kYes;
+    size_t pinned_bytes = 0;
+    Callback<void(bool)> after_each_try;
   };
   struct Op {
     LinkId link;
@@ -180,7 +194,18 @@ class Adapter : public Device {
   };
 
   void StartJob(Job job);
-  void EndGrant(GrantId id, Result<std::unique_ptr<Key>> key);
+  void EndRegistration(RegionId id, const Status& status);
+  // Of its shared keys, and then of its pages.
+  void LetGo(RegionId id, Callback<void()> done);
+  void EndGrant(GrantId id, const Result<RemoteKey>& key);
+  void KeyExpiring(GrantId id);
+  void EndRevoke(GrantId id);
+  // It tries until the key is gone, and each time says whether it is.
+  void Withdraw(std::shared_ptr<Key> key, Quiet quiet, size_t pinned_bytes,
+                Callback<void(bool)> after_each_try);
+  void TryToWithdraw(const std::shared_ptr<Withdrawal>& withdrawal);
+  void Leave(LinkId id);
+  void AdvanceDrainingLinks(TimePoint now);
   Result<std::string> Attach(LinkId id, const std::shared_ptr<Endpoint>& endpoint,
                              const LinkOptions& options);
   void Report(DeviceEvent event, CommandResult result);
@@ -188,13 +213,14 @@ class Adapter : public Device {
   // The fence stops waiting for this link.
   static void Release(Endpoint& endpoint, LinkId link);
   bool has_teardown_to_finish() const {
-    return !finished_links_.empty() || !fenced_grants_.empty() || !withdrawn_grants_.empty();
+    return !finished_links_.empty() || !fenced_grants_.empty() || !withdrawn_grants_.empty() ||
+           pool_keys_.can_advance();
   }
   void TearDown(TimePoint now, bool sweep);
   void DetachQuietLinks();
   // Returns whether any has closed.
   bool CloseRetiredEndpoints(TimePoint now);
-  void WithdrawKeys(TimePoint now);
+  void WithdrawKeys();
   void FlushClosedEndpoints();
 
   const Limits limits_;
@@ -204,7 +230,11 @@ class Adapter : public Device {
   SlotMap<GrantId, GrantRecord> grants_;
   SlotMap<OpId, Op> ops_;
 
+  PoolKeys pool_keys_{*this};
+
   std::vector<std::shared_ptr<Endpoint>> retired_;
+  // Closed links that are fenced by key, and wait for their own operations: until when.
+  std::map<LinkId, TimePoint> draining_links_;
   // These need no fence, or have had it. Their keys are still to be withdrawn.
   std::vector<GrantId> fenced_grants_;
   // Their events go out after the next drain.
@@ -212,9 +242,9 @@ class Adapter : public Device {
   std::vector<GrantId> withdrawn_grants_;
   bool has_work_to_flush_ = false;  // An endpoint closed while it owed completions.
   bool fence_is_waiting_ = false;   // An endpoint's Close() said no.
-  // The device would not withdraw their keys, so their memory stays in quarantine.
-  std::vector<GrantId> refused_grants_;
-  TimePoint withdraw_again_at_ = kNever;
+  // The device would not withdraw these keys, so their memory stays in quarantine.
+  std::vector<std::shared_ptr<Withdrawal>> refused_;
+  TimePoint withdraw_again_at_;
 
   bool has_moved_ = false;
   std::vector<DeviceEvent> events_;

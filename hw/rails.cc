@@ -24,6 +24,8 @@ Limits Weakest(const std::vector<std::unique_ptr<Device>>& rails) {
     all.can_read = all.can_read && one.can_read;
     all.passive_target = all.passive_target && one.passive_target;
     all.fences_alone = all.fences_alone && one.fences_alone;
+    all.rotates_keys = all.rotates_keys || one.rotates_keys;
+    if (all.warning.empty()) all.warning = one.warning;
     all.reaches_gpu_memory = all.reaches_gpu_memory && one.reaches_gpu_memory;
     all.rail_attachments.push_back(one.rail_attachments.front());
   }

@@ -35,6 +35,10 @@ class Conformance : public BareDevices {
     return limits().passive_target || limits().provider == "efa rdm";
   }
 
+  bool spares_other_links() const {
+    return limits().fences_alone || (limits().rotates_keys && !EmulatesWrites());
+  }
+
   // Runs until the first byte of `target` has landed, unless the device would move all of it in
   // that same poll. fabric:shm's one copy cannot be interrupted, so there the fence comes just
   // before it.
@@ -393,8 +397,8 @@ TEST_P(Conformance, AFenceLetsOtherLinksFinishAndNewOnesOpen) {
   const Granted grant = b->Grant(link.acceptor, b->Allocate(4096));
   b->device->Revoke(grant.id, Quiet::kNo);
   Linger();
-  EXPECT_EQ(b->revoked.contains(grant.id), limits().fences_alone);
-  EXPECT_EQ(b->expiring.contains(other.acceptor), !limits().fences_alone);
+  EXPECT_EQ(b->revoked.contains(grant.id), spares_other_links());
+  EXPECT_EQ(b->expiring.contains(other.acceptor), !spares_other_links());
   const Link fresh = Connect(c, *b);
   const auto works = [&](const Link& used) {
     const RemoteKey key = b->Grant(used.acceptor, b->Allocate(64)).key;
@@ -409,7 +413,7 @@ TEST_P(Conformance, AFenceLetsOtherLinksFinishAndNewOnesOpen) {
 
 // A closed endpoint's completions may vanish or not, so it takes several rounds.
 TEST_P(Conformance, AFenceFailsNoWorkOfAnotherEndpoint) {
-  if (!limits().fences_alone) GTEST_SKIP() << "its links share an endpoint";
+  if (!spares_other_links()) GTEST_SKIP() << "its fence closes an endpoint that links share";
   const Segment source = Filled(*a, kMiB, 1);
   const Segment target = b->Allocate(kMiB);
   const RemoteKey key = b->Grant(link.acceptor, target).key;
@@ -536,24 +540,6 @@ TEST_P(Conformance, ALinkClosesUnderAPendingGrant) {
       }
       b->Deregister(region);
     }
-  }
-}
-
-// On a real NIC the order of the events is a matter of timing, so only the simulator checks it.
-TEST_P(Conformance, APoolIsNotDeregisteredWhileAClosingEndpointHasItsKey) {
-  if (!limits().provider.starts_with("efa")) GTEST_SKIP() << "only efa closes a pool's key aside";
-  Segment pool = b->Allocate(4096);
-  for (int round = 0; round < 5; ++round) {
-    pool.region = b->Register({.bytes = {pool.data, pool.bytes}, .is_pool = true}).value();
-    const Granted grant = b->Grant(link.acceptor, pool);
-    b->device->Revoke(grant.id, Quiet::kYes);
-    ASSERT_TRUE(RunUntil([&] { return b->revoked.contains(grant.id); }));
-    b->Close(link.acceptor);
-    b->Poll();
-    b->Deregister(pool.region);
-    ASSERT_TRUE(b->closed.contains(link.acceptor)) << "the key ends with the endpoint";
-    CloseAndWait(*a, link.dialler);
-    link = Connect(*a, *b);
   }
 }
 

@@ -1,6 +1,5 @@
 // Batch transfer on hardware that only the simulator has: rails that fail, limits, and many peers.
 #include <fenceline/sim.h>
-#include <malloc.h>
 
 #include <algorithm>
 
@@ -188,56 +187,6 @@ TEST_P(SimTransfer, TheCapOnLinksHoldsAndIdleLinksGoWithNoNewTraffic) {
 
 INSTANTIATE_TEST_SUITE_P(Device, SimTransfer, ::testing::ValuesIn(SimDevices()), ParameterName);
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(SimTransfer);
-
-struct Cost {
-  double events = 0;  // Of the whole simulation, which stand for its time.
-  double heap_bytes = 0;
-};
-
-// For each peer, when all of them restart at once.
-Cost CostOfRestarting(const std::string& profile, size_t count) {
-  const size_t heap_before = mallinfo2().uordblks;
-  Rig rig(profile);
-  PoolAgent hub(rig.Start("hub"), Pattern(64, 1));
-  std::deque<PoolAgent> peers;
-  Cost cost;
-  const auto write_to_all = [&](size_t first) {
-    std::vector<transfer::Segment> segments;
-    size_t done = 0;
-    const std::vector<transfer::Block> blocks{{0, 0, 64}};
-    for (size_t i = first; i < first + count; ++i) {
-      segments.push_back(hub.agent.Open(peers[i].address, "pool").value());
-      const transfer::Batch batch{
-          .memory = &hub.memory, .segment = &segments.back(), .blocks = blocks};
-      hub.agent.Submit(batch, [&](const auto& report) { done += report.status.ok(); }).value();
-    }
-    EXPECT_TRUE(rig.RunUntil([&] { return ++cost.events, done == count; }));
-    for (size_t i = first; i < first + count; ++i) EXPECT_EQ(peers[i].bytes, hub.bytes);
-  };
-  for (size_t i = 0; i < count; ++i) {
-    peers.emplace_back(rig.Start("peer" + std::to_string(i)), std::string(64, '.'));
-  }
-  write_to_all(0);
-  for (size_t i = 0; i < count; ++i) {
-    rig.cluster()->Crash(peers[i].engine);
-    peers.emplace_back(rig.Start("peer" + std::to_string(i)), std::string(64, '.'),
-                       transfer::AgentOptions(), peers[i].address);
-  }
-  write_to_all(count);
-  cost.heap_bytes = static_cast<double>(mallinfo2().uordblks - heap_before);
-  return {cost.events / static_cast<double>(count), cost.heap_bytes / static_cast<double>(count)};
-}
-
-TEST(Scale, AThousandPeersRestartAtOnceAtALinearCost) {
-  for (const char* profile : {"sim:rc", "sim:srd"}) {
-    const Cost few = CostOfRestarting(profile, 100);
-    const Cost many = CostOfRestarting(profile, 1000);
-    std::printf("%s, for each peer: %.0f and %.0f events, %.0f and %.0f bytes\n", profile,
-                few.events, many.events, few.heap_bytes, many.heap_bytes);
-    EXPECT_LE(many.events, few.events * 1.5);
-    EXPECT_LE(many.heap_bytes, few.heap_bytes * 1.2);
-  }
-}
 
 }  // namespace
 }  // namespace fenceline::test

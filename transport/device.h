@@ -69,11 +69,15 @@ struct Limits {
   bool passive_target = false;
   // One link can be fenced without closing any other. See kLinkExpiring.
   bool fences_alone = false;
+  // The fence of a pool's grant may wait for its other grants. See kKeyExpiring.
+  bool rotates_keys = false;
   // See LinkOptions::public_key.
   bool has_public_links = false;
   // Its NIC may take memory that is not the host's. Otherwise only hw/gpu's decorator does.
   bool reaches_gpu_memory = false;
   std::vector<Attachment> rail_attachments = {Attachment()};
+  // What its user should know when it opens.
+  std::string warning = {};
 };
 
 // A device should have receive buffers for this many arrivals of each link. Beyond them a sender
@@ -85,10 +89,13 @@ inline constexpr size_t kArrivalsPerLink = 32;
 inline constexpr std::string_view kLinkOpening = "FENCELNK";
 inline constexpr size_t kLinkTokenBytes = 16;
 
+enum class Rights : uint8_t { kRead = 1, kWrite = 2, kReadWrite = 3 };
+
 // Host memory, or with `dmabuf` set the addresses that stand for that descriptor's bytes from
 // `dmabuf_offset` on.
 struct MemoryRange {
   bool is_host() const { return dmabuf < 0 && gpu < 0; }
+  Rights all_rights() const { return read_only ? Rights::kRead : Rights::kReadWrite; }
   MemoryRange Part(std::span<std::byte> part) const {
     MemoryRange range = *this;
     range.bytes = part;
@@ -104,6 +111,8 @@ struct MemoryRange {
   // It is large and lasts, so its grants may share one key with all rights. Revoking one of them as
   // quiet then withdraws nothing. The fence works as ever.
   bool is_pool = false;
+  // Of a pool: Register() makes its keys too, so that no peer has to wait or finds the NIC full.
+  bool keys_ahead = false;
   // Only links of this rail use it, so no other rail need pin it.
   std::optional<uint32_t> rail = {};
   // The rails that should carry its bytes while one of them works. Empty means any.
@@ -112,8 +121,6 @@ struct MemoryRange {
   uint64_t allocation = 0;
   bool (*is_allocated)(const MemoryRange& range) = nullptr;
 };
-
-enum class Rights : uint8_t { kRead = 1, kWrite = 2, kReadWrite = 3 };
 
 inline bool Allows(Rights held, Rights needed) {
   return (static_cast<uint8_t>(held) & static_cast<uint8_t>(needed)) != 0;
@@ -140,6 +147,8 @@ struct LinkOptions {
   // Its links have needed the fence lately. Where links share endpoints, such peers get one apart
   // from the others, who then do not notice when it is replaced.
   bool troubled = false;
+  // How long its fence may wait for its own operations, if that spares other links their endpoint.
+  Duration longest_close = std::chrono::seconds(1);
   // For a public link, which needs no handshake; its address is a PublicTarget. The end that does
   // not dial never connects or posts. Whoever has its address, this key and a grant's key reaches
   // that grant, of any size. Every revoke of such a grant is a fence, and a quiet one spares the
@@ -202,7 +211,7 @@ std::string_view ToString(WorkError error);
 
 struct DeviceEvent {
   enum class Kind : uint8_t {
-    kCompleted,  // link, id, error
+    kCompleted,  // link, id, error. With an error, `message` may have the device's own words.
     // message. The device owns the receive buffers, and takes this one back at the next Poll().
     // Arrivals do not say which link they came by.
     kReceived,
@@ -219,6 +228,10 @@ struct DeviceEvent {
     kLinkClosed,  // link. Follows its last completion, and returns all local buffers.
     // grant. Nothing reaches the memory through it any more, and no kWritten for it follows.
     kRevoked,
+    // grant. It shares its key with one that must be fenced. It still works, and the fence waits
+    // until it is revoked, so soon grant the bytes again and have the peer use that key. No two
+    // such grants have an equal `key`: the NIC sees only its low 32 bits.
+    kKeyExpiring,
     // Bytes have moved, and nothing has ended yet. Polling again soon is worth it.
     kMoved,
   };

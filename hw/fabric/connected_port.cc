@@ -33,12 +33,10 @@ class ConnectedPort final : public Port {
 
   Status Open();
 
-  std::shared_ptr<Endpoint> EndpointForNewLink() override;
+  std::shared_ptr<Endpoint> EndpointForNewLink(uint64_t peer) override;
   bool finished() const override { return ruined_ && connections_.empty(); }
   bool is_in_use() const override { return !connections_.empty(); }
-  void ForgetRegion(RegionId region, RegionRemains& remains) override {
-    remains.Take(domain(), region);
-  }
+  void ForgetRegion(RegionId region) override { domain().Take(region); }
   void Reap(TimePoint now, bool sweep, bool drain) override;
   Duration Arm(TimePoint now, Waits& descriptors) override;
 
@@ -207,7 +205,7 @@ Status ConnectedPort::Listen() {
   return {};
 }
 
-std::shared_ptr<Endpoint> ConnectedPort::EndpointForNewLink() {
+std::shared_ptr<Endpoint> ConnectedPort::EndpointForNewLink(uint64_t /*peer*/) {
   const bool full = queues_->polls_sockets() && connections_.size() >= kMostPolledSockets;
   return ruined_ || full ? nullptr : std::make_shared<Connection>(*this);
 }

@@ -27,21 +27,17 @@ struct DmabufRange {
   void* base = nullptr;  // The address of the descriptor's first byte.
 };
 
-class FabricKey final : public Key {
- public:
-  FabricKey(std::shared_ptr<Domain> domain, Fid<fid_mr> region, uint64_t address)
-      : domain_(std::move(domain)),
-        region_(std::move(region)),
-        remote_{.address = address, .key = fi_mr_key(region_.get())} {}
-
-  RemoteKey remote() const override { return remote_; }
-  bool Withdraw() override { return region_.Close(); }
-
- private:
-  std::shared_ptr<Domain> domain_;
-  FencedFid<fid_mr> region_;
-  RemoteKey remote_;
-};
+// An EFA NIC does not tell its limit, which other processes draw on too. So it is met by trying.
+std::string WhatFillsTheNic(const MemoryRange& memory) {
+  constexpr size_t kCopies = 3;
+  constexpr size_t kSmallPageBytes = 4096;
+  std::string text = ". The NIC holds about 22 million pages for all processes";
+  if (memory.keys_ahead) {
+    text += fmt::format(", and a Memory is registered {} times: {} pages of 4 KiB for this one",
+                        kCopies, kCopies * ((memory.bytes.size() - 1) / kSmallPageBytes + 1));
+  }
+  return text + "; use huge pages or register less, and check `ulimit -l`";
+}
 
 Info Hints(const FabricProfile& profile, std::string_view provider) {
   Info hints(LoadLibfabric()->dupinfo(nullptr));
@@ -79,10 +75,9 @@ Info Hints(const FabricProfile& profile, std::string_view provider) {
   return hints;
 }
 
-}  // namespace
-
-Result<Info> FindProvider(const FabricProfile& profile, std::string_view provider,
-                          std::string_view local_host) {
+// The first of a list.
+Result<Info> AskProvider(const FabricProfile& profile, std::string_view provider,
+                         std::string_view local_host) {
   const Libfabric& library = *LoadLibfabric();
   // To a program that asks for less than 1.18, EFA offers no RDMA on most machines.
   const uint32_t api = std::min<uint32_t>(
@@ -107,7 +102,41 @@ Result<Info> FindProvider(const FabricProfile& profile, std::string_view provide
     return FabricFailure(fmt::format("provider {} has no endpoint on '{}'", provider, node),
                          result);
   }
-  const Info list(first);
+  return Info(first);
+}
+
+}  // namespace
+
+class Domain::FabricKey final : public Key {
+ public:
+  // `keeps` is null for a key that the domain owns.
+  FabricKey(Domain& domain, std::shared_ptr<Domain> keeps, Fid<fid_mr> region,
+            const MemoryRange& memory)
+      : domain_(domain),
+        keeps_(std::move(keeps)),
+        region_(std::move(region)),
+        remote_{.address = domain.AddressOf(memory), .key = fi_mr_key(region_.get())},
+        bytes_(memory.bytes.size()) {}
+
+  RemoteKey remote() const override { return remote_; }
+  bool Withdraw() override { return region_.Close(); }
+  bool Retire() override {
+    return domain_.retired_ ? domain_.retired_->Retire(*this, bytes_) : Withdraw();
+  }
+
+ private:
+  Domain& domain_;
+  const std::shared_ptr<Domain> keeps_;
+  FencedFid<fid_mr> region_;
+  const RemoteKey remote_;
+  const size_t bytes_;
+};
+
+Result<Info> FindProvider(const FabricProfile& profile, std::string_view provider,
+                          std::string_view local_host) {
+  const Result<Info> list = AskProvider(profile, provider, local_host);
+  if (!list.ok()) return list.status();
+  const fi_info* const first = list->get();
   // A core provider's name also finds the utility providers on top of it. Prefer the plain one.
   const fi_info* chosen = first;
   for (const fi_info* info = first; info != nullptr; info = info->next) {
@@ -115,7 +144,7 @@ Result<Info> FindProvider(const FabricProfile& profile, std::string_view provide
     chosen = info;
     break;
   }
-  Info info(library.dupinfo(chosen));
+  Info info(LoadLibfabric()->dupinfo(chosen));
   FL_CHECK(info != nullptr);
   // Some providers still answer with the mode from before 1.5, which stands for these three.
   constexpr int kBasicMode = 1;
@@ -125,8 +154,24 @@ Result<Info> FindProvider(const FabricProfile& profile, std::string_view provide
   // EFA clears a 9 KiB packet for each receive when an endpoint starts, so the NIC's own limit
   // would cost each rebuild over 100 MiB of page faults.
   constexpr size_t kMostNicReceives = 2048;
-  if (profile.nic) info->rx_attr->size = std::min(info->rx_attr->size, kMostNicReceives);
+  if (profile.nic) {
+    info->rx_attr->size = std::min(info->rx_attr->size, kMostNicReceives);
+    info->tx_attr->size = std::min(info->tx_attr->size, profile.nic->max_sends);
+  }
   return info;
+}
+
+std::vector<std::string> ListNics(const FabricProfile& profile) {
+  const Result<Info> list = AskProvider(profile, profile.providers.front(), {});
+  std::vector<std::string> nics;
+  for (const fi_info* info = list.ok() ? list->get() : nullptr; info != nullptr;
+       info = info->next) {
+    std::string name = info->domain_attr->name;
+    if (!name.ends_with(profile.nic->domain_suffix)) continue;
+    name.resize(name.size() - profile.nic->domain_suffix.size());
+    if (std::ranges::find(nics, name) == nics.end()) nics.push_back(std::move(name));
+  }
+  return nics;
 }
 
 bool HasIpAddresses(const fi_info& info) {
@@ -155,11 +200,17 @@ Result<std::string> NameOf(fid& object) {
   return name;
 }
 
-Result<std::shared_ptr<Domain>> Domain::Open(Info info, size_t max_region_bytes) {
+Result<std::shared_ptr<Domain>> Domain::Open(Info info, const FabricProfile& profile) {
   const OwnCall call;
   auto domain = std::make_shared<Domain>();
   domain->info_ = std::move(info);
-  domain->max_region_bytes_ = max_region_bytes;
+  if (profile.nic) {
+    domain->max_region_bytes_ = profile.nic->max_region_bytes;
+    Result<Pages> page = Pages::Allocate(1);
+    if (!page.ok()) return page.status();
+    domain->decoy_ = std::move(*page);
+    domain->retired_.emplace([own = domain.get()] { return own->MakeDecoy(); });
+  }
   int result = LoadLibfabric()->fabric(domain->info_->fabric_attr, Out(domain->fabric_), nullptr);
   if (result == 0) {
     result = fi_domain(domain->fabric(), domain->info_.get(), Out(domain->domain_), nullptr);
@@ -168,7 +219,12 @@ Result<std::shared_ptr<Domain>> Domain::Open(Info info, size_t max_region_bytes)
   return domain;
 }
 
-Result<Fid<fid_mr>> Domain::Register(const MemoryRange& memory, uint64_t access) {
+uint64_t Domain::AddressOf(const MemoryRange& memory) const {
+  const bool by_address = (info_->domain_attr->mr_mode & FI_MR_VIRT_ADDR) != 0;
+  return by_address ? reinterpret_cast<uintptr_t>(memory.bytes.data()) : 0;
+}
+
+Result<Fid<fid_mr>> Domain::RegisterOnce(const MemoryRange& memory, uint64_t access) {
   const std::span<std::byte> bytes = memory.bytes;
   const iovec range{.iov_base = bytes.data(), .iov_len = bytes.size()};
   const DmabufRange dmabuf{.descriptor = memory.dmabuf,
@@ -196,11 +252,33 @@ Result<Fid<fid_mr>> Domain::Register(const MemoryRange& memory, uint64_t access)
   }
   if (result == 0) return region;
   const Status failure = FabricFailure("cannot register " + FormatSize(bytes.size()), result);
-  const char* remedy = result == -FI_ENOMEM ? "; check `ulimit -l`"
-                       : memory.is_host()   ? ""
-                                          : "; GPU memory needs a libfabric of 1.20 or later with "
-                                            "CUDA, and dma-buf or a peer-memory module";
+  std::string remedy;
+  if (result == -FI_ENOMEM) {
+    remedy = retired_ ? WhatFillsTheNic(memory) : "; check `ulimit -l`";
+  } else if (!memory.is_host()) {
+    remedy = "; GPU memory needs a libfabric with CUDA, and dma-buf or a peer-memory module";
+  }
   return Status(failure.code(), failure.message() + remedy, failure.vendor_code());
+}
+
+// Local keys too: before libfabric 2.5, EFA gives each key every remote right.
+Result<Fid<fid_mr>> Domain::Register(const MemoryRange& memory, uint64_t access) {
+  for (int tries = 0; tries < RetiredKeys::kTries; ++tries) {
+    Result<Fid<fid_mr>> region = RegisterOnce(memory, access);
+    if (!region.ok() || !retired_ ||
+        !retired_->Recurs({AddressOf(memory), fi_mr_key(region->get())}, memory.bytes.size())) {
+      return region;
+    }
+    if (!FabricKey(*this, nullptr, std::move(*region), memory).Retire()) break;
+  }
+  return KeysRecur();
+}
+
+std::unique_ptr<Key> Domain::MakeDecoy() {
+  const MemoryRange memory{.bytes = decoy_.bytes()};
+  Result<Fid<fid_mr>> region = RegisterOnce(memory, FI_SEND);
+  if (!region.ok()) return nullptr;
+  return std::make_unique<FabricKey>(*this, nullptr, std::move(*region), memory);
 }
 
 Result<std::unique_ptr<Key>> Domain::Expose(const MemoryRange& memory, Rights rights) {
@@ -208,9 +286,7 @@ Result<std::unique_ptr<Key>> Domain::Expose(const MemoryRange& memory, Rights ri
       Register(memory, (Allows(rights, Rights::kRead) ? FI_REMOTE_READ : 0) |
                            (Allows(rights, Rights::kWrite) ? FI_REMOTE_WRITE : 0));
   if (!region.ok()) return region.status();
-  const bool by_address = (info_->domain_attr->mr_mode & FI_MR_VIRT_ADDR) != 0;
-  const uint64_t address = by_address ? reinterpret_cast<uintptr_t>(memory.bytes.data()) : 0;
-  return {std::make_unique<FabricKey>(shared_from_this(), std::move(*region), address)};
+  return {std::make_unique<FabricKey>(*this, shared_from_this(), std::move(*region), memory)};
 }
 
 Result<Fid<fid_mr>> Domain::RegisterLocal(const MemoryRange& memory) {

@@ -4,12 +4,15 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
 #include "hw/adapter.h"
 #include "hw/fabric/fabric_device.h"
 #include "hw/fabric/library.h"
+#include "hw/retired_keys.h"
+#include "transport/base/pages.h"
 
 namespace fenceline::internal {
 
@@ -17,6 +20,9 @@ namespace fenceline::internal {
 // `local_host` may be empty.
 Result<Info> FindProvider(const FabricProfile& profile, std::string_view provider,
                           std::string_view local_host);
+
+// For a profile that has a NIC and names none: all that would do, in the provider's order.
+std::vector<std::string> ListNics(const FabricProfile& profile);
 
 bool HasIpAddresses(const fi_info& info);
 
@@ -31,7 +37,7 @@ Result<std::string> NameOf(fid& object);
 // all but the calls that take a RegionId.
 class Domain : public std::enable_shared_from_this<Domain> {
  public:
-  static Result<std::shared_ptr<Domain>> Open(Info info, size_t max_region_bytes);
+  static Result<std::shared_ptr<Domain>> Open(Info info, const FabricProfile& profile);
 
   fi_info& info() const { return *info_; }
   fid_fabric* fabric() const { return fabric_.get(); }
@@ -52,13 +58,21 @@ class Domain : public std::enable_shared_from_this<Domain> {
   LocalKeys Take(RegionId region);
 
  private:
+  class FabricKey;
+
+  uint64_t AddressOf(const MemoryRange& memory) const;
+  Result<Fid<fid_mr>> RegisterOnce(const MemoryRange& memory, uint64_t access);
+  // Under a key that no fenced peer has.
   Result<Fid<fid_mr>> Register(const MemoryRange& memory, uint64_t access);
+  std::unique_ptr<Key> MakeDecoy();
 
   Info info_;
   Fid<fid_fabric> fabric_;
   Fid<fid_domain> domain_;
   size_t max_region_bytes_ = SIZE_MAX;
   std::map<RegionId, LocalKeys> local_;
+  Pages decoy_;
+  std::optional<RetiredKeys> retired_;  // On a NIC. Elsewhere keys are random.
 };
 
 }  // namespace fenceline::internal

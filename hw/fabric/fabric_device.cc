@@ -4,7 +4,9 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
+#include <cstdlib>
 #include <utility>
 
 #include "hw/adapter.h"
@@ -36,6 +38,21 @@ uint64_t ForksSoFar() {
   return forks;
 }
 
+// Calling ibv_fork_init() for the user would not do: EFA would go on using huge pages, which that
+// corrupts. Only these variables turn on the one and turn off the other.
+std::string ForkWarning() {
+  constexpr int kUnneeded = 2;
+  const auto status = LoadLibfabric()->ibv_is_fork_initialized;
+  const auto is_set = [](const char* name) { return secure_getenv(name) != nullptr; };
+  if ((status != nullptr && status() == kUnneeded) ||
+      std::ranges::any_of(std::array{"FI_EFA_FORK_SAFE", "RDMAV_FORK_SAFE", "IBV_FORK_SAFE"},
+                          is_set)) {
+    return {};
+  }
+  return "this kernel does not copy registered pages for a child, so EFA does not survive a fork "
+         "of this process; set FI_EFA_FORK_SAFE=1, or use Linux 5.13 or later";
+}
+
 Limits LimitsOf(const fi_info& info, const FabricProfile& profile) {
   const bool connected = profile.model == FabricProfile::Model::kConnected;
   std::string provider =
@@ -57,10 +74,12 @@ Limits LimitsOf(const fi_info& info, const FabricProfile& profile) {
           .passive_target =
               !profile.manual_progress && info.domain_attr->data_progress == FI_PROGRESS_AUTO,
           .fences_alone = connected,
+          .rotates_keys = profile.nic.has_value(),
           .reaches_gpu_memory = (info.caps & FI_HMEM) != 0 && profile.nic,
-          .rail_attachments = {
-              profile.nic ? AttachmentOfNic(std::string(domain.substr(0, domain.rfind('-'))))
-                          : Attachment()}};
+          .rail_attachments = {profile.nic ? AttachmentOfNic(
+                                                 std::string(domain.substr(0, domain.rfind('-'))))
+                                           : Attachment()},
+          .warning = profile.nic ? ForkWarning() : ""};
 }
 
 FabricProfile ForManyLinks(FabricProfile profile) {
@@ -104,21 +123,21 @@ class FabricDevice final : public Adapter {
     const bool shares = profile_.model == FabricProfile::Model::kShared;
     FindEndpointIn({.host = std::string(binds_to_host_ ? options.local_host : ""),
                     .troubled = shares && options.troubled},
-                   profile_.hides_from_children ? ForksSoFar() : 0, std::move(done));
+                   options.peer, profile_.hides_from_children ? ForksSoFar() : 0, std::move(done));
   }
 
-  void FindEndpointIn(const Group& group, uint64_t forks, EndpointCallback done) {
+  void FindEndpointIn(const Group& group, uint64_t peer, uint64_t forks, EndpointCallback done) {
     bool is_first = true;
     for (const OpenPort& open : ports_) {
       if (open.group != group || open.forks < forks) continue;
       is_first = false;
-      if (const std::shared_ptr<Endpoint> found = open.port->EndpointForNewLink())
+      if (const std::shared_ptr<Endpoint> found = open.port->EndpointForNewLink(peer))
         return done(found);
     }
     std::vector<StatusCallback>& waiting = awaiting_port_[group];
     waiting.emplace_back(
-        [this, group, forks, done = std::move(done)](const Status& status) mutable {
-          status.ok() ? FindEndpointIn(group, forks, std::move(done)) : done(status);
+        [this, group, peer, forks, done = std::move(done)](const Status& status) mutable {
+          status.ok() ? FindEndpointIn(group, peer, forks, std::move(done)) : done(status);
         });
     if (waiting.size() == 1) AddPort(group, is_first ? profile_ : for_many_links_);
   }
@@ -150,7 +169,7 @@ class FabricDevice final : public Adapter {
   Result<std::shared_ptr<Port>> OpenSoftPort(const fi_info& info, const FabricProfile& profile) {
     if (Status room = CheckRoomForPort(); !room.ok()) return room;
     Result<std::shared_ptr<Domain>> domain =
-        Domain::Open(Info(LoadLibfabric()->dupinfo(&info)), SIZE_MAX);
+        Domain::Open(Info(LoadLibfabric()->dupinfo(&info)), profile);
     if (!domain.ok()) return domain.status();
     const bool connected = profile.model == FabricProfile::Model::kConnected;
     return (connected ? OpenConnectedPort : OpenSharedPort)(*this, std::move(*domain), profile);
@@ -212,27 +231,28 @@ class FabricDevice final : public Adapter {
   }
 
   void Unpin(RegionId region, Callback<void()> done) override {
-    // A pool's key outlives its grants, so it may still admit a peer until that job has ended.
-    const auto has_key = [&](const OpenPort& open) {
-      return open.port->IsWithdrawingKeysTo(region);
-    };
-    if (std::ranges::any_of(ports_, has_key)) {
-      held_unpinnings_.emplace_back(region, std::move(done));
-      return;
+    if (nic_domain_ == nullptr) {
+      for (const OpenPort& open : ports_) open.port->ForgetRegion(region);
+      return done();
     }
-    RegionRemains remains;
-    for (const OpenPort& open : ports_) open.port->ForgetRegion(region, remains);
-    if (nic_domain_ != nullptr) remains.Take(*nic_domain_, region);
     RunAside(
         PinningJob(memory(region).bytes.size()),
-        [remains = std::move(remains)]() mutable { remains = {}; }, std::move(done));
+        [keys = nic_domain_->Take(region)]() mutable { keys.clear(); }, std::move(done));
+  }
+
+  // A soft provider's keys cost nothing, so each grant has its own.
+  std::optional<size_t> SharedKeyBytes(const MemoryRange& /*pool*/) const override {
+    return profile_.nic ? std::optional(profile_.nic->max_region_bytes) : std::nullopt;
+  }
+
+  void MakeSharedKey(const MemoryRange& memory, KeyCallback done) override {
+    RunAside(
+        PinningJob(memory.bytes.size()),
+        [this, memory] { return nic_domain_->Expose(memory, memory.all_rights()); },
+        std::move(done));
   }
 
   void Reap(TimePoint now, Effort effort) override {
-    if (!held_unpinnings_.empty()) {
-      for (auto& [region, done] : std::exchange(held_unpinnings_, {}))
-        Unpin(region, std::move(done));
-    }
     if (port_jobs_ != nullptr) port_jobs_->Poll(now);
     if (effort != Effort::kQuick) RemoveFinishedPorts();
     for (const OpenPort& open : ports_) {
@@ -253,7 +273,6 @@ class FabricDevice final : public Adapter {
   const std::shared_ptr<Domain> nic_domain_;  // Null for a soft provider.
   std::map<std::string, Info> infos_;         // A soft provider's, by local host.
   std::map<Group, std::vector<StatusCallback>> awaiting_port_;
-  std::vector<std::pair<RegionId, Callback<void()>>> held_unpinnings_;
   std::vector<OpenPort> ports_;
   std::unique_ptr<Executor> port_jobs_;  // A soft provider's, from its first job on.
 };
@@ -272,13 +291,8 @@ Result<std::unique_ptr<Device>> MakeFabricDevice(FabricProfile profile, const fi
         "start the child with exec, as Python's 'spawn' does",
         profile.nic->fabric);
   }
-  // EFA's close of an endpoint races with a poll of another before 2.3, and with the start of
-  // another before 2.5.
-  profile.nic->endpoints_on_loop = LoadLibfabric()->version < FI_VERSION(2, 5);
-  // On this thread, because before 2.0 EFA allocates on the thread's current GPU to probe it. In a
-  // job, every process would make a context on GPU 0.
   const Result<std::shared_ptr<Domain>> domain =
-      Domain::Open(Info(LoadLibfabric()->dupinfo(&info)), profile.nic->max_region_bytes);
+      Domain::Open(Info(LoadLibfabric()->dupinfo(&info)), profile);
   if (!domain.ok()) return domain.status();
   Result<std::unique_ptr<Executor>> executor = MakeThreadedExecutor();
   if (!executor.ok()) return executor.status();
@@ -290,13 +304,6 @@ Result<std::unique_ptr<Device>> MakeFabricDevice(FabricProfile profile, const fi
 Result<std::unique_ptr<Device>> OpenFabricDevice(FabricProfile profile) {
   const Result<Libfabric>& library = LoadLibfabric();
   if (!library.ok()) return library.status();
-  if (profile.nic && library->version < FI_VERSION(1, 18)) {
-    return Failure(
-        Code::kUnsupported,
-        "{} needs such a NIC and libfabric 1.18 or later, and this is {}; install a newer "
-        "one, or give its path in FENCELINE_LIBFABRIC",
-        profile.nic->fabric, library->VersionText());
-  }
   for (const std::string& provider : profile.providers) {
     // Providers start on first use.
     const SignalKeeper keeper;

@@ -34,14 +34,17 @@ struct FabricProfile {
   };
 
   // For a provider that drives a NIC. One domain then serves all endpoints, memory is pinned when
-  // it is registered and may be a GPU's, commands run on other threads, and libfabric must be
-  // 1.18 or later.
+  // it is registered and may be a GPU's, commands run on other threads, and the grants of a pool
+  // share a key.
   struct Nic {
     std::string fabric;
     std::string name;           // Empty means the first.
     std::string domain_suffix;  // Turns the name into its domain's.
     size_t max_region_bytes = 0;
-    // Endpoints open and close on the loop. OpenFabricDevice() sets it, by libfabric's version.
+    size_t max_sends = SIZE_MAX;  // Of an endpoint, in flight.
+    // A message that is lost holds up all later ones to that address.
+    bool numbers_messages = false;
+    // Endpoints open and close on the loop.
     bool endpoints_on_loop = false;
   };
 

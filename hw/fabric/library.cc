@@ -39,6 +39,7 @@ Result<Libfabric> Load() {
   file.Find(library.fabric, "fi_fabric");
   file.Find(library.strerror, "fi_strerror");
   file.Find(version, "fi_version");
+  file.FindOptional(library.ibv_is_fork_initialized, "ibv_is_fork_initialized");
   if (!file.status().ok()) return file.status();
   library.version = version();
   library.loaded_by = getpid();

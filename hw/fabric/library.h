@@ -21,6 +21,8 @@ struct Libfabric {
   decltype(&::fi_dupinfo) dupinfo = nullptr;
   decltype(&::fi_fabric) fabric = nullptr;
   const char* (*strerror)(int) = nullptr;
+  // Of the libibverbs that it has brought along, if any.
+  int (*ibv_is_fork_initialized)() = nullptr;
   uint32_t version = 0;  // Of the library that was loaded.
   pid_t loaded_by = 0;
 

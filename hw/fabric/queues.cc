@@ -79,12 +79,13 @@ Result<std::unique_ptr<Queues>> Queues::Open(Adapter& adapter, std::shared_ptr<D
 
 int Queues::OpenQueue(const FabricProfile& profile) {
   fi_cq_attr attributes{};
-  // EFA has no guard against an overrun.
+  // EFA has no guard against an overrun. Each arrival takes a receive; see SetEfaOptions().
   const fi_info& info = domain_->info();
   attributes.size =
       profile.nic ? info.tx_attr->size + info.rx_attr->size + kQueueEntries : kQueueEntries;
   needs_blocking_read_ = profile.sleep == FabricProfile::Sleep::kAfterBlockingRead;
-  retires_contexts_ = profile.nic.has_value();
+  is_on_nic_ = profile.nic.has_value();
+  numbers_messages_ = is_on_nic_ && profile.nic->numbers_messages;
   attributes.format = FI_CQ_FORMAT_DATA;
   attributes.wait_obj = profile.make_gate ? FI_WAIT_NONE : FI_WAIT_FD;
   if (profile.sleep == FabricProfile::Sleep::kOnSockets) attributes.wait_obj = FI_WAIT_POLLFD;
@@ -152,22 +153,36 @@ bool Queues::ReadError() {
   Padded<fi_cq_err_entry> entry;
   const ssize_t count = fi_cq_readerr(queue_.get(), &entry, 0);
   if (count <= 0) return count == -FI_EAGAIN;
-  if (entry.op_context != nullptr) {
-    Finish(*static_cast<Context*>(entry.op_context), Classify(entry.err), entry.err);
+  auto* const context = static_cast<Context*>(entry.op_context);
+  if (context != nullptr && is_on_nic_) {
+    // To libfabric, a bad local key and a bad remote one are both FI_EINVAL.
+    constexpr int kEfaInvalidLocalKey = 5;
+    Finish(
+        *context,
+        entry.prov_errno == kEfaInvalidLocalKey ? WorkError::kLocalProtection : Classify(entry.err),
+        entry.prov_errno,
+        fi_cq_strerror(queue_.get(), entry.prov_errno, entry.err_data, nullptr, 0));
+  } else if (context != nullptr) {
+    Finish(*context, Classify(entry.err), entry.err);
   }
   return entry.err != FI_EOVERRUN;
 }
 
-void Queues::Finish(Context& context, WorkError error, int vendor_code) {
+void Queues::Finish(Context& context, WorkError error, int vendor_code, const char* words) {
   if (context.buffer != nullptr) {
     spent_.push_back(&context);
     return;
   }
   if (context.lent != nullptr) --*std::exchange(context.lent, nullptr);
-  if (retires_contexts_ && error != WorkError::kNone && !context.ops.empty()) {
+  if (is_on_nic_ && error != WorkError::kNone && !context.ops.empty()) {
+    if (numbers_messages_ && context.message_to != FI_ADDR_NOTAVAIL)
+      lost_messages_.push_back(context.message_to);
     retired_.push_back(std::move(contexts_[context.ops.front().index]));
   }
-  for (const OpId op : context.ops) adapter_.Complete(op, error, vendor_code);
+  for (const OpId op : context.ops) {
+    words != nullptr ? adapter_.CompleteWithText(op, error, vendor_code, words)
+                     : adapter_.Complete(op, error, vendor_code);
+  }
   context.ops.clear();
 }
 
@@ -214,6 +229,7 @@ ssize_t Queues::PostOne(fid_ep* endpoint, fi_addr_t peer, std::span<const Work> 
   size_t count = 0;
   for (size_t i = 0; i < joined.size(); ++i) {
     targets[i] = {.addr = joined[i].remote.address, .len = 0, .key = joined[i].remote.key};
+    if (is_on_nic_) targets[i].key &= UINT32_MAX;
     for (const Segment& segment : joined[i].local) {
       targets[i].len += segment.bytes;
       pieces[count] = {.iov_base = segment.data, .iov_len = segment.bytes};
@@ -230,6 +246,7 @@ ssize_t Queues::PostOne(fid_ep* endpoint, fi_addr_t peer, std::span<const Work> 
   if (owned == nullptr) owned = std::make_unique<Context>();
   Context& context = *owned;
   context.ops.assign(ops.begin(), ops.end());
+  context.message_to = work.opcode == Opcode::kSend ? peer : FI_ADDR_NOTAVAIL;
 
   ssize_t result = 0;
   if (work.opcode == Opcode::kSend) {

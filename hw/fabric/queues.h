@@ -5,6 +5,7 @@
 
 #include <memory>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "hw/adapter.h"
@@ -48,18 +49,26 @@ class Queues {
   size_t Post(fid_ep* endpoint, fi_addr_t peer, std::span<const Work> batch,
               std::span<const OpId> ops, size_t* lent);
 
+  // The addresses to which a message has failed since the last call.
+  std::vector<fi_addr_t> TakeLostMessages() { return std::exchange(lost_messages_, {}); }
+  bool has_lost_messages() const { return !lost_messages_.empty(); }
+  // Each failure leaves a little behind, here and in the provider, until the endpoint closes.
+  bool is_worn_out() const { return retired_.size() > kMostRetired; }
+
   // As Device::Arm(). `also` is another queue of this fabric to sleep on, with its descriptor.
   Duration Arm(TimePoint now, Waits& descriptors, fid* also = nullptr, int also_descriptor = -1);
 
  private:
   static constexpr size_t kMaxJoined = 4;
+  static constexpr size_t kMostRetired = 65536;
 
   // Lent to the provider with an operation. The provider may write to `scratch`.
   struct Context {
     fi_context2 scratch{};
     std::vector<OpId> ops = {};  // Those that its completion speaks for.
     size_t* lent = nullptr;
-    std::byte* buffer = nullptr;  // Receives only.
+    fi_addr_t message_to = FI_ADDR_NOTAVAIL;  // Sends only.
+    std::byte* buffer = nullptr;              // Receives only.
   };
 
   int OpenQueue(const FabricProfile& profile);
@@ -73,7 +82,7 @@ class Queues {
   // Returns whether it was readable, and so whether there may be something new to read.
   bool ClearDescriptor();
   bool AppendSockets(Waits& descriptors);
-  void Finish(Context& context, WorkError error, int vendor_code);
+  void Finish(Context& context, WorkError error, int vendor_code, const char* words = nullptr);
 
   Adapter& adapter_;
   std::shared_ptr<Domain> domain_;
@@ -82,10 +91,11 @@ class Queues {
   std::vector<Context> receives_;
   std::vector<Context*> spent_;
   std::vector<std::unique_ptr<Context>> contexts_;  // By operation index.
-  // EFA may complete an operation again after its failure, so those contexts are never reused. A
-  // failure ends the endpoint, and these with it.
+  // EFA may complete an operation again after its failure, so those contexts are never reused.
   std::vector<std::unique_ptr<Context>> retired_;
-  bool retires_contexts_ = false;
+  bool is_on_nic_ = false;
+  bool numbers_messages_ = false;
+  std::vector<fi_addr_t> lost_messages_;
   Fid<fid_wait> wait_set_;
   Fid<fid_cq> queue_;
   int descriptor_ = -1;

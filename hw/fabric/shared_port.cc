@@ -6,7 +6,6 @@
 #include <map>
 #include <set>
 #include <string>
-#include <tuple>
 
 #include "hw/fabric/port.h"
 #include "hw/fabric/port_call.h"
@@ -26,6 +25,38 @@ struct Objects {
   Fid<fid_av> addresses;
   FencedFid<fid_ep> endpoint;
 };
+
+// Returns whether the NIC itself does all reads and writes. Those that the provider emulates
+// outlive their key, and have many packets.
+//
+// Retries for a receiver that is not ready stay endless, as a busy peer must not fail work.
+bool SetEfaOptions(fid_ep& endpoint) {
+  // The headers that we build with may be older.
+  constexpr int kCudaApiPermitted = 10;
+  constexpr int kSharedMemoryPermitted = 11;
+  constexpr int kOfEfa = -(0xefa << 16);
+  constexpr int kEmulatedRead = kOfEfa + 1;
+  constexpr int kEmulatedWrite = kOfEfa + 2;
+  constexpr int kUnsolicitedWrites = kOfEfa + 8;
+  const auto turn_off = [&](int option) {
+    const bool value = false;
+    return fi_setopt(&endpoint.fid, FI_OPT_ENDPOINT, option, &value, sizeof value);
+  };
+  const auto is_off = [&](int option) {
+    bool value = true;
+    size_t size = sizeof value;
+    return fi_getopt(&endpoint.fid, FI_OPT_ENDPOINT, option, &value, &size) == 0 && !value;
+  };
+  // Its shortcut to peers on this machine is provider shm, with none of our gate's protection.
+  turn_off(kSharedMemoryPermitted);
+  // A write with immediate data would take no receive, so nothing would bound its completions.
+  // FI_RX_CQ_DATA does the same for efa-direct.
+  turn_off(kUnsolicitedWrites);
+  // It would set an attribute at a GPU region's first transfer, which cuMemCreate's memory refuses.
+  // Where the NIC cannot reach the GPU, the provider has to copy.
+  const bool copies = turn_off(kCudaApiPermitted) == -FI_EOPNOTSUPP;
+  return !copies && is_off(kEmulatedRead) && is_off(kEmulatedWrite);
+}
 
 class SharedPort final : public Port, public Endpoint {
  public:
@@ -59,15 +90,15 @@ class SharedPort final : public Port, public Endpoint {
     return name.status();
   }
 
-  std::shared_ptr<Endpoint> EndpointForNewLink() override {
+  std::shared_ptr<Endpoint> EndpointForNewLink(uint64_t peer) override {
     const size_t limit = profile_.lifetime_addresses;
     const bool full = limit != 0 && peers_.size() + unconnected_links_ >= limit;
-    return retired() || full ? nullptr : shared_from_this();
+    return retired() || full || barred_.contains(peer) ? nullptr : shared_from_this();
   }
 
   // Keys share the domain, and a soft provider's is for one thread at a time.
   bool finished() const override {
-    return is_destroyed() && withdrawing_.empty() &&
+    return is_destroyed() && !is_closing_ &&
            (remains_ == nullptr || remains_->queues->domain().weak_from_this().use_count() == 1);
   }
 
@@ -79,15 +110,8 @@ class SharedPort final : public Port, public Endpoint {
         std::move(remains_), std::move(shut_gate_));
   }
 
-  bool IsWithdrawingKeysTo(RegionId region) const override { return withdrawing_.contains(region); }
-
-  void ForgetRegion(RegionId region, RegionRemains& remains) override {
-    if (is_destroyed()) return;
-    for (auto& [part, key] : pool_keys_) {
-      if (std::get<0>(part) == region) remains.pool_keys.push_back(std::move(key));
-    }
-    std::erase_if(pool_keys_, [](const auto& entry) { return entry.second == nullptr; });
-    remains.Take(queues().domain(), region);
+  void ForgetRegion(RegionId region) override {
+    if (!is_destroyed()) queues().domain().Take(region);
   }
 
   void Reap(TimePoint now, bool sweep, bool drain) override {
@@ -108,6 +132,8 @@ class SharedPort final : public Port, public Endpoint {
          error = {}) {
       adapter_.RetireEndpoint(*this);
     }
+    if (queues().has_lost_messages()) GiveUpAddresses(queues().TakeLostMessages());
+    if (sweep && queues().is_worn_out()) adapter_.RetireEndpoint(*this);
     if (sockets_.TakeNews()) spares_.ReleaseIf([this](LinkId link) { return HasSocket(link); });
     failed_ = failed_ || entry == Gate::Entry::kNever;
     if (failed_) adapter_.Fail(*this, WorkError::kUnreachable);
@@ -137,7 +163,7 @@ class SharedPort final : public Port, public Endpoint {
     if (links_.size() <= link.index) links_.resize(link.index + 1);
     links_[link.index] = nullptr;
     ++unconnected_links_;
-    return name_;
+    return profile_.nic ? name_ + static_cast<char>(fences_by_key_) : name_;
   }
 
   // Links to the same endpoint share one entry, because inserting an address twice is undefined.
@@ -147,10 +173,18 @@ class SharedPort final : public Port, public Endpoint {
   Status Connect(LinkId link, std::string_view remote_address) override {
     const PortCall call = Call();
     if (!uses_sockets_) spares_.Release(link);
+    const bool has_flag = profile_.nic && !remote_address.empty();
+    const bool fences_by_key = has_flag && remote_address.back() == 1;
+    remote_address.remove_suffix(has_flag ? 1 : 0);
     const auto [entry, is_new] =
         peers_.try_emplace(InOurScope(queues().domain().info(), remote_address));
     Peer& peer = entry->second;
     peer.name = &entry->first;
+    peer.fences_by_key = fences_by_key;
+    if (peer.has_lost_message) {
+      barred_.insert(owners_.at(link));
+      return {Code::kUnavailable, "a message to the peer was lost, so it needs another endpoint"};
+    }
     if (Status status = peer.links == 0 ? Reach(peer) : Status(); !status.ok()) {
       if (peer.address == FI_ADDR_NOTAVAIL) peers_.erase(entry);
       return status;
@@ -161,6 +195,10 @@ class SharedPort final : public Port, public Endpoint {
     if (uses_sockets_ && HasSocket(link)) spares_.Release(link);
     adapter_.LinkUp(link);
     return {};
+  }
+
+  bool FencesByKey(LinkId link) const override {
+    return fences_by_key_ && links_[link.index]->fences_by_key;
   }
 
   void Detach(LinkId link) override {
@@ -183,19 +221,11 @@ class SharedPort final : public Port, public Endpoint {
 
   void Expose(RegionId region, std::span<std::byte> bytes, Rights rights,
               KeyCallback done) override {
-    const MemoryRange memory = adapter_.memory(region).Part(bytes);
-    if (!memory.is_pool) return MakeKey(memory, rights, std::move(done));
-    const PoolPart part{region, bytes.data(), bytes.size(), rights};
-    if (const auto found = pool_keys_.find(part); found != pool_keys_.end()) {
-      return done({std::make_unique<BorrowedKey>(found->second->remote())});
-    }
-    std::vector<KeyCallback>& waiting = awaiting_pool_key_[part];
-    waiting.push_back(std::move(done));
-    if (waiting.size() > 1) return;
-    MakeKey(memory, rights,
-            [this, self = shared_from_this(), part](Result<std::unique_ptr<Key>> key) {
-              SharePoolKey(part, std::move(key));
-            });
+    adapter_.RunAside(
+        PinningJob(bytes.size()),
+        [domain = queues().domain().shared_from_this(), rights,
+         memory = adapter_.memory(region).Part(bytes)] { return domain->Expose(memory, rights); },
+        std::move(done));
   }
 
   size_t Post(std::span<const Work> batch, std::span<const OpId> ops) override {
@@ -224,17 +254,17 @@ class SharedPort final : public Port, public Endpoint {
     if (!is_destroyed()) DestroyObjects();
     if (is_shut_ && gate_ != nullptr) shut_gate_ = std::move(gate_);
     if (remains_ == nullptr) shut_gate_ = nullptr;
-    return is_shut_ && pool_keys_are_gone_;
+    return is_shut_ && !is_closing_;
   }
 
  private:
-  using PoolPart = std::tuple<RegionId, std::byte*, size_t, Rights>;
-
   struct Peer {
     const std::string* name = nullptr;
     fi_addr_t address = FI_ADDR_NOTAVAIL;
     size_t links = 0;
     Gate::Peer* gate = nullptr;
+    bool fences_by_key = false;
+    bool has_lost_message = false;
   };
 
   bool is_destroyed() const { return objects_ == nullptr; }
@@ -247,35 +277,19 @@ class SharedPort final : public Port, public Endpoint {
     return links_[link.index] != nullptr && sockets_.Reaches(*links_[link.index]->name);
   }
 
-  void MakeKey(const MemoryRange& memory, Rights rights, KeyCallback done) {
-    adapter_.RunAside(
-        PinningJob(memory.bytes.size()),
-        [domain = queues().domain().shared_from_this(), memory, rights] {
-          return domain->Expose(memory, rights);
-        },
-        std::move(done));
-  }
-
-  void SharePoolKey(const PoolPart& part, Result<std::unique_ptr<Key>> key) {
-    std::vector<KeyCallback> waiting = std::move(awaiting_pool_key_.extract(part).mapped());
-    if (key.ok() && !is_destroyed()) {
-      const RemoteKey remote = (pool_keys_[part] = std::move(*key))->remote();
-      for (KeyCallback& done : waiting) done({std::make_unique<BorrowedKey>(remote)});
-      return;
+  // All links to that endpoint are stuck behind the gap, and so would be any new one.
+  void GiveUpAddresses(const std::vector<fi_addr_t>& addresses) {
+    for (const auto& [link, owner] : owners_) {
+      Peer* peer = links_[link.index];
+      if (peer == nullptr || std::ranges::find(addresses, peer->address) == addresses.end())
+        continue;
+      peer->has_lost_message = true;
+      adapter_.LinkDown(link, WorkError::kUnreachable);
     }
-    // A key that came too late for the endpoint is left to one grant, whose revoke withdraws it.
-    const Status failure = key.ok() ? LinkIsDown() : key.status();
-    waiting.front()(std::move(key));
-    for (KeyCallback& done : std::span(waiting).subspan(1)) done(failure);
   }
 
   // It is tried only once; see FencedFid.
   void DestroyObjects() {
-    struct Outcome {
-      bool endpoint_closed = false;
-      bool keys_are_gone = true;
-    };
-    for (const auto& entry : pool_keys_) withdrawing_.insert(std::get<0>(entry.first));
     bool closes = gate_ == nullptr;
     spares_ = {};
     if (!profile_.nic) remains_ = objects_;
@@ -283,20 +297,17 @@ class SharedPort final : public Port, public Endpoint {
       if (std::exchange(closes, false)) is_shut_ = objects_->endpoint.Close();
       objects_ = nullptr;
     }
+    is_closing_ = true;
     adapter_.RunAside(
         kFenceJob,
-        [objects = std::move(objects_), keys = std::exchange(pool_keys_, {}), closes]() mutable {
-          Outcome outcome{.endpoint_closed = closes && objects->endpoint.Close()};
+        [objects = std::move(objects_), closes]() mutable {
+          const bool has_closed = closes && objects->endpoint.Close();
           objects = nullptr;
-          for (const auto& entry : keys) {
-            outcome.keys_are_gone = entry.second->Withdraw() && outcome.keys_are_gone;
-          }
-          return outcome;
+          return has_closed;
         },
-        [this](Outcome outcome) {
-          is_shut_ = is_shut_ || outcome.endpoint_closed;
-          pool_keys_are_gone_ = outcome.keys_are_gone;
-          withdrawing_.clear();
+        [this](bool has_closed) {
+          is_shut_ = is_shut_ || has_closed;
+          is_closing_ = false;
         });
   }
 
@@ -313,15 +324,7 @@ class SharedPort final : public Port, public Endpoint {
       result = fi_setname(&endpoint()->fid, name.data(), name.size() + 1);
     }
     if (result == 0 && profile_.nic) {
-      // Its shortcut to peers on this machine is provider shm, with none of our gate's protection.
-      constexpr int kSharedMemoryPermitted = 11;
-      const bool permitted = false;
-      fi_setopt(&endpoint()->fid, FI_OPT_ENDPOINT, kSharedMemoryPermitted, &permitted,
-                sizeof permitted);
-      // It would set an attribute at a GPU region's first transfer, which cuMemCreate's memory
-      // refuses. Where this fails the NIC cannot reach the GPU, and the provider has to copy.
-      constexpr int kCudaApiPermitted = 10;
-      fi_setopt(&endpoint()->fid, FI_OPT_ENDPOINT, kCudaApiPermitted, &permitted, sizeof permitted);
+      fences_by_key_ = SetEfaOptions(*endpoint());
       fi_eq_attr queue{};
       result = fi_eq_open(domain.fabric(), &queue, Out(objects_->errors), nullptr);
       if (result == 0) result = fi_ep_bind(endpoint(), &objects_->errors->fid, 0);
@@ -369,11 +372,6 @@ class SharedPort final : public Port, public Endpoint {
   Adapter& adapter_;
   const FabricProfile& profile_;
   std::unique_ptr<Gate> gate_;
-  // All peers share them, so a pool is pinned once for each endpoint. They end with it, because
-  // EFA's queue pair numbers recur, and it is the key that is sure to stop a late write.
-  std::map<PoolPart, std::unique_ptr<Key>> pool_keys_;
-  std::map<PoolPart, std::vector<KeyCallback>> awaiting_pool_key_;
-  std::set<RegionId> withdrawing_;  // The pools whose keys the job of DestroyObjects() has.
   std::shared_ptr<Objects> objects_;
   std::shared_ptr<Objects> remains_;  // A soft provider's, after the fence.
   std::unique_ptr<Gate> shut_gate_;
@@ -381,6 +379,7 @@ class SharedPort final : public Port, public Endpoint {
   PeerSockets sockets_;
   Spares spares_;
   std::map<LinkId, uint64_t> owners_;  // LinkOptions::peer of each.
+  std::set<uint64_t> barred_;          // Those that need another endpoint.
   std::string name_;
   std::map<std::string, Peer> peers_;
   std::vector<Peer*> links_;  // By link index.
@@ -388,7 +387,8 @@ class SharedPort final : public Port, public Endpoint {
   size_t unconnected_links_ = 0;
   bool failed_ = false;
   bool is_shut_ = false;
-  bool pool_keys_are_gone_ = false;
+  bool is_closing_ = false;
+  bool fences_by_key_ = false;
 };
 
 }  // namespace

@@ -21,7 +21,7 @@ constexpr size_t kMostPauseDoublings = 10;
 }  // namespace
 
 void Flusher::Held::Add(DeviceEvent event) {
-  if (event.kind == DeviceEvent::Kind::kReceived) {
+  if (!event.message.empty()) {
     event.message = Bytes(messages.emplace_back(Bytes(event.message).text()));
   }
   if (event.result != nullptr) event.result = &results.emplace_back(*event.result);

@@ -71,7 +71,7 @@ class GpuDevice final : public Device {
     if (!IsOurs(id)) return inner_->Revoke(id, quiet);
     const GrantRecord grant = grants_[Toggled(id)];
     const auto report = [this, id] {
-      grants_.Take(Toggled(id));
+      by_inner_.erase(grants_.Take(Toggled(id)).inner);
       events_.push_back({.kind = Kind::kRevoked, .grant = id});
     };
     grant.target != nullptr ? grant.target->Revoke(grant.key, report)
@@ -174,6 +174,7 @@ class GpuDevice final : public Device {
   void GrantOnSettledRail(GrantId id, LinkId link_id, RegionId region_id,
                           std::span<std::byte> bytes, Rights rights) {
     const auto end = [this, id](GrantRecord grant, const CommandResult& result) {
+      if (result.status.ok() && grant.inner) by_inner_[grant.inner] = id;
       result.status.ok() ? void(grants_[Toggled(id)] = std::move(grant))
                          : void(grants_.Take(Toggled(id)));
       Report({.kind = Kind::kGranted, .grant = id}, result);
@@ -287,6 +288,10 @@ class GpuDevice final : public Device {
       if (message && found != by_token_.end()) Deliver(*found->second, *message);
       return message.has_value();
     }
+    if (event.kind == Kind::kKeyExpiring && by_inner_.contains(event.grant)) {
+      events_.push_back({.kind = event.kind, .grant = by_inner_[event.grant]});
+      return true;
+    }
     if (flusher_.Consume(event)) return true;
     if (event.kind != Kind::kLinkDown && event.kind != Kind::kLinkClosed) {
       return inner_.Consume(event);
@@ -361,6 +366,7 @@ class GpuDevice final : public Device {
 
   SlotMap<RegionId, std::shared_ptr<GpuRegion>> regions_;
   SlotMap<GrantId, GrantRecord> grants_;
+  std::map<GrantId, GrantId> by_inner_;
   // By index, and never erased: while nothing is active, no event is looked at.
   std::unordered_map<uint32_t, Link> links_;
   std::map<LinkId, StagedLink> staged_;

@@ -56,9 +56,11 @@ struct Hardware {
   // or close a link. Each takes up to half as long again, so they end in any order. Traffic goes
   // on.
   Duration command_time = {};
-  // What pinning or unpinning 10^9 bytes adds to that. As on verbs, a key pins its bytes again,
-  // unless they are in one of the library's own pools.
+  // What pinning or unpinning 10^9 bytes adds to that. A key pins its bytes again, but for a
+  // Memory's and those of the library's own pools. As on EFA, srd pins a Memory three times.
   Duration pin_time_per_gigabyte = {};
+  // Only on srd: as EFA instances with no RDMA write, where a fence replaces the endpoint.
+  bool emulates_writes = false;
 };
 
 struct ClusterOptions {

@@ -13,6 +13,9 @@
 namespace fenceline::internal {
 namespace {
 
+// It is larger than any memory.
+uint64_t NewAddressSpace(World& world) { return (++world.last_address_space & 0x7ffff) << 44; }
+
 QueuePair* Find(World& world, const SimAddress& address, bool any_nonce) {
   const auto found = world.queue_pairs.find({address.machine, address.number});
   if (found == world.queue_pairs.end() || found->second->failed) return nullptr;
@@ -29,6 +32,8 @@ void QueuePair::ShowWritesTo(std::span<const std::byte> bytes) {
 }
 
 struct Nic::Transfer {
+  bool lets_go_at_failure() const { return profile.fences_by_key() && to.fences_by_key != 0; }
+
   World& world;
   const SimProfile profile;
   const Duration retry_time;
@@ -58,7 +63,11 @@ struct Nic::Fragment {
 };
 
 Nic::Nic(World& world, Process& process, const SimProfile& profile, const SimHardware& hardware)
-    : world_(world), process_(process), profile_(profile), hardware_(hardware) {
+    : world_(world),
+      process_(process),
+      profile_(profile),
+      hardware_(hardware),
+      address_space_(NewAddressSpace(world)) {
   process.nics.push_back(this);
 }
 
@@ -67,7 +76,7 @@ Nic::~Nic() {
   std::erase(process_.nics, this);
 }
 
-Result<std::shared_ptr<QueuePair>> Nic::CreateQueuePair() {
+Result<std::shared_ptr<QueuePair>> Nic::CreateQueuePair(std::optional<uint64_t> public_key) {
   if (process_.dead) return Status(Code::kUnavailable, "the process has crashed");
   if (queue_pairs_.size() >= hardware_.max_endpoints) {
     return Failure(Code::kUnavailable,
@@ -84,10 +93,12 @@ Result<std::shared_ptr<QueuePair>> Nic::CreateQueuePair() {
   queue_pair->nic = this;
   queue_pair->address = {.machine = process_.machine,
                          .number = number,
-                         .nonce = world_.random().Next(),
-                         .mtu_bytes = hardware_.mtu_bytes};
+                         .nonce = public_key ? *public_key : world_.random().Next(),
+                         .mtu_bytes = hardware_.mtu_bytes,
+                         .fences_by_key = static_cast<uint8_t>(profile_.fences_by_key())};
   const SimAddress& address = queue_pair->address;
-  queue_pair->name = Encode(address.machine, address.number, address.nonce, address.mtu_bytes);
+  queue_pair->name = Encode(address.machine, address.number, address.nonce, address.mtu_bytes,
+                            address.fences_by_key);
   world_.queue_pairs[{process_.machine, number}] = queue_pair.get();
   queue_pairs_[number] = queue_pair;
   return queue_pair;
@@ -124,9 +135,12 @@ void Nic::DestroyAll() {
 RemoteKey Nic::AddKey(std::span<std::byte> bytes, Rights rights) {
   uint64_t key = profile_.keys_recur ? 1 : world_.random().Next();
   for (auto used = keys_.lower_bound(key); used != keys_.end() && used->first == key; ++used) ++key;
-  keys_[key] = {.bytes = bytes, .rights = rights};
-  // Every grant starts at address zero, so an old address always fits a new grant.
-  return {.address = 0, .key = key};
+  // Elsewhere all grants start at one address, so an old address always fits a new grant.
+  const uint64_t address = profile_.has_public_links ? NewAddressSpace(world_)
+                           : profile_.shares_keys    ? address_space_
+                                                     : 0;
+  keys_[key] = {.bytes = bytes, .address = address, .rights = rights};
+  return {.address = address, .key = key};
 }
 
 void Nic::RemoveKey(uint64_t key) {
@@ -238,7 +252,7 @@ bool Nic::CopyLocal(const Transfer& transfer, size_t offset, std::span<std::byte
 
 void Nic::Depart(const TransferPtr& transfer, size_t offset, size_t bytes) {
   QueuePair& from = *transfer->from;
-  if (from.failed) return;
+  if (from.failed || (transfer->completed && transfer->lets_go_at_failure())) return;
   Fragment fragment{.transfer = transfer,
                     .offset = static_cast<uint32_t>(offset),
                     .bytes = static_cast<uint32_t>(bytes),
@@ -252,9 +266,7 @@ void Nic::Depart(const TransferPtr& transfer, size_t offset, size_t bytes) {
   const bool no_answer = world.IsCut(from.address.machine, transfer->to.machine) ||
                          world.IsCut(transfer->to.machine, from.address.machine);
   // The initiator gives up on it, yet the packet is only delayed, and may still land.
-  if (no_answer && transfer->profile.silence == SimProfile::Silence::kRetriesRunOut) {
-    OnSilence(transfer);
-  }
+  if (no_answer && transfer->profile.silence <= SimProfile::Silence::kTimeout) OnSilence(transfer);
   world.Carry(from.address.machine, transfer->to.machine, from.nic->ArrivalTime(from.last_arrival),
               [fragment = std::move(fragment)]() mutable { Arrive(std::move(fragment)); });
   if (opcode == Opcode::kSend && transfer->profile.send_completes_early) {
@@ -267,8 +279,9 @@ void Nic::OnSilence(const TransferPtr& transfer) {
   World& world = transfer->world;
   if (transfer->profile.silence == SimProfile::Silence::kReset) {
     Answer(transfer, [transfer] { Complete(transfer, WorkError::kUnreachable); });
-  } else if (transfer->profile.silence == SimProfile::Silence::kRetriesRunOut &&
-             world.random().Chance(0.75)) {
+  } else if (transfer->profile.silence == SimProfile::Silence::kTimeout ||
+             (transfer->profile.silence == SimProfile::Silence::kRetriesRunOut &&
+              world.random().Chance(0.75))) {
     world.At(world.now() + transfer->retry_time,
              [transfer] { Complete(transfer, WorkError::kRetryExceeded); });
   }
@@ -278,8 +291,9 @@ void Nic::Arrive(Fragment fragment) {
   Transfer& transfer = *fragment.transfer;
   const bool is_send = transfer.work.opcode == Opcode::kSend;
   QueuePair* target =
-      Find(transfer.world, transfer.to, is_send && transfer.profile.messages_outlive_endpoint);
-  if (target == nullptr) {
+      Find(transfer.world, transfer.to,
+           is_send ? transfer.profile.messages_outlive_endpoint : transfer.lets_go_at_failure());
+  if (target == nullptr || (is_send && target->is_public)) {
     OnSilence(fragment.transfer);
     return;
   }
@@ -306,7 +320,8 @@ void Nic::Arrive(Fragment fragment) {
     return;
   }
   Refuse(fragment.transfer, WorkError::kRemoteAccess);
-  if (transfer.profile.error_breaks_link) nic.Break(*target, WorkError::kRemoteAccess);
+  if (transfer.profile.error_breaks_link && !target->is_public)
+    nic.Break(*target, WorkError::kRemoteAccess);
 }
 
 void Nic::Refuse(const TransferPtr& transfer, WorkError error) {
@@ -317,17 +332,19 @@ void Nic::Refuse(const TransferPtr& transfer, WorkError error) {
 }
 
 std::byte* Nic::Translate(Transfer& transfer) {
-  if (transfer.translated != nullptr && profile_.key_checked_once) return transfer.translated;
-  const RemoteKey& remote = transfer.work.remote;
+  const bool is_checked_once = profile_.key_checked_once || transfer.profile.key_checked_once;
+  if (transfer.translated != nullptr && is_checked_once) return transfer.translated;
+  RemoteKey& remote = transfer.work.remote;
+  if (profile_.keys_recur) remote.key &= UINT32_MAX;
   const auto key = keys_.find(remote.key);
   if (key == keys_.end()) return nullptr;
   const std::span<std::byte> granted = key->second.bytes;
   const Rights needed = transfer.work.opcode == Opcode::kRead ? Rights::kRead : Rights::kWrite;
   if (!Allows(key->second.rights, needed) ||
-      !KeyCovers(0, granted.size(), remote.address, transfer.bytes)) {
+      !KeyCovers(key->second.address, granted.size(), remote.address, transfer.bytes)) {
     return nullptr;
   }
-  transfer.translated = granted.data() + remote.address;
+  transfer.translated = granted.data() + (remote.address - key->second.address);
   return transfer.translated;
 }
 
@@ -352,7 +369,7 @@ void Nic::Land(QueuePair& target, Fragment& fragment, std::byte* base) {
       const TransferPtr kept = transfer;  // The fragment is about to move.
       Answer(kept, [fragment = std::move(fragment)]() mutable {
         Transfer& read = *fragment.transfer;
-        if (read.from->failed) return;
+        if (read.from->failed || (read.completed && read.lets_go_at_failure())) return;
         CopyLocal(read, fragment.offset, fragment.data, true);
         if (--read.fragments_to_return == 0) Complete(fragment.transfer, WorkError::kNone);
       });
@@ -415,9 +432,10 @@ void Nic::Complete(const TransferPtr& transfer, WorkError error) {
              .error = error});
   if (error == WorkError::kNone || error == WorkError::kFlushed) return;
   if (nic->profile_.error_breaks_link) nic->Break(*transfer->from, error);
-  if (!nic->profile_.error_spreads) return;
+  // The adapter lends an initiator to one public link at a time.
+  if (!nic->profile_.error_spreads || transfer->from->is_public) return;
   for (const auto& [number, other] : nic->queue_pairs_) {
-    if (other->outstanding > 0) nic->Break(*other, WorkError::kFlushed, true);
+    if (other->outstanding > 0 && !other->is_public) nic->Break(*other, WorkError::kFlushed, true);
   }
 }
 

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -23,6 +24,7 @@ struct SimAddress {
   // Drawn for each queue pair, as a first sequence number or a queue key is. Numbers alone recur.
   uint64_t nonce = 0;
   uint64_t mtu_bytes = 0;
+  uint8_t fences_by_key = 0;
 };
 
 // A write that has been placed, and that the target's processor cannot see yet.
@@ -50,6 +52,7 @@ struct QueuePair {
   Nic* nic = nullptr;  // Null once it is destroyed.
   SimAddress address;
   std::string name;  // The address, as links exchange it.
+  bool is_public = false;
   bool failed = false;
   bool refused = false;  // By its peer. The news is on its way.
   size_t outstanding = 0;
@@ -83,7 +86,8 @@ class Nic {
   Nic& operator=(const Nic&) = delete;
   ~Nic();
 
-  Result<std::shared_ptr<QueuePair>> CreateQueuePair();
+  // A public one has that key as its nonce.
+  Result<std::shared_ptr<QueuePair>> CreateQueuePair(std::optional<uint64_t> public_key);
   // Each completion that is still owed then either arrives as a flush or vanishes.
   void Destroy(QueuePair& queue_pair);
   // What the kernel does for a process that dies.
@@ -107,6 +111,7 @@ class Nic {
   using TransferPtr = std::shared_ptr<Transfer>;
   struct KeyRecord {
     std::span<std::byte> bytes;
+    uint64_t address = 0;
     Rights rights = Rights::kRead;
   };
 
@@ -135,6 +140,7 @@ class Nic {
   Process& process_;
   const SimProfile profile_;
   const SimHardware hardware_;
+  const uint64_t address_space_;
   std::map<uint32_t, std::shared_ptr<QueuePair>> queue_pairs_;
   std::map<uint64_t, KeyRecord> keys_;
   std::map<uint64_t, TransferPtr> in_flight_;  // In posting order.

@@ -28,13 +28,18 @@ constexpr auto kProfiles = std::to_array<SimProfile>({
     {.name = "rc", .max_segments = 16},
     {.name = "srd",
      .shared_endpoint = true,
+     .shares_keys = true,
      .ordered = false,
-     .key_checked_once = true,  // Emulated writes, which EFA uses where the device has none.
      .messages_outlive_endpoint = true,
      .error_breaks_link = false,
+     .silence = Silence::kTimeout,
      .max_send_bytes = 8192,
      .max_segments = 1},
-    {.name = "dc", .ordered = false, .messages_outlive_endpoint = true, .error_spreads = true},
+    {.name = "dc",
+     .has_public_links = true,
+     .ordered = false,
+     .messages_outlive_endpoint = true,
+     .error_spreads = true},
     Copying("tcp"),
     Copying("shm"),
     {.name = "fabric-shm",
@@ -49,6 +54,15 @@ constexpr auto kProfiles = std::to_array<SimProfile>({
 });
 
 }  // namespace
+
+SimProfile SimProfile::On(const SimHardware& hardware) const {
+  SimProfile profile = *this;
+  if (shares_keys && hardware.emulates_writes) {
+    profile.key_checked_once = true;
+    profile.silence = Silence::kRetriesRunOut;
+  }
+  return profile;
+}
 
 std::span<const SimProfile> SimProfiles() { return kProfiles; }
 

@@ -16,13 +16,19 @@ struct SimProfile {
   // What the initiator learns when its packets find no one.
   enum class Silence : uint8_t {
     kRetriesRunOut,  // An error after retry_time, or, as on mlx5, nothing at all.
+    kTimeout,        // Always that error.
     kReset,          // An error after one round trip.
     kNothing,
   };
 
   std::string_view name;
-  // One endpoint serves all links, and only closing it fences.
+  // One endpoint serves all links. Only closing it fences, unless fences_by_key().
   bool shared_endpoint = false;
+  // As on EFA: all pools share keys, every key has the same address, and a read or write reaches
+  // whichever endpoint has the number now.
+  bool shares_keys = false;
+  // As on DC: there are public links, read-only pools share keys, and no address recurs.
+  bool has_public_links = false;
   // Otherwise each fragment and each completion takes its own time.
   bool ordered = true;
   // Otherwise nothing lands until the target polls, and a paused one stalls its peers.
@@ -47,6 +53,9 @@ struct SimProfile {
 
   size_t max_send_bytes = 4096;
   size_t max_segments = 4;
+
+  bool fences_by_key() const { return shares_keys && !key_checked_once; }
+  SimProfile On(const sim::Hardware& hardware) const;
 };
 
 std::span<const SimProfile> SimProfiles();

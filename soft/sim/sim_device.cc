@@ -7,37 +7,21 @@
 #include "hw/rails.h"
 #include "soft/sim/nic.h"
 #include "soft/sim/sim_executor.h"
+#include "soft/sim/sim_keys.h"
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
 #include "transport/base/wire.h"
+#include "transport/public_target.h"
 
 namespace fenceline::internal {
 namespace {
 
-class SimKey final : public Key {
- public:
-  SimKey(World& world, Nic& nic, RemoteKey key) : world_(world), nic_(nic), key_(key) {}
-  ~SimKey() override {
-    const auto lock = world_.Enter();
-    nic_.RemoveKey(key_.key);
-  }
-  RemoteKey remote() const override { return key_; }
-
- private:
-  World& world_;
-  Nic& nic_;
-  RemoteKey key_;
-};
-
-// As on verbs, a pool has one key with all rights for every peer, until it is deregistered.
-using PoolKeys = std::map<RegionId, RemoteKey>;
-
 class SimEndpoint final : public Endpoint {
  public:
-  SimEndpoint(Adapter& adapter, PoolKeys& pool_keys, World& world, Nic& nic,
+  SimEndpoint(Adapter& adapter, SimKeys& keys, World& world, Nic& nic,
               std::shared_ptr<QueuePair> queue_pair, bool shared)
       : adapter_(adapter),
-        pool_keys_(pool_keys),
+        keys_(keys),
         world_(world),
         nic_(nic),
         queue_pair_(std::move(queue_pair)),
@@ -45,23 +29,41 @@ class SimEndpoint final : public Endpoint {
 
   const QueuePair* queue_pair() const { return queue_pair_.get(); }
 
-  Result<std::string> Attach(LinkId link, const LinkOptions& /*options*/) override {
+  Result<std::string> Attach(LinkId link, const LinkOptions& options) override {
     const auto lock = world_.Enter();
     if (!shared_) queue_pair_->link = link;
-    return queue_pair_->name;
+    public_key_ = options.public_key;
+    queue_pair_->is_public = public_key_.has_value();
+    if (!public_key_) return queue_pair_->name;
+    PublicTarget target{.number = queue_pair_->address.number, .has_gid = true};
+    Store(target.gid.data(), queue_pair_->address.machine);
+    return target.ToAddress();
   }
 
   Status Connect(LinkId link, std::string_view remote_address) override {
     SimAddress to;
-    if (!Decode(remote_address, to.machine, to.number, to.nonce, to.mtu_bytes) ||
-        to.mtu_bytes == 0) {
-      return {Code::kUnavailable, "the peer's data address is malformed"};
+    if (public_key_) {
+      if (const std::optional<PublicTarget> target = PublicTarget::FromAddress(remote_address)) {
+        to = {.machine = Load<uint32_t>(target->gid.data()),
+              .number = target->number,
+              .nonce = *public_key_,
+              .mtu_bytes = queue_pair_->address.mtu_bytes};
+      }
+    } else if (!Decode(remote_address, to.machine, to.number, to.nonce, to.mtu_bytes,
+                       to.fences_by_key)) {
+      to = {};
     }
+    if (to.mtu_bytes == 0 || to.fences_by_key > 1)
+      return {Code::kUnavailable, "the peer's data address is malformed"};
     const auto lock = world_.Enter();
     if (!shared_) queue_pair_->peer = to;
     peers_[link] = to;
     adapter_.LinkUp(link);
     return {};
+  }
+
+  bool FencesByKey(LinkId link) const override {
+    return queue_pair_->address.fences_by_key != 0 && peers_.at(link).fences_by_key != 0;
   }
 
   void Detach(LinkId link) override {
@@ -71,9 +73,14 @@ class SimEndpoint final : public Endpoint {
 
   void Expose(RegionId region, std::span<std::byte> bytes, Rights rights,
               KeyCallback done) override {
+    const bool borrows = adapter_.memory(region).is_pool && !public_key_;
     adapter_.RunAside(
         PinningJob(adapter_.memory(region).is_pool ? 0 : bytes.size()),
-        [this, region, bytes, rights] { return MakeKey(region, bytes, rights); }, std::move(done));
+        [=, this]() -> Result<std::unique_ptr<Key>> {
+          if (borrows) return keys_.Borrow(region, adapter_.memory(region), bytes.data());
+          return keys_.Make(bytes, rights);
+        },
+        std::move(done));
   }
 
   size_t Post(std::span<const Work> batch, std::span<const OpId> ops) override {
@@ -113,26 +120,13 @@ class SimEndpoint final : public Endpoint {
   }
 
  private:
-  std::unique_ptr<Key> MakeKey(RegionId region, std::span<std::byte> bytes, Rights rights) {
-    const auto lock = world_.Enter();
-    const MemoryRange& whole = adapter_.memory(region);
-    if (!whole.is_pool) return std::make_unique<SimKey>(world_, nic_, nic_.AddKey(bytes, rights));
-    const auto [entry, is_new] = pool_keys_.try_emplace(region);
-    if (is_new) {
-      entry->second =
-          nic_.AddKey(whole.bytes, whole.read_only ? Rights::kRead : Rights::kReadWrite);
-    }
-    RemoteKey key = entry->second;
-    key.address += bytes.data() - whole.bytes.data();
-    return std::make_unique<BorrowedKey>(key);
-  }
-
   Adapter& adapter_;
-  PoolKeys& pool_keys_;
+  SimKeys& keys_;
   World& world_;
   Nic& nic_;
   const std::shared_ptr<QueuePair> queue_pair_;
   const bool shared_;
+  std::optional<uint64_t> public_key_;
   std::map<LinkId, SimAddress> peers_;
   bool is_closing_ = false;
   bool is_destroyed_ = false;
@@ -151,16 +145,21 @@ class SimDevice final : public Adapter {
                  .can_read = hardware.can_read,
                  .passive_target = profile.passive_target,
                  .fences_alone = !profile.shared_endpoint,
+                 .rotates_keys = profile.shares_keys || profile.has_public_links,
+                 .has_public_links = profile.has_public_links,
                  .rail_attachments = {{.numa_node = numa_node}}},
                 MakeSimExecutor(*world, process, hardware)),
         world_(std::move(world)),
+        profile_(profile.On(hardware)),
         hardware_(hardware) {
     const auto lock = world_->Enter();
-    nic_ = std::make_unique<Nic>(*world_, process, profile, hardware);
+    nic_ = std::make_unique<Nic>(*world_, process, profile_, hardware);
+    keys_.emplace(*world_, *nic_, profile.shares_keys);
   }
 
   ~SimDevice() override {
     CloseEverything();
+    keys_.reset();
     const auto lock = world_->Enter();
     nic_.reset();
   }
@@ -168,8 +167,7 @@ class SimDevice final : public Adapter {
  private:
   void FindEndpoint(const LinkOptions& options, EndpointCallback done) override {
     RunAside(
-        kCommandJob, [this, &options] { return SharedOrNewEndpoint(options.troubled); },
-        std::move(done));
+        kCommandJob, [this, &options] { return SharedOrNewEndpoint(options); }, std::move(done));
   }
 
   void Pin(RegionId /*region*/, const MemoryRange& memory, StatusCallback done) override {
@@ -184,17 +182,29 @@ class SimDevice final : public Adapter {
         std::move(done));
   }
 
-  Result<std::shared_ptr<Endpoint>> SharedOrNewEndpoint(bool troubled) {
+  std::optional<size_t> SharedKeyBytes(const MemoryRange& pool) const override {
+    const bool shares = profile_.shares_keys || (profile_.has_public_links && pool.read_only);
+    return shares ? std::optional(SIZE_MAX) : std::nullopt;
+  }
+
+  void MakeSharedKey(const MemoryRange& memory, KeyCallback done) override {
+    RunAside(
+        PinningJob(memory.bytes.size()),
+        [this, memory] { return keys_->Make(memory.bytes, memory.all_rights()); }, std::move(done));
+  }
+
+  Result<std::shared_ptr<Endpoint>> SharedOrNewEndpoint(const LinkOptions& options) {
     std::erase_if(shared_,
                   [](const std::weak_ptr<SimEndpoint>& endpoint) { return endpoint.expired(); });
-    std::weak_ptr<SimEndpoint>& current = troubled ? for_troubled_ : for_others_;
+    std::weak_ptr<SimEndpoint>& current = options.troubled ? for_troubled_ : for_others_;
     if (const auto endpoint = current.lock(); endpoint && !endpoint->retired()) return {endpoint};
     const auto lock = world_->Enter();
-    const Result<std::shared_ptr<QueuePair>> queue_pair = nic_->CreateQueuePair();
+    const Result<std::shared_ptr<QueuePair>> queue_pair =
+        nic_->CreateQueuePair(options.dials ? std::nullopt : options.public_key);
     if (!queue_pair.ok()) return queue_pair.status();
     const bool shared = !limits().fences_alone;
     const auto endpoint =
-        std::make_shared<SimEndpoint>(*this, pool_keys_, *world_, *nic_, *queue_pair, shared);
+        std::make_shared<SimEndpoint>(*this, *keys_, *world_, *nic_, *queue_pair, shared);
     if (shared) shared_.push_back(current = endpoint);
     return {endpoint};
   }
@@ -218,8 +228,7 @@ class SimDevice final : public Adapter {
 
   void Forget(RegionId region) {
     pinned_bytes_ -= memory(region).bytes.size();
-    const auto lock = world_->Enter();
-    if (const auto entry = pool_keys_.extract(region)) nic_->RemoveKey(entry.mapped().key);
+    keys_->Forget(region);
   }
 
   void Reap(TimePoint /*now*/, Effort /*effort*/) override {
@@ -254,13 +263,14 @@ class SimDevice final : public Adapter {
   }
 
   const std::shared_ptr<World> world_;
+  const SimProfile profile_;
   const SimHardware hardware_;
   std::unique_ptr<Nic> nic_;
+  std::optional<SimKeys> keys_;
   std::vector<std::weak_ptr<SimEndpoint>> shared_;
   std::weak_ptr<SimEndpoint> for_troubled_;
   std::weak_ptr<SimEndpoint> for_others_;
   std::vector<NicEntry> entries_;  // They own the messages until the next poll.
-  PoolKeys pool_keys_;
   size_t pinned_bytes_ = 0;
 };
 

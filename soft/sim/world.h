@@ -103,6 +103,7 @@ class World {
   std::map<uint32_t, uint32_t> lowest_free_number;
   // Control-plane listeners by address.
   std::map<std::string, Process*, std::less<>> listeners;
+  uint64_t last_address_space = 0;
   uint64_t last_channel = 0;
   uint32_t last_port = 32767;
 

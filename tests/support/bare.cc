@@ -130,6 +130,7 @@ void Side::Poll() {
         }
         break;
       case Kind::kRevoked: EXPECT_TRUE(revoked.insert(event.grant).second); break;
+      case Kind::kKeyExpiring: EXPECT_TRUE(expiring_keys.insert(event.grant).second); break;
       case Kind::kMoved: break;
     }
   }

@@ -69,7 +69,7 @@ struct Side {
   std::vector<std::string> messages;
   std::vector<uint32_t> immediates;
   std::set<LinkId> up, down, expiring, closing, closed;
-  std::set<GrantId> revoked;
+  std::set<GrantId> revoked, expiring_keys;
   std::map<RegionId, CommandResult> registered;
   std::set<RegionId> deregistered;
   std::map<GrantId, CommandResult> granted;

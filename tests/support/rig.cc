@@ -43,6 +43,21 @@ std::string ParameterName(const ::testing::TestParamInfo<std::string>& info) {
   return name;
 }
 
+std::vector<std::string> DevicesThatRotateKeys() {
+  std::vector<std::string> devices = AllDevices();
+  std::erase_if(devices, [](const std::string& device) {
+    return device != "sim:srd" && device != "sim:dc" && !device.starts_with("efa") &&
+           !device.starts_with("dc");
+  });
+  return devices;
+}
+
+bool EmulatesWrites() {
+  const char* text = secure_getenv("FENCELINE_NIC");
+  const std::string_view nic = text != nullptr ? text : "";
+  return nic.find("rdma=read") != nic.npos || nic.find("rdma=none") != nic.npos;
+}
+
 uint64_t Seed() {
   const char* chosen = secure_getenv("FENCELINE_SEED");
   return chosen != nullptr ? std::stoull(chosen) : 1;

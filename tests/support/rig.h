@@ -25,7 +25,11 @@ inline constexpr Duration kPatience = 60s;
 std::vector<std::string> RealDevices();
 std::vector<std::string> SimDevices();
 std::vector<std::string> AllDevices();
+std::vector<std::string> DevicesThatRotateKeys();
 std::string ParameterName(const ::testing::TestParamInfo<std::string>& info);
+
+// Whether this process has a virtual EFA NIC that lacks RDMA write.
+bool EmulatesWrites();
 
 // For random tests: FENCELINE_SEED, which ci/test takes from the commit, or else 1.
 uint64_t Seed();

@@ -13,7 +13,12 @@ constexpr uint32_t kServedTag = UINT32_MAX - 1;
 // Far above what a transport has in flight.
 constexpr size_t kMaxServedReads = 4096;
 
-enum class OwnRecord : uint8_t { kRead = 240, kReadDone = 241 };
+enum class OwnRecord : uint8_t {
+  kRead = 240,
+  kReadDone = 241,
+  kKeyChange = 242,
+  kKeysChanged = 243
+};
 
 }  // namespace
 
@@ -113,8 +118,25 @@ void Channel::Consume(std::string_view payload) {
 }
 
 bool Channel::Dispatch(uint8_t kind, std::string_view body) {
-  if (kind == static_cast<uint8_t>(OwnRecord::kRead)) return ServeRead(body);
-  if (kind != static_cast<uint8_t>(OwnRecord::kReadDone)) return OnRecord(kind, body);
+  KeyChange change;
+  uint64_t count = 0;
+  switch (static_cast<OwnRecord>(kind)) {
+    case OwnRecord::kRead: return ServeRead(body);
+    case OwnRecord::kReadDone: return OnReadDone(body);
+    case OwnRecord::kKeyChange:
+      return Decode(body, change.first, change.present, change.shift) && lane().ChangeKey(change);
+    case OwnRecord::kKeysChanged: return Decode(body, count) && lane().OnPeerChangedKeys(count);
+  }
+  return OnRecord(kind, body);
+}
+
+void Channel::OnKeyChange(const KeyChange& change) {
+  Tell(OwnRecord::kKeyChange, change.first, change.present, change.shift);
+}
+
+void Channel::OnKeysChanged(uint64_t count) { Tell(OwnRecord::kKeysChanged, count); }
+
+bool Channel::OnReadDone(std::string_view body) {
   uint64_t id = 0;
   if (!Decode(body, id) || reads_.Find(ReadId::Unpack(id)) == nullptr) return false;
   const Read read = reads_.Take(ReadId::Unpack(id));

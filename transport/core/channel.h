@@ -68,6 +68,8 @@ class Channel : public Session {
 
   void OnReady() final;
   void OnKeys() final;
+  void OnKeyChange(const KeyChange& change) final;
+  void OnKeysChanged(uint64_t count) final;
   void OnMessage(Bytes message) final;
   void OnCompleted(LaneOp& op) final;
   void OnBroken(const Status& reason) final;
@@ -79,6 +81,7 @@ class Channel : public Session {
   void SendMessage(OwnOp& op, uint32_t sequence, std::string_view payload);
   void Consume(std::string_view payload);
   bool Dispatch(uint8_t kind, std::string_view body);
+  bool OnReadDone(std::string_view body);
   bool ServeRead(std::string_view body);
 
   bool ready_ = false;

@@ -86,6 +86,10 @@ Duration Core::Arm(Waits& descriptors) {
     case Kind::kMoved: return;
     case Kind::kRegistered: regions_.at(event.region)->OnRegistered(*event.result); return;
     case Kind::kDeregistered: regions_.at(event.region)->OnDeregistered(); return;
+    case Kind::kKeyExpiring: {
+      Grant& grant = *grants_.at(event.grant);
+      return grant.lane.OnKeyExpiring(grant);
+    }
     case Kind::kGranted:
     case Kind::kRevoked: {
       Grant& grant = *grants_.at(event.grant);

@@ -17,6 +17,7 @@ namespace fenceline::internal {
   X(lanes_retired)                   \
   X(lanes_rebuilt)                   \
   X(lane_opens_stale)                \
+  X(keys_rotated)                    \
   X(fences_by_drain)                 \
   X(fences_by_device)                \
   X(stale_incarnation)               \

@@ -1,5 +1,5 @@
-// How a lane opens. lane_posting.cc has its work, lane_memory.cc its keys, and lane_closing.cc its
-// end.
+// How a lane opens. lane_posting.cc has its work, lane_memory.cc its grants, lane_keys.cc their
+// rotation, and lane_closing.cc its end.
 #include "transport/core/lane.h"
 
 #include <algorithm>
@@ -168,7 +168,7 @@ void Lane::MaybeReady() {
   if (state_ != State::kConnecting || !link_up_ || !peer_ready_) return;
   state_ = State::kReady;
   was_ready_ = true;
-  may_post_ = awaited_.empty();
+  UpdateMayPost();
   deadline_ = kNever;
   timer_.Cancel();
   if (dials_) Send({.type = FrameType::kLaneReady});

@@ -15,6 +15,7 @@
 #include <cstring>
 #include <list>
 #include <map>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -64,6 +65,11 @@ struct Grant {
   GrantId id = {};
   RemoteKey key = {};
   bool unwanted = false;
+  // See lane_keys.cc.
+  Grant* renews = nullptr;  // While the device makes it.
+  bool expires = false;
+  bool was_renewed = false;
+  uint64_t ends_with_change = 0;  // It has an old key, until the peer has made that many changes.
   // See Lane::GrantAlone().
   Hold* hold = nullptr;
   std::optional<Result<RemoteKey>>* result = nullptr;
@@ -92,6 +98,10 @@ class Lane : public ListNode<Lane> {
                   std::optional<Result<RemoteKey>>& key);
   // What a key that the peer has sent stands for, if it was granted over this lane.
   std::optional<Segment> Resolve(RemoteKey key, size_t bytes, Rights rights) const;
+
+  // These two are from the peer, and return false if that is nonsense.
+  bool ChangeKey(const KeyChange& change);
+  bool OnPeerChangedKeys(uint64_t count);
 
   // For its session: work. It is posted in order, when the lane and the device are ready.
 
@@ -178,21 +188,20 @@ class Lane : public ListNode<Lane> {
   void OnWritten(uint32_t tag) { session_->OnWritten(tag); }
   void OnCompleted(LaneOp& op, const DeviceEvent& event) {
     ++completed_;
-    if (event.error != WorkError::kNone || state_ != State::kReady) {
-      return OnFailedOrLateCompletion(event);
-    }
+    if (event.error != WorkError::kNone || !may_post_) return OnUnusualCompletion(op, event);
     if (LaneOp* whole = Finish(op)) session_->OnCompleted(*whole);
   }
   void OnLinkEvent(const DeviceEvent& event);
   void OnGranted(Grant& grant, const CommandResult& result);
   void OnRevoked(Grant& grant);
+  void OnKeyExpiring(Grant& grant);
   // Starts the device commands that can start, and draws the consequences of those that have ended.
   void AdvanceCommands();
   // Fences whatever gives the lane this hold.
   void Evict(const Hold& hold);
   // Once it has ended: the device fences it if it has not drained by then.
   void DrainWithin(Duration limit);
-  // Memory is waiting for the fence of an endpoint, which may be this lane's.
+  // Memory is waiting for the fence of an endpoint or a key, which may be this lane's.
   void HurryIfExpiring();
   void RetryPosting();
 
@@ -216,6 +225,22 @@ class Lane : public ListNode<Lane> {
     kFenced,    // Waiting for the peer to acknowledge our close frame.
   };
   enum class LinkState : uint8_t { kNone, kOpening, kOpen, kClosing };
+
+  // Few lanes ever need one.
+  struct Rotation {
+    explicit Rotation(Lane& lane);
+
+    // Of our keys.
+    size_t expiring = 0;
+    std::vector<KeyChange> untold;
+    uint64_t changes_asked = 0;
+    uint64_t changes_confirmed = 0;
+    Timer timer;
+    // Of the peer's.
+    std::map<uint64_t, KeyChange> peers_keys;  // By the first.
+    uint64_t changes_made = 0;
+    bool holds_back_work = false;
+  };
 
   // lane.cc: opening.
   Status OpenSession(std::string_view peer_terms, LinkOptions options);
@@ -246,13 +271,23 @@ class Lane : public ListNode<Lane> {
   void Flush();
   void SubmitBehindOthers(LaneOp& op);
   void PutBack(std::span<const Work> refused);
-  void OnFailedOrLateCompletion(const DeviceEvent& event);
+  void UpdateMayPost();
+  void OnUnusualCompletion(LaneOp& op, const DeviceEvent& event);
 
   // lane_memory.cc
   bool prepared() const;
   Grant& AddGrant(Region& region, std::span<std::byte> bytes, Rights rights);
   void Advance(Grant& grant);
   void Forget(Grant& grant);
+
+  // lane_keys.cc
+  Rotation& rotation();
+  void OnRenewed(Grant& old, const RemoteKey& key);
+  void OnGrantGone(const Grant& grant);
+  void AwaitKeyChange();
+  void OnKeyChangeOverdue();
+  void TellKeyChanges();
+  void UsePresentKeys(std::span<Work> batch) const;
 
   // lane_closing.cc: retiring, draining and fencing.
   void Retire(TimePoint deadline);
@@ -315,6 +350,7 @@ class Lane : public ListNode<Lane> {
   std::multimap<uint64_t, Grant*> grants_by_key_;
   size_t granted_bytes_ = 0;
   List<Hold, Lane> holds_;
+  std::unique_ptr<Rotation> rotation_;
 
   bool may_post_ = false;
   List<LaneOp> queue_;

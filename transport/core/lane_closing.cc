@@ -144,6 +144,7 @@ void Lane::DrainWithin(Duration limit) {
 }
 
 void Lane::HurryIfExpiring() {
+  if (rotation_ != nullptr) AwaitKeyChange();
   if (!expiring_) return;
   Displace(EndpointReplaced());
   DrainWithin(core_.settings().hurry_timeout);
@@ -175,6 +176,7 @@ bool Lane::IsMoving() {
 // Its session learns of everything here, so that none of its own calls comes back to it.
 void Lane::TellSession() {
   if (state_ == State::kPreparing && prepared()) OnPrepared();
+  if (rotation_ != nullptr && live()) TellKeyChanges();
   if (state_ == State::kReady && retiring_ && !std::exchange(told_retiring_, true)) {
     LeaveKeeper({});
     if (dials_ || is_public_) session_->OnRetiring();

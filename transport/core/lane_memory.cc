@@ -107,7 +107,7 @@ void Lane::AdvanceCommands() {
   if (!failure.ok()) Break(failure);
   for (auto next = grants_.begin(); next != grants_.end();) Advance(*next++);
   if (!live()) return AdvanceFence();
-  may_post_ = state_ == State::kReady && awaited_.empty();
+  UpdateMayPost();
   Push();
   if (state_ == State::kPreparing) news_.Defer();
 }
@@ -143,14 +143,16 @@ void Lane::OnGranted(Grant& grant, const CommandResult& result) {
   if (result.status.ok()) {
     grant.state = Grant::State::kGranted;
     grant.key = result.key;
-    if (!is_sole) grants_by_key_.emplace(grant.key.key, &grant);
+    if (!is_sole && grant.renews == nullptr) grants_by_key_.emplace(grant.key.key, &grant);
     // Nobody will be told of a key that comes this late.
     live() ? void(granted_bytes_ += grant.bytes.size()) : void(grant.unwanted = true);
+    if (grant.renews != nullptr && !grant.unwanted) OnRenewed(grant, result.key);
     Advance(grant);
   } else {
+    const bool renews = grant.renews != nullptr;
     core_.grants_.erase(grant.id);
     Forget(grant);
-    if (!is_sole) Break(result.status);
+    if (!is_sole) renews ? Displace(result.status) : Break(result.status);
   }
   if (!live()) return AdvanceFence();
   if (state_ == State::kPreparing) return AdvanceCommands();
@@ -165,6 +167,7 @@ void Lane::OnRevoked(Grant& grant) {
 
 void Lane::Forget(Grant& grant) {
   if (grant.hold != nullptr) grant.hold->Release();
+  if (rotation_ != nullptr) OnGrantGone(grant);
   Unlist(grants_by_region_, grant.region->id_, grant);
   Unlist(grants_by_key_, grant.key.key, grant);
   grant.region->RemoveUser(id_);
@@ -175,7 +178,8 @@ void Lane::Evict(const Hold& hold) {
   if (hold.sole_grant == nullptr) {
     Displace({Code::kInterrupted, "the lane was fenced to take memory back"});
     DrainWithin(core_.settings().hurry_timeout);
-    if (core_.limits().fences_alone || state_ == State::kFenced) return;
+    const Limits& limits = core_.limits();
+    if ((limits.fences_alone && !limits.rotates_keys) || state_ == State::kFenced) return;
     if (!std::exchange(is_urgent_, true) && core_.urgent_fences_++ == 0) core_.hurry_timer_.Defer();
   } else if (live()) {
     hold.sole_grant->unwanted = true;

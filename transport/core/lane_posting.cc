@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "transport/base/errors.h"
+#include "transport/base/text.h"
 #include "transport/core/core.h"
 
 namespace fenceline::internal {
@@ -11,6 +12,7 @@ namespace {
 
 // Refusals further apart than this have nothing to do with each other.
 constexpr Duration kRefusalGap = std::chrono::milliseconds(100);
+constexpr size_t kLongestErrorBytes = 512;
 
 }  // namespace
 
@@ -95,6 +97,8 @@ void Lane::Flush() {
       work->link = link;
       work++->id = posted.Insert(&op).Pack();
     });
+    if (rotation_ != nullptr) [[unlikely]]
+      UsePresentKeys(batch);
     const size_t accepted = batch.empty() ? 0 : core_.device().Post(batch);
     posted_ += accepted;
     core_.counters().operations_posted += accepted;
@@ -135,15 +139,27 @@ void Lane::RetryPosting() {
   failed_ = true;
 }
 
-[[gnu::noinline]] void Lane::OnFailedOrLateCompletion(const DeviceEvent& event) {
+void Lane::UpdateMayPost() {
+  may_post_ = ready() && awaited_.empty() && (rotation_ == nullptr || !rotation_->holds_back_work);
+}
+
+// It has failed, or the lane has ended or holds its work back.
+[[gnu::noinline]] void Lane::OnUnusualCompletion(LaneOp& op, const DeviceEvent& event) {
+  if (event.error == WorkError::kNone && ready()) {
+    if (outstanding() == 0) news_.Defer();
+    if (LaneOp* whole = Finish(op)) session_->OnCompleted(*whole);
+    return;
+  }
   if (event.error != WorkError::kNone) {
     failed_ = true;
     ++core_.counters().operations_failed;
     core_.statistics().operation_errors.Add(event.error);
-    OnDeviceError(
-        {Code::kInterrupted, fmt::format("an operation failed ({})", ToString(event.error)),
-         event.vendor_code},
-        event.error);
+    const std::string words = Printable(Bytes(event.message).text(), kLongestErrorBytes);
+    OnDeviceError({Code::kInterrupted,
+                   fmt::format("an operation failed ({}){}{}", ToString(event.error),
+                               words.empty() ? "" : ": ", words),
+                   event.vendor_code},
+                  event.error);
   }
   AdvanceClosing();
 }

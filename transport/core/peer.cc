@@ -463,7 +463,8 @@ LinkOptions Peer::link_options() const {
           .remote_address = reached_,
           // It outlasts a connection: the address that we dial, or the process that dials us.
           .peer = dialled_ ? id_.Pack() : Number(incarnation_),
-          .troubled = core_.now() < troubled_until_};
+          .troubled = core_.now() < troubled_until_,
+          .longest_close = core_.settings().stall_timeout};
 }
 
 void Peer::AddKeeper(LaneKeeper& keeper) { keepers_.PushBack(keeper); }

@@ -14,6 +14,14 @@ namespace fenceline::internal {
 class Lane;
 struct LaneOp;
 
+// A pool's key has been rotated. Transports go on knowing a grant by its first key, and the peer's
+// lane posts with the present one.
+struct KeyChange {
+  uint64_t first = 0;
+  uint64_t present = 0;  // Zero: the grant has ended.
+  uint64_t shift = 0;    // What to add to addresses.
+};
+
 // A transport's state for one lane generation. The lane holds it until OnFenced(), and never calls
 // it from within one of its own calls.
 class Session : public Counted {
@@ -47,6 +55,10 @@ class Session : public Counted {
   virtual void OnReady() {}
   // A key that Lane::KeyTo() lacked may be there now.
   virtual void OnKeys() {}
+  // For a session that grants pools, or uses the peer's. These are for the peer's Lane::ChangeKey()
+  // and Lane::OnPeerChangedKeys(), in order.
+  virtual void OnKeyChange(const KeyChange& /*change*/) {}
+  virtual void OnKeysChanged(uint64_t /*count*/) {}
 
   // What follows the data header. Valid during the call. It may precede OnReady().
   virtual void OnMessage(Bytes /*message*/) {}

@@ -57,6 +57,7 @@ Result<std::vector<MemoryRange>> RangesOf(Loop& loop, std::span<const MemoryRegi
                       .gpu = options.gpu,
                       .read_only = options.read_only,
                       .is_pool = true,
+                      .keys_ahead = true,
                       .near_rails = loop.core().limits().RailsOnNode(options.numa_node)};
     const Status status = data == nullptr || bytes == 0
                               ? Status(Code::kInvalidArgument,

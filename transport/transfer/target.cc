@@ -153,7 +153,7 @@ void InboundSession::TellNewKeys() {
 
 bool InboundSession::FindKeys(const Exposure::Part& part, std::string& keys) {
   Region& region = *part.region;
-  const Rights rights = region.range().read_only ? Rights::kRead : Rights::kReadWrite;
+  const Rights rights = region.range().all_rights();
   const size_t reach = core().limits().max_grant_bytes;
   const size_t before = keys.size();
   bool has_all = true;
