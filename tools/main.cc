@@ -164,7 +164,9 @@ void AddReplayFlags(CLI::App& command, ReplayFlags& flags) {
 }
 
 void AddExecFlags(CLI::App& command, nic::Choices& flags) {
-  command.add_option("--nic", flags.nic, "roce, ib, mlx5 or efa")->type_name("KIND");
+  command
+      .add_option("--nic", flags.nic, "roce, ib, mlx5 or efa, and settings, as in efa:rdma=read")
+      ->type_name("KIND");
   command.add_option("--nics", flags.nics, "How many")->type_name("N");
   command.add_option("--fabric", flags.fabric, "Processes that name the same one reach each other")
       ->type_name("NAME");

@@ -14,7 +14,7 @@
 namespace fenceline::nic {
 
 // Part of the sockets' names. Raise it when anything here or in tables.h changes.
-inline constexpr int kWireVersion = 1;
+inline constexpr int kWireVersion = 2;
 
 // A multiple of every MTU.
 inline constexpr uint32_t kFragmentBytes = 32 << 10;

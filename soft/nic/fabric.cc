@@ -89,8 +89,10 @@ void Wire::Wake(bool urgent) const {
 }
 
 socklen_t Fabric::NameOf(uint32_t slot, sockaddr_un& name) const {
-  const std::string text = fmt::format("fenceline-nic{}/{}/{}/{}/{}", kWireVersion, geteuid(),
-                                       settings_.profile.name, slot, settings_.fabric);
+  const Profile& profile = settings_.profile;
+  const std::string text =
+      fmt::format("fenceline-nic{}/{}/{}{}/{}/{}", kWireVersion, geteuid(), profile.name,
+                  profile.is_infiniband ? "+ib" : "", slot, settings_.fabric);
   name = {.sun_family = AF_UNIX, .sun_path = {}};
   return offsetof(sockaddr_un, sun_path) + 1 +
          text.copy(name.sun_path + 1, sizeof name.sun_path - 1);
@@ -100,6 +102,7 @@ Status Fabric::Join() {
   pid_ = getpid();
   tables_ = MakeShared<Tables>(tables_file_);
   if (tables_ == nullptr) return internal::SystemFailure("cannot make shared memory", errno);
+  tables_->port_mtu = settings_.profile.mtu;
   listener_ = NewSocket();
   const uint32_t slots = settings_.profile.slots;
   const uint64_t first = internal::SystemRandom() % slots;

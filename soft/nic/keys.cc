@@ -17,7 +17,7 @@ constexpr size_t kRestingKeys = 1024;
 uint32_t Keys::Allocate(KeyRecord::Kind kind, uint32_t domain) {
   std::deque<uint32_t>& free = FreeList(kind);
   uint32_t index = unused_;
-  if (free.size() <= (like_mlx5_ ? 0 : kRestingKeys) && unused_ < kMaxKeys) {
+  if (free.size() <= (reuses_at_once_ ? 0 : kRestingKeys) && unused_ < kMaxKeys) {
     // So that one process's key is seldom valid in another.
     At(unused_++ << 8).variant = static_cast<uint8_t>(fabric_.slot() + index * 37);
   } else if (!free.empty()) {
@@ -29,7 +29,7 @@ uint32_t Keys::Allocate(KeyRecord::Kind kind, uint32_t domain) {
   KeyRecord& record = At(index << 8);
   record.kind = kind;
   record.domain = domain;
-  if (!like_mlx5_) {
+  if (!reuses_at_once_) {
     ++record.variant;
   } else if (kind != KeyRecord::kRegion) {
     // The driver counts through all new keys, whatever this number's last one was.
@@ -59,7 +59,7 @@ void Keys::Withdraw(uint32_t key) {
 void Keys::Free(uint32_t key) {
   Withdraw(key);
   std::deque<uint32_t>& free = FreeList(std::exchange(At(key).kind, KeyRecord::kFree));
-  free.insert(like_mlx5_ ? free.begin() : free.end(), key >> 8);
+  free.insert(reuses_at_once_ ? free.begin() : free.end(), key >> 8);
 }
 
 void Keys::FreeAllOf(uint32_t domain) {

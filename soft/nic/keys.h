@@ -31,9 +31,9 @@ class Keys {
     unsigned access = 0;
   };
 
-  // `like_mlx5` gives keys out again as early as that driver may: a region takes the last freed
-  // region's key unchanged, and a window the last freed window's number.
-  Keys(Fabric& fabric, bool like_mlx5) : fabric_(fabric), like_mlx5_(like_mlx5) {}
+  // `reuses_at_once` gives keys out again as early as mlx5's driver may: a region takes the last
+  // freed region's key unchanged, and a window the last freed window's number.
+  Keys(Fabric& fabric, bool reuses_at_once) : fabric_(fabric), reuses_at_once_(reuses_at_once) {}
 
   // A key that opens nothing yet, or zero if the table is full.
   uint32_t Allocate(KeyRecord::Kind kind, uint32_t domain);
@@ -57,11 +57,11 @@ class Keys {
  private:
   KeyRecord& At(uint32_t key) const { return fabric_.tables().keys[(key >> 8) % kMaxKeys]; }
   std::deque<uint32_t>& FreeList(KeyRecord::Kind kind) {
-    return like_mlx5_ && kind != KeyRecord::kRegion ? free_windows_ : free_;
+    return reuses_at_once_ && kind != KeyRecord::kRegion ? free_windows_ : free_;
   }
 
   Fabric& fabric_;
-  const bool like_mlx5_;
+  const bool reuses_at_once_;
   uint32_t unused_ = 1;
   std::deque<uint32_t> free_;
   std::deque<uint32_t> free_windows_;

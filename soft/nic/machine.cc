@@ -40,7 +40,8 @@ const Result<Settings>& ProcessSettings() {
 Machine::Machine(const Settings& settings)
     : settings_(settings),
       fabric_(settings),
-      keys_(fabric_, settings.profile.family == Family::kMlx5),
+      keys_(fabric_, settings.profile.family == Family::kMlx5 || settings.profile.is_efa()),
+      pins_(settings.profile),
       faults_(*this, settings.plan),
       random_(settings.plan.seed),
       by_index_(settings.profile.max_pairs()),
@@ -188,6 +189,14 @@ void Machine::Lock() {
   ++waiters_;
   lock_.lock();
   --waiters_;
+}
+
+ibv_context* Command::Wait(ibv_context* context, uint64_t pinned_bytes) {
+  const Profile& profile = Context::Of(context).machine->profile();
+  const Uncancellable whole;
+  std::this_thread::sleep_for(profile.command_time +
+                              profile.pin_time_per_gb * (static_cast<double>(pinned_bytes) / 1e9));
+  return context;
 }
 
 void Entered::AwaitAcknowledgements(std::string_view call, uint32_t given,

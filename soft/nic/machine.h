@@ -15,6 +15,7 @@
 #include "soft/nic/keys.h"
 #include "soft/nic/log.h"
 #include "soft/nic/objects.h"
+#include "soft/nic/pins.h"
 
 namespace fenceline::nic {
 
@@ -34,6 +35,7 @@ class Machine {
   Fabric& fabric() { return fabric_; }
   Tables& tables() const { return fabric_.tables(); }
   Keys& keys() { return keys_; }
+  Pins& pins() { return pins_; }
   Faults& faults() { return faults_; }
   internal::Random& random() { return random_; }
   uint64_t NextSerial() { return ++serial_; }
@@ -101,6 +103,7 @@ class Machine {
   std::condition_variable acknowledged_;
   Fabric fabric_;
   Keys keys_;
+  Pins pins_;
   Faults faults_;
   internal::Random random_;
   uint64_t serial_ = 0;
@@ -144,6 +147,17 @@ class Entered {
   const Uncancellable whole_;
   Machine& machine_;
   std::unique_lock<std::mutex> lock_;
+};
+
+// The same for a call that waits for the firmware. Its time passes first and without the lock, so
+// traffic goes on, and what the call withdraws works until the last moment.
+class Command : public Entered {
+ public:
+  explicit Command(ibv_context* context, uint64_t pinned_bytes = 0)
+      : Entered(Wait(context, pinned_bytes)) {}
+
+  // Takes a command's time, and returns `context`.
+  static ibv_context* Wait(ibv_context* context, uint64_t pinned_bytes = 0);
 };
 
 }  // namespace fenceline::nic

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "soft/nic/path.h"
+#include "soft/nic/pins.h"
 #include "transport/base/descriptor.h"
 
 namespace fenceline::nic {
@@ -57,6 +58,7 @@ struct Context : verbs_context {
   EventQueue<ibv_async_event> async;
   std::set<Domain*> domains;
   size_t queues = 0;  // Completion queues and channels.
+  Charge pinned;      // By all its regions.
 };
 
 struct Domain : ibv_pd {
@@ -70,6 +72,7 @@ struct Region : ibv_mr {
   // Of a dma-buf.
   void* mapping = nullptr;
   size_t mapped_bytes = 0;
+  Charge charge = {};
 };
 
 struct AddressHandle : ibv_ah {

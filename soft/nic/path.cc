@@ -40,7 +40,7 @@ int ResolvePath(const Profile& profile, int own_nic, const ibv_ah_attr& attribut
                   attributes.port_num);
   }
   path = {.global = attributes.is_global != 0, .level = attributes.sl, .route = attributes.grh};
-  const bool has_lids = profile.family == Family::kInfiniBand;
+  const bool has_lids = profile.is_infiniband;
   if (!path.global && !has_lids) {
     return Refuse(EINVAL,
                   "this NIC is addressed by GID, so set is_global and give a GID index "

@@ -14,7 +14,7 @@
 
 namespace fenceline::nic {
 
-inline constexpr uint32_t kPortMtu = 4096;
+inline constexpr uint32_t kLargestMtu = 4096;
 inline constexpr uint32_t kMaxReceiveRequests = 32768;
 inline constexpr uint32_t kMaxRdmaBytes = 1U << 30;
 inline constexpr int kMaxReadsInFlight = 16;
@@ -65,7 +65,9 @@ class QueuePair : public ibv_qp_ex {
   bool writes_take_no_receive() const { return vendor_.writes_take_no_receive; }
   ibv_qp_state state() const { return attributes.qp_state; }
   uint32_t domain() const { return qp_base.pd->handle; }
-  uint32_t mtu() const { return attributes.path_mtu != 0 ? 128U << attributes.path_mtu : kPortMtu; }
+  uint32_t mtu() const {
+    return attributes.path_mtu != 0 ? 128U << attributes.path_mtu : kLargestMtu;
+  }
   const Path& path() const { return path_; }
   PairRecord& record() const;
   Sender& sender() { return sender_; }

@@ -100,7 +100,7 @@ std::string Sender::ResolveLocal(const Request& request, uint32_t offset, uint32
 std::optional<Mishap> Sender::Inspect(const Request& request) const {
   const Request::Work& work = request.work;
   const uint64_t total = request.state.total;
-  const uint32_t limit = pair_.service() == Service::kUd ? kPortMtu
+  const uint32_t limit = pair_.service() == Service::kUd ? machine_.profile().mtu
                          : IsSend(work.opcode)           ? machine_.profile().max_send_bytes
                                                          : kMaxRdmaBytes;
   if (total > limit) {
@@ -160,6 +160,8 @@ Sender::Step Sender::Advance(Entry request, TimePoint now) {
     lost = "no NIC has the address";
   } else if (machine_.IsDown(pair_.nic())) {
     lost = "the port is down";
+  } else if (std::min<uint64_t>(state.total, pair_.mtu()) > machine_.profile().mtu) {
+    lost = "its packets exceed the port's MTU";
   } else if (wire = machine_.fabric().Reach(state.slot); wire == nullptr) {
     lost = "no process of this fabric has the peer's queue pair";
   }

@@ -61,11 +61,16 @@ Judgement Admit(const Tables& tables, const PairRecord& record, const Packet& pa
                 packet.target, record.nic, packet.target_nic);
   }
   if ((tables.ports_down >> record.nic & 1) != 0) return Deny(kSilent, "the peer's port is down");
+  if (std::min<uint32_t>(packet.total, packet.mtu) > tables.port_mtu) {
+    return Deny(kSilent, "its packets exceed the MTU of the peer's port, {}", tables.port_mtu);
+  }
   if (record.service != packet.service) {
     return Deny(kSilent, "queue pair {:#x} is of another type", packet.target);
   }
   if (record.service != Service::kRc && record.service != Service::kUc) {
-    if (record.secret == packet.secret) return {};
+    // Nothing says that EFA checks the Q_Key of RDMA, so no program should rely on it.
+    const bool is_unchecked = record.service == Service::kSrd && !IsSend(packet.opcode);
+    if (record.secret == packet.secret || is_unchecked) return {};
     return Deny(kSilent, "{} {:#x} is not that of queue pair {:#x}",
                 record.service == Service::kDcTarget ? "DC key" : "Q_Key", packet.secret,
                 packet.target);

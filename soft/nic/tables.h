@@ -63,6 +63,7 @@ struct Tables {
   // It rises after anything is withdrawn.
   alignas(64) std::atomic<uint64_t> revision;
   std::atomic<uint64_t> ports_down;  // A bit for each NIC.
+  uint32_t port_mtu;
   // The NICs for which each domain has an address handle.
   alignas(64) std::array<std::atomic<uint64_t>, kMaxDomains> known_nics;
   std::array<PairRecord, kMaxPairs> pairs;

@@ -114,13 +114,13 @@ class Efa : public ::testing::Test {
     }
   }
 
-  ibv_wc_status Write(uint32_t key) const {
+  ibv_wc_status Write(uint32_t key, uint32_t qkey = 7) const {
     ibv_qp_ex* pair = ibv_qp_to_qp_ex(a.pair);
     ibv_wr_start(pair);
     pair->wr_flags = IBV_SEND_SIGNALED;
     ibv_wr_rdma_write(pair, key, b.card().address);
     ibv_wr_set_sge(pair, a.region->lkey, a.card().address, 8);
-    ibv_wr_set_ud_addr(pair, a.handle, b.pair->qp_num, 7);
+    ibv_wr_set_ud_addr(pair, a.handle, b.pair->qp_num, qkey);
     EXPECT_EQ(ibv_wr_complete(pair), 0);
     return a.Next().status;
   }
@@ -142,6 +142,14 @@ TEST_F(Efa, MessagesArriveOnceAndOutOfOrder) {
     EXPECT_TRUE(std::ranges::is_permutation(a.bytes.substr(0, 64), b.bytes.substr(0, 64)));
     return !was_in_order;
   }));
+}
+
+TEST_F(Efa, NeitherAKeyNorTheQKeyStopsALateWrite) {
+  const uint32_t key = b.card().key;
+  ASSERT_EQ(ibv_dereg_mr(b.region), 0);
+  b.region =
+      ibv_reg_mr(b.domain, b.bytes.data(), 8, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
+  EXPECT_EQ(Write(key, 8), IBV_WC_SUCCESS);
 }
 
 TEST_F(Efa, ARemoteErrorFailsOneRequestAndTheTargetMustKnowTheInitiator) {

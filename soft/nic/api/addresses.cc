@@ -3,10 +3,20 @@
 
 namespace fenceline::nic {
 
+namespace {
+
+// Only EFA's firmware keeps address handles.
+Entered EnterForHandle(ibv_context* context) {
+  if (Context::Of(context).machine->profile().is_efa()) Command::Wait(context);
+  return Entered(context);
+}
+
+}  // namespace
+
 extern "C" {
 
 ibv_ah* ibv_create_ah(ibv_pd* domain, ibv_ah_attr* attributes) {
-  const Entered machine(domain->context);
+  const Entered machine = EnterForHandle(domain->context);
   Path path;
   int error = ResolvePath(machine->profile(), Context::Of(domain->context).nic, *attributes, path);
   if (error == 0) error = machine->RefuseCreation(internal::Fault::kResourceError);
@@ -23,7 +33,7 @@ ibv_ah* ibv_create_ah(ibv_pd* domain, ibv_ah_attr* attributes) {
 }
 
 int ibv_destroy_ah(ibv_ah* handle) {
-  const Entered machine(handle->context);
+  const Entered machine = EnterForHandle(handle->context);
   auto* own = static_cast<AddressHandle*>(handle);
   auto& domain = *static_cast<Domain*>(own->pd);
   if (own->path.nic != kNowhere && --domain.handles[own->path.nic] == 0) {

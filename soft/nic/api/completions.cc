@@ -108,7 +108,7 @@ void InstallCompletionFunctions(Context& context) {
 }
 
 ibv_cq_ex* CreateCompletionQueue(ibv_context* context, ibv_cq_init_attr_ex* attributes) {
-  const Entered machine(context);
+  const Command machine(context);
   const uint64_t fields = IBV_WC_STANDARD_FLAGS | (machine->profile().is_efa() ? 0 : kTimestamps);
   const uint32_t flags =
       (attributes->comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS) != 0 ? attributes->flags : 0;
@@ -173,7 +173,7 @@ ibv_cq* ibv_create_cq(ibv_context* context, int entries, void* user, ibv_comp_ch
 }
 
 int ibv_resize_cq(ibv_cq* queue, int entries) {
-  const Entered machine(queue->context);
+  const Command machine(queue->context);
   CompletionQueue& own = CompletionQueue::Of(queue);
   const int granted = GrantEntries(entries);
   if (granted == 0) return EINVAL;
@@ -186,7 +186,7 @@ int ibv_resize_cq(ibv_cq* queue, int entries) {
 
 int ibv_destroy_cq(ibv_cq* queue) {
   CompletionQueue& own = CompletionQueue::Of(queue);
-  Entered machine(own.context);
+  Command machine(own.context);
   if (own.users > 0) return Refuse(EBUSY, "ibv_destroy_cq: a queue pair still uses it");
   own.Disarm();
   machine->DropEvents(own.context, queue);

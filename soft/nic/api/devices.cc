@@ -3,6 +3,7 @@
 #include <net/if.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstdlib>
 #include <cstring>
 
@@ -63,17 +64,18 @@ ibv_device_attr DeviceAttributes(const Context& context) {
   device.max_pkeys = device.phys_port_cnt = 1;
   if (profile.is_efa()) return device;
   device.device_cap_flags = IBV_DEVICE_PORT_ACTIVE_EVENT | IBV_DEVICE_SYS_IMAGE_GUID |
-                            IBV_DEVICE_RC_RNR_NAK_GEN | IBV_DEVICE_SRQ_RESIZE |
-                            IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B |
-                            IBV_DEVICE_MEM_MGT_EXTENSIONS;
+                            IBV_DEVICE_RC_RNR_NAK_GEN | IBV_DEVICE_MEM_WINDOW |
+                            IBV_DEVICE_MEM_WINDOW_TYPE_2B | IBV_DEVICE_MEM_MGT_EXTENSIONS;
   device.max_qp_rd_atom = device.max_qp_init_rd_atom = kMaxReadsInFlight;
   device.max_res_rd_atom = device.max_qp * kMaxReadsInFlight;
   device.atomic_cap = IBV_ATOMIC_HCA;
   device.max_mw = device.max_mr;
+  device.local_ca_ack_delay = 15;
+  if (!profile.has_shared_receives) return device;
+  device.device_cap_flags |= IBV_DEVICE_SRQ_RESIZE;
   device.max_srq = 1 << 20;
   device.max_srq_wr = kMaxReceiveRequests;
   device.max_srq_sge = device.max_sge;
-  device.local_ca_ack_delay = 15;
   return device;
 }
 
@@ -121,7 +123,8 @@ int QueryPort(ibv_context* context, uint8_t number, ibv_port_attr* to, size_t by
   ibv_port_attr port{};
   port.state = down ? IBV_PORT_DOWN : IBV_PORT_ACTIVE;
   port.phys_state = down ? 3 : 5;  // Disabled, or link up.
-  port.max_mtu = port.active_mtu = IBV_MTU_4096;
+  port.max_mtu = IBV_MTU_4096;
+  port.active_mtu = static_cast<ibv_mtu>(std::countr_zero(profile.mtu / 128));
   port.gid_tbl_len = GidSlots(profile);
   port.max_msg_sz = profile.max_send_bytes;
   port.pkey_tbl_len = port.max_vl_num = 1;
@@ -269,6 +272,7 @@ int ibv_close_device(ibv_context* context) {
     machine->keys().FreeAllOf(domain->handle);
     machine->FreeDomain(domain->handle);
   }
+  machine->pins().Remove(own, own.pinned);
   machine->contexts().erase(&own);
   own.async.counter = {};
   if (own.domains.empty() && own.queues == 0) delete &own;

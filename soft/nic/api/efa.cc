@@ -8,8 +8,7 @@ namespace fenceline::nic {
 namespace {
 
 struct EfaDevice {
-  // RDMA read, RNR retry, source GIDs in completions, RDMA write, and writes that take no receive.
-  static constexpr uint32_t kCapabilities = 0x1f;
+  enum : uint8_t { kRead = 1, kRnrRetry = 2, kSourceGids = 4, kWrite = 8, kUnsolicitedWrites = 16 };
   uint64_t comp_mask = 0;
   uint32_t max_sq_wr = 0;
   uint32_t max_rq_wr = 0;
@@ -52,6 +51,13 @@ const Profile* EfaProfileOf(ibv_context* context, std::string_view call) {
   return Refuse(EOPNOTSUPP, "{} needs an EFA NIC; use `--nic efa`", call);
 }
 
+uint32_t CapabilitiesOf(Rdma rdma) {
+  uint32_t capabilities = EfaDevice::kRnrRetry | EfaDevice::kSourceGids;
+  if (rdma >= Rdma::kRead) capabilities |= EfaDevice::kRead;
+  if (rdma >= Rdma::kWrite) capabilities |= EfaDevice::kWrite | EfaDevice::kUnsolicitedWrites;
+  return capabilities;
+}
+
 template <typename Attributes>
 Attributes TakeIn(const void* from, uint32_t bytes) {
   Attributes attributes;
@@ -65,6 +71,10 @@ int GiveOut(const Attributes& attributes, void* to, uint32_t bytes) {
   std::memset(to, 0, bytes);
   std::memcpy(to, &attributes, std::min<size_t>(bytes, sizeof attributes));
   return 0;
+}
+
+Refused RefuseUnsolicitedWrites() {
+  return Refuse(EOPNOTSUPP, "this EFA NIC has no RDMA write, and so none that takes no receive");
 }
 
 int CheckSrd(ibv_qp_type type, const EfaPairAttributes& efa) {
@@ -101,8 +111,8 @@ int efadv_query_device(ibv_context* context, void* attributes, uint32_t bytes) {
                            .max_rq_sge = segments,
                            .inline_buf_size = inline_bytes,
                            .inline_buf_size_ex = inline_bytes,
-                           .device_caps = EfaDevice::kCapabilities,
-                           .max_rdma_size = kMaxRdmaBytes},
+                           .device_caps = CapabilitiesOf(profile->rdma),
+                           .max_rdma_size = profile->rdma == Rdma::kNone ? 0 : kMaxRdmaBytes},
                  attributes, bytes);
 }
 
@@ -132,20 +142,24 @@ ibv_qp* efadv_create_driver_qp(ibv_pd* domain, ibv_qp_init_attr* attributes, uin
 
 ibv_qp* efadv_create_qp_ex(ibv_context* context, ibv_qp_init_attr_ex* attributes,
                            const void* direct, uint32_t bytes) {
-  if (EfaProfileOf(context, "efadv_create_qp_ex") == nullptr) return nullptr;
+  const Profile* profile = EfaProfileOf(context, "efadv_create_qp_ex");
+  if (profile == nullptr) return nullptr;
   const auto efa = TakeIn<EfaPairAttributes>(direct, bytes);
   if (const int error = CheckSrd(attributes->qp_type, efa)) return Refused{error};
+  if (efa.flags != 0 && profile->rdma != Rdma::kWrite) return RefuseUnsolicitedWrites();
   return CreatePair(context, *attributes,
                     {.service = Service::kSrd, .writes_take_no_receive = efa.flags != 0});
 }
 
 ibv_cq_ex* efadv_create_cq(ibv_context* context, ibv_cq_init_attr_ex* attributes,
                            const void* direct, uint32_t bytes) {
-  if (EfaProfileOf(context, "efadv_create_cq") == nullptr) return nullptr;
+  const Profile* profile = EfaProfileOf(context, "efadv_create_cq");
+  if (profile == nullptr) return nullptr;
   const auto efa = TakeIn<EfaQueueAttributes>(direct, bytes);
   if (efa.comp_mask != 0) return Refuse(EINVAL, "efadv_create_cq: comp_mask must be zero");
   if (efa.wc_flags > 3 || efa.flags != 0)
     return Unsupported("an EFA completion queue with these flags");
+  if ((efa.wc_flags & 2) != 0 && profile->rdma != Rdma::kWrite) return RefuseUnsolicitedWrites();
   ibv_cq_ex* queue = CreateCompletionQueue(context, attributes);
   if (queue == nullptr) return nullptr;
   EfaCqView& view = CompletionQueue::Of(queue).efa;

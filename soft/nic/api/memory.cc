@@ -24,6 +24,10 @@ int CheckAccess(const Profile& profile, unsigned access) {
   if (profile.is_efa() && (access & (IBV_ACCESS_REMOTE_ATOMIC | IBV_ACCESS_MW_BIND)) != 0) {
     return Refuse(EOPNOTSUPP, "EFA has no atomics and no windows");
   }
+  if (((access & IBV_ACCESS_REMOTE_WRITE) != 0 && profile.rdma < Rdma::kWrite) ||
+      ((access & IBV_ACCESS_REMOTE_READ) != 0 && profile.rdma < Rdma::kRead)) {
+    return Refuse(EOPNOTSUPP, "this EFA NIC lacks the RDMA that access flags {:#x} allow", access);
+  }
   return 0;
 }
 
@@ -49,18 +53,23 @@ void PublishRegion(Machine& machine, const Region& region, const void* host) {
                           .access = region.access});
 }
 
-Region* Register(ibv_pd* domain, void* address, size_t bytes, uint64_t first, unsigned access) {
-  int error = CheckAccess(Context::Of(domain->context).machine->profile(), access);
+Region* Register(ibv_pd* domain, void* address, size_t bytes, uint64_t first, unsigned access,
+                 bool is_dmabuf = false) {
+  Context& context = Context::Of(domain->context);
+  const Charge charge = Charge::For(address, std::min<size_t>(bytes, PTRDIFF_MAX), is_dmabuf);
+  int error = CheckAccess(context.machine->profile(), access);
+  // Twice: before any page is touched, and again once others have had their turn.
+  if (error == 0) error = Entered(domain->context)->pins().Check(context, charge);
   if (error == 0) error = CheckPages(address, bytes, access);
   if (error != 0) return Refused{error};
   if ((reinterpret_cast<uintptr_t>(address) - first) % PageBytes() != 0) {
     return Refuse(EINVAL, "the iova {:#x} and the memory differ in their offset in the page",
                   first);
   }
-  const Entered machine(domain->context);
-  if (error = machine->RefuseCreation(internal::Fault::kRegistrationError); error != 0) {
-    return Refused{error};
-  }
+  const Command machine(domain->context, bytes);
+  error = machine->RefuseCreation(internal::Fault::kRegistrationError);
+  if (error == 0) error = machine->pins().Check(context, charge);
+  if (error != 0) return Refused{error};
   const uint32_t key = machine->keys().Allocate(KeyRecord::kRegion, domain->handle);
   if (key == 0) return Refuse(ENOMEM, "the process has its {} keys", kMaxKeys - 1);
   auto* region = new Region{{.context = domain->context,
@@ -72,13 +81,15 @@ Region* Register(ibv_pd* domain, void* address, size_t bytes, uint64_t first, un
                              .rkey = key},
                             first,
                             access};
+  region->charge = charge;
+  machine->pins().Add(context, charge);
   PublishRegion(*machine, *region, address);
   ++static_cast<Domain*>(domain)->users;
   return region;
 }
 
 ibv_mw* AllocateWindow(ibv_pd* domain, ibv_mw_type type) {
-  const Entered machine(domain->context);
+  const Command machine(domain->context);
   if (machine->profile().is_efa()) return Refuse(EOPNOTSUPP, "EFA has no windows");
   if (type != IBV_MW_TYPE_1 && type != IBV_MW_TYPE_2) {
     return Refuse(EINVAL, "a window's type is 1 or 2");
@@ -101,7 +112,7 @@ int RefuseDeregistration(Machine& machine) {
 }
 
 int DeallocateWindow(ibv_mw* window) {
-  const Entered machine(window->context);
+  const Command machine(window->context);
   if (const int error = RefuseDeregistration(*machine); error != 0) return error;
   machine->keys().Free(window->handle << 8);
   --static_cast<Domain*>(window->pd)->users;
@@ -140,7 +151,7 @@ Binding BindingOf(const ibv_mw& window, uint32_t key, const ibv_mw_bind_info& ra
 extern "C" {
 
 ibv_pd* ibv_alloc_pd(ibv_context* context) {
-  const Entered machine(context);
+  const Command machine(context);
   const uint32_t number = machine->NewDomain();
   if (number == 0) return Refuse(ENOMEM, "the process has its {} domains", kMaxDomains - 1);
   auto* domain = new Domain{{.context = context, .handle = number}, 0, {}};
@@ -150,7 +161,7 @@ ibv_pd* ibv_alloc_pd(ibv_context* context) {
 }
 
 int ibv_dealloc_pd(ibv_pd* domain) {
-  const Entered machine(domain->context);
+  const Command machine(domain->context);
   auto* own = static_cast<Domain*>(domain);
   if (own->users > 0) return Refuse(EBUSY, "ibv_dealloc_pd: {} objects still use it", own->users);
   machine->FreeDomain(own->handle);
@@ -184,7 +195,7 @@ ibv_mr* ibv_reg_dmabuf_mr(ibv_pd* domain, uint64_t offset, size_t bytes, uint64_
                        static_cast<off_t>(offset - skipped));
   if (mapping == MAP_FAILED) return Refuse(errno, "descriptor {} cannot be mapped", file);
   Region* region =
-      Register(domain, static_cast<std::byte*>(mapping) + skipped, bytes, iova, access);
+      Register(domain, static_cast<std::byte*>(mapping) + skipped, bytes, iova, access, true);
   if (region == nullptr) {
     munmap(mapping, skipped + bytes);
     return nullptr;
@@ -243,10 +254,18 @@ int ibv_rereg_mr(ibv_mr* region, int flags, ibv_pd* domain, void* address, size_
       CheckPages(next.addr, next.length, next.access) != 0) {
     return IBV_REREG_MR_ERR_CMD;
   }
-  const Entered machine(own.context);
+  const Command machine(own.context, moves ? bytes : 0);
   if (machine->keys().HasWindows(own.lkey)) {
     Refuse(EBUSY, "ibv_rereg_mr: a window is bound to the region").MinusOne();
     return IBV_REREG_MR_ERR_CMD;
+  }
+  if (moves) {
+    // The new pages are pinned before the old ones are let go.
+    Context& context = Context::Of(own.context);
+    next.charge = Charge::For(address, bytes, false);
+    if (machine->pins().Check(context, next.charge) != 0) return IBV_REREG_MR_ERR_CMD;
+    machine->pins().Add(context, next.charge);
+    machine->pins().Remove(context, own.charge);
   }
   machine->keys().Withdraw(own.lkey);
   --static_cast<Domain*>(own.pd)->users;
@@ -257,7 +276,7 @@ int ibv_rereg_mr(ibv_mr* region, int flags, ibv_pd* domain, void* address, size_
 }
 
 int ibv_dereg_mr(ibv_mr* region) {
-  const Entered machine(region->context);
+  const Command machine(region->context);
   auto* own = static_cast<Region*>(region);
   const uint32_t key = own->handle << 8;
   if (machine->keys().HasWindows(key)) {
@@ -265,6 +284,7 @@ int ibv_dereg_mr(ibv_mr* region) {
   }
   if (const int error = RefuseDeregistration(*machine); error != 0) return error;
   machine->keys().Free(key);
+  machine->pins().Remove(Context::Of(own->context), own->charge);
   --static_cast<Domain*>(own->pd)->users;
   if (own->mapping != nullptr) munmap(own->mapping, own->mapped_bytes);
   delete own;

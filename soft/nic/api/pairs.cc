@@ -26,7 +26,7 @@ int ServiceOf(ibv_context* context, ibv_qp_type type, Service& service) {
   }
 }
 
-uint64_t BuildersOf(Service service) {
+uint64_t BuildersOf(Service service, Rdma rdma) {
   constexpr uint64_t kSends = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM;
   constexpr uint64_t kWrites = IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM;
   constexpr uint64_t kWindows =
@@ -34,7 +34,9 @@ uint64_t BuildersOf(Service service) {
   switch (service) {
     case Service::kUd: return kSends;
     case Service::kUc: return kSends | kWrites | kWindows;
-    case Service::kSrd: return kSends | kWrites | IBV_QP_EX_WITH_RDMA_READ;
+    case Service::kSrd:
+      return kSends | (rdma >= Rdma::kWrite ? kWrites : 0) |
+             (rdma >= Rdma::kRead ? IBV_QP_EX_WITH_RDMA_READ : 0);
     default:
       return kSends | kWrites | kWindows | IBV_QP_EX_WITH_RDMA_READ |
              (service == Service::kRc ? IBV_QP_EX_WITH_ATOMIC_WRITE : 0) |
@@ -185,10 +187,11 @@ ibv_qp* CreatePair(ibv_context* context, ibv_qp_init_attr_ex& attributes,
     return Refuse(EINVAL, "a queue pair needs IBV_QP_INIT_ATTR_PD");
   }
   const uint64_t builders = given(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) ? attributes.send_ops_flags : 0;
-  if (const uint64_t extra = builders & ~BuildersOf(vendor.service); extra != 0) {
+  const Rdma rdma = Context::Of(context).machine->profile().rdma;
+  if (const uint64_t extra = builders & ~BuildersOf(vendor.service, rdma); extra != 0) {
     return Unsupported(fmt::format("send_ops_flags {:#x} on this type of queue pair", extra));
   }
-  const Entered machine(context);
+  const Command machine(context);
   QueuePair* pair = QueuePair::Create(*machine, attributes, vendor);
   if (pair == nullptr) return nullptr;
   pair->is_extended = given(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS);
@@ -223,14 +226,14 @@ ibv_qp_ex* ibv_qp_to_qp_ex(ibv_qp* pair) {
 }
 
 int ibv_modify_qp(ibv_qp* pair, ibv_qp_attr* attributes, int mask) {
-  const Entered machine(pair->context);
+  const Command machine(pair->context);
   const int error = QueuePair::Of(pair).Modify(*attributes, mask);
   if (error == 0) machine->Work();
   return error;
 }
 
 int ibv_query_qp(ibv_qp* pair, ibv_qp_attr* attributes, int mask, ibv_qp_init_attr* initial) {
-  const Entered machine(pair->context);
+  const Command machine(pair->context);
   QueuePair& own = QueuePair::Of(pair);
   *attributes = own.attributes;
   attributes->cur_qp_state = own.state();
@@ -253,7 +256,7 @@ int ibv_query_qp_data_in_order(ibv_qp* /*pair*/, ibv_wr_opcode /*opcode*/, uint3
 }
 
 int ibv_destroy_qp(ibv_qp* pair) {
-  Entered machine(pair->context);
+  Command machine(pair->context);
   QueuePair& own = QueuePair::Of(pair);
   if (machine->FindPair(own.number()) == &own) own.Retire();
   machine->DropEvents(pair->context, pair);
@@ -263,8 +266,10 @@ int ibv_destroy_qp(ibv_qp* pair) {
 }
 
 ibv_srq* ibv_create_srq(ibv_pd* domain, ibv_srq_init_attr* initial) {
-  const Entered machine(domain->context);
-  if (machine->profile().is_efa()) return Refuse(EOPNOTSUPP, "EFA has no shared receive queues");
+  const Command machine(domain->context);
+  if (!machine->profile().has_shared_receives) {
+    return Refuse(EOPNOTSUPP, "this NIC has no shared receive queues");
+  }
   ibv_srq_attr& sizes = initial->attr;
   if (sizes.max_wr < 1 || sizes.max_wr > kMaxReceiveRequests ||
       sizes.max_sge > machine->profile().max_segments) {
@@ -286,7 +291,7 @@ ibv_srq* ibv_create_srq(ibv_pd* domain, ibv_srq_init_attr* initial) {
 }
 
 int ibv_modify_srq(ibv_srq* queue, ibv_srq_attr* changes, int mask) {
-  const Entered machine(queue->context);
+  const Command machine(queue->context);
   auto& own = *static_cast<SharedReceiveQueue*>(queue);
   const uint32_t size = (mask & IBV_SRQ_MAX_WR) != 0 ? changes->max_wr : own.queue.max_requests;
   const uint32_t limit = (mask & IBV_SRQ_LIMIT) != 0 ? changes->srq_limit : own.limit;
@@ -301,7 +306,7 @@ int ibv_modify_srq(ibv_srq* queue, ibv_srq_attr* changes, int mask) {
 }
 
 int ibv_query_srq(ibv_srq* queue, ibv_srq_attr* attributes) {
-  const Entered machine(queue->context);
+  const Command machine(queue->context);
   const auto& own = *static_cast<SharedReceiveQueue*>(queue);
   *attributes = {
       .max_wr = own.queue.max_requests, .max_sge = own.queue.max_segments, .srq_limit = own.limit};
@@ -309,7 +314,7 @@ int ibv_query_srq(ibv_srq* queue, ibv_srq_attr* attributes) {
 }
 
 int ibv_destroy_srq(ibv_srq* queue) {
-  Entered machine(queue->context);
+  Command machine(queue->context);
   auto* own = static_cast<SharedReceiveQueue*>(queue);
   if (own->users > 0) return Refuse(EBUSY, "ibv_destroy_srq: a queue pair still uses it");
   machine->DropEvents(queue->context, queue);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "hw/device_settings.h"
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
 
@@ -20,7 +21,8 @@ constexpr auto kProfiles = std::to_array<Profile>({
      .name = "ib",
      .nic_prefix = "vib",
      .driver = "fenceline",
-     .vendor_id = 0xffffff},
+     .vendor_id = 0xffffff,
+     .is_infiniband = true},
     {.family = Family::kMlx5,
      .name = "mlx5",
      .nic_prefix = "mlx5_",
@@ -36,15 +38,86 @@ constexpr auto kProfiles = std::to_array<Profile>({
      .nic_prefix = "efa_",
      .driver = "efa",
      .vendor_id = 0x1d0f,
-     .part_id = 0xefa2,
      .index_bits = 8,
      .slots = 255,
      .max_send_requests = 4096,
      .max_segments = 2,
      .max_rdma_segments = 1,
      .max_inline_bytes = 32,
-     .max_send_bytes = 8928},
+     .max_send_bytes = 8928,
+     .has_shared_receives = false,
+     .max_pages = 22'000'000},
 });
+
+// Its generations follow the order of Rdma: those of c5n, p4d and p5.
+constexpr uint32_t kFirstEfaPart = 0xefa0;
+
+// The settings as typed. A word's value is its index.
+struct Given {
+  std::optional<uint64_t> pages;
+  std::optional<uint64_t> memlock;
+  std::optional<uint64_t> pin_ms;
+  std::optional<uint64_t> command_us;
+  std::optional<uint64_t> rdma;
+  std::optional<uint64_t> mtu;
+  std::optional<uint64_t> srq;
+  std::optional<uint64_t> link;
+};
+
+std::vector<internal::SettingSpec> SpecsFor(Given& given) {
+  using Word = std::string_view;
+  static constexpr auto kAnswers = std::to_array<Word>({"no", "yes"});
+  static constexpr auto kMemlocks = std::to_array<Word>({"no", "yes", "auto"});
+  static constexpr auto kRdmas = std::to_array<Word>({"none", "read", "write"});
+  static constexpr auto kMtus = std::to_array<Word>({"256", "512", "1024", "2048", "4096"});
+  static constexpr auto kLinks = std::to_array<Word>({"ethernet", "ib"});
+  return {{"pages", &given.pages, 1, uint64_t{1} << 52},
+          {.key = "memlock", .value = &given.memlock, .words = kMemlocks},
+          {"pin-ms", &given.pin_ms, 0, 10'000'000},
+          {"command-us", &given.command_us, 0, 10'000'000},
+          {.key = "rdma", .value = &given.rdma, .words = kRdmas},
+          {.key = "mtu", .value = &given.mtu, .words = kMtus},
+          {.key = "srq", .value = &given.srq, .words = kAnswers},
+          {.key = "link", .value = &given.link, .words = kLinks}};
+}
+
+Status CheckSettingsFit(const Given& given, const Profile& profile) {
+  struct Rule {
+    bool is_broken;
+    std::string_view key;
+    std::string_view kinds;
+  };
+  const bool is_mlx5 = profile.family == Family::kMlx5;
+  for (const Rule& rule : {Rule{given.rdma && !profile.is_efa(), "rdma", "efa"},
+                           Rule{given.mtu && profile.is_efa(), "mtu", "roce, ib and mlx5"},
+                           Rule{given.srq && (is_mlx5 || profile.is_efa()), "srq", "roce and ib"},
+                           Rule{given.link && !is_mlx5, "link", "mlx5"}}) {
+    if (!rule.is_broken) continue;
+    return internal::Failure(Code::kInvalidArgument, "{} is only for {}; leave it out", rule.key,
+                             rule.kinds);
+  }
+  return {};
+}
+
+Status ApplySettings(std::string_view text, Profile& profile) {
+  Given given;
+  const Result<std::string> stray = internal::ParseDeviceSettings(text, SpecsFor(given));
+  if (!stray.ok()) return stray.status();
+  if (!stray->empty()) {
+    return internal::Failure(Code::kInvalidArgument, "'{}' is not a setting; write KEY=VALUE",
+                             internal::Printable(*stray, 64));
+  }
+  profile.max_pages = given.pages.value_or(profile.max_pages);
+  if (given.memlock) profile.memlock = static_cast<Memlock>(*given.memlock);
+  if (given.pin_ms) profile.pin_time_per_gb = std::chrono::milliseconds(*given.pin_ms);
+  if (given.command_us) profile.command_time = std::chrono::microseconds(*given.command_us);
+  if (given.rdma) profile.rdma = static_cast<Rdma>(*given.rdma);
+  if (given.mtu) profile.mtu = 256U << *given.mtu;
+  if (given.srq) profile.has_shared_receives = *given.srq != 0;
+  if (given.link) profile.is_infiniband = *given.link != 0;
+  if (profile.is_efa()) profile.part_id = kFirstEfaPart + static_cast<uint32_t>(profile.rdma);
+  return CheckSettingsFit(given, profile);
+}
 
 // Both come from the ranges that are reserved for documentation.
 GidBytes LinkLocalGid(int nic) {
@@ -77,13 +150,19 @@ int Profile::NicOfGid(const GidBytes& gid) const {
   return gid == LinkLocalGid(nic) || (is_ethernet() && gid == Ipv4Gid(nic)) ? nic : kNowhere;
 }
 
-Result<Profile> FindProfile(std::string_view name) {
+Result<Profile> ParseProfile(std::string_view text) {
+  const std::string_view name = text.substr(0, text.find(':'));
   const std::string word = internal::Lowercase(internal::Trim(name));
   const auto* found = std::ranges::find(kProfiles, word, &Profile::name);
-  if (found != kProfiles.end()) return *found;
-  return internal::Failure(Code::kInvalidArgument,
-                           "there is no virtual NIC '{}'; use roce, ib, mlx5 or efa",
-                           internal::Printable(name, 64));
+  if (found == kProfiles.end()) {
+    return internal::Failure(Code::kInvalidArgument,
+                             "there is no virtual NIC '{}'; use roce, ib, mlx5 or efa",
+                             internal::Printable(name, 64));
+  }
+  Profile profile = *found;
+  const Status status = ApplySettings(text.substr(std::min(text.size(), name.size() + 1)), profile);
+  if (status.ok()) return profile;
+  return internal::Failure(status.code(), "virtual NIC {}: {}", word, status.message());
 }
 
 uint64_t NicGuid(int nic) {

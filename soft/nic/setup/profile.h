@@ -4,6 +4,7 @@
 #include <fenceline/status.h>
 
 #include <array>
+#include <chrono>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -16,6 +17,10 @@ inline constexpr int kMaxNics = 64;
 inline constexpr int kNowhere = -1;
 
 enum class Family : uint8_t { kRoce, kInfiniBand, kMlx5, kEfa };
+// What an EFA NIC does by itself. Each includes those before it.
+enum class Rdma : uint8_t { kNone, kRead, kWrite };
+// Whether RLIMIT_MEMLOCK holds. kAuto lifts the kernel's default, which a user cannot raise.
+enum class Memlock : uint8_t { kNo, kYes, kAuto };
 
 using GidBytes = std::array<uint8_t, 16>;
 
@@ -25,16 +30,17 @@ struct GidEntry {
   Type type = kInfiniBand;
 };
 
-// Every process of a fabric sees the same NICs, as the processes of one machine do.
+// Every process of a fabric sees the same NICs, as the processes of one machine do. Their settings
+// may differ, as those of two machines would.
 struct Profile {
   bool is_efa() const { return family == Family::kEfa; }
-  bool is_ethernet() const { return family == Family::kRoce || family == Family::kMlx5; }
+  bool is_ethernet() const { return !is_efa() && !is_infiniband; }
   // It can register a region again, and deletes the completions of a queue pair that is reset.
   bool is_mellanox_like() const { return family == Family::kInfiniBand || family == Family::kMlx5; }
   std::string NicName(int nic) const;
   std::vector<GidEntry> Gids(int nic) const;
   int NicOfGid(const GidBytes& gid) const;
-  uint16_t Lid(int nic) const { return family == Family::kInfiniBand ? nic + 1 : 0; }
+  uint16_t Lid(int nic) const { return is_infiniband ? nic + 1 : 0; }
 
   // A queue pair's number is its process's slot, and then an index of this many bits.
   uint32_t max_pairs() const { return 1U << index_bits; }
@@ -52,9 +58,20 @@ struct Profile {
   uint32_t max_rdma_segments = 32;
   uint32_t max_inline_bytes = 512;
   uint32_t max_send_bytes = 1U << 30;
+
+  // What settings change. docs/nic.md explains each.
+  bool is_infiniband = false;
+  bool has_shared_receives = true;
+  Rdma rdma = Rdma::kWrite;
+  uint32_t mtu = 4096;
+  uint64_t max_pages = UINT64_MAX;
+  Memlock memlock = Memlock::kAuto;
+  std::chrono::milliseconds pin_time_per_gb{50};
+  std::chrono::microseconds command_time{200};
 };
 
-Result<Profile> FindProfile(std::string_view name);
+// From "KIND", or "KIND:KEY=VALUE:...".
+Result<Profile> ParseProfile(std::string_view text);
 
 // In network order.
 uint64_t NicGuid(int nic);

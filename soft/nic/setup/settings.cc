@@ -40,7 +40,7 @@ std::map<std::string, std::string> Choices::ToEnvironment() const {
 
 Result<Settings> Settings::Parse(const Choices& choices) {
   using internal::Failure;
-  const Result<Profile> profile = FindProfile(choices.nic);
+  const Result<Profile> profile = ParseProfile(choices.nic);
   if (!profile.ok()) return profile.status();
   const Result<uint64_t> nics = internal::ParseCount(internal::Trim(choices.nics));
   if (!nics.ok() || *nics < 1 || *nics > kMaxNics) {

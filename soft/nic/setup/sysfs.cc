@@ -79,7 +79,8 @@ Result<fs::path> PrivateFolder() {
 Result<fs::path> MakeSysfs(const Settings& settings) {
   Result<fs::path> folder = PrivateFolder();
   if (!folder.ok()) return folder;
-  const fs::path root = *folder / fmt::format("sysfs2-{}-{}", settings.profile.name, settings.nics);
+  const fs::path root = *folder / fmt::format("sysfs2-{}-{:x}-{}", settings.profile.name,
+                                              settings.profile.part_id, settings.nics);
   std::error_code error;
   if (fs::exists(root / "class/infiniband_verbs/abi_version", error)) return root;
   // A cleaner of old files may have left the folders.

@@ -1,0 +1,95 @@
+#include "soft/nic/pins.h"
+
+#include <linux/capability.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/utsname.h>
+#include <unistd.h>
+
+#include <cstring>
+
+#include "soft/nic/log.h"
+#include "soft/nic/objects.h"
+#include "transport/base/text.h"
+
+namespace fenceline::nic {
+namespace {
+
+constexpr uint64_t kNicPageBytes = 4096;
+
+uint64_t PagesSpanned(const void* address, size_t bytes, uint64_t page) {
+  return (reinterpret_cast<uintptr_t>(address) % page + bytes + page - 1) / page;
+}
+
+// The capability counts only in the first user namespace, whose inode has a fixed number.
+bool IsExemptFromMemlock() {
+  constexpr ino_t kFirstUserNamespace = 0xeffffffd;
+  struct stat space{};
+  if (stat("/proc/self/ns/user", &space) == 0 && space.st_ino != kFirstUserNamespace) return false;
+  __user_cap_header_struct header{.version = _LINUX_CAPABILITY_VERSION_3, .pid = 0};
+  std::array<__user_cap_data_struct, _LINUX_CAPABILITY_U32S_3> sets{};
+  return syscall(SYS_capget, &header, sets.data()) == 0 &&
+         (sets[0].effective & (1U << CAP_IPC_LOCK)) != 0;
+}
+
+rlim_t KernelsDefaultMemlock() {
+  utsname system{};
+  uname(&system);
+  return strverscmp(system.release, "5.16") < 0 ? 64 << 10 : 8 << 20;
+}
+
+}  // namespace
+
+Charge Charge::For(const void* address, size_t bytes, bool is_dmabuf) {
+  const uint64_t page = sysconf(_SC_PAGESIZE);
+  return {.pages = PagesSpanned(address, bytes, kNicPageBytes),
+          .locked_bytes = is_dmabuf ? 0 : PagesSpanned(address, bytes, page) * page};
+}
+
+int Pins::Check(const Context& context, const Charge& charge) {
+  if (const int error = CheckLockedMemory(charge.locked_bytes); error != 0) return error;
+  const uint64_t used = pages_[context.nic];
+  if (used + charge.pages <= profile_.max_pages) return 0;
+  return Refuse(ENOMEM, "a registration needs {} pages, and {} has used {} of its {}", charge.pages,
+                profile_.NicName(context.nic), used, profile_.max_pages);
+}
+
+int Pins::CheckLockedMemory(uint64_t more) {
+  rlimit limit{};
+  if (more == 0 || profile_.memlock == Memlock::kNo || getrlimit(RLIMIT_MEMLOCK, &limit) != 0 ||
+      locked_bytes_ + more <= limit.rlim_cur || IsExemptFromMemlock()) {
+    return 0;
+  }
+  using internal::FormatSize;
+  if (profile_.memlock == Memlock::kAuto && limit.rlim_max == KernelsDefaultMemlock()) {
+    if (!std::exchange(told_of_lifting_, true)) {
+      Explain(
+          "registered memory exceeds `ulimit -l`, {}, and a real NIC would refuse it. The kernel's "
+          "default limit is lifted here; `--nic {}:memlock=yes` keeps it",
+          FormatSize(limit.rlim_cur), profile_.name);
+    }
+    return 0;
+  }
+  return Refuse(
+      limit.rlim_cur == 0 ? EPERM : ENOMEM,
+      "a registration would lock {} on top of {}, and `ulimit -l` is {}; raise it, or use "
+      "`--nic {}:memlock=no`",
+      FormatSize(more), FormatSize(locked_bytes_), FormatSize(limit.rlim_cur), profile_.name);
+}
+
+void Pins::Add(Context& context, const Charge& charge) {
+  pages_[context.nic] += charge.pages;
+  locked_bytes_ += charge.locked_bytes;
+  context.pinned.pages += charge.pages;
+  context.pinned.locked_bytes += charge.locked_bytes;
+}
+
+void Pins::Remove(Context& context, Charge charge) {
+  pages_[context.nic] -= charge.pages;
+  locked_bytes_ -= charge.locked_bytes;
+  context.pinned.pages -= charge.pages;
+  context.pinned.locked_bytes -= charge.locked_bytes;
+}
+
+}  // namespace fenceline::nic

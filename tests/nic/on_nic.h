@@ -1,0 +1,33 @@
+// A virtual NIC's settings and plan are its process's, so a case that needs its own has a process.
+#pragma once
+
+#include <fmt/core.h>
+
+#include "tests/support/command.h"
+
+namespace fenceline::test {
+
+// On a fabric that no other test has, with the NIC's log on, and out of Bazel's books.
+inline Words OnNic(const std::string& nic, const std::string& plan, const Words& program) {
+  Words words{
+      "tools/fenceline", "exec", "--nic", nic, "--fabric", fmt::format("case {}", getpid())};
+  if (!plan.empty()) words = words + Words{"--faults", plan};
+  words = words + Words{"--", "env"};
+  for (const char* name : {"XML_OUTPUT_FILE", "TEST_PREMATURE_EXIT_FILE", "GTEST_TOTAL_SHARDS",
+                           "GTEST_SHARD_INDEX", "GTEST_OUTPUT"}) {
+    words = words + Words{"-u", name};
+  }
+  return words + Words{"FENCELINE_LOG=info"} + program;
+}
+
+// Expects that the one case of a googletest program passes, and returns its log.
+inline std::string RunCase(const std::string& nic, const std::string& plan, const Words& program,
+                           const std::string& name) {
+  SCOPED_TRACE(name + " on " + nic);
+  const Process::Ended run =
+      Process(OnNic(nic, plan, program + Words{"--gtest_filter=" + name})).Wait();
+  EXPECT_THAT(Succeeded(run), HasSubstr("[  PASSED  ] 1 test"));
+  return run.err;
+}
+
+}  // namespace fenceline::test
