@@ -18,9 +18,12 @@ void Injector::Add(const Line& line) {
     if (key.name == "rail") rule.strike.place.rail = line.Get("rail");
     if (key.name == "status") rule.strike.status = static_cast<WorkError>(line.Get("status") + 1);
     if (key.name == "when") rule.strike.moment = static_cast<Strike::Moment>(line.Get("when"));
+    if (key.name == "address") rule.strike.is_ipv4 = line.Get("address") != 0;
   }
-  rule.is_timed = rule.strike.fault >= Fault::kAvRemove && rule.strike.fault <= Fault::kPortDown &&
-                  !line.Has("after") && !line.Has("every") && !line.Has("rate");
+  const Fault fault = rule.strike.fault;
+  const bool strikes_link = fault >= Fault::kAvRemove && fault <= Fault::kPortDown;
+  rule.is_timed = (strikes_link || fault >= Fault::kGidAdd) && !line.Has("after") &&
+                  !line.Has("every") && !line.Has("rate");
   rules_.push_back(rule);
 }
 
@@ -41,7 +44,8 @@ void Injector::Draw(Fault first, Fault last, LinkPlace link, std::vector<Strike>
 void Injector::DrawDue(TimePoint now, const std::function<bool(LinkPlace)>& has_link,
                        std::vector<Strike>& strikes) {
   for (Rule& rule : rules_) {
-    if (rule.is_timed && !rule.spent && now >= rule.from && has_link(rule.strike.place)) {
+    if (rule.is_timed && !rule.spent && now >= rule.from &&
+        (rule.strike.fault >= Fault::kGidAdd || has_link(rule.strike.place))) {
       Fire(rule, strikes);
     }
   }

@@ -31,6 +31,7 @@ struct Strike {
   Moment moment = Moment::kAny;
   Duration duration{};
   LinkPlace place = {};
+  bool is_ipv4 = false;  // The address that gid-add adds.
 };
 
 // Decides when the rules of one engine fire, and counts. The two decorators share it.
@@ -54,7 +55,7 @@ class Injector {
   // Counts one occasion for each rule from `first` to `last`, and appends those that fire.
   void Draw(Fault first, Fault last, LinkPlace link, std::vector<Strike>& strikes);
   // Rules that strike a link at a time, and wait for no operation. They fire once `has_link` says
-  // that there is one in their place.
+  // that there is one in their place. Those that strike a whole NIC need none.
   void DrawDue(TimePoint now, const std::function<bool(LinkPlace)>& has_link,
                std::vector<Strike>& strikes);
   TimePoint NextDue(TimePoint now) const;

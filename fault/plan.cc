@@ -24,6 +24,7 @@ constexpr auto kStatuses = std::to_array<std::string_view>(
      "length", "unreachable", "other"});
 constexpr auto kMoments =
     std::to_array<std::string_view>({"any", "before", "during", "after", "flush"});
+constexpr auto kAddresses = std::to_array<std::string_view>({"ipv6", "ipv4"});
 
 KeySpec For(Duration fallback) {
   return {.name = "for",
@@ -34,6 +35,7 @@ KeySpec For(Duration fallback) {
 
 std::vector<KindSpec> MakeKinds(Dialect dialect) {
   const KeySpec peer{.name = "peer"};
+  const KeySpec rail{.name = "rail", .max = kMaxRails};
   const KeySpec status{.name = "status", .type = KeyType::kWord, .fallback = 1, .words = kStatuses};
   const KeySpec when{.name = "when", .type = KeyType::kWord, .words = kMoments};
   std::vector<KindSpec> kinds{
@@ -57,10 +59,16 @@ std::vector<KindSpec> MakeKinds(Dialect dialect) {
       {"control-reorder", {For(10ms)}},
   };
   FL_CHECK(kinds.size() == kFaultKinds);
-  if (dialect == Dialect::kNic) kinds.push_back({"deregistration-error", {For(1ms)}});
+  if (dialect == Dialect::kNic) {
+    const KeySpec address{.name = "address", .type = KeyType::kWord, .words = kAddresses};
+    kinds.insert(kinds.end(), {{"deregistration-error", {For(1ms)}},
+                               {"gid-add", {address, rail}},
+                               {"gid-move", {For(1ms), rail}},
+                               {"device-fatal", {For(100ms), rail}}});
+  }
   for (KindSpec& kind : kinds) {
     if (&kind <= &kinds[static_cast<size_t>(Fault::kPortDown)]) {
-      kind.keys.push_back({.name = "rail", .max = kMaxRails});
+      kind.keys.push_back(rail);
     }
     kind.keys.insert(kind.keys.begin(), {{.name = "at", .type = KeyType::kTime},
                                          {.name = "after"},
@@ -120,9 +128,9 @@ Result<Plan> ParsePlan(std::string_view text, Dialect dialect) {
       plan.seed = line.Get("");
       continue;
     }
-    if (FaultOf(line) == Fault::kDeregistrationError && dialect != Dialect::kNic) {
-      return line.Error(
-          "only a virtual NIC has deregistration-error; give it to `fenceline exec --faults`");
+    if (FaultOf(line) >= Fault::kDeregistrationError && dialect != Dialect::kNic) {
+      return line.Error(fmt::format(
+          "only a virtual NIC has {}; give it to `fenceline exec --faults`", line.kind().name));
     }
     if (Status status = CheckRule(line); !status.ok()) return status;
     if (plan.rules.size() == kMaxRules) {

@@ -36,13 +36,17 @@ enum class Fault : uint8_t {
   kControlDelay,
   kControlDuplicate,
   kControlReorder,
-  // This strikes below the device interface, so only a virtual NIC has it.
+  // The rest strike below the device interface, so only a virtual NIC has them.
   kDeregistrationError,
+  // These strike a whole NIC, with an operation or at a time.
+  kGidAdd,
+  kGidMove,
+  kDeviceFatal,
 };
 
 // Those that can strike an engine, and those with a virtual NIC's own.
 inline constexpr size_t kFaultKinds = static_cast<size_t>(Fault::kControlReorder) + 1;
-inline constexpr size_t kNicFaultKinds = static_cast<size_t>(Fault::kDeregistrationError) + 1;
+inline constexpr size_t kNicFaultKinds = static_cast<size_t>(Fault::kDeviceFatal) + 1;
 inline constexpr size_t kMaxRules = 10'000;
 
 // In the order of Fault. Scenarios' rules also have the key "node".

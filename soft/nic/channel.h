@@ -11,10 +11,12 @@
 #include <cstring>
 #include <span>
 
+#include "soft/nic/setup/profile.h"
+
 namespace fenceline::nic {
 
 // Part of the sockets' names. Raise it when anything here or in tables.h changes.
-inline constexpr int kWireVersion = 2;
+inline constexpr int kWireVersion = 3;
 
 // A multiple of every MTU.
 inline constexpr uint32_t kFragmentBytes = 32 << 10;
@@ -54,12 +56,14 @@ struct Packet {
   uint32_t total = 0;
   uint32_t offset = 0;
   uint32_t bytes = 0;
+  uint32_t ece_options = 0;
   uint16_t mtu = 0;
   Service service = Service::kRc;
   Verdict verdict = Verdict::kDone;
   uint8_t opcode = 0;  // As ibv_wr_opcode.
   uint8_t source_nic = 0;
   uint8_t target_nic = 0;
+  AddressKind target_kind = AddressKind::kLinkLocal;
   uint8_t level = 0;
   bool solicited = false;
   bool has_grh = false;  // It precedes the data.

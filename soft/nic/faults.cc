@@ -68,8 +68,10 @@ int Faults::OnPost(QueuePair& pair, Request& request) {
   bool refused = now < pair.sender().refuses_until;
   strikes_.clear();
   const uint32_t target = pair.is_connected() ? pair.attributes.dest_qp_num : request.work.target;
-  if (!refused)
+  if (!refused) {
     injector_.Draw(Fault::kCompletionError, Fault::kPortDown, PlaceOf(pair, target), strikes_);
+    injector_.Draw(Fault::kGidAdd, Fault::kDeviceFatal, PlaceOf(pair, target), nic_strikes_);
+  }
   for (const Strike& strike : strikes_) {
     if (strike.fault == Fault::kTryAgain) pair.sender().refuses_until = Later(now, strike.duration);
     refused = refused || strike.fault == Fault::kTryAgain || strike.fault == Fault::kPartialPost;
@@ -142,6 +144,22 @@ void Faults::TakePortsDown(const Strike& strike) {
   }
 }
 
+void Faults::StrikeNic(const Strike& strike, int nic, TimePoint now) {
+  if (!strike.place.Includes({.rail = static_cast<uint64_t>(nic) + 1})) return;
+  const TimePoint end = Later(now, strike.duration);
+  if (strike.fault == Fault::kGidAdd) {
+    machine_.AddAddress(nic, strike.is_ipv4 ? AddressKind::kIpv4 : AddressKind::kIpv6);
+  } else if (strike.fault == Fault::kGidMove) {
+    for (const AddressKind kind : {AddressKind::kIpv4, AddressKind::kIpv6}) {
+      if ((machine_.gids(nic).kinds() & BitOf(kind)) != 0) addresses_return_at_[{nic, kind}] = end;
+    }
+    machine_.RemoveRoutableAddresses(nic);
+  } else {
+    nics_return_at_[nic] = std::max(nics_return_at_[nic], end);
+    machine_.RemoveNic(nic);
+  }
+}
+
 std::vector<QueuePair*> Faults::LinksAt(LinkPlace place) {
   std::vector<QueuePair*> links;
   for (QueuePair* pair : machine_.Pairs()) {
@@ -158,11 +176,16 @@ TimePoint Faults::RunRules(TimePoint now) {
   injector_.DrawDue(now, [&](LinkPlace place) { return !LinksAt(place).empty(); }, strikes_);
   for (const Strike& strike : strikes_) {
     const std::vector<QueuePair*> links = LinksAt(strike.place);
-    if (strike.fault == Fault::kPortDown) {
+    if (strike.fault >= Fault::kGidAdd) {
+      nic_strikes_.push_back(strike);
+    } else if (strike.fault == Fault::kPortDown) {
       TakePortsDown(strike);
     } else if (!links.empty()) {
       StrikeLink(strike, *links[random().Below(links.size())]);
     }
+  }
+  for (const Strike& strike : std::exchange(nic_strikes_, {})) {
+    for (int nic = 0; nic < machine_.settings().nics; ++nic) StrikeNic(strike, nic, now);
   }
   TimePoint due = injector_.NextDue(now);
   const auto is_over = [&](TimePoint end) {
@@ -171,6 +194,14 @@ TimePoint Faults::RunRules(TimePoint now) {
   };
   std::erase_if(ports_up_at_, [&](const auto& entry) {
     if (is_over(entry.second)) machine_.SetPort(entry.first, true);
+    return entry.second <= now;
+  });
+  std::erase_if(nics_return_at_, [&](const auto& entry) {
+    if (is_over(entry.second)) machine_.RestoreNic(entry.first);
+    return entry.second <= now;
+  });
+  std::erase_if(addresses_return_at_, [&](const auto& entry) {
+    if (is_over(entry.second)) machine_.AddAddress(entry.first.first, entry.first.second);
     return entry.second <= now;
   });
   std::erase_if(pairs_fail_at_, [&](const auto& entry) {

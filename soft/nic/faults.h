@@ -37,16 +37,21 @@ class Faults {
   void FailRequest(const internal::Strike& strike, QueuePair& pair, Request::State& state);
   void StrikeLink(const internal::Strike& strike, QueuePair& pair);
   void TakePortsDown(const internal::Strike& strike);
+  void StrikeNic(const internal::Strike& strike, int nic, TimePoint now);
   std::vector<QueuePair*> LinksAt(internal::LinkPlace place);
 
   Machine& machine_;
   internal::Injector injector_;
   const bool has_rules_;
   std::vector<internal::Strike> strikes_;
+  // Those of a whole NIC wait for the post to end, because they may take its queue pair away.
+  std::vector<internal::Strike> nic_strikes_;
   std::map<uint32_t, uint64_t> peers_;  // By slot.
   TimePoint paused_until_;
   TimePoint keeps_keys_until_;
   std::map<int, TimePoint> ports_up_at_;
+  std::map<int, TimePoint> nics_return_at_;
+  std::map<std::pair<int, AddressKind>, TimePoint> addresses_return_at_;
   std::map<uint32_t, TimePoint> pairs_fail_at_;
 };
 

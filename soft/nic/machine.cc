@@ -2,6 +2,7 @@
 #include "soft/nic/machine.h"
 
 #include <bit>
+#include <cstdlib>
 #include <thread>
 
 #include "soft/nic/direct.h"
@@ -45,7 +46,9 @@ Machine::Machine(const Settings& settings)
       faults_(*this, settings.plan),
       random_(settings.plan.seed),
       by_index_(settings.profile.max_pairs()),
-      last_index_(internal::SystemRandom() % by_index_.size()) {}
+      last_index_(internal::SystemRandom() % by_index_.size()) {
+  for (int nic = 0; nic < settings.nics; ++nic) gids_.emplace_back(settings.profile, nic);
+}
 
 Result<Machine*> Machine::OfProcess() {
   [[maybe_unused]] static const bool handled = (HandleForks(), true);
@@ -58,6 +61,7 @@ Result<Machine*> Machine::OfProcess() {
 
 Status Machine::Start() {
   if (Status status = fabric_.Join(); !status.ok()) return status;
+  for (int nic = 0; nic < settings_.nics; ++nic) PublishAddresses(nic);
   kick_ = Descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
   if (!kick_) return internal::SystemFailure("cannot make an event descriptor", errno);
   try {
@@ -126,25 +130,68 @@ uint32_t Machine::VendorCode(ibv_wc_status status) const {
 }
 
 void Machine::Raise(ibv_context* context, const ibv_async_event& event) const {
-  if (!abandoned_) Context::Of(context).async.Push(event);
+  if (!abandoned_ && !Context::Of(context).is_gone) Context::Of(context).async.Push(event);
 }
 
 void Machine::DropEvents(ibv_context* context, const void* object) const {
   if (abandoned_) return;
   Context::Of(context).async.Drop([&](const ibv_async_event& event) {
-    return event.event_type != IBV_EVENT_PORT_ERR && event.event_type != IBV_EVENT_PORT_ACTIVE &&
-           std::bit_cast<const void*>(event.element) == object;
+    return !IsOfPort(event.event_type) && std::bit_cast<const void*>(event.element) == object;
   });
 }
 
 void Machine::SetPort(int nic, bool up) {
   if (IsDown(nic) != up) return;
   tables().ports_down ^= uint64_t{1} << nic;
+  RaiseOnPort(nic, up ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR);
+}
+
+void Machine::RaiseOnPort(int nic, ibv_event_type type) const {
   for (Context* context : contexts_) {
     if (context->nic != nic) continue;
-    Raise(&context->context, {.element = {.port_num = kOnlyPort},
-                              .event_type = up ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR});
+    Raise(&context->context, {.element = {.port_num = kOnlyPort}, .event_type = type});
   }
+}
+
+void Machine::PublishAddresses(int nic) { tables().address_kinds[nic] = gids_[nic].kinds(); }
+
+void Machine::AddAddress(int nic, AddressKind kind) {
+  if (!gids_[nic].Add(kind)) return;
+  PublishAddresses(nic);
+  RaiseOnPort(nic, IBV_EVENT_GID_CHANGE);
+}
+
+void Machine::RemoveRoutableAddresses(int nic) {
+  if (!gids_[nic].RemoveRoutable()) return;
+  PublishAddresses(nic);
+  RaiseOnPort(nic, IBV_EVENT_GID_CHANGE);
+}
+
+bool Machine::IsUnlisted(int nic) {
+  const std::lock_guard guard(starting);
+  return running != nullptr && running->HasRemoved(nic);
+}
+
+// Nothing is flushed: the kernel takes the queues away, and what was posted never completes.
+void Machine::RemoveNic(int nic) {
+  removed_nics_ |= uint64_t{1} << nic;
+  RaiseOnPort(nic, IBV_EVENT_DEVICE_FATAL);
+  for (Context* context : contexts_) {
+    if (context->nic != nic || context->is_gone.exchange(true)) continue;
+    Stop(*context);
+    std::erase_if(context->async.events,
+                  [](const ibv_async_event& event) { return !IsOfPort(event.event_type); });
+    // The descriptor is ready from now on, as the kernel's is with its error.
+    eventfd_write(context->async.counter.get(), uint64_t{1} << 62);
+  }
+}
+
+void Machine::Stop(Context& context) {
+  for (QueuePair* pair : std::vector(enlisted_)) {
+    if (pair->qp_base.context == &context.context) pair->Retire();
+  }
+  for (const Domain* domain : context.domains) keys_.FreeAllOf(domain->handle);
+  pins_.Remove(context, context.pinned);
 }
 
 uint32_t Machine::NewDomain() {
@@ -189,6 +236,24 @@ void Machine::Lock() {
   ++waiters_;
   lock_.lock();
   --waiters_;
+}
+
+int RefuseIfGone(ibv_context* context) {
+  if (!Context::Of(context).is_gone) return 0;
+  return Refuse(EIO, "the NIC was removed under this context; close it, and open the NIC again");
+}
+
+bool IsOfPort(ibv_event_type type) {
+  return type == IBV_EVENT_PORT_ACTIVE || type == IBV_EVENT_PORT_ERR ||
+         type == IBV_EVENT_GID_CHANGE || type == IBV_EVENT_DEVICE_FATAL;
+}
+
+int Entered::RefuseDestruction(const void* object) const {
+  if (!is_gone()) return 0;
+  const char* allowed = secure_getenv("RDMAV_ALLOW_DISASSOC_DESTROY");
+  if (allowed != nullptr && std::string_view(allowed) != "0") return 0;
+  machine_.KeepUndestroyed(object);
+  return RefuseIfGone();
 }
 
 ibv_context* Command::Wait(ibv_context* context, uint64_t pinned_bytes) {

@@ -53,6 +53,19 @@ class Machine {
   void DropEvents(ibv_context* context, const void* object) const;
   bool IsDown(int nic) const { return (tables().ports_down >> nic & 1) != 0; }
   void SetPort(int nic, bool up);
+  const GidTable& gids(int nic) const { return gids_[nic]; }
+  void AddAddress(int nic, AddressKind kind);
+  void RemoveRoutableAddresses(int nic);
+  // A removed NIC is not listed, and its contexts are gone for good.
+  bool HasRemoved(int nic) const { return (removed_nics_ >> nic & 1) != 0; }
+  // The same without the lock, and without starting the machine.
+  static bool IsUnlisted(int nic);
+  void RemoveNic(int nic);
+  void RestoreNic(int nic) { removed_nics_ &= ~(uint64_t{1} << nic); }
+  // Stops all that was made on the context, and unpins its memory. The objects stay allocated.
+  void Stop(Context& context);
+  // The program cannot free it, so a leak checker should not blame the program.
+  void KeepUndestroyed(const void* object) { undestroyed_.insert(object); }
   // Zero if there is none left.
   uint32_t NewDomain();
   void FreeDomain(uint32_t domain) { free_domains_.push_back(domain); }
@@ -95,6 +108,8 @@ class Machine {
   void TakeResponses(Wire& wire, TimePoint now);
   void DropClosedWires(TimePoint now);
   void BreakOverrunPairs();
+  void RaiseOnPort(int nic, ibv_event_type type) const;
+  void PublishAddresses(int nic);
   static void HandleForks();
 
   const Settings& settings_;
@@ -109,6 +124,9 @@ class Machine {
   uint64_t serial_ = 0;
   bool abandoned_ = false;
 
+  std::vector<GidTable> gids_;
+  std::atomic<uint64_t> removed_nics_ = 0;
+  std::set<const void*> undestroyed_;
   std::set<Context*> contexts_;
   uint32_t last_domain_ = 0;
   std::deque<uint32_t> free_domains_;
@@ -128,10 +146,16 @@ class Machine {
   uint32_t empty_polls_ = 0;
 };
 
+// For a call that goes to the kernel. Returns an error number.
+int RefuseIfGone(ibv_context* context);
+// Whether the event is of a port or a NIC, and so names no object.
+bool IsOfPort(ibv_event_type type);
+
 // Holds the lock for one call of the application.
 class Entered {
  public:
-  explicit Entered(ibv_context* context) : machine_(*Context::Of(context).machine) {
+  explicit Entered(ibv_context* context)
+      : context_(context), machine_(*Context::Of(context).machine) {
     machine_.Lock();
     lock_ = {machine_.lock_, std::adopt_lock};
   }
@@ -139,12 +163,19 @@ class Entered {
   Machine* operator->() const { return &machine_; }
   Machine& operator*() const { return machine_; }
 
+  // EIO if the context is gone, and otherwise zero.
+  int RefuseIfGone() const { return nic::RefuseIfGone(context_); }
+  // The same for a call that destroys `object`, unless the program has asked for success then.
+  int RefuseDestruction(const void* object) const;
+  bool is_gone() const { return Context::Of(context_).is_gone; }
+
   // An object is destroyed only once the events that were fetched for it are acknowledged.
   void AwaitAcknowledgements(std::string_view call, uint32_t given, const uint32_t& acknowledged);
   void Acknowledge(uint32_t& acknowledged, unsigned count);
 
  private:
   const Uncancellable whole_;
+  ibv_context* const context_;
   Machine& machine_;
   std::unique_lock<std::mutex> lock_;
 };

@@ -5,6 +5,7 @@
 #include <sys/eventfd.h>
 #include <sys/uio.h>
 
+#include <atomic>
 #include <deque>
 #include <list>
 #include <map>
@@ -58,7 +59,9 @@ struct Context : verbs_context {
   EventQueue<ibv_async_event> async;
   std::set<Domain*> domains;
   size_t queues = 0;  // Completion queues and channels.
-  Charge pinned;      // By all its regions.
+  // Its NIC was removed under it. It stays so when the NIC comes back.
+  std::atomic<bool> is_gone = false;
+  Charge pinned;  // By all its regions.
 };
 
 struct Domain : ibv_pd {

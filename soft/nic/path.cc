@@ -34,7 +34,8 @@ GidBytes MappedGid(uint32_t address) {
 GidBytes BytesOf(const ibv_gid& gid) { return std::bit_cast<GidBytes>(gid); }
 ibv_gid GidOf(const GidBytes& bytes) { return std::bit_cast<ibv_gid>(bytes); }
 
-int ResolvePath(const Profile& profile, int own_nic, const ibv_ah_attr& attributes, Path& path) {
+int ResolvePath(const Profile& profile, const GidTable& gids, const ibv_ah_attr& attributes,
+                Path& path) {
   if (attributes.port_num != kOnlyPort) {
     return Refuse(EINVAL, "the address has port_num {}; the NIC has only port 1",
                   attributes.port_num);
@@ -47,22 +48,27 @@ int ResolvePath(const Profile& profile, int own_nic, const ibv_ah_attr& attribut
                   "(-g to the ibv_ examples), or use `--nic ib`");
   }
   if (path.global) {
-    const std::vector<GidEntry> gids = profile.Gids(own_nic);
-    if (path.route.sgid_index >= gids.size()) {
-      return Refuse(EINVAL, "sgid_index {} is empty; use 0 to {}", path.route.sgid_index,
-                    gids.size() - 1);
+    if (gids.At(path.route.sgid_index) == nullptr) {
+      return Refuse(EINVAL, "sgid_index {} is empty; `ibv_devinfo -v` lists the GIDs",
+                    path.route.sgid_index);
     }
-    const GidEntry& own = gids[path.route.sgid_index];
+    const GidEntry& own = *gids.At(path.route.sgid_index);
     if (own.type == GidEntry::kRoceV2 && IsIpv4(own.bytes) != IsIpv4(BytesOf(path.route.dgid))) {
       return Refuse(EINVAL, "of the GID at sgid_index {} and dgid, only one is IPv4",
                     path.route.sgid_index);
     }
-    path.source = own.bytes;
+    path.source = own;
+    if (!has_lids) path.target_kind = KindOf(BytesOf(path.route.dgid));
     path.has_ipv4_header = own.type == GidEntry::kRoceV2 && IsIpv4(own.bytes);
     path.nic = profile.NicOfGid(BytesOf(path.route.dgid));
   }
   if (has_lids) path.nic = attributes.dlid <= kMaxNics ? attributes.dlid - 1 : kNowhere;
   return 0;
+}
+
+bool HasSource(const Path& path, const GidTable& gids) {
+  const GidEntry* entry = gids.At(path.route.sgid_index);
+  return !path.global || (entry != nullptr && *entry == path.source);
 }
 
 void WriteGrh(const Path& path, uint32_t payload_bytes, std::byte* to) {
@@ -76,7 +82,7 @@ void WriteGrh(const Path& path, uint32_t payload_bytes, std::byte* to) {
     ipv4.tot_len = htons(sizeof ipv4 + payload_bytes);
     ipv4.ttl = route.hop_limit;
     ipv4.protocol = IPPROTO_UDP;
-    std::memcpy(&ipv4.saddr, &path.source[12], sizeof ipv4.saddr);
+    std::memcpy(&ipv4.saddr, &path.source.bytes[12], sizeof ipv4.saddr);
     std::memcpy(&ipv4.daddr, &route.dgid.raw[12], sizeof ipv4.daddr);
     ipv4.check = HeaderChecksum(ipv4);
     std::memset(to, 0, kIpv4HeaderAt);
@@ -88,13 +94,12 @@ void WriteGrh(const Path& path, uint32_t payload_bytes, std::byte* to) {
   header.paylen = htons(payload_bytes);
   header.next_hdr = kNextHeaderIsBth;
   header.hop_limit = route.hop_limit;
-  header.sgid = GidOf(path.source);
+  header.sgid = GidOf(path.source.bytes);
   header.dgid = route.dgid;
   std::memcpy(to, &header, sizeof header);
 }
 
-bool ReverseGrh(const Profile& profile, int own_nic, const ibv_grh& header,
-                ibv_global_route& route) {
+bool ReverseGrh(const GidTable& gids, const ibv_grh& header, ibv_global_route& route) {
   const uint32_t first_word = ntohl(header.version_tclass_flow);
   GidBytes own = BytesOf(header.dgid);
   route = {.dgid = header.sgid,
@@ -110,10 +115,9 @@ bool ReverseGrh(const Profile& profile, int own_nic, const ibv_grh& header,
     route.hop_limit = ipv4.ttl;
     route.traffic_class = ipv4.tos;
   }
-  const std::vector<GidEntry> gids = profile.Gids(own_nic);
-  for (size_t index = gids.size(); index-- > 0;) {
+  for (size_t index = gids.slots(); index-- > 0;) {
     route.sgid_index = index;
-    if (gids[index].bytes == own) return true;
+    if (gids.At(index) != nullptr && gids.At(index)->bytes == own) return true;
   }
   return false;
 }

@@ -5,7 +5,7 @@
 
 #include <cstddef>
 
-#include "soft/nic/setup/profile.h"
+#include "soft/nic/gid_table.h"
 
 namespace fenceline::nic {
 
@@ -17,16 +17,19 @@ struct Path {
   bool has_ipv4_header = false;
   uint8_t level = 0;
   ibv_global_route route{};
-  GidBytes source{};
+  GidEntry source;
+  AddressKind target_kind = AddressKind::kLinkLocal;
 };
 
 // Returns an error number. An address that nobody has is no error: packets to it are lost.
-int ResolvePath(const Profile& profile, int own_nic, const ibv_ah_attr& attributes, Path& path);
+int ResolvePath(const Profile& profile, const GidTable& gids, const ibv_ah_attr& attributes,
+                Path& path);
+// Whether the GID that it sends from is still where it was.
+bool HasSource(const Path& path, const GidTable& gids);
 
 void WriteGrh(const Path& path, uint32_t payload_bytes, std::byte* to);
 // The way back. False if the header is not addressed to this NIC.
-bool ReverseGrh(const Profile& profile, int own_nic, const ibv_grh& header,
-                ibv_global_route& route);
+bool ReverseGrh(const GidTable& gids, const ibv_grh& header, ibv_global_route& route);
 
 GidBytes BytesOf(const ibv_gid& gid);
 ibv_gid GidOf(const GidBytes& bytes);

@@ -109,6 +109,10 @@ QueuePair* QueuePair::Create(Machine& machine, ibv_qp_init_attr_ex& attributes,
   base.qp_type = attributes.qp_type;
   pair->nic_ = Context::Of(base.context).nic;
   pair->attributes.cap = attributes.cap = sizes;
+  if (machine.profile().has_ece() && vendor.service != Service::kUc &&
+      vendor.service != Service::kUd) {
+    pair->ece.reported = Ece::kVersion | machine.profile().ece_options;
+  }
   pair->signals_all = attributes.sq_sig_all != 0;
   pair->own_receives_.max_requests = sizes.max_recv_wr;
   pair->own_receives_.max_segments = sizes.max_recv_sge;
@@ -167,11 +171,18 @@ int QueuePair::CheckValues(const ibv_qp_attr& changes, int mask, Path& path) con
   if (!given(IBV_QP_AV) || service() == Service::kDcInitiator) return 0;
   // A DC target's address says only how it answers.
   ibv_ah_attr address = changes.ah_attr;
-  const std::vector<GidEntry> gids = machine_.profile().Gids(nic_);
-  if (service() == Service::kDcTarget && address.grh.sgid_index < gids.size()) {
-    address.grh.dgid = GidOf(gids[address.grh.sgid_index].bytes);
-  }
-  return ResolvePath(machine_.profile(), nic_, address, path);
+  const GidTable& gids = machine_.gids(nic_);
+  const GidEntry* own = gids.At(address.grh.sgid_index);
+  if (service() == Service::kDcTarget && own != nullptr) address.grh.dgid = GidOf(own->bytes);
+  return ResolvePath(machine_.profile(), gids, address, path);
+}
+
+// The NIC keeps those of the options that it has.
+void QueuePair::ApplyEce() {
+  if (ece.asked == 0) return;
+  ece.in_use = std::exchange(ece.asked, 0) & machine_.profile().ece_options;
+  ece.reported = Ece::kVersion | ece.in_use;
+  Explain("queue pair {:#x} uses the ECE options {:#x}", number_, ece.in_use);
 }
 
 int QueuePair::Modify(const ibv_qp_attr& changes, int mask) {
@@ -187,6 +198,7 @@ int QueuePair::Modify(const ibv_qp_attr& changes, int mask) {
   if (error != 0) return error;
   path_ = path;
   CopyAttributes(changes, mask, attributes);
+  if (to == IBV_QPS_RTR) ApplyEce();
   if (to == IBV_QPS_SQD && from != to) {
     reports_drain_ = (mask & IBV_QP_EN_SQD_ASYNC_NOTIFY) != 0 && changes.en_sqd_async_notify != 0;
   }
@@ -210,6 +222,7 @@ void QueuePair::Enter(ibv_qp_state state) {
   own_receives_.posted.clear();
   filling.clear();
   established = false;
+  ece.in_use = 0;
   const bool erases = machine_.profile().is_mellanox_like();
   send_queue().Forget(*this, erases);
   receive_queue().Forget(*this, erases);
@@ -227,6 +240,7 @@ void QueuePair::Publish(bool with_psn) {
     entry.access &= ~(IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC);
   }
   entry.peer = attributes.dest_qp_num;
+  entry.ece_options = ece.in_use;
   entry.mtu = mtu();
   entry.nic = nic_;
   entry.service = service();

@@ -26,6 +26,15 @@ struct VendorAttributes {
   bool writes_take_no_receive = false;
 };
 
+// The options of enhanced connection establishment. As on mlx5, the top four bits are a version.
+struct Ece {
+  static constexpr uint32_t kVersion = 1U << 28;
+
+  uint32_t reported = 0;  // By ibv_query_ece().
+  uint32_t asked = 0;     // By ibv_set_ece(), for the step to RTR.
+  uint32_t in_use = 0;    // Without the version. Both ends need the same.
+};
+
 // The requests between ibv_wr_start() and ibv_wr_complete().
 struct Draft {
   std::mutex lock;
@@ -83,6 +92,7 @@ class QueuePair : public ibv_qp_ex {
   bool signals_all = false;
   bool is_extended = false;
   uint64_t builders = 0;  // As send_ops_flags.
+  Ece ece;
   Draft draft;
   Request scratch;  // For ibv_post_send().
   uint32_t events_given = 0;
@@ -96,6 +106,7 @@ class QueuePair : public ibv_qp_ex {
  private:
   QueuePair(Machine& machine, const VendorAttributes& vendor);
   int CheckValues(const ibv_qp_attr& changes, int mask, Path& path) const;
+  void ApplyEce();
   void Enter(ibv_qp_state state);
   void Publish(bool with_psn);
   void Withdraw();

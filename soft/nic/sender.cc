@@ -160,6 +160,8 @@ Sender::Step Sender::Advance(Entry request, TimePoint now) {
     lost = "no NIC has the address";
   } else if (machine_.IsDown(pair_.nic())) {
     lost = "the port is down";
+  } else if (!HasSource(work.path, machine_.gids(pair_.nic()))) {
+    lost = "the GID that it is sent from has gone";
   } else if (std::min<uint64_t>(state.total, pair_.mtu()) > machine_.profile().mtu) {
     lost = "its packets exceed the port's MTU";
   } else if (wire = machine_.fabric().Reach(state.slot); wire == nullptr) {
@@ -207,11 +209,13 @@ Packet Sender::PacketOf(const Request& request, uint32_t most_bytes) const {
           .total = total,
           .offset = state.sent,
           .bytes = std::min(most_bytes, total - state.sent),
+          .ece_options = pair_.ece.in_use,
           .mtu = static_cast<uint16_t>(pair_.mtu()),
           .service = service == Service::kDcInitiator ? Service::kDcTarget : service,
           .opcode = static_cast<uint8_t>(work.opcode),
           .source_nic = static_cast<uint8_t>(pair_.nic()),
           .target_nic = static_cast<uint8_t>(work.path.nic),
+          .target_kind = work.path.target_kind,
           .level = work.path.level,
           .solicited = (work.flags & IBV_SEND_SOLICITED) != 0,
           .has_grh = service == Service::kUd && work.path.global};

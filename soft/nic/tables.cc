@@ -61,6 +61,9 @@ Judgement Admit(const Tables& tables, const PairRecord& record, const Packet& pa
                 packet.target, record.nic, packet.target_nic);
   }
   if ((tables.ports_down >> record.nic & 1) != 0) return Deny(kSilent, "the peer's port is down");
+  if ((tables.address_kinds[record.nic % kMaxNics] & BitOf(packet.target_kind)) == 0) {
+    return Deny(kSilent, "the peer's port does not have that GID");
+  }
   if (std::min<uint32_t>(packet.total, packet.mtu) > tables.port_mtu) {
     return Deny(kSilent, "its packets exceed the MTU of the peer's port, {}", tables.port_mtu);
   }
@@ -78,6 +81,10 @@ Judgement Admit(const Tables& tables, const PairRecord& record, const Packet& pa
   if (record.peer != packet.source) {
     return Deny(kSilent, "queue pair {:#x} is connected to {:#x}, not to {:#x}", packet.target,
                 record.peer, packet.source);
+  }
+  if (record.ece_options != packet.ece_options) {
+    return Deny(kSilent, "the ECE options are {:#x} at the requester and {:#x} at the responder",
+                packet.ece_options, record.ece_options);
   }
   if (record.mtu != packet.mtu && packet.total > std::min(record.mtu, packet.mtu)) {
     return Deny(Verdict::kInvalid, "the path MTU is {} at the requester and {} at the responder",

@@ -32,6 +32,7 @@ struct PairRecord {
   uint32_t domain;
   uint32_t access;
   uint32_t peer;
+  uint32_t ece_options;
   uint16_t mtu;
   uint8_t nic;
   Service service;
@@ -64,6 +65,7 @@ struct Tables {
   alignas(64) std::atomic<uint64_t> revision;
   std::atomic<uint64_t> ports_down;  // A bit for each NIC.
   uint32_t port_mtu;
+  std::array<std::atomic<uint8_t>, kMaxNics> address_kinds;  // As GidTable::kinds().
   // The NICs for which each domain has an address handle.
   alignas(64) std::array<std::atomic<uint64_t>, kMaxDomains> known_nics;
   std::array<PairRecord, kMaxPairs> pairs;

@@ -1,4 +1,4 @@
-// The virtual NIC's settings, as a plain verbs program sees them.
+// The virtual NIC's settings and its own faults, as a plain verbs program sees them.
 #include <sys/resource.h>
 #include <sys/utsname.h>
 
@@ -37,6 +37,19 @@ TEST(NicSettings, LockedMemoryIsLimitedButForTheKernelsDefault) {
   const std::string log = RunRule("roce", "Settings.TheKernelsLimitIsLifted");
   EXPECT_THAT(log, HasSubstr("memlock=yes"));
   EXPECT_EQ(log.find("memlock=yes"), log.rfind("memlock=yes"));
+}
+
+TEST(NicSettings, EceIsNegotiated) { RunRule("mlx5", "Changes.BothEndsNeedTheSameEceOptions"); }
+
+TEST(NicFaults, GidsChangeAndTheNicIsRemoved) {
+  RunRule("roce", "Changes.AnAddedGidDisturbsNothing", "gid-add after=0");
+  RunRule("roce", "Changes.AGidThatMovesTakesItsPathsWithIt", "gid-move after=0");
+  // The budget has room for two ends, so the removal must unpin the first two.
+  RunRule("mlx5:pages=40", "Changes.ARemovedNicFailsEveryCallAndComesBack",
+          "device-fatal after=0 for=1s");
+  RunRule("roce", "Changes.AProgramMayAskThatDestroyingSucceeds", "device-fatal after=0");
+  EXPECT_THAT(Open("sim", {.faults = "gid-add at=1s"}).status().message(),
+              HasSubstr("only a virtual NIC has gid-add"));
 }
 
 TEST(NicSettings, BadOnesAreExplained) {

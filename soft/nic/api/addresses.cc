@@ -17,8 +17,10 @@ extern "C" {
 
 ibv_ah* ibv_create_ah(ibv_pd* domain, ibv_ah_attr* attributes) {
   const Entered machine = EnterForHandle(domain->context);
+  if (const int error = machine.RefuseIfGone()) return Refused{error};
   Path path;
-  int error = ResolvePath(machine->profile(), Context::Of(domain->context).nic, *attributes, path);
+  int error = ResolvePath(machine->profile(), machine->gids(Context::Of(domain->context).nic),
+                          *attributes, path);
   if (error == 0) error = machine->RefuseCreation(internal::Fault::kResourceError);
   if (error != 0) return Refused{error};
   auto& own = *static_cast<Domain*>(domain);
@@ -34,6 +36,7 @@ ibv_ah* ibv_create_ah(ibv_pd* domain, ibv_ah_attr* attributes) {
 
 int ibv_destroy_ah(ibv_ah* handle) {
   const Entered machine = EnterForHandle(handle->context);
+  if (const int error = machine.RefuseDestruction(handle)) return error;
   auto* own = static_cast<AddressHandle*>(handle);
   auto& domain = *static_cast<Domain*>(own->pd);
   if (own->path.nic != kNowhere && --domain.handles[own->path.nic] == 0) {
@@ -54,8 +57,8 @@ int ibv_init_ah_from_wc(ibv_context* context, uint8_t port, ibv_wc* entry, ibv_g
   attributes->port_num = port;
   if ((entry->wc_flags & IBV_WC_GRH) == 0) return 0;
   attributes->is_global = 1;
-  const Context& own = Context::Of(context);
-  if (ReverseGrh(own.machine->profile(), own.nic, *header, attributes->grh)) return 0;
+  const Entered machine(context);
+  if (ReverseGrh(machine->gids(Context::Of(context).nic), *header, attributes->grh)) return 0;
   return Refuse(EINVAL, "the routing header is not addressed to this NIC").MinusOne();
 }
 

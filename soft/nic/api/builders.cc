@@ -74,6 +74,7 @@ int PostDraft(ibv_qp_ex* extended) {
   const std::lock_guard started(draft.lock, std::adopt_lock);
   FinishRequest(pair);
   const Entered machine(pair.qp_base.context);
+  if (machine.is_gone()) return draft.error;
   for (size_t i = 0; i < draft.count && draft.error == 0; ++i) {
     draft.error = pair.sender().Check(draft.requests[i], i);
   }

@@ -109,6 +109,7 @@ void InstallCompletionFunctions(Context& context) {
 
 ibv_cq_ex* CreateCompletionQueue(ibv_context* context, ibv_cq_init_attr_ex* attributes) {
   const Command machine(context);
+  if (const int error = machine.RefuseIfGone()) return Refused{error};
   const uint64_t fields = IBV_WC_STANDARD_FLAGS | (machine->profile().is_efa() ? 0 : kTimestamps);
   const uint32_t flags =
       (attributes->comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS) != 0 ? attributes->flags : 0;
@@ -148,6 +149,7 @@ ibv_comp_channel* ibv_create_comp_channel(ibv_context* context) {
   channel->context = context;
   channel->fd = channel->queue.counter.get();
   const Entered machine(context);
+  if (const int error = machine.RefuseIfGone()) return Refused{error};
   ++Context::Of(context).queues;
   return channel.release();
 }
@@ -155,6 +157,7 @@ ibv_comp_channel* ibv_create_comp_channel(ibv_context* context) {
 int ibv_destroy_comp_channel(ibv_comp_channel* channel) {
   const Entered machine(channel->context);
   if (channel->refcnt > 0) {
+    if (machine.is_gone()) machine->KeepUndestroyed(channel);
     return Refuse(EBUSY, "ibv_destroy_comp_channel: {} queues still use it", channel->refcnt);
   }
   --Context::Of(channel->context).queues;
@@ -174,6 +177,7 @@ ibv_cq* ibv_create_cq(ibv_context* context, int entries, void* user, ibv_comp_ch
 
 int ibv_resize_cq(ibv_cq* queue, int entries) {
   const Command machine(queue->context);
+  if (const int error = machine.RefuseIfGone()) return error;
   CompletionQueue& own = CompletionQueue::Of(queue);
   const int granted = GrantEntries(entries);
   if (granted == 0) return EINVAL;
@@ -187,6 +191,7 @@ int ibv_resize_cq(ibv_cq* queue, int entries) {
 int ibv_destroy_cq(ibv_cq* queue) {
   CompletionQueue& own = CompletionQueue::Of(queue);
   Command machine(own.context);
+  if (const int error = machine.RefuseDestruction(queue)) return error;
   if (own.users > 0) return Refuse(EBUSY, "ibv_destroy_cq: a queue pair still uses it");
   own.Disarm();
   machine->DropEvents(own.context, queue);

@@ -12,8 +12,6 @@
 namespace fenceline::nic {
 namespace {
 
-constexpr int kEthernetGidSlots = 16;
-
 const char* SysfsPath() {
   const char* path = secure_getenv("SYSFS_PATH");
   return path != nullptr ? path : "/sys";
@@ -90,6 +88,7 @@ int CopyOut(const Attributes& from, void* to, size_t bytes) {
 int QueryDeviceEx(ibv_context* context, const ibv_query_device_ex_input* input,
                   ibv_device_attr_ex* to, size_t bytes) {
   if (input != nullptr && input->comp_mask != 0) return Refuse(EINVAL, "comp_mask must be zero");
+  if (const int error = RefuseIfGone(context)) return error;
   ibv_device_attr_ex device{};
   device.orig_attr = DeviceAttributes(Context::Of(context));
   device.device_cap_flags_ex = device.orig_attr.device_cap_flags;
@@ -113,10 +112,9 @@ int CheckPort(uint32_t port) {
                            : Refuse(EINVAL, "there is no port {}; the NIC has only port 1", port);
 }
 
-int GidSlots(const Profile& profile) { return profile.is_ethernet() ? kEthernetGidSlots : 1; }
-
 int QueryPort(ibv_context* context, uint8_t number, ibv_port_attr* to, size_t bytes) {
   if (const int error = CheckPort(number); error != 0) return error;
+  if (const int error = RefuseIfGone(context)) return error;
   const Context& own = Context::Of(context);
   const Profile& profile = own.machine->profile();
   const bool down = own.machine->IsDown(own.nic);
@@ -125,7 +123,7 @@ int QueryPort(ibv_context* context, uint8_t number, ibv_port_attr* to, size_t by
   port.phys_state = down ? 3 : 5;  // Disabled, or link up.
   port.max_mtu = IBV_MTU_4096;
   port.active_mtu = static_cast<ibv_mtu>(std::countr_zero(profile.mtu / 128));
-  port.gid_tbl_len = GidSlots(profile);
+  port.gid_tbl_len = static_cast<int>(own.machine->gids(own.nic).slots());
   port.max_msg_sz = profile.max_send_bytes;
   port.pkey_tbl_len = port.max_vl_num = 1;
   port.lid = profile.Lid(own.nic);
@@ -142,23 +140,26 @@ int QueryPort(ibv_context* context, uint8_t number, ibv_port_attr* to, size_t by
   return CopyOut(port, to, bytes);
 }
 
+ibv_gid_entry DescribeGid(const GidTable& gids, uint32_t index) {
+  const GidEntry& gid = *gids.At(index);
+  return {.gid = GidOf(gid.bytes),
+          .gid_index = index,
+          .port_num = kOnlyPort,
+          .gid_type = gid.type,
+          .ndev_ifindex = gid.type != GidEntry::kInfiniBand ? if_nametoindex("lo") : 0};
+}
+
 // ENODATA is for an empty slot.
 int QueryGid(ibv_context* context, uint32_t port, uint32_t index, ibv_gid_entry& entry) {
   if (const int error = CheckPort(port); error != 0) return error;
-  const Context& own = Context::Of(context);
-  const Profile& profile = own.machine->profile();
-  if (index >= static_cast<uint32_t>(GidSlots(profile))) {
-    return Refuse(EINVAL, "GID index {} is beyond the table's {} slots", index, GidSlots(profile));
+  const Entered machine(context);
+  if (const int error = machine.RefuseIfGone()) return error;
+  const GidTable& gids = machine->gids(Context::Of(context).nic);
+  if (index >= gids.slots()) {
+    return Refuse(EINVAL, "GID index {} is beyond the table's {} slots", index, gids.slots());
   }
-  entry = {};
-  const std::vector<GidEntry> gids = profile.Gids(own.nic);
-  if (index >= gids.size()) return ENODATA;
-  entry = {.gid = GidOf(gids[index].bytes),
-           .gid_index = index,
-           .port_num = port,
-           .gid_type = gids[index].type,
-           .ndev_ifindex = profile.is_ethernet() ? if_nametoindex("lo") : 0};
-  return 0;
+  entry = gids.At(index) != nullptr ? DescribeGid(gids, index) : ibv_gid_entry{};
+  return gids.At(index) != nullptr ? 0 : ENODATA;
 }
 
 // The inline functions would fail by themselves where these are null, but in silence.
@@ -187,6 +188,7 @@ struct EventBooks {
 };
 
 EventBooks BooksOf(const ibv_async_event& event) {
+  if (IsOfPort(event.event_type)) return {};
   switch (event.event_type) {
     case IBV_EVENT_CQ_ERR: {
       CompletionQueue& queue = CompletionQueue::Of(event.element.cq);
@@ -196,8 +198,6 @@ EventBooks BooksOf(const ibv_async_event& event) {
       auto* queue = static_cast<SharedReceiveQueue*>(event.element.srq);
       return {queue->context, &queue->events_given, &queue->events_completed};
     }
-    case IBV_EVENT_PORT_ACTIVE:
-    case IBV_EVENT_PORT_ERR: return {};
     default: {
       ibv_qp* pair = event.element.qp;
       return {pair->context, &QueuePair::Of(pair).events_given, &pair->events_completed};
@@ -214,8 +214,11 @@ ibv_device** ibv_get_device_list(int* count) {
   if (!ProcessSettings().ok()) return Refused{EINVAL};
   std::vector<Nic>& nics = AllNics(*ProcessSettings());
   auto* list = new ibv_device*[nics.size() + 1]();
-  for (Nic& nic : nics) list[nic.index] = &nic;
-  if (count != nullptr) *count = static_cast<int>(nics.size());
+  int listed = 0;
+  for (Nic& nic : nics) {
+    if (!Machine::IsUnlisted(nic.index)) list[listed++] = &nic;
+  }
+  if (count != nullptr) *count = listed;
   return list;
 }
 
@@ -257,7 +260,9 @@ ibv_context* ibv_open_device(ibv_device* device) {
   InstallMemoryFunctions(*own);
   InstallCompletionFunctions(*own);
   InstallPairFunctions(*own);
-  Entered(&context)->contexts().insert(own.release());
+  const Entered entered(&context);
+  if (entered->HasRemoved(own->nic)) return Refuse(ENOENT, "{} was removed", device->name);
+  entered->contexts().insert(own.release());
   return &context;
 }
 
@@ -265,14 +270,8 @@ ibv_context* ibv_open_device(ibv_device* device) {
 int ibv_close_device(ibv_context* context) {
   const Entered machine(context);
   Context& own = Context::Of(context);
-  for (QueuePair* pair : std::vector(machine->Pairs())) {
-    if (pair->qp_base.context == context) pair->Retire();
-  }
-  for (Domain* domain : own.domains) {
-    machine->keys().FreeAllOf(domain->handle);
-    machine->FreeDomain(domain->handle);
-  }
-  machine->pins().Remove(own, own.pinned);
+  machine->Stop(own);
+  for (const Domain* domain : own.domains) machine->FreeDomain(domain->handle);
   machine->contexts().erase(&own);
   own.async.counter = {};
   if (own.domains.empty() && own.queues == 0) delete &own;
@@ -280,6 +279,7 @@ int ibv_close_device(ibv_context* context) {
 }
 
 int ibv_query_device(ibv_context* context, ibv_device_attr* attributes) {
+  if (const int error = RefuseIfGone(context)) return error;
   *attributes = DeviceAttributes(Context::Of(context));
   return 0;
 }
@@ -291,7 +291,8 @@ int ibv_query_port(ibv_context* context, uint8_t port, _compat_ibv_port_attr* at
 
 int ibv_query_gid(ibv_context* context, uint8_t port, int index, ibv_gid* gid) {
   ibv_gid_entry entry{};
-  if (QueryGid(context, port, index, entry) == EINVAL) return -1;
+  if (const int error = QueryGid(context, port, index, entry); error != 0 && error != ENODATA)
+    return -1;
   *gid = entry.gid;
   return 0;
 }
@@ -299,7 +300,8 @@ int ibv_query_gid(ibv_context* context, uint8_t port, int index, ibv_gid* gid) {
 // Its values are 0 for InfiniBand and RoCE v1, and 1 for RoCE v2.
 int ibv_query_gid_type(ibv_context* context, uint8_t port, unsigned index, unsigned* type) {
   ibv_gid_entry entry{};
-  if (QueryGid(context, port, index, entry) == EINVAL) return -1;
+  if (const int error = QueryGid(context, port, index, entry); error != 0 && error != ENODATA)
+    return -1;
   *type = entry.gid_type == IBV_GID_TYPE_ROCE_V2 ? 1 : 0;
   return 0;
 }
@@ -314,12 +316,15 @@ ssize_t _ibv_query_gid_table(ibv_context* context, ibv_gid_entry* entries, size_
                              uint32_t flags, size_t entry_bytes) {
   if (flags != 0 || entry_bytes < sizeof *entries)
     return -Refuse(EINVAL, "flags must be zero").error;
-  const size_t count = Context::Of(context).machine->profile().Gids(0).size();
-  if (room < count) return -Refuse(EINVAL, "the GID table needs room for {} entries", count).error;
-  for (size_t index = 0; index < count; ++index) {
-    ibv_gid_entry entry{};
-    QueryGid(context, kOnlyPort, index, entry);
-    CopyOut(entry, reinterpret_cast<std::byte*>(entries) + index * entry_bytes, entry_bytes);
+  const Entered machine(context);
+  if (const int error = machine.RefuseIfGone()) return -error;
+  const GidTable& gids = machine->gids(Context::Of(context).nic);
+  size_t count = 0;
+  for (uint32_t index = 0; index < gids.slots(); ++index) {
+    if (gids.At(index) == nullptr) continue;
+    if (count == room) return -Refuse(EINVAL, "the GID table has more than {} entries", room).error;
+    CopyOut(DescribeGid(gids, index), reinterpret_cast<std::byte*>(entries) + count++ * entry_bytes,
+            entry_bytes);
   }
   return static_cast<ssize_t>(count);
 }
@@ -341,6 +346,7 @@ int ibv_get_async_event(ibv_context* context, ibv_async_event* event) {
   for (eventfd_t one = 0; eventfd_read(context->async_fd, &one) == 0;) {
     const Entered machine(context);
     std::deque<ibv_async_event>& events = Context::Of(context).async.events;
+    if (events.empty() && machine.is_gone()) return Refused{EIO}.MinusOne();
     if (events.empty()) continue;
     *event = events.front();
     events.pop_front();

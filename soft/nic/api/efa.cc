@@ -92,7 +92,10 @@ int CheckSrd(ibv_qp_type type, const EfaPairAttributes& efa) {
 int ReadSourceGid(EfaCqFunctions* view, ibv_gid* gid) {
   const CompletionQueue& queue = *static_cast<EfaCqView*>(view)->owner;
   if (queue.current.entry.slid != 0xffff) return -ENOENT;
-  *gid = GidOf(ProcessSettings()->profile.Gids(queue.current.source_nic).front().bytes);
+  *gid = GidOf(ProcessSettings()
+                   ->profile.GidsOf(queue.current.source_nic, AddressKind::kLinkLocal)
+                   .front()
+                   .bytes);
   return 0;
 }
 

@@ -67,7 +67,8 @@ Region* Register(ibv_pd* domain, void* address, size_t bytes, uint64_t first, un
                   first);
   }
   const Command machine(domain->context, bytes);
-  error = machine->RefuseCreation(internal::Fault::kRegistrationError);
+  error = machine.RefuseIfGone();
+  if (error == 0) error = machine->RefuseCreation(internal::Fault::kRegistrationError);
   if (error == 0) error = machine->pins().Check(context, charge);
   if (error != 0) return Refused{error};
   const uint32_t key = machine->keys().Allocate(KeyRecord::kRegion, domain->handle);
@@ -90,6 +91,7 @@ Region* Register(ibv_pd* domain, void* address, size_t bytes, uint64_t first, un
 
 ibv_mw* AllocateWindow(ibv_pd* domain, ibv_mw_type type) {
   const Command machine(domain->context);
+  if (const int error = machine.RefuseIfGone()) return Refused{error};
   if (machine->profile().is_efa()) return Refuse(EOPNOTSUPP, "EFA has no windows");
   if (type != IBV_MW_TYPE_1 && type != IBV_MW_TYPE_2) {
     return Refuse(EINVAL, "a window's type is 1 or 2");
@@ -106,15 +108,16 @@ ibv_mw* AllocateWindow(ibv_pd* domain, ibv_mw_type type) {
 }
 
 // mlx5 says EIO when its firmware fails, which is also what a NIC that was removed says.
-int RefuseDeregistration(Machine& machine) {
-  if (machine.abandoned() || !machine.faults().RefusesDeregistration()) return 0;
+int RefuseDeregistration(const Entered& machine, const void* object) {
+  if (machine.is_gone()) return machine.RefuseDestruction(object);
+  if (machine->abandoned() || !machine->faults().RefusesDeregistration()) return 0;
   return Refuse(EIO, "a key stays valid: the fault plan says so");
 }
 
 int DeallocateWindow(ibv_mw* window) {
   const Command machine(window->context);
-  if (const int error = RefuseDeregistration(*machine); error != 0) return error;
-  machine->keys().Free(window->handle << 8);
+  if (const int error = RefuseDeregistration(machine, window); error != 0) return error;
+  if (!machine.is_gone()) machine->keys().Free(window->handle << 8);
   --static_cast<Domain*>(window->pd)->users;
   delete window;
   return 0;
@@ -152,6 +155,7 @@ extern "C" {
 
 ibv_pd* ibv_alloc_pd(ibv_context* context) {
   const Command machine(context);
+  if (const int error = machine.RefuseIfGone()) return Refused{error};
   const uint32_t number = machine->NewDomain();
   if (number == 0) return Refuse(ENOMEM, "the process has its {} domains", kMaxDomains - 1);
   auto* domain = new Domain{{.context = context, .handle = number}, 0, {}};
@@ -162,6 +166,7 @@ ibv_pd* ibv_alloc_pd(ibv_context* context) {
 
 int ibv_dealloc_pd(ibv_pd* domain) {
   const Command machine(domain->context);
+  if (const int error = machine.RefuseDestruction(domain)) return error;
   auto* own = static_cast<Domain*>(domain);
   if (own->users > 0) return Refuse(EBUSY, "ibv_dealloc_pd: {} objects still use it", own->users);
   machine->FreeDomain(own->handle);
@@ -255,6 +260,7 @@ int ibv_rereg_mr(ibv_mr* region, int flags, ibv_pd* domain, void* address, size_
     return IBV_REREG_MR_ERR_CMD;
   }
   const Command machine(own.context, moves ? bytes : 0);
+  if (machine.RefuseIfGone() != 0) return IBV_REREG_MR_ERR_CMD;
   if (machine->keys().HasWindows(own.lkey)) {
     Refuse(EBUSY, "ibv_rereg_mr: a window is bound to the region").MinusOne();
     return IBV_REREG_MR_ERR_CMD;
@@ -279,12 +285,14 @@ int ibv_dereg_mr(ibv_mr* region) {
   const Command machine(region->context);
   auto* own = static_cast<Region*>(region);
   const uint32_t key = own->handle << 8;
-  if (machine->keys().HasWindows(key)) {
+  if (!machine.is_gone() && machine->keys().HasWindows(key)) {
     return Refuse(EBUSY, "ibv_dereg_mr: a window is bound to the region");
   }
-  if (const int error = RefuseDeregistration(*machine); error != 0) return error;
-  machine->keys().Free(key);
-  machine->pins().Remove(Context::Of(own->context), own->charge);
+  if (const int error = RefuseDeregistration(machine, region); error != 0) return error;
+  if (!machine.is_gone()) {
+    machine->keys().Free(key);
+    machine->pins().Remove(Context::Of(own->context), own->charge);
+  }
   --static_cast<Domain*>(own->pd)->users;
   if (own->mapping != nullptr) munmap(own->mapping, own->mapped_bytes);
   delete own;

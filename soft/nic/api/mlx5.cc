@@ -1,10 +1,12 @@
-// libmlx5's direct verbs: DC targets and initiators.
+// libmlx5's direct verbs: DC targets and initiators. Also ECE, which only that provider has.
 #include <infiniband/mlx5dv.h>
 
 #include "soft/nic/api/common.h"
 
 namespace fenceline::nic {
 namespace {
+
+constexpr uint32_t kMellanoxOnPci = 0x15b3;
 
 bool IsMlx5() {
   return ProcessSettings().ok() && ProcessSettings()->profile.family == Family::kMlx5;
@@ -90,6 +92,29 @@ mlx5dv_qp_ex* mlx5dv_qp_ex_from_ibv_qp_ex(ibv_qp_ex* pair) {
     view->wr_set_dc_addr(view, handle, target, key);
   };
   return &own.mlx5;
+}
+
+// A NIC without ECE reports no options, and only setting them fails.
+int ibv_query_ece(ibv_qp* pair, ibv_ece* ece) {
+  if (!IsMlx5()) return Refused{EOPNOTSUPP};
+  const Entered machine(pair->context);
+  *ece = {.vendor_id = kMellanoxOnPci, .options = QueuePair::Of(pair).ece.reported, .comp_mask = 0};
+  return 0;
+}
+
+int ibv_set_ece(ibv_qp* pair, ibv_ece* ece) {
+  if (!IsMlx5()) return NotMlx5("ibv_set_ece");
+  if (ece->vendor_id == 0) return Refuse(EOPNOTSUPP, "ibv_set_ece: vendor_id is zero");
+  if (ece->comp_mask != 0 || ece->vendor_id != kMellanoxOnPci) {
+    return Refuse(EINVAL, "ibv_set_ece needs vendor_id {:#x}, and zero in comp_mask",
+                  kMellanoxOnPci);
+  }
+  const Entered machine(pair->context);
+  if (!machine->profile().has_ece()) return Refuse(EOPNOTSUPP, "this NIC has no ECE");
+  Ece& own = QueuePair::Of(pair).ece;
+  own.asked = ece->options;
+  own.reported = 0;
+  return 0;
 }
 
 // It is a hint for congestion control, of which there is none here.

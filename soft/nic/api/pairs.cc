@@ -92,6 +92,8 @@ int Translate(const QueuePair& pair, const ibv_send_wr& from, Request& to) {
 int PostSend(ibv_qp* pair, ibv_send_wr* list, ibv_send_wr** refused) {
   QueuePair& own = QueuePair::Of(pair);
   const Entered machine(pair->context);
+  // A post makes no system call, so nothing tells it that the NIC has gone.
+  if (machine.is_gone()) return 0;
   int error = 0;
   for (; list != nullptr; list = list->next) {
     error = Translate(own, *list, own.scratch);
@@ -124,6 +126,7 @@ int BindWindow(ibv_qp* pair, ibv_mw* window, ibv_mw_bind* bind) {
 template <typename Post>
 int PostReceives(ibv_context* context, ibv_recv_wr* list, ibv_recv_wr** refused, const Post& post) {
   const Entered machine(context);
+  if (machine.is_gone()) return 0;
   for (; list != nullptr; list = list->next) {
     if (const int error = machine->abandoned() ? Machine::RefuseInChild() : post(*list)) {
       *refused = list;
@@ -192,6 +195,7 @@ ibv_qp* CreatePair(ibv_context* context, ibv_qp_init_attr_ex& attributes,
     return Unsupported(fmt::format("send_ops_flags {:#x} on this type of queue pair", extra));
   }
   const Command machine(context);
+  if (const int error = machine.RefuseIfGone()) return Refused{error};
   QueuePair* pair = QueuePair::Create(*machine, attributes, vendor);
   if (pair == nullptr) return nullptr;
   pair->is_extended = given(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS);
@@ -227,6 +231,7 @@ ibv_qp_ex* ibv_qp_to_qp_ex(ibv_qp* pair) {
 
 int ibv_modify_qp(ibv_qp* pair, ibv_qp_attr* attributes, int mask) {
   const Command machine(pair->context);
+  if (const int error = machine.RefuseIfGone()) return error;
   const int error = QueuePair::Of(pair).Modify(*attributes, mask);
   if (error == 0) machine->Work();
   return error;
@@ -234,6 +239,7 @@ int ibv_modify_qp(ibv_qp* pair, ibv_qp_attr* attributes, int mask) {
 
 int ibv_query_qp(ibv_qp* pair, ibv_qp_attr* attributes, int mask, ibv_qp_init_attr* initial) {
   const Command machine(pair->context);
+  if (const int error = machine.RefuseIfGone()) return error;
   QueuePair& own = QueuePair::Of(pair);
   *attributes = own.attributes;
   attributes->cur_qp_state = own.state();
@@ -257,6 +263,7 @@ int ibv_query_qp_data_in_order(ibv_qp* /*pair*/, ibv_wr_opcode /*opcode*/, uint3
 
 int ibv_destroy_qp(ibv_qp* pair) {
   Command machine(pair->context);
+  if (const int error = machine.RefuseDestruction(pair)) return error;
   QueuePair& own = QueuePair::Of(pair);
   if (machine->FindPair(own.number()) == &own) own.Retire();
   machine->DropEvents(pair->context, pair);
@@ -267,6 +274,7 @@ int ibv_destroy_qp(ibv_qp* pair) {
 
 ibv_srq* ibv_create_srq(ibv_pd* domain, ibv_srq_init_attr* initial) {
   const Command machine(domain->context);
+  if (const int error = machine.RefuseIfGone()) return Refused{error};
   if (!machine->profile().has_shared_receives) {
     return Refuse(EOPNOTSUPP, "this NIC has no shared receive queues");
   }
@@ -292,6 +300,7 @@ ibv_srq* ibv_create_srq(ibv_pd* domain, ibv_srq_init_attr* initial) {
 
 int ibv_modify_srq(ibv_srq* queue, ibv_srq_attr* changes, int mask) {
   const Command machine(queue->context);
+  if (const int error = machine.RefuseIfGone()) return error;
   auto& own = *static_cast<SharedReceiveQueue*>(queue);
   const uint32_t size = (mask & IBV_SRQ_MAX_WR) != 0 ? changes->max_wr : own.queue.max_requests;
   const uint32_t limit = (mask & IBV_SRQ_LIMIT) != 0 ? changes->srq_limit : own.limit;
@@ -307,6 +316,7 @@ int ibv_modify_srq(ibv_srq* queue, ibv_srq_attr* changes, int mask) {
 
 int ibv_query_srq(ibv_srq* queue, ibv_srq_attr* attributes) {
   const Command machine(queue->context);
+  if (const int error = machine.RefuseIfGone()) return error;
   const auto& own = *static_cast<SharedReceiveQueue*>(queue);
   *attributes = {
       .max_wr = own.queue.max_requests, .max_sge = own.queue.max_segments, .srq_limit = own.limit};
@@ -315,6 +325,7 @@ int ibv_query_srq(ibv_srq* queue, ibv_srq_attr* attributes) {
 
 int ibv_destroy_srq(ibv_srq* queue) {
   Command machine(queue->context);
+  if (const int error = machine.RefuseDestruction(queue)) return error;
   auto* own = static_cast<SharedReceiveQueue*>(queue);
   if (own->users > 0) return Refuse(EBUSY, "ibv_destroy_srq: a queue pair still uses it");
   machine->DropEvents(queue->context, queue);

@@ -62,6 +62,8 @@ struct Given {
   std::optional<uint64_t> mtu;
   std::optional<uint64_t> srq;
   std::optional<uint64_t> link;
+  std::optional<uint64_t> address;
+  std::optional<uint64_t> ece;
 };
 
 std::vector<internal::SettingSpec> SpecsFor(Given& given) {
@@ -71,6 +73,7 @@ std::vector<internal::SettingSpec> SpecsFor(Given& given) {
   static constexpr auto kRdmas = std::to_array<Word>({"none", "read", "write"});
   static constexpr auto kMtus = std::to_array<Word>({"256", "512", "1024", "2048", "4096"});
   static constexpr auto kLinks = std::to_array<Word>({"ethernet", "ib"});
+  static constexpr auto kAddresses = std::to_array<Word>({"link-local", "ipv4", "ipv6"});
   return {{"pages", &given.pages, 1, uint64_t{1} << 52},
           {.key = "memlock", .value = &given.memlock, .words = kMemlocks},
           {"pin-ms", &given.pin_ms, 0, 10'000'000},
@@ -78,7 +81,9 @@ std::vector<internal::SettingSpec> SpecsFor(Given& given) {
           {.key = "rdma", .value = &given.rdma, .words = kRdmas},
           {.key = "mtu", .value = &given.mtu, .words = kMtus},
           {.key = "srq", .value = &given.srq, .words = kAnswers},
-          {.key = "link", .value = &given.link, .words = kLinks}};
+          {.key = "link", .value = &given.link, .words = kLinks},
+          {.key = "address", .value = &given.address, .words = kAddresses},
+          {"ece", &given.ece, 0, 0xffffff}};
 }
 
 Status CheckSettingsFit(const Given& given, const Profile& profile) {
@@ -88,10 +93,13 @@ Status CheckSettingsFit(const Given& given, const Profile& profile) {
     std::string_view kinds;
   };
   const bool is_mlx5 = profile.family == Family::kMlx5;
-  for (const Rule& rule : {Rule{given.rdma && !profile.is_efa(), "rdma", "efa"},
-                           Rule{given.mtu && profile.is_efa(), "mtu", "roce, ib and mlx5"},
-                           Rule{given.srq && (is_mlx5 || profile.is_efa()), "srq", "roce and ib"},
-                           Rule{given.link && !is_mlx5, "link", "mlx5"}}) {
+  for (const Rule& rule :
+       {Rule{given.rdma && !profile.is_efa(), "rdma", "efa"},
+        Rule{given.mtu && profile.is_efa(), "mtu", "roce, ib and mlx5"},
+        Rule{given.srq && (is_mlx5 || profile.is_efa()), "srq", "roce and ib"},
+        Rule{given.link && !is_mlx5, "link", "mlx5"},
+        Rule{given.address && !profile.is_ethernet(), "address", "roce, and mlx5 on Ethernet"},
+        Rule{given.ece && !(is_mlx5 && profile.is_ethernet()), "ece", "mlx5 on Ethernet"}}) {
     if (!rule.is_broken) continue;
     return internal::Failure(Code::kInvalidArgument, "{} is only for {}; leave it out", rule.key,
                              rule.kinds);
@@ -115,39 +123,39 @@ Status ApplySettings(std::string_view text, Profile& profile) {
   if (given.mtu) profile.mtu = 256U << *given.mtu;
   if (given.srq) profile.has_shared_receives = *given.srq != 0;
   if (given.link) profile.is_infiniband = *given.link != 0;
+  if (given.address) profile.address = static_cast<AddressKind>(*given.address);
+  if (given.ece) profile.ece_options = static_cast<uint32_t>(*given.ece);
   if (profile.is_efa()) profile.part_id = kFirstEfaPart + static_cast<uint32_t>(profile.rdma);
   return CheckSettingsFit(given, profile);
 }
 
-// Both come from the ranges that are reserved for documentation.
-GidBytes LinkLocalGid(int nic) {
-  return {0xfe, 0x80, 0,    0,    0,    0,    0,    0,
-          0x02, 0x00, 0x5e, 0xff, 0xfe, 0x00, 0x53, static_cast<uint8_t>(nic + 1)};
-}
-
-GidBytes Ipv4Gid(int nic) {
-  return {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 192, 0, 2, static_cast<uint8_t>(nic + 1)};
+// All come from the ranges that are reserved for documentation.
+GidBytes AddressOf(int nic, AddressKind kind) {
+  const auto last = static_cast<uint8_t>(nic + 1);
+  switch (kind) {
+    case AddressKind::kIpv4: return {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 192, 0, 2, last};
+    case AddressKind::kIpv6: return {0x20, 0x01, 0x0d, 0xb8, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, last};
+    default: return {0xfe, 0x80, 0, 0, 0, 0, 0, 0, 0x02, 0x00, 0x5e, 0xff, 0xfe, 0x00, 0x53, last};
+  }
 }
 
 }  // namespace
 
 std::string Profile::NicName(int nic) const { return fmt::format("{}{}", nic_prefix, nic); }
 
-std::vector<GidEntry> Profile::Gids(int nic) const {
-  if (!is_ethernet()) return {{LinkLocalGid(nic), GidEntry::kInfiniBand}};
-  if (family == Family::kRoce) {
-    return {{LinkLocalGid(nic), GidEntry::kRoceV2}, {Ipv4Gid(nic), GidEntry::kRoceV2}};
-  }
-  return {{LinkLocalGid(nic), GidEntry::kRoceV1},
-          {LinkLocalGid(nic), GidEntry::kRoceV2},
-          {Ipv4Gid(nic), GidEntry::kRoceV1},
-          {Ipv4Gid(nic), GidEntry::kRoceV2}};
+std::vector<GidEntry> Profile::GidsOf(int nic, AddressKind kind) const {
+  const GidBytes bytes = AddressOf(nic, kind);
+  if (family == Family::kRoce) return {{bytes, GidEntry::kRoceV2}};
+  if (is_ethernet()) return {{bytes, GidEntry::kRoceV1}, {bytes, GidEntry::kRoceV2}};
+  if (kind != AddressKind::kLinkLocal) return {};
+  return {{bytes, GidEntry::kInfiniBand}};
 }
 
 int Profile::NicOfGid(const GidBytes& gid) const {
   const int nic = gid.back() - 1;
   if (nic < 0 || nic >= kMaxNics) return kNowhere;
-  return gid == LinkLocalGid(nic) || (is_ethernet() && gid == Ipv4Gid(nic)) ? nic : kNowhere;
+  return gid == AddressOf(nic, is_ethernet() ? KindOf(gid) : AddressKind::kLinkLocal) ? nic
+                                                                                      : kNowhere;
 }
 
 Result<Profile> ParseProfile(std::string_view text) {
@@ -167,12 +175,15 @@ Result<Profile> ParseProfile(std::string_view text) {
 
 uint64_t NicGuid(int nic) {
   uint64_t guid = 0;
-  std::memcpy(&guid, LinkLocalGid(nic).data() + 8, sizeof guid);
+  std::memcpy(&guid, AddressOf(nic, AddressKind::kLinkLocal).data() + 8, sizeof guid);
   return guid;
 }
 
-bool IsIpv4(const GidBytes& gid) {
-  return std::equal(gid.begin(), gid.begin() + 12, Ipv4Gid(0).begin());
+AddressKind KindOf(const GidBytes& gid) {
+  if (gid.front() == 0xfe) return AddressKind::kLinkLocal;
+  const bool is_mapped =
+      std::equal(gid.begin(), gid.begin() + 12, AddressOf(0, AddressKind::kIpv4).begin());
+  return is_mapped ? AddressKind::kIpv4 : AddressKind::kIpv6;
 }
 
 }  // namespace fenceline::nic

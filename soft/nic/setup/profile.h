@@ -21,11 +21,16 @@ enum class Family : uint8_t { kRoce, kInfiniBand, kMlx5, kEfa };
 enum class Rdma : uint8_t { kNone, kRead, kWrite };
 // Whether RLIMIT_MEMLOCK holds. kAuto lifts the kernel's default, which a user cannot raise.
 enum class Memlock : uint8_t { kNo, kYes, kAuto };
+// A NIC has one address of each kind at most, and always the first.
+enum class AddressKind : uint8_t { kLinkLocal, kIpv4, kIpv6 };
+constexpr unsigned BitOf(AddressKind kind) { return 1U << static_cast<unsigned>(kind); }
 
 using GidBytes = std::array<uint8_t, 16>;
 
 struct GidEntry {
   enum Type : uint8_t { kInfiniBand, kRoceV1, kRoceV2 };  // As ibv_gid_type.
+  bool operator==(const GidEntry&) const = default;
+
   GidBytes bytes{};
   Type type = kInfiniBand;
 };
@@ -33,12 +38,14 @@ struct GidEntry {
 // Every process of a fabric sees the same NICs, as the processes of one machine do. Their settings
 // may differ, as those of two machines would.
 struct Profile {
+  bool has_ece() const { return family == Family::kMlx5 && is_ethernet() && ece_options != 0; }
   bool is_efa() const { return family == Family::kEfa; }
   bool is_ethernet() const { return !is_efa() && !is_infiniband; }
   // It can register a region again, and deletes the completions of a queue pair that is reset.
   bool is_mellanox_like() const { return family == Family::kInfiniBand || family == Family::kMlx5; }
   std::string NicName(int nic) const;
-  std::vector<GidEntry> Gids(int nic) const;
+  // The entries that one address has in the port's table.
+  std::vector<GidEntry> GidsOf(int nic, AddressKind kind) const;
   int NicOfGid(const GidBytes& gid) const;
   uint16_t Lid(int nic) const { return is_infiniband ? nic + 1 : 0; }
 
@@ -64,6 +71,8 @@ struct Profile {
   bool has_shared_receives = true;
   Rdma rdma = Rdma::kWrite;
   uint32_t mtu = 4096;
+  AddressKind address = AddressKind::kIpv4;
+  uint32_t ece_options = 3;
   uint64_t max_pages = UINT64_MAX;
   Memlock memlock = Memlock::kAuto;
   std::chrono::milliseconds pin_time_per_gb{50};
@@ -75,6 +84,7 @@ Result<Profile> ParseProfile(std::string_view text);
 
 // In network order.
 uint64_t NicGuid(int nic);
-bool IsIpv4(const GidBytes& gid);
+AddressKind KindOf(const GidBytes& gid);
+inline bool IsIpv4(const GidBytes& gid) { return KindOf(gid) == AddressKind::kIpv4; }
 
 }  // namespace fenceline::nic
