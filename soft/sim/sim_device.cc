@@ -146,7 +146,7 @@ class SimDevice final : public Adapter {
                  .passive_target = profile.passive_target,
                  .fences_alone = !profile.shared_endpoint,
                  .rotates_keys = profile.shares_keys || profile.has_public_links,
-                 .has_public_links = profile.has_public_links,
+                 .has_public_links = profile.has_public_links && hardware.can_read,
                  .rail_attachments = {{.numa_node = numa_node}}},
                 MakeSimExecutor(*world, process, hardware)),
         world_(std::move(world)),
