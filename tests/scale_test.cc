@@ -75,7 +75,7 @@ class Hub {
       : batch_bytes_(hardware.rails * kSliceBytes),
         pages_(internal::Pages::Allocate(pool_bytes).value()),
         hub_(rig.Start("hub", {}, hardware), Pattern(batch_bytes_, 1),
-             {.slice_bytes = kSliceBytes, .max_links = peers * hardware.rails}) {
+             {.slice_bytes = kSliceBytes}) {
     const Duration began = now();
     pool_ = hub_.engine.Register(pages_.bytes().data(), pool_bytes).value();
     registering = now() - began;

@@ -116,7 +116,7 @@ class Tokens : public ::testing::TestWithParam<std::string> {
     ASSERT_TRUE(rig.RunUntil([&] { return safe; }));
   }
 
-  bool on_dc() const { return GetParam().starts_with("dc"); }
+  bool on_dc() const { return GetParam().starts_with("dc") || GetParam() == "sim:dc"; }
 
   const std::string secret = "a secret that no token may reveal";
   Rig rig{GetParam()};

@@ -169,8 +169,9 @@ struct AgentOptions {
   // How often a slice is tried again after its link has failed.
   uint32_t retries = 8;
   // Links that this agent opens: one for each rail of each peer. At the limit, the peer that has
-  // been idle for longest loses its links. Every idle peer does after `idle_timeout`.
-  size_t max_links = 1024;
+  // been idle for longest loses its links. Every idle peer does after `idle_timeout`. Zero means
+  // 1,024 for each rail.
+  size_t max_links = 0;
   Duration idle_timeout = std::chrono::minutes(1);
   // Beyond this many unfinished batches it pushes back with kBusy.
   size_t max_batches = 65536;

@@ -8,6 +8,8 @@
 namespace fenceline::internal {
 namespace {
 
+constexpr size_t kLinksPerRail = 1024;
+
 size_t SliceBytes(size_t wanted, const Limits& limits) {
   if (wanted == 0) wanted = limits.rails() > 1 ? size_t{256} << 10 : size_t{1} << 20;
   return std::min({wanted, limits.max_transfer_bytes, limits.max_grant_bytes});
@@ -65,7 +67,8 @@ TransferAgent::TransferAgent(Core& core, Consumer* consumer, transfer::AgentOpti
       options_(std::move(options)),
       slice_bytes_(SliceBytes(options_.slice_bytes, core.limits())),
       target_(*this),
-      links_(core, options_.max_links),
+      links_(core,
+             options_.max_links != 0 ? options_.max_links : kLinksPerRail * core.limits().rails()),
       tidy_timer_(core.timers(), [this] {
         for (const std::string& address : std::exchange(untidy_, {})) {
           const auto found = destinations_.find(address);
@@ -74,8 +77,8 @@ TransferAgent::TransferAgent(Core& core, Consumer* consumer, transfer::AgentOpti
       }) {}
 
 Status TransferAgent::Start() {
-  if (options_.max_links == 0 || options_.max_batches == 0) {
-    return {Code::kInvalidArgument, "max_links or max_batches is 0; give each at least 1"};
+  if (options_.max_batches == 0) {
+    return {Code::kInvalidArgument, "max_batches is 0; give at least 1"};
   }
   const Status status = Session::CheckDevice(core().limits(), "batch transfer");
   return status.ok() ? core().AddService(options_.service, target_) : status;

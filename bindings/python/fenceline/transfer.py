@@ -193,7 +193,7 @@ class Agent(Closing):
         on_notification: Callable[[str, bytes], object] | None = None,
         service: str = "transfer",
         slice_bytes: int = 0,
-        max_links: int = 1024,
+        max_links: int = 0,
     ) -> None:
         def deliver(
             once: native.Once, receipt: native.Receipt, name: bytes, payload: bytes
