@@ -217,7 +217,10 @@ bool Etcd::Follow(View& view, Duration timeout) {
     }
   }
   if (const std::optional<Status> end = watch_->end) {
-    Fail(end->ok() ? Status(Code::kUnavailable, "it ended the watch") : *end);
+    if (!end->ok()) Fail(*end);
+    // The gateway of etcd 3.4 and 3.5 puts no newline after a stream's error.
+    if (!text.empty()) Read(*watch_, text);
+    Fail({Code::kUnavailable, "it ended the watch"});
   }
   return news;
 }

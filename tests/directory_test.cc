@@ -316,6 +316,26 @@ TEST(Etcd, AnotherThreadCanStopAJoin) {
   EXPECT_EQ(Joining(options).code(), Code::kCancelled);
 }
 
+TEST(ThreeEtcds, AWatchThatLosesTheQuorumEndsInEtcdsWords) {
+  const EtcdCluster cluster;
+  internal::Etcd client({.endpoints = {cluster.servers[0]->url}}, "/p/");
+  internal::Etcd::View view = client.List();
+  cluster.servers[0]->Control({"put", "/p/a", "1"});
+  ASSERT_TRUE(Eventually([&] { return client.Follow(view, 10ms); }));
+  cluster.servers[1]->Wipe();
+  cluster.servers[2]->Wipe();
+  const auto failure = [&]() -> std::string {
+    try {
+      Eventually([&] { return client.Follow(view, 10ms); });
+      return "none";
+    } catch (const Error& error) {
+      return error.what();
+    }
+  };
+  EXPECT_THAT(failure(), HasSubstr("etcdserver: no leader")) << "a watch under way";
+  EXPECT_THAT(failure(), HasSubstr("etcdserver: no leader")) << "a new watch";
+}
+
 // Hosts in network namespaces of their own. One more has etcd, and routes between them.
 class Network {
  public:
