@@ -15,7 +15,6 @@ namespace {
 using Json = nlohmann::json;
 using Clock = std::chrono::steady_clock;
 
-constexpr Duration kLongestCall = std::chrono::seconds(3);
 constexpr long kHttpOk = 200;
 constexpr long kHttpUnauthorized = 401;
 constexpr long kHttpForbidden = 403;
@@ -112,14 +111,19 @@ Json Etcd::Read(const Http::Exchange& exchange, std::string_view text) {
 }
 
 std::unique_ptr<Http::Exchange> Etcd::Ask(const std::string& path, const Json& request) {
-  const Duration timeout = std::clamp<Duration>(Until(Clock::now(), deadline_),
-                                                std::chrono::milliseconds(1), kLongestCall);
+  const TimePoint start = Clock::now();
+  const Duration timeout =
+      std::clamp<Duration>(Until(start, deadline_), std::chrono::milliseconds(1), patience_);
   auto exchange =
       http_->Post(options_.endpoints[endpoint_] + "/v3/" + path, Dump(request), token_, timeout);
   while (!exchange->end && !interrupted()) http_->Wait(timeout);
   const Status end = exchange->end.value_or(Status(Code::kCancelled, "interrupted"));
-  if (!end.ok()) Fail(end);
-  return exchange;
+  if (end.ok()) return exchange;
+  // A refused connection says nothing of how slow etcd is.
+  const bool was_slow = Clock::now() - start > patience_ / 2;
+  if (was_slow && ++slow_calls_ % options_.endpoints.size() == 0 && patience_ < kUsualPatience)
+    patience_ = std::min(2 * patience_, kUsualPatience);
+  Fail(end);
 }
 
 Json Etcd::Call(const std::string& path, const Json& request) {

@@ -33,6 +33,8 @@ class Etcd {
     int64_t lease = 0;
   };
 
+  static constexpr Duration kUsualPatience = std::chrono::seconds(3);
+
   Etcd(EtcdOptions options, std::string prefix);
 
   int64_t GrantLease(std::chrono::seconds life);
@@ -53,6 +55,12 @@ class Etcd {
   bool interrupted() const { return http_->interrupted(); }
   // No later call takes beyond it.
   void set_deadline(TimePoint deadline) { deadline_ = deadline; }
+  // How long a call waits for its endpoint, from 1 ms. Whenever all of them have been too slow for
+  // it, it doubles, up to the usual.
+  void set_patience(Duration patience) {
+    patience_ = patience;
+    slow_calls_ = 0;
+  }
 
  private:
   nlohmann::json Call(const std::string& path, const nlohmann::json& request);
@@ -68,6 +76,8 @@ class Etcd {
   size_t endpoint_ = 0;
   std::string token_;
   TimePoint deadline_ = kNever;
+  Duration patience_ = kUsualPatience;
+  size_t slow_calls_ = 0;
   std::unique_ptr<Http::Exchange> watch_;
 };
 

@@ -85,8 +85,16 @@ void Membership::TryUntil(TimePoint deadline) {
 
 // A process with no name has a lease too: renewing it is how it notices an outage.
 void Membership::RenewOrGrantLease() {
-  if (lease_ != 0 && etcd_.RenewLease(lease_)) return;
-  lease_ = etcd_.GrantLease(std::chrono::ceil<std::chrono::seconds>(options_.lease));
+  const TimePoint asked = RealNow();
+  if (lease_ == 0 || !etcd_.RenewLease(lease_))
+    lease_ = etcd_.GrantLease(std::chrono::ceil<std::chrono::seconds>(options_.lease));
+  renew_at_ = Later(asked, options_.lease / 3);
+}
+
+void Membership::ShareAmongEndpoints(Duration time) {
+  const int64_t endpoints = std::ssize(options_.etcd.endpoints);
+  if (endpoints == 1) return etcd_.set_patience(Etcd::kUsualPatience);
+  etcd_.set_patience(std::clamp<Duration>(time / endpoints, 1ms, Etcd::kUsualPatience));
 }
 
 bool Membership::FollowAddress() {
@@ -106,26 +114,25 @@ bool Membership::FollowAddress() {
 
 void Membership::Maintain() {
   pthread_setname_np(pthread_self(), "fenceline-etcd");
-  TimePoint renew_at = Later(RealNow(), options_.lease / 3);
   // Only this thread sets `fenced_`.
-  for (bool in_touch = true; !etcd_.interrupted() && !fenced_ && !EngineIsClosed();) {
+  for (size_t failures = 0; !etcd_.interrupted() && !fenced_ && !EngineIsClosed();) {
+    const bool in_touch = failures == 0;
+    // That much of the lease is left when its renewal is due.
+    if (in_touch) ShareAmongEndpoints(options_.lease * 2 / 3);
     try {
-      const bool renews = !in_touch || RealNow() >= renew_at;
-      if (renews) {
-        RenewOrGrantLease();
-        renew_at = Later(RealNow(), options_.lease / 3);
-      }
+      const bool renews = !in_touch || RealNow() >= renew_at_;
+      if (renews) RenewOrGrantLease();
       // The watch could go on from its revision, but not if etcd was restored from a backup.
       if (!in_touch) view_ = etcd_.List();
       const bool is_due = FollowAddress() || renews;
-      Duration wait = is_due ? 0s : Until(RealNow(), renew_at);
+      Duration wait = is_due ? 0s : Until(RealNow(), renew_at_);
       if (address_.empty() && !options_.name.empty()) wait = std::min(wait, kAddressPause);
       if (etcd_.Follow(view_, wait) || is_due) Settle();
-      in_touch = true;
+      failures = 0;
     } catch (const Error& error) {
       if (etcd_.interrupted()) return;
-      in_touch = false;
       SetStatus({Code::kUnavailable, error.what()});
+      if (++failures % options_.etcd.endpoints.size() != 0) continue;
       etcd_.Rest(kRetryPause + Duration(SystemRandom() % kRetryPause.count()));
     }
   }
@@ -282,6 +289,7 @@ void Membership::Leave() {
   if (!joined_ || fenced_ || !holder.value.starts_with(word_)) return;
   etcd_.Interrupt(false);
   etcd_.set_deadline(Later(RealNow(), kLongestLeaving));
+  ShareAmongEndpoints(kLongestLeaving);
   // Each endpoint once, and the first again with a new token.
   for (size_t tries_left = options_.etcd.endpoints.size();; --tries_left) {
     try {

@@ -42,6 +42,8 @@ class Membership : public std::enable_shared_from_this<Membership> {
   void TryUntil(TimePoint deadline);
   void Maintain();
   void RenewOrGrantLease();
+  // Lets a call wait only so long that every endpoint has its turn within `time`.
+  void ShareAmongEndpoints(Duration time);
   // Returns whether our address has changed.
   bool FollowAddress();
   // Brings etcd into line with us, and then the engine with etcd.
@@ -69,6 +71,7 @@ class Membership : public std::enable_shared_from_this<Membership> {
   std::string address_;
   bool warned_of_address_ = false;
   int64_t lease_ = 0;
+  TimePoint renew_at_;
   int64_t listed_under_ = 0;  // The lease that our address was last put with.
   uint64_t claim_ = 0;        // The epoch in which we took the name.
   bool joined_ = false;

@@ -316,6 +316,28 @@ TEST(Etcd, AnotherThreadCanStopAJoin) {
   EXPECT_EQ(Joining(options).code(), Code::kCancelled);
 }
 
+TEST(ThreeEtcds, ASilentServerDoesNotCostTheLease) {
+  const EtcdCluster cluster;
+  const EtcdServer& leader = *cluster.servers[2];
+  Engine engine = Open("sim", {.log_level = LogLevel::kOff}).value();
+  const Directory directory = Directory::Join(engine, {.etcd = cluster.options(),
+                                                       .name = "member",
+                                                       .address = "127.0.0.1:7000",
+                                                       .lease = 3s,
+                                                       .timeout = kPatience})
+                                  .value();
+  internal::Etcd witness({.endpoints = {leader.url}}, "/fenceline/default/");
+  const int64_t listed = witness.List().Find("address/member").revision;
+  cluster.servers[0]->process->Signal(SIGSTOP);
+  const auto renewals = [&] { return leader.Metric("etcd_debugging_lease_renewed_total"); };
+  const double before = renewals();
+  EXPECT_TRUE(Eventually([&] {
+    std::this_thread::sleep_for(200ms);
+    return renewals() >= before + 2 && directory.status().ok();
+  }));
+  EXPECT_EQ(witness.List().Find("address/member").revision, listed);
+}
+
 TEST(ThreeEtcds, AWatchThatLosesTheQuorumEndsInEtcdsWords) {
   const EtcdCluster cluster;
   internal::Etcd client({.endpoints = {cluster.servers[0]->url}}, "/p/");
