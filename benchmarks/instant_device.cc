@@ -65,6 +65,8 @@ class InstantDevice final : public Device {
   }
 
   // ci/bench leaves it out of the count, by this name.
+  void HurryClose(LinkId /*link*/, Duration /*limit*/) override {}
+
   size_t Post(std::span<const Work> batch) override {
     for (const Work& work : batch) {
       if (work.opcode == Opcode::kSend) peers_[work.link.index]->Receive(work.local);

@@ -49,6 +49,7 @@ class Checker final : public Device {
     return inner_->AdoptSocket(socket, token);
   }
   void CloseLink(LinkId link, Quiet quiet) override;
+  void HurryClose(LinkId link, Duration limit) override { inner_->HurryClose(link, limit); }
   size_t Post(std::span<const Work> batch) override;
   Duration IdleTime(LinkId link) override { return inner_->IdleTime(link); }
   std::span<const DeviceEvent> Poll(TimePoint now, bool sweep) override;

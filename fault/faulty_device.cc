@@ -74,6 +74,8 @@ class FaultyDevice final : public Device {
     MaybeReportClosed(id);
   }
 
+  void HurryClose(LinkId link, Duration limit) override { inner_->HurryClose(link, limit); }
+
   size_t Post(std::span<const Work> batch) override {
     now_ = injector_->Now();
     size_t accepted = 0;

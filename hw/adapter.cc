@@ -190,10 +190,17 @@ void Adapter::CloseLink(LinkId id, Quiet quiet) {
   if (endpoint.closed_ || can_leave) {
     Leave(id);
   } else if (*link.by_key) {
-    draining_links_[id] = TimePoint();
+    draining_links_.try_emplace(id);
   } else {
     RetireEndpoint(endpoint);
   }
+}
+
+void Adapter::HurryClose(LinkId id, Duration limit) {
+  const auto found = draining_links_.find(id);
+  if (found == draining_links_.end()) return;
+  links_[id].longest_close = limit;
+  found->second.reset();
 }
 
 void Adapter::Leave(LinkId id) {
@@ -209,12 +216,12 @@ void Adapter::AdvanceDrainingLinks(TimePoint now) {
     auto& [id, deadline] = *next++;
     const Link& link = links_[id];
     Endpoint& endpoint = *link.endpoint;
-    if (deadline == TimePoint()) deadline = Later(now, link.longest_close);
+    if (!deadline) deadline = Later(now, link.longest_close);
     // Work that never completes may have filled the queue, and leaves only with the endpoint.
     const bool is_blocked = link.refused_at == endpoint.posts_ && !ops_.empty();
     if (link.outstanding == 0 && !is_blocked) {
       Leave(draining_links_.extract(id).key());
-    } else if (now >= deadline || endpoint.links_at_work_ == 0) {
+    } else if (now >= *deadline || endpoint.links_at_work_ == 0) {
       deadline = kNever;
       RetireEndpoint(endpoint);
     }
@@ -412,8 +419,11 @@ void Adapter::Withdraw(std::shared_ptr<Key> key, Quiet quiet, size_t pinned_byte
 }
 
 void Adapter::TryToWithdraw(const std::shared_ptr<Withdrawal>& withdrawal) {
+  // A pool that only ends must not keep the fences' threads.
+  const bool only_unpins = withdrawal->quiet == Quiet::kYes && withdrawal->pinned_bytes > 0;
   RunAside(
-      {.kind = JobCost::Kind::kFence, .pinned_bytes = withdrawal->pinned_bytes},
+      {.kind = only_unpins ? JobCost::Kind::kCommand : JobCost::Kind::kFence,
+       .pinned_bytes = withdrawal->pinned_bytes},
       [&key = *withdrawal->key, quiet = withdrawal->quiet] {
         return quiet == Quiet::kYes ? key.Withdraw() : key.Retire();
       },
@@ -437,7 +447,7 @@ Duration Adapter::Arm(TimePoint now, Waits& descriptors) {
       });
   if (closable > 0 || !events_.empty() || has_teardown_to_finish()) return {};
   TimePoint due = refused_.empty() ? kNever : withdraw_again_at_;
-  for (const auto& entry : draining_links_) due = std::min(due, entry.second);
+  for (const auto& entry : draining_links_) due = std::min(due, entry.second.value_or(now));
   return std::min({executor_ != nullptr ? executor_->Arm(now, descriptors) : Duration::max(),
                    ArmBackEnd(now, descriptors), fence_is_waiting_ ? kFenceNap : Duration::max(),
                    Until(now, due)});

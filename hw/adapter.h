@@ -88,6 +88,7 @@ class Adapter : public Device {
   // A back end that runs over the control plane's port overrides it.
   bool AdoptSocket(Descriptor& /*socket*/, std::string_view /*token*/) override { return false; }
   void CloseLink(LinkId id, Quiet quiet) final;
+  void HurryClose(LinkId id, Duration limit) final;
   size_t Post(std::span<const Work> batch) final;
   Duration IdleTime(LinkId id) final;
   std::span<const DeviceEvent> Poll(TimePoint now, bool sweep) final;
@@ -233,8 +234,9 @@ class Adapter : public Device {
   PoolKeys pool_keys_{*this};
 
   std::vector<std::shared_ptr<Endpoint>> retired_;
-  // Closed links that are fenced by key, and wait for their own operations: until when.
-  std::map<LinkId, TimePoint> draining_links_;
+  // Closed links that are fenced by key, and wait for their own operations: until when. The next
+  // poll fills in what is empty.
+  std::map<LinkId, std::optional<TimePoint>> draining_links_;
   // These need no fence, or have had it. Their keys are still to be withdrawn.
   std::vector<GrantId> fenced_grants_;
   // Their events go out after the next drain.

@@ -29,6 +29,7 @@ void PoolKeys::Remove(RegionId id, Callback<void()> done) {
 }
 
 void PoolKeys::ExpireAll() {
+  ++resets_;
   for (auto& [id, region] : regions_) {
     changed_.insert(id);
     for (Pool& pool : region.pools) {
@@ -130,16 +131,18 @@ void PoolKeys::Advance(Pool& pool, bool is_removed) {
 
 void PoolKeys::MakeKey(Pool& pool) {
   ++pool.making;
-  adapter_.MakeSharedKey(pool.memory, [this, &pool](Result<std::unique_ptr<Key>> key) {
-    --pool.making;
-    changed_.insert(pool.region);
-    if (key.ok()) return pool.keys.push_back({.key = std::move(*key)});
-    pool.refusal = key.status();
-    const bool has_key = !std::ranges::all_of(pool.keys, &SharedKey::expires);
-    while (!has_key && pool.making + pool.withdrawing == 0 && !pool.waiting.empty()) {
-      EndWaiting(*pool.waiting.begin(), key.status());
-    }
-  });
+  adapter_.MakeSharedKey(
+      pool.memory, [this, &pool, resets = resets_](Result<std::unique_ptr<Key>> key) {
+        --pool.making;
+        changed_.insert(pool.region);
+        if (key.ok())
+          return pool.keys.push_back({.key = std::move(*key), .expires = resets != resets_});
+        pool.refusal = key.status();
+        const bool has_key = !std::ranges::all_of(pool.keys, &SharedKey::expires);
+        while (!has_key && pool.making + pool.withdrawing == 0 && !pool.waiting.empty()) {
+          EndWaiting(*pool.waiting.begin(), key.status());
+        }
+      });
 }
 
 // No fence rests on a key that nobody was fenced from, so nothing waits for a NIC that keeps it.

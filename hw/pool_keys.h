@@ -91,6 +91,7 @@ class PoolKeys {
   std::map<GrantId, Loan> loans_;
   std::set<std::pair<LinkId, GrantId>> waiting_;
   uint32_t last_tag_ = 0;
+  uint64_t resets_ = 0;
 };
 
 }  // namespace fenceline::internal

@@ -85,6 +85,10 @@ class Rails final : public Device {
     rails_[RailOf(link)]->CloseLink(Inner(link), quiet);
   }
 
+  void HurryClose(LinkId link, Duration limit) override {
+    rails_[RailOf(link)]->HurryClose(Inner(link), limit);
+  }
+
   size_t Post(std::span<const Work> batch) override {
     size_t accepted = 0;
     while (accepted < batch.size()) {
@@ -109,7 +113,8 @@ class Rails final : public Device {
           continue;
         }
         // Only a faulty peer sends more than the weakest rail takes.
-        if (event.message.size() > limits_.max_send_bytes) continue;
+        if (event.kind == Kind::kReceived && event.message.size() > limits_.max_send_bytes)
+          continue;
         event.link = Outer(event.link, rail);
         event.grant = Outer(event.grant, rail);
         events_.push_back(event);

@@ -41,7 +41,7 @@ class Rotation : public ::testing::TestWithParam<std::string> {
       ExpectToRead(other);
       if (owner.counters()["fences_by_device"] > fences && !IsInQuarantine()) break;
       ASSERT_LT(owner.now(), limit);
-      rig.RunFor(simulated() ? 20ms : 0ms);
+      rig.RunFor(simulated() ? 200ms : 0ms);
     }
     ExpectToRead(other);
   }
@@ -85,6 +85,7 @@ TEST_P(Rotation, APeerThatIsBusyMeanwhileIsFencedTooAndLosesNoWork) {
   EXPECT_EQ(Finish(rig, batch).status.message(), "");
   EXPECT_TRUE(busy.pool.bytes == bytes);
   EXPECT_EQ(Disturbances(healthy.pool.engine), 0U);
+  EXPECT_EQ(owner.counters()["keys_rotated"], 1U) << "its fence must start no further rotation";
   rig.Resume(doomed.pool.engine);
 }
 
@@ -117,6 +118,27 @@ TEST_P(Rotation, APoolEndsWhileItsKeyIsRotatedAndAnotherTakesItsPlace) {
   healthy.segment = healthy.pool.agent.Open(address, "shared").value();
   ExpectToRead(healthy);
   rig.Resume(doomed.pool.engine);
+}
+
+// The request to stop is in flight until the card gives up.
+TEST(SimulatedRotation, APageComesBackSoonFromAPeerThatIsCutOff) {
+  Rig rig("sim:srd");
+  PoolAgent owner(rig.Start("owner", {}, {.retry_time = 5s}), std::string(8192, '.'));
+  PoolAgent healthy(rig.Start("healthy"), Pattern(4096, 1));
+  PoolAgent cut_off(rig.Start("cut off"), Pattern(4096, 2));
+  const std::array<uint32_t, 1> page{1};
+  transfer::Exposure loan = owner.agent.Lend(owner.memory, 4096, page).value();
+  const transfer::Segment whole = healthy.agent.Open(owner.address, "pool").value();
+  const transfer::Segment lent = cut_off.agent.Open(owner.address, loan.name()).value();
+  ASSERT_TRUE(Finish(rig, Move(healthy, whole, {{.bytes = 4096}})).status.ok());
+  ASSERT_TRUE(Finish(rig, Move(cut_off, lent, {{.bytes = 4096}})).status.ok());
+  rig.cluster()->Cut("owner", "cut off");
+  const Duration began = owner.engine.now();
+  bool safe = false;
+  ASSERT_TRUE(loan.TakeBack([&] { safe = true; }).ok());
+  ASSERT_TRUE(rig.RunUntil([&] { return safe; }));
+  EXPECT_LT(owner.engine.now() - began, 120ms);
+  EXPECT_TRUE(Finish(rig, Move(healthy, whole, {{.bytes = 4096}})).status.ok());
 }
 
 INSTANTIATE_TEST_SUITE_P(Device, Rotation, ::testing::ValuesIn(DevicesThatRotateKeys()),

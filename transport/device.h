@@ -280,6 +280,8 @@ class Device {
   // Call it once for every link that opened, broken or not. It leaves the link's grants to
   // Revoke().
   virtual void CloseLink(LinkId link, Quiet quiet) = 0;
+  // After CloseLink(), until kLinkClosed: shortens LinkOptions::longest_close to `limit` from now.
+  virtual void HurryClose(LinkId link, Duration limit) = 0;
 
   // Accepts a prefix of `batch` and returns its length. Poll, then offer the rest again; that may
   // go on for ever. Failures come as completions.

@@ -250,6 +250,8 @@ Result<Fid<fid_mr>> Domain::RegisterOnce(const MemoryRange& memory, uint64_t acc
     result =
         fi_mr_regattr(get(), &attributes, memory.dmabuf < 0 ? 0 : kRegisterDmabuf, Out(region));
   }
+  // Such a key is the provider's own, for GPU memory that it would copy. Staging does that better.
+  if (result == 0 && retired_ && fi_mr_key(region.get()) > UINT32_MAX) result = -FI_EOPNOTSUPP;
   if (result == 0) return region;
   const Status failure = FabricFailure("cannot register " + FormatSize(bytes.size()), result);
   std::string remedy;

@@ -41,8 +41,9 @@ FabricProfile ProfileOf(const EfaSettings& settings, bool direct, uint32_t versi
       .manual_progress = !direct,
       .sleep =
           direct ? FabricProfile::Sleep::kOnDescriptor : FabricProfile::Sleep::kAfterBlockingRead,
-      // It numbers each peer's messages, and would start again from zero after a removal.
-      .lifetime_addresses = direct ? 0 : size_t{65536},
+      // It numbers each peer's messages, and would start again from zero after a removal. Before
+      // 2.6, a removal takes the entry of a newer address with the same queue pair number.
+      .lifetime_addresses = direct && version >= FI_VERSION(2, 6) ? 0 : size_t{65536},
       .remedy = direct ? "this machine has no such EFA NIC with RDMA read and write, or its "
                          "libfabric was built without EFA; "
                        : "this machine has no such EFA NIC, or its libfabric was built without "

@@ -155,13 +155,10 @@ bool Queues::ReadError() {
   if (count <= 0) return count == -FI_EAGAIN;
   auto* const context = static_cast<Context*>(entry.op_context);
   if (context != nullptr && is_on_nic_) {
-    // To libfabric, a bad local key and a bad remote one are both FI_EINVAL.
-    constexpr int kEfaInvalidLocalKey = 5;
-    Finish(
-        *context,
-        entry.prov_errno == kEfaInvalidLocalKey ? WorkError::kLocalProtection : Classify(entry.err),
-        entry.prov_errno,
-        fi_cq_strerror(queue_.get(), entry.prov_errno, entry.err_data, nullptr, 0));
+    Finish(*context,
+           entry.prov_errno == kEfaBadLocalKey ? WorkError::kLocalProtection : Classify(entry.err),
+           entry.prov_errno,
+           fi_cq_strerror(queue_.get(), entry.prov_errno, entry.err_data, nullptr, 0));
   } else if (context != nullptr) {
     Finish(*context, Classify(entry.err), entry.err);
   }

@@ -21,6 +21,10 @@ inline constexpr size_t kFabricMaxSegments = 16;
 // For a provider that cannot wake us.
 inline constexpr Duration kPollingNap = std::chrono::milliseconds(1);
 
+// As prov_errno. To libfabric both are FI_EINVAL.
+inline constexpr int kEfaBadLocalKey = 5;
+inline constexpr int kEfaBadRemoteKey = 7;
+
 WorkError Classify(int fabric_error);
 
 // Close the endpoints that are bound to it first. Use it within a PortCall.

@@ -3,6 +3,7 @@
 #include <sys/socket.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <map>
 #include <set>
 #include <string>
@@ -53,9 +54,10 @@ bool SetEfaOptions(fid_ep& endpoint) {
   // FI_RX_CQ_DATA does the same for efa-direct.
   turn_off(kUnsolicitedWrites);
   // It would set an attribute at a GPU region's first transfer, which cuMemCreate's memory refuses.
-  // Where the NIC cannot reach the GPU, the provider has to copy.
-  const bool copies = turn_off(kCudaApiPermitted) == -FI_EOPNOTSUPP;
-  return !copies && is_off(kEmulatedRead) && is_off(kEmulatedWrite);
+  turn_off(kCudaApiPermitted);
+  // A read in parts fails with its first, while others may still land.
+  const bool splits_reads = secure_getenv("FI_EFA_INTER_READ_SEGMENT_SIZE") != nullptr;
+  return !splits_reads && is_off(kEmulatedRead) && is_off(kEmulatedWrite);
 }
 
 class SharedPort final : public Port, public Endpoint {
@@ -130,7 +132,10 @@ class SharedPort final : public Port, public Endpoint {
     for (Padded<fi_eq_err_entry> error; sweep && objects_->errors != nullptr &&
                                         fi_eq_readerr(objects_->errors.get(), &error, 0) > 0;
          error = {}) {
-      adapter_.RetireEndpoint(*this);
+      // A fenced peer's late write with immediate data may fail the receive that it has taken.
+      const bool is_of_a_key =
+          error.prov_errno == kEfaBadLocalKey || error.prov_errno == kEfaBadRemoteKey;
+      if (!is_of_a_key) adapter_.RetireEndpoint(*this);
     }
     if (queues().has_lost_messages()) GiveUpAddresses(queues().TakeLostMessages());
     if (sweep && queues().is_worn_out()) adapter_.RetireEndpoint(*this);
@@ -208,6 +213,11 @@ class SharedPort final : public Port, public Endpoint {
     owners_.erase(link);
     Peer* peer = std::exchange(links_[link.index], nullptr);
     if (peer == nullptr) --unconnected_links_;
+    // Reads and writes wait for the peer's handshake, which is sent only once.
+    if (peer != nullptr && peer->refuses_one_sided && profile_.nic &&
+        profile_.nic->numbers_messages) {
+      peer->has_lost_message = true;
+    }
     if (peer == nullptr || --peer->links > 0) return;
     --peers_in_use_;
     if (peer->gate != nullptr) gate_->Remove(*std::exchange(peer->gate, nullptr));
@@ -230,9 +240,14 @@ class SharedPort final : public Port, public Endpoint {
 
   size_t Post(std::span<const Work> batch, std::span<const OpId> ops) override {
     const LinkId link = batch.front().link;
-    const Peer& peer = *links_[link.index];
+    Peer& peer = *links_[link.index];
     const PortCall call = Call();
-    if (gate_ == nullptr) return queues().Post(endpoint(), peer.address, batch, ops, nullptr);
+    if (gate_ == nullptr) {
+      const size_t accepted = queues().Post(endpoint(), peer.address, batch, ops, nullptr);
+      if (!peer.has_taken_one_sided) [[unlikely]]
+        peer.NoteOneSided(batch, accepted);
+      return accepted;
+    }
 
     const Gate::Entry entry = gate_->EnterPeer(*peer.gate);
     if (entry == Gate::Entry::kNever) adapter_.LinkDown(link, WorkError::kUnreachable);
@@ -259,12 +274,23 @@ class SharedPort final : public Port, public Endpoint {
 
  private:
   struct Peer {
+    void NoteOneSided(std::span<const Work> batch, size_t accepted) {
+      const auto first = std::ranges::find_if(
+          batch, [](const Work& work) { return work.opcode != Opcode::kSend; });
+      const auto index = static_cast<size_t>(first - batch.begin());
+      if (first == batch.end() || index > accepted) return;
+      has_taken_one_sided = index < accepted;
+      refuses_one_sided = !has_taken_one_sided;
+    }
+
     const std::string* name = nullptr;
     fi_addr_t address = FI_ADDR_NOTAVAIL;
     size_t links = 0;
     Gate::Peer* gate = nullptr;
     bool fences_by_key = false;
     bool has_lost_message = false;
+    bool has_taken_one_sided = false;
+    bool refuses_one_sided = false;
   };
 
   bool is_destroyed() const { return objects_ == nullptr; }

@@ -106,6 +106,8 @@ class GpuDevice final : public Device {
     inner_->CloseLink(id, quiet);
   }
 
+  void HurryClose(LinkId link, Duration limit) override { inner_->HurryClose(link, limit); }
+
   size_t Post(std::span<const Work> batch) override {
     const auto is_remote_staged = [](const Work& work) { return IsStaged(work.remote); };
     if (is_active_ || std::ranges::any_of(batch, is_remote_staged)) [[unlikely]]

@@ -27,6 +27,7 @@ class DeviceDecorator : public Device {
     return inner_->AdoptSocket(socket, token);
   }
   void CloseLink(LinkId link, Quiet quiet) override { inner_->CloseLink(link, quiet); }
+  void HurryClose(LinkId link, Duration limit) override { inner_->HurryClose(link, limit); }
   size_t Post(std::span<const Work> batch) override { return inner_->Post(batch); }
   Duration IdleTime(LinkId link) override { return inner_->IdleTime(link); }
   std::span<const DeviceEvent> Poll(TimePoint now, bool sweep) override {

@@ -65,11 +65,12 @@ struct Grant {
   GrantId id = {};
   RemoteKey key = {};
   bool unwanted = false;
-  // See lane_keys.cc.
-  Grant* renews = nullptr;  // While the device makes it.
+  // See lane_keys.cc. A second grant has the new key until the peer is told that, and then the old.
+  bool is_second = false;
+  Grant* renews = nullptr;  // Until then.
+  uint64_t awaits_change = 0;
   bool expires = false;
   bool was_renewed = false;
-  uint64_t ends_with_change = 0;  // It has an old key, until the peer has made that many changes.
   // See Lane::GrantAlone().
   Hold* hold = nullptr;
   std::optional<Result<RemoteKey>>* result = nullptr;
@@ -234,11 +235,12 @@ class Lane : public ListNode<Lane> {
     size_t expiring = 0;
     std::vector<KeyChange> untold;
     uint64_t changes_asked = 0;
-    uint64_t changes_confirmed = 0;
+    std::map<uint64_t, Grant*> awaited;  // By the count that answers it.
     Timer timer;
     // Of the peer's.
     std::map<uint64_t, KeyChange> peers_keys;  // By the first.
     uint64_t changes_made = 0;
+    uint64_t changes_told = 0;
     bool holds_back_work = false;
   };
 
@@ -282,7 +284,8 @@ class Lane : public ListNode<Lane> {
 
   // lane_keys.cc
   Rotation& rotation();
-  void OnRenewed(Grant& old, const RemoteKey& key);
+  void AskPeer(Grant& second, const KeyChange& change);
+  void Renew(Grant& second);
   void OnGrantGone(const Grant& grant);
   void AwaitKeyChange();
   void OnKeyChangeOverdue();

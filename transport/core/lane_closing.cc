@@ -233,6 +233,7 @@ void Lane::AdvanceFence() {
   if (link_state_ == LinkState::kOpen) {
     link_state_ = LinkState::kClosing;
     core_.device().CloseLink(link_, fence_);
+    if (is_urgent_) core_.device().HurryClose(link_, core_.settings().hurry_timeout);
   }
   if (link_state_ != LinkState::kNone || !grants_.empty()) return;
   FL_CHECK(outstanding() == 0);

@@ -1,8 +1,12 @@
 // How a lane goes on while the key of a pool is rotated, to fence another.
 //
-// The owner gets a new key for each grant that expires, and tells the peer. The peer holds its work
-// back until all that it has posted is complete, says so, and posts with the new key from then on.
-// The owner then revokes the old key as quiet. A peer that does not answer is displaced.
+// 1. The owner gets a new key for each grant that expires, and asks whether the peer is there.
+// 2. When that has answered, the owner tells it the key.
+// 3. The peer holds its work back until all that it has posted is complete, says so, and posts with
+//    the new key from then on. The owner revokes the old key as quiet.
+//
+// A peer that does not answer is displaced. Without the first step it would have the new key by
+// then, and its fence would start the next rotation, which would meet the next busy peer.
 #include <algorithm>
 #include <utility>
 
@@ -26,41 +30,55 @@ Lane::Rotation& Lane::rotation() {
 
 void Lane::OnKeyExpiring(Grant& grant) {
   if (grant.state != Grant::State::kGranted) return;
-  grant.expires = true;
-  ++rotation().expiring;
+  Grant& known = grant.renews != nullptr ? *grant.renews : grant;
+  if (&known == &grant) {
+    grant.expires = true;
+    ++rotation().expiring;
+  } else {
+    grant.unwanted = true;
+    Advance(grant);
+  }
   if (!live()) return AwaitKeyChange();
-  Grant& next = AddGrant(*grant.region, grant.bytes, grant.rights);
-  next.renews = &grant;
+  Grant& next = AddGrant(*known.region, known.bytes, known.rights);
+  next.is_second = true;
+  next.renews = &known;
   Advance(next);
 }
 
-// The grant that transports know takes the new key, and leaves its old one to the other.
-void Lane::OnRenewed(Grant& old, const RemoteKey& key) {
-  Grant& known = *std::exchange(old.renews, nullptr);
-  std::swap(known.id, old.id);
-  std::swap(known.expires, old.expires);
-  core_.grants_[known.id] = &known;
-  core_.grants_[old.id] = &old;
-  known.was_renewed = true;
-  old.ends_with_change = ++rotation_->changes_asked;
-  rotation_->untold.push_back(
-      {.first = known.key.key, .present = key.key, .shift = key.address - known.key.address});
-  ++core_.counters().keys_rotated;
+void Lane::AskPeer(Grant& second, const KeyChange& change) {
+  Rotation& own = *rotation_;
+  own.awaited[second.awaits_change = ++own.changes_asked] = &second;
+  own.untold.push_back(change);
   news_.Defer();
   AwaitKeyChange();
 }
 
+// The grant that transports know takes the new key, and leaves its old one to the second.
+void Lane::Renew(Grant& second) {
+  Grant& known = *std::exchange(second.renews, nullptr);
+  std::swap(known.id, second.id);
+  std::swap(known.expires, second.expires);
+  core_.grants_[known.id] = &known;
+  core_.grants_[second.id] = &second;
+  known.was_renewed = true;
+  ++core_.counters().keys_rotated;
+  AskPeer(second, {.first = known.key.key,
+                   .present = second.key.key,
+                   .shift = second.key.address - known.key.address});
+}
+
 void Lane::OnGrantGone(const Grant& grant) {
   if (grant.expires) --rotation_->expiring;
+  rotation_->awaited.erase(grant.awaits_change);
   if (!grant.was_renewed || !live()) return;
   rotation_->untold.push_back({.first = grant.key.key});
   news_.Defer();
 }
 
-// The peer's time starts when it can be told, and not while the device makes the key.
+// The peer's time starts when it is asked, and not while the device makes the key.
 void Lane::AwaitKeyChange() {
   Rotation& own = *rotation_;
-  if (live() ? own.changes_confirmed == own.changes_asked : own.expiring == 0) return;
+  if (live() ? own.awaited.empty() : own.expiring == 0) return;
   const TimePoint due =
       core_.After(core_.urgent_fences_ > 0 ? core_.settings().drain_timeout : patience());
   if (!own.timer.pending() || due < own.timer.when()) own.timer.Set(due);
@@ -68,40 +86,49 @@ void Lane::AwaitKeyChange() {
 
 void Lane::OnKeyChangeOverdue() {
   if (rotation_->expiring == 0) return;
+  // Only a slow link needs longer. Where the device fences at once, nothing else would tell.
+  const bool has_answered = std::ranges::any_of(
+      rotation_->awaited, [](const auto& entry) { return entry.second->renews == nullptr; });
+  if (has_answered && core_.urgent_fences_ == 0 && peer_ != nullptr) peer_->OnOutOfPatience();
   Displace({Code::kInterrupted, "a key that it shared was replaced, to fence another lane"});
   if (core_.urgent_fences_ > 0) DrainWithin(core_.settings().hurry_timeout);
 }
 
 bool Lane::OnPeerChangedKeys(uint64_t count) {
   Rotation& own = rotation();
-  if (count <= own.changes_confirmed || count > own.changes_asked) return false;
-  own.changes_confirmed = count;
+  if (count > own.changes_asked) return false;
   own.timer.Cancel();
-  for (Grant& grant : grants_) {
-    if (grant.ends_with_change != 0 && grant.ends_with_change <= count) grant.unwanted = true;
+  while (!own.awaited.empty() && own.awaited.begin()->first <= count) {
+    Grant& second = *own.awaited.extract(own.awaited.begin()).mapped();
+    if (second.renews != nullptr && !second.unwanted) {
+      Renew(second);
+    } else {
+      second.unwanted = true;
+      Advance(second);
+    }
   }
   AwaitKeyChange();
-  AdvanceCommands();
   return true;
 }
 
 bool Lane::ChangeKey(const KeyChange& change) {
   Rotation& own = rotation();
-  if (change.present == 0) return own.peers_keys.erase(change.first) == 1;
-  own.peers_keys[change.first] = change;
+  if (change.first != 0 && change.present == 0) return own.peers_keys.erase(change.first) == 1;
   ++own.changes_made;
+  news_.Defer();
+  if (change.first == 0) return true;
+  own.peers_keys[change.first] = change;
   own.holds_back_work = true;
   UpdateMayPost();
-  news_.Defer();
   return own.peers_keys.size() <= kMostChangedKeys;
 }
 
 void Lane::TellKeyChanges() {
   Rotation& own = *rotation_;
   for (const KeyChange& change : std::exchange(own.untold, {})) session_->OnKeyChange(change);
-  if (!own.holds_back_work || outstanding() > 0) return;
+  if (own.changes_told == own.changes_made || (own.holds_back_work && outstanding() > 0)) return;
   own.holds_back_work = false;
-  session_->OnKeysChanged(own.changes_made);
+  session_->OnKeysChanged(own.changes_told = own.changes_made);
   UpdateMayPost();
   Push();
 }

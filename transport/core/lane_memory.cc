@@ -132,8 +132,9 @@ void Lane::Advance(Grant& grant) {
   } else if (grant.state == Grant::State::kGranted &&
              (grant.unwanted || state_ == State::kFencing)) {
     grant.state = Grant::State::kRevoking;
-    if (live()) granted_bytes_ -= grant.bytes.size();
-    core_.device().Revoke(grant.id, grant.unwanted ? Quiet::kYes : fence_);
+    if (live() && !grant.is_second) granted_bytes_ -= grant.bytes.size();
+    const bool is_quiet = grant.unwanted || grant.renews != nullptr;
+    core_.device().Revoke(grant.id, is_quiet ? Quiet::kYes : fence_);
   }
 }
 
@@ -143,13 +144,14 @@ void Lane::OnGranted(Grant& grant, const CommandResult& result) {
   if (result.status.ok()) {
     grant.state = Grant::State::kGranted;
     grant.key = result.key;
-    if (!is_sole && grant.renews == nullptr) grants_by_key_.emplace(grant.key.key, &grant);
+    if (!is_sole && !grant.is_second) grants_by_key_.emplace(grant.key.key, &grant);
     // Nobody will be told of a key that comes this late.
-    live() ? void(granted_bytes_ += grant.bytes.size()) : void(grant.unwanted = true);
-    if (grant.renews != nullptr && !grant.unwanted) OnRenewed(grant, result.key);
+    grant.unwanted = grant.unwanted || !live();
+    if (live() && !grant.is_second) granted_bytes_ += grant.bytes.size();
+    if (grant.is_second && !grant.unwanted) AskPeer(grant, {});
     Advance(grant);
   } else {
-    const bool renews = grant.renews != nullptr;
+    const bool renews = grant.is_second;
     core_.grants_.erase(grant.id);
     Forget(grant);
     if (!is_sole) renews ? Displace(result.status) : Break(result.status);
@@ -180,7 +182,10 @@ void Lane::Evict(const Hold& hold) {
     DrainWithin(core_.settings().hurry_timeout);
     const Limits& limits = core_.limits();
     if ((limits.fences_alone && !limits.rotates_keys) || state_ == State::kFenced) return;
-    if (!std::exchange(is_urgent_, true) && core_.urgent_fences_++ == 0) core_.hurry_timer_.Defer();
+    if (std::exchange(is_urgent_, true)) return;
+    if (core_.urgent_fences_++ == 0) core_.hurry_timer_.Defer();
+    if (link_state_ == LinkState::kClosing)
+      core_.device().HurryClose(link_, core_.settings().hurry_timeout);
   } else if (live()) {
     hold.sole_grant->unwanted = true;
     Advance(*hold.sole_grant);

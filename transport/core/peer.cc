@@ -464,7 +464,7 @@ LinkOptions Peer::link_options() const {
           // It outlasts a connection: the address that we dial, or the process that dials us.
           .peer = dialled_ ? id_.Pack() : Number(incarnation_),
           .troubled = core_.now() < troubled_until_,
-          .longest_close = core_.settings().stall_timeout};
+          .longest_close = core_.settings().peer_timeout};
 }
 
 void Peer::AddKeeper(LaneKeeper& keeper) { keepers_.PushBack(keeper); }

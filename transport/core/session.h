@@ -17,7 +17,7 @@ struct LaneOp;
 // A pool's key has been rotated. Transports go on knowing a grant by its first key, and the peer's
 // lane posts with the present one.
 struct KeyChange {
-  uint64_t first = 0;
+  uint64_t first = 0;    // Zero: nothing changes, and the peer only answers.
   uint64_t present = 0;  // Zero: the grant has ended.
   uint64_t shift = 0;    // What to add to addresses.
 };
