@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "hw/verbs/verbs_device.h"
 #include "tests/support/bare.h"
 
 namespace fenceline::test {
@@ -33,13 +34,24 @@ class RcErrors : public BareDevices {
     return results;
   }
 
+  // How many receive buffers a device with one link has.
+  size_t Buffers() const {
+    if (simulated()) return 256;
+    const std::pair<std::string, std::string> own("receive_queue", "for each link");
+    const auto has_own = [&](const DeviceInfo& info) {
+      return std::ranges::count(info.details, own) > 0;
+    };
+    return std::ranges::any_of(ListVerbsDevices(), has_own) ? kArrivalsPerLink : 256;
+  }
+
   // One more than the target has buffers for, each after the last has succeeded.
   uint64_t SendUntilOneDoesNotSucceed() {
+    buffers = Buffers();
     b->polls = false;
     const Segment text = a->Allocate("x");
     for (sent = 0; sent < 300; ++sent) {
       const uint64_t id = Post(*a, {.link = link.dialler, .local = {&text, 1}});
-      const Duration wait = sent < 256 ? kPatience : 500ms;
+      const Duration wait = sent < buffers ? kPatience : 500ms;
       if (!RunUntil([&] { return a->completed.contains(id); }, wait) || a->completed[id] != kNone) {
         return id;
       }
@@ -54,6 +66,7 @@ class RcErrors : public BareDevices {
   Side* a = nullptr;
   Side* b = nullptr;
   Link link;
+  size_t buffers = 0;
   size_t sent = 0;
 };
 
@@ -105,23 +118,23 @@ TEST_P(RcErrors, APeerInErrorIsSilentUntilTheRetriesRunOut) {
 TEST_P(RcErrors, WithNoReceivePostedASendWaits) {
   Start();
   const uint64_t id = SendUntilOneDoesNotSucceed();
-  EXPECT_EQ(sent, 256U);
+  EXPECT_EQ(sent, buffers);
   EXPECT_FALSE(a->completed.contains(id));
   b->polls = true;
   EXPECT_EQ(Await(*a, id), kNone);
-  EXPECT_TRUE(RunUntil([&] { return b->messages.size() == 257; }));
+  EXPECT_TRUE(RunUntil([&] { return b->messages.size() == buffers + 1; }));
 }
 
 TEST_P(RcErrors, WithNoReceivePostedAndNoRetriesASendFailsAndTheTargetIsUnharmed) {
   Start(":rnr-retries=0", {.waits_for_receiver = false});
   const uint64_t id = SendUntilOneDoesNotSucceed();
-  EXPECT_EQ(sent, 256U);
+  EXPECT_EQ(sent, buffers);
   EXPECT_EQ(Await(*a, id), kReceiverNotReady);
   EXPECT_TRUE(GoesDown(*a, link.dialler));
   b->polls = true;
-  EXPECT_TRUE(RunUntil([&] { return b->messages.size() == 256; }));
+  EXPECT_TRUE(RunUntil([&] { return b->messages.size() == buffers; }));
   Linger();
-  EXPECT_EQ(b->messages.size(), 256U);
+  EXPECT_EQ(b->messages.size(), buffers);
   EXPECT_TRUE(b->down.empty());
 }
 

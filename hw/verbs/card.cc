@@ -15,8 +15,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr size_t kChunkBuffers = 256;
-constexpr size_t kMaxReceives = 8192;
 constexpr size_t kMaxSendEntries = 16384;
 // When half of the queue is spent, a connection gets only this many, so that those with silent
 // peers cannot take it all.
@@ -50,11 +48,8 @@ Result<std::shared_ptr<Card>> Card::Open(const VerbsSettings& settings, size_t m
   card->domain_->context = std::move(*context);
   card->regions_.emplace(card->domain_, card->shape_.max_region_bytes, settings.for_dc);
   Status status = card->OpenQueues(device);
+  if (status.ok()) status = card->FindInlineSize();
   if (!status.ok()) return status;
-  Result<Chunk> chunk = card->MakeChunk(card->next_chunk_buffers());
-  if (!chunk.ok()) return chunk.status();
-  card->AddChunk(std::move(*chunk));
-  if (status = card->FindInlineSize(); !status.ok()) return status;
   return card;
 }
 
@@ -67,22 +62,18 @@ Status Card::OpenQueues(const ibv_device_attr& device) {
   NeverBlock(channel_->fd);
   NeverBlock(context->async_fd);
 
+  receives_.emplace(domain_, shape_.message_bytes);
+  if (Status status = receives_->Open(device); !status.ok()) return status;
+
   // The queue has an entry for every buffer and every send that can exist at once.
-  receive_capacity_ = std::min<size_t>({kMaxReceives, static_cast<size_t>(device.max_srq_wr),
-                                        static_cast<size_t>(device.max_cqe) / 2});
-  send_entries_ = std::min(kMaxSendEntries, device.max_cqe - receive_capacity_);
-  const size_t entries = send_entries_ + receive_capacity_;
+  send_entries_ = std::min(kMaxSendEntries, device.max_cqe - receives_->capacity());
+  const size_t entries = send_entries_ + receives_->capacity();
   completions_.reset(
       Ibv().create_cq(context, static_cast<int>(entries), nullptr, channel_.get(), 0));
   if (completions_ == nullptr) {
     return PinFailure("cannot make a completion queue", entries * kCompletionEntryBytes, errno);
   }
-  ibv_srq_init_attr receives{
-      .srq_context = nullptr,
-      .attr = {.max_wr = static_cast<uint32_t>(receive_capacity_), .max_sge = 1, .srq_limit = 0}};
-  receives_.reset(Ibv().create_srq(domain_->domain.get(), &receives));
-  if (receives_ != nullptr) return {};
-  return PinFailure("cannot make a receive queue", receive_capacity_ * sizeof(ibv_sge) * 2, errno);
+  return {};
 }
 
 // No call tells the limit.
@@ -102,7 +93,9 @@ ibv_qp_init_attr_ex Card::PairAttributes(CardUser* owner) const {
   attributes.pd = domain_->domain.get();
   attributes.qp_context = owner;
   attributes.send_cq = attributes.recv_cq = completions_.get();
-  attributes.srq = receives_.get();
+  attributes.srq = receives_->shared();
+  attributes.cap.max_recv_wr = receives_->own_depth();
+  attributes.cap.max_recv_sge = attributes.srq == nullptr ? 1 : 0;
   attributes.cap.max_send_wr = shape_.send_depth;
   attributes.cap.max_send_sge = shape_.max_segments;
   attributes.cap.max_inline_data = shape_.inline_bytes;
@@ -138,42 +131,16 @@ void Card::ExposeAlone(Adapter& adapter, const MemoryRange& memory, Rights right
       std::move(done));
 }
 
-size_t Card::next_chunk_buffers() const {
-  return std::min(kChunkBuffers, receive_capacity_ - chunks_.size() * kChunkBuffers);
-}
-
-Result<Card::Chunk> Card::MakeChunk(size_t buffers) const {
-  Result<Pages> memory = Pages::Allocate(buffers * shape_.message_bytes);
-  if (!memory.ok()) return memory.status();
-  Result<Owned<ibv_mr>> key = domain_->Register({.bytes = memory->bytes()}, IBV_ACCESS_LOCAL_WRITE);
-  if (!key.ok()) return key.status();
-  return Chunk{.memory = std::move(*memory), .key = std::move(*key)};
-}
-
-void Card::AddChunk(Chunk chunk) {
-  const size_t first = chunks_.size() * kChunkBuffers;
-  const size_t count = next_chunk_buffers();
-  chunks_.push_back(std::move(chunk));
-  // Those that were spent before may still be in use, until the next poll.
-  std::vector<uint32_t> in_use = std::exchange(spent_, {});
-  for (size_t i = 0; i < count; ++i) spent_.push_back(static_cast<uint32_t>(first + i));
-  Refill();
-  spent_.insert(spent_.end(), in_use.begin(), in_use.end());
-}
-
 // Meanwhile, or if it fails, peers only have to wait for a buffer more often.
 void Card::GrowReceiveBuffers(Adapter& adapter) {
-  const size_t wanted = std::min(receivers_ * kArrivalsPerLink, receive_capacity_);
-  if (chunks_.size() * kChunkBuffers >= wanted || std::exchange(is_growing_, true)) return;
+  if (!receives_->IsShortFor(receivers_) || std::exchange(is_growing_, true)) return;
+  ReceiveBlock* block = receives_->Reserve().value();
   adapter.RunAside(
-      kCommandJob,
-      [card = shared_from_this(), buffers = next_chunk_buffers()] {
-        return card->MakeChunk(buffers);
-      },
-      [this, &adapter](Result<Chunk> chunk) {
+      kCommandJob, [card = shared_from_this(), block] { return card->receives_->Fill(*block); },
+      [this, &adapter, block](const Status& status) {
         is_growing_ = false;
-        if (!chunk.ok()) return;
-        AddChunk(std::move(*chunk));
+        if (!status.ok()) return receives_->Release(*block);
+        receives_->Start(*block);
         GrowReceiveBuffers(adapter);
       });
 }
@@ -197,45 +164,24 @@ size_t Card::Allowance(size_t in_flight) const {
 
 // Older soft-RoCE never says it, and need not cost every fence the wait.
 Duration Card::LastReceiveWait() const {
-  if (failed_) return {};
+  if (failed_ || receives_->shared() == nullptr) return {};
   return last_receive_seen_ || last_receives_missed_ == 0 ? 50ms : 0ms;
-}
-
-ibv_sge Card::ReceiveBuffer(uint32_t index) const {
-  const Chunk& chunk = chunks_[index / kChunkBuffers];
-  const std::byte* data = &chunk.memory.bytes()[index % kChunkBuffers * shape_.message_bytes];
-  return {.addr = reinterpret_cast<uintptr_t>(data),
-          .length = static_cast<uint32_t>(shape_.message_bytes),
-          .lkey = chunk.key->lkey};
-}
-
-void Card::Refill() {
-  constexpr size_t kChain = 32;
-  std::array<ibv_recv_wr, kChain> chain;  // NOLINT(*-member-init): filled below.
-  std::array<ibv_sge, kChain> buffers;    // NOLINT(*-member-init)
-  while (!spent_.empty()) {
-    const size_t count = std::min(kChain, spent_.size());
-    for (size_t i = 0; i < count; ++i) {
-      const uint32_t index = spent_[spent_.size() - 1 - i];
-      buffers[i] = ReceiveBuffer(index);
-      chain[i] = {.wr_id = index,
-                  .next = i + 1 < count ? &chain[i + 1] : nullptr,
-                  .sg_list = &buffers[i],
-                  .num_sge = 1};
-    }
-    ibv_recv_wr* refused = chain.data();
-    const bool all = ibv_post_srq_recv(receives_.get(), chain.data(), &refused) == 0;
-    spent_.resize(spent_.size() - (all ? count : refused - chain.data()));
-    if (!all) return;
-  }
 }
 
 void Card::Reap(Adapter& adapter, bool sweep, bool drain) {
   // Completions first, because they say more of a failure than its event does.
   if (ReadCompletions(adapter) && drain) Drain(adapter);
   if (sweep) ReadEvents();
+  if (receives_->has_failed_users()) TakeDownFailedReceivers(adapter);
   if (!failed_) return;
   for (const auto& entry : connections_) entry.second->TakeDown(WorkError::kOther);
+}
+
+// A flushed receive does not say why. Whatever does is read first.
+void Card::TakeDownFailedReceivers(Adapter& adapter) {
+  Drain(adapter);
+  ReadEvents();
+  for (CardUser* user : receives_->TakeFailedUsers()) user->TakeDown(WorkError::kFlushed);
 }
 
 // Returns whether there may be more.
@@ -256,14 +202,12 @@ void Card::OnCompletion(Adapter& adapter, const ibv_wc& entry) {
     if (found != connections_.end()) found->second->OnCompletion(entry);
     return;
   }
-  const auto index = static_cast<uint32_t>(entry.wr_id);
-  spent_.push_back(index);
+  const std::span<const std::byte> buffer = receives_->OnCompletion(entry);
   if (entry.status != IBV_WC_SUCCESS) return;
   if (entry.opcode == IBV_WC_RECV_RDMA_WITH_IMM) {
     adapter.Written(be32toh(entry.imm_data));
   } else {
-    const std::span<std::byte> chunk = chunks_[index / kChunkBuffers].memory.bytes();
-    adapter.Received(chunk.subspan(index % kChunkBuffers * shape_.message_bytes, entry.byte_len));
+    adapter.Received(buffer.first(entry.byte_len));
   }
 }
 

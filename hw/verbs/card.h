@@ -1,15 +1,14 @@
-// What the queue pairs of one port share: a completion queue, a receive queue and the NIC's events.
+// What the queue pairs of one port share: a completion queue, receive buffers and the NIC's events.
 #pragma once
 
-#include <deque>
 #include <memory>
 #include <unordered_map>
 #include <vector>
 
 #include "hw/adapter.h"
+#include "hw/verbs/receives.h"
 #include "hw/verbs/regions.h"
 #include "hw/verbs/survey.h"
-#include "transport/base/pages.h"
 
 namespace fenceline::internal {
 
@@ -46,6 +45,7 @@ class Card : public std::enable_shared_from_this<Card> {
   const VerbsSettings& settings() const { return settings_; }
   const Shape& shape() const { return shape_; }
   Regions& regions() { return *regions_; }
+  Receives& receives() { return *receives_; }
   const std::shared_ptr<ProtectionDomain>& domain() const { return domain_; }
   Result<PortState> QueryPort() const;
   // A fatal event has ruined it. Close its connections, and open another.
@@ -80,8 +80,6 @@ class Card : public std::enable_shared_from_this<Card> {
   // Gives the bytes a registration of their own, aside.
   void ExposeAlone(Adapter& adapter, const MemoryRange& memory, Rights rights, KeyCallback done);
 
-  // Posts the buffers of the arrivals that were reported, which must no longer be in use.
-  void Refill();
   // As Adapter::Reap().
   void Reap(Adapter& adapter, bool sweep, bool drain);
   void Drain(Adapter& adapter) {
@@ -96,18 +94,10 @@ class Card : public std::enable_shared_from_this<Card> {
   std::vector<ibv_sge> segments;
 
  private:
-  struct Chunk {
-    Pages memory;
-    Owned<ibv_mr> key;
-  };
-
   Status OpenQueues(const ibv_device_attr& device);
   Status FindInlineSize();
-  size_t next_chunk_buffers() const;
-  Result<Chunk> MakeChunk(size_t buffers) const;
-  void AddChunk(Chunk chunk);
   void GrowReceiveBuffers(Adapter& adapter);
-  ibv_sge ReceiveBuffer(uint32_t index) const;
+  void TakeDownFailedReceivers(Adapter& adapter);
   bool ReadCompletions(Adapter& adapter);
   void OnCompletion(Adapter& adapter, const ibv_wc& entry);
   void OnEvent(const ibv_async_event& event);
@@ -118,13 +108,10 @@ class Card : public std::enable_shared_from_this<Card> {
   Shape shape_;
   std::shared_ptr<ProtectionDomain> domain_;
   std::optional<Regions> regions_;
-  std::vector<Chunk> chunks_;
+  std::optional<Receives> receives_;
   Owned<ibv_comp_channel> channel_;
   Owned<ibv_cq> completions_;
-  Owned<ibv_srq> receives_;
 
-  size_t receive_capacity_ = 0;
-  std::vector<uint32_t> spent_;  // Receive buffers that are ours.
   bool is_growing_ = false;
   size_t send_entries_ = 0;
   size_t entries_spent_ = 0;

@@ -140,7 +140,7 @@ void CardDevice::ReplaceCard() {
   });
 }
 
-void CardDevice::TakeBackBuffers() { card_->Refill(); }
+void CardDevice::TakeBackBuffers() { card_->receives().Refill(); }
 
 void CardDevice::Reap(TimePoint now, Effort effort) {
   if (effort == Effort::kSweep && !still_pinned_.empty() && now >= unpin_again_at_) {

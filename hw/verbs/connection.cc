@@ -26,11 +26,23 @@ struct Connection::Address {
 
 void Connection::Open(Adapter& adapter, std::shared_ptr<Card> card, EndpointCallback done) {
   const auto connection = std::make_shared<Connection>(adapter, std::move(card));
+  if (Receives& receives = connection->card_->receives(); receives.shared() == nullptr) {
+    const Result<ReceiveBlock*> block = receives.Reserve();
+    if (!block.ok()) return done(block.status());
+    connection->receives_ = *block;
+  }
   adapter.RunAside(
       kCommandJob, [connection] { return connection->CreatePair(); },
       [&adapter, connection, changes = connection->card_->port_changes(),
        done = std::move(done)](const Status& status) mutable {
-        if (!status.ok()) return done(status);
+        if (!status.ok()) {
+          connection->ReleaseReceives();
+          return done(status);
+        }
+        if (connection->receives_ != nullptr) {
+          connection->card_->receives().Start(*connection->receives_, connection->pair_.get(),
+                                              connection.get());
+        }
         connection->sends_.emplace(adapter, *connection->card_, *connection);
         done({connection});
         connection->card_->CheckPortSince(changes);
@@ -40,6 +52,9 @@ void Connection::Open(Adapter& adapter, std::shared_ptr<Card> card, EndpointCall
 Status Connection::CreatePair() {
   const Result<PortState> port = card_->QueryPort();
   if (!port.ok()) return port.status();
+  if (receives_ != nullptr) {
+    if (Status status = card_->receives().Fill(*receives_); !status.ok()) return status;
+  }
   Result<Owned<ibv_qp>> pair = card_->CreateQueuePair(this);
   if (!pair.ok()) return pair.status();
   const int error =
@@ -147,6 +162,7 @@ void Connection::OnPairEvent(ibv_event_type event) {
 // shared receive buffers they had taken.
 bool Connection::Close(TimePoint now) {
   if (!has_job_ && pair_ != nullptr) {
+    if (receives_ != nullptr) card_->receives().Stop(*receives_);
     if (now != kNever && !last_receive_wait_) {
       EnterErrorState();
     } else if (now == kNever || MayDestroy(now)) {
@@ -187,8 +203,14 @@ void Connection::Destroy(TimePoint now) {
       kFenceJob, [this] { return Free(pair_); },
       [this](bool is_gone) {
         has_job_ = false;
-        if (is_gone) sends_.reset();
+        if (!is_gone) return;
+        sends_.reset();
+        ReleaseReceives();
       });
+}
+
+void Connection::ReleaseReceives() {
+  if (receives_ != nullptr) card_->receives().Release(*std::exchange(receives_, nullptr));
 }
 
 }  // namespace fenceline::internal

@@ -42,10 +42,12 @@ class Connection final : public Endpoint, public CardUser {
   void EnterErrorState();
   bool MayDestroy(TimePoint now);
   void Destroy(TimePoint now);
+  void ReleaseReceives();
 
   Adapter& adapter_;
   const std::shared_ptr<Card> card_;
-  std::optional<SendQueue> sends_;  // It outlasts the queue pair.
+  std::optional<SendQueue> sends_;    // It outlasts the queue pair.
+  ReceiveBlock* receives_ = nullptr;  // Where the card has no shared receive queue.
   Owned<ibv_qp> pair_;
   uint32_t first_sequence_ = 0;
   PortState port_;

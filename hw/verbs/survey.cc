@@ -117,17 +117,18 @@ void SurveyNic(const std::string& nic, const VerbsSettings& settings,
     return;
   }
   found.is_efa = device.vendor_id == kAmazon;
+  found.has_shared_receives = device.max_srq > 0;
   found.is_mellanox = device.vendor_id == kMellanox;
   for (int port = settings.port.value_or(1); port <= settings.port.value_or(device.phys_port_cnt);
        ++port) {
     found.port = static_cast<uint8_t>(port);
     Ibv().query_port(context->get(), found.port, &found.attributes);
     found.state = QueryPort(**context, found.port, settings);
-    // EFA has neither, and iWARP connects only through librdmacm.
-    if ((*context)->device->transport_type != IBV_TRANSPORT_IB || device.max_srq == 0) {
+    // EFA has none, and iWARP connects only through librdmacm.
+    if ((*context)->device->transport_type != IBV_TRANSPORT_IB) {
       found.state = Status(Code::kUnsupported,
-                           "it lacks InfiniBand's reliable connections (RC) with shared receive "
-                           "queues; on EFA use the device efa");
+                           "it lacks InfiniBand's reliable connections (RC); on EFA use the device "
+                           "efa, and put an iWARP NIC in RoCE mode if it has one");
     }
     ports.push_back(found);
   }
@@ -218,6 +219,7 @@ DeviceInfo Describe(const SurveyedPort& port) {
   const int node = port.attachment.numa_node;
   info.details.emplace_back("numa_node", node < 0 ? "none" : std::to_string(node));
   if (!info.usable) return info;
+  info.details.emplace_back("receive_queue", port.has_shared_receives ? "shared" : "for each link");
   const GidChoice& chosen = port.state->chosen;
   if (!IsEthernet(attributes)) info.details.emplace_back("lid", std::to_string(attributes.lid));
   info.details.emplace_back("gid", chosen.gid.ToString());

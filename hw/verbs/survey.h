@@ -33,6 +33,7 @@ struct SurveyedPort {
   Attachment attachment;
   bool is_efa = false;
   bool is_mellanox = false;
+  bool has_shared_receives = false;
   ibv_port_attr attributes{};  // Zero if the NIC did not open.
   Result<PortState> state = Status();
 
