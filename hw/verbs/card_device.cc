@@ -129,14 +129,17 @@ void CardDevice::ReplaceCard() {
     }
     return card;
   };
-  RunAside(kCommandJob, reopen, [this](Result<std::shared_ptr<Card>> card) {
+  size_t bytes = 0;
+  for (const auto& entry : regions_) bytes += entry.second.bytes.size();
+  RunAside(PinningJob(bytes), reopen, [this, bytes](Result<std::shared_ptr<Card>> card) {
     const auto end_waiting = [this, status = card.status()] {
       for (StatusCallback& done : std::exchange(awaiting_card_, {})) done(status);
     };
     if (!card.ok()) return end_waiting();
     // The old card pins every region until it is destroyed, so a deregistration waits for that.
     RunAside(
-        kCommandJob, [old = std::exchange(card_, *card)]() mutable { old = nullptr; }, end_waiting);
+        PinningJob(bytes), [old = std::exchange(card_, *card)]() mutable { old = nullptr; },
+        end_waiting);
   });
 }
 

@@ -2,6 +2,7 @@
 
 #include <linux/capability.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -38,7 +39,12 @@ Result<Libibverbs> LoadVerbs() {
   return library;
 }
 
+// The root of a rootless container has the capability, but it counts only in the first user
+// namespace, whose inode has a fixed number.
 bool MayLockAnyAmount() {
+  constexpr ino_t kFirstUserNamespace = 0xeffffffd;
+  struct stat space{};
+  if (stat("/proc/self/ns/user", &space) == 0 && space.st_ino != kFirstUserNamespace) return false;
   __user_cap_header_struct header{.version = _LINUX_CAPABILITY_VERSION_3, .pid = 0};
   std::array<__user_cap_data_struct, _LINUX_CAPABILITY_U32S_3> sets{};
   return syscall(SYS_capget, &header, sets.data()) == 0 &&
@@ -72,7 +78,8 @@ Owned<ibv_comp_channel> OpenChannel(ibv_context& context) {
 
 void VerbsDeleter::operator()(ibv_comp_channel* channel) const {
   StopWithholding({channel->fd});
-  Ibv().destroy_comp_channel(channel);
+  // A removed NIC refuses to destroy the queue, which then holds on to its channel for good.
+  if (Ibv().destroy_comp_channel(channel) != 0 && IsGone(*channel->context)) close(channel->fd);
 }
 
 // The kernel makes a channel with no help from the firmware, which may be what is failing.
