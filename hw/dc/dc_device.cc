@@ -31,7 +31,7 @@ class DcDevice final : public CardDevice {
     });
   }
 
-  // Calls `done` once the last port has the NIC's present address, or cannot be given it.
+  // Calls `done` once the last port has the NIC's present addresses, or cannot be given it.
   void WithWorkingPort(StatusCallback done) {
     awaiting_port_.push_back(std::move(done));
     if (awaiting_port_.size() > 1) return;
@@ -46,9 +46,11 @@ class DcDevice final : public CardDevice {
     });
   }
 
+  // A port's links send from the GIDs that it knows, so a new kind needs a new port.
   bool HasPortAt(const PortState& state) const {
     return !ports_.empty() && !ports_.back()->target->failed() &&
-           state.HasAddressOf(ports_.back()->state);
+           state.HasAddressOf(ports_.back()->state) &&
+           state.offered == ports_.back()->state.offered;
   }
 
   void OpenPortAside(const PortState& state) {

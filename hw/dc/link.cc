@@ -59,7 +59,7 @@ Result<std::string> DcLink::Attach(LinkId link, const LinkOptions& options) {
 Result<Gid> DcLink::OwnGidFor(const PublicTarget& target, Gid& theirs) const {
   const PortState& port = port_->state;
   const Gid& chosen = port.chosen.gid;
-  if (!public_key_) return chosen;
+  if (!public_key_) return PairGids(port.offered, {&theirs, 1}).ours;
   theirs.type = chosen.type;
   if (chosen.type == GidType::kInfiniBand) return chosen;
   if (!target.has_gid) {

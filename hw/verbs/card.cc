@@ -27,7 +27,8 @@ void NeverBlock(int descriptor) {
 
 }  // namespace
 
-Result<std::shared_ptr<Card>> Card::Open(const VerbsSettings& settings, size_t message_bytes) {
+Result<std::shared_ptr<Card>> Card::Open(const VerbsSettings& settings, size_t message_bytes,
+                                         std::shared_ptr<GidKeeper> keeper) {
   Result<Owned<ibv_context>> context = OpenNic(settings.nic);
   if (!context.ok()) return context.status();
   ibv_device_attr device{};
@@ -36,6 +37,7 @@ Result<std::shared_ptr<Card>> Card::Open(const VerbsSettings& settings, size_t m
   }
   auto card = std::make_shared<Card>();
   card->settings_ = settings;
+  card->keeper_ = std::move(keeper);
   const int read_segments = device.max_sge_rd > 0 ? device.max_sge_rd : device.max_sge;
   card->shape_ = {
       .message_bytes = message_bytes,
@@ -118,7 +120,7 @@ Result<Owned<ibv_qp>> Card::CreateQueuePair(CardUser* owner) {
 }
 
 Result<PortState> Card::QueryPort() const {
-  return internal::QueryPort(*domain_->context, *settings_.port, settings_);
+  return internal::QueryPort(*domain_->context, *settings_.port, settings_, keeper_.get());
 }
 
 void Card::ExposeAlone(Adapter& adapter, const MemoryRange& memory, Rights rights,

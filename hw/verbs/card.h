@@ -39,11 +39,14 @@ class Card : public std::enable_shared_from_this<Card> {
     uint8_t reads_started = 0;
   };
 
-  // `settings` name a NIC and a port. Messages have up to `message_bytes`.
-  static Result<std::shared_ptr<Card>> Open(const VerbsSettings& settings, size_t message_bytes);
+  // `settings` name a NIC and a port. Messages have up to `message_bytes`. A card that replaces
+  // another takes over its `keeper`.
+  static Result<std::shared_ptr<Card>> Open(const VerbsSettings& settings, size_t message_bytes,
+                                            std::shared_ptr<GidKeeper> keeper);
 
   const VerbsSettings& settings() const { return settings_; }
   const Shape& shape() const { return shape_; }
+  const std::shared_ptr<GidKeeper>& keeper() const { return keeper_; }
   Regions& regions() { return *regions_; }
   Receives& receives() { return *receives_; }
   const std::shared_ptr<ProtectionDomain>& domain() const { return domain_; }
@@ -106,6 +109,7 @@ class Card : public std::enable_shared_from_this<Card> {
 
   VerbsSettings settings_;
   Shape shape_;
+  std::shared_ptr<GidKeeper> keeper_;
   std::shared_ptr<ProtectionDomain> domain_;
   std::optional<Regions> regions_;
   std::optional<Receives> receives_;

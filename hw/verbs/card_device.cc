@@ -41,7 +41,8 @@ Result<std::unique_ptr<Device>> CardDevice::OpenPort(VerbsSettings settings,
   }
   settings.nic = port.nic;
   settings.port = port.port;
-  const Result<std::shared_ptr<Card>> card = Card::Open(settings, port.state->mtu_bytes());
+  const Result<std::shared_ptr<Card>> card =
+      Card::Open(settings, port.state->mtu_bytes(), std::make_shared<GidKeeper>());
   if (!card.ok()) return card.status();
   Result<std::unique_ptr<Executor>> executor = MakeThreadedExecutor();
   if (!executor.ok()) return executor.status();
@@ -117,8 +118,9 @@ void CardDevice::WithWorkingCard(StatusCallback done) {
 
 void CardDevice::ReplaceCard() {
   const auto reopen = [settings = card_->settings(), message_bytes = card_->shape().message_bytes,
+                       keeper = card_->keeper(),
                        regions = regions_]() -> Result<std::shared_ptr<Card>> {
-    Result<std::shared_ptr<Card>> card = Card::Open(settings, message_bytes);
+    Result<std::shared_ptr<Card>> card = Card::Open(settings, message_bytes, keeper);
     if (!card.ok()) {
       return Status(Code::kUnavailable, "the NIC has failed: " + card.status().message());
     }

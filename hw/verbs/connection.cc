@@ -2,27 +2,14 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <cstring>
 
 #include "hw/verbs/path.h"
 #include "transport/base/errors.h"
 #include "transport/base/random.h"
-#include "transport/base/wire.h"
 
 namespace fenceline::internal {
 
 using namespace std::chrono_literals;
-
-struct Connection::Address {
-  GidType type = GidType::kInfiniBand;
-  uint8_t mtu = 0;  // As ibv_mtu.
-  uint8_t reads_served = 0;
-  uint16_t lid = 0;
-  uint32_t number = 0;
-  uint32_t first_sequence = 0;
-  uint64_t gid_prefix = 0;  // The GID's bytes, as they lie.
-  uint64_t gid_interface = 0;
-};
 
 void Connection::Open(Adapter& adapter, std::shared_ptr<Card> card, EndpointCallback done) {
   const auto connection = std::make_shared<Connection>(adapter, std::move(card));
@@ -61,33 +48,34 @@ Status Connection::CreatePair() {
       StartPair(pair->get(), card_->settings(), IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE);
   if (error != 0) return SystemFailure("cannot start a queue pair", error);
   pair_ = std::move(*pair);
+  const bool has_ece = card_->settings().ece && Ibv().query_ece != nullptr &&
+                       Ibv().set_ece != nullptr && Ibv().query_ece(pair_.get(), &ece_) == 0;
+  // mlx5 names its vendor even where the NIC has no ECE.
+  if (!has_ece || ece_.options == 0) ece_ = {};
   port_ = *port;
   first_sequence_ = SystemRandom() & kLow24Bits;
   return {};
 }
 
-Connection::Address Connection::OwnAddress() const {
-  const Gid& gid = port_.chosen.gid;
-  return {.type = gid.type,
-          .mtu = static_cast<uint8_t>(port_.attributes.active_mtu),
+RcAddress Connection::OwnAddress() const {
+  return {.mtu = static_cast<uint8_t>(port_.attributes.active_mtu),
           .reads_served = card_->shape().reads_served,
           .lid = port_.attributes.lid,
           .number = pair_->qp_num,
           .first_sequence = first_sequence_,
-          .gid_prefix = Load<uint64_t>(gid.bytes.data()),
-          .gid_interface = Load<uint64_t>(gid.bytes.data() + 8)};
+          .ece_vendor = ece_.vendor_id,
+          .ece_options = ece_.options,
+          .gids = port_.offered};
 }
 
 Result<std::string> Connection::Attach(LinkId link, const LinkOptions& /*options*/) {
   link_ = link;
-  const Address own = OwnAddress();
-  return Encode(own.type, own.mtu, own.reads_served, own.lid, own.number, own.first_sequence,
-                own.gid_prefix, own.gid_interface);
+  return OwnAddress().ToString();
 }
 
-ibv_qp_attr Connection::AttributesFor(const Address& peer, const Gid& theirs) const {
+ibv_qp_attr Connection::AttributesFor(const RcAddress& peer, const Gid& theirs) const {
   const VerbsSettings& settings = card_->settings();
-  const Address own = OwnAddress();
+  const RcAddress own = OwnAddress();
   ibv_qp_attr attributes{};
   attributes.path_mtu = static_cast<ibv_mtu>(std::min(own.mtu, peer.mtu));
   attributes.dest_qp_num = peer.number;
@@ -103,22 +91,25 @@ ibv_qp_attr Connection::AttributesFor(const Address& peer, const Gid& theirs) co
   return attributes;
 }
 
+// The options are the vendor's own. Each NIC keeps those of the peer's that it has too, so both
+// ends come to the same. If it refuses them, the connection may work all the same.
+void Connection::AgreeOnEce(const RcAddress& peer) {
+  if (ece_.vendor_id == 0 || ece_.vendor_id != peer.ece_vendor) return;
+  ibv_ece theirs{.vendor_id = peer.ece_vendor, .options = peer.ece_options, .comp_mask = 0};
+  Ibv().set_ece(pair_.get(), &theirs);
+}
+
 Status Connection::Connect(LinkId /*link*/, std::string_view remote_address) {
-  Address peer;
-  if (!Decode(remote_address, peer.type, peer.mtu, peer.reads_served, peer.lid, peer.number,
-              peer.first_sequence, peer.gid_prefix, peer.gid_interface) ||
-      peer.type > GidType::kRoceV2 || peer.mtu < IBV_MTU_256 || peer.mtu > IBV_MTU_4096 ||
-      std::max(peer.number, peer.first_sequence) > kLow24Bits) {
-    return {Code::kUnavailable, "the peer's data address is malformed"};
-  }
-  Gid theirs{.type = peer.type};
-  Store(theirs.bytes.data(), peer.gid_prefix);
-  Store(theirs.bytes.data() + 8, peer.gid_interface);
-  if (Status status = CheckGidKinds(port_.chosen.gid, theirs); !status.ok()) return status;
+  const std::optional<RcAddress> peer = RcAddress::Parse(remote_address);
+  if (!peer) return {Code::kUnavailable, "the peer's data address is malformed"};
+  const GidPair gids = PairGids(port_.offered, peer->gids);
+  if (Status status = CheckGidKinds(gids.ours, gids.theirs); !status.ok()) return status;
   if (std::exchange(has_job_, true)) return {Code::kUnavailable, "the link is connecting already"};
+  port_.chosen.gid = gids.ours;
   adapter_.RunAside(
-      PathJob(port_.chosen.gid),
-      [this, attributes = AttributesFor(peer, theirs)] {
+      PathJob(gids.ours),
+      [this, peer = *peer, attributes = AttributesFor(*peer, gids.theirs)] {
+        AgreeOnEce(peer);
         return MakeReady(pair_.get(), attributes);
       },
       [this](int error) {

@@ -7,6 +7,7 @@
 
 #include "hw/adapter.h"
 #include "hw/verbs/card.h"
+#include "hw/verbs/rc_address.h"
 #include "hw/verbs/send_queue.h"
 
 namespace fenceline::internal {
@@ -34,10 +35,9 @@ class Connection final : public Endpoint, public CardUser {
   bool IsAt(const PortState& port) const override { return port.HasAddressOf(port_); }
 
  private:
-  struct Address;
-
-  Address OwnAddress() const;
-  ibv_qp_attr AttributesFor(const Address& peer, const Gid& theirs) const;
+  RcAddress OwnAddress() const;
+  ibv_qp_attr AttributesFor(const RcAddress& peer, const Gid& theirs) const;
+  void AgreeOnEce(const RcAddress& peer);
   Status CreatePair();
   void EnterErrorState();
   bool MayDestroy(TimePoint now);
@@ -50,7 +50,8 @@ class Connection final : public Endpoint, public CardUser {
   ReceiveBlock* receives_ = nullptr;  // Where the card has no shared receive queue.
   Owned<ibv_qp> pair_;
   uint32_t first_sequence_ = 0;
-  PortState port_;
+  ibv_ece ece_{};   // What the pair offers. Zero for nothing.
+  PortState port_;  // Once it connects, the chosen GID is the one in use.
   LinkId link_;
   // A job has the queue pair. The adapter keeps the connection until Close() has succeeded, which
   // waits for that.

@@ -3,6 +3,7 @@
 #include <arpa/inet.h>
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -34,6 +35,10 @@ std::pair<int, std::string_view> CuObjectRank(const Gid& gid) {
 bool IsEmpty(const Gid& gid) {
   const size_t first = gid.type == GidType::kInfiniBand || gid.is_link_local() ? 8 : 0;
   return std::all_of(gid.bytes.begin() + first, gid.bytes.end(), [](uint8_t b) { return b == 0; });
+}
+
+bool IsSameKind(const Gid& one, const Gid& other) {
+  return one.CanReach(other) && one.is_link_local() == other.is_link_local();
 }
 
 }  // namespace
@@ -80,6 +85,49 @@ Result<GidChoice> ChooseGid(std::span<const Gid> table, std::optional<uint32_t> 
   }
   return Failure(Code::kUnavailable, "GID index {} is empty; leave gid= out, or give one of {}",
                  *wanted, indexes);
+}
+
+Result<GidChoice> GidKeeper::Choose(std::span<const Gid> table, std::optional<uint32_t> wanted,
+                                    GidOrder order) {
+  Result<GidChoice> best = ChooseGid(table, wanted, order);
+  if (!best.ok() || wanted) return best;
+  const std::scoped_lock lock(mutex_);
+  if (!kept_ && best->gid.type == GidType::kRoceV2 && !best->gid.is_link_local()) kept_ = best->gid;
+  if (!kept_) return best;
+  const Gid& kept = *kept_;
+  auto found = std::ranges::find_if(
+      table, [&](const Gid& gid) { return gid.type == kept.type && gid.bytes == kept.bytes; });
+  if (found == table.end()) {
+    found = std::ranges::find_if(
+        table, [&](const Gid& gid) { return IsSameKind(gid, kept) && !IsEmpty(gid); });
+  }
+  if (found == table.end() || *found == best->gid) return best;
+  return GidChoice{.gid = *found, .reason = "it is like the one that the device began with"};
+}
+
+std::vector<Gid> OneGidOfEachKind(std::span<const Gid> table, const Gid& chosen) {
+  std::vector<Gid> gids{chosen};
+  if (chosen.type == GidType::kInfiniBand) return gids;
+  for (const Gid& gid : table) {
+    const auto is_like = [&](const Gid& other) { return IsSameKind(gid, other); };
+    if (!IsEmpty(gid) && std::ranges::none_of(gids, is_like)) gids.push_back(gid);
+  }
+  return gids;
+}
+
+GidPair PairGids(std::span<const Gid> ours, std::span<const Gid> theirs) {
+  // It is the same from either end, and no two pairs have the same.
+  const auto cost = [](const GidPair& pair) {
+    return std::tuple(!pair.ours.CanReach(pair.theirs), !IsSameKind(pair.ours, pair.theirs),
+                      Rank(pair.ours).first + Rank(pair.theirs).first, pair.ours.is_ipv4());
+  };
+  GidPair best{ours.front(), theirs.front()};
+  for (const Gid& own : ours) {
+    for (const Gid& other : theirs) {
+      if (own.CanReach(other) && cost({own, other}) < cost(best)) best = {own, other};
+    }
+  }
+  return best;
 }
 
 }  // namespace fenceline::internal

@@ -29,6 +29,8 @@ Result<Libibverbs> LoadVerbs() {
   file.Find(library.query_port, "ibv_query_port");
   file.Find(library.query_gid_table, "_ibv_query_gid_table");
   file.FindOptional(library.reg_dmabuf_mr, "ibv_reg_dmabuf_mr");
+  file.FindOptional(library.query_ece, "ibv_query_ece");
+  file.FindOptional(library.set_ece, "ibv_set_ece");
   if (!file.status().ok()) return file.status();
 
   // It fails only if the application has registered memory already, and then the choice was its

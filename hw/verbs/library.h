@@ -49,8 +49,10 @@ struct Libibverbs {
   // It fills the structure only as far as `flags`.
   int (*query_port)(ibv_context*, uint8_t, ibv_port_attr*) = nullptr;
   decltype(&::_ibv_query_gid_table) query_gid_table = nullptr;
-  // Null in releases that lack it.
+  // Null in releases that lack them.
   decltype(&::ibv_reg_dmabuf_mr) reg_dmabuf_mr = nullptr;
+  decltype(&::ibv_query_ece) query_ece = nullptr;
+  decltype(&::ibv_set_ece) set_ece = nullptr;
 };
 
 // Loads FENCELINE_LIBIBVERBS, or else libibverbs.so.1, once, and makes it safe to fork.

@@ -28,7 +28,7 @@ ibv_ah_attr PathTo(const VerbsSettings& settings, const PortState& port, const G
 }
 
 Status CheckGidKinds(const Gid& ours, const Gid& theirs) {
-  if (theirs.type == ours.type && theirs.is_ipv4() == ours.is_ipv4()) return {};
+  if (ours.CanReach(theirs)) return {};
   return Failure(Code::kUnavailable,
                  "the ports' GIDs are of different kinds, {} ({}) and {} ({}); choose a like "
                  "pair with the device's setting gid=INDEX",

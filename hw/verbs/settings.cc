@@ -8,6 +8,7 @@ namespace fenceline::internal {
 Result<VerbsSettings> VerbsSettings::Parse(std::string_view detail, bool for_dc) {
   static constexpr auto kMtus =
       std::to_array<std::string_view>({"256", "512", "1024", "2048", "4096"});
+  static constexpr auto kAnswers = std::to_array<std::string_view>({"no", "yes"});
   std::optional<uint64_t> port;
   std::optional<uint64_t> gid;
   std::optional<uint64_t> partition;
@@ -19,6 +20,7 @@ Result<VerbsSettings> VerbsSettings::Parse(std::string_view detail, bool for_dc)
   std::optional<uint64_t> rnr_retries;
   std::optional<uint64_t> max_region;
   std::optional<uint64_t> initiators;
+  std::optional<uint64_t> ece;
   const auto specs = std::to_array<SettingSpec>({
       {"port", &port, 1, 255},
       {"gid", &gid, 0, 255},
@@ -30,10 +32,10 @@ Result<VerbsSettings> VerbsSettings::Parse(std::string_view detail, bool for_dc)
       {"retries", &retries, 0, 7},
       {"rnr-retries", &rnr_retries, 0, 7},
       {"max-region", &max_region, uint64_t{1} << 20, uint64_t{1} << 62, true},
-      {"initiators", &initiators, 1, 4096},
+      for_dc ? SettingSpec{"initiators", &initiators, 1, 4096}
+             : SettingSpec{.key = "ece", .value = &ece, .words = kAnswers},
   });
-  Result<std::string> name =
-      ParseDeviceSettings(detail, std::span(specs).first(specs.size() - (for_dc ? 0 : 1)));
+  Result<std::string> name = ParseDeviceSettings(detail, specs);
   if (!name.ok()) return name.status();
   return VerbsSettings{.nic = std::move(*name),
                        .port = port,
@@ -47,6 +49,7 @@ Result<VerbsSettings> VerbsSettings::Parse(std::string_view detail, bool for_dc)
                        .retries = static_cast<uint8_t>(retries.value_or(6)),
                        .rnr_retries = static_cast<uint8_t>(rnr_retries.value_or(7)),
                        .max_region_bytes = max_region.value_or(SIZE_MAX),
+                       .ece = ece != 0U,
                        .for_dc = for_dc,
                        .initiators = initiators.value_or(32)};
 }

@@ -136,7 +136,8 @@ void SurveyNic(const std::string& nic, const VerbsSettings& settings,
 
 }  // namespace
 
-Result<PortState> QueryPort(ibv_context& context, uint8_t port, const VerbsSettings& settings) {
+Result<PortState> QueryPort(ibv_context& context, uint8_t port, const VerbsSettings& settings,
+                            GidKeeper* keeper) {
   PortState state;
   if (const int error = Ibv().query_port(&context, port, &state.attributes); error != 0) {
     return SystemFailure(fmt::format("cannot query port {}", port), error);
@@ -152,11 +153,15 @@ Result<PortState> QueryPort(ibv_context& context, uint8_t port, const VerbsSetti
   state.attributes.active_mtu = std::min(state.attributes.active_mtu,
                                          static_cast<ibv_mtu>(settings.mtu.value_or(IBV_MTU_4096)));
   const Result<std::vector<Gid>> table = ReadGids(context, port);
+  if (!table.ok()) return table.status();
   const Result<GidChoice> chosen =
-      table.ok() ? ChooseGid(*table, settings.gid_index, settings.gid_order()) : table.status();
+      keeper != nullptr ? keeper->Choose(*table, settings.gid_index, settings.gid_order())
+                        : ChooseGid(*table, settings.gid_index, settings.gid_order());
   if (!chosen.ok()) return chosen.status();
   state.chosen = *chosen;
   state.gids = *table;
+  state.offered =
+      settings.gid_index ? std::vector{chosen->gid} : OneGidOfEachKind(*table, chosen->gid);
   return state;
 }
 

@@ -1,6 +1,7 @@
 // Finding NICs, and saying why one cannot be used.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <vector>
@@ -16,14 +17,19 @@ struct PortState {
   ibv_port_attr attributes{};
   GidChoice chosen;
   std::vector<Gid> gids;
+  // Those that a link may use: the chosen one, and unless the user chose that, one of each other
+  // kind.
+  std::vector<Gid> offered;
 
+  // Whether it still has what `other` chose, whatever it would choose now.
   bool HasAddressOf(const PortState& other) const {
-    return chosen.gid == other.chosen.gid && attributes.lid == other.attributes.lid;
+    return std::ranges::count(gids, other.chosen.gid) > 0 && attributes.lid == other.attributes.lid;
   }
   size_t mtu_bytes() const { return size_t{128} << attributes.active_mtu; }
 };
 
-Result<PortState> QueryPort(ibv_context& context, uint8_t port, const VerbsSettings& settings);
+Result<PortState> QueryPort(ibv_context& context, uint8_t port, const VerbsSettings& settings,
+                            GidKeeper* keeper = nullptr);
 
 Result<Owned<ibv_context>> OpenNic(const std::string& name);
 

@@ -33,6 +33,7 @@ struct VerbsSettings {
   uint8_t retries = 0;
   uint8_t rnr_retries = 0;
   size_t max_region_bytes = 0;
+  bool ece = true;
   bool for_dc = false;
   size_t initiators = 0;
 };
