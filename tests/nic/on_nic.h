@@ -8,9 +8,11 @@
 namespace fenceline::test {
 
 // On a fabric that no other test has, with the NIC's log on, and out of Bazel's books.
-inline Words OnNic(const std::string& nic, const std::string& plan, const Words& program) {
+inline Words OnNic(const std::string& nic, const std::string& plan, const Words& program,
+                   int nics = 1) {
   Words words{
       "tools/fenceline", "exec", "--nic", nic, "--fabric", fmt::format("case {}", getpid())};
+  words = words + Words{"--nics", std::to_string(nics)};
   if (!plan.empty()) words = words + Words{"--faults", plan};
   words = words + Words{"--", "env"};
   for (const char* name : {"XML_OUTPUT_FILE", "TEST_PREMATURE_EXIT_FILE", "GTEST_TOTAL_SHARDS",
@@ -22,10 +24,10 @@ inline Words OnNic(const std::string& nic, const std::string& plan, const Words&
 
 // Expects that the one case of a googletest program passes, and returns its log.
 inline std::string RunCase(const std::string& nic, const std::string& plan, const Words& program,
-                           const std::string& name) {
+                           const std::string& name, int nics = 1) {
   SCOPED_TRACE(name + " on " + nic);
   const Process::Ended run =
-      Process(OnNic(nic, plan, program + Words{"--gtest_filter=" + name})).Wait();
+      Process(OnNic(nic, plan, program + Words{"--gtest_filter=" + name}, nics)).Wait();
   EXPECT_THAT(Succeeded(run), HasSubstr("[  PASSED  ] 1 test"));
   return run.err;
 }
