@@ -22,10 +22,6 @@ constexpr size_t kMaxSecretBytes = size_t{64} << 10;
 std::atomic<bool> interrupted = false;
 std::atomic<Engine*> engine_to_wake = nullptr;
 
-void Print(const Json& json) {
-  fmt::print("{}\n", json.dump(-1, ' ', false, Json::error_handler_t::replace));
-}
-
 }  // namespace
 
 void UsageError(const std::string& message) { throw Error({Code::kInvalidArgument, message}); }
@@ -66,12 +62,23 @@ void NoteChoice(const internal::DeviceName& device) {
   if (!device.choice.empty()) fmt::print(stderr, "note: {}\n", device.choice);
 }
 
+internal::DeviceName ChooseDevice(std::string_view typed) {
+  internal::DeviceName device = internal::ParseDeviceName(typed).value();
+  NoteChoice(device);
+  for (const std::string& line : device.warnings) fmt::print(stderr, "warning: {}\n", line);
+  return device;
+}
+
+void PrintJsonObject(const Json& object) {
+  fmt::print("{}\n", object.dump(-1, ' ', false, Json::error_handler_t::replace));
+}
+
 void PrintJson(const Fields& fields) {
   Json json = Json::object();
   for (const auto& [key, value] : fields) {
     json[key] = std::visit([](const auto& plain) { return Json(plain); }, value);
   }
-  Print(json);
+  PrintJsonObject(json);
 }
 
 void PrintJson(const std::vector<DeviceInfo>& devices) {
@@ -80,7 +87,7 @@ void PrintJson(const std::vector<DeviceInfo>& devices) {
     list.push_back({{"name", device.name}, {"usable", device.usable}, {"reason", device.reason}});
     for (const auto& [key, value] : device.details) list.back()[key] = value;
   }
-  Print({{"devices", list}});
+  PrintJsonObject({{"devices", list}});
 }
 
 void ShowProgress(std::string_view text) {

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <map>
+#include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -51,6 +52,8 @@ struct PeerFlags {
 
 // Says on standard error what "auto" has chosen, if it was asked.
 void NoteChoice(const internal::DeviceName& device);
+// Parses the name, and says that, and which NICs "auto" has passed over.
+internal::DeviceName ChooseDevice(std::string_view typed);
 
 using Counts = std::map<std::string, uint64_t>;
 using Fields =
@@ -59,6 +62,7 @@ using Fields =
 // One object, on one line of standard output.
 void PrintJson(const Fields& fields);
 void PrintJson(const std::vector<DeviceInfo>& devices);
+void PrintJsonObject(const nlohmann::ordered_json& object);
 
 // Rewrites one line of standard error, if that is a terminal. Empty text clears it.
 void ShowProgress(std::string_view text);

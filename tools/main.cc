@@ -8,6 +8,7 @@
 #include "open.h"
 #include "tools/bench.h"
 #include "tools/chaos.h"
+#include "tools/check.h"
 #include "tools/checkpoint.h"
 #include "tools/command.h"
 #include "tools/exec.h"
@@ -26,6 +27,13 @@ void AddDeviceFlag(CLI::App& command, std::string& device) {
       ->type_name("D");
 }
 
+void AddTrustFlags(CLI::App& command, PeerFlags& flags) {
+  command.add_option("--secret-file", flags.secret_file, "A shared secret, needed beyond loopback")
+      ->type_name("FILE");
+  command.add_flag("--allow-unauthenticated", flags.allow_unauthenticated,
+                   "Listen beyond loopback with no secret");
+}
+
 void AddPeerFlags(CLI::App& command, PeerFlags& flags) {
   AddDeviceFlag(command, flags.device);
   command
@@ -36,10 +44,22 @@ void AddPeerFlags(CLI::App& command, PeerFlags& flags) {
   command.add_option("--deployment", flags.deployment, "Peers must have the same")
       ->type_name("NAME");
   command.add_option("--epoch", flags.epoch, "A peer with an older one is refused")->type_name("N");
-  command.add_option("--secret-file", flags.secret_file, "A shared secret, needed beyond loopback")
-      ->type_name("FILE");
-  command.add_flag("--allow-unauthenticated", flags.allow_unauthenticated,
-                   "Listen beyond loopback with no secret");
+  AddTrustFlags(command, flags);
+}
+
+void AddCheckFlags(CLI::App& command, CheckFlags& flags) {
+  AddDeviceFlag(command, flags.peer.device);
+  CLI::Option* listen =
+      command.add_option("--listen", flags.listen, "Be one end, and wait for the other")
+          ->type_name("ADDR");
+  command.add_option("--connect", flags.connect, "Be the other. With neither, both run here")
+      ->type_name("ADDR")
+      ->excludes(listen);
+  AddTrustFlags(command, flags.peer);
+  command.add_option("--deadline", flags.deadline, "How long to wait for the other end to come")
+      ->type_name("TIME");
+  command.add_flag("--json", flags.json, "Print one JSON object");
+  command.add_flag("--as-child", flags.as_child)->group("");
 }
 
 void AddBenchFlags(CLI::App& command, BenchFlags& flags) {
@@ -234,6 +254,10 @@ int Run(int argc, char** argv) {
       app.add_subcommand("devices", "List what is usable here, and why the rest is not");
   devices->add_flag("--json", json, "Print one JSON object");
 
+  CheckFlags check_flags;
+  CLI::App* check = app.add_subcommand("check", "Test what only hardware can settle, in a minute");
+  AddCheckFlags(*check, check_flags);
+
   BenchFlags bench_flags;
   CLI::App* bench = app.add_subcommand("bench", "Load a transport and measure it");
   AddWorkloads(*bench, bench_flags);
@@ -267,11 +291,9 @@ int Run(int argc, char** argv) {
   }
   RequireCommand(app, "fenceline");
   if (demo->parsed()) {
-    const internal::DeviceName device = internal::ParseDeviceName(demo_device).value();
-    NoteChoice(device);
-    for (const std::string& line : device.warnings) fmt::print(stderr, "warning: {}\n", line);
-    return embedding::RunDemo(device.ToString()) ? kExitFine : kExitFailed;
+    return embedding::RunDemo(ChooseDevice(demo_device).ToString()) ? kExitFine : kExitFailed;
   }
+  if (check->parsed()) return RunCheck(check_flags);
   if (exec->parsed()) return RunExec(exec_flags, program);
   if (send->parsed()) return RunSend(send_flags);
   if (receive->parsed()) return RunReceive(receive_flags);

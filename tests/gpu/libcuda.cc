@@ -6,8 +6,8 @@
 //  - The application is always capturing a graph, so a thread must relax that mode to wait.
 //  - A batch of copies faults on host memory that is not pinned, and on what was freed.
 //  - Memory from cuMemCreate is many allocations, and refuses pointer attributes.
-// FENCELINE_TEST_CUDA may have the words "old", for no dma-buf, and "hopper", for a GPU that needs
-// no flush.
+// FENCELINE_TEST_CUDA may have the words "old", for no dma-buf, "hopper", for a GPU that needs no
+// flush, and "stale", for one whose flush does nothing.
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -395,6 +395,7 @@ int cuMemGetHandleForAddressRange(void* handle, Address address, size_t bytes, i
 }
 
 int cuFlushGPUDirectRDMAWrites(int /*target*/, int /*scope*/) {
+  if (Has("stale")) return kSuccess;
   return InContext([&](Driver& driver) {
     for (Export& view : driver.exports) {
       const auto* found = Find(view.start);
