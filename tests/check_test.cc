@@ -19,6 +19,7 @@ using ::testing::IsSupersetOf;
 using ::testing::Not;
 
 constexpr const char* kGpu = "FENCELINE_LIBCUDA=tests/gpu/libcuda.so.1";
+constexpr const char* kDirect = "efa:fabric=efa-direct";
 constexpr const char* kNoGpu = "FENCELINE_LIBCUDA=/nonexistent";
 
 struct Machine {
@@ -31,7 +32,9 @@ struct Machine {
   std::string remedy = {};
 };
 
-void PrintTo(const Machine& machine, std::ostream* out) { *out << machine.nic << machine.device; }
+void PrintTo(const Machine& machine, std::ostream* out) {
+  *out << machine.nic << ' ' << machine.device;
+}
 
 std::string NameOf(const ::testing::TestParamInfo<Machine>& info) {
   const Machine& machine = info.param;
@@ -42,7 +45,7 @@ std::string NameOf(const ::testing::TestParamInfo<Machine>& info) {
 }
 
 Words CheckOn(const Machine& machine, const Words& flags = {"--json"}) {
-  const Words check = Command(Words{"check", "--device", machine.device} + flags);
+  Words check = Command(Words{"check", "--device", machine.device} + flags);
   if (machine.nic.empty()) return check;
   return Command({"exec", "--fabric", fmt::format("check test {}", getpid()), "--nic", machine.nic,
                   "--nics", std::to_string(machine.nics), "--"}) +
@@ -74,6 +77,11 @@ std::vector<Json> RowsOf(const Json& report, std::string_view name) {
 
 bool IsLarge() { return secure_getenv("FENCELINE_TEST_LARGE") != nullptr; }
 
+bool MayTraceSiblings() {
+  const std::string scope = Contents("/proc/sys/kernel/yama/ptrace_scope");
+  return scope.empty() || scope[0] == '0' || (geteuid() == 0 && scope[0] != '3');
+}
+
 class OnMachine : public ::testing::TestWithParam<Machine> {
  protected:
   void SetUp() override {
@@ -95,9 +103,9 @@ TEST_P(Sound, Passes) {
   std::vector<std::string> proved{"connect", "access", "packets", "speed", "write-fence"};
   // Many virtual rails leave a small machine no time to try again.
   if (machine.nics < 32) proved.insert(proved.end(), {"read-fence", "close-fence"});
-  if (machine.device == "dc") proved.emplace_back("old-keys");
+  if (machine.device == "dc" || machine.nic == "efa") proved.emplace_back("old-keys");
   if (machine.nic.starts_with("efa")) {
-    proved.insert(proved.end(), {"failed-read", "old-keys", "dead-peer"});
+    proved.insert(proved.end(), {"failed-read", "dead-peer"});
   }
   EXPECT_THAT(NamesWith(report, "pass"), IsSupersetOf(proved)) << run.out;
   EXPECT_EQ(RowsOf(report, "speed").size(), 2U * machine.nics);
@@ -117,13 +125,58 @@ INSTANTIATE_TEST_SUITE_P(Device, Sound,
                              {"verbs", "mlx5"},
                              {"dc", "mlx5"},
                              {"efa", "efa"},
-                             {"efa:fabric=efa-direct", "efa"},
+                             {kDirect, "efa"},
                              {"efa", "efa:rdma=read", 1, true},
                              {"efa", "efa:rdma=none", 1, true},
                              {Rails("verbs:vroce", 32), "roce", 32, true}}),
                          NameOf);
 
-// FLAWS
+using Flawed = OnMachine;
+
+TEST_P(Flawed, FailsExactlyItsCheckAndGivesTheRemedy) {
+  const Machine& machine = GetParam();
+  if (machine.nic.find("late-") != std::string::npos && !MayTraceSiblings()) {
+    GTEST_SKIP() << "this flaw needs ptrace";
+  }
+  const Process::Ended run = Process(CheckOn(machine), {kNoGpu}).Wait();
+  ASSERT_EQ(run.status, 1) << run.out << run.err;
+  const Json report = Json::parse(run.out);
+  EXPECT_THAT(NamesWith(report, "fail"), ElementsAre(machine.check)) << run.out;
+  for (const Json& row : RowsOf(report, machine.check)) {
+    if (row.at("result") != "fail") continue;
+    EXPECT_THAT(row.value("remedy", ""), HasSubstr(machine.remedy)) << row;
+    EXPECT_EQ(row.at("rail"), machine.nics - 1);
+  }
+}
+
+constexpr const char* kUnsafe = "not safe on this NIC";
+
+INSTANTIATE_TEST_SUITE_P(
+    Device, Flawed,
+    ::testing::ValuesIn(std::vector<Machine>{
+        {Rails("verbs:vroce", 2), "roce:flaw=dead-rail", 2, false, "connect", "check cables"},
+        {"dc", "mlx5:flaw=no-windows", 1, false, "access", "use --device verbs"},
+        {"verbs", "roce:flaw=small-mtu", 1, false, "packets", "--device verbs:mtu=1024"},
+        {"verbs", "ib:flaw=late-write", 1, false, "write-fence", kUnsafe},
+        {"dc", "mlx5:flaw=late-write", 1, false, "write-fence", kUnsafe},
+        {"dc", "mlx5:flaw=late-read", 1, false, "read-fence", kUnsafe},
+        {"dc", "mlx5:flaw=late-send", 1, false, "close-fence", kUnsafe},
+        {"verbs", "roce:flaw=late-landing", 1, false, "close-fence", kUnsafe},
+        {"dc", "mlx5:flaw=old-keys", 1, false, "old-keys", kUnsafe},
+        {kDirect, "efa:flaw=late-write", 1, false, "write-fence", kUnsafe},
+        {kDirect, "efa:flaw=late-failure", 1, false, "failed-read", kUnsafe},
+        {kDirect, "efa:flaw=old-keys", 1, false, "old-keys", kUnsafe},
+        {kDirect, "efa:flaw=silent-peer", 1, true, "dead-peer", "displace the lanes"},
+        {"verbs", "roce:flaw=late-read", 1, true, "read-fence", kUnsafe},
+        {"verbs", "roce:flaw=late-send", 1, true, "close-fence", kUnsafe},
+        {"efa", "efa:flaw=late-write", 1, true, "write-fence", kUnsafe},
+        {"efa", "efa:flaw=late-read", 1, true, "read-fence", kUnsafe}}),
+    NameOf);
+
+TEST(Check, TheRemedyForSmallPacketsWorks) {
+  EXPECT_THAT(Succeeded(Process(CheckOn({"dc:mtu=1024", "mlx5:flaw=small-mtu"}, {})).Wait()),
+              HasSubstr("pass  packets"));
+}
 
 TEST(Check, BothEndsGiveTheSameReportAndAStrangerGetsNothing) {
   const Words secret{"--secret-file", TemporaryFile("secret", "sixteen bytes or more")};

@@ -245,16 +245,6 @@ TEST_F(Rxe, TheCheckPassesAcrossThePair) {
   }
 }
 
-TEST_F(Rxe, TheCheckNamesTheMtuThatPassesASwitch) {
-  Shell(
-      "for end in near far; do tc qdisc add dev $end root tbf rate 1gbit burst 1600 limit 1m; "
-      "done");
-  EXPECT_THAT(Shell(R"(
-      tools/fenceline check --device verbs:far --listen 127.0.0.1:7000 >/dev/null &
-      ! tools/fenceline check --device verbs:near --connect 127.0.0.1:7000; wait)"),
-              HasSubstr("--device verbs:mtu=1024"));
-}
-
 TEST_F(Rxe, TheBenchFindsEveryCallRight) {
   EXPECT_THAT(Shell("tools/fenceline bench rpc --device verbs --verify --seconds 1 --deadline 30s"),
               HasSubstr(" 0 wrong"));

@@ -50,14 +50,15 @@ void CopyWithinProcess(std::span<const iovec> local, std::byte* remote, bool wri
 }  // namespace
 
 Copied CopyDirectly(const Fabric& fabric, Wire& wire, const PairRecord& record,
-                    const Packet& packet, std::span<const iovec> local) {
+                    const Packet& packet, std::span<const iovec> local, uint64_t& host) {
   Tables& tables = *wire.tables;
   const uint64_t revision = tables.revision;
   if (!Admit(tables, record, packet).ok()) return Copied::kNotAtAll;
   if (record.service == Service::kRc && record.psn() != packet.psn) return Copied::kNotAtAll;
   const Judgement memory = AuthorizeRemote(tables, record, packet);
   if (!memory.ok() || !IsAlive(tables)) return Copied::kNotAtAll;
-  auto* remote = reinterpret_cast<std::byte*>(memory.host + packet.offset);  // NOLINT(*-int-to-ptr)
+  host = memory.host;
+  auto* remote = reinterpret_cast<std::byte*>(host + packet.offset);  // NOLINT(*-int-to-ptr)
   const bool writes = IsWrite(packet.opcode);
   if (wire.pid == fabric.pid()) {
     CopyWithinProcess(local, remote, writes);
@@ -80,6 +81,15 @@ Copied CopyDirectly(const Fabric& fabric, Wire& wire, const PairRecord& record,
   if (bytes > 0 || errno == EFAULT) return Copied::kUnmapped;
   if (errno != ENOMEM) wire.tables = nullptr;
   return Copied::kNotAtAll;
+}
+
+bool CopyUnchecked(const Wire& wire, const Packet& packet, std::span<const iovec> local,
+                   uint64_t host) {
+  // NOLINTNEXTLINE(*-int-to-ptr)
+  const iovec remote{reinterpret_cast<void*>(host + packet.offset), packet.bytes};
+  const auto copy = IsWrite(packet.opcode) ? process_vm_writev : process_vm_readv;
+  return IsAlive(*wire.tables) &&
+         copy(wire.pid, local.data(), local.size(), &remote, 1, 0) == packet.bytes;
 }
 
 void FenceCopies(Fabric& fabric, uint32_t pair, uint32_t key) {

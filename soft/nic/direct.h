@@ -22,9 +22,13 @@ enum class Copied : uint8_t {
   kUnmapped,  // One side has unmapped memory that is still registered.
 };
 
-// `packet` describes the fragment, of any length, and `local` has as many bytes.
+// `packet` describes the fragment, of any length, and `local` has as many bytes. `host` is set
+// to where the message starts in the peer's memory.
 Copied CopyDirectly(const Fabric& fabric, Wire& wire, const PairRecord& record,
-                    const Packet& packet, std::span<const iovec> local);
+                    const Packet& packet, std::span<const iovec> local, uint64_t& host);
+// For a flawed NIC: the same with a `host` from before, and with no check.
+bool CopyUnchecked(const Wire& wire, const Packet& packet, std::span<const iovec> local,
+                   uint64_t host);
 
 // After a change to the tables: returns when no peer copies on the strength of what they said
 // before about this queue pair or this key.

@@ -103,6 +103,7 @@ Status Fabric::Join() {
   tables_ = MakeShared<Tables>(tables_file_);
   if (tables_ == nullptr) return internal::SystemFailure("cannot make shared memory", errno);
   tables_->port_mtu = settings_.profile.mtu;
+  tables_->flaw = settings_.profile.flaw;
   listener_ = NewSocket();
   const uint32_t slots = settings_.profile.slots;
   const uint64_t first = internal::SystemRandom() % slots;

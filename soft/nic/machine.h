@@ -16,6 +16,7 @@
 #include "soft/nic/log.h"
 #include "soft/nic/objects.h"
 #include "soft/nic/pins.h"
+#include "soft/nic/stragglers.h"
 
 namespace fenceline::nic {
 
@@ -36,6 +37,7 @@ class Machine {
   Tables& tables() const { return fabric_.tables(); }
   Keys& keys() { return keys_; }
   Pins& pins() { return pins_; }
+  Stragglers& stragglers() { return stragglers_; }
   Faults& faults() { return faults_; }
   internal::Random& random() { return random_; }
   uint64_t NextSerial() { return ++serial_; }
@@ -119,6 +121,7 @@ class Machine {
   Fabric fabric_;
   Keys keys_;
   Pins pins_;
+  Stragglers stragglers_{*this};
   Faults faults_;
   internal::Random random_;
   uint64_t serial_ = 0;

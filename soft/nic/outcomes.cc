@@ -110,6 +110,10 @@ void Sender::OnSilence(Entry request, std::string_view reason, TimePoint now) {
     Explain("a message of queue pair {:#x} is lost: {}", pair_.number(), reason);
     return Succeed(request, now);
   }
+  if (machine_.profile().flaw == Flaw::kSilentPeer) {
+    state.not_before = state.deadline = kNever;
+    return;
+  }
   if (pair_.service() == Service::kSrd) {
     // A NIC that is there answers for a queue pair that is not.
     const bool nic_answers = request->work.path.nic != kNowhere && !machine_.IsDown(pair_.nic());
@@ -159,6 +163,7 @@ void Sender::Fail(Entry request, const Mishap& mishap) {
   Explain("{} with wr_id {} on queue pair {:#x} failed with \"{}\": {}",
           OpcodeName(request->work.opcode), request->work.id, pair_.number(),
           ibv_wc_status_str(mishap.status), mishap.reason);
+  Straggle(*request, Flaw::kLateFailure, IBV_WR_RDMA_READ);
   Complete(request, mishap.status);
   pair_.OnSendError();
 }
@@ -182,11 +187,13 @@ void Sender::Complete(Entry request, ibv_wc_status status) {
 }
 
 void Sender::Flush() {
+  StraggleFirst();
   while (!flying_.empty()) Complete(flying_.begin(), IBV_WC_WR_FLUSH_ERR);
   while (!waiting_.empty()) Complete(waiting_.begin(), IBV_WC_WR_FLUSH_ERR);
 }
 
 void Sender::Reset() {
+  StraggleFirst();
   waiting_.clear();
   flying_.clear();
   slots_used_ = unreported_ = 0;

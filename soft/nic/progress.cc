@@ -36,6 +36,7 @@ TimePoint Machine::Progress(TimePoint now) {
     pair->is_active = !pair->sender().idle();
     return !pair->is_active;
   });
+  due = std::min(due, stragglers_.Run(now));
   while (std::exchange(overran_, false)) BreakOverrunPairs();
   moved_ = moved_ || due <= now + kDoze;
   return due;

@@ -52,6 +52,7 @@ struct Request {
     uint64_t serial = 0;
     uint64_t attempt = 0;
     uint64_t total = 0;
+    uint64_t host = 0;  // Where a direct copy has found its first byte at the peer.
     uint32_t sent = 0;
     uint32_t psn = 0;
     uint32_t slot = 0;  // Of the process that it goes to.

@@ -23,6 +23,8 @@ constexpr Duration kUnreliableTimeout = 100ms;
 // EFA gives up on a peer by itself, and libfabric relies on that to close an endpoint.
 constexpr Duration kSrdTimeout = 3s;
 constexpr uint32_t kControlledQkey = 1U << 31;
+// What an Ethernet MTU of 1,500 lets through.
+constexpr uint32_t kSmallMtu = 1024;
 
 }  // namespace
 
@@ -154,6 +156,7 @@ Sender::Step Sender::Advance(Entry request, TimePoint now) {
   if (state.attempt == 0)
     state.attempt = alone ? machine_.NextSerial() : flying_.back().state.attempt;
 
+  const Flaw flaw = machine_.profile().flaw;
   std::string_view lost;
   Wire* wire = nullptr;
   if (work.path.nic == kNowhere || path_removed) {
@@ -164,6 +167,10 @@ Sender::Step Sender::Advance(Entry request, TimePoint now) {
     lost = "the GID that it is sent from has gone";
   } else if (std::min<uint64_t>(state.total, pair_.mtu()) > machine_.profile().mtu) {
     lost = "its packets exceed the port's MTU";
+  } else if (flaw == Flaw::kDeadRail && pair_.nic() == machine_.settings().nics - 1) {
+    lost = "the NIC's flaw is that it reaches nobody";
+  } else if (flaw == Flaw::kSmallMtu && std::min<uint64_t>(state.total, pair_.mtu()) > kSmallMtu) {
+    lost = "the NIC's flaw is that large packets are dropped";
   } else if (wire = machine_.fabric().Reach(state.slot); wire == nullptr) {
     lost = "no process of this fabric has the peer's queue pair";
   }
@@ -246,8 +253,8 @@ std::optional<Sender::Step> Sender::TryDirectly(Entry request, Wire& wire, TimeP
   const std::span<const iovec> local =
       whole.iov_len > 0 ? std::span(&whole, 1) : machine_.keys().parts();
   budget_ -= kRequestCost + packet.bytes;
-  switch (CopyDirectly(machine_.fabric(), wire, record, packet, local)) {
-    case Copied::kNotAtAll: state.as_packets = true; return std::nullopt;
+  switch (CopyDirectly(machine_.fabric(), wire, record, packet, local, state.host)) {
+    case Copied::kNotAtAll: return OutliveFence(request, wire, now);
     case Copied::kNotNow: return Step::kSpent;
     case Copied::kUnmapped:
       Fail(request, {IBV_WC_REM_ACCESS_ERR, "memory at one end was unmapped while registered"});
@@ -259,6 +266,38 @@ std::optional<Sender::Step> Sender::TryDirectly(Entry request, Wire& wire, TimeP
   state.sent += packet.bytes;
   if (packet.is_last()) Succeed(request, now);
   return packet.is_last() ? Step::kMoved : Step::kSpent;
+}
+
+// With the flaws `late-write` and `late-read`, what has begun goes on, in steps that outlast the
+// fence. Otherwise it goes as packets, so that the responder says why it is refused.
+std::optional<Sender::Step> Sender::OutliveFence(Entry request, Wire& wire, TimePoint now) {
+  constexpr uint32_t kSteps = 64;
+  Request::State& state = request->state;
+  const Flaw flaw = IsWrite(request->work.opcode) ? Flaw::kLateWrite : Flaw::kLateRead;
+  if (machine_.profile().flaw != flaw || state.sent == 0 || wire.tables == nullptr) {
+    return std::nullopt;
+  }
+  const Packet packet = PacketOf(*request, state.total / kSteps);
+  ResolveLocal(*request, packet.offset, packet.bytes);
+  if (!CopyUnchecked(wire, packet, machine_.keys().parts(), state.host)) return std::nullopt;
+  state.sent += packet.bytes;
+  state.not_before = now + 4ms;
+  if (packet.is_last()) Succeed(request, now);
+  return Step::kMoved;
+}
+
+void Sender::Straggle(const Request& request, Flaw flaw, unsigned opcode) {
+  const Request::State& state = request.state;
+  if (machine_.profile().flaw == flaw && request.work.opcode == opcode && state.sent > 0 &&
+      state.sent < state.total) {
+    machine_.stragglers().Add(request, pair_.domain(), PacketOf(request, pair_.mtu()));
+  }
+}
+
+void Sender::StraggleFirst() {
+  if (waiting_.empty()) return;
+  Straggle(waiting_.front(), Flaw::kLateSend, IBV_WR_RDMA_WRITE);
+  Straggle(waiting_.front(), Flaw::kLateLanding, IBV_WR_RDMA_READ);
 }
 
 Sender::Step Sender::Transmit(Entry request, Wire& wire, TimePoint now) {

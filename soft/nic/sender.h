@@ -57,6 +57,10 @@ class Sender {
   std::optional<Mishap> Inspect(const Request& request) const;
   Step RunLocally(Entry request, TimePoint now);
   std::optional<Step> TryDirectly(Entry request, Wire& wire, TimePoint now);
+  std::optional<Step> OutliveFence(Entry request, Wire& wire, TimePoint now);
+  // For a flawed NIC: that request goes on touching its buffer, if it is in mid-flight.
+  void Straggle(const Request& request, Flaw flaw, unsigned opcode);
+  void StraggleFirst();
   Step Transmit(Entry request, Wire& wire, TimePoint now);
   Packet PacketOf(const Request& request, uint32_t most_bytes) const;
   std::string ResolveLocal(const Request& request, uint32_t offset, uint32_t bytes) const;

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <span>
 
 #include "soft/access_rules.h"
 #include "soft/nic/opcodes.h"
@@ -47,6 +48,19 @@ Judgement AuthorizeKey(const Tables& tables, std::string_view name, uint32_t key
                 bytes, address, name, key, record.length, record.first);
   }
   return {.host = record.host + (address - record.first)};
+}
+
+// For the flaw `old-keys`. Numbers are given out from the bottom.
+Judgement AuthorizeAnyKey(const Tables& tables, uint32_t domain, const Packet& packet,
+                          unsigned access) {
+  constexpr size_t kKeysSearched = 4096;
+  Judgement judgement;
+  for (const KeyRecord& record : std::span(tables.keys).first(kKeysSearched)) {
+    judgement =
+        AuthorizeKey(tables, "rkey", record.key, domain, packet.address, packet.total, access);
+    if (judgement.ok()) break;
+  }
+  return judgement;
 }
 
 }  // namespace
@@ -114,6 +128,13 @@ Judgement AuthorizeRemote(const Tables& tables, const PairRecord& record, const 
   if (!internal::NeedsKey(packet.total)) return {};
   Judgement judgement =
       AuthorizeKey(tables, "rkey", packet.key, record.domain, packet.address, packet.total, access);
+  if (tables.flaw == Flaw::kOldKeys && !judgement.ok() && packet.total <= packet.mtu) {
+    return AuthorizeAnyKey(tables, record.domain, packet, access);
+  }
+  if (tables.flaw == Flaw::kNoWindows && record.service == Service::kDcTarget &&
+      RecordOf(tables, packet.key).kind != KeyRecord::kRegion) {
+    return Deny(Verdict::kBadAccess, "the NIC's flaw is that a DC target takes no window");
+  }
   const uint32_t bound_by = RecordOf(tables, packet.key).pair;
   if (!judgement.ok() || bound_by == 0 || bound_by == packet.target) return judgement;
   return Deny(Verdict::kBadAccess, "window {:#x} was bound through queue pair {:#x}", packet.key,

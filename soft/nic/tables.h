@@ -65,6 +65,7 @@ struct Tables {
   alignas(64) std::atomic<uint64_t> revision;
   std::atomic<uint64_t> ports_down;  // A bit for each NIC.
   uint32_t port_mtu;
+  Flaw flaw;
   std::array<std::atomic<uint8_t>, kMaxNics> address_kinds;  // As GidTable::kinds().
   // The NICs for which each domain has an address handle.
   alignas(64) std::array<std::atomic<uint64_t>, kMaxDomains> known_nics;

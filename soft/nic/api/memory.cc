@@ -291,6 +291,7 @@ int ibv_dereg_mr(ibv_mr* region) {
   if (const int error = RefuseDeregistration(machine, region); error != 0) return error;
   if (!machine.is_gone()) {
     machine->keys().Free(key);
+    machine->stragglers().Forget(own->lkey);
     machine->pins().Remove(Context::Of(own->context), own->charge);
   }
   --static_cast<Domain*>(own->pd)->users;

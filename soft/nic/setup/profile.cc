@@ -64,6 +64,7 @@ struct Given {
   std::optional<uint64_t> link;
   std::optional<uint64_t> address;
   std::optional<uint64_t> ece;
+  std::optional<uint64_t> flaw;
 };
 
 std::vector<internal::SettingSpec> SpecsFor(Given& given) {
@@ -74,6 +75,9 @@ std::vector<internal::SettingSpec> SpecsFor(Given& given) {
   static constexpr auto kMtus = std::to_array<Word>({"256", "512", "1024", "2048", "4096"});
   static constexpr auto kLinks = std::to_array<Word>({"ethernet", "ib"});
   static constexpr auto kAddresses = std::to_array<Word>({"link-local", "ipv4", "ipv6"});
+  static constexpr auto kFlaws = std::to_array<Word>(
+      {"none", "dead-rail", "no-windows", "small-mtu", "late-write", "late-read", "late-send",
+       "late-landing", "late-failure", "old-keys", "silent-peer"});
   return {{"pages", &given.pages, 1, uint64_t{1} << 52},
           {.key = "memlock", .value = &given.memlock, .words = kMemlocks},
           {"pin-ms", &given.pin_ms, 0, 10'000'000},
@@ -83,7 +87,8 @@ std::vector<internal::SettingSpec> SpecsFor(Given& given) {
           {.key = "srq", .value = &given.srq, .words = kAnswers},
           {.key = "link", .value = &given.link, .words = kLinks},
           {.key = "address", .value = &given.address, .words = kAddresses},
-          {"ece", &given.ece, 0, 0xffffff}};
+          {"ece", &given.ece, 0, 0xffffff},
+          {.key = "flaw", .value = &given.flaw, .words = kFlaws}};
 }
 
 Status CheckSettingsFit(const Given& given, const Profile& profile) {
@@ -99,7 +104,9 @@ Status CheckSettingsFit(const Given& given, const Profile& profile) {
         Rule{given.srq && (is_mlx5 || profile.is_efa()), "srq", "roce and ib"},
         Rule{given.link && !is_mlx5, "link", "mlx5"},
         Rule{given.address && !profile.is_ethernet(), "address", "roce, and mlx5 on Ethernet"},
-        Rule{given.ece && !(is_mlx5 && profile.is_ethernet()), "ece", "mlx5 on Ethernet"}}) {
+        Rule{given.ece && !(is_mlx5 && profile.is_ethernet()), "ece", "mlx5 on Ethernet"},
+        Rule{profile.flaw == Flaw::kNoWindows && !is_mlx5, "flaw=no-windows", "mlx5"},
+        Rule{profile.flaw == Flaw::kSilentPeer && !profile.is_efa(), "flaw=silent-peer", "efa"}}) {
     if (!rule.is_broken) continue;
     return internal::Failure(Code::kInvalidArgument, "{} is only for {}; leave it out", rule.key,
                              rule.kinds);
@@ -125,6 +132,7 @@ Status ApplySettings(std::string_view text, Profile& profile) {
   if (given.link) profile.is_infiniband = *given.link != 0;
   if (given.address) profile.address = static_cast<AddressKind>(*given.address);
   if (given.ece) profile.ece_options = static_cast<uint32_t>(*given.ece);
+  if (given.flaw) profile.flaw = static_cast<Flaw>(*given.flaw);
   if (profile.is_efa()) profile.part_id = kFirstEfaPart + static_cast<uint32_t>(profile.rdma);
   return CheckSettingsFit(given, profile);
 }

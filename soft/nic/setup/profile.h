@@ -21,6 +21,20 @@ enum class Family : uint8_t { kRoce, kInfiniBand, kMlx5, kEfa };
 enum class Rdma : uint8_t { kNone, kRead, kWrite };
 // Whether RLIMIT_MEMLOCK holds. kAuto lifts the kernel's default, which a user cannot raise.
 enum class Memlock : uint8_t { kNo, kYes, kAuto };
+// A breach of what the library assumes of hardware, for `fenceline check` to find.
+enum class Flaw : uint8_t {
+  kNone,
+  kDeadRail,
+  kNoWindows,
+  kSmallMtu,
+  kLateWrite,
+  kLateRead,
+  kLateSend,
+  kLateLanding,
+  kLateFailure,
+  kOldKeys,
+  kSilentPeer,
+};
 // A NIC has one address of each kind at most, and always the first.
 enum class AddressKind : uint8_t { kLinkLocal, kIpv4, kIpv6 };
 constexpr unsigned BitOf(AddressKind kind) { return 1U << static_cast<unsigned>(kind); }
@@ -77,6 +91,7 @@ struct Profile {
   Memlock memlock = Memlock::kAuto;
   std::chrono::milliseconds pin_time_per_gb{50};
   std::chrono::microseconds command_time{200};
+  Flaw flaw = Flaw::kNone;
 };
 
 // From "KIND", or "KIND:KEY=VALUE:...".
