@@ -34,10 +34,6 @@ std::string Rails(std::string_view prefix, const std::vector<std::string>& nics,
 
 bool IsAny(const DeviceInfo& /*port*/) { return true; }
 bool IsUsable(const DeviceInfo& port) { return port.usable; }
-// These are listed among the ports that verbs cannot use, with that remedy.
-bool IsEfa(const DeviceInfo& port) {
-  return port.reason.find("use the device efa") != std::string::npos;
-}
 
 // Each once, though it may have several ports.
 std::vector<std::string> Nics(const std::vector<DeviceInfo>& devices,
@@ -84,8 +80,7 @@ Engine OpenEngine(std::string_view protocol, std::string_view device_name,
   if (settings.forces_tcp || protocol == "tcp") return Open("tcp", options).value();
   if (protocol == "rdma") return OpenRdma(named, settings, options).value();
   if (protocol == "efa") {
-    const std::vector<std::string> nics = named.empty() ? Nics(ListDevices(), IsEfa) : named;
-    return Open(nics.empty() ? "efa" : Rails("efa:", nics, ""), options).value();
+    return Open(named.empty() ? "efa:all" : Rails("efa:", named, ""), options).value();
   }
   Refuse("there is no protocol '" + std::string(protocol) +
          "' here; give 'rdma', 'efa' or 'tcp', or name a device in FENCELINE_DEVICE");
