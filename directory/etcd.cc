@@ -86,7 +86,7 @@ Json Etcd::Read(const Http::Exchange& exchange, std::string_view text) {
   Json answer = Json::parse(text, nullptr, false);
   if (exchange.code() == kHttpOk && answer.is_object() && !answer.contains("error")) {
     // A stream wraps each of its answers.
-    return answer.contains("result") ? answer["result"] : answer;
+    return std::move(answer.contains("result") ? answer["result"] : answer);
   }
   const std::string reason = TextIn(answer, "message") + TextIn(Field(answer, "error"), "message");
   if (text.find("CommonName") != std::string_view::npos) {
@@ -151,10 +151,11 @@ bool Etcd::RenewLease(int64_t lease) {
   return NumberIn(Call("lease/keepalive", {{"ID", std::to_string(lease)}}), "TTL") > 0;
 }
 
-// The prefix ends in '/', which '0' follows.
-Json Etcd::Range() const {
-  return {{"key", ToBase64(prefix_)},
-          {"range_end", ToBase64(prefix_.substr(0, prefix_.size() - 1) + "0")}};
+// A prefix or a folder ends in '/', which '0' follows.
+Json Etcd::Range(std::string_view folder) const {
+  const std::string start = prefix_ + std::string(folder);
+  return {{"key", ToBase64(start)},
+          {"range_end", ToBase64(start.substr(0, start.size() - 1) + "0")}};
 }
 
 void Etcd::Apply(const Json& pair, bool deleted, View& view) const {
@@ -165,7 +166,8 @@ void Etcd::Apply(const Json& pair, bool deleted, View& view) const {
   if (deleted) {
     view.entries.erase(key.substr(prefix_.size()));
   } else {
-    view.entries[key.substr(prefix_.size())] = {BytesIn(pair, "value"), revision};
+    view.entries[key.substr(prefix_.size())] = {BytesIn(pair, "value"), revision,
+                                                NumberIn(pair, "lease")};
   }
 }
 
@@ -175,6 +177,27 @@ Etcd::View Etcd::List() {
   View view{.entries = {}, .revision = NumberIn(Field(answer, "header"), "revision")};
   for (const Json& pair : Field(answer, "kvs")) Apply(pair, false, view);
   return view;
+}
+
+Etcd::Sample Etcd::ListSome(const std::vector<Part>& parts) {
+  watch_ = nullptr;
+  Json reads = Json::array();
+  for (const Part& part : parts) {
+    Json range =
+        part.is_folder ? Range(part.key) : Json{{"key", ToBase64(prefix_ + std::string(part.key))}};
+    if (part.newest != 0)
+      range.update({{"sort_target", "MOD"}, {"sort_order", "DESCEND"}, {"limit", part.newest}});
+    reads.push_back({{"request_range", range}});
+  }
+  const Json answer = Call("kv/txn", {{"success", reads}});
+  Sample sample;
+  sample.view.revision = NumberIn(Field(answer, "header"), "revision");
+  for (const Json& response : Field(answer, "responses")) {
+    const Json& found = Field(response, "response_range");
+    for (const Json& pair : Field(found, "kvs")) Apply(pair, false, sample.view);
+    sample.in_last_part = NumberIn(found, "count");
+  }
+  return sample;
 }
 
 bool Etcd::Commit(const std::map<std::string, int64_t>& unchanged,

@@ -19,6 +19,7 @@ class Etcd {
   struct Entry {
     std::string value;
     int64_t revision = 0;  // Of its last change. A key that is not there has zero.
+    int64_t lease = 0;
   };
   // The keys under a prefix, without it, as they were at one revision.
   struct View {
@@ -26,6 +27,15 @@ class Etcd {
 
     std::map<std::string, Entry> entries;
     int64_t revision = 0;
+  };
+  struct Part {
+    std::string_view key;
+    bool is_folder = false;  // Then it ends in '/', and stands for the keys under it,
+    int newest = 0;          // or for so many of them that changed last.
+  };
+  struct Sample {
+    View view;
+    int64_t in_last_part = 0;  // Keys, with those that `newest` left out.
   };
   struct Change {
     std::string key;
@@ -42,6 +52,8 @@ class Etcd {
   bool RenewLease(int64_t lease);
 
   View List();
+  // Following such a view adds the other keys as they change.
+  Sample ListSome(const std::vector<Part>& parts);
   // Makes all the changes at once, if each key of `unchanged` still has that revision.
   bool Commit(const std::map<std::string, int64_t>& unchanged, const std::vector<Change>& changes);
 
@@ -55,6 +67,7 @@ class Etcd {
   bool interrupted() const { return http_->interrupted(); }
   // No later call takes beyond it.
   void set_deadline(TimePoint deadline) { deadline_ = deadline; }
+  TimePoint deadline() const { return deadline_; }
   // How long a call waits for its endpoint, from 1 ms. Whenever all of them have been too slow for
   // it, it doubles, up to the usual.
   void set_patience(Duration patience) {
@@ -66,7 +79,7 @@ class Etcd {
   nlohmann::json Call(const std::string& path, const nlohmann::json& request);
   std::unique_ptr<Http::Exchange> Ask(const std::string& path, const nlohmann::json& request);
   nlohmann::json Read(const Http::Exchange& exchange, std::string_view text);
-  nlohmann::json Range() const;
+  nlohmann::json Range(std::string_view folder = {}) const;
   void Apply(const nlohmann::json& pair, bool deleted, View& view) const;
   [[noreturn]] void Fail(const Status& status);
 

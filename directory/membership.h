@@ -2,13 +2,17 @@
 //
 //   epoch          in decimal
 //   holder/NAME    a random identifier of the process that has the name, and the epoch of its
-//   claim. It
-//                  outlives that process, unless it leaves in good order, and so tells the next one
-//                  to raise the epoch
+//                  claim. It outlives that process, unless it leaves in good order, and so tells
+//                  the next one to raise the epoch
 //   address/NAME   under that process's lease
 //
-// A name changes hands and the epoch rises in one transaction. So no view has the new epoch with
-// the old holder, and the old holder never takes up the new epoch.
+// A name changes hands with a claim above the stored epoch, and the epoch rises to the claim in
+// that transaction or a later one. So no view has the new epoch with the old holder, and the old
+// holder never takes up the new epoch. The new holder is listed, and joins, only once the epoch has
+// risen.
+//
+// A claim that is still above the stored epoch is a reservation. Those of a job that restarts name
+// the same epoch, so one rise serves them all. Anybody may make that rise.
 #pragma once
 
 #include <fenceline/directory.h>
@@ -42,13 +46,28 @@ class Membership : public std::enable_shared_from_this<Membership> {
   void TryUntil(TimePoint deadline);
   void Maintain();
   void RenewOrGrantLease();
+  void RestAndRenew(Duration time);
   // Lets a call wait only so long that every endpoint has its turn within `time`.
   void ShareAmongEndpoints(Duration time);
   // Returns whether our address has changed.
   bool FollowAddress();
   // Brings etcd into line with us, and then the engine with etcd.
   void Settle();
+  void List();
+  // Reads what a claim needs into the view, and returns how many names the deployment has.
+  int64_t Glance();
+  // Leaves only a part of the keys in the view.
+  void Claim();
+  bool TryToReserve();
+  void AwaitOtherReservations(int64_t names);
   bool TryToClaim();
+  uint64_t EpochToClaim() const;
+  // The highest epoch that is reserved under another name than ours, or zero.
+  uint64_t ReservedByOthers() const;
+  // What the stored epoch must be raised to, if it is lower.
+  uint64_t EpochDue();
+  bool HoldsName() const;
+  bool IsListed() const;
   bool Replaced() const;
   bool EngineIsClosed() const;
   uint64_t StoredEpoch() const;
@@ -72,13 +91,16 @@ class Membership : public std::enable_shared_from_this<Membership> {
   bool warned_of_address_ = false;
   int64_t lease_ = 0;
   TimePoint renew_at_;
-  int64_t listed_under_ = 0;  // The lease that our address was last put with.
-  uint64_t claim_ = 0;        // The epoch in which we took the name.
+  int64_t listed_under_ = 0;    // The lease that our address was last put with.
+  uint64_t claim_ = 0;          // The epoch in which we took the name.
+  uint64_t reserved_ = 0;       // The epoch for which we reserved it, if we did.
+  uint64_t owed_ = 0;           // A reservation of another's that we have seen,
+  TimePoint owed_at_ = kNever;  // and when we raise the epoch for it.
   bool joined_ = false;
   std::thread thread_;
 
   // Guarded by the loop's lock.
-  std::map<std::string, Etcd::Entry> members_;  // The revision is the holder's.
+  std::map<std::string, Etcd::Entry> members_;
   Status status_;
   bool fenced_ = false;
   bool telling_ = false;

@@ -238,7 +238,7 @@ TEST_F(OnEtcd, AMemberWhoseEngineHasClosedLeavesTheList) {
 TEST_F(OnEtcd, AKilledMemberLeavesTheListAndItsSuccessorHasANewEpoch) {
   const Words command{"examples/cluster", server.url, "127.0.0.1:0"};
   Member watcher(etcd, "");
-  Process first(command);
+  const Process first(command);
   EXPECT_THAT(first.FirstLine(), HasSubstr("epoch 1"));
   ASSERT_TRUE(watcher.directory.Resolve("ledger", kPatience).ok());
   first.Signal(SIGKILL);
