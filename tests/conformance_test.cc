@@ -213,6 +213,12 @@ TEST_P(Conformance, ReadsAndWritesMixInBothDirectionsUnderBackPressure) {
 
 class Forbidden : public Conformance {
  protected:
+  void SetUp() override {
+    if (EmulatesWrites())
+      GTEST_SKIP() << "libfabric may crash on an emulated write that it refuses";
+    Conformance::SetUp();
+  }
+
   // fabric:shm on 1.17 never completes such a write, so it has until the link closes.
   void ExpectWriteIsRefused(const Segment& target, RemoteKey key, size_t bytes) {
     const uint64_t id = Write(*a, link.dialler, Filled(*a, bytes, 1), key);

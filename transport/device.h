@@ -76,6 +76,8 @@ struct Limits {
   // Its NIC may take memory that is not the host's. Otherwise only hw/gpu's decorator does.
   bool reaches_gpu_memory = false;
   std::vector<Attachment> rail_attachments = {Attachment()};
+  // What the user can do about kRetryExceeded, where the device has settings for it.
+  std::string retry_advice = {};
   // What its user should know when it opens.
   std::string warning = {};
 };

@@ -31,6 +31,15 @@ class DcDevice final : public CardDevice {
     });
   }
 
+  // A registration for each grant would cost each peer the pool's page tables, and its time.
+  std::optional<size_t> SharedKeyBytes(const MemoryRange& pool) const override {
+    return TakesWindows(pool) ? std::nullopt : std::optional(card()->shape().max_region_bytes);
+  }
+
+  void MakeSharedKey(const MemoryRange& memory, KeyCallback done) override {
+    card()->ExposeAlone(*this, memory, memory.all_rights(), std::move(done));
+  }
+
   // Calls `done` once the last port has the NIC's present addresses, or cannot be given it.
   void WithWorkingPort(StatusCallback done) {
     awaiting_port_.push_back(std::move(done));
@@ -68,6 +77,8 @@ class DcDevice final : public CardDevice {
   }
 
   void Add(const std::shared_ptr<DcPort>& port) {
+    // The card is new.
+    if (ports_.empty()) ExpireSharedKeys();
     port->keys = ports_.empty() ? std::make_shared<WindowKeys>(card()->domain(), card()->settings())
                                 : ports_.back()->keys;
     ports_.push_back(port);
@@ -107,6 +118,7 @@ Result<std::unique_ptr<Device>> MakeDcDevice(CardDevice::Parts parts) {
   limits.provider = "mlx5 dc";
   limits.max_grant_bytes = std::min(limits.max_grant_bytes, kMaxWindowBytes);
   limits.has_public_links = true;
+  limits.rotates_keys = true;
   auto device = std::make_unique<DcDevice>(std::move(parts));
   if (Status status = device->OpenFirstPort(); !status.ok()) return status;
   return {std::move(device)};

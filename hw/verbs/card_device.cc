@@ -11,7 +11,17 @@ namespace {
 
 constexpr Duration kUnpinningPause = std::chrono::milliseconds(100);
 
-Limits LimitsOf(const Card::Shape& shape, const SurveyedPort& port) {
+std::string RetryAdvice(const Card& card) {
+  const VerbsSettings& settings = card.settings();
+  const double seconds = 4.096e-6 * (1U << settings.timeout) * (settings.retries + 1);
+  return fmt::format(
+      "if the peer is up, raise the device's timeout={} ({:.2g} s in all), or lower its mtu={} if "
+      "only large transfers fail",
+      settings.timeout, seconds, card.shape().message_bytes);
+}
+
+Limits LimitsOf(const Card& card, const SurveyedPort& port) {
+  const Card::Shape& shape = card.shape();
   const size_t reach = Windows::Reach(shape.max_region_bytes);
   return {.provider = "verbs rc",
           .max_send_bytes = shape.message_bytes,
@@ -23,7 +33,8 @@ Limits LimitsOf(const Card::Shape& shape, const SurveyedPort& port) {
           .passive_target = true,
           .fences_alone = true,
           .reaches_gpu_memory = true,
-          .rail_attachments = {port.attachment}};
+          .rail_attachments = {port.attachment},
+          .retry_advice = RetryAdvice(card)};
 }
 
 }  // namespace
@@ -46,9 +57,7 @@ Result<std::unique_ptr<Device>> CardDevice::OpenPort(VerbsSettings settings,
   if (!card.ok()) return card.status();
   Result<std::unique_ptr<Executor>> executor = MakeThreadedExecutor();
   if (!executor.ok()) return executor.status();
-  return make({.card = *card,
-               .limits = LimitsOf((*card)->shape(), port),
-               .executor = std::move(*executor)});
+  return make({.card = *card, .limits = LimitsOf(**card, port), .executor = std::move(*executor)});
 }
 
 Result<std::unique_ptr<Device>> CardDevice::Open(const VerbsSettings& settings, const Maker& make) {

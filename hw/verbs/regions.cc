@@ -29,9 +29,6 @@ class VerbsKey final : public Key {
   Owned<ibv_mr> own_;
 };
 
-// The kernel allows none on a dma-buf, and pins memory that may have them for writing.
-bool TakesWindows(const MemoryRange& memory) { return memory.dmabuf < 0 && !memory.read_only; }
-
 }  // namespace
 
 unsigned RemoteAccess(Rights rights) {
@@ -97,8 +94,7 @@ uint64_t Regions::NextShift(std::span<const std::byte> bytes) {
 Result<PinnedRegion> Regions::Pin(const MemoryRange& memory) {
   unsigned access = memory.read_only ? 0 : IBV_ACCESS_LOCAL_WRITE;
   if (for_windows_ && TakesWindows(memory)) access |= IBV_ACCESS_MW_BIND;
-  if (memory.is_pool && !for_windows_)
-    access |= RemoteAccess(memory.read_only ? Rights::kRead : Rights::kReadWrite);
+  if (memory.is_pool && !for_windows_) access |= RemoteAccess(memory.all_rights());
   PinnedRegion region{.windows = Windows(memory, max_region_bytes_),
                       .domain = domain_,
                       .keys = {},

@@ -24,6 +24,11 @@ struct ProtectionDomain {
 
 unsigned RemoteAccess(Rights rights);
 
+// The kernel allows none on a dma-buf, and pins memory that may have them for writing.
+inline bool TakesWindows(const MemoryRange& memory) {
+  return memory.dmabuf < 0 && !memory.read_only;
+}
+
 // Memory that the NIC knows.
 struct PinnedRegion {
   // Returns whether the NIC has let go of all of it.

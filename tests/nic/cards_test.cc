@@ -3,7 +3,6 @@
 #include <sys/syscall.h>
 
 #include <atomic>
-#include <filesystem>
 #include <thread>
 
 #include "tests/nic/on_nic.h"
@@ -18,17 +17,6 @@ namespace {
 std::atomic<size_t> pins_on_loop = 0;
 std::atomic<size_t> pins_aside = 0;
 // NOLINTEND(*-non-const-global-variables)
-
-// Runs the present test again in a process on that NIC, and returns true only there.
-bool IsOnNic(const std::string& nic, const std::string& plan = "", int nics = 1) {
-  if (secure_getenv("FENCELINE_TEST_ON_NIC") != nullptr) return true;
-  const ::testing::TestInfo& test = *::testing::UnitTest::GetInstance()->current_test_info();
-  const std::string log = RunCase(
-      nic, plan, {"FENCELINE_TEST_ON_NIC=1", std::filesystem::read_symlink("/proc/self/exe")},
-      fmt::format("{}.{}", test.test_suite_name(), test.name()), nics);
-  EXPECT_THAT(log, ::testing::Not(HasSubstr("has overrun")));
-  return false;
-}
 
 struct Pools {
   static constexpr size_t kBytes = 1 << 20;

@@ -3,6 +3,8 @@
 
 #include <fmt/core.h>
 
+#include <filesystem>
+
 #include "tests/support/command.h"
 
 namespace fenceline::test {
@@ -30,6 +32,17 @@ inline std::string RunCase(const std::string& nic, const std::string& plan, cons
       Process(OnNic(nic, plan, program + Words{"--gtest_filter=" + name}, nics)).Wait();
   EXPECT_THAT(Succeeded(run), HasSubstr("[  PASSED  ] 1 test"));
   return run.err;
+}
+
+// Runs the present test again in a process on that NIC, and returns true only there.
+inline bool IsOnNic(const std::string& nic, const std::string& plan = "", int nics = 1) {
+  if (secure_getenv("FENCELINE_TEST_ON_NIC") != nullptr) return true;
+  const ::testing::TestInfo& test = *::testing::UnitTest::GetInstance()->current_test_info();
+  const std::string log = RunCase(
+      nic, plan, {"FENCELINE_TEST_ON_NIC=1", std::filesystem::read_symlink("/proc/self/exe")},
+      fmt::format("{}.{}", test.test_suite_name(), test.name()), nics);
+  EXPECT_THAT(log, ::testing::Not(HasSubstr("has overrun")));
+  return false;
 }
 
 }  // namespace fenceline::test

@@ -129,6 +129,12 @@ TEST_P(Ports, AnMtuAboveThePortsIsLowered) {
   EXPECT_EQ(Drive({.nic = "mlx5:mtu=256", .settings = ":mtu=2048"}), 0);
 }
 
+TEST_P(Ports, RetriesThatRunOutNameTheSettings) {
+  Serve({});
+  Drive({.plan = "completion-error after=3 status=retry-exceeded when=before"});
+  EXPECT_THAT(drivers_log, AllOf(HasSubstr("timeout=14 (0.47 s"), HasSubstr("mtu=4096")));
+}
+
 TEST_P(Ports, Mlx5WorksOnInfiniBand) {
   Serve({.nic = "mlx5:link=ib"});
   EXPECT_GT(Drive({.nic = "mlx5:link=ib", .plan = "link-down after=3"}), 0);

@@ -5,8 +5,8 @@
 #include <filesystem>
 #include <thread>
 
+#include "tests/nic/on_nic.h"
 #include "tests/support/bare.h"
-#include "tests/support/command.h"
 
 namespace fenceline::test {
 namespace {
@@ -107,31 +107,10 @@ GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Refused);
 
 void RunRefused(const std::string& nic, const std::string& device, const std::string& name,
                 const std::string& plan, const std::string& injected) {
-  SCOPED_TRACE(name + " on " + device);
-  const Process::Ended run = Fenceline({"exec",
-                                        "--nic",
-                                        nic,
-                                        "--fabric",
-                                        fmt::format("refusals {}", getpid()),
-                                        "--faults",
-                                        plan,
-                                        "--",
-                                        "env",
-                                        "-u",
-                                        "XML_OUTPUT_FILE",
-                                        "-u",
-                                        "TEST_PREMATURE_EXIT_FILE",
-                                        "-u",
-                                        "GTEST_TOTAL_SHARDS",
-                                        "-u",
-                                        "GTEST_SHARD_INDEX",
-                                        "-u",
-                                        "GTEST_OUTPUT",
-                                        std::filesystem::read_symlink("/proc/self/exe"),
-                                        "--gtest_filter=InChild/Refused." + name + "/*"},
-                                       {kDeviceVariable + ("=" + device), "FENCELINE_LOG=info"});
-  EXPECT_THAT(Succeeded(run), HasSubstr("[  PASSED  ] 1 test"));
-  EXPECT_THAT(run.err, HasSubstr("injected: " + injected));
+  const Words program{kDeviceVariable + ("=" + device),
+                      std::filesystem::read_symlink("/proc/self/exe")};
+  EXPECT_THAT(RunCase(nic, plan, program, "InChild/Refused." + name + "/*"),
+              HasSubstr("injected: " + injected));
 }
 
 TEST(Refusals, MemoryStaysInQuarantineUntilItsKeyIsGone) {

@@ -59,7 +59,10 @@ void Lane::OnDeviceError(const Status& reason, WorkError error) {
   if (!peers_failure_.ok()) return Break(peers_failure_);
   // The dialler is ready first.
   const bool may_be_in_use = dials_ ? was_ready_ : takes_arrivals();
-  Break(reason);
+  const std::string& advice = core_.limits().retry_advice;
+  Break(error != WorkError::kRetryExceeded || advice.empty()
+            ? reason
+            : Status(reason.code(), reason.message() + "; " + advice, reason.vendor_code()));
   awaits_cause_ = may_be_in_use && peer_ != nullptr;
   // Long enough for TCP to send that frame again.
   if (awaits_cause_) cause_timer_.Set(core_.After(core_.settings().stall_timeout / 2));
