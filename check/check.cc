@@ -5,6 +5,7 @@
 #include <atomic>
 #include <deque>
 #include <future>
+#include <set>
 #include <thread>
 
 #include "check/checks.h"
@@ -133,6 +134,12 @@ std::vector<Row> Run(const Options& options) {
   std::deque<Rail> rails;
   for (const RailName& name : options.device.rails) rails.emplace_back(rails.size(), name);
   if (std::ranges::none_of(rails, &Status::ok, &Rail::status)) throw Error(rails[0].status());
+  std::set<std::string> warnings;
+  for (const Rail& rail : rails) {
+    if (rail.status().ok() && !rail.limits().warning.empty())
+      warnings.insert(rail.limits().warning);
+  }
+  std::ranges::for_each(warnings, options.on_note);
   Peer peer(options);
   options.on_note("checking with " + Printable(peer.ends().remote));
   const auto close = [&] {

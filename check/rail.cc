@@ -120,7 +120,8 @@ Segment Rail::Allocate(size_t bytes, MemoryKind kind) {
   const auto pages = std::make_shared<Pages>(Pages::Allocate(bytes).value());
   return Register({.bytes = pages->bytes().first(bytes),
                    .read_only = kind == MemoryKind::kReadOnlyPool,
-                   .is_pool = kind != MemoryKind::kPlain},
+                   .is_pool = kind != MemoryKind::kPlain,
+                   .keys_ahead = kind != MemoryKind::kPlain},
                   pages);
 }
 
@@ -205,8 +206,7 @@ Status Rail::Finish(Duration patience) {
   const bool has_ended = Await([&] { return idle() || error_ != WorkError::kNone; }, patience);
   if (!has_ended) return Failure(Code::kTimeout, "has not ended in {}", RoundDuration(patience));
   if (error_ == WorkError::kNone) return {};
-  return Failure(Code::kUnavailable, "has failed: {} (vendor code {})", ToString(error_),
-                 vendor_code_);
+  return Failure(Code::kUnavailable, "has failed: {} ({})", ToString(error_), error_words_);
 }
 
 void Rail::Revoke() {
@@ -307,7 +307,8 @@ bool Rail::Poll() {
           ++succeeded_;
         } else if (error_ == WorkError::kNone) {
           error_ = event.error;
-          vendor_code_ = event.vendor_code;
+          error_words_ = event.message.empty() ? fmt::format("vendor code {}", event.vendor_code)
+                                               : std::string(Bytes(event.message).text());
         }
         break;
       case Kind::kReceived: ++arrivals_; break;

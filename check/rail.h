@@ -142,7 +142,7 @@ class Rail {
   size_t in_flight_ = 0;
   size_t succeeded_ = 0;
   WorkError error_ = WorkError::kNone;
-  int vendor_code_ = 0;
+  std::string error_words_;
 
   std::unique_ptr<Device> device_;  // Last, so that it ends before the memory.
 };
