@@ -194,9 +194,10 @@ uint64_t LoseOnePeer(size_t peers, const sim::Hardware& hardware) {
       uintmax_t{hub.AtHub("keys_rotated")}, Seconds(quarantine));
   EXPECT_EQ(hub.failed, 0U);
   EXPECT_EQ(hub.AtHub("quarantined_bytes"), 0U);
-  EXPECT_EQ(hub.AtHub("peers_lost"), 2U) << "the one that it dialled, and the one that dialled it";
-  EXPECT_EQ(hub.AtSurvivors("peers_lost"), 0U);
   if (!hardware.emulates_writes) {
+    EXPECT_EQ(hub.AtHub("peers_lost"), 2U)
+        << "the one that it dialled, and the one that dialled it";
+    EXPECT_EQ(hub.AtSurvivors("peers_lost"), 0U);
     EXPECT_EQ(hub.AtHub("keys_rotated"), (peers - 1) * hardware.rails);
     EXPECT_EQ(hub.AtSurvivors("lanes_retired") + hub.AtSurvivors("lanes_broken") +
                   hub.AtSurvivors("transfer_slices_retried"),

@@ -122,11 +122,25 @@ TEST_P(Efa, OneNameTakesAllNics) {
   Rig rig("efa:all" + settings);
   PoolAgent to(rig.Start("to"), std::string(4 * kMiB, '.'));
   PoolAgent from(rig.Start("from"), Pattern(4 * kMiB, 1));
-  const transfer::Segment pool = from.agent.Open(to.address, "pool").value();
+  transfer::Segment pool = from.agent.Open(to.address, "pool").value();
   ASSERT_TRUE(rig.RunUntil([&] { return pool.WaitUntilReady(0s).ok(); }));
   EXPECT_EQ(Finish(rig, Move(from, pool, {{.bytes = 4 * kMiB}})).status.message(), "");
   EXPECT_TRUE(to.bytes == from.bytes);
   EXPECT_EQ(to.engine.counters()["lanes_open"], 3U);
+}
+
+TEST_P(Efa, AKernelThatCannotForkSafelyIsReported) {
+  if (!IsOnNic("efa:copy-on-fork=no")) return;
+  const auto log = [] {
+    std::string lines;
+    Open(GetParam(), {.log_level = LogLevel::kWarning,
+                      .on_log = [&](LogLevel, std::string_view line) { lines += line; }})
+        ->Poll();
+    return lines;
+  };
+  EXPECT_THAT(log(), HasSubstr("set FI_EFA_FORK_SAFE=1"));
+  setenv("FI_EFA_FORK_SAFE", "1", 1);  // NOLINT(concurrency-mt-unsafe)
+  EXPECT_EQ(log(), "");
 }
 
 INSTANTIATE_TEST_SUITE_P(Device, Efa, ::testing::Values("efa", "efa:fabric=efa-direct"),

@@ -21,7 +21,7 @@ void ExpectPeersToRegisterNothing(bool is_dmabuf) {
   Engine& owner = rig.Start("owner");
   const std::string address = owner.Listen("127.0.0.1:0").value();
   const Memory memory =
-      owner.Register(data, kBytes, {.dmabuf = is_dmabuf ? file.get() : -1, .read_only = !is_dmabuf})
+      owner.Register(data, kBytes, {.read_only = !is_dmabuf, .dmabuf = is_dmabuf ? file.get() : -1})
           .value();
   transfer::Agent agent = transfer::Agent::Start(owner).value();
   const transfer::Exposure pool = agent.Expose("large", memory, transfer::Access::kRead).value();

@@ -17,6 +17,11 @@ const char* SysfsPath() {
   return path != nullptr ? path : "/sys";
 }
 
+std::atomic<ibv_fork_status>& ForkStatus() {
+  static std::atomic<ibv_fork_status> status = IBV_FORK_DISABLED;
+  return status;
+}
+
 template <size_t Size>
 void PutText(char (&field)[Size], const std::string& text) {  // NOLINT(*-c-arrays)
   text.copy(field, Size - 1);
@@ -362,8 +367,16 @@ void ibv_ack_async_event(ibv_async_event* event) {
 }
 
 // Keys name addresses and pin nothing, so a fork moves no page from under them.
-int ibv_fork_init() { return 0; }
-ibv_fork_status ibv_is_fork_initialized() { return IBV_FORK_UNNEEDED; }
+int ibv_fork_init() {
+  ForkStatus() = IBV_FORK_ENABLED;
+  return 0;
+}
+
+ibv_fork_status ibv_is_fork_initialized() {
+  const bool is_old = ProcessSettings().ok() && !ProcessSettings()->profile.copies_on_fork;
+  return is_old ? ForkStatus().load() : IBV_FORK_UNNEEDED;
+}
+
 int ibv_dontfork_range(void* /*base*/, size_t /*bytes*/) { return 0; }
 int ibv_dofork_range(void* /*base*/, size_t /*bytes*/) { return 0; }
 

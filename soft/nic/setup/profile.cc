@@ -56,6 +56,7 @@ constexpr uint32_t kFirstEfaPart = 0xefa0;
 struct Given {
   std::optional<uint64_t> pages;
   std::optional<uint64_t> memlock;
+  std::optional<uint64_t> copy_on_fork;
   std::optional<uint64_t> pin_ms;
   std::optional<uint64_t> command_us;
   std::optional<uint64_t> rdma;
@@ -80,6 +81,7 @@ std::vector<internal::SettingSpec> SpecsFor(Given& given) {
        "late-landing", "late-failure", "old-keys", "silent-peer"});
   return {{"pages", &given.pages, 1, uint64_t{1} << 52},
           {.key = "memlock", .value = &given.memlock, .words = kMemlocks},
+          {.key = "copy-on-fork", .value = &given.copy_on_fork, .words = kAnswers},
           {"pin-ms", &given.pin_ms, 0, 10'000'000},
           {"command-us", &given.command_us, 0, 10'000'000},
           {.key = "rdma", .value = &given.rdma, .words = kRdmas},
@@ -124,6 +126,7 @@ Status ApplySettings(std::string_view text, Profile& profile) {
   }
   profile.max_pages = given.pages.value_or(profile.max_pages);
   if (given.memlock) profile.memlock = static_cast<Memlock>(*given.memlock);
+  if (given.copy_on_fork) profile.copies_on_fork = *given.copy_on_fork != 0;
   if (given.pin_ms) profile.pin_time_per_gb = std::chrono::milliseconds(*given.pin_ms);
   if (given.command_us) profile.command_time = std::chrono::microseconds(*given.command_us);
   if (given.rdma) profile.rdma = static_cast<Rdma>(*given.rdma);

@@ -89,6 +89,7 @@ struct Profile {
   uint32_t ece_options = 3;
   uint64_t max_pages = UINT64_MAX;
   Memlock memlock = Memlock::kAuto;
+  bool copies_on_fork = true;
   std::chrono::milliseconds pin_time_per_gb{50};
   std::chrono::microseconds command_time{200};
   Flaw flaw = Flaw::kNone;
