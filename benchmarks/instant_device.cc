@@ -65,6 +65,7 @@ class InstantDevice final : public Device {
   }
 
   // ci/bench leaves it out of the count, by this name.
+  bool IsPinning() const override { return false; }
   void HurryClose(LinkId /*link*/, Duration /*limit*/) override {}
 
   size_t Post(std::span<const Work> batch) override {

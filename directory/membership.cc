@@ -207,7 +207,13 @@ bool Membership::IsListed() const {
 void Membership::Settle() {
   const bool named = !options_.name.empty();
   for (;; List()) {
-    if (named && Replaced()) return Fence();
+    if (named && Replaced()) {
+      if (OwnEpoch() < std::max(StoredEpoch(), EpochOf(view_.Find(holder_key_)))) return Fence();
+      // Our successor did not know that our epoch had risen, and would share it, now or later.
+      etcd_.Commit({{kEpochKey, view_.Find(kEpochKey).revision}},
+                   {{kEpochKey, std::to_string(OwnEpoch() + 1)}});
+      continue;
+    }
     if (named && HoldsName()) claim_ = ClaimOf(view_.Find(holder_key_));
     if (named && !IsListed()) {
       Claim();

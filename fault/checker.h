@@ -52,6 +52,7 @@ class Checker final : public Device {
   void HurryClose(LinkId link, Duration limit) override { inner_->HurryClose(link, limit); }
   size_t Post(std::span<const Work> batch) override;
   Duration IdleTime(LinkId link) override { return inner_->IdleTime(link); }
+  bool IsPinning() const override { return inner_->IsPinning(); }
   std::span<const DeviceEvent> Poll(TimePoint now, bool sweep) override;
   Duration Arm(TimePoint now, Waits& descriptors) override { return inner_->Arm(now, descriptors); }
 

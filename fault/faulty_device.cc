@@ -87,6 +87,8 @@ class FaultyDevice final : public Device {
     return links_.at(link).down ? Duration::max() : inner_->IdleTime(link);
   }
 
+  bool IsPinning() const override { return inner_->IsPinning(); }
+
   std::span<const DeviceEvent> Poll(TimePoint now, bool sweep) override {
     now_ = now;
     strikes_.clear();

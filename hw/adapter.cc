@@ -33,6 +33,13 @@ struct KeptOptions : LinkOptions {
 
 void Adapter::StartJob(Job job) {
   if (executor_ != nullptr) {
+    if (job.cost.pinned_bytes > 0) {
+      ++pinning_jobs_;
+      job.then = [this, then = std::move(job.then)]() mutable {
+        --pinning_jobs_;
+        then();
+      };
+    }
     executor_->Start(std::move(job));
     return;
   }
@@ -428,6 +435,8 @@ void Adapter::TryToWithdraw(const std::shared_ptr<Withdrawal>& withdrawal) {
         return quiet == Quiet::kYes ? key.Withdraw() : key.Retire();
       },
       [this, withdrawal](bool is_gone) {
+        // A NIC that refuses is no reason to go on waiting; see IsPinning().
+        withdrawal->pinned_bytes = 0;
         if (!is_gone) refused_.push_back(withdrawal);
         withdrawal->after_each_try(is_gone);
       });

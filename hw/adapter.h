@@ -91,6 +91,7 @@ class Adapter : public Device {
   void HurryClose(LinkId id, Duration limit) final;
   size_t Post(std::span<const Work> batch) final;
   Duration IdleTime(LinkId id) final;
+  bool IsPinning() const final { return pinning_jobs_ > 0; }
   std::span<const DeviceEvent> Poll(TimePoint now, bool sweep) final;
   Duration Arm(TimePoint now, Waits& descriptors) final;
 
@@ -226,6 +227,7 @@ class Adapter : public Device {
 
   const Limits limits_;
   std::unique_ptr<Executor> executor_;
+  size_t pinning_jobs_ = 0;
   SlotMap<RegionId, Region> regions_;
   SlotMap<LinkId, Link> links_;
   SlotMap<GrantId, GrantRecord> grants_;

@@ -103,6 +103,10 @@ class Rails final : public Device {
 
   Duration IdleTime(LinkId link) override { return rails_[RailOf(link)]->IdleTime(Inner(link)); }
 
+  bool IsPinning() const override {
+    return std::ranges::any_of(rails_, [](const auto& rail) { return rail->IsPinning(); });
+  }
+
   std::span<const DeviceEvent> Poll(TimePoint now, bool sweep) override {
     events_.clear();
     results_.clear();

@@ -98,6 +98,7 @@ class ScriptedDevice final : public internal::Device {
     return false;
   }
   void CloseLink(internal::LinkId /*link*/, internal::Quiet /*quiet*/) override {}
+  bool IsPinning() const override { return false; }
   void HurryClose(internal::LinkId /*link*/, Duration /*limit*/) override {}
   size_t Post(std::span<const internal::Work> batch) override { return batch.size(); }
   Duration IdleTime(internal::LinkId /*link*/) override { return Duration::max(); }

@@ -141,6 +141,20 @@ TEST(SimulatedRotation, APageComesBackSoonFromAPeerThatIsCutOff) {
   EXPECT_TRUE(Finish(rig, Move(healthy, whole, {{.bytes = 4096}})).status.ok());
 }
 
+TEST(SimulatedRotation, AnEngineThatClosesWaitsForAKeyThatIsSlowToGo) {
+  Rig rig("sim:srd");
+  PoolAgent owner(rig.Start("owner"), std::string(4096, '.'));
+  PoolAgent peer(rig.Start("peer"), Pattern(4096, 1));
+  const transfer::Segment pool = peer.agent.Open(owner.address, "pool").value();
+  ASSERT_TRUE(Finish(rig, Move(peer, pool, {{.bytes = 4096}})).status.ok());
+  owner.exposure = {};
+  rig.Pause(peer.engine);
+  rig.cluster()->SetPinningTime(owner.engine, 10s);
+  const internal::Core& core = internal::Access::loop(owner.engine)->core();
+  owner.engine.Close();
+  EXPECT_TRUE(core.fenced());
+}
+
 INSTANTIATE_TEST_SUITE_P(Device, Rotation, ::testing::ValuesIn(DevicesThatRotateKeys()),
                          ParameterName);
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Rotation);

@@ -294,6 +294,9 @@ class Device {
   // link is up. It may take system calls, so ask only when completions are overdue.
   virtual Duration IdleTime(LinkId link) = 0;
 
+  // Whether a command is pinning or unpinning memory, which may take long and needs no peer.
+  virtual bool IsPinning() const = 0;
+
   // The events, and all that they point to, are valid until the next Poll(). Slow sources, such as
   // connection events, may be read only when `sweep` is set.
   virtual std::span<const DeviceEvent> Poll(TimePoint now, bool sweep) = 0;

@@ -96,6 +96,7 @@ Status DcLink::Connect(LinkId /*link*/, std::string_view remote_address) {
   Status status = ours.ok() ? CheckGidKinds(*ours, theirs) : ours.status();
   if (!status.ok()) return status;
   if (std::exchange(has_job_, true)) return {Code::kUnavailable, "the link is connecting already"};
+  own_gid_ = *ours;
   adapter_.RunAside(
       PathJob(*ours),
       [this, path = PathTo(port_->card->settings(), port, *ours, target->lid, theirs)]() mutable {

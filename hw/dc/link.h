@@ -2,6 +2,7 @@
 // own.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <optional>
 
@@ -54,6 +55,7 @@ class DcLink final : public Endpoint, public Borrower {
   }
   bool IsAt(const PortState& port) const override {
     return port.HasAddressOf(port_->state) &&
+           (!own_gid_ || std::ranges::count(port.gids, *own_gid_) > 0) &&
            !(public_target_ != nullptr ? public_target_ : port_->target)->failed();
   }
 
@@ -68,6 +70,7 @@ class DcLink final : public Endpoint, public Borrower {
   std::optional<SendQueue> sends_;
   std::optional<uint64_t> public_key_;
   std::unique_ptr<DcTarget> public_target_;
+  std::optional<Gid> own_gid_;  // That it sends from.
   Owned<ibv_ah> handle_;
   // The adapter keeps the link until Close() has succeeded, which waits for its job.
   bool has_job_ = false;

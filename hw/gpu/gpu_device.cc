@@ -117,6 +117,8 @@ class GpuDevice final : public Device {
 
   Duration IdleTime(LinkId link) override { return inner_->IdleTime(link); }
 
+  bool IsPinning() const override { return inner_->IsPinning(); }
+
   std::span<const DeviceEvent> Poll(TimePoint now, bool sweep) override {
     if (is_active_) [[unlikely]]
       return PollWhileActive(now, sweep);

@@ -50,6 +50,12 @@ Result<std::shared_ptr<Card>> Card::Open(const VerbsSettings& settings, size_t m
   card->domain_->context = std::move(*context);
   card->regions_.emplace(card->domain_, card->shape_.max_region_bytes, settings.for_dc);
   Status status = card->OpenQueues(device);
+  // MANA, which has no shared receive queue, keeps reads in a second queue of a fixed size. It
+  // holds this many of one segment, and transports post no others.
+  constexpr uint32_t kManaReads = 128;
+  if (status.ok() && card->receives_->shared() == nullptr) {
+    card->shape_.send_depth = std::min(card->shape_.send_depth, kManaReads);
+  }
   if (status.ok()) status = card->FindInlineSize();
   if (!status.ok()) return status;
   return card;

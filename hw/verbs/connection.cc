@@ -92,7 +92,7 @@ ibv_qp_attr Connection::AttributesFor(const RcAddress& peer, const Gid& theirs) 
 }
 
 // The options are the vendor's own. Each NIC keeps those of the peer's that it has too, so both
-// ends come to the same. If it refuses them, the connection may work all the same.
+// ends come to the same. mlx5 only notes them here, so a refusal fails the step to RTR.
 void Connection::AgreeOnEce(const RcAddress& peer) {
   if (ece_.vendor_id == 0 || ece_.vendor_id != peer.ece_vendor) return;
   ibv_ece theirs{.vendor_id = peer.ece_vendor, .options = peer.ece_options, .comp_mask = 0};

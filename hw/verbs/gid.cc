@@ -116,9 +116,11 @@ std::vector<Gid> OneGidOfEachKind(std::span<const Gid> table, const Gid& chosen)
 }
 
 GidPair PairGids(std::span<const Gid> ours, std::span<const Gid> theirs) {
-  // It is the same from either end, and no two pairs have the same.
-  const auto cost = [](const GidPair& pair) {
+  // It is the same from either end, and no two pairs have the same. The first of each is the one
+  // that has worked so far, and a better kind that both have gained may be of another network.
+  const auto cost = [&](const GidPair& pair) {
     return std::tuple(!pair.ours.CanReach(pair.theirs), !IsSameKind(pair.ours, pair.theirs),
+                      pair.ours != ours.front() || pair.theirs != theirs.front(),
                       Rank(pair.ours).first + Rank(pair.theirs).first, pair.ours.is_ipv4());
   };
   GidPair best{ours.front(), theirs.front()};

@@ -37,6 +37,10 @@ TEST(GidPairs, BothEndsFindTheSameTwoWhateverTheirOrder) {
   }
 }
 
+TEST(GidPairs, AKindThatBothHaveGainedDoesNotReplaceTheOneThatWorks) {
+  EXPECT_FALSE(PairGids(GidsOfKinds(0xa0, 1), GidsOfKinds(0xa0, 2)).ours.is_ipv4());
+}
+
 TEST(GidKeeper, ItKeepsTheFirstRoutableGidAndFindsItAgain) {
   internal::GidKeeper keeper;
   const auto choose = [&](const std::vector<Gid>& table) {

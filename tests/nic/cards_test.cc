@@ -135,6 +135,21 @@ TEST_P(OwnReceives, LinksOpenUntilTheCompletionQueueIsSpokenFor) {
   Connect(NewSide(), side);
 }
 
+TEST_P(OwnReceives, NoMoreReadsAreInFlightThanManaHasRoomFor) {
+  if (!IsOnNic("roce:srq=no")) return;
+  Side& a = NewSide();
+  Side& b = NewSide();
+  const Link link = Connect(a, b);
+  const Segment sink = a.Allocate(8);
+  const Work read{.opcode = Opcode::kRead,
+                  .link = link.dialler,
+                  .local = {&sink, 1},
+                  .remote = b.Grant(link.acceptor, b.Allocate(8)).key};
+  while (a.TryPost(read) != 0) {
+  }
+  EXPECT_EQ(a.outstanding.size(), 128U);
+}
+
 TEST_P(OwnReceives, AMessageThatIsTooLongTakesDownBothEnds) {
   if (!IsOnNic("ib:srq=no")) return;
   Side& a = NewSide();

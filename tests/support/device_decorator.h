@@ -30,6 +30,7 @@ class DeviceDecorator : public Device {
   void HurryClose(LinkId link, Duration limit) override { inner_->HurryClose(link, limit); }
   size_t Post(std::span<const Work> batch) override { return inner_->Post(batch); }
   Duration IdleTime(LinkId link) override { return inner_->IdleTime(link); }
+  bool IsPinning() const override { return inner_->IsPinning(); }
   std::span<const DeviceEvent> Poll(TimePoint now, bool sweep) override {
     return inner_->Poll(now, sweep);
   }

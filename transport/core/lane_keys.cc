@@ -86,6 +86,8 @@ void Lane::AwaitKeyChange() {
 
 void Lane::OnKeyChangeOverdue() {
   if (rotation_->expiring == 0) return;
+  // The device has had no room to ask, as when questions to dead peers hold all of DC's initiators.
+  if (live() && linked() && outstanding() == 0) return AwaitKeyChange();
   // Only a slow link needs longer. Where the device fences at once, nothing else would tell.
   const bool has_answered = std::ranges::any_of(
       rotation_->awaited, [](const auto& entry) { return entry.second->renews == nullptr; });

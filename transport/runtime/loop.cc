@@ -460,7 +460,7 @@ void Loop::Close() {
     for (int in_vain = 0; !core_.fenced() && in_vain < kSlicesOfFenceWait;) {
       const size_t before = core_.unfenced();
       const bool has_ended = drive(Later(Tick(), slice), [&] { return core_.unfenced() < before; });
-      in_vain = has_ended ? 0 : in_vain + 1;
+      in_vain = has_ended || core_.device().IsPinning() ? 0 : in_vain + 1;
     }
     if (!core_.fenced() && core_.has_leases()) {
       core_.reporter().Log(
