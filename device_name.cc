@@ -52,7 +52,7 @@ std::string BestDevice(DeviceName& told) {
                             : "they are the best usable InfiniBand or RoCE ports";
   } else if (on_efa) {
     best = ListEfaNics().size() > 1 ? "efa:all" : "efa";
-    why = "EFA works here, and no InfiniBand or RoCE port does";
+    why = "this machine has EFA, and no usable InfiniBand or RoCE port";
   }
   told.choice = fmt::format("auto uses {}: {}", best, why);
   told.warnings.clear();
@@ -122,7 +122,13 @@ Result<RailName> ParseRailName(std::string_view text) {
     return Failure(Code::kInvalidArgument, "'{}' is not a device; write 'shm' or 'shm:dir=FOLDER'",
                    Printable(text, 64));
   }
-  const bool plain = name.family == "auto" || name.family.starts_with("tcp");
+  if (name.family == "auto" && !name.detail.empty()) {
+    return Failure(Code::kInvalidArgument,
+                   "'{}' is not a device; write 'auto', or give the settings to 'verbs:all' or "
+                   "'efa:all'",
+                   Printable(text, 64));
+  }
+  const bool plain = name.family.starts_with("tcp");
   if (plain ? !name.detail.empty() : name.family == "fabric" && name.detail.empty()) {
     return Failure(Code::kInvalidArgument, "'{}' is not a device; write '{}'", Printable(text, 64),
                    plain ? name.family : "fabric:PROVIDER");

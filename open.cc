@@ -2,6 +2,7 @@
 #include "open.h"
 
 #include <fenceline/fenceline.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <thread>
@@ -13,6 +14,7 @@
 #include "hw/fabric/fabric_device.h"
 #include "hw/gpu/gpu_device.h"
 #include "hw/gpu/locate.h"
+#include "hw/memlock.h"
 #include "hw/rails.h"
 #include "hw/verbs/verbs_device.h"
 #include "soft/fabric/profiles.h"
@@ -142,8 +144,13 @@ Result<std::string> Probe(std::string_view text) {
   if (text == "tcp") return std::string("a connection for each link, through the listening port");
   if (text == "shm") return std::string("shared memory; peers must be on this machine");
   if (text == "dc") return std::string("mlx5's dynamically connected transport");
-  return fmt::format("libfabric {}, provider {}", *LibfabricVersion(),
-                     (*device)->limits().provider);
+  std::string reason =
+      fmt::format("libfabric {}, provider {}", *LibfabricVersion(), (*device)->limits().provider);
+  if (text != "efa") return reason;
+  const std::vector<std::string> nics = ListEfaNics();
+  const std::string low = MemlockWarning(nics.size() * kComfortableMemlock);
+  return fmt::format("{}; efa:all takes {}{}{}", reason, fmt::join(nics, ", "),
+                     low.empty() ? "" : ", but ", low);
 }
 
 }  // namespace

@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "check/checks.h"
+#include "hw/memlock.h"
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
 
@@ -41,9 +42,7 @@ constexpr auto kChecks = std::to_array<Check>({
      .run = Connects,
      .is_basic = true,
      .is_symmetric = true,
-     .remedy = "see `fenceline devices` on both ends. Each rail must reach the other end's rail of "
-               "the same place in --device: check cables, addresses, gid= and firewalls, and on "
-               "EFA that the security group admits all of its own traffic"},
+     .remedy = "mend what this names, and see `fenceline devices` on both ends"},
     {.name = "access", .run = KeysAdmit, .is_basic = true},
     {.name = "packets", .run = PacketsPass, .is_basic = true},
     {.name = "speed", .run = Speed, .pace = Pace::kAlone},
@@ -64,9 +63,8 @@ constexpr auto kChecks = std::to_array<Check>({
      .is_symmetric = true},
 });
 
-bool AppliesTo(const Check& check, const Rail& rail) {
-  const std::vector<std::string_view> families = Split(check.families, ',');
-  return families.empty() || std::ranges::count(families, rail.name().family) > 0;
+bool IsAmong(std::string_view families, const Rail& rail) {
+  return families.empty() || std::ranges::count(Split(families, ','), rail.name().family) > 0;
 }
 
 // A failure spares the other direction, which would only wait as long again.
@@ -110,27 +108,27 @@ void ForEachRail(const Options& options, std::string_view what, Pace pace,
   for (std::future<void>& thread : threads) thread.get();
 }
 
-std::vector<Row> RunAll(const Options& options, std::deque<Rail>& rails, Peer& peer) {
-  std::vector<Row> rows;
+void RunAll(const Options& options, std::deque<Rail>& rails, Peer& peer) {
   std::vector<std::string_view> failed_basic(rails.size());
   for (const Check& check : kChecks) {
     options.on_check(check.name);
     std::vector<std::vector<Row>> found(rails.size());
     ForEachRail(options, check.name, check.pace, [&](uint32_t index) {
-      if (!AppliesTo(check, rails[index])) return;
+      if (!IsAmong(check.families, rails[index])) return;
       found[index] = RunOnRail(check, rails[index], peer, options.role, failed_basic[index]);
       if (check.is_basic && found[index].back().finding.verdict == Verdict::kFail) {
         failed_basic[index] = check.name;
       }
     });
+    std::vector<Row> rows;
     for (std::vector<Row>& more : found) std::ranges::move(more, std::back_inserter(rows));
+    options.on_rows(rows);
   }
-  return rows;
 }
 
 }  // namespace
 
-std::vector<Row> Run(const Options& options) {
+void Run(const Options& options) {
   std::deque<Rail> rails;
   for (const RailName& name : options.device.rails) rails.emplace_back(rails.size(), name);
   if (std::ranges::none_of(rails, &Status::ok, &Rail::status)) throw Error(rails[0].status());
@@ -138,6 +136,8 @@ std::vector<Row> Run(const Options& options) {
   for (const Rail& rail : rails) {
     if (rail.status().ok() && !rail.limits().warning.empty())
       warnings.insert(rail.limits().warning);
+    const std::string low = MemlockWarning(rails.size() * kComfortableMemlock);
+    if (!low.empty() && IsAmong("verbs,dc,efa", rail)) warnings.insert(low);
   }
   std::ranges::for_each(warnings, options.on_note);
   Peer peer(options);
@@ -147,9 +147,8 @@ std::vector<Row> Run(const Options& options) {
     ForEachRail(options, "closing", Pace::kAll, [&](uint32_t index) { rails[index].Vanish(); });
   };
   try {
-    std::vector<Row> rows = RunAll(options, rails, peer);
+    RunAll(options, rails, peer);
     close();
-    return rows;
   } catch (const PeerLost&) {
     close();
     throw;

@@ -14,6 +14,14 @@ namespace fenceline::check {
 
 enum class Role : bool { kListener, kConnector };
 
+// Its text is fit for a terminal.
+struct Row {
+  std::string_view check;
+  size_t rail = 0;
+  std::optional<Role> target;  // The end that grants the memory, if the direction matters.
+  Finding finding;
+};
+
 struct Options {
   Role role = Role::kListener;
   internal::DeviceName device;
@@ -25,20 +33,14 @@ struct Options {
   std::function<void(const std::string& address)> on_listening;
   std::function<void(const std::string& note)> on_note;
   std::function<void(std::string_view check)> on_check;  // Empty after the last.
+  // As each check ends. Both ends get the same.
+  std::function<void(const std::vector<Row>& rows)> on_rows;
   // A call into a driver does not return, so nothing can be freed. It must end the process.
   std::function<void(const Status& reason)> on_stuck;
 };
 
-// Its text is fit for a terminal.
-struct Row {
-  std::string_view check;
-  size_t rail = 0;
-  std::optional<Role> target;  // The end that grants the memory, if the direction matters.
-  Finding finding;
-};
-
-// Meets the other end and runs every check with it. Both get the same rows, in the order of the
-// checks. It throws Error if no rail opens, or if the other end does not come, differs or is lost.
-std::vector<Row> Run(const Options& options);
+// Meets the other end and runs every check with it. It throws Error if no rail opens, or if the
+// other end does not come, differs or is lost.
+void Run(const Options& options);
 
 }  // namespace fenceline::check

@@ -27,7 +27,8 @@ Finding GpuSeesWrites(Rail& rail);
 
 // For a NIC that breaks the second promise.
 inline constexpr std::string_view kUnsafeNicRemedy =
-    "memory that is handed back is not safe on this NIC. Use --device tcp, update the NIC's "
+    "memory that is handed back is not safe on this NIC. Use --device tcp, or in place of dc try "
+    "verbs. Update the NIC's "
     "firmware and driver, and report this output with that of `fenceline devices`";
 
 }  // namespace fenceline::check

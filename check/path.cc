@@ -23,8 +23,8 @@ std::string MtuRemedy(const Rail& rail, size_t passed) {
   }
   return fmt::format(
       "a switch on the way has a smaller MTU than the ports. Raise it, or give both ends the "
-      "setting mtu={0}, as in --device {1}:mtu={0}",
-      passed, name.family);
+      "setting mtu={0}, as in --device {1}{2}:mtu={0}",
+      passed, name.family, rail.rails() > 1 ? ":all" : "");
 }
 
 void Require(const Status& status, std::string_view what) {
@@ -62,7 +62,16 @@ Finding Connects(Rail& rail) {
                 "give both ends the same settings, and the same libfabric");
   }
   if (!ours.can_write) return Fail("the device has no one-sided writes", "choose another device");
-  rail.Connect();
+  try {
+    rail.Connect();
+  } catch (const NoPath& error) {
+    return Fail(error.what(),
+                rail.name().family == "efa"
+                    ? "check that the machines share a subnet and a security group that admits all "
+                      "of its own traffic, and that each has `ulimit -l` and pages left on its NIC"
+                    : "each rail must reach the other end's rail of the same place in --device: "
+                      "check cables, addresses, gid= and firewalls");
+  }
   return Pass("a message has crossed each way");
 }
 

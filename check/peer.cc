@@ -61,13 +61,12 @@ void Peer::Listen(TimePoint limit) {
 
 void Peer::Meet(TimePoint limit) {
   const bool dials = options_.role == Role::kConnector;
-  Status last;
   if (dials) control_->Dial(address_);
   for (Poll(nullptr); !channel_; Poll(nullptr)) {
     if (closed_.code() == Code::kRefused) throw Error(closed_);
     if (!closed_.ok()) {
-      if (last.ok()) options_.on_note("waiting for the listener: " + closed_.message());
-      last = std::exchange(closed_, {});
+      if (last_refusal_.empty()) options_.on_note("waiting for the listener: " + closed_.message());
+      last_refusal_ = std::exchange(closed_, {}).message();
       std::this_thread::sleep_for(kDialPause);
       control_->Dial(address_);
     }
@@ -75,8 +74,8 @@ void Peer::Meet(TimePoint limit) {
       throw Error(Failure(Code::kTimeout,
                           "the other end has not come within {}{}{}; run `fenceline check --{} "
                           "ADDR` there, or give a longer --deadline",
-                          RoundDuration(options_.wait), last.ok() ? "" : ": ", last.message(),
-                          dials ? "listen" : "connect"));
+                          RoundDuration(options_.wait), last_refusal_.empty() ? "" : ": ",
+                          last_refusal_, dials ? "listen" : "connect"));
     }
     Sleep({}, kLongestNap);
   }
@@ -95,8 +94,10 @@ void Peer::Greet() {
   std::string_view theirs;
   Decode(greeting, program, version, theirs);
   if (program != kProgram) {
-    throw Error(Failure(Code::kRefused, "{} does not answer as `{}` does; run that on both ends",
-                        Printable(ends_.remote), kProgram));
+    throw Error(
+        Failure(Code::kRefused,
+                "{} does not answer as `{}` does, or is busy with another; run that on both ends",
+                Printable(ends_.remote), kProgram));
   }
   if (version != FENCELINE_VERSION) {
     throw Error(Failure(Code::kRefused,
@@ -120,9 +121,8 @@ std::optional<Note::Kind> Peer::NextKind(uint32_t rail) {
   const std::scoped_lock lock(mutex_);
   if (!notes_[rail].empty()) return notes_[rail].front().kind;
   if (closed_.ok()) return std::nullopt;
-  throw PeerLost(Failure(Code::kUnavailable,
-                         "the other end was lost: {}; see its output, and run both again",
-                         closed_.message()));
+  throw PeerLost(
+      Failure(Code::kUnavailable, "the other end was lost: {}; run both again", closed_.message()));
 }
 
 Note Peer::Take(uint32_t rail) {
@@ -162,10 +162,23 @@ void Peer::OnDialled(ChannelId channel, const ControlPlane::Ends& ends) {
 }
 
 void Peer::OnAccepted(ChannelId channel, const ControlPlane::Ends& ends) {
-  channel_ ? control_->Close(channel) : OnDialled(channel, ends);
+  callers_.emplace(channel, ends);
 }
 
-void Peer::OnFrame(ChannelId /*channel*/, std::string_view frame) {
+void Peer::OnBusy(ChannelId channel) {
+  if (channel == channel_) heard_at_ = Now();
+}
+
+void Peer::OnFrame(ChannelId channel, std::string_view frame) {
+  // The listener speaks second, so that a stray client neither ends it nor misreads it.
+  if (const auto caller = callers_.extract(channel)) {
+    if (channel_ || !frame.starts_with(Encode(kProgram))) {
+      TurnAway(caller.mapped().remote, fmt::format("it is not `{}`", kProgram));
+      return control_->Close(channel);
+    }
+    OnDialled(channel, caller.mapped());
+  }
+  if (channel != channel_) return;
   heard_at_ = Now();
   if (!greeting_) {
     greeting_ = frame;
@@ -182,13 +195,20 @@ void Peer::OnFrame(ChannelId /*channel*/, std::string_view frame) {
   }
 }
 
-void Peer::OnClosed(ChannelId /*channel*/, const Status& reason) {
+void Peer::OnClosed(ChannelId channel, const Status& reason) {
+  if (callers_.erase(channel) > 0) return;
   closed_ = reason.ok() ? Status(Code::kUnavailable, "it has closed the connection") : reason;
 }
 
 void Peer::OnStranger(std::string_view remote, const Status& reason) {
-  if (channel_ || reason.code() != Code::kRefused) return;
-  options_.on_note(fmt::format("{} was turned away: {}", Printable(remote), reason.message()));
+  if (reason.code() == Code::kRefused) TurnAway(remote, reason.message());
+}
+
+// An engine dials again and again.
+void Peer::TurnAway(std::string_view remote, std::string_view why) {
+  if (channel_ || last_refusal_.ends_with(why)) return;
+  last_refusal_ = fmt::format("{} was turned away: {}", Printable(remote), why);
+  options_.on_note(last_refusal_);
 }
 
 // Only the rail's own thread may ask its device, which knows whether the token is right.

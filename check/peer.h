@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -50,12 +51,13 @@ class Peer final : ControlPlane::Sink {
   void Listen(TimePoint limit);
   void Meet(TimePoint limit);
   void Greet();
+  void TurnAway(std::string_view remote, std::string_view why);
 
   void OnDialling(ChannelId /*channel*/, DialStep /*step*/, std::string_view /*what*/) override {}
   void OnDialled(ChannelId channel, const ControlPlane::Ends& ends) override;
   void OnAccepted(ChannelId channel, const ControlPlane::Ends& ends) override;
   void OnFrame(ChannelId channel, std::string_view frame) override;
-  void OnBusy(ChannelId /*channel*/) override { heard_at_ = Now(); }
+  void OnBusy(ChannelId channel) override;
   void OnClosed(ChannelId channel, const Status& reason) override;
   void OnStranger(std::string_view remote, const Status& reason) override;
   bool OnLinkSocket(Descriptor& socket, std::string_view token) override;
@@ -64,6 +66,8 @@ class Peer final : ControlPlane::Sink {
   std::mutex mutex_;
   const std::unique_ptr<ControlPlane> control_;
   const std::string address_;
+  std::map<ChannelId, ControlPlane::Ends> callers_;  // That have said nothing yet.
+  std::string last_refusal_;
   std::optional<ChannelId> channel_;
   ControlPlane::Ends ends_;
   TimePoint met_at_;

@@ -152,8 +152,8 @@ void Rail::Connect() {
   link_ = link;
   const auto await_up = [&] {
     if (Await([&] { return is_up_ || link_error_ != WorkError::kNone; }) && is_up_) return;
-    throw Error(Failure(Code::kUnavailable, "the link does not come up: {}",
-                        link_error_ == WorkError::kNone ? "no answer" : ToString(link_error_)));
+    throw NoPath(Failure(Code::kUnavailable, "the link does not come up: {}",
+                         link_error_ == WorkError::kNone ? "no answer" : ToString(link_error_)));
   };
   if (dials) Tell(result_->address);
   if (const Status status = device_->Connect(link_, Hear()); !status.ok()) throw Error(status);
@@ -162,14 +162,14 @@ void Rail::Connect() {
   await_up();
   Swap();
   SendMessage();
-  if (!Await([&] { return arrivals_ > 0; })) throw Error({Code::kTimeout, "no message arrives"});
+  if (!Await([&] { return arrivals_ > 0; })) throw NoPath({Code::kTimeout, "no message arrives"});
   arrivals_ = 0;
   Swap();
 }
 
 void Rail::SendMessage() {
   const Status sent = Perform({.opcode = Opcode::kSend, .local = message_});
-  if (!sent.ok()) throw Error({sent.code(), "a message of 8 bytes " + sent.message()});
+  if (!sent.ok()) throw NoPath({sent.code(), "a message of 8 bytes " + sent.message()});
 }
 
 void Rail::Announce() {

@@ -30,6 +30,11 @@ inline Segment First(const Segment& segment, size_t bytes) {
   return {segment.data, bytes, segment.region};
 }
 
+// Both ends have done their part, and nothing crosses.
+struct NoPath : Error {
+  using Error::Error;
+};
+
 // The same operation, again and again, until one fails.
 struct Traffic {
   Opcode opcode = Opcode::kWrite;
@@ -71,7 +76,7 @@ class Rail {
   // Of the last registration.
   const std::string& warning() const { return result_->warning; }
 
-  // Both ends call these. A link is up when a message has crossed it each way.
+  // Both ends call these. A link is up when a message has crossed it each way, else NoPath.
   void Connect();
   // The target grants `memory`.
   RemoteKey Share(const Segment& memory, Rights rights);

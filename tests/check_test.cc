@@ -212,7 +212,7 @@ TEST(Check, ARailThatOpensAtOneEndOnlyFailsAtBothWithItsReasonAsText) {
   EXPECT_EQ(run.status, 1);
   EXPECT_EQ(other.status, 1);
   EXPECT_THAT(other.out, Not(HasSubstr("\x1b")));
-  EXPECT_THAT(other.out, HasSubstr("remedy: see `fenceline devices`"));
+  EXPECT_THAT(other.out, HasSubstr("remedy: mend what this names"));
   const std::vector<Json> rows = RowsOf(Json::parse(run.out), "connect");
   EXPECT_EQ(rows.at(0).at("result"), "pass");
   EXPECT_THAT(rows.at(1).value("detail", ""), HasSubstr("at the listener, "));
@@ -276,6 +276,37 @@ TEST(Check, APeerThatRunsAnotherCommandIsAnError) {
               "does not answer as `fenceline check` does");
 }
 
+TEST(Check, AStrayClientLeavesTheListenerWaiting) {
+  Process listener(CheckOn({"tcp"}, {"--listen", "127.0.0.1:0"}));
+  const std::string address = ListeningAddress(listener);
+  Process stray(Command({"bench", "rpc", "--connect", address}));
+  while (listener.err().find("it is not `fenceline check`") == std::string::npos) {
+    std::this_thread::sleep_for(1ms);
+  }
+  Succeeded(Process(CheckOn({"tcp"}, {"--connect", address})).Wait());
+  Succeeded(listener.Wait());
+  EXPECT_THAT(stray.err(), Not(HasSubstr("protocol version")));
+}
+
+TEST(Check, AKnownCauseIsNamedInPlaceOfTheCables) {
+  Process listener(CheckOn({"dc:mtu=1024", "mlx5"}, {"--listen", "127.0.0.1:0"}));
+  const Process::Ended run =
+      Process(CheckOn({"dc", "mlx5"}, {"--connect", ListeningAddress(listener)})).Wait();
+  EXPECT_THAT(run.out, HasSubstr("1024 here and 4096 there"));
+  EXPECT_THAT(run.out, Not(HasSubstr("cables")));
+  EXPECT_EQ(listener.Wait().status, 1);
+}
+
+TEST(Check, EfaNamesItsNicsAndWhatAnEndpointLacks) {
+  if (secure_getenv("FENCELINE_LIBFABRIC") == nullptr) GTEST_SKIP() << "it needs libfabric 2";
+  EXPECT_THAT(Process(CheckOn({"efa", "efa:pages=1000"})).Wait().out,
+              HasSubstr("28 MiB of packets"));
+  EXPECT_THAT(Process(CheckOn({"efa:efa_7", "efa", 2})).Wait().err,
+              HasSubstr("no EFA NIC 'efa_7'; this machine has efa_0, efa_1"));
+  EXPECT_THAT(Fenceline(Words{"exec", "--nic", "efa", "--nics", "2"} + Command({"devices"})).out,
+              HasSubstr("efa:all takes efa_0, efa_1"));
+}
+
 // It stands for another build: it dials, says these frames, and stays until it is closed.
 class Speaker final : ControlPlane::Sink {
  public:
@@ -320,10 +351,16 @@ TEST(Check, APeerOfAnotherVersionOrWithBadFramesIsAnError) {
 
 void ExpectLossAfter(int signal) {
   Process listener(CheckOn({"tcp"}, {"--listen", "127.0.0.1:0"}));
-  Process connector(CheckOn({"tcp"}, {"--connect", ListeningAddress(listener)}));
-  ASSERT_THAT(connector.FirstLine(true), HasSubstr("checking with"));
+  Process connector(CheckOn({"tcp"}, {"--connect", ListeningAddress(listener), "--json"}));
+  ASSERT_EQ(listener.FirstLine(), "rail 0 is tcp");
   listener.Signal(signal);
-  ExpectError(connector.Wait(), 1, "the other end was lost");
+  EXPECT_THAT(listener.out(), HasSubstr("pass  connect"));
+  const Process::Ended run = connector.Wait();
+  EXPECT_EQ(run.status, 1);
+  EXPECT_THAT(run.err, HasSubstr("the other end was lost"));
+  const Json report = Json::parse(run.out);
+  EXPECT_EQ(report.at("complete"), false);
+  EXPECT_TRUE(NamesWith(report, "pass").contains("connect"));
 }
 
 TEST(Check, APeerThatDiesIsAnError) { ExpectLossAfter(SIGKILL); }

@@ -32,7 +32,8 @@ size_t CountChecks(const std::vector<Row>& rows, Verdict verdict) {
   return std::ranges::count(worst, verdict, [](const auto& entry) { return entry.second; });
 }
 
-void PrintAsJson(const internal::DeviceName& device, const std::vector<Row>& rows) {
+void PrintAsJson(const internal::DeviceName& device, const std::vector<Row>& rows,
+                 bool is_complete) {
   auto list = nlohmann::ordered_json::array();
   for (const auto& [name, rail, target, found] : rows) {
     auto& entry = list.emplace_back();
@@ -49,6 +50,7 @@ void PrintAsJson(const internal::DeviceName& device, const std::vector<Row>& row
     }
   }
   PrintJsonObject({{"device", device.ToString()},
+                   {"complete", is_complete},
                    {"passed", CountChecks(rows, Verdict::kPass)},
                    {"skipped", CountChecks(rows, Verdict::kSkip)},
                    {"failed", CountChecks(rows, Verdict::kFail)},
@@ -68,18 +70,22 @@ std::string PlaceOf(const std::vector<const Row*>& alike, size_t rails) {
     for (const size_t index : indices.size() < rails ? indices : std::set<size_t>()) {
       place += fmt::format("{}{}", place.empty() ? "rail " : ", ", index);
     }
+    if (place.empty() && places.size() > 1) place = "every rail";
     if (target) place += fmt::format("{}to the {}", place.empty() ? "" : " ", NameOf(*target));
-    text += (text.empty() ? "" : "; ") + place;
+    text += (text.empty() ? "" : ", and ") + place;
   }
   return text.empty() ? text : text + ": ";
 }
 
-// Rails and directions with the same finding share a line.
-void PrintAsText(const internal::DeviceName& device, const std::vector<Row>& rows) {
+void PrintRails(const internal::DeviceName& device) {
   for (size_t rail = 0; rail < device.rails.size(); ++rail) {
     const internal::DeviceName one{.rails = {device.rails[rail]}};
     fmt::print("rail {} is {}\n", rail, internal::Printable(one.ToString()));
   }
+}
+
+// Rails and directions with the same finding share a line.
+void PrintAsText(const internal::DeviceName& device, const std::vector<Row>& rows) {
   const auto words = [](const Row& row) {
     return std::tie(row.check, row.finding.verdict, row.finding.detail, row.finding.remedy);
   };
@@ -94,8 +100,7 @@ void PrintAsText(const internal::DeviceName& device, const std::vector<Row>& row
                PlaceOf(alike, device.rails.size()), found.detail);
     if (!found.remedy.empty()) fmt::print("{:19}remedy: {}\n", "", found.remedy);
   }
-  fmt::print("{} passed, {} skipped, {} failed\n", CountChecks(rows, Verdict::kPass),
-             CountChecks(rows, Verdict::kSkip), CountChecks(rows, Verdict::kFail));
+  std::fflush(stdout);
 }
 
 check::Options OptionsOf(const CheckFlags& flags) {
@@ -143,11 +148,31 @@ int RunCheck(const CheckFlags& flags) {
     if (address.empty()) throw Error({Code::kUnavailable, "the other end did not start"});
     return address;
   };
-  const std::vector<Row> rows = check::Run(options);
+  std::vector<Row> rows;
+  // Text comes as it is found, as the next check may hang the machine.
+  options.on_rows = [&](const std::vector<Row>& more) {
+    if (!flags.as_child && !flags.json) {
+      ShowProgress({});
+      if (rows.empty()) PrintRails(options.device);
+      PrintAsText(options.device, more);
+    }
+    rows.insert(rows.end(), more.begin(), more.end());
+  };
+  try {
+    check::Run(options);
+  } catch (const Error&) {
+    if (flags.json && !rows.empty()) PrintAsJson(options.device, rows, false);
+    throw;
+  }
   // It ends by itself, and removes its files.
   if (child) child->ReadLine();
-  if (!flags.as_child)
-    flags.json ? PrintAsJson(options.device, rows) : PrintAsText(options.device, rows);
+  if (flags.json) {
+    PrintAsJson(options.device, rows, true);
+  } else if (!flags.as_child) {
+    fmt::print("Checks, each by its worst result: {} passed, {} skipped, {} failed\n",
+               CountChecks(rows, Verdict::kPass), CountChecks(rows, Verdict::kSkip),
+               CountChecks(rows, Verdict::kFail));
+  }
   return CountChecks(rows, Verdict::kFail) > 0 ? kExitFailed : kExitFine;
 }
 

@@ -19,11 +19,12 @@ namespace {
 
 void AddDeviceFlag(CLI::App& command, std::string& device) {
   command
-      .add_option("--device", device,
-                  "tcp, shm[:dir=FOLDER], sim, verbs[:NAME], dc[:NAME], efa[:NAME], "
-                  "fabric:PROVIDER, tcp-rdm or auto; "
-                  "several, with commas, are rails. Default: "
-                  "FENCELINE_DEVICE, or tcp")
+      .add_option(
+          "--device", device,
+          "tcp, shm[:dir=FOLDER], sim, verbs[:NAME], dc[:NAME], efa[:NAME], "
+          "fabric:PROVIDER, tcp-rdm or auto. "
+          "Several, with commas, are rails, and the NAME all gives one for each NIC. Default: "
+          "FENCELINE_DEVICE, or tcp")
       ->type_name("D");
 }
 
@@ -221,7 +222,7 @@ int ShowDevices(bool json) {
     fmt::print("{:<{}}  {:<10}  {}\n", device.name, width, device.usable ? "usable" : "not usable",
                device.reason);
     for (const auto& [key, value] : device.details) {
-      fmt::print("{:<{}}  {:<10}  {}\n", "", width, key, value);
+      fmt::print("{:<{}}  {:<13}  {}\n", "", width, key, value);
     }
   }
   return kExitFine;

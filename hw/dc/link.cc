@@ -83,12 +83,16 @@ Status DcLink::Connect(LinkId /*link*/, std::string_view remote_address) {
   const bool decoded =
       public_key_ || Decode(remote_address, theirs.type, mtu, destination_.key, address);
   const std::optional<PublicTarget> target = PublicTarget::FromAddress(address);
-  if (!decoded || !target || target->number > kLow24Bits || theirs.type > GidType::kRoceV2) {
+  if (!decoded || !target || target->number > kLow24Bits || theirs.type > GidType::kRoceV2 ||
+      mtu > IBV_MTU_4096) {
     return {Code::kUnavailable, "the peer's data address is malformed"};
   }
   // An initiator has one path MTU for all of its peers.
   if (mtu != port.attributes.active_mtu) {
-    return {Code::kUnavailable, "the ports' MTUs differ; give them the same, or use verbs"};
+    return Failure(Code::kUnavailable,
+                   "the ports' MTUs differ, {} here and {} there; give both the smaller with the "
+                   "device's setting mtu=, or use verbs",
+                   128U << port.attributes.active_mtu, 128U << mtu);
   }
   theirs.bytes = target->gid;
   destination_.number = target->number;

@@ -1,10 +1,14 @@
 #include "hw/fabric/efa.h"
 
+#include <fmt/ranges.h>
+
+#include <algorithm>
 #include <array>
 
 #include "hw/device_settings.h"
 #include "hw/fabric/domain.h"
 #include "transport/base/errors.h"
+#include "transport/base/text.h"
 
 namespace fenceline::internal {
 namespace {
@@ -94,7 +98,13 @@ Result<std::unique_ptr<Device>> OpenEfaDevice(std::string_view detail) {
   const bool direct = settings->fabric == 1 || !plain.ok();
   Result<std::unique_ptr<Device>> device =
       OpenFabricDevice(ProfileOf(*settings, direct, library->version));
-  if (device.ok() || settings->fabric || plain.ok()) return device;
+  if (device.ok()) return device;
+  if (const std::vector<std::string> nics = ListEfaNics();
+      !settings->nic.empty() && !nics.empty() && std::ranges::count(nics, settings->nic) == 0) {
+    return Failure(device.status().code(), "there is no EFA NIC '{}'; this machine has {}",
+                   Printable(settings->nic, 64), fmt::join(nics, ", "));
+  }
+  if (settings->fabric || plain.ok()) return device;
   return Failure(device.status().code(), "{}. Nor does efa-direct work: {}", plain.message(),
                  device.status().message());
 }

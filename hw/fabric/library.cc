@@ -30,7 +30,7 @@ Result<Libfabric> Load() {
   SharedLibrary file({.library = "libfabric",
                       .soname = "libfabric.so.1",
                       .variable = "FENCELINE_LIBFABRIC",
-                      .package = "libfabric1"});
+                      .package = "libfabric1; efa needs 2.4 or later"});
   Libfabric library;
   decltype(&::fi_version) version = nullptr;
   file.Find(library.getinfo, "fi_getinfo");

@@ -11,6 +11,7 @@
 #include "hw/fabric/port.h"
 #include "hw/fabric/port_call.h"
 #include "hw/fabric/queues.h"
+#include "hw/memlock.h"
 
 namespace fenceline::internal {
 namespace {
@@ -79,9 +80,7 @@ class SharedPort final : public Port, public Endpoint {
     }
     if (const int result = CreateEndpoint(); result != 0) {
       Status failure = FabricFailure("cannot open an endpoint", result);
-      if (gate_ == nullptr || (result != -FI_ENOSPC && result != -FI_ENODATA)) return failure;
-      return {failure.code(), failure.message() + "; " + profile_.remedy + "or use the device shm",
-              failure.vendor_code()};
+      return {failure.code(), failure.message() + RemedyFor(result), failure.vendor_code()};
     }
     if (Status status = gate_ != nullptr ? gate_->Publish(objects_) : Status(); !status.ok()) {
       return status;
@@ -335,6 +334,17 @@ class SharedPort final : public Port, public Endpoint {
           is_shut_ = is_shut_ || has_closed;
           is_closing_ = false;
         });
+  }
+
+  // For an endpoint that does not open.
+  std::string RemedyFor(int result) const {
+    if (gate_ != nullptr && (result == -FI_ENOSPC || result == -FI_ENODATA)) {
+      return "; " + profile_.remedy + "or use the device shm";
+    }
+    if (!profile_.nic || result != -FI_ENOMEM) return {};
+    const std::string low = MemlockWarning(SIZE_MAX);
+    return ". It registers up to 28 MiB of packets, and " +
+           (low.empty() ? "the NIC may be full; use huge pages or register less" : low);
   }
 
   int CreateEndpoint() {

@@ -1,14 +1,10 @@
 #include "hw/verbs/library.h"
 
-#include <linux/capability.h>
-#include <sys/resource.h>
-#include <sys/stat.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
-#include <array>
 #include <cerrno>
 
+#include "hw/memlock.h"
 #include "hw/own_call.h"
 #include "hw/shared_library.h"
 #include "transport/base/errors.h"
@@ -39,18 +35,6 @@ Result<Libibverbs> LoadVerbs() {
   file.FindOptional(fork_status, "ibv_is_fork_initialized");
   if (fork_status == nullptr || fork_status() == IBV_FORK_DISABLED) library.fork_init();
   return library;
-}
-
-// The root of a rootless container has the capability, but it counts only in the first user
-// namespace, whose inode has a fixed number.
-bool MayLockAnyAmount() {
-  constexpr ino_t kFirstUserNamespace = 0xeffffffd;
-  struct stat space{};
-  if (stat("/proc/self/ns/user", &space) == 0 && space.st_ino != kFirstUserNamespace) return false;
-  __user_cap_header_struct header{.version = _LINUX_CAPABILITY_VERSION_3, .pid = 0};
-  std::array<__user_cap_data_struct, _LINUX_CAPABILITY_U32S_3> sets{};
-  return syscall(SYS_capget, &header, sets.data()) == 0 &&
-         (sets[0].effective & (1U << CAP_IPC_LOCK)) != 0;
 }
 
 }  // namespace
@@ -88,12 +72,6 @@ void VerbsDeleter::operator()(ibv_comp_channel* channel) const {
 bool IsGone(ibv_context& context) {
   const Owned<ibv_comp_channel> channel = OpenChannel(context);
   return channel == nullptr && errno == EIO;
-}
-
-size_t LockedMemoryLimit() {
-  rlimit limit{};
-  const bool limited = getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
-  return limited && !MayLockAnyAmount() ? limit.rlim_cur : SIZE_MAX;
 }
 
 Status PinFailure(std::string_view what, size_t bytes, int error) {

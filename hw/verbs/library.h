@@ -105,10 +105,5 @@ template <typename Object>
 
 // For a call that pins `bytes`. Where the limit on locked memory may be the cause, it says so.
 Status PinFailure(std::string_view what, size_t bytes, int error);
-// Unlimited is SIZE_MAX.
-size_t LockedMemoryLimit();
-inline constexpr std::string_view kMemlockRemedy =
-    "raise it with `ulimit -l unlimited`, LimitMEMLOCK=infinity in systemd, or --ulimit memlock=-1 "
-    "in Docker";
 
 }  // namespace fenceline::internal

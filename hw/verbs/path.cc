@@ -29,6 +29,10 @@ ibv_ah_attr PathTo(const VerbsSettings& settings, const PortState& port, const G
 
 Status CheckGidKinds(const Gid& ours, const Gid& theirs) {
   if (ours.CanReach(theirs)) return {};
+  if (ours.type == GidType::kInfiniBand || theirs.type == GidType::kInfiniBand) {
+    return {Code::kUnavailable,
+            "one port is on InfiniBand, and the other on Ethernet; name ports of the same network"};
+  }
   return Failure(Code::kUnavailable,
                  "the ports' GIDs are of different kinds, {} ({}) and {} ({}); choose a like "
                  "pair with the device's setting gid=INDEX",

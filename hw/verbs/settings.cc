@@ -2,6 +2,7 @@
 
 #include "hw/device_settings.h"
 #include "hw/verbs/verbs_device.h"
+#include "transport/base/errors.h"
 
 namespace fenceline::internal {
 
@@ -32,11 +33,15 @@ Result<VerbsSettings> VerbsSettings::Parse(std::string_view detail, bool for_dc)
       {"retries", &retries, 0, 7},
       {"rnr-retries", &rnr_retries, 0, 7},
       {"max-region", &max_region, uint64_t{1} << 20, uint64_t{1} << 62, true},
-      for_dc ? SettingSpec{"initiators", &initiators, 1, 4096}
-             : SettingSpec{.key = "ece", .value = &ece, .words = kAnswers},
+      {"initiators", &initiators, 1, 4096},
+      {.key = "ece", .value = &ece, .words = kAnswers},
   });
   Result<std::string> name = ParseDeviceSettings(detail, specs);
   if (!name.ok()) return name.status();
+  if (for_dc ? ece.has_value() : initiators.has_value()) {
+    return Failure(Code::kInvalidArgument, "{} is only for {}; leave it out",
+                   for_dc ? "ece" : "initiators", for_dc ? "verbs" : "dc");
+  }
   return VerbsSettings{.nic = std::move(*name),
                        .port = port,
                        .gid_index = gid,

@@ -1,5 +1,6 @@
 #include "hw/verbs/verbs_device.h"
 
+#include "hw/memlock.h"
 #include "hw/verbs/card_device.h"
 #include "hw/verbs/connection.h"
 #include "transport/base/errors.h"
@@ -7,9 +8,6 @@
 
 namespace fenceline::internal {
 namespace {
-
-// Below this, default lanes of slot RPC do not fit.
-constexpr size_t kComfortableMemlock = size_t{64} << 20;
 
 class VerbsDevice final : public CardDevice {
  public:
@@ -44,9 +42,8 @@ Result<std::vector<TriedPort>> TryVerbsPorts() {
         !status.ok())
       port.state = status;
     DeviceInfo info = Describe(port);
-    if (info.usable && LockedMemoryLimit() < kComfortableMemlock) {
-      info.reason += fmt::format(", but only {} of memory may be locked; {}",
-                                 FormatSize(LockedMemoryLimit()), kMemlockRemedy);
+    if (const std::string low = MemlockWarning(); info.usable && !low.empty()) {
+      info.reason += ", but " + low;
     }
     tried.push_back({.info = std::move(info), .is_efa = port.is_efa});
   }
