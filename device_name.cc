@@ -100,7 +100,8 @@ Status AddEach(const RailName& rail, DeviceName& name) {
   const std::vector<std::string> nics = EveryNic(rail.family);
   if (nics.empty()) name.rails.push_back({rail.family, settings});
   for (const std::string& nic : nics) {
-    name.rails.push_back({rail.family, settings.empty() ? nic : nic + ":" + settings});
+    name.rails.push_back(
+        {rail.family, settings.empty() ? nic : fmt::format("{}:{}", nic, settings)});
   }
   return {};
 }

@@ -79,7 +79,7 @@ class SharedPort final : public Port, public Endpoint {
       gate_ = std::move(*gate);
     }
     if (const int result = CreateEndpoint(); result != 0) {
-      Status failure = FabricFailure("cannot open an endpoint", result);
+      const Status failure = FabricFailure("cannot open an endpoint", result);
       return {failure.code(), failure.message() + RemedyFor(result), failure.vendor_code()};
     }
     if (Status status = gate_ != nullptr ? gate_->Publish(objects_) : Status(); !status.ok()) {

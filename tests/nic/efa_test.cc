@@ -8,7 +8,7 @@ namespace {
 
 constexpr size_t kMiB = size_t{1} << 20;
 
-class Efa : public BareDevices {
+class OnEfa : public BareDevices {
  protected:
   void SetUp() override {
     if (secure_getenv("FENCELINE_LIBFABRIC") == nullptr) {
@@ -20,7 +20,7 @@ class Efa : public BareDevices {
 };
 
 // The pool's three registrations fit, with room for the endpoints, and a fourth would not.
-TEST_P(Efa, MemoryThatWasRegisteredNeverFindsTheNicFull) {
+TEST_P(OnEfa, MemoryThatWasRegisteredNeverFindsTheNicFull) {
   if (!IsOnNic("efa:pages=250000")) return;
   Rig rig(GetParam());
   const EngineOptions options{.peer_timeout = 1500ms};
@@ -51,7 +51,7 @@ TEST_P(Efa, MemoryThatWasRegisteredNeverFindsTheNicFull) {
   EXPECT_EQ(healthy.engine.counters()["lanes_rebuilt"], 0U);
 }
 
-TEST_P(Efa, APeerThatHasMissedAMessageIsReachedAgainAndNoOtherNotices) {
+TEST_P(OnEfa, APeerThatHasMissedAMessageIsReachedAgainAndNoOtherNotices) {
   if (!IsOnNic("efa", "completion-error after=40 when=before")) return;
   Side& hub = NewSide();
   Side& peer = NewSide();
@@ -74,7 +74,7 @@ TEST_P(Efa, APeerThatHasMissedAMessageIsReachedAgainAndNoOtherNotices) {
   EXPECT_TRUE(hub.expiring.empty());
 }
 
-TEST_P(Efa, WritesWithImmediateDataDoNotOverrunAProcessThatIsBusy) {
+TEST_P(OnEfa, WritesWithImmediateDataDoNotOverrunAProcessThatIsBusy) {
   if (!IsOnNic("efa")) return;
   Side& writer = NewSide();
   Side& busy = NewSide();
@@ -99,7 +99,7 @@ TEST_P(Efa, WritesWithImmediateDataDoNotOverrunAProcessThatIsBusy) {
   EXPECT_TRUE(busy.down.empty() && writer.down.empty());
 }
 
-TEST_P(Efa, AnErrorSaysWhichKeyWasWrongInTheProvidersWords) {
+TEST_P(OnEfa, AnErrorSaysWhichKeyWasWrongInTheProvidersWords) {
   if (!IsOnNic("efa", "completion-error after=40 when=before status=local-protection")) return;
   Rig rig(GetParam());
   Engine& engine = rig.Start("both");
@@ -113,7 +113,7 @@ TEST_P(Efa, AnErrorSaysWhichKeyWasWrongInTheProvidersWords) {
   EXPECT_THAT(broken->detail, HasSubstr("Local memory registration is invalid"));
 }
 
-TEST_P(Efa, OneNameTakesAllNics) {
+TEST_P(OnEfa, OneNameTakesAllNics) {
   if (!IsOnNic("efa", "", 3)) return;
   const std::string settings = GetParam().substr(3);
   const std::string all = fmt::format("efa:efa_0{0},efa:efa_1{0},efa:efa_2{0}", settings);
@@ -129,7 +129,7 @@ TEST_P(Efa, OneNameTakesAllNics) {
   EXPECT_EQ(to.engine.counters()["lanes_open"], 3U);
 }
 
-TEST_P(Efa, AKernelThatCannotForkSafelyIsReported) {
+TEST_P(OnEfa, AKernelThatCannotForkSafelyIsReported) {
   if (!IsOnNic("efa:copy-on-fork=no")) return;
   const auto log = [] {
     std::string lines;
@@ -143,7 +143,7 @@ TEST_P(Efa, AKernelThatCannotForkSafelyIsReported) {
   EXPECT_EQ(log(), "");
 }
 
-INSTANTIATE_TEST_SUITE_P(Device, Efa, ::testing::Values("efa", "efa:fabric=efa-direct"),
+INSTANTIATE_TEST_SUITE_P(Device, OnEfa, ::testing::Values("efa", "efa:fabric=efa-direct"),
                          ParameterName);
 
 // What `fenceline bench` says with that release, which ci/nightly installs.

@@ -79,7 +79,8 @@ class Restarts(Pair):
     def test_a_call_under_way_does_not_reach_the_new_process(self):
         for regions in 1, 2:
             self.start()
-            with self.assert_logs("restarted"):
+            # If the new process is slow to start, the call finds nobody there.
+            with self.assert_logs(f"batch_transfer_sync_write: {self.session} has "):
                 call = self.write_meanwhile(regions, ENDLESS)
                 self.restart()
                 self.assertEqual(self.here.send_probe(self.session), 0)
