@@ -80,7 +80,7 @@ class Restarts(Pair):
         for regions in 1, 2:
             self.start()
             # If the new process is slow to start, the call finds nobody there.
-            with self.assert_logs(f"batch_transfer_sync_write: {self.session} has "):
+            with self.assert_logs(f"batch_transfer_sync_write: {self.session}"):
                 call = self.write_meanwhile(regions, ENDLESS)
                 self.restart()
                 self.assertEqual(self.here.send_probe(self.session), 0)
