@@ -437,7 +437,8 @@ void Adapter::TryToWithdraw(const std::shared_ptr<Withdrawal>& withdrawal) {
       [this, withdrawal](bool is_gone) {
         // A NIC that refuses is no reason to go on waiting; see IsPinning().
         withdrawal->pinned_bytes = 0;
-        if (!is_gone) refused_.push_back(withdrawal);
+        // The callback may free the endpoint that the key refers to.
+        is_gone ? withdrawal->key.reset() : refused_.push_back(withdrawal);
         withdrawal->after_each_try(is_gone);
       });
 }
@@ -467,9 +468,9 @@ void Adapter::CloseEverything() {
   executor_ = nullptr;
   for (const LinkId link : links_.Keys()) RetireEndpoint(*links_[link].endpoint);
   for (const std::shared_ptr<Endpoint>& endpoint : retired_) endpoint->Close(kNever);
+  refused_.clear();
   grants_ = {};
   pool_keys_.Clear();
-  refused_.clear();
   links_ = {};
   retired_.clear();
 }
