@@ -3,6 +3,7 @@
 
 #include <fenceline/status.h>
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -10,6 +11,11 @@
 #include <string_view>
 
 namespace fenceline::internal {
+
+// The words of settings that both a device and a virtual NIC have.
+inline constexpr auto kAnswers = std::to_array<std::string_view>({"no", "yes"});
+inline constexpr auto kMtus =
+    std::to_array<std::string_view>({"256", "512", "1024", "2048", "4096"});
 
 struct SettingSpec {
   std::string_view key;

@@ -13,7 +13,6 @@
 #include "transport/base/text.h"
 
 namespace fenceline::internal {
-namespace {
 
 // The root of a rootless container has the capability, but it counts only in the first user
 // namespace, whose inode has a fixed number.
@@ -26,8 +25,6 @@ bool MayLockAnyAmount() {
   return syscall(SYS_capget, &header, sets.data()) == 0 &&
          (sets[0].effective & (1U << CAP_IPC_LOCK)) != 0;
 }
-
-}  // namespace
 
 size_t LockedMemoryLimit() {
   rlimit limit{};

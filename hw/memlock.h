@@ -7,6 +7,8 @@
 
 namespace fenceline::internal {
 
+// Whether the kernel exempts this process from RLIMIT_MEMLOCK.
+bool MayLockAnyAmount();
 // Unlimited is SIZE_MAX.
 size_t LockedMemoryLimit();
 inline constexpr std::string_view kMemlockRemedy =

@@ -92,7 +92,7 @@ Status DcLink::Connect(LinkId /*link*/, std::string_view remote_address) {
     return Failure(Code::kUnavailable,
                    "the ports' MTUs differ, {} here and {} there; give both the smaller with the "
                    "device's setting mtu=, or use verbs",
-                   128U << port.attributes.active_mtu, 128U << mtu);
+                   port.mtu_bytes(), 128U << mtu);
   }
   theirs.bytes = target->gid;
   destination_.number = target->number;

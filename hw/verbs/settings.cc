@@ -7,9 +7,6 @@
 namespace fenceline::internal {
 
 Result<VerbsSettings> VerbsSettings::Parse(std::string_view detail, bool for_dc) {
-  static constexpr auto kMtus =
-      std::to_array<std::string_view>({"256", "512", "1024", "2048", "4096"});
-  static constexpr auto kAnswers = std::to_array<std::string_view>({"no", "yes"});
   std::optional<uint64_t> port;
   std::optional<uint64_t> gid;
   std::optional<uint64_t> partition;

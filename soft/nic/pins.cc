@@ -1,14 +1,12 @@
 #include "soft/nic/pins.h"
 
-#include <linux/capability.h>
 #include <sys/resource.h>
-#include <sys/stat.h>
-#include <sys/syscall.h>
 #include <sys/utsname.h>
 #include <unistd.h>
 
 #include <cstring>
 
+#include "hw/memlock.h"
 #include "soft/nic/log.h"
 #include "soft/nic/objects.h"
 #include "transport/base/text.h"
@@ -20,17 +18,6 @@ constexpr uint64_t kNicPageBytes = 4096;
 
 uint64_t PagesSpanned(const void* address, size_t bytes, uint64_t page) {
   return (reinterpret_cast<uintptr_t>(address) % page + bytes + page - 1) / page;
-}
-
-// The capability counts only in the first user namespace, whose inode has a fixed number.
-bool IsExemptFromMemlock() {
-  constexpr ino_t kFirstUserNamespace = 0xeffffffd;
-  struct stat space{};
-  if (stat("/proc/self/ns/user", &space) == 0 && space.st_ino != kFirstUserNamespace) return false;
-  __user_cap_header_struct header{.version = _LINUX_CAPABILITY_VERSION_3, .pid = 0};
-  std::array<__user_cap_data_struct, _LINUX_CAPABILITY_U32S_3> sets{};
-  return syscall(SYS_capget, &header, sets.data()) == 0 &&
-         (sets[0].effective & (1U << CAP_IPC_LOCK)) != 0;
 }
 
 rlim_t KernelsDefaultMemlock() {
@@ -58,7 +45,7 @@ int Pins::Check(const Context& context, const Charge& charge) {
 int Pins::CheckLockedMemory(uint64_t more) {
   rlimit limit{};
   if (more == 0 || profile_.memlock == Memlock::kNo || getrlimit(RLIMIT_MEMLOCK, &limit) != 0 ||
-      locked_bytes_ + more <= limit.rlim_cur || IsExemptFromMemlock()) {
+      locked_bytes_ + more <= limit.rlim_cur || internal::MayLockAnyAmount()) {
     return 0;
   }
   using internal::FormatSize;

@@ -70,10 +70,10 @@ struct Given {
 
 std::vector<internal::SettingSpec> SpecsFor(Given& given) {
   using Word = std::string_view;
-  static constexpr auto kAnswers = std::to_array<Word>({"no", "yes"});
+  using internal::kAnswers;
+  using internal::kMtus;
   static constexpr auto kMemlocks = std::to_array<Word>({"no", "yes", "auto"});
   static constexpr auto kRdmas = std::to_array<Word>({"none", "read", "write"});
-  static constexpr auto kMtus = std::to_array<Word>({"256", "512", "1024", "2048", "4096"});
   static constexpr auto kLinks = std::to_array<Word>({"ethernet", "ib"});
   static constexpr auto kAddresses = std::to_array<Word>({"link-local", "ipv4", "ipv6"});
   static constexpr auto kFlaws = std::to_array<Word>(
