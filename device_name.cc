@@ -143,10 +143,15 @@ Result<RailName> ParseRailName(std::string_view text) {
   return Failure(status.code(), "{}: {}", name.family, status.message());
 }
 
+Status CheckRailCount(size_t count) {
+  if (count <= kMaxRails) return {};
+  return Failure(Code::kInvalidArgument, "{} rails are named; give at most {}", count, kMaxRails);
+}
+
 Status AddRails(std::string_view text, DeviceName& name) {
   const std::vector<std::string_view> words = Split(text, ',');
+  if (Status status = CheckRailCount(words.size()); !status.ok()) return status;
   for (const std::string_view word : words) {
-    if (words.size() > kMaxRails) break;
     Result<RailName> rail = ParseRailName(Trim(word));
     if (!rail.ok() && !name.rails.empty() && name.rails.back().detail.starts_with(kShmFolder)) {
       return Failure(
@@ -164,9 +169,7 @@ Status AddRails(std::string_view text, DeviceName& name) {
               "a simulated rail goes only with its like; write it as 'sim,sim'"};
     }
   }
-  const size_t count = std::max(words.size(), name.rails.size());
-  if (count <= kMaxRails) return {};
-  return Failure(Code::kInvalidArgument, "{} rails are named; give at most {}", count, kMaxRails);
+  return CheckRailCount(name.rails.size());
 }
 
 Result<DeviceName> ParseRails(std::string_view text) {

@@ -64,10 +64,10 @@ class InstantDevice final : public Device {
     filling_.events.push_back({.kind = Kind::kLinkClosed, .link = link});
   }
 
-  // ci/bench leaves it out of the count, by this name.
   bool IsPinning() const override { return false; }
   void HurryClose(LinkId /*link*/, Duration /*limit*/) override {}
 
+  // ci/bench leaves it out of the count, by this name.
   size_t Post(std::span<const Work> batch) override {
     for (const Work& work : batch) {
       if (work.opcode == Opcode::kSend) peers_[work.link.index]->Receive(work.local);

@@ -132,11 +132,11 @@ void Run(const Options& options) {
   std::deque<Rail> rails;
   for (const RailName& name : options.device.rails) rails.emplace_back(rails.size(), name);
   if (std::ranges::none_of(rails, &Status::ok, &Rail::status)) throw Error(rails[0].status());
+  const std::string low = MemlockWarning(rails.size() * kComfortableMemlock);
   std::set<std::string> warnings;
   for (const Rail& rail : rails) {
     if (rail.status().ok() && !rail.limits().warning.empty())
       warnings.insert(rail.limits().warning);
-    const std::string low = MemlockWarning(rails.size() * kComfortableMemlock);
     if (!low.empty() && IsAmong("verbs,dc,efa", rail)) warnings.insert(low);
   }
   std::ranges::for_each(warnings, options.on_note);

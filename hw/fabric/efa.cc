@@ -99,8 +99,8 @@ Result<std::unique_ptr<Device>> OpenEfaDevice(std::string_view detail) {
   Result<std::unique_ptr<Device>> device =
       OpenFabricDevice(ProfileOf(*settings, direct, library->version));
   if (device.ok()) return device;
-  if (const std::vector<std::string> nics = ListEfaNics();
-      !settings->nic.empty() && !nics.empty() && std::ranges::count(nics, settings->nic) == 0) {
+  const auto nics = settings->nic.empty() ? std::vector<std::string>() : ListEfaNics();
+  if (!nics.empty() && std::ranges::count(nics, settings->nic) == 0) {
     return Failure(device.status().code(), "there is no EFA NIC '{}'; this machine has {}",
                    Printable(settings->nic, 64), fmt::join(nics, ", "));
   }

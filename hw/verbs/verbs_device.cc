@@ -36,15 +36,14 @@ Result<std::vector<TriedPort>> TryVerbsPorts() {
   const VerbsSettings settings = VerbsSettings::Parse({}).value();
   Result<std::vector<SurveyedPort>> ports = SurveyPorts(settings);
   if (!ports.ok()) return ports.status();
+  const std::string low = MemlockWarning();
   std::vector<TriedPort> tried;
   for (SurveyedPort& port : *ports) {
     if (const Status status = CardDevice::OpenPort(settings, port, MakeVerbsDevice).status();
         !status.ok())
       port.state = status;
     DeviceInfo info = Describe(port);
-    if (const std::string low = MemlockWarning(); info.usable && !low.empty()) {
-      info.reason += ", but " + low;
-    }
+    if (info.usable && !low.empty()) info.reason += ", but " + low;
     tried.push_back({.info = std::move(info), .is_efa = port.is_efa});
   }
   return tried;
