@@ -6,6 +6,7 @@ import functools
 import mmap
 import os
 import pickle
+import re
 import signal
 import socket
 import subprocess
@@ -189,7 +190,7 @@ class Case(unittest.TestCase):
 
     @contextlib.contextmanager
     def assert_logs(self, *phrases):
-        """Of standard error's descriptor, to which the extension writes."""
+        """Texts or patterns, on standard error's descriptor, to which the extension writes."""
         with tempfile.TemporaryFile() as log:
             saved = os.dup(2)
             os.dup2(log.fileno(), 2)
@@ -201,7 +202,7 @@ class Case(unittest.TestCase):
             log.seek(0)
             text = log.read().decode(errors="replace")
         for phrase in phrases:
-            self.assertIn(phrase, text)
+            self.assertRegex(text, re.escape(phrase) if isinstance(phrase, str) else phrase)
 
     def assert_prints(self, program, expected):
         path = os.pathsep.join([str(Path(__file__).parent), *sys.path])

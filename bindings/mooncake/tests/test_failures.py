@@ -3,6 +3,7 @@
 import functools
 import os
 import random
+import re
 import socket
 import time
 
@@ -80,7 +81,7 @@ class Restarts(Pair):
         for regions in 1, 2:
             self.start()
             # If the new process is slow to start, the call finds nobody there.
-            with self.assert_logs(f"batch_transfer_sync_write: {self.session}"):
+            with self.assert_logs(re.compile("restarted|has ended during the call")):
                 call = self.write_meanwhile(regions, ENDLESS)
                 self.restart()
                 self.assertEqual(self.here.send_probe(self.session), 0)
