@@ -38,6 +38,10 @@ enum class Fault : uint8_t {
   kControlReorder,
   // The rest strike below the device interface, so only a virtual NIC has them.
   kDeregistrationError,
+  // These strike its connection manager: two a call, and the third a link.
+  kConnectReject,
+  kConnectLost,
+  kDisconnect,
   // These strike a whole NIC, with an operation or at a time.
   kGidAdd,
   kGidMove,

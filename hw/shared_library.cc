@@ -28,6 +28,13 @@ SharedLibrary::SharedLibrary(const Names& names) : names_(names), path_(PathOf(n
                     names.package, names.variable);
 }
 
+void SharedLibrary::DeclareKeyRevocation() {
+  using Ignore = int(const char* kinds);
+  if (auto* ignore = reinterpret_cast<Ignore*>(dlsym(RTLD_DEFAULT, "fenceline_nic_ignore"))) {
+    ignore("remote-key");
+  }
+}
+
 void* SharedLibrary::Require(const char* name) {
   void* symbol = handle_ != nullptr ? dlsym(handle_, name) : nullptr;
   if (symbol == nullptr && status_.ok()) {

@@ -32,6 +32,9 @@ class SharedLibrary {
     function = reinterpret_cast<Function*>(Require(name));
   }
 
+  // Tells a virtual NIC, if there is one, that we revoke keys under our peers' work on purpose.
+  static void DeclareKeyRevocation();
+
   // The first failure to load or to find.
   const Status& status() const { return status_; }
 

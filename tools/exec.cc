@@ -11,6 +11,7 @@
 
 #include "soft/nic/setup/sysfs.h"
 #include "tools/command.h"
+#include "tools/strict.h"
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
 
@@ -68,7 +69,7 @@ std::string PlanForChildren(const std::string& typed, const internal::Plan& plan
 
 }  // namespace
 
-int RunExec(nic::Choices choices, const std::vector<std::string>& program) {
+int RunExec(nic::Choices choices, bool is_strict, const std::vector<std::string>& program) {
   const nic::Settings settings = nic::Settings::Parse(choices).value();
   if (program.empty())
     UsageError("`fenceline exec` needs a program, as in `fenceline exec -- ibv_devinfo`");
@@ -79,12 +80,14 @@ int RunExec(nic::Choices choices, const std::vector<std::string>& program) {
   std::string& preload = variables["LD_PRELOAD"] = Variable("LD_PRELOAD");
   for (const char* library : kStandIns)
     preload += (preload.empty() ? "" : ":") + (folder / library).string();
-  // Where that runtime is not preloaded, it need not mind us: we replace none of its functions.
+  // Where that runtime is not preloaded, it need not mind us: we pass each call on to it.
   variables["ASAN_OPTIONS"] = "verify_asan_link_order=0:" + Variable("ASAN_OPTIONS");
-  // Few programs read it, and only libfabric's efa provider cannot do without.
-  if (const Result<fs::path> sysfs = nic::MakeSysfs(settings);
-      sysfs.ok() || settings.profile.is_efa()) {
-    variables["SYSFS_PATH"] = sysfs.value();
+  // Many programs never look at the files, but libfabric's efa provider cannot do without.
+  if (const Result<fs::path> root = nic::MakeFiles(settings); root.ok() || settings.profile.is_efa()) {
+    variables[nic::kRootVariable] = root.value();
+    variables["SYSFS_PATH"] = *root / "sys";
+  } else {
+    fmt::print(stderr, "warning: the NICs will be missing from /sys and /dev: {}\n", root.status().message());
   }
   // NOLINTBEGIN(concurrency-mt-unsafe): there is one thread.
   for (const auto& [name, value] : variables) setenv(name.c_str(), value.c_str(), 1);
@@ -92,6 +95,9 @@ int RunExec(nic::Choices choices, const std::vector<std::string>& program) {
   if (settings.profile.is_efa()) setenv("FI_EFA_ENABLE_SHM_TRANSFER", "0", 0);
   // NOLINTEND(concurrency-mt-unsafe)
 
+  if (is_strict) {
+    if (const std::optional<int> status = ForkAndCollectBugs()) return *status;
+  }
   std::vector<const char*> argv(program.size() + 1);
   std::ranges::transform(program, argv.begin(), &std::string::c_str);
   execvp(argv[0], const_cast<char**>(argv.data()));

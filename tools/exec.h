@@ -8,7 +8,7 @@
 namespace fenceline::tools {
 
 // Becomes the program, on virtual NICs. It returns only if that cannot be started, with a shell's
-// status for that.
-int RunExec(nic::Choices choices, const std::vector<std::string>& program);
+// status for that. A strict run is a child, and this returns its verdict.
+int RunExec(nic::Choices choices, bool is_strict, const std::vector<std::string>& program);
 
 }  // namespace fenceline::tools

@@ -184,7 +184,7 @@ void AddReplayFlags(CLI::App& command, ReplayFlags& flags) {
   command.add_flag("--json", flags.json, "Print one JSON object");
 }
 
-void AddExecFlags(CLI::App& command, nic::Choices& flags) {
+void AddExecFlags(CLI::App& command, nic::Choices& flags, bool& is_strict) {
   command
       .add_option("--nic", flags.nic, "roce, ib, mlx5 or efa, and settings, as in efa:rdma=read")
       ->type_name("KIND");
@@ -192,6 +192,8 @@ void AddExecFlags(CLI::App& command, nic::Choices& flags) {
   command.add_option("--fabric", flags.fabric, "Processes that name the same one reach each other")
       ->type_name("NAME");
   command.add_option("--faults", flags.faults, "A fault plan, or its file")->type_name("PLAN");
+  command.add_flag("--strict", is_strict, "Fail if the NIC finds a bug in any of the processes");
+  command.add_option("--ignore", flags.ignore, "Kinds of bug not to report, as in overrun,remote-key")->type_name("KINDS");
   command.add_flag("--no-ptrace", flags.no_ptrace, "Work as where ptrace is not allowed");
   command.footer("After these come -- PROGRAM ARGS...");
 }
@@ -203,7 +205,7 @@ std::vector<std::string> CutProgram(int& argc, char** argv) {
   int first = 2;
   while (first < argc && words[first].starts_with('-') && words[first] != "--") {
     const std::string& flag = words[first++];
-    if (flag == "--nic" || flag == "--nics" || flag == "--fabric" || flag == "--faults") ++first;
+    if (flag == "--nic" || flag == "--nics" || flag == "--fabric" || flag == "--faults" || flag == "--ignore") ++first;
   }
   if (first >= argc) return {};
   argc = first;
@@ -281,8 +283,9 @@ int Run(int argc, char** argv) {
   AddReceiveFlags(*receive, receive_flags);
 
   nic::Choices exec_flags;
-  CLI::App* exec = app.add_subcommand("exec", "Run an unmodified verbs program on virtual NICs");
-  AddExecFlags(*exec, exec_flags);
+  bool is_strict = false;
+  CLI::App* exec = app.add_subcommand("exec", "Run an unmodified RDMA program on virtual NICs");
+  AddExecFlags(*exec, exec_flags, is_strict);
   const std::vector<std::string> program = CutProgram(argc, argv);
 
   try {
@@ -295,7 +298,7 @@ int Run(int argc, char** argv) {
     return embedding::RunDemo(ChooseDevice(demo_device).ToString()) ? kExitFine : kExitFailed;
   }
   if (check->parsed()) return RunCheck(check_flags);
-  if (exec->parsed()) return RunExec(exec_flags, program);
+  if (exec->parsed()) return RunExec(exec_flags, is_strict, program);
   if (send->parsed()) return RunSend(send_flags);
   if (receive->parsed()) return RunReceive(receive_flags);
   if (chaos->parsed()) return RunChaos(chaos_flags);

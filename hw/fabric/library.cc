@@ -41,6 +41,7 @@ Result<Libfabric> Load() {
   file.Find(version, "fi_version");
   file.FindOptional(library.ibv_is_fork_initialized, "ibv_is_fork_initialized");
   if (!file.status().ok()) return file.status();
+  SharedLibrary::DeclareKeyRevocation();
   library.version = version();
   library.loaded_by = getpid();
   if (library.version < kOldestVersion) {

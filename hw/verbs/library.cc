@@ -28,6 +28,7 @@ Result<Libibverbs> LoadVerbs() {
   file.FindOptional(library.query_ece, "ibv_query_ece");
   file.FindOptional(library.set_ece, "ibv_set_ece");
   if (!file.status().ok()) return file.status();
+  SharedLibrary::DeclareKeyRevocation();
 
   // It fails only if the application has registered memory already, and then the choice was its
   // own.

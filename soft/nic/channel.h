@@ -11,12 +11,13 @@
 #include <cstring>
 #include <span>
 
+#include "soft/nic/setup/bugs.h"
 #include "soft/nic/setup/profile.h"
 
 namespace fenceline::nic {
 
 // Part of the sockets' names. Raise it when anything here or in tables.h changes.
-inline constexpr int kWireVersion = 3;
+inline constexpr int kWireVersion = 4;
 
 // A multiple of every MTU.
 inline constexpr uint32_t kFragmentBytes = 32 << 10;
@@ -60,6 +61,7 @@ struct Packet {
   uint16_t mtu = 0;
   Service service = Service::kRc;
   Verdict verdict = Verdict::kDone;
+  Bug bug = Bug::kNone;  // The requester's, if that is why it is refused.
   uint8_t opcode = 0;  // As ibv_wr_opcode.
   uint8_t source_nic = 0;
   uint8_t target_nic = 0;

@@ -16,6 +16,7 @@ struct Completion {
   // Polling it frees this many slots of the pair's send queue. Null once the pair was reset.
   QueuePair* pair = nullptr;
   uint32_t slots = 0;
+  uint64_t serial = 0;  // The request's, or zero for a receive.
   uint64_t time = 0;  // In nanoseconds of CLOCK_REALTIME, where the queue asks for it.
   uint8_t source_nic = 0;
   bool took_no_receive = false;
@@ -48,6 +49,7 @@ class CompletionQueue : public ibv_cq_ex {
 
   NewerFunctions newer{};
   VendorView<EfaCqFunctions, CompletionQueue> efa;
+  uint32_t number = 0;  // What its handle should be.
   bool stamps_time = false;
   bool ignores_overrun = false;
   size_t users = 0;

@@ -65,6 +65,7 @@ Copied CopyDirectly(const Fabric& fabric, Wire& wire, const PairRecord& record,
     return Copied::kAll;
   }
 
+  if (writes) ++tables.landings;
   DirectCopy& copy = wire.channel->copy;
   copy.pair.store(packet.target, std::memory_order_relaxed);
   copy.key.store(packet.key, std::memory_order_relaxed);

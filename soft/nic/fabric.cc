@@ -55,17 +55,10 @@ ssize_t ReceiveGreeting(const Wire& wire, Greeting& greeting, Descriptor& file) 
   return bytes;
 }
 
-Descriptor NewSocket() {
-  return Descriptor(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-}
-
-// Abstract names have no permissions, so both ends ask the kernel who the other is.
 bool IsOfThisUser(Wire& wire) {
-  ucred peer{};
-  socklen_t size = sizeof peer;
-  if (getsockopt(wire.socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) return false;
-  wire.pid = peer.pid;
-  return peer.uid == geteuid();
+  const std::optional<pid_t> peer = PeerOfThisUser(wire.socket);
+  wire.pid = peer.value_or(0);
+  return peer.has_value();
 }
 
 // Across PID namespaces the owner could not look at the thread that copies. See direct.h.
@@ -88,15 +81,7 @@ void Wire::Wake(bool urgent) const {
   send(socket.get(), "", 1, MSG_NOSIGNAL);
 }
 
-socklen_t Fabric::NameOf(uint32_t slot, sockaddr_un& name) const {
-  const Profile& profile = settings_.profile;
-  const std::string text =
-      fmt::format("fenceline-nic{}/{}/{}{}/{}/{}", kWireVersion, geteuid(), profile.name,
-                  profile.is_infiniband ? "+ib" : "", slot, settings_.fabric);
-  name = {.sun_family = AF_UNIX, .sun_path = {}};
-  return offsetof(sockaddr_un, sun_path) + 1 +
-         text.copy(name.sun_path + 1, sizeof name.sun_path - 1);
-}
+SocketName Fabric::NameOf(uint32_t slot) const { return {settings_, std::to_string(slot)}; }
 
 Status Fabric::Join() {
   pid_ = getpid();
@@ -109,9 +94,7 @@ Status Fabric::Join() {
   const uint64_t first = internal::SystemRandom() % slots;
   for (uint32_t i = 0; i < slots && listener_; ++i) {
     slot_ = 1 + (first + i) % slots;
-    sockaddr_un name{};
-    const socklen_t size = NameOf(slot_, name);
-    if (bind(listener_.get(), reinterpret_cast<sockaddr*>(&name), size) == 0 &&
+    if (NameOf(slot_).Bind(listener_) &&
         listen(listener_.get(), SOMAXCONN) == 0) {
       by_slot_.resize(slots + 1);
       return {};
@@ -130,12 +113,7 @@ Wire* Fabric::Reach(uint32_t slot) {
   wire.requests = true;
   wire.slot = slot;
   wire.socket = NewSocket();
-  sockaddr_un name{};
-  const socklen_t size = NameOf(slot, name);
-  if (wire.socket && (connect(wire.socket.get(), reinterpret_cast<sockaddr*>(&name), size) != 0 ||
-                      !IsOfThisUser(wire))) {
-    return nullptr;
-  }
+  if (wire.socket && (!NameOf(slot).Dial(wire.socket) || !IsOfThisUser(wire))) return nullptr;
   Descriptor file;
   if (wire.socket) wire.channel = MakeShared<Channel>(file);
   if (wire.channel == nullptr) {
@@ -165,6 +143,13 @@ void Fabric::Attend(std::span<const pollfd> sockets) {
     ++wire;
   }
   if (sockets.front().revents != 0) Accept();
+}
+
+void Fabric::ListInboundRings(std::vector<const Ring*>& rings) const {
+  for (const Wire& wire : wires_) {
+    if (wire.channel == nullptr) continue;
+    rings.push_back(wire.requests ? &wire.channel->responses : &wire.channel->requests);
+  }
 }
 
 void Fabric::Accept() {

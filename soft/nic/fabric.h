@@ -1,11 +1,7 @@
-// How the processes of a fabric find each other. Each listens on an abstract socket, whose name has
-// the user, the fabric and a slot. The kernel frees the name and ends the connections when the
-// process ends, so there is no daemon and nothing to clean up.
+// The wires between the processes of a fabric. Each process listens on the socket of a slot.
 #pragma once
 
 #include <poll.h>
-#include <sys/socket.h>
-#include <sys/un.h>
 
 #include <list>
 #include <map>
@@ -13,15 +9,19 @@
 
 #include "soft/nic/setup/settings.h"
 #include "soft/nic/shared_memory.h"
+#include "soft/nic/sockets.h"
 #include "soft/nic/tables.h"
 #include "transport/base/clock.h"
 
 namespace fenceline::nic {
 
-using internal::Descriptor;
 using internal::Duration;
 using internal::kNever;
 using internal::TimePoint;
+
+inline timespec ToTimespec(Duration time) {
+  return {.tv_sec = time / std::chrono::seconds(1), .tv_nsec = (time % std::chrono::seconds(1)).count()};
+}
 
 // One end of a channel. The socket carries the greetings, and after them only wake-ups.
 struct Wire {
@@ -63,6 +63,7 @@ class Fabric {
   // For the NIC thread: what to sleep on, and then what became of that.
   void Watch(std::vector<pollfd>& sockets);
   void Attend(std::span<const pollfd> sockets);
+  void ListInboundRings(std::vector<const Ring*>& rings) const;
   void Remove(const Wire& wire);
   void Announce(Wakefulness state);
 
@@ -70,7 +71,7 @@ class Fabric {
   void Abandon();
 
  private:
-  socklen_t NameOf(uint32_t slot, sockaddr_un& name) const;
+  SocketName NameOf(uint32_t slot) const;
   void Accept();
   void Hear(Wire& wire);
 

@@ -62,6 +62,12 @@ bool Faults::RefusesDeregistration() {
   return !strikes_.empty();
 }
 
+std::optional<Strike> Faults::OnConnect(int nic) {
+  strikes_.clear();
+  injector_.Draw(Fault::kConnectReject, Fault::kConnectLost, {.rail = static_cast<uint64_t>(nic) + 1}, strikes_);
+  return strikes_.empty() ? std::nullopt : std::optional(strikes_.front());
+}
+
 int Faults::OnPost(QueuePair& pair, Request& request) {
   if (!has_rules_) return 0;
   const TimePoint now = Machine::Now();
@@ -70,6 +76,7 @@ int Faults::OnPost(QueuePair& pair, Request& request) {
   const uint32_t target = pair.is_connected() ? pair.attributes.dest_qp_num : request.work.target;
   if (!refused) {
     injector_.Draw(Fault::kCompletionError, Fault::kPortDown, PlaceOf(pair, target), strikes_);
+    injector_.Draw(Fault::kDisconnect, Fault::kDisconnect, PlaceOf(pair, target), strikes_);
     injector_.Draw(Fault::kGidAdd, Fault::kDeviceFatal, PlaceOf(pair, target), nic_strikes_);
   }
   for (const Strike& strike : strikes_) {
@@ -99,6 +106,9 @@ void Faults::StrikeRequest(const Strike& strike, QueuePair& pair, Request& reque
       return;
     case Fault::kCorrupt: state.corrupt = request.work.opcode == IBV_WR_RDMA_READ; return;
     case Fault::kPortDown: return TakePortsDown(strike);
+    case Fault::kDisconnect:
+      if (pair.is_connected()) StrikeLink(strike, pair);
+      return;
     case Fault::kAvRemove:
     case Fault::kPeerRebuild:
     case Fault::kLinkDown: break;
@@ -126,6 +136,10 @@ void Faults::FailRequest(const Strike& strike, QueuePair& pair, Request::State& 
 
 void Faults::StrikeLink(const Strike& strike, QueuePair& pair) {
   if (strike.fault == Fault::kLinkDown) return pair.Break(IBV_EVENT_QP_FATAL);
+  if (strike.fault == Fault::kDisconnect) {
+    if (machine_.connections() != nullptr) machine_.connections()->Sever(pair.attributes.dest_qp_num);
+    return;
+  }
   if (strike.fault == Fault::kAvRemove) {
     pair.sender().path_removed = true;
     pairs_fail_at_.try_emplace(pair.number(), Later(Machine::Now(), strike.duration));

@@ -22,6 +22,8 @@ class Faults {
   bool RefusesCreation(internal::Fault kind);
   // Whether a call that frees a key fails, and leaves it valid.
   bool RefusesDeregistration();
+  // What strikes an rdma_connect.
+  std::optional<internal::Strike> OnConnect(int nic);
   // Numbers the peers in the order of first contact.
   internal::LinkPlace PlaceOf(const QueuePair& pair, uint32_t target);
 

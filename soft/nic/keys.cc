@@ -45,13 +45,17 @@ void Keys::Publish(uint32_t key, uint32_t domain, const Range& range) {
   record.first = range.first;
   record.length = range.length;
   record.host = range.host;
+  record.lost_end.store(0, std::memory_order_relaxed);
   record.variant = static_cast<uint8_t>(key);
   record.key.store(key, std::memory_order_release);
 }
 
 void Keys::Withdraw(uint32_t key) {
   KeyRecord& record = At(key);
-  if (const uint32_t valid = record.key.exchange(0); valid != 0) FenceCopies(fabric_, 0, valid);
+  if (const uint32_t valid = record.key.exchange(0); valid != 0) {
+    record.last_withdrawn = valid;
+    FenceCopies(fabric_, 0, valid);
+  }
   if (record.region != 0) --At(std::exchange(record.region, 0) << 8).windows;
   record.pair = 0;
 }
@@ -67,6 +71,18 @@ void Keys::FreeAllOf(uint32_t domain) {
     const KeyRecord& record = At(index << 8);
     if (record.kind != KeyRecord::kFree && record.domain == domain) Free(index << 8);
   }
+}
+
+bool Keys::MarkUnmapped(uint32_t key, uint64_t first, uint64_t end) const {
+  KeyRecord& record = At(key);
+  if (record.lost_end != 0) {
+    if (first >= record.lost_first && end <= record.lost_end) return false;
+    first = std::min<uint64_t>(first, record.lost_first);
+    end = std::max<uint64_t>(end, record.lost_end);
+  }
+  record.lost_first = first;
+  record.lost_end = end;
+  return true;
 }
 
 std::string Keys::Bind(const Binding& binding, uint32_t domain, uint32_t pair) {
@@ -114,14 +130,14 @@ std::string Keys::Invalidate(uint32_t key, uint32_t domain) {
   return {};
 }
 
-std::string Keys::Resolve(std::span<const ibv_sge> list, uint32_t domain, unsigned access,
+Judgement Keys::Resolve(std::span<const ibv_sge> list, uint32_t domain, unsigned access,
                           uint64_t offset, uint64_t bytes) {
   parts_.clear();
   for (const ibv_sge& entry : list) {
     if (entry.length == 0) continue;
-    const Judgement memory =
+    Judgement memory =
         AuthorizeLocal(fabric_.tables(), domain, entry.lkey, entry.addr, entry.length, access);
-    if (!memory.ok()) return memory.reason;
+    if (!memory.ok()) return memory;
     const uint64_t skipped = std::min<uint64_t>(offset, entry.length);
     const uint64_t taken = std::min(bytes, entry.length - skipped);
     // NOLINTNEXTLINE(*-int-to-ptr)

@@ -41,13 +41,15 @@ class Keys {
   void Withdraw(uint32_t key);
   void Free(uint32_t key);
   void FreeAllOf(uint32_t domain);
+  // It needs no lock. Returns whether that is news.
+  bool MarkUnmapped(uint32_t key, uint64_t first, uint64_t end) const;
   bool HasWindows(uint32_t key) const { return At(key).windows > 0; }
 
   // These return why they failed, or nothing.
   std::string Bind(const Binding& binding, uint32_t domain, uint32_t pair);
   std::string Invalidate(uint32_t key, uint32_t domain);
   // Checks the whole list, and leaves that part of it in parts().
-  std::string Resolve(std::span<const ibv_sge> list, uint32_t domain, unsigned access,
+  Judgement Resolve(std::span<const ibv_sge> list, uint32_t domain, unsigned access,
                       uint64_t offset, uint64_t bytes);
 
   std::span<const iovec> parts() const { return parts_; }

@@ -2,8 +2,6 @@
 
 #include <unistd.h>
 
-#include <array>
-#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <string>
@@ -25,24 +23,14 @@ Verbosity ChosenVerbosity() {
   return verbosity;
 }
 
-// It takes no lock, which a fork could leave held.
-bool IsFirstMention(std::string_view what) {
-  static std::array<std::atomic<size_t>, 512> mentioned;
-  const size_t hash = std::hash<std::string_view>()(what) | 1;
-  for (std::atomic<size_t>& entry : mentioned) {
-    size_t found = 0;
-    if (entry.compare_exchange_strong(found, hash)) return true;
-    if (found == hash) return false;
-  }
-  return true;
-}
-
 }  // namespace
 
 bool Explains() { return ChosenVerbosity() == Verbosity::kReasons; }
 
+bool IsSilent() { return ChosenVerbosity() == Verbosity::kSilent; }
+
 void Say(std::string_view line) {
-  if (ChosenVerbosity() == Verbosity::kSilent) return;
+  if (IsSilent()) return;
   const int error = errno;
   const Uncancellable whole;
   std::fputs(fmt::format("fenceline nic [{}]: {}\n", getpid(), line).c_str(), stderr);
@@ -50,8 +38,7 @@ void Say(std::string_view line) {
 }
 
 Refused Unsupported(std::string_view what) {
-  if (Explains() || IsFirstMention(what)) Say(fmt::format("{} is not supported", what));
-  return {EOPNOTSUPP};
+  return Refuse(EOPNOTSUPP, "{} is not supported", what);
 }
 
 }  // namespace fenceline::nic

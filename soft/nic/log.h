@@ -24,7 +24,9 @@ class Uncancellable {
 
 // Whether FENCELINE_LOG is set, and not to off.
 bool Explains();
-// Unless FENCELINE_LOG is off.
+// Whether it is off.
+bool IsSilent();
+// Unless it is.
 void Say(std::string_view line);
 
 template <typename... Args>
@@ -55,7 +57,7 @@ Refused Refuse(int error, fmt::format_string<Args...> format, Args&&... args) {
   return {error};
 }
 
-// What real NICs do and this one does not. It is said once, also with no logging asked for.
+// What real NICs do and this one does not. Correct programs probe for such things, so it is no bug.
 Refused Unsupported(std::string_view what);
 
 }  // namespace fenceline::nic

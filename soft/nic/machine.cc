@@ -9,13 +9,14 @@
 #include "soft/nic/queue_pair.h"
 #include "transport/base/errors.h"
 #include "transport/base/signals.h"
+#include "soft/nic/region_watch.h"
 
 namespace fenceline::nic {
 namespace {
 
 // NOLINTBEGIN(*-non-const-global-variables)
 std::mutex starting;
-Machine* running = nullptr;
+std::atomic<Machine*> running = nullptr;
 // NOLINTEND(*-non-const-global-variables)
 
 void HoldForLife(pthread_mutex_t& mutex) {
@@ -50,12 +51,18 @@ Machine::Machine(const Settings& settings)
   for (int nic = 0; nic < settings.nics; ++nic) gids_.emplace_back(settings.profile, nic);
 }
 
-Result<Machine*> Machine::OfProcess() {
+Machine* Machine::IfRunning() { return running; }
+
+Machine* Machine::OfProcess() {
+  if (!ProcessSettings().ok()) return Refused{EINVAL};
   [[maybe_unused]] static const bool handled = (HandleForks(), true);
   const std::lock_guard guard(starting);
   if (running != nullptr) return running;
   std::unique_ptr<Machine> machine(new Machine(*ProcessSettings()));
-  if (Status status = machine->Start(); !status.ok()) return status;
+  if (const Status status = machine->Start(); !status.ok()) {
+    Say(status.message());
+    return Refused{status.vendor_code() != 0 ? status.vendor_code() : ENOSPC};
+  }
   return running = machine.release();
 }
 
@@ -81,18 +88,21 @@ Status Machine::Start() {
 void Machine::HandleForks() {
   const auto before = [] {
     starting.lock();
-    if (running != nullptr) running->Lock();
+    if (running != nullptr) running.load()->Lock();
   };
   const auto in_parent = [] {
-    if (running != nullptr) running->lock_.unlock();
+    if (running != nullptr) running.load()->lock_.unlock();
     starting.unlock();
   };
   const auto in_child = [] {
-    if (Machine* machine = std::exchange(running, nullptr)) {
+    if (Machine* machine = running.exchange(nullptr)) {
       machine->abandoned_ = true;
       machine->waiters_ = 0;
       machine->kick_ = {};
+      RegionWatch::Abandon();
       machine->fabric_.Abandon();
+      machine->multicast_.Abandon();
+      if (machine->connections_ != nullptr) machine->connections_->Abandon();
       machine->lock_.unlock();
     }
     starting.unlock();
@@ -167,14 +177,11 @@ void Machine::RemoveRoutableAddresses(int nic) {
   RaiseOnPort(nic, IBV_EVENT_GID_CHANGE);
 }
 
-bool Machine::IsUnlisted(int nic) {
-  const std::lock_guard guard(starting);
-  return running != nullptr && running->HasRemoved(nic);
-}
-
 // Nothing is flushed: the kernel takes the queues away, and what was posted never completes.
 void Machine::RemoveNic(int nic) {
   removed_nics_ |= uint64_t{1} << nic;
+  ++removals_[nic];
+  if (connections_ != nullptr) connections_->OnNicRemoved(nic);
   RaiseOnPort(nic, IBV_EVENT_DEVICE_FATAL);
   for (Context* context : contexts_) {
     if (context->nic != nic || context->is_gone.exchange(true)) continue;
@@ -190,7 +197,10 @@ void Machine::Stop(Context& context) {
   for (QueuePair* pair : std::vector(enlisted_)) {
     if (pair->qp_base.context == &context.context) pair->Retire();
   }
-  for (const Domain* domain : context.domains) keys_.FreeAllOf(domain->handle);
+  for (const Domain* domain : context.domains) {
+    if (!abandoned_) RegionWatch::RemoveDomain(domain->number);
+    keys_.FreeAllOf(domain->number);
+  }
   pins_.Remove(context, context.pinned);
 }
 
@@ -214,6 +224,7 @@ uint32_t Machine::Enlist(QueuePair& pair) {
 
 void Machine::Dismiss(QueuePair& pair) {
   by_index_[pair.number() % by_index_.size()] = nullptr;
+  multicast_.DetachAll(pair.number());
   std::erase(enlisted_, &pair);
   std::erase(active_, &pair);
 }
@@ -235,6 +246,16 @@ void Machine::Lock() {
   if (lock_.try_lock()) return;
   ++waiters_;
   lock_.lock();
+  --waiters_;
+}
+
+// The caller may be the holder, if an allocator unmaps for it. So the wait has a limit.
+void Machine::AwaitOwnCopies() {
+  ++waiters_;
+  for (int tries = 0; tries < 1000; ++tries) {
+    if (const std::unique_lock turn(lock_, std::try_to_lock); turn) break;
+    std::this_thread::sleep_for(std::chrono::microseconds(100));
+  }
   --waiters_;
 }
 

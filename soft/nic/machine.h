@@ -10,12 +10,16 @@
 #include <set>
 #include <vector>
 
+#include "soft/nic/buffer_watch.h"
 #include "soft/nic/fabric.h"
 #include "soft/nic/faults.h"
 #include "soft/nic/keys.h"
 #include "soft/nic/log.h"
+#include "soft/nic/multicast.h"
 #include "soft/nic/objects.h"
 #include "soft/nic/pins.h"
+#include "soft/nic/rally.h"
+#include "soft/nic/reports.h"
 #include "soft/nic/stragglers.h"
 
 namespace fenceline::nic {
@@ -25,10 +29,23 @@ class QueuePair;
 // From the environment, once. A problem is said then.
 const Result<Settings>& ProcessSettings();
 
+// What the NICs tell the connection manager.
+class Connections {
+ public:
+  virtual ~Connections() = default;
+  // For a fault: ends the connection to that queue pair.
+  virtual void Sever(uint32_t peer_pair) = 0;
+  virtual void OnNicRemoved(int nic) = 0;
+  // In the child of a fork.
+  virtual void Abandon() = 0;
+};
+
 class Machine {
  public:
   // Starts it at the first call. It is never destroyed, because a program may exit at any time.
-  static Result<Machine*> OfProcess();
+  // Null, with errno set and the reason said, if it cannot start.
+  static Machine* OfProcess();
+  static Machine* IfRunning();
   static TimePoint Now() { return std::chrono::steady_clock::now(); }
 
   const Settings& settings() const { return settings_; }
@@ -39,6 +56,11 @@ class Machine {
   Pins& pins() { return pins_; }
   Stragglers& stragglers() { return stragglers_; }
   Faults& faults() { return faults_; }
+  BufferWatch& buffers() { return buffers_; }
+  Multicast& multicast() { return multicast_; }
+  // Null until the program uses it.
+  Connections* connections() const { return connections_.get(); }
+  void set_connections(std::unique_ptr<Connections> connections) { connections_ = std::move(connections); }
   internal::Random& random() { return random_; }
   uint64_t NextSerial() { return ++serial_; }
   uint32_t VendorCode(ibv_wc_status status) const;
@@ -60,8 +82,8 @@ class Machine {
   void RemoveRoutableAddresses(int nic);
   // A removed NIC is not listed, and its contexts are gone for good.
   bool HasRemoved(int nic) const { return (removed_nics_ >> nic & 1) != 0; }
-  // The same without the lock, and without starting the machine.
-  static bool IsUnlisted(int nic);
+  // It comes back as a new device, with another index. This and the last need no lock.
+  int DeviceIndex(int nic) const { return nic + kMaxNics * removals_[nic]; }
   void RemoveNic(int nic);
   void RestoreNic(int nic) { removed_nics_ &= ~(uint64_t{1} << nic); }
   // Stops all that was made on the context, and unpins its memory. The objects stay allocated.
@@ -88,6 +110,8 @@ class Machine {
 
   // For the application's threads.
   void Work();
+  // The same at the end of a post.
+  void WorkAfterPost();
   void Poll() {
     polled_ = true;
     Work();
@@ -97,14 +121,20 @@ class Machine {
   void NoteArmed();
   void NoteDisarmed() { --armed_; }
   void NoteOverrun() { overran_ = true; }
+  void NoteWriteArrived() { rally_.OnWriteArrived(thread_is_working_); }
+  // Without the lock: returns once whoever holds it now has let go.
+  void AwaitOwnCopies();
 
  private:
+  friend class Locked;
   friend class Entered;
 
   explicit Machine(const Settings& settings);
   Status Start();
   void Lock();
   [[noreturn]] void RunThread();
+  // Returns how long the thread may sleep.
+  Duration WorkAsThread(TimePoint now, TimePoint& spins_until);
   // Returns when it must run again.
   TimePoint Progress(TimePoint now);
   void TakeResponses(Wire& wire, TimePoint now);
@@ -123,12 +153,16 @@ class Machine {
   Pins pins_;
   Stragglers stragglers_{*this};
   Faults faults_;
+  BufferWatch buffers_{*this};
+  Multicast multicast_{settings_, fabric_};
+  std::unique_ptr<Connections> connections_;
   internal::Random random_;
   uint64_t serial_ = 0;
   bool abandoned_ = false;
 
   std::vector<GidTable> gids_;
   std::atomic<uint64_t> removed_nics_ = 0;
+  std::array<std::atomic<int>, kMaxNics> removals_{};
   std::set<const void*> undestroyed_;
   std::set<Context*> contexts_;
   uint32_t last_domain_ = 0;
@@ -144,7 +178,11 @@ class Machine {
   bool dozing_ = false;
   // Since the thread last looked.
   bool polled_ = false;
+  bool posted_ = false;
   bool moved_ = false;
+  bool served_ = false;
+  bool thread_is_working_ = false;
+  Rally rally_;
   size_t armed_ = 0;
   uint32_t empty_polls_ = 0;
 };
@@ -154,17 +192,26 @@ int RefuseIfGone(ibv_context* context);
 // Whether the event is of a port or a NIC, and so names no object.
 bool IsOfPort(ibv_event_type type);
 
-// Holds the lock for one call of the application.
-class Entered {
+class Locked {
  public:
-  explicit Entered(ibv_context* context)
-      : context_(context), machine_(*Context::Of(context).machine) {
+  explicit Locked(Machine& machine) : machine_(machine) {
     machine_.Lock();
     lock_ = {machine_.lock_, std::adopt_lock};
   }
 
   Machine* operator->() const { return &machine_; }
   Machine& operator*() const { return machine_; }
+
+ protected:
+  const Uncancellable whole_;
+  Machine& machine_;
+  std::unique_lock<std::mutex> lock_;
+};
+
+// Holds the lock for one call of the application.
+class Entered : public Locked {
+ public:
+  explicit Entered(ibv_context* context) : Locked(*Context::Of(context).machine), context_(context) {}
 
   // EIO if the context is gone, and otherwise zero.
   int RefuseIfGone() const { return nic::RefuseIfGone(context_); }
@@ -177,10 +224,7 @@ class Entered {
   void Acknowledge(uint32_t& acknowledged, unsigned count);
 
  private:
-  const Uncancellable whole_;
   ibv_context* const context_;
-  Machine& machine_;
-  std::unique_lock<std::mutex> lock_;
 };
 
 // The same for a call that waits for the firmware. Its time passes first and without the lock, so

@@ -19,6 +19,7 @@
 namespace fenceline::nic {
 
 class Machine;
+using internal::Descriptor;
 
 // Its descriptor counts the events, so it blocks, polls and takes O_NONBLOCK as the kernel's does.
 template <typename Event>
@@ -44,7 +45,10 @@ struct EventQueue {
 
 // NOLINTBEGIN(cppcoreguidelines-pro-type-member-init): aggregates, which braces fill with zeroes.
 struct Nic : ibv_device {
-  int index = 0;
+  int number() const { return index % kMaxNics; }
+
+  int index = 0;  // As Machine::DeviceIndex().
+  Nic* older = nullptr;
 };
 
 struct Domain;
@@ -56,6 +60,7 @@ struct Context : verbs_context {
 
   Machine* machine = nullptr;
   int nic = 0;
+  Descriptor commands;  // Programs pass cmd_fd around.
   EventQueue<ibv_async_event> async;
   std::set<Domain*> domains;
   size_t queues = 0;  // Completion queues and channels.
@@ -64,18 +69,24 @@ struct Context : verbs_context {
   Charge pinned;  // By all its regions.
 };
 
+// The program may garble `handle` and the other public fields, so what matters is kept again.
 struct Domain : ibv_pd {
+  uint32_t number = 0;
   size_t users = 0;
   std::map<int, size_t> handles;  // Address handles, by NIC.
 };
 
+inline uint32_t NumberOf(const ibv_pd* domain) { return static_cast<const Domain*>(domain)->number; }
+
 struct Region : ibv_mr {
+  uint32_t key = 0;
   uint64_t first = 0;
   unsigned access = 0;
   // Of a dma-buf.
   void* mapping = nullptr;
   size_t mapped_bytes = 0;
   Charge charge = {};
+  bool is_watched = false;
 };
 
 struct AddressHandle : ibv_ah {

@@ -55,19 +55,20 @@ void Sender::OnResponse(const Packet& response, std::span<const std::byte> paylo
   if (response.verdict == Verdict::kDone) return OnData(request, response, payload, now);
   const std::string_view reason(reinterpret_cast<const char*>(payload.data()), payload.size());
   Rewind(request, response.offset);
-  if (response.verdict == Verdict::kSilent) return OnSilence(request, reason, now);
+  if (response.verdict == Verdict::kSilent) return OnSilence(request, reason, now, response.bug);
   if (response.verdict == Verdict::kNotReady) {
     return OnNotReady(request, response.operand, reason, now);
   }
-  Fail(request, {StatusOf(response.verdict), "at the responder, " + std::string(reason)});
+  Fail(request, {StatusOf(response.verdict), "at the responder, " + std::string(reason), response.bug});
 }
 
 void Sender::OnData(Entry request, const Packet& response, std::span<const std::byte> payload,
                     TimePoint now) {
   if (IsAtomic(response.opcode)) payload = std::as_bytes(std::span(&response.operand, 1));
   if (!payload.empty()) {
-    const std::string problem = ResolveLocal(*request, response.offset, payload.size());
-    if (!problem.empty()) return Fail(request, {IBV_WC_LOC_PROT_ERR, problem});
+    machine_.buffers().CompareAll();
+    const Judgement memory = ResolveLocal(*request, response.offset, payload.size());
+    if (!memory.ok()) return Fail(request, {IBV_WC_LOC_PROT_ERR, memory.reason, memory.bug});
     machine_.keys().Scatter(payload.data());
   }
   if (response.is_last()) Succeed(request, now);
@@ -94,7 +95,10 @@ void Sender::OnNotReady(Entry request, uint8_t timer, std::string_view reason, T
   const uint8_t allowed = pair_.attributes.rnr_retry;
   Request::State& state = request->state;
   if (allowed != kRetryForEver && state.receiver_retries >= allowed) {
-    return Fail(request, {IBV_WC_RNR_RETRY_EXC_ERR, std::string(reason)});
+    // libfabric takes it for back pressure on EFA.
+    const Bug bug = machine_.profile().is_efa() ? Bug::kNone : Bug::kOverrun;
+    return Fail(request, {IBV_WC_RNR_RETRY_EXC_ERR,
+                          fmt::format("{}; post receives ahead of the sends, or raise rnr_retry", reason), bug});
   }
   if (allowed == kRetryForEver && state.receiver_retries == 0) {
     Explain("queue pair {:#x} waits, because {}", pair_.number(), reason);
@@ -104,7 +108,7 @@ void Sender::OnNotReady(Entry request, uint8_t timer, std::string_view reason, T
       now + ReceiverPause(pair_.service() == Service::kSrd ? kSrdReceiverTimer : timer);
 }
 
-void Sender::OnSilence(Entry request, std::string_view reason, TimePoint now) {
+void Sender::OnSilence(Entry request, std::string_view reason, TimePoint now, Bug bug) {
   Request::State& state = request->state;
   if (!pair_.is_reliable()) {
     Explain("a message of queue pair {:#x} is lost: {}", pair_.number(), reason);
@@ -129,7 +133,7 @@ void Sender::OnSilence(Entry request, std::string_view reason, TimePoint now) {
   state.attempt = 0;
   state.not_before = now + Duration(int64_t{4096} << attributes.timeout);
   if (state.retries++ < attributes.retry_cnt) return;
-  state.doom = {IBV_WC_RETRY_EXC_ERR, std::string(reason)};
+  state.doom = {IBV_WC_RETRY_EXC_ERR, std::string(reason), bug};
   state.spent = true;
 }
 
@@ -148,6 +152,11 @@ void Sender::OnWireLost(uint32_t slot, TimePoint now) {
 
 void Sender::Succeed(Entry request, TimePoint now) {
   Request::State& state = request->state;
+  if (IsToGroup(request->work) && state.slot != 0) {
+    state.sent = 0;
+    state.slot = machine_.multicast().NextSlot(state.slot, now);
+    if (state.slot != 0) return;
+  }
   if (state.corrupt && state.total > 0) {
     ResolveLocal(*request, machine_.faults().random().Below(state.total), 1);
     for (const iovec& part : machine_.keys().parts()) *static_cast<uint8_t*>(part.iov_base) ^= 1;
@@ -159,10 +168,12 @@ void Sender::Succeed(Entry request, TimePoint now) {
   state.not_before = internal::Later(now, state.linger);
 }
 
+void Sender::ReportOn(const Request::Work& work, Bug bug, std::string_view outcome, std::string_view reason) const {
+  Report(bug, "{} with wr_id {} on queue pair {:#x} {}: {}", OpcodeName(work.opcode), work.id, pair_.number(), outcome, reason);
+}
+
 void Sender::Fail(Entry request, const Mishap& mishap) {
-  Explain("{} with wr_id {} on queue pair {:#x} failed with \"{}\": {}",
-          OpcodeName(request->work.opcode), request->work.id, pair_.number(),
-          ibv_wc_status_str(mishap.status), mishap.reason);
+  ReportOn(request->work, mishap.bug, fmt::format("failed with \"{}\"", ibv_wc_status_str(mishap.status)), mishap.reason);
   Straggle(*request, Flaw::kLateFailure, IBV_WR_RDMA_READ);
   Complete(request, mishap.status);
   pair_.OnSendError();
@@ -173,7 +184,7 @@ void Sender::Complete(Entry request, ibv_wc_status status) {
   const bool is_efa = machine_.profile().is_efa();
   ++unreported_;
   if (status != IBV_WC_SUCCESS || pair_.signals_all || (work.flags & IBV_SEND_SIGNALED) != 0) {
-    Completion completion{.pair = &pair_, .slots = std::exchange(unreported_, 0)};
+    Completion completion{.pair = &pair_, .slots = std::exchange(unreported_, 0), .serial = request->state.serial};
     ibv_wc& entry = completion.entry;
     entry.wr_id = work.id;
     entry.status = status;
@@ -187,12 +198,14 @@ void Sender::Complete(Entry request, ibv_wc_status status) {
 }
 
 void Sender::Flush() {
+  machine_.buffers().Forget(pair_);
   StraggleFirst();
   while (!flying_.empty()) Complete(flying_.begin(), IBV_WC_WR_FLUSH_ERR);
   while (!waiting_.empty()) Complete(waiting_.begin(), IBV_WC_WR_FLUSH_ERR);
 }
 
 void Sender::Reset() {
+  machine_.buffers().Forget(pair_);
   StraggleFirst();
   waiting_.clear();
   flying_.clear();

@@ -6,7 +6,8 @@
 #include <bit>
 #include <cstring>
 
-#include "soft/nic/log.h"
+#include "soft/nic/multicast.h"
+#include "soft/nic/reports.h"
 
 namespace fenceline::nic {
 namespace {
@@ -37,14 +38,13 @@ ibv_gid GidOf(const GidBytes& bytes) { return std::bit_cast<ibv_gid>(bytes); }
 int ResolvePath(const Profile& profile, const GidTable& gids, const ibv_ah_attr& attributes,
                 Path& path) {
   if (attributes.port_num != kOnlyPort) {
-    return Refuse(EINVAL, "the address has port_num {}; the NIC has only port 1",
+    return Refuse(Bug::kState, EINVAL, "the address has port_num {}; the NIC has only port 1",
                   attributes.port_num);
   }
   path = {.global = attributes.is_global != 0, .level = attributes.sl, .route = attributes.grh};
   const bool has_lids = profile.is_infiniband;
   if (!path.global && !has_lids) {
-    return Refuse(EINVAL,
-                  "this NIC is addressed by GID, so set is_global and give a GID index "
+    return Refuse(Bug::kState, EINVAL, "this NIC is addressed by GID, so set is_global and give a GID index "
                   "(-g to the ibv_ examples), or use `--nic ib`");
   }
   if (path.global) {
@@ -63,6 +63,11 @@ int ResolvePath(const Profile& profile, const GidTable& gids, const ibv_ah_attr&
     path.nic = profile.NicOfGid(BytesOf(path.route.dgid));
   }
   if (has_lids) path.nic = attributes.dlid <= kMaxNics ? attributes.dlid - 1 : kNowhere;
+  path.is_multicast = path.global && !profile.is_efa() && IsMulticast(BytesOf(path.route.dgid));
+  if (path.is_multicast) {
+    path.nic = kEveryNic;
+    path.target_kind = AddressKind::kLinkLocal;
+  }
   return 0;
 }
 
@@ -117,7 +122,9 @@ bool ReverseGrh(const GidTable& gids, const ibv_grh& header, ibv_global_route& r
   }
   for (size_t index = gids.slots(); index-- > 0;) {
     route.sgid_index = index;
-    if (gids.At(index) != nullptr && gids.At(index)->bytes == own) return true;
+    const GidEntry* entry = gids.At(index);
+    if (entry == nullptr) continue;
+    if (IsMulticast(own) ? KindOf(entry->bytes) == KindOf(BytesOf(route.dgid)) : entry->bytes == own) return true;
   }
   return false;
 }

@@ -5,7 +5,7 @@
 
 #include <cstddef>
 
-#include "soft/nic/gid_table.h"
+#include "soft/nic/setup/gid_table.h"
 
 namespace fenceline::nic {
 
@@ -14,6 +14,7 @@ inline constexpr uint8_t kOnlyPort = 1;
 struct Path {
   int nic = kNowhere;
   bool global = false;
+  bool is_multicast = false;
   bool has_ipv4_header = false;
   uint8_t level = 0;
   ibv_global_route route{};

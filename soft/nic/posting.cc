@@ -23,40 +23,43 @@ bool Offers(Service service, unsigned opcode) {
 
 }  // namespace
 
+int Sender::RefusePost(const Request::Work& work, Bug bug, int error, std::string_view reason) const {
+  ReportOn(work, bug, "is refused", reason);
+  return Refused{error};
+}
+
 int Sender::CheckOpcode(const Request::Work& work) const {
+  const auto refuse = [&](std::string_view reason) { return RefusePost(work, Bug::kRequest, EINVAL, reason); };
   if (!Offers(pair_.service(), work.opcode)) {
-    return Refuse(EINVAL, "queue pair {:#x} is {}, which cannot do {}", pair_.number(),
-                  ServiceName(pair_.service()), OpcodeName(work.opcode));
+    return refuse(fmt::format("{} cannot do that", ServiceName(pair_.service())));
   }
-  if (!pair_.is_connected() && !IsLocal(work.opcode) && !work.has_target) {
-    return Refuse(EINVAL, "a request on queue pair {:#x} has no address", pair_.number());
-  }
+  if (!pair_.is_connected() && !IsLocal(work.opcode) && !work.has_target) return refuse("it has no address");
   if (!machine_.profile().is_efa()) return 0;
   if ((work.flags & IBV_SEND_SIGNALED) == 0 && !pair_.signals_all) {
-    return Refuse(EINVAL, "EFA takes only signalled requests");
+    return refuse("EFA takes only signalled requests");
   }
   if ((work.flags & ~(IBV_SEND_SIGNALED | IBV_SEND_INLINE)) != 0) {
-    return Refuse(EINVAL, "EFA takes no flags but IBV_SEND_SIGNALED and IBV_SEND_INLINE");
+    return refuse("EFA takes no flags but IBV_SEND_SIGNALED and IBV_SEND_INLINE");
   }
   return 0;
 }
 
 int Sender::CheckData(const Request& request) const {
+  const auto refuse = [&](std::string_view reason) { return RefusePost(request.work, Bug::kRequest, EINVAL, reason); };
   const unsigned opcode = request.work.opcode;
   const ibv_qp_cap& sizes = pair_.attributes.cap;
   const bool is_efa = machine_.profile().is_efa();
   const uint32_t segments =
       is_efa && !IsSend(opcode) ? machine_.profile().max_rdma_segments : sizes.max_send_sge;
   if (request.list.size() > segments) {
-    return Refuse(EINVAL, "a request has {} segments, and queue pair {:#x} takes {}",
-                  request.list.size(), pair_.number(), segments);
+    return refuse(fmt::format("it has {} segments, and the queue pair takes {}", request.list.size(), segments));
   }
   if (request.inline_bytes.size() > sizes.max_inline_data) {
-    return Refuse(EINVAL, "a request has {} bytes inline, and max_inline_data is {}",
-                  request.inline_bytes.size(), sizes.max_inline_data);
+    return refuse(fmt::format("it has {} bytes inline, and max_inline_data is {}",
+                  request.inline_bytes.size(), sizes.max_inline_data));
   }
   if (!request.inline_bytes.empty() && (Fetches(opcode) || (is_efa && !IsSend(opcode)))) {
-    return Refuse(EINVAL, "{} cannot have inline data", OpcodeName(opcode));
+    return refuse("it cannot have inline data");
   }
   return 0;
 }
@@ -65,20 +68,21 @@ int Sender::Check(Request& request, size_t ahead) {
   if (machine_.abandoned()) return machine_.RefuseInChild();
   const ibv_qp_state state = pair_.state();
   const bool can_send = state == IBV_QPS_RTS || state == IBV_QPS_SQD;
+  const auto describe_state = [&] {
+    return fmt::format("the queue pair is in {}; move it to RTS first", StateName(state));
+  };
   if (state == IBV_QPS_RESET || (machine_.profile().is_efa() && !can_send)) {
-    return Refuse(EINVAL, "queue pair {:#x} takes no send in {}", pair_.number(), StateName(state));
+    return RefusePost(request.work, pair_.has_failed_unseen() ? Bug::kNone : Bug::kState, EINVAL, describe_state());
   }
   if (state == IBV_QPS_INIT || state == IBV_QPS_RTR) {
-    Explain("queue pair {:#x} is in {}. The request waits for RTS; other NICs would lose it",
-            pair_.number(), StateName(state));
+    ReportOn(request.work, Bug::kState, "waits, where other NICs would lose it", describe_state());
   }
   if (const int error = CheckOpcode(request.work); error != 0) return error;
   if (const int error = CheckData(request); error != 0) return error;
   if (slots_used_ + ahead >= pair_.attributes.cap.max_send_wr) {
-    return Refuse(ENOMEM,
-                  "the send queue of queue pair {:#x} is full with its {} requests. A slot is "
-                  "freed only when its completion, or a later one, is polled",
-                  pair_.number(), pair_.attributes.cap.max_send_wr);
+    return RefusePost(request.work, Bug::kOverrun, ENOMEM,
+                      fmt::format("the send queue is full with its {} requests. A slot is freed only when its "
+                                  "completion, or a later one, is polled", pair_.attributes.cap.max_send_wr));
   }
   return machine_.faults().OnPost(pair_, request);
 }
@@ -93,6 +97,7 @@ void Sender::Take(Request& request) {
   taken.state.total = taken.inline_bytes.size();
   for (const ibv_sge& entry : taken.list) taken.state.total += entry.length;
   if (pair_.state() == IBV_QPS_ERR || pair_.state() == IBV_QPS_SQE) return Flush();
+  machine_.buffers().OnPost(pair_, taken);
   // SRD promises no order, and programs should find that out here.
   if (pair_.service() == Service::kSrd && machine_.random().Below(8) == 0) {
     const Duration detour = std::chrono::microseconds(1 + machine_.random().Below(20));

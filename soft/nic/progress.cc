@@ -1,6 +1,8 @@
 // The NICs' work, and who does it.
+#include <sched.h>
 #include <sys/prctl.h>
 
+#include <algorithm>
 #include <thread>
 
 #include "soft/nic/machine.h"
@@ -13,9 +15,25 @@ namespace {
 // The longest that a message waits when its receiver has just stopped polling.
 constexpr Duration kDoze = std::chrono::milliseconds(1);
 
+// Longer than a wake-up takes, which it saves.
+constexpr Duration kSpin = std::chrono::microseconds(50);
+// Meanwhile new peers and dead ones go unnoticed.
+constexpr Duration kLongestSpin = std::chrono::microseconds(500);
+
+// With fewer, a thread that spins takes its processor from a busy application or its peer.
+bool HasProcessors(int count) {
+  cpu_set_t allowed{};
+  return sched_getaffinity(0, sizeof allowed, &allowed) == 0 && CPU_COUNT(&allowed) >= count;
+}
+
+// Only the thread removes wires, so it needs no lock for this.
+void SpinOn(std::span<const Ring* const> rings, TimePoint until) {
+  while (std::ranges::all_of(rings, &Ring::empty) && Machine::Now() < until) {
+  }
+}
+
 void SleepOn(std::vector<pollfd>& sockets, Duration longest) {
-  const timespec limit{.tv_sec = longest / std::chrono::seconds(1),
-                       .tv_nsec = (longest % std::chrono::seconds(1)).count()};
+  const timespec limit = ToTimespec(longest);
   ppoll(sockets.data(), sockets.size(), longest == Duration::max() ? nullptr : &limit, nullptr);
 }
 
@@ -28,7 +46,7 @@ TimePoint Machine::Progress(TimePoint now) {
     if (wire.requests) {
       TakeResponses(wire, now);
     } else if (wire.channel != nullptr && !wire.channel->requests.empty()) {
-      moved_ = Respond(*this, wire, now, due) > 0 || moved_;
+      if (Respond(*this, wire, now, due) > 0) moved_ = served_ = true;
     }
   }
   std::erase_if(active_, [&](QueuePair* pair) {
@@ -95,6 +113,25 @@ void Machine::Work() {
   }
 }
 
+void Machine::WorkAfterPost() {
+  if (abandoned_) return;
+  posted_ = true;
+  const bool waits = rally_.OnPost();
+  const uint64_t arrivals = rally_.arrivals();
+  // Before the write leaves, so that its answer wakes nobody.
+  if (waits) fabric_.Announce(Wakefulness::kWoken);
+  Work();
+  buffers_.Seal();
+  if (!waits) return;
+  const TimePoint limit = Now() + kSpin;
+  for (TimePoint now; rally_.arrivals() == arrivals && waiters_ == 0 && (now = Now()) < limit;) {
+    Progress(now);
+  }
+  if (waiters_ == 0) rally_.OnWaited(rally_.arrivals() != arrivals);
+  fabric_.Announce(dozing_ ? Wakefulness::kDozing : Wakefulness::kAsleep);
+  Poll();
+}
+
 // The application is about to sleep, so the thread must not doze.
 void Machine::NoteArmed() {
   ++armed_;
@@ -103,9 +140,35 @@ void Machine::NoteArmed() {
   Work();
 }
 
+Duration Machine::WorkAsThread(TimePoint now, TimePoint& spins_until) {
+  static const bool has_two = std::thread::hardware_concurrency() > 1;
+  static const bool has_plenty = HasProcessors(4);
+  const bool was_spinning = now < spins_until;
+  const bool may_spin = has_two && !polled_ && (has_plenty || !posted_);
+  // Before the work: what comes after that then wakes it.
+  dozing_ = armed_ == 0 && polled_ && moved_;
+  polled_ = posted_ = moved_ = served_ = false;
+  if (!was_spinning) fabric_.Announce(dozing_ ? Wakefulness::kDozing : Wakefulness::kAsleep);
+  DropClosedWires(now);
+  thread_is_working_ = true;
+  const TimePoint due = Progress(now);
+  thread_is_working_ = false;
+  if (served_ && may_spin) {
+    spins_until = Now() + kSpin;
+    if (!was_spinning) fabric_.Announce(Wakefulness::kWoken);
+  }
+  // After a spin it comes back at once, to announce its sleep.
+  const bool spins = now < spins_until;
+  thread_wakes_at_ = spins ? TimePoint::min() : dozing_ ? now + kDoze : due;
+  return spins ? Duration::zero() : internal::Until(Now(), thread_wakes_at_);
+}
+
 void Machine::RunThread() {
   prctl(PR_SET_TIMERSLACK, 5000);
   std::vector<pollfd> sockets;
+  std::vector<const Ring*> rings;
+  TimePoint spins_until;
+  TimePoint looked_at;
   while (true) {
     Lock();
     if (!sockets.empty()) {
@@ -113,23 +176,26 @@ void Machine::RunThread() {
       if (sockets.front().revents != 0) eventfd_read(kick_.get(), &count);
       fabric_.Attend(std::span(sockets).subspan(1));
     }
-    // Before the work: what comes after that then wakes it.
-    dozing_ = armed_ == 0 && polled_ && moved_;
-    polled_ = moved_ = false;
-    fabric_.Announce(dozing_ ? Wakefulness::kDozing : Wakefulness::kAsleep);
     const TimePoint now = Now();
-    DropClosedWires(now);
-    const TimePoint due = Progress(now);
-    thread_wakes_at_ = dozing_ ? now + kDoze : due;
-    const Duration sleep = internal::Until(Now(), thread_wakes_at_);
-    sockets.assign(1, {.fd = kick_.get(), .events = POLLIN, .revents = 0});
-    fabric_.Watch(sockets);
+    const Duration sleep = WorkAsThread(now, spins_until);
+    const bool spins = now < spins_until && now < looked_at + kLongestSpin;
+    sockets.clear();
+    rings.clear();
+    if (spins) {
+      if (active_.empty()) fabric_.ListInboundRings(rings);
+    } else {
+      sockets.push_back({.fd = kick_.get(), .events = POLLIN, .revents = 0});
+      fabric_.Watch(sockets);
+    }
     lock_.unlock();
     // A mutex is not fair, and a long transfer must not keep the application out.
     for (int turns = 0; sleep == Duration::zero() && waiters_ > 0 && turns < 100; ++turns) {
       std::this_thread::sleep_for(std::chrono::microseconds(10));
     }
+    if (!rings.empty()) SpinOn(rings, spins_until);
+    if (spins) continue;
     SleepOn(sockets, sleep);
+    looked_at = Now();
   }
 }
 

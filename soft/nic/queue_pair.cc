@@ -41,12 +41,12 @@ int GrantSizes(const Profile& profile, Service service, bool has_shared, ibv_qp_
 
 int CheckQueues(const ibv_qp_init_attr_ex& attributes, Service service) {
   if (attributes.send_cq == nullptr || attributes.recv_cq == nullptr) {
-    return Refuse(EINVAL, "a queue pair needs both send_cq and recv_cq");
+    return Refuse(Bug::kRequest, EINVAL, "a queue pair needs both send_cq and recv_cq");
   }
   const ibv_context* context = attributes.pd->context;
   if (attributes.send_cq->context != context || attributes.recv_cq->context != context ||
       (attributes.srq != nullptr && attributes.srq->context != context)) {
-    return Refuse(EINVAL, "a queue pair's queues and domain must be of one device context");
+    return Refuse(Bug::kRequest, EINVAL, "a queue pair's queues and domain must be of one device context");
   }
   if (service == Service::kDcTarget && attributes.srq == nullptr) {
     return Refuse(EINVAL, "a DC target needs a shared receive queue");
@@ -159,12 +159,12 @@ int QueuePair::CheckValues(const ibv_qp_attr& changes, int mask, Path& path) con
   });
   for (const Bound& bound : bounds) {
     if (given(bound.bit) && (bound.value < bound.least || bound.value > bound.most)) {
-      return Refuse(EINVAL, "queue pair {:#x}: {} is {}; give {} to {}", number_, bound.name,
+      return Refuse(Bug::kState, EINVAL, "ibv_modify_qp of queue pair {:#x}: {} is {}; give {} to {}", number_, bound.name,
                     bound.value, bound.least, bound.most);
     }
   }
   if (given(IBV_QP_CUR_STATE) && changes.cur_qp_state != state()) {
-    return Refuse(EINVAL, "queue pair {:#x}: cur_qp_state is not its state, {}", number_,
+    return Refuse(has_failed_unseen() ? Bug::kNone : Bug::kState, EINVAL, "ibv_modify_qp of queue pair {:#x}: cur_qp_state is not its state, {}", number_,
                   StateName(state()));
   }
   if (given(IBV_QP_ALT_PATH)) return Unsupported("an alternate path");
@@ -189,7 +189,9 @@ int QueuePair::Modify(const ibv_qp_attr& changes, int mask) {
   const ibv_qp_state from = state();
   const ibv_qp_state to = (mask & IBV_QP_STATE) != 0 ? changes.qp_state : from;
   if (const std::string problem = CheckTransition(service(), from, to, mask); !problem.empty()) {
-    return Refuse(EINVAL, "ibv_modify_qp of queue pair {:#x}: {}", number_, problem);
+    // Clean-ups move every pair to the error state, and expect some to refuse.
+    const bool is_innocent = has_failed_unseen() || (to == IBV_QPS_ERR && mask == IBV_QP_STATE);
+    return Refuse(is_innocent ? Bug::kNone : Bug::kState, EINVAL, "ibv_modify_qp of queue pair {:#x}: {}", number_, problem);
   }
   Path path = path_;
   int error = CheckValues(changes, mask, path);
@@ -305,10 +307,11 @@ void QueuePair::CompleteReceive(uint64_t id, ibv_wc_status status) {
 
 int QueuePair::PostReceive(const ibv_recv_wr& request) {
   if (shared() != nullptr || service() == Service::kDcInitiator) {
-    return Refuse(EINVAL, "queue pair {:#x} has no receive queue of its own", number_);
+    return Refuse(Bug::kRequest, EINVAL, "the receive with wr_id {} is refused: queue pair {:#x} has no receive queue of its own", request.wr_id, number_);
   }
   if (state() == IBV_QPS_RESET || (state() == IBV_QPS_ERR && machine_.profile().is_efa())) {
-    return Refuse(EINVAL, "queue pair {:#x} takes no receive in {}", number_, StateName(state()));
+    return Refuse(has_failed_unseen() ? Bug::kNone : Bug::kState, EINVAL,
+                  "the receive with wr_id {} is refused: queue pair {:#x} is in {}; post from INIT on", request.wr_id, number_, StateName(state()));
   }
   const int error = own_receives_.Post(request);
   if (state() == IBV_QPS_ERR) FlushReceives();

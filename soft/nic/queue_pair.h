@@ -73,7 +73,9 @@ class QueuePair : public ibv_qp_ex {
   bool is_reliable() const { return service() != Service::kUc && service() != Service::kUd; }
   bool writes_take_no_receive() const { return vendor_.writes_take_no_receive; }
   ibv_qp_state state() const { return attributes.qp_state; }
-  uint32_t domain() const { return qp_base.pd->handle; }
+  // It has entered the error state by itself, and the program may not know.
+  bool has_failed_unseen() const { return state() >= IBV_QPS_SQE && qp_base.state != state(); }
+  uint32_t domain() const { return NumberOf(qp_base.pd); }
   uint32_t mtu() const {
     return attributes.path_mtu != 0 ? 128U << attributes.path_mtu : kLargestMtu;
   }

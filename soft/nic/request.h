@@ -15,6 +15,7 @@ namespace fenceline::nic {
 struct Mishap {
   ibv_wc_status status = IBV_WC_GENERAL_ERR;
   std::string reason;
+  Bug bug = Bug::kNone;
 };
 
 // A send queue's work request, whichever call posted it.

@@ -35,9 +35,11 @@ class Arrival {
     return packet_.service != Service::kUc && packet_.service != Service::kUd;
   }
   bool TakesReceive() const;
+  void ServeGroup();
   Judgement Execute();
   Judgement ExecuteOneSided();
   Judgement ExecuteSend();
+  Judgement Place(const Receive& receive, uint32_t domain, uint64_t offset);
   Judgement TakeReceive(std::list<Receive>& into);
   void Deliver(std::list<Receive>& taken);
   void Punish(const Judgement& refusal);
@@ -69,7 +71,17 @@ bool Arrival::IsWorthHolding(TimePoint now) {
   return now < pair_->starved_since + kStarvationTimeout;
 }
 
+void Arrival::ServeGroup() {
+  for (const uint32_t member : machine_.multicast().PairsOf(GroupOf(packet_))) {
+    packet_.target = member;
+    pair_ = machine_.FindPair(member);
+    receive_failed_ = false;
+    if (const Judgement judgement = Execute(); !judgement.ok()) Punish(judgement);
+  }
+}
+
 void Arrival::Serve() {
+  if (packet_.target == kMulticastPair && packet_.target_nic == kEveryNic) return ServeGroup();
   if (const auto refused = wire_.refused.find(packet_.source); refused != wire_.refused.end()) {
     if (refused->second == packet_.attempt) return;
     wire_.refused.erase(refused);
@@ -81,6 +93,7 @@ void Arrival::Serve() {
   }
   wire_.refused[packet_.source] = packet_.attempt;
   packet_.verdict = judgement.verdict;
+  packet_.bug = judgement.bug;
   Punish(judgement);
   Answer(std::as_bytes(std::span(judgement.reason)));
 }
@@ -95,8 +108,9 @@ Judgement Arrival::Execute() {
     std::string reason = fmt::format("queue pair {:#x} expects PSN {:#x}, and got {:#x}",
                                      packet_.target, expected, packet_.psn);
     const bool is_old = ((packet_.psn - expected) & kPsnMask) > kPsnMask / 2;
-    if (!is_old || Fetches(packet_.opcode)) return {Verdict::kSilent, std::move(reason)};
-    Explain("{}. That is a duplicate, so it is acknowledged and not carried out", reason);
+    reason += "; each end's rq_psn must be the other's sq_psn";
+    if (!is_old || Fetches(packet_.opcode)) return {Verdict::kSilent, std::move(reason), Bug::kState};
+    Report(Bug::kState, "{} from queue pair {:#x} is taken for a duplicate, so it is acknowledged and not carried out: {}", OpcodeName(packet_.opcode), packet_.source, reason);
     return {};
   }
   if (pair_->is_connected() && pair_->state() == IBV_QPS_RTR &&
@@ -113,10 +127,15 @@ Judgement Arrival::ExecuteOneSided() {
   Judgement memory = AuthorizeRemote(machine_.tables(), pair_->record(), packet_);
   if (!memory.ok()) return memory;
   auto* at = reinterpret_cast<std::byte*>(memory.host + packet_.offset);  // NOLINT(*-int-to-ptr)
+  if (packet_.opcode != IBV_WR_RDMA_READ) {
+    const iovec target{at, packet_.bytes};
+    machine_.buffers().CompareAll(machine_.FindPair(packet_.source));
+    if (machine_.buffers().Covers({&target, 1})) machine_.buffers().CompareAll();
+  }
   if (packet_.opcode == IBV_WR_RDMA_READ) {
     fetched_ = {at, packet_.bytes};
   } else if (IsAtomic(packet_.opcode) || packet_.opcode == IBV_WR_ATOMIC_WRITE) {
-    if (memory.host % 8 != 0) return {Verdict::kInvalid, "the atomic's memory is not aligned"};
+    if (memory.host % 8 != 0) return {Verdict::kInvalid, "the atomic's memory is not aligned", Bug::kRequest};
     const std::atomic_ref word(*reinterpret_cast<uint64_t*>(at));
     if (packet_.opcode == IBV_WR_ATOMIC_WRITE) {
       word = internal::Load<uint64_t>(payload_.data());
@@ -131,6 +150,7 @@ Judgement Arrival::ExecuteOneSided() {
       return ready;
     std::ranges::copy(payload_, at);
     if (packet_.opcode == IBV_WR_RDMA_WRITE_WITH_IMM && packet_.is_last()) Deliver(taken);
+    if (packet_.opcode == IBV_WR_RDMA_WRITE && packet_.is_last()) machine_.NoteWriteArrived();
   }
   return {};
 }
@@ -152,6 +172,26 @@ Judgement Arrival::TakeReceive(std::list<Receive>& into) {
   return {};
 }
 
+Judgement Arrival::Place(const Receive& receive, uint32_t domain, uint64_t offset) {
+  Keys& keys = machine_.keys();
+  const Judgement memory = keys.Resolve(receive.list, domain, IBV_ACCESS_LOCAL_WRITE, offset, payload_.size());
+  if (!memory.ok()) {
+    // The mistake is this end's.
+    Report(memory.bug, "the receive with wr_id {} on queue pair {:#x} failed: {}", receive.id, packet_.target, memory.reason);
+    return {Verdict::kFailed, memory.reason};
+  }
+  if (machine_.buffers().Covers(keys.parts())) {
+    machine_.buffers().CompareAll();
+    keys.Resolve(receive.list, domain, IBV_ACCESS_LOCAL_WRITE, offset, payload_.size());
+  }
+  if (packet_.opcode == IBV_WR_SEND_WITH_INV && packet_.is_last()) {
+    std::string problem = keys.Invalidate(packet_.immediate, pair_->domain());
+    if (!problem.empty()) return {Verdict::kFailed, std::move(problem), Bug::kRemoteKey};
+  }
+  keys.Scatter(payload_.data());
+  return {};
+}
+
 Judgement Arrival::ExecuteSend() {
   std::list<Receive> taken;
   // A message that was cut short leaves its receive to the sender's next.
@@ -163,29 +203,22 @@ Judgement Arrival::ExecuteSend() {
   const Receive& receive = taken.front();
   const uint32_t room = packet_.service == Service::kUd ? kGrhBytes : 0;
   const uint32_t domain =
-      pair_->shared() != nullptr ? pair_->shared()->pd->handle : pair_->domain();
+      pair_->shared() != nullptr ? NumberOf(pair_->shared()->pd) : pair_->domain();
   Judgement judgement;
   ibv_wc_status status = IBV_WC_LOC_PROT_ERR;
   if (room + packet_.total > receive.capacity()) {
     status = IBV_WC_LOC_LEN_ERR;
     judgement = {Verdict::kTooLong,
                  fmt::format("the message needs {} bytes, and the receive with wr_id {} has {}",
-                             room + packet_.total, receive.id, receive.capacity())};
+                             room + packet_.total, receive.id, receive.capacity()), Bug::kRequest};
   } else {
-    judgement.reason =
-        machine_.keys().Resolve(receive.list, domain, IBV_ACCESS_LOCAL_WRITE,
-                                packet_.offset + (packet_.has_grh ? 0 : room), payload_.size());
-    if (judgement.reason.empty() && packet_.opcode == IBV_WR_SEND_WITH_INV && packet_.is_last()) {
-      judgement.reason = machine_.keys().Invalidate(packet_.immediate, pair_->domain());
-    }
-    if (!judgement.reason.empty()) judgement.verdict = Verdict::kFailed;
+    judgement = Place(receive, domain, packet_.offset + (packet_.has_grh ? 0 : room));
   }
   if (!judgement.ok()) {
     receive_failed_ = true;
     pair_->CompleteReceive(receive.id, status);
     return judgement;
   }
-  machine_.keys().Scatter(payload_.data());
   if (packet_.is_last()) {
     Deliver(taken);
   } else {
@@ -227,7 +260,8 @@ void Arrival::Punish(const Judgement& refusal) {
   const bool harmless =
       refusal.verdict == Verdict::kSilent || refusal.verdict == Verdict::kNotReady;
   if (!harmless || !is_reliable()) {
-    Explain("{} from queue pair {:#x} is {}: {}", OpcodeName(packet_.opcode), packet_.source,
+    // A reliable requester hears the reason, and reports it with its request.
+    Report(is_reliable() ? Bug::kNone : refusal.bug, "{} from queue pair {:#x} is {}: {}", OpcodeName(packet_.opcode), packet_.source,
             is_reliable() ? "refused" : "dropped", refusal.reason);
   }
   if (harmless) return;

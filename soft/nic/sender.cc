@@ -93,7 +93,7 @@ bool Sender::MustWaitForOthers(const Request& request) const {
           (request.work.target != last.work.target || request.work.path.nic != last.work.path.nic));
 }
 
-std::string Sender::ResolveLocal(const Request& request, uint32_t offset, uint32_t bytes) const {
+Judgement Sender::ResolveLocal(const Request& request, uint32_t offset, uint32_t bytes) const {
   return machine_.keys().Resolve(request.list, pair_.domain(),
                                  Fetches(request.work.opcode) ? IBV_ACCESS_LOCAL_WRITE : 0, offset,
                                  bytes);
@@ -107,18 +107,20 @@ std::optional<Mishap> Sender::Inspect(const Request& request) const {
                                                          : kMaxRdmaBytes;
   if (total > limit) {
     return Mishap{IBV_WC_LOC_LEN_ERR,
-                  fmt::format("it has {} bytes, and the limit is {}", total, limit)};
+                  fmt::format("it has {} bytes, and the limit is {}", total, limit), Bug::kRequest};
   }
   if ((IsAtomic(work.opcode) || work.opcode == IBV_WR_ATOMIC_WRITE) && total != sizeof(uint64_t)) {
-    return Mishap{IBV_WC_LOC_LEN_ERR, fmt::format("an atomic has 8 bytes, not {}", total)};
+    return Mishap{IBV_WC_LOC_LEN_ERR, fmt::format("an atomic has 8 bytes, not {}", total), Bug::kRequest};
   }
   if (work.handle_domain != nullptr && work.handle_domain != pair_.qp_base.pd &&
       machine_.profile().is_efa()) {
-    return Mishap{IBV_WC_LOC_QP_OP_ERR, "its address handle is of another protection domain"};
+    return Mishap{IBV_WC_LOC_QP_OP_ERR, "its address handle is of another protection domain", Bug::kRequest};
   }
-  std::string problem = ResolveLocal(request, 0, 0);
-  if (problem.empty()) return std::nullopt;
-  return Mishap{IBV_WC_LOC_PROT_ERR, std::move(problem)};
+  // Its lkey matters only when the data returns.
+  if (Fetches(work.opcode)) return std::nullopt;
+  Judgement memory = ResolveLocal(request, 0, 0);
+  if (memory.ok()) return std::nullopt;
+  return Mishap{IBV_WC_LOC_PROT_ERR, std::move(memory.reason), memory.bug};
 }
 
 void Sender::Begin(Request& request) {
@@ -132,6 +134,10 @@ void Sender::Begin(Request& request) {
   Request::State& state = request.state;
   state.begun = true;
   state.slot = machine_.SlotOf(work.target);
+  if (IsToGroup(work)) {
+    state.slot = machine_.multicast().NextSlot(0, Machine::Now());
+    std::tie(work.operand, work.swap) = SplitGid(BytesOf(work.path.route.dgid));
+  }
   state.psn = pair_.attributes.sq_psn;
   pair_.attributes.sq_psn = (state.psn + PacketsIn(state.total, pair_.mtu())) & kPsnMask;
 }
@@ -148,6 +154,12 @@ Sender::Step Sender::Advance(Entry request, TimePoint now) {
   if (IsLocal(work.opcode)) return RunLocally(request, now);
   if (const std::optional<Mishap> mishap = Inspect(*request)) {
     if (!alone) return Step::kStalled;
+    if (mishap->status == IBV_WC_LOC_LEN_ERR && pair_.service() == Service::kUd &&
+        machine_.profile().family == Family::kRoce) {
+      ReportOn(request->work, mishap->bug, "succeeds and sends nothing, as on soft-RoCE", mishap->reason);
+      Complete(request, IBV_WC_SUCCESS);
+      return Step::kMoved;
+    }
     Fail(request, *mishap);
     return Step::kMoved;
   }
@@ -192,7 +204,10 @@ Sender::Step Sender::RunLocally(Entry request, TimePoint now) {
   if (problem.empty()) {
     Succeed(request, now);
   } else {
-    Fail(request, {binds ? IBV_WC_MW_BIND_ERR : IBV_WC_LOC_QP_OP_ERR, problem});
+    // Soft-RoCE has no status for it.
+    const ibv_wc_status bad_bind =
+        machine_.profile().family == Family::kRoce ? IBV_WC_WR_FLUSH_ERR : IBV_WC_MW_BIND_ERR;
+    Fail(request, {binds ? bad_bind : IBV_WC_LOC_QP_OP_ERR, problem, Bug::kRequest});
   }
   return Step::kMoved;
 }
@@ -228,6 +243,15 @@ Packet Sender::PacketOf(const Request& request, uint32_t most_bytes) const {
           .has_grh = service == Service::kUd && work.path.global};
 }
 
+// The copy will change this process's memory.
+void Sender::BeforeOwnCopy(const Packet& packet, const PairRecord& record) {
+  if (packet.opcode == IBV_WR_RDMA_READ) return machine_.buffers().CompareAll();
+  machine_.buffers().CompareAll(&pair_);
+  // NOLINTNEXTLINE(*-int-to-ptr)
+  const iovec target{reinterpret_cast<void*>(AuthorizeRemote(machine_.tables(), record, packet).host), packet.total};
+  if (machine_.buffers().Covers({&target, 1})) machine_.buffers().CompareAll();
+}
+
 // Nothing means that it has to go as packets.
 std::optional<Sender::Step> Sender::TryDirectly(Entry request, Wire& wire, TimePoint now) {
   Request::State& state = request->state;
@@ -249,7 +273,9 @@ std::optional<Sender::Step> Sender::TryDirectly(Entry request, Wire& wire, TimeP
   PairRecord& record = machine_.RecordIn(*wire.tables, packet.target);
   const uint64_t sequence = record.sequence;
   const iovec whole{request->inline_bytes.data(), request->inline_bytes.size()};
-  ResolveLocal(*request, packet.offset, packet.bytes);
+  // First, because the checksums use the same list of parts.
+  if (opcode == IBV_WR_RDMA_READ || wire.pid == machine_.fabric().pid()) BeforeOwnCopy(packet, record);
+  if (!ResolveLocal(*request, packet.offset, packet.bytes).ok()) return std::nullopt;
   const std::span<const iovec> local =
       whole.iov_len > 0 ? std::span(&whole, 1) : machine_.keys().parts();
   budget_ -= kRequestCost + packet.bytes;
@@ -257,7 +283,7 @@ std::optional<Sender::Step> Sender::TryDirectly(Entry request, Wire& wire, TimeP
     case Copied::kNotAtAll: return OutliveFence(request, wire, now);
     case Copied::kNotNow: return Step::kSpent;
     case Copied::kUnmapped:
-      Fail(request, {IBV_WC_REM_ACCESS_ERR, "memory at one end was unmapped while registered"});
+      Fail(request, {IBV_WC_REM_ACCESS_ERR, "memory at one end was unmapped while registered", Bug::kFreedMemory});
       return Step::kMoved;
     case Copied::kAll: break;
   }
@@ -278,8 +304,8 @@ std::optional<Sender::Step> Sender::OutliveFence(Entry request, Wire& wire, Time
     return std::nullopt;
   }
   const Packet packet = PacketOf(*request, state.total / kSteps);
-  ResolveLocal(*request, packet.offset, packet.bytes);
-  if (!CopyUnchecked(wire, packet, machine_.keys().parts(), state.host)) return std::nullopt;
+  if (!ResolveLocal(*request, packet.offset, packet.bytes).ok() ||
+      !CopyUnchecked(wire, packet, machine_.keys().parts(), state.host)) return std::nullopt;
   state.sent += packet.bytes;
   state.not_before = now + 4ms;
   if (packet.is_last()) Succeed(request, now);
@@ -316,8 +342,7 @@ Sender::Step Sender::Transmit(Entry request, Wire& wire, TimePoint now) {
       break;
     }
     if (packet.has_grh) WriteGrh(request->work.path, bytes, payload);
-    ResolveLocal(*request, packet.offset, bytes);
-    machine_.keys().Gather(payload + header);
+    if (bytes > 0 && ResolveLocal(*request, packet.offset, bytes).ok()) machine_.keys().Gather(payload + header);
     std::ranges::copy(request->inline_bytes, payload + header);
     ring.Commit(packet, header + bytes);
     budget_ -= kRequestCost + bytes;

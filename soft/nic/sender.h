@@ -3,6 +3,7 @@
 
 #include <list>
 
+#include "soft/nic/multicast.h"
 #include "soft/nic/request.h"
 
 namespace fenceline::nic {
@@ -46,32 +47,37 @@ class Sender {
     kSpent,    // The budget is.
   };
 
+  // Reports the program's mistake, and returns the error number.
+  int RefusePost(const Request::Work& work, Bug bug, int error, std::string_view reason) const;
   int CheckOpcode(const Request::Work& work) const;
   int CheckData(const Request& request) const;
 
   TimePoint RunInOrder(TimePoint now);
   TimePoint RunInAnyOrder(TimePoint now);
+  bool IsToGroup(const Request::Work& work) const { return work.path.is_multicast && work.target == kMulticastPair; }
   void Begin(Request& request);
   Step Advance(Entry request, TimePoint now);
   bool MustWaitForOthers(const Request& request) const;
   std::optional<Mishap> Inspect(const Request& request) const;
   Step RunLocally(Entry request, TimePoint now);
   std::optional<Step> TryDirectly(Entry request, Wire& wire, TimePoint now);
+  void BeforeOwnCopy(const Packet& packet, const PairRecord& record);
   std::optional<Step> OutliveFence(Entry request, Wire& wire, TimePoint now);
   // For a flawed NIC: that request goes on touching its buffer, if it is in mid-flight.
   void Straggle(const Request& request, Flaw flaw, unsigned opcode);
   void StraggleFirst();
   Step Transmit(Entry request, Wire& wire, TimePoint now);
   Packet PacketOf(const Request& request, uint32_t most_bytes) const;
-  std::string ResolveLocal(const Request& request, uint32_t offset, uint32_t bytes) const;
+  Judgement ResolveLocal(const Request& request, uint32_t offset, uint32_t bytes) const;
 
   void OnData(Entry request, const Packet& response, std::span<const std::byte> payload,
               TimePoint now);
   void OnNotReady(Entry request, uint8_t timer, std::string_view reason, TimePoint now);
-  void OnSilence(Entry request, std::string_view reason, TimePoint now);
+  void OnSilence(Entry request, std::string_view reason, TimePoint now, Bug bug = Bug::kNone);
   void Rewind(Entry request, uint32_t offset);
   void Succeed(Entry request, TimePoint now);
   void Fail(Entry request, const Mishap& mishap);
+  void ReportOn(const Request::Work& work, Bug bug, std::string_view outcome, std::string_view reason) const;
   void Complete(Entry request, ibv_wc_status status);
   std::list<Request>& ListOf(Entry request) { return request->state.flying ? flying_ : waiting_; }
 

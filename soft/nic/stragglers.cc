@@ -34,7 +34,7 @@ TimePoint Stragglers::Repeat(TimePoint now) {
 bool Stragglers::Touch(const Straggler& straggler) {
   const Packet& packet = straggler.packet;
   Keys& keys = machine_.keys();
-  if (!keys.Resolve(straggler.list, straggler.domain, 0, packet.offset, packet.bytes).empty()) {
+  if (!keys.Resolve(straggler.list, straggler.domain, 0, packet.offset, packet.bytes).ok()) {
     return false;
   }
   if (!IsWrite(packet.opcode)) {

@@ -16,6 +16,12 @@ Judgement Deny(Verdict verdict, fmt::format_string<Args...> format, Args&&... ar
   return {.verdict = verdict, .reason = fmt::format(format, std::forward<Args>(args)...)};
 }
 
+// For what the requesting program has got wrong.
+template <typename... Args>
+Judgement Blame(Bug bug, Verdict verdict, fmt::format_string<Args...> format, Args&&... args) {
+  return {.verdict = verdict, .reason = fmt::format(format, std::forward<Args>(args)...), .bug = bug};
+}
+
 std::string_view AccessName(unsigned access) {
   switch (access) {
     case IBV_ACCESS_LOCAL_WRITE: return "IBV_ACCESS_LOCAL_WRITE";
@@ -33,21 +39,35 @@ const KeyRecord& RecordOf(const Tables& tables, uint32_t key) {
 Judgement AuthorizeKey(const Tables& tables, std::string_view name, uint32_t key, uint32_t domain,
                        uint64_t address, uint64_t bytes, unsigned access) {
   constexpr Verdict kNo = Verdict::kBadAccess;
+  const Bug bug = name == "lkey" ? Bug::kLocalKey : Bug::kRemoteKey;
   const KeyRecord& record = RecordOf(tables, key);
   if (key == 0 || record.key.load(std::memory_order_acquire) != key) {
-    return Deny(kNo, "{} {:#x} is not registered, or no longer", name, key);
+    if (key != 0 && record.last_withdrawn == key) {
+      return Blame(bug, kNo, "{} {:#x} was {}; keep it valid until its work has completed", name, key,
+                   record.kind == KeyRecord::kFree ? "deregistered" : "invalidated");
+    }
+    return Blame(bug, kNo, "{} {:#x} is not registered, or no longer", name, key);
   }
   if (record.domain != domain) {
-    return Deny(kNo, "{} {:#x} is of another protection domain than the queue pair", name, key);
+    return Blame(bug, kNo, "{} {:#x} is of another protection domain than the queue pair", name, key);
   }
   if ((record.access & access) != access) {
-    return Deny(kNo, "{} {:#x} lacks {}", name, key, AccessName(access & ~record.access));
+    return Blame(bug, kNo, "{} {:#x} lacks {}", name, key, AccessName(access & ~record.access));
   }
   if (!internal::KeyCovers(record.first, record.length, address, bytes)) {
-    return Deny(kNo, "{} bytes at {:#x} are out of bounds: {} {:#x} covers {} bytes at {:#x}",
-                bytes, address, name, key, record.length, record.first);
+    return Blame(bug, kNo, "{} bytes at {:#x} are out of bounds: {} {:#x} covers {} bytes at {:#x}{}",
+                 bytes, address, name, key, record.length, record.first,
+                 record.last_withdrawn == key ? ". A deregistered region had the same key" : "");
   }
-  return {.host = record.host + (address - record.first)};
+  const uint64_t host = record.host + (address - record.first);
+  const KeyRecord& region = record.region != 0 ? RecordOf(tables, record.region << 8) : record;
+  if (host < region.lost_end && host + bytes > region.lost_first) {
+    return Blame(Bug::kFreedMemory, kNo,
+                 "the memory of {} {:#x} was unmapped while registered. A real NIC would use its old "
+                 "pages; register the new ones",
+                 name, key);
+  }
+  return {.host = host};
 }
 
 // For the flaw `old-keys`. Numbers are given out from the bottom.
@@ -70,7 +90,7 @@ Judgement Admit(const Tables& tables, const PairRecord& record, const Packet& pa
   if (record.number.load(std::memory_order_acquire) != packet.target) {
     return Deny(kSilent, "queue pair {:#x} does not exist, or is not in RTR or RTS", packet.target);
   }
-  if (record.nic != packet.target_nic) {
+  if (record.nic != packet.target_nic && packet.target_nic != kEveryNic) {
     return Deny(kSilent, "queue pair {:#x} is on NIC {}, and the address is that of NIC {}",
                 packet.target, record.nic, packet.target_nic);
   }
@@ -101,7 +121,7 @@ Judgement Admit(const Tables& tables, const PairRecord& record, const Packet& pa
                 packet.ece_options, record.ece_options);
   }
   if (record.mtu != packet.mtu && packet.total > std::min(record.mtu, packet.mtu)) {
-    return Deny(Verdict::kInvalid, "the path MTU is {} at the requester and {} at the responder",
+    return Blame(Bug::kState, Verdict::kInvalid, "the path MTU is {} at the requester and {} at the responder",
                 packet.mtu, record.mtu);
   }
   return {};
@@ -116,13 +136,13 @@ Judgement AuthorizeRemote(const Tables& tables, const PairRecord& record, const 
       return Deny(Verdict::kUnknownPeer, "the target has no address handle for the initiator");
     }
   } else if ((record.access & access) == 0) {
-    return Deny(Verdict::kInvalid, "qp_access_flags of queue pair {:#x} lack {}{}", packet.target,
+    return Blame(Bug::kState, Verdict::kInvalid, "qp_access_flags of queue pair {:#x} lack {}{}", packet.target,
                 AccessName(access),
                 IsWrite(packet.opcode) ? "" : ", or its max_dest_rd_atomic is 0");
   }
   if ((IsAtomic(packet.opcode) || packet.opcode == IBV_WR_ATOMIC_WRITE) &&
       packet.address % 8 != 0) {
-    return Deny(Verdict::kInvalid, "the atomic's address {:#x} is not a multiple of 8",
+    return Blame(Bug::kRequest, Verdict::kInvalid, "the atomic's address {:#x} is not a multiple of 8",
                 packet.address);
   }
   if (!internal::NeedsKey(packet.total)) return {};
@@ -137,7 +157,7 @@ Judgement AuthorizeRemote(const Tables& tables, const PairRecord& record, const 
   }
   const uint32_t bound_by = RecordOf(tables, packet.key).pair;
   if (!judgement.ok() || bound_by == 0 || bound_by == packet.target) return judgement;
-  return Deny(Verdict::kBadAccess, "window {:#x} was bound through queue pair {:#x}", packet.key,
+  return Blame(Bug::kRemoteKey, Verdict::kBadAccess, "window {:#x} was bound through queue pair {:#x}", packet.key,
               bound_by);
 }
 
@@ -145,7 +165,7 @@ Judgement AuthorizeLocal(const Tables& tables, uint32_t domain, uint32_t key, ui
                          uint64_t bytes, unsigned access) {
   Judgement judgement = AuthorizeKey(tables, "lkey", key, domain, address, bytes, access);
   if (!judgement.ok() || RecordOf(tables, key).kind == KeyRecord::kRegion) return judgement;
-  return Deny(Verdict::kBadAccess, "lkey {:#x} is a window's", key);
+  return Blame(Bug::kLocalKey, Verdict::kBadAccess, "lkey {:#x} is a window's", key);
 }
 
 }  // namespace fenceline::nic

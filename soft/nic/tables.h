@@ -49,10 +49,15 @@ struct KeyRecord {
   uint32_t pair;  // A type 2 window serves only the queue pair that bound it.
   uint64_t first;
   uint64_t length;
+  // What its owner has unmapped of it, or a range around that.
+  std::atomic<uint64_t> lost_first;
+  std::atomic<uint64_t> lost_end;
   uint64_t host;  // Where `first` is in the owner's memory.
 
+  uint32_t region;  // The index of a bound window's region.
+  uint32_t last_withdrawn;
+
   // For the owner alone.
-  uint32_t region;   // The index of a bound window's region.
   uint32_t windows;  // How many are bound to a region.
   uint8_t variant;
   Kind kind;
@@ -67,6 +72,8 @@ struct Tables {
   uint32_t port_mtu;
   Flaw flaw;
   std::array<std::atomic<uint8_t>, kMaxNics> address_kinds;  // As GidTable::kinds().
+  // A peer raises it before it copies a write into this process.
+  alignas(64) std::atomic<uint64_t> landings;
   // The NICs for which each domain has an address handle.
   alignas(64) std::array<std::atomic<uint64_t>, kMaxDomains> known_nics;
   std::array<PairRecord, kMaxPairs> pairs;
@@ -78,6 +85,7 @@ struct Judgement {
 
   Verdict verdict = Verdict::kDone;
   std::string reason = {};
+  Bug bug = Bug::kNone;
   uint64_t host = 0;  // The first byte of the range that was judged.
 };
 

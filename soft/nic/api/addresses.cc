@@ -1,9 +1,13 @@
-// Address handles.
+// Address handles and multicast groups.
+#include <thread>
+
 #include "soft/nic/api/common.h"
 
 namespace fenceline::nic {
 
 namespace {
+
+bool IsOneNic(int nic) { return nic != kNowhere && nic != kEveryNic; }
 
 // Only EFA's firmware keeps address handles.
 Entered EnterForHandle(ibv_context* context) {
@@ -24,9 +28,9 @@ ibv_ah* ibv_create_ah(ibv_pd* domain, ibv_ah_attr* attributes) {
   if (error == 0) error = machine->RefuseCreation(internal::Fault::kResourceError);
   if (error != 0) return Refused{error};
   auto& own = *static_cast<Domain*>(domain);
-  if (path.nic != kNowhere) {
+  if (IsOneNic(path.nic)) {
     ++own.handles[path.nic];
-    machine->tables().known_nics[own.handle] |= uint64_t{1} << path.nic;
+    machine->tables().known_nics[own.number] |= uint64_t{1} << path.nic;
   } else if (machine->profile().is_efa()) {
     return Refuse(EINVAL, "ibv_create_ah: no NIC has that GID");
   }
@@ -39,9 +43,9 @@ int ibv_destroy_ah(ibv_ah* handle) {
   if (const int error = machine.RefuseDestruction(handle)) return error;
   auto* own = static_cast<AddressHandle*>(handle);
   auto& domain = *static_cast<Domain*>(own->pd);
-  if (own->path.nic != kNowhere && --domain.handles[own->path.nic] == 0) {
+  if (IsOneNic(own->path.nic) && --domain.handles[own->path.nic] == 0) {
     domain.handles.erase(own->path.nic);
-    machine->tables().known_nics[domain.handle] &= ~(uint64_t{1} << own->path.nic);
+    machine->tables().known_nics[domain.number] &= ~(uint64_t{1} << own->path.nic);
   }
   --domain.users;
   delete own;
@@ -66,6 +70,31 @@ ibv_ah* ibv_create_ah_from_wc(ibv_pd* domain, ibv_wc* entry, ibv_grh* header, ui
   ibv_ah_attr attributes{};
   if (ibv_init_ah_from_wc(domain->context, port, entry, header, &attributes) != 0) return nullptr;
   return ibv_create_ah(domain, &attributes);
+}
+
+int ibv_attach_mcast(ibv_qp* pair, const ibv_gid* group, uint16_t /*lid*/) {
+  TimePoint known_at;
+  {
+    const Command machine(pair->context);
+    if (const int error = machine.RefuseIfGone()) return error;
+    if (machine->abandoned()) return Machine::RefuseInChild();
+    if (machine->profile().is_efa()) return Refuse(EOPNOTSUPP, "EFA has no multicast");
+    const QueuePair& own = QueuePair::Of(pair);
+    if (own.service() != Service::kUd || !IsMulticast(BytesOf(*group))) {
+      return Refuse(Bug::kRequest, EINVAL, "ibv_attach_mcast needs a UD queue pair and a multicast GID");
+    }
+    if (const int error = machine->multicast().Attach(own.number(), BytesOf(*group))) return error;
+    known_at = machine->multicast().known_at();
+  }
+  std::this_thread::sleep_until(known_at);
+  return 0;
+}
+
+int ibv_detach_mcast(ibv_qp* pair, const ibv_gid* group, uint16_t /*lid*/) {
+  const Command machine(pair->context);
+  if (const int error = machine.RefuseDestruction(pair)) return error;
+  if (machine.is_gone()) return 0;
+  return machine->multicast().Detach(QueuePair::Of(pair).number(), BytesOf(*group));
 }
 
 }  // extern "C"

@@ -11,7 +11,7 @@ void FinishRequest(QueuePair& pair) {
   if (draft.count == 0 || draft.has_data || draft.error != 0) return;
   const unsigned opcode = draft.requests[draft.count - 1].work.opcode;
   if (IsLocal(opcode)) return;
-  draft.error = Refuse(EINVAL, "{} was built with no ibv_wr_set_sge or ibv_wr_set_inline_data",
+  draft.error = Refuse(Bug::kRequest, EINVAL, "{} was built with no ibv_wr_set_sge or ibv_wr_set_inline_data",
                        OpcodeName(opcode));
 }
 
@@ -21,7 +21,7 @@ Request::Work& Build(ibv_qp_ex* extended, ibv_wr_opcode opcode, uint64_t flag) {
   FinishRequest(pair);
   if ((pair.builders & flag) == 0 && draft.error == 0) {
     draft.error =
-        Refuse(EINVAL, "{} is not among the queue pair's send_ops_flags", OpcodeName(opcode));
+        Refuse(Bug::kRequest, EINVAL, "{} is not among the queue pair's send_ops_flags", OpcodeName(opcode));
   }
   if (draft.count == draft.requests.size()) draft.requests.emplace_back();
   Request& request = draft.requests[draft.count++];
@@ -44,7 +44,7 @@ Request::Work& BuildRemote(ibv_qp_ex* pair, ibv_wr_opcode opcode, uint64_t flag,
 // Null if no builder came first.
 Request* LastBuilt(QueuePair& pair) {
   if (pair.draft.count > 0) return &pair.draft.requests[pair.draft.count - 1];
-  pair.draft.error = Refuse(EINVAL, "a setter was called before any builder, such as ibv_wr_send");
+  pair.draft.error = Refuse(Bug::kRequest, EINVAL, "a setter was called before any builder, such as ibv_wr_send");
   return nullptr;
 }
 
@@ -80,7 +80,7 @@ int PostDraft(ibv_qp_ex* extended) {
   }
   for (size_t i = 0; i < draft.count && draft.error == 0; ++i)
     pair.sender().Take(draft.requests[i]);
-  machine->Work();
+  machine->WorkAfterPost();
   return draft.error;
 }
 

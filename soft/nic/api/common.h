@@ -16,6 +16,14 @@ namespace fenceline::nic {
 inline constexpr int kMaxCompletionEntries = (1 << 22) - 1;
 inline constexpr int kCompletionVectors = 4;
 
+// The kernel finds an object by its handle. These return an error number.
+inline int CheckHandle(std::string_view call, uint32_t found, uint32_t given) {
+  if (found == given) return 0;
+  return Refuse(Bug::kRequest, ENOENT, "{}: the object's handle is {}, and was {}; something has overwritten it", call, found, given);
+}
+// By `variable`, a user can demand that mlx5 keep a kind of queue in huge pages.
+int CheckHugePages(const Profile& profile, const char* variable);
+
 // Each fills in its part of a new context's function tables.
 void InstallMemoryFunctions(Context& context);
 void InstallCompletionFunctions(Context& context);

@@ -23,6 +23,11 @@ int PollInto(CompletionQueue& queue, int most, const Take& take) {
       // libefa consumes the entry of a queue pair that is gone, and reports an error for it.
       if (completion.pair == nullptr && machine->profile().is_efa())
         return count > 0 ? count : -EINVAL;
+      if (completion.serial == 0) {
+        machine->buffers().CompareAll();
+      } else if (completion.pair != nullptr) {
+        machine->buffers().OnPolled(*completion.pair, completion.serial);
+      }
       take(count++, completion);
     }
     if (count == 0 && queue.ruined()) return -EOVERFLOW;
@@ -118,6 +123,7 @@ ibv_cq_ex* CreateCompletionQueue(ibv_context* context, ibv_cq_init_attr_ex* attr
       (flags & ~(IBV_CREATE_CQ_ATTR_SINGLE_THREADED | IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN)) != 0) {
     return Unsupported("a completion queue with these flags");
   }
+  if (const int error = CheckHugePages(machine->profile(), "MLX_CQ_ALLOC_TYPE")) return Refused{error};
   const int entries = GrantEntries(attributes->cqe);
   if (entries == 0) return nullptr;
   if (attributes->comp_vector >= kCompletionVectors) {
@@ -132,9 +138,8 @@ ibv_cq_ex* CreateCompletionQueue(ibv_context* context, ibv_cq_init_attr_ex* attr
   queue->cq_context = attributes->cq_context;
   queue->cqe = entries;
   queue->stamps_time = (attributes->wc_flags & kTimestamps) != 0;
-  // EFA has no guard against it.
-  queue->ignores_overrun =
-      (flags & IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN) != 0 || machine->profile().is_efa();
+  queue->handle = queue->number = machine->NextSerial() & 0xffffff;
+  queue->ignores_overrun = (flags & IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN) != 0;
   InstallReaders(*queue);
   if (queue->channel != nullptr) ++queue->channel->refcnt;
   ++Context::Of(context).queues;
@@ -158,7 +163,7 @@ int ibv_destroy_comp_channel(ibv_comp_channel* channel) {
   const Entered machine(channel->context);
   if (channel->refcnt > 0) {
     if (machine.is_gone()) machine->KeepUndestroyed(channel);
-    return Refuse(EBUSY, "ibv_destroy_comp_channel: {} queues still use it", channel->refcnt);
+    return Refuse(machine.is_gone() ? Bug::kNone : Bug::kState, EBUSY, "ibv_destroy_comp_channel: {} queues still use it", channel->refcnt);
   }
   --Context::Of(channel->context).queues;
   delete static_cast<CompletionChannel*>(channel);
@@ -192,7 +197,8 @@ int ibv_destroy_cq(ibv_cq* queue) {
   CompletionQueue& own = CompletionQueue::Of(queue);
   Command machine(own.context);
   if (const int error = machine.RefuseDestruction(queue)) return error;
-  if (own.users > 0) return Refuse(EBUSY, "ibv_destroy_cq: a queue pair still uses it");
+  if (const int error = CheckHandle("ibv_destroy_cq", own.handle, own.number)) return error;
+  if (own.users > 0) return Refuse(Bug::kState, EBUSY, "ibv_destroy_cq: a queue pair still uses it; destroy that first");
   own.Disarm();
   machine->DropEvents(own.context, queue);
   if (auto* channel = static_cast<CompletionChannel*>(own.channel)) {

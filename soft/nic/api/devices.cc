@@ -12,11 +12,6 @@
 namespace fenceline::nic {
 namespace {
 
-const char* SysfsPath() {
-  const char* path = secure_getenv("SYSFS_PATH");
-  return path != nullptr ? path : "/sys";
-}
-
 std::atomic<ibv_fork_status>& ForkStatus() {
   static std::atomic<ibv_fork_status> status = IBV_FORK_DISABLED;
   return status;
@@ -27,30 +22,37 @@ void PutText(char (&field)[Size], const std::string& text) {  // NOLINT(*-c-arra
   text.copy(field, Size - 1);
 }
 
-std::vector<Nic>& AllNics(const Settings& settings) {
-  static auto* const nics = [&] {
-    auto* made = new std::vector<Nic>(settings.nics);
-    for (int index = 0; index < settings.nics; ++index) {
-      Nic& nic = (*made)[index];
-      const bool is_efa = settings.profile.is_efa();
-      nic.index = index;
-      nic.node_type = is_efa ? IBV_NODE_UNSPECIFIED : IBV_NODE_CA;
-      nic.transport_type = is_efa ? IBV_TRANSPORT_UNSPECIFIED : IBV_TRANSPORT_IB;
-      PutText(nic.name, settings.profile.NicName(index));
-      PutText(nic.dev_name, fmt::format("uverbs{}", index));
-      PutText(nic.dev_path, fmt::format("{}/class/infiniband_verbs/uverbs{}", SysfsPath(), index));
-      PutText(nic.ibdev_path,
-              fmt::format("{}/class/infiniband/{}", SysfsPath(), settings.profile.NicName(index)));
+Nic* MakeNic(const Profile& profile, int index) {
+  auto* nic = new Nic{};
+  nic->index = index;
+  nic->node_type = profile.is_efa() ? IBV_NODE_UNSPECIFIED : IBV_NODE_CA;
+  nic->transport_type = profile.is_efa() ? IBV_TRANSPORT_UNSPECIFIED : IBV_TRANSPORT_IB;
+  PutText(nic->name, profile.NicName(nic->number()));
+  PutText(nic->dev_name, fmt::format("uverbs{}", nic->number()));
+  PutText(nic->dev_path, fmt::format("/sys/class/infiniband_verbs/{}", nic->dev_name));
+  PutText(nic->ibdev_path, fmt::format("/sys/class/infiniband/{}", nic->name));
+  return nic;
+}
+
+// Each index has one for good, because librdmacm tells devices apart by their addresses. The list
+// takes no lock, which a fork could leave held.
+Nic* NicWithIndex(const Profile& profile, int index) {
+  static std::atomic<Nic*> newest = nullptr;
+  while (true) {
+    Nic* first = newest;
+    for (Nic* nic = first; nic != nullptr; nic = nic->older) {
+      if (nic->index == index) return nic;
     }
-    return made;
-  }();
-  return *nics;
+    Nic* made = MakeNic(profile, index);
+    made->older = first;
+    if (!newest.compare_exchange_strong(first, made)) delete made;
+  }
 }
 
 ibv_device_attr DeviceAttributes(const Context& context) {
   const Profile& profile = context.machine->profile();
   ibv_device_attr device{};
-  PutText(device.fw_ver, "1.0.0");
+  PutText(device.fw_ver, std::string(kFirmwareVersion));
   device.node_guid = device.sys_image_guid = NicGuid(context.nic);
   device.max_mr_size = UINT64_MAX;
   device.page_size_cap = ~uint64_t{0xfff};
@@ -74,6 +76,9 @@ ibv_device_attr DeviceAttributes(const Context& context) {
   device.atomic_cap = IBV_ATOMIC_HCA;
   device.max_mw = device.max_mr;
   device.local_ca_ack_delay = 15;
+  device.max_mcast_grp = kMaxGroups;
+  device.max_mcast_qp_attach = device.max_qp;
+  device.max_total_mcast_qp_attach = kMaxGroups * device.max_qp;
   if (!profile.has_shared_receives) return device;
   device.device_cap_flags |= IBV_DEVICE_SRQ_RESIZE;
   device.max_srq = 1 << 20;
@@ -138,10 +143,8 @@ int QueryPort(ibv_context* context, uint8_t number, ibv_port_attr* to, size_t by
   port.link_layer = profile.is_efa()        ? IBV_LINK_LAYER_UNSPECIFIED
                     : profile.is_ethernet() ? IBV_LINK_LAYER_ETHERNET
                                             : IBV_LINK_LAYER_INFINIBAND;
-  if (profile.is_ethernet()) {
-    port.port_cap_flags = IBV_PORT_IP_BASED_GIDS;
-    port.flags = IBV_QPF_GRH_REQUIRED;
-  }
+  port.port_cap_flags = profile.port_capabilities();
+  if (profile.is_ethernet()) port.flags = IBV_QPF_GRH_REQUIRED;
   return CopyOut(port, to, bytes);
 }
 
@@ -217,11 +220,13 @@ extern "C" {
 ibv_device** ibv_get_device_list(int* count) {
   if (count != nullptr) *count = 0;
   if (!ProcessSettings().ok()) return Refused{EINVAL};
-  std::vector<Nic>& nics = AllNics(*ProcessSettings());
-  auto* list = new ibv_device*[nics.size() + 1]();
+  const Settings& settings = *ProcessSettings();
+  const Machine* machine = Machine::IfRunning();
+  auto* list = new ibv_device*[settings.nics + 1]();
   int listed = 0;
-  for (Nic& nic : nics) {
-    if (!Machine::IsUnlisted(nic.index)) list[listed++] = &nic;
+  for (int nic = 0; nic < settings.nics; ++nic) {
+    if (machine != nullptr && machine->HasRemoved(nic)) continue;
+    list[listed++] = NicWithIndex(settings.profile, machine != nullptr ? machine->DeviceIndex(nic) : nic);
   }
   if (count != nullptr) *count = listed;
   return list;
@@ -230,8 +235,8 @@ ibv_device** ibv_get_device_list(int* count) {
 void ibv_free_device_list(ibv_device** list) { delete[] list; }
 const char* ibv_get_device_name(ibv_device* device) { return device->name; }
 int ibv_get_device_index(ibv_device* device) { return static_cast<Nic*>(device)->index; }
-__be64 ibv_get_device_guid(ibv_device* device) { return NicGuid(ibv_get_device_index(device)); }
-const char* ibv_get_sysfs_path() { return SysfsPath(); }
+__be64 ibv_get_device_guid(ibv_device* device) { return NicGuid(static_cast<Nic*>(device)->number()); }
+const char* ibv_get_sysfs_path() { return "/sys"; }
 
 int ibv_read_sysfs_file(const char* folder, const char* name, char* text, size_t room) {
   const Descriptor file(open(fmt::format("{}/{}", folder, name).c_str(), O_RDONLY | O_CLOEXEC));
@@ -242,22 +247,20 @@ int ibv_read_sysfs_file(const char* folder, const char* name, char* text, size_t
 }
 
 ibv_context* ibv_open_device(ibv_device* device) {
-  const Result<Machine*> machine = Machine::OfProcess();
-  if (!machine.ok()) {
-    Say(machine.status().message());
-    return Refused{machine.status().vendor_code() != 0 ? machine.status().vendor_code() : ENOSPC};
-  }
+  Machine* machine = Machine::OfProcess();
+  if (machine == nullptr) return nullptr;
   auto own = std::make_unique<Context>();
-  if (!own->async.counter) return Refuse(errno, "cannot make an event descriptor");
-  own->machine = *machine;
-  own->nic = ibv_get_device_index(device);
+  own->commands = Descriptor(eventfd(0, EFD_CLOEXEC));
+  if (!own->async.counter || !own->commands) return Refuse(errno, "cannot make an event descriptor");
+  own->machine = machine;
+  own->nic = static_cast<Nic*>(device)->number();
   own->sz = sizeof(verbs_context);
   own->query_port = QueryPort;
   own->query_device_ex = QueryDeviceEx;
   own->query_rt_values = QueryClock;
   ibv_context& context = own->context;
   context.device = device;
-  context.cmd_fd = -1;
+  context.cmd_fd = own->commands.get();
   context.async_fd = own->async.counter.get();
   context.num_comp_vectors = kCompletionVectors;
   context.abi_compat = __VERBS_ABI_IS_EXTENDED;  // NOLINT(*-int-to-ptr)
@@ -276,9 +279,10 @@ int ibv_close_device(ibv_context* context) {
   const Entered machine(context);
   Context& own = Context::Of(context);
   machine->Stop(own);
-  for (const Domain* domain : own.domains) machine->FreeDomain(domain->handle);
+  for (const Domain* domain : own.domains) machine->FreeDomain(domain->number);
   machine->contexts().erase(&own);
   own.async.counter = {};
+  own.commands = {};
   if (own.domains.empty() && own.queues == 0) delete &own;
   return 0;
 }

@@ -2,6 +2,7 @@
 #include <sys/mman.h>
 
 #include "soft/nic/api/common.h"
+#include "soft/nic/region_watch.h"
 
 namespace fenceline::nic {
 namespace {
@@ -19,7 +20,7 @@ int CheckAccess(const Profile& profile, unsigned access) {
     return Refuse(EINVAL, "the access flags {:#x} are unknown", access & ~kKnownAccess);
   }
   if ((access & kRemoteChanges) != 0 && (access & IBV_ACCESS_LOCAL_WRITE) == 0) {
-    return Refuse(EINVAL, "remote write and atomic access need IBV_ACCESS_LOCAL_WRITE too");
+    return Refuse(Bug::kRequest, EINVAL, "a registration fails: remote write and atomic access need IBV_ACCESS_LOCAL_WRITE too");
   }
   if (profile.is_efa() && (access & (IBV_ACCESS_REMOTE_ATOMIC | IBV_ACCESS_MW_BIND)) != 0) {
     return Refuse(EOPNOTSUPP, "EFA has no atomics and no windows");
@@ -34,7 +35,8 @@ int CheckAccess(const Profile& profile, unsigned access) {
 // Faults the pages in, as pinning does. Before Linux 5.14 it can only see that they are mapped.
 int CheckPages(void* address, size_t bytes, unsigned access) {
   const uintptr_t offset = reinterpret_cast<uintptr_t>(address) % PageBytes();
-  if (bytes == 0 || bytes > PTRDIFF_MAX) return Refuse(EINVAL, "cannot register {} bytes", bytes);
+  // The kernel counts pages, and no bytes within a page make one.
+  if (offset + bytes == 0 || bytes > PTRDIFF_MAX) return Refuse(EINVAL, "cannot register {} bytes", bytes);
   void* page = static_cast<std::byte*>(address) - offset;
   const bool writes = (access & (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND)) != 0;
   const int advice = writes ? MADV_POPULATE_WRITE : MADV_POPULATE_READ;
@@ -46,15 +48,25 @@ int CheckPages(void* address, size_t bytes, unsigned access) {
 }
 
 void PublishRegion(Machine& machine, const Region& region, const void* host) {
-  machine.keys().Publish(region.lkey, region.pd->handle,
+  machine.keys().Publish(region.key, NumberOf(region.pd),
                          {.first = (region.access & IBV_ACCESS_ZERO_BASED) != 0 ? 0 : region.first,
                           .length = region.length,
                           .host = reinterpret_cast<uintptr_t>(host),
                           .access = region.access});
+  if (region.is_watched) RegionWatch::Add(machine, region);
 }
 
-Region* Register(ibv_pd* domain, void* address, size_t bytes, uint64_t first, unsigned access,
-                 bool is_dmabuf = false) {
+// Before its key goes.
+void StopWatching(Machine& machine, const Region& region) {
+  if (machine.abandoned()) return;
+  machine.buffers().CompareAll();
+  if (region.is_watched) RegionWatch::Remove(region);
+}
+
+// `caller` is the program's code, or null for a dma-buf, whose mapping is our own.
+Region* Register(const void* caller, ibv_pd* domain, void* address, size_t bytes, uint64_t first, unsigned access) {
+  const bool is_dmabuf = caller == nullptr;
+  const bool is_watched = !is_dmabuf && bytes > 0 && LooksFor(Bug::kFreedMemory) && !RegionWatch::CachesRegistrations(caller);
   Context& context = Context::Of(domain->context);
   const Charge charge = Charge::For(address, std::min<size_t>(bytes, PTRDIFF_MAX), is_dmabuf);
   int error = CheckAccess(context.machine->profile(), access);
@@ -71,7 +83,7 @@ Region* Register(ibv_pd* domain, void* address, size_t bytes, uint64_t first, un
   if (error == 0) error = machine->RefuseCreation(internal::Fault::kRegistrationError);
   if (error == 0) error = machine->pins().Check(context, charge);
   if (error != 0) return Refused{error};
-  const uint32_t key = machine->keys().Allocate(KeyRecord::kRegion, domain->handle);
+  const uint32_t key = machine->keys().Allocate(KeyRecord::kRegion, NumberOf(domain));
   if (key == 0) return Refuse(ENOMEM, "the process has its {} keys", kMaxKeys - 1);
   auto* region = new Region{{.context = domain->context,
                              .pd = domain,
@@ -80,8 +92,9 @@ Region* Register(ibv_pd* domain, void* address, size_t bytes, uint64_t first, un
                              .handle = key >> 8,
                              .lkey = key,
                              .rkey = key},
-                            first,
+                            key, first,
                             access};
+  region->is_watched = is_watched;
   region->charge = charge;
   machine->pins().Add(context, charge);
   PublishRegion(*machine, *region, address);
@@ -100,7 +113,7 @@ ibv_mw* AllocateWindow(ibv_pd* domain, ibv_mw_type type) {
     return Refused{error};
   }
   const uint32_t key = machine->keys().Allocate(
-      type == IBV_MW_TYPE_1 ? KeyRecord::kWindow1 : KeyRecord::kWindow2, domain->handle);
+      type == IBV_MW_TYPE_1 ? KeyRecord::kWindow1 : KeyRecord::kWindow2, NumberOf(domain));
   if (key == 0) return Refuse(ENOMEM, "the process has its {} keys", kMaxKeys - 1);
   ++static_cast<Domain*>(domain)->users;
   return new ibv_mw{
@@ -158,7 +171,7 @@ ibv_pd* ibv_alloc_pd(ibv_context* context) {
   if (const int error = machine.RefuseIfGone()) return Refused{error};
   const uint32_t number = machine->NewDomain();
   if (number == 0) return Refuse(ENOMEM, "the process has its {} domains", kMaxDomains - 1);
-  auto* domain = new Domain{{.context = context, .handle = number}, 0, {}};
+  auto* domain = new Domain{{.context = context, .handle = number}, number, 0, {}};
   machine->tables().known_nics[number] = 0;
   Context::Of(context).domains.insert(domain);
   return domain;
@@ -168,8 +181,10 @@ int ibv_dealloc_pd(ibv_pd* domain) {
   const Command machine(domain->context);
   if (const int error = machine.RefuseDestruction(domain)) return error;
   auto* own = static_cast<Domain*>(domain);
+  if (const int error = CheckHandle("ibv_dealloc_pd", own->handle, own->number)) return error;
+  // librdmacm tries it with its own domain when the last id goes, whatever is left there.
   if (own->users > 0) return Refuse(EBUSY, "ibv_dealloc_pd: {} objects still use it", own->users);
-  machine->FreeDomain(own->handle);
+  machine->FreeDomain(own->number);
   Context::Of(own->context).domains.erase(own);
   delete own;
   return 0;
@@ -177,15 +192,15 @@ int ibv_dealloc_pd(ibv_pd* domain) {
 
 ibv_mr* ibv_reg_mr_iova2(ibv_pd* domain, void* address, size_t bytes, uint64_t iova,
                          unsigned access) {
-  return Register(domain, address, bytes, iova, access);
+  return Register(__builtin_return_address(0), domain, address, bytes, iova, access);
 }
 
 ibv_mr* ibv_reg_mr_iova(ibv_pd* domain, void* address, size_t bytes, uint64_t iova, int access) {
-  return Register(domain, address, bytes, iova, access);
+  return Register(__builtin_return_address(0), domain, address, bytes, iova, access);
 }
 
 ibv_mr* ibv_reg_mr(ibv_pd* domain, void* address, size_t bytes, int access) {
-  return Register(domain, address, bytes, reinterpret_cast<uintptr_t>(address), access);
+  return Register(__builtin_return_address(0), domain, address, bytes, reinterpret_cast<uintptr_t>(address), access);
 }
 
 // Any descriptor that can be mapped will do, such as a memfd.
@@ -200,7 +215,7 @@ ibv_mr* ibv_reg_dmabuf_mr(ibv_pd* domain, uint64_t offset, size_t bytes, uint64_
                        static_cast<off_t>(offset - skipped));
   if (mapping == MAP_FAILED) return Refuse(errno, "descriptor {} cannot be mapped", file);
   Region* region =
-      Register(domain, static_cast<std::byte*>(mapping) + skipped, bytes, iova, access, true);
+      Register(nullptr, domain, static_cast<std::byte*>(mapping) + skipped, bytes, iova, access);
   if (region == nullptr) {
     munmap(mapping, skipped + bytes);
     return nullptr;
@@ -226,8 +241,7 @@ ibv_mr* RegisterByAttributes(ibv_pd* domain, const void* attributes) {
                              in.length, given(RegionAttributes::kIova) ? in.iova : 0, in.file,
                              in.access);
   }
-  return Register(
-      domain, in.address, in.length,
+  return Register(__builtin_return_address(0), domain, in.address, in.length,
       given(RegionAttributes::kIova) ? in.iova : reinterpret_cast<uintptr_t>(in.address),
       in.access);
 }
@@ -273,7 +287,8 @@ int ibv_rereg_mr(ibv_mr* region, int flags, ibv_pd* domain, void* address, size_
     machine->pins().Add(context, next.charge);
     machine->pins().Remove(context, own.charge);
   }
-  machine->keys().Withdraw(own.lkey);
+  StopWatching(*machine, own);
+  machine->keys().Withdraw(own.key);
   --static_cast<Domain*>(own.pd)->users;
   ++static_cast<Domain*>(next.pd)->users;
   own = next;
@@ -284,12 +299,14 @@ int ibv_rereg_mr(ibv_mr* region, int flags, ibv_pd* domain, void* address, size_
 int ibv_dereg_mr(ibv_mr* region) {
   const Command machine(region->context);
   auto* own = static_cast<Region*>(region);
-  const uint32_t key = own->handle << 8;
+  const uint32_t key = own->key;
+  if (const int error = CheckHandle("ibv_dereg_mr", own->handle, key >> 8)) return error;
   if (!machine.is_gone() && machine->keys().HasWindows(key)) {
-    return Refuse(EBUSY, "ibv_dereg_mr: a window is bound to the region");
+    return Refuse(Bug::kState, EBUSY, "ibv_dereg_mr: a window is bound to the region; deallocate that first");
   }
   if (const int error = RefuseDeregistration(machine, region); error != 0) return error;
   if (!machine.is_gone()) {
+    StopWatching(*machine, *own);
     machine->keys().Free(key);
     machine->stragglers().Forget(own->lkey);
     machine->pins().Remove(Context::Of(own->context), own->charge);

@@ -1,12 +1,12 @@
 // libmlx5's direct verbs: DC targets and initiators. Also ECE, which only that provider has.
 #include <infiniband/mlx5dv.h>
+#include <strings.h>
+#include <sys/shm.h>
 
 #include "soft/nic/api/common.h"
 
 namespace fenceline::nic {
 namespace {
-
-constexpr uint32_t kMellanoxOnPci = 0x15b3;
 
 bool IsMlx5() {
   return ProcessSettings().ok() && ProcessSettings()->profile.family == Family::kMlx5;
@@ -44,6 +44,15 @@ int CheckDirectAttributes(const ibv_qp_init_attr_ex& attributes,
 }
 
 }  // namespace
+
+int CheckHugePages(const Profile& profile, const char* variable) {
+  const char* type = profile.family == Family::kMlx5 ? secure_getenv(variable) : nullptr;
+  if (type == nullptr || strcasecmp(type, "HUGE") != 0) return 0;
+  const int segment = shmget(IPC_PRIVATE, 2 << 20, SHM_HUGETLB | SHM_R | SHM_W);
+  if (segment < 0) return Refuse(ENOMEM, "{} is HUGE, and there is no huge page", variable);
+  shmctl(segment, IPC_RMID, nullptr);
+  return 0;
+}
 
 extern "C" {
 
@@ -103,7 +112,7 @@ int ibv_query_ece(ibv_qp* pair, ibv_ece* ece) {
 }
 
 int ibv_set_ece(ibv_qp* pair, ibv_ece* ece) {
-  if (!IsMlx5()) return NotMlx5("ibv_set_ece");
+  if (!IsMlx5()) return Refused{EOPNOTSUPP};
   if (ece->vendor_id == 0) return Refuse(EOPNOTSUPP, "ibv_set_ece: vendor_id is zero");
   if (ece->comp_mask != 0 || ece->vendor_id != kMellanoxOnPci) {
     return Refuse(EINVAL, "ibv_set_ece needs vendor_id {:#x}, and zero in comp_mask",

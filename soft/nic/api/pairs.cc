@@ -59,11 +59,11 @@ int Translate(const QueuePair& pair, const ibv_send_wr& from, Request& to) {
   work.flags = from.send_flags;
   work.immediate = from.imm_data;
   if (pair.service() == Service::kDcInitiator || pair.service() == Service::kDcTarget) {
-    return Refuse(EINVAL, "ibv_post_send has no DC path; use the ibv_wr_ calls on an initiator");
+    return Refuse(Bug::kRequest, EINVAL, "ibv_post_send has no DC path; use the ibv_wr_ calls on an initiator");
   }
   if (!pair.is_connected()) {
     if (!IsSend(work.opcode)) {
-      return Refuse(EINVAL, "ibv_post_send on a datagram queue pair can only send, not {}",
+      return Refuse(Bug::kRequest, EINVAL, "ibv_post_send on a datagram queue pair can only send, not {}",
                     OpcodeName(work.opcode));
     }
     SetTarget(work, from.wr.ud.ah, from.wr.ud.remote_qpn, from.wr.ud.remote_qkey);
@@ -102,7 +102,7 @@ int PostSend(ibv_qp* pair, ibv_send_wr* list, ibv_send_wr** refused) {
     own.sender().Take(own.scratch);
   }
   if (error != 0) *refused = list;
-  machine->Work();
+  machine->WorkAfterPost();
   return error;
 }
 
@@ -110,6 +110,9 @@ int BindWindow(ibv_qp* pair, ibv_mw* window, ibv_mw_bind* bind) {
   if (bind->bind_info.length > kMlx5WindowBytes &&
       ProcessSettings()->profile.family == Family::kMlx5) {
     return Refuse(EOPNOTSUPP, "mlx5 binds a window to at most 2 GiB");
+  }
+  if ((bind->bind_info.mw_access_flags & IBV_ACCESS_ZERO_BASED) != 0) {
+    return Refuse(Bug::kRequest, EINVAL, "ibv_bind_mw: a type 1 window cannot be zero-based");
   }
   ibv_send_wr request{};
   request.wr_id = bind->wr_id;
@@ -196,6 +199,7 @@ ibv_qp* CreatePair(ibv_context* context, ibv_qp_init_attr_ex& attributes,
   }
   const Command machine(context);
   if (const int error = machine.RefuseIfGone()) return Refused{error};
+  if (const int error = CheckHugePages(machine->profile(), "MLX_QP_ALLOC_TYPE")) return Refused{error};
   QueuePair* pair = QueuePair::Create(*machine, attributes, vendor);
   if (pair == nullptr) return nullptr;
   pair->is_extended = given(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS);
@@ -265,6 +269,10 @@ int ibv_destroy_qp(ibv_qp* pair) {
   Command machine(pair->context);
   if (const int error = machine.RefuseDestruction(pair)) return error;
   QueuePair& own = QueuePair::Of(pair);
+  if (const int error = CheckHandle("ibv_destroy_qp", pair->handle, own.number())) return error;
+  if (!machine.is_gone() && !machine->abandoned() && machine->multicast().IsAttached(own.number())) {
+    return Refuse(Bug::kState, EBUSY, "ibv_destroy_qp: it is in a multicast group; detach it first");
+  }
   if (machine->FindPair(own.number()) == &own) own.Retire();
   machine->DropEvents(pair->context, pair);
   machine.AwaitAcknowledgements("ibv_destroy_qp", own.events_given, pair->events_completed);
@@ -279,6 +287,8 @@ ibv_srq* ibv_create_srq(ibv_pd* domain, ibv_srq_init_attr* initial) {
     return Refuse(EOPNOTSUPP, "this NIC has no shared receive queues");
   }
   ibv_srq_attr& sizes = initial->attr;
+  if (const int error = CheckHugePages(machine->profile(), "MLX_SRQ_ALLOC_TYPE")) return Refused{error};
+  if (machine->profile().family == Family::kMlx5) sizes.max_wr = std::max(sizes.max_wr, 1U);
   if (sizes.max_wr < 1 || sizes.max_wr > kMaxReceiveRequests ||
       sizes.max_sge > machine->profile().max_segments) {
     return Refuse(EINVAL, "a shared receive queue has 1 to {} requests, of up to {} segments",
@@ -327,7 +337,7 @@ int ibv_destroy_srq(ibv_srq* queue) {
   Command machine(queue->context);
   if (const int error = machine.RefuseDestruction(queue)) return error;
   auto* own = static_cast<SharedReceiveQueue*>(queue);
-  if (own->users > 0) return Refuse(EBUSY, "ibv_destroy_srq: a queue pair still uses it");
+  if (own->users > 0) return Refuse(Bug::kState, EBUSY, "ibv_destroy_srq: a queue pair still uses it; destroy that first");
   machine->DropEvents(queue->context, queue);
   machine.AwaitAcknowledgements("ibv_destroy_srq", own->events_given, own->events_completed);
   --static_cast<Domain*>(own->pd)->users;

@@ -140,17 +140,17 @@ Status ApplySettings(std::string_view text, Profile& profile) {
   return CheckSettingsFit(given, profile);
 }
 
-// All come from the ranges that are reserved for documentation.
+}  // namespace
+
+// Programs may dial a GID's address, so none leads off this machine. IPv6 has only one such.
 GidBytes AddressOf(int nic, AddressKind kind) {
   const auto last = static_cast<uint8_t>(nic + 1);
   switch (kind) {
-    case AddressKind::kIpv4: return {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 192, 0, 2, last};
-    case AddressKind::kIpv6: return {0x20, 0x01, 0x0d, 0xb8, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, last};
+    case AddressKind::kIpv4: return {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 127, 0, 0, last};
+    case AddressKind::kIpv6: return {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1};
     default: return {0xfe, 0x80, 0, 0, 0, 0, 0, 0, 0x02, 0x00, 0x5e, 0xff, 0xfe, 0x00, 0x53, last};
   }
 }
-
-}  // namespace
 
 std::string Profile::NicName(int nic) const { return fmt::format("{}{}", nic_prefix, nic); }
 
@@ -163,6 +163,7 @@ std::vector<GidEntry> Profile::GidsOf(int nic, AddressKind kind) const {
 }
 
 int Profile::NicOfGid(const GidBytes& gid) const {
+  if (is_ethernet() && gid == AddressOf(0, AddressKind::kIpv6)) return kEveryNic;
   const int nic = gid.back() - 1;
   if (nic < 0 || nic >= kMaxNics) return kNowhere;
   return gid == AddressOf(nic, is_ethernet() ? KindOf(gid) : AddressKind::kLinkLocal) ? nic

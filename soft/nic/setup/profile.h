@@ -15,6 +15,10 @@ namespace fenceline::nic {
 inline constexpr int kMaxNics = 64;
 // No NIC has the address.
 inline constexpr int kNowhere = -1;
+// They all have it.
+inline constexpr int kEveryNic = 0xff;
+inline constexpr uint32_t kMellanoxOnPci = 0x15b3;
+inline constexpr std::string_view kFirmwareVersion = "1.0.0";
 
 enum class Family : uint8_t { kRoce, kInfiniBand, kMlx5, kEfa };
 // What an EFA NIC does by itself. Each includes those before it.
@@ -61,6 +65,10 @@ struct Profile {
   // The entries that one address has in the port's table.
   std::vector<GidEntry> GidsOf(int nic, AddressKind kind) const;
   int NicOfGid(const GidBytes& gid) const;
+  // As ibv_port_cap_flags: the connection manager, and GIDs that are IP addresses.
+  uint32_t port_capabilities() const {
+    return (is_efa() ? 0 : 1U << 16) | (is_ethernet() ? 1U << 26 : 0);
+  }
   uint16_t Lid(int nic) const { return is_infiniband ? nic + 1 : 0; }
 
   // A queue pair's number is its process's slot, and then an index of this many bits.
@@ -98,6 +106,7 @@ struct Profile {
 // From "KIND", or "KIND:KEY=VALUE:...".
 Result<Profile> ParseProfile(std::string_view text);
 
+GidBytes AddressOf(int nic, AddressKind kind);
 // In network order.
 uint64_t NicGuid(int nic);
 AddressKind KindOf(const GidBytes& gid);

@@ -8,7 +8,6 @@
 namespace fenceline::nic {
 namespace {
 
-// It is part of a socket's name, which has 107.
 constexpr size_t kMaxFabricBytes = 64;
 
 void ReadVariable(const char* name, std::string& value) {
@@ -25,6 +24,7 @@ Choices Choices::FromEnvironment() {
   ReadVariable("FENCELINE_NIC_COUNT", choices.nics);
   ReadVariable("FENCELINE_NIC_FABRIC", choices.fabric);
   ReadVariable("FENCELINE_NIC_FAULTS", choices.faults);
+  ReadVariable("FENCELINE_NIC_IGNORE", choices.ignore);
   ReadVariable("FENCELINE_NIC_PTRACE", ptrace);
   choices.no_ptrace = ptrace == "0";
   return choices;
@@ -35,6 +35,7 @@ std::map<std::string, std::string> Choices::ToEnvironment() const {
           {"FENCELINE_NIC_COUNT", nics},
           {"FENCELINE_NIC_FABRIC", fabric},
           {"FENCELINE_NIC_FAULTS", faults},
+          {"FENCELINE_NIC_IGNORE", ignore},
           {"FENCELINE_NIC_PTRACE", no_ptrace ? "0" : "1"}};
 }
 
@@ -53,10 +54,13 @@ Result<Settings> Settings::Parse(const Choices& choices) {
   }
   Result<internal::Plan> plan = internal::LoadPlan(choices.faults, internal::Dialect::kNic);
   if (!plan.ok()) return plan.status();
+  const Result<unsigned> ignored = ParseBugs(choices.ignore);
+  if (!ignored.ok()) return ignored.status();
   return Settings{.profile = *profile,
                   .nics = static_cast<int>(*nics),
                   .fabric = choices.fabric,
                   .plan = std::move(*plan),
+.ignored_bugs = *ignored,
                   .uses_ptrace = !choices.no_ptrace};
 }
 

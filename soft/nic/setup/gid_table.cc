@@ -1,4 +1,4 @@
-#include "soft/nic/gid_table.h"
+#include "soft/nic/setup/gid_table.h"
 
 namespace fenceline::nic {
 namespace {

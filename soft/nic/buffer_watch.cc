@@ -1,0 +1,130 @@
+#include "soft/nic/buffer_watch.h"
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#include <algorithm>
+
+#include "soft/nic/machine.h"
+#include "soft/nic/opcodes.h"
+#include "soft/nic/queue_pair.h"
+#include "soft/nic/reports.h"
+
+namespace fenceline::nic {
+namespace {
+
+constexpr uint64_t kAlwaysWhole = 4096;
+constexpr size_t kSamples = 16;
+constexpr size_t kSampleBytes = 64;
+// 250 MB a second, which takes a few percent of a processor.
+constexpr Duration kTimeForEachByte{4};
+
+}  // namespace
+
+void BufferWatch::OnPost(const QueuePair& pair, const Request& request) {
+  if (request.list.empty() || Fetches(request.work.opcode) || !LooksFor(Bug::kBufferReuse)) return;
+  if (spare_.empty()) spare_.emplace_back();
+  unsealed_.splice(unsealed_.end(), spare_, spare_.begin());
+  Buffer& buffer = unsealed_.back();
+  buffer.pair = &pair;
+  buffer.serial = request.state.serial;
+  buffer.id = request.work.id;
+  buffer.opcode = request.work.opcode;
+  buffer.bytes = request.state.total;
+  buffer.list = request.list;
+  buffer.landings = machine_.tables().landings;
+}
+
+void BufferWatch::Seal() {
+  while (!unsealed_.empty()) {
+    Buffer& buffer = unsealed_.front();
+    buffer.is_sampled = false;
+    if (buffer.bytes > kAlwaysWhole) {
+      const TimePoint now = Machine::Now();
+      allowance_ = std::min(kAllowance,
+                            allowance_ + (now - std::exchange(refilled_at_, now)) / kTimeForEachByte);
+      buffer.is_sampled = allowance_ <= 0;
+      if (!buffer.is_sampled) allowance_ -= static_cast<int64_t>(buffer.bytes);
+    }
+    const std::optional<uint64_t> checksum = Checksum(buffer);
+    buffer.checksum = checksum.value_or(0);
+    if (sealed_.empty()) std::tie(first_, end_) = std::pair(UINTPTR_MAX, 0);
+    for (const iovec& part : machine_.keys().parts()) {
+      first_ = std::min(first_, reinterpret_cast<uintptr_t>(part.iov_base));
+      end_ = std::max(end_, reinterpret_cast<uintptr_t>(part.iov_base) + part.iov_len);
+    }
+    std::list<Buffer>& to = checksum ? sealed_[buffer.pair] : spare_;
+    to.splice(to.end(), unsealed_, unsealed_.begin());
+  }
+}
+
+std::optional<uint64_t> BufferWatch::Checksum(const Buffer& buffer) {
+  Keys& keys = machine_.keys();
+  if (!keys.Resolve(buffer.list, buffer.pair->domain(), 0, 0, buffer.bytes).ok()) {
+    return std::nullopt;
+  }
+  uint64_t sum = 0;
+  for (const iovec& part : keys.parts()) {
+    if (!buffer.is_sampled || part.iov_len <= kSamples * kSampleBytes) {
+      sum = XXH3_64bits_withSeed(part.iov_base, part.iov_len, sum);
+      continue;
+    }
+    for (size_t i = 0; i < kSamples; ++i) {
+      const size_t offset = (part.iov_len - kSampleBytes) * i / (kSamples - 1);
+      sum = XXH3_64bits_withSeed(static_cast<std::byte*>(part.iov_base) + offset, kSampleBytes, sum);
+    }
+  }
+  return sum;
+}
+
+// A peer that copies directly gives no notice, so all that it leaves is doubt.
+void BufferWatch::Compare(const Buffer& buffer) {
+  const auto is_in_doubt = [&] { return machine_.tables().landings != buffer.landings; };
+  if (is_in_doubt() || Checksum(buffer).value_or(buffer.checksum) == buffer.checksum) return;
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  if (is_in_doubt()) return;
+  Report(Bug::kBufferReuse,
+         "{} with wr_id {} on queue pair {:#x}: its {} bytes at {:#x} changed before its completion "
+         "was polled. A real NIC may send the new bytes; wait for the completion, or use "
+         "IBV_SEND_INLINE",
+         OpcodeName(buffer.opcode), buffer.id, buffer.pair->number(), buffer.bytes,
+         buffer.list.front().addr);
+}
+
+void BufferWatch::OnPolled(const QueuePair& pair, uint64_t serial) {
+  const auto found = sealed_.find(&pair);
+  if (found == sealed_.end()) return;
+  std::list<Buffer>& buffers = found->second;
+  for (auto next = buffers.begin(); next != buffers.end() && next->serial <= serial;) {
+    const auto buffer = next++;
+    if (buffer->serial != serial && pair.service() == Service::kSrd) continue;
+    Compare(*buffer);
+    spare_.splice(spare_.begin(), buffers, buffer);
+  }
+  if (buffers.empty()) sealed_.erase(found);
+}
+
+// What is not sealed yet is still in its post. Its checksum will cover what the NIC now changes.
+void BufferWatch::Drain(const QueuePair* but) {
+  for (auto next = sealed_.begin(); next != sealed_.end();) {
+    const auto entry = next++;
+    if (entry->first == but) continue;
+    for (const Buffer& buffer : entry->second) Compare(buffer);
+    spare_.splice(spare_.begin(), entry->second);
+    sealed_.erase(entry);
+  }
+}
+
+bool BufferWatch::Covers(std::span<const iovec> parts) const {
+  return !sealed_.empty() && std::ranges::any_of(parts, [&](const iovec& part) {
+    const auto first = reinterpret_cast<uintptr_t>(part.iov_base);
+    return first < end_ && first + part.iov_len > first_;
+  });
+}
+
+void BufferWatch::Forget(const QueuePair& pair) {
+  std::erase_if(unsealed_, [&](const Buffer& buffer) { return buffer.pair == &pair; });
+  sealed_.erase(&pair);
+}
+
+}  // namespace fenceline::nic

@@ -1,0 +1,91 @@
+#include "soft/nic/libc/paths.h"
+
+#include <sys/syscall.h>
+#include <sys/sysmacros.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <climits>
+#include <cstdlib>
+#include <cstring>
+
+#include "soft/nic/setup/sysfs.h"
+#include "transport/base/descriptor.h"
+
+namespace fenceline::nic {
+namespace {
+
+// It is read when the library loads, as a program may clear its environment, and before that on
+// demand.
+const char* Root();
+const char* const kKeptRoot = Root() != nullptr ? strdup(Root()) : nullptr;
+const char* Root() { return kKeptRoot != nullptr ? kKeptRoot : secure_getenv(kRootVariable); }
+
+bool MayBeVirtual(const char* path) {
+  return std::strstr(path, "infiniband") != nullptr || std::strstr(path, "rdma_cm") != nullptr ||
+         std::strstr(path, "pcife1c") != nullptr;
+}
+
+// Empty if it is unknown.
+std::string NameOfFolder(int folder) {
+  std::string name(PATH_MAX, '\0');
+  const std::string link = "/proc/self/fd/" + std::to_string(folder);
+  const long result = folder == AT_FDCWD
+                          ? syscall(SYS_getcwd, name.data(), name.size())
+                          : syscall(SYS_readlinkat, AT_FDCWD, link.c_str(), name.data(), PATH_MAX - 1);
+  return result > 0 ? HideRoot(name.data()) : "";
+}
+
+// Where the host has a real one, librdmacm has heard its number from the kernel, and insists on it.
+dev_t ManagerNumber() {
+  const int error = errno;
+  const internal::Descriptor file(static_cast<int>(
+      syscall(SYS_openat, AT_FDCWD, "/sys/class/misc/rdma_cm/dev", O_RDONLY | O_CLOEXEC)));
+  std::array<char, 32> text{};
+  const bool is_known = file && read(file.get(), text.data(), text.size() - 1) > 3;
+  errno = error;
+  return makedev(kMiscMajor, is_known ? std::strtoul(text.data() + 3, nullptr, 10) : kManagerMinor);
+}
+
+}  // namespace
+
+// What follows the virtual folder is left to the system, because it may have links.
+Redirected::Redirected(const char* path, int folder) : given_(path) {
+  if (path == nullptr || !MayBeVirtual(path) || Root() == nullptr) return;
+  const std::string base = *path == '/' ? "/" : NameOfFolder(folder);
+  if (base.empty()) return;
+  const std::string whole = base + "/" + path;
+  std::string walked;
+  for (std::string_view rest = whole; !rest.empty();) {
+    const std::string_view step = rest.substr(0, rest.find('/', 1));
+    rest.remove_prefix(step.size());
+    if (step == "/..") {
+      walked.resize(walked.empty() ? 0 : walked.rfind('/'));
+    } else if (step != "/" && step != "/.") {
+      walked += step;
+    }
+    if (std::ranges::find(kVirtualFolders, walked) == kVirtualFolders.end()) continue;
+    meant_ = walked.append(rest);
+    real_ = Root() + meant_;
+    return;
+  }
+}
+
+char* HideRoot(char* path) {
+  if (path == nullptr || Root() == nullptr) return path;
+  const size_t size = std::strlen(Root());
+  if (std::strncmp(path, Root(), size) != 0 || path[size] != '/') return path;
+  return static_cast<char*>(std::memmove(path, path + size, std::strlen(path + size) + 1));
+}
+
+dev_t DeviceNumberOf(mode_t mode, off_t size) {
+  const bool is_file = mode == (S_IFREG | kDeviceMark);
+  const auto number = static_cast<dev_t>(size);
+  if (mode == (S_IFSOCK | kDeviceMark) || (is_file && number == makedev(kMiscMajor, kManagerMinor))) {
+    return ManagerNumber();
+  }
+  return is_file && number >> 8 == kVerbsMajor ? number : 0;
+}
+
+}  // namespace fenceline::nic
