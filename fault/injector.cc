@@ -21,7 +21,8 @@ void Injector::Add(const Line& line) {
     if (key.name == "address") rule.strike.is_ipv4 = line.Get("address") != 0;
   }
   const Fault fault = rule.strike.fault;
-  const bool strikes_link = (fault >= Fault::kAvRemove && fault <= Fault::kPortDown) || fault == Fault::kDisconnect;
+  const bool strikes_link =
+      (fault >= Fault::kAvRemove && fault <= Fault::kPortDown) || fault == Fault::kDisconnect;
   rule.is_timed = (strikes_link || fault >= Fault::kGidAdd) && !line.Has("after") &&
                   !line.Has("every") && !line.Has("rate");
   rules_.push_back(rule);

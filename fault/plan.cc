@@ -62,9 +62,9 @@ std::vector<KindSpec> MakeKinds(Dialect dialect) {
   if (dialect == Dialect::kNic) {
     const KeySpec address{.name = "address", .type = KeyType::kWord, .words = kAddresses};
     kinds.insert(kinds.end(), {{"deregistration-error", {For(1ms)}},
-{"connect-reject", {rail}},
-{"connect-lost", {For(1s), rail}},
-{"disconnect", {peer, rail}},
+                               {"connect-reject", {rail}},
+                               {"connect-lost", {For(1s), rail}},
+                               {"disconnect", {peer, rail}},
                                {"gid-add", {address, rail}},
                                {"gid-move", {For(1ms), rail}},
                                {"device-fatal", {For(100ms), rail}}});

@@ -83,11 +83,13 @@ int RunExec(nic::Choices choices, bool is_strict, const std::vector<std::string>
   // Where that runtime is not preloaded, it need not mind us: we pass each call on to it.
   variables["ASAN_OPTIONS"] = "verify_asan_link_order=0:" + Variable("ASAN_OPTIONS");
   // Many programs never look at the files, but libfabric's efa provider cannot do without.
-  if (const Result<fs::path> root = nic::MakeFiles(settings); root.ok() || settings.profile.is_efa()) {
+  if (const Result<fs::path> root = nic::MakeFiles(settings);
+      root.ok() || settings.profile.is_efa()) {
     variables[nic::kRootVariable] = root.value();
     variables["SYSFS_PATH"] = *root / "sys";
   } else {
-    fmt::print(stderr, "warning: the NICs will be missing from /sys and /dev: {}\n", root.status().message());
+    fmt::print(stderr, "warning: the NICs will be missing from /sys and /dev: {}\n",
+               root.status().message());
   }
   // NOLINTBEGIN(concurrency-mt-unsafe): there is one thread.
   for (const auto& [name, value] : variables) setenv(name.c_str(), value.c_str(), 1);

@@ -193,7 +193,9 @@ void AddExecFlags(CLI::App& command, nic::Choices& flags, bool& is_strict) {
       ->type_name("NAME");
   command.add_option("--faults", flags.faults, "A fault plan, or its file")->type_name("PLAN");
   command.add_flag("--strict", is_strict, "Fail if the NIC finds a bug in any of the processes");
-  command.add_option("--ignore", flags.ignore, "Kinds of bug not to report, as in overrun,remote-key")->type_name("KINDS");
+  command
+      .add_option("--ignore", flags.ignore, "Kinds of bug not to report, as in overrun,remote-key")
+      ->type_name("KINDS");
   command.add_flag("--no-ptrace", flags.no_ptrace, "Work as where ptrace is not allowed");
   command.footer("After these come -- PROGRAM ARGS...");
 }
@@ -205,7 +207,9 @@ std::vector<std::string> CutProgram(int& argc, char** argv) {
   int first = 2;
   while (first < argc && words[first].starts_with('-') && words[first] != "--") {
     const std::string& flag = words[first++];
-    if (flag == "--nic" || flag == "--nics" || flag == "--fabric" || flag == "--faults" || flag == "--ignore") ++first;
+    if (flag == "--nic" || flag == "--nics" || flag == "--fabric" || flag == "--faults" ||
+        flag == "--ignore")
+      ++first;
   }
   if (first >= argc) return {};
   argc = first;

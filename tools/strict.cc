@@ -64,7 +64,8 @@ std::optional<int> ForkAndCollectBugs() {
   std::string path = nic::PrivateFolder().value() / "bugs-XXXXXX";
   const internal::Descriptor file(mkostemp(path.data(), O_CLOEXEC));
   if (!file) throw Error(internal::SystemFailure("cannot make " + path, errno));
-  setenv(nic::kBugsVariable, path.c_str(), 1);  // NOLINT(concurrency-mt-unsafe): there is one thread.
+  setenv(nic::kBugsVariable, path.c_str(),
+         1);  // NOLINT(concurrency-mt-unsafe): there is one thread.
 
   sigset_t signals{};
   sigset_t before{};
@@ -83,14 +84,16 @@ std::optional<int> ForkAndCollectBugs() {
     pthread_sigmask(SIG_SETMASK, &before, nullptr);
     return std::nullopt;
   }
-  const Status started = child > 0 ? Status() : internal::SystemFailure("cannot start the program", errno);
+  const Status started =
+      child > 0 ? Status() : internal::SystemFailure("cannot start the program", errno);
   const int status = child > 0 ? AwaitChild(child, signals) : 0;
   const Result<std::string> records = internal::ReadFile(path, kMaxBugsBytes);
   unlink(path.c_str());
   if (!started.ok()) throw Error(started);
   const size_t bugs = RepeatUnseenBugs(records.value());
   if (bugs > 0) {
-    fmt::print(stderr, "error: --strict fails the run, as the virtual NIC found {} {}\n", bugs, bugs == 1 ? "bug" : "bugs");
+    fmt::print(stderr, "error: --strict fails the run, as the virtual NIC found {} {}\n", bugs,
+               bugs == 1 ? "bug" : "bugs");
   }
   if (WIFSIGNALED(status)) DieOf(WTERMSIG(status));
   if (WIFSIGNALED(status)) return 128 + WTERMSIG(status);

@@ -1,4 +1,5 @@
-// `fenceline exec --strict`: a parent that turns the bugs of all its descendants into an exit status.
+// `fenceline exec --strict`: a parent that turns the bugs of all its descendants into an exit
+// status.
 #pragma once
 
 #include <optional>

@@ -41,8 +41,8 @@ void BufferWatch::Seal() {
     buffer.is_sampled = false;
     if (buffer.bytes > kAlwaysWhole) {
       const TimePoint now = Machine::Now();
-      allowance_ = std::min(kAllowance,
-                            allowance_ + (now - std::exchange(refilled_at_, now)) / kTimeForEachByte);
+      allowance_ = std::min(
+          kAllowance, allowance_ + (now - std::exchange(refilled_at_, now)) / kTimeForEachByte);
       buffer.is_sampled = allowance_ <= 0;
       if (!buffer.is_sampled) allowance_ -= static_cast<int64_t>(buffer.bytes);
     }
@@ -71,7 +71,8 @@ std::optional<uint64_t> BufferWatch::Checksum(const Buffer& buffer) {
     }
     for (size_t i = 0; i < kSamples; ++i) {
       const size_t offset = (part.iov_len - kSampleBytes) * i / (kSamples - 1);
-      sum = XXH3_64bits_withSeed(static_cast<std::byte*>(part.iov_base) + offset, kSampleBytes, sum);
+      sum =
+          XXH3_64bits_withSeed(static_cast<std::byte*>(part.iov_base) + offset, kSampleBytes, sum);
     }
   }
   return sum;
@@ -83,12 +84,13 @@ void BufferWatch::Compare(const Buffer& buffer) {
   if (is_in_doubt() || Checksum(buffer).value_or(buffer.checksum) == buffer.checksum) return;
   std::atomic_thread_fence(std::memory_order_seq_cst);
   if (is_in_doubt()) return;
-  Report(Bug::kBufferReuse,
-         "{} with wr_id {} on queue pair {:#x}: its {} bytes at {:#x} changed before its completion "
-         "was polled. A real NIC may send the new bytes; wait for the completion, or use "
-         "IBV_SEND_INLINE",
-         OpcodeName(buffer.opcode), buffer.id, buffer.pair->number(), buffer.bytes,
-         buffer.list.front().addr);
+  Report(
+      Bug::kBufferReuse,
+      "{} with wr_id {} on queue pair {:#x}: its {} bytes at {:#x} changed before its completion "
+      "was polled. A real NIC may send the new bytes; wait for the completion, or use "
+      "IBV_SEND_INLINE",
+      OpcodeName(buffer.opcode), buffer.id, buffer.pair->number(), buffer.bytes,
+      buffer.list.front().addr);
 }
 
 void BufferWatch::OnPolled(const QueuePair& pair, uint64_t serial) {

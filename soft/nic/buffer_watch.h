@@ -27,8 +27,8 @@ class BufferWatch {
 
   // The program is about to see the completion of the request with this serial number.
   void OnPolled(const QueuePair& pair, uint64_t serial);
-  // It is about to see something from a peer, or the NIC to lose the right to read a buffer. A queue
-  // pair's own writes do not answer it, so `but` may name one.
+  // It is about to see something from a peer, or the NIC to lose the right to read a buffer. A
+  // queue pair's own writes do not answer it, so `but` may name one.
   void CompareAll(const QueuePair* but = nullptr) {
     if (!sealed_.empty()) Drain(but);
   }

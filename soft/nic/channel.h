@@ -62,7 +62,7 @@ struct Packet {
   Service service = Service::kRc;
   Verdict verdict = Verdict::kDone;
   Bug bug = Bug::kNone;  // The requester's, if that is why it is refused.
-  uint8_t opcode = 0;  // As ibv_wr_opcode.
+  uint8_t opcode = 0;    // As ibv_wr_opcode.
   uint8_t source_nic = 0;
   uint8_t target_nic = 0;
   AddressKind target_kind = AddressKind::kLinkLocal;
@@ -70,6 +70,11 @@ struct Packet {
   bool solicited = false;
   bool has_grh = false;  // It precedes the data.
 };
+
+// GCC 12 makes std::ranges::copy from constant bytes a loop over single ones.
+inline void CopyBytes(std::span<const std::byte> from, std::byte* to) {
+  if (!from.empty()) std::memcpy(to, from.data(), from.size());
+}
 
 // For one producer and one consumer. All zeroes is an empty ring.
 class Ring {

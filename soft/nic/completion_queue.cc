@@ -14,12 +14,14 @@ void CompletionQueue::Push(const Completion& completion, bool solicited) {
   Machine& machine = *Context::Of(context).machine;
   // An EFA queue is several, each of the size that it reports.
   if (count_ >= static_cast<size_t>(cqe) * (machine.profile().is_efa() ? 2 : 1)) {
-    Report(ignores_overrun ? Bug::kNone : Bug::kOverrun,
-           "the completion of wr_id {} on queue pair {:#x} is lost: its completion queue has overrun "
-           "its {} entries; poll it sooner, or make it larger",
-           completion.entry.wr_id, completion.entry.qp_num, cqe);
+    Report(
+        ignores_overrun ? Bug::kNone : Bug::kOverrun,
+        "the completion of wr_id {} on queue pair {:#x} is lost: its completion queue has overrun "
+        "its {} entries; poll it sooner, or make it larger",
+        completion.entry.wr_id, completion.entry.qp_num, cqe);
     // EFA has no guard against it.
-    if (ignores_overrun || machine.profile().is_efa()) return completion.pair->sender().Release(completion.slots);
+    if (ignores_overrun || machine.profile().is_efa())
+      return completion.pair->sender().Release(completion.slots);
     ruined_ = true;
     machine.Raise(context, {.element = {.cq = plain()}, .event_type = IBV_EVENT_CQ_ERR});
     machine.NoteOverrun();

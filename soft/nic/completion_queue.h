@@ -17,7 +17,7 @@ struct Completion {
   QueuePair* pair = nullptr;
   uint32_t slots = 0;
   uint64_t serial = 0;  // The request's, or zero for a receive.
-  uint64_t time = 0;  // In nanoseconds of CLOCK_REALTIME, where the queue asks for it.
+  uint64_t time = 0;    // In nanoseconds of CLOCK_REALTIME, where the queue asks for it.
   uint8_t source_nic = 0;
   bool took_no_receive = false;
 };

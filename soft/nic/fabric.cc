@@ -94,8 +94,7 @@ Status Fabric::Join() {
   const uint64_t first = internal::SystemRandom() % slots;
   for (uint32_t i = 0; i < slots && listener_; ++i) {
     slot_ = 1 + (first + i) % slots;
-    if (NameOf(slot_).Bind(listener_) &&
-        listen(listener_.get(), SOMAXCONN) == 0) {
+    if (NameOf(slot_).Bind(listener_) && listen(listener_.get(), SOMAXCONN) == 0) {
       by_slot_.resize(slots + 1);
       return {};
     }

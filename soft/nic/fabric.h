@@ -20,7 +20,8 @@ using internal::kNever;
 using internal::TimePoint;
 
 inline timespec ToTimespec(Duration time) {
-  return {.tv_sec = time / std::chrono::seconds(1), .tv_nsec = (time % std::chrono::seconds(1)).count()};
+  return {.tv_sec = time / std::chrono::seconds(1),
+          .tv_nsec = (time % std::chrono::seconds(1)).count()};
 }
 
 // One end of a channel. The socket carries the greetings, and after them only wake-ups.

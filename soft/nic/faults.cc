@@ -64,7 +64,8 @@ bool Faults::RefusesDeregistration() {
 
 std::optional<Strike> Faults::OnConnect(int nic) {
   strikes_.clear();
-  injector_.Draw(Fault::kConnectReject, Fault::kConnectLost, {.rail = static_cast<uint64_t>(nic) + 1}, strikes_);
+  injector_.Draw(Fault::kConnectReject, Fault::kConnectLost,
+                 {.rail = static_cast<uint64_t>(nic) + 1}, strikes_);
   return strikes_.empty() ? std::nullopt : std::optional(strikes_.front());
 }
 
@@ -137,7 +138,8 @@ void Faults::FailRequest(const Strike& strike, QueuePair& pair, Request::State& 
 void Faults::StrikeLink(const Strike& strike, QueuePair& pair) {
   if (strike.fault == Fault::kLinkDown) return pair.Break(IBV_EVENT_QP_FATAL);
   if (strike.fault == Fault::kDisconnect) {
-    if (machine_.connections() != nullptr) machine_.connections()->Sever(pair.attributes.dest_qp_num);
+    if (machine_.connections() != nullptr)
+      machine_.connections()->Sever(pair.attributes.dest_qp_num);
     return;
   }
   if (strike.fault == Fault::kAvRemove) {

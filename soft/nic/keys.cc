@@ -131,7 +131,7 @@ std::string Keys::Invalidate(uint32_t key, uint32_t domain) {
 }
 
 Judgement Keys::Resolve(std::span<const ibv_sge> list, uint32_t domain, unsigned access,
-                          uint64_t offset, uint64_t bytes) {
+                        uint64_t offset, uint64_t bytes) {
   parts_.clear();
   for (const ibv_sge& entry : list) {
     if (entry.length == 0) continue;

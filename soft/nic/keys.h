@@ -50,7 +50,7 @@ class Keys {
   std::string Invalidate(uint32_t key, uint32_t domain);
   // Checks the whole list, and leaves that part of it in parts().
   Judgement Resolve(std::span<const ibv_sge> list, uint32_t domain, unsigned access,
-                      uint64_t offset, uint64_t bytes);
+                    uint64_t offset, uint64_t bytes);
 
   std::span<const iovec> parts() const { return parts_; }
   void Gather(std::byte* to) const;

@@ -7,9 +7,9 @@
 
 #include "soft/nic/direct.h"
 #include "soft/nic/queue_pair.h"
+#include "soft/nic/region_watch.h"
 #include "transport/base/errors.h"
 #include "transport/base/signals.h"
-#include "soft/nic/region_watch.h"
 
 namespace fenceline::nic {
 namespace {
@@ -175,6 +175,16 @@ void Machine::RemoveRoutableAddresses(int nic) {
   if (!gids_[nic].RemoveRoutable()) return;
   PublishAddresses(nic);
   RaiseOnPort(nic, IBV_EVENT_GID_CHANGE);
+}
+
+std::vector<int> Machine::ListedIndexes(const Settings& settings) {
+  const Machine* machine = running;
+  std::vector<int> indexes;
+  for (int nic = 0; nic < settings.nics; ++nic) {
+    if (machine != nullptr && machine->HasRemoved(nic)) continue;
+    indexes.push_back(machine != nullptr ? machine->DeviceIndex(nic) : nic);
+  }
+  return indexes;
 }
 
 // Nothing is flushed: the kernel takes the queues away, and what was posted never completes.

@@ -60,7 +60,9 @@ class Machine {
   Multicast& multicast() { return multicast_; }
   // Null until the program uses it.
   Connections* connections() const { return connections_.get(); }
-  void set_connections(std::unique_ptr<Connections> connections) { connections_ = std::move(connections); }
+  void set_connections(std::unique_ptr<Connections> connections) {
+    connections_ = std::move(connections);
+  }
   internal::Random& random() { return random_; }
   uint64_t NextSerial() { return ++serial_; }
   uint32_t VendorCode(ibv_wc_status status) const;
@@ -84,6 +86,8 @@ class Machine {
   bool HasRemoved(int nic) const { return (removed_nics_ >> nic & 1) != 0; }
   // It comes back as a new device, with another index. This and the last need no lock.
   int DeviceIndex(int nic) const { return nic + kMaxNics * removals_[nic]; }
+  // Of those that are not removed. It does not start the machine.
+  static std::vector<int> ListedIndexes(const Settings& settings);
   void RemoveNic(int nic);
   void RestoreNic(int nic) { removed_nics_ &= ~(uint64_t{1} << nic); }
   // Stops all that was made on the context, and unpins its memory. The objects stay allocated.
@@ -121,6 +125,7 @@ class Machine {
   void NoteArmed();
   void NoteDisarmed() { --armed_; }
   void NoteOverrun() { overran_ = true; }
+  void NoteDelivered() { delivered_ = true; }
   void NoteWriteArrived() { rally_.OnWriteArrived(thread_is_working_); }
   // Without the lock: returns once whoever holds it now has let go.
   void AwaitOwnCopies();
@@ -181,6 +186,7 @@ class Machine {
   bool posted_ = false;
   bool moved_ = false;
   bool served_ = false;
+  bool delivered_ = false;
   bool thread_is_working_ = false;
   Rally rally_;
   size_t armed_ = 0;
@@ -211,7 +217,8 @@ class Locked {
 // Holds the lock for one call of the application.
 class Entered : public Locked {
  public:
-  explicit Entered(ibv_context* context) : Locked(*Context::Of(context).machine), context_(context) {}
+  explicit Entered(ibv_context* context)
+      : Locked(*Context::Of(context).machine), context_(context) {}
 
   // EIO if the context is gone, and otherwise zero.
   int RefuseIfGone() const { return nic::RefuseIfGone(context_); }

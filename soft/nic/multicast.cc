@@ -40,7 +40,8 @@ void Multicast::DetachAll(uint32_t pair) {
 }
 
 bool Multicast::IsAttached(uint32_t pair) const {
-  return std::ranges::any_of(groups_, [&](const auto& entry) { return entry.second.contains(pair); });
+  return std::ranges::any_of(groups_,
+                             [&](const auto& entry) { return entry.second.contains(pair); });
 }
 
 std::vector<uint32_t> Multicast::PairsOf(const GidBytes& group) const {

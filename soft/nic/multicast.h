@@ -16,7 +16,8 @@ inline constexpr uint16_t kFirstMulticastLid = 0xc000;
 inline constexpr int kMaxGroups = 8192;
 
 constexpr bool IsMulticast(const GidBytes& gid) {
-  return gid[0] == 0xff || (gid[10] == 0xff && gid[11] == 0xff && gid[12] >> 4 == 0xe && gid[0] == 0);
+  return gid[0] == 0xff ||
+         (gid[10] == 0xff && gid[11] == 0xff && gid[12] >> 4 == 0xe && gid[0] == 0);
 }
 
 // A packet carries its group in the two operands that a datagram has no use for.
@@ -34,7 +35,8 @@ class Multicast {
   // misses nothing which is sent after it.
   static constexpr Duration kLease = std::chrono::milliseconds(20);
 
-  Multicast(const Settings& settings, const Fabric& fabric) : settings_(settings), fabric_(fabric) {}
+  Multicast(const Settings& settings, const Fabric& fabric)
+      : settings_(settings), fabric_(fabric) {}
 
   // These return an error number.
   int Attach(uint32_t pair, const GidBytes& group);

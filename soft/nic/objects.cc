@@ -12,11 +12,16 @@ uint64_t Receive::capacity() const {
 
 int ReceiveQueue::Post(const ibv_recv_wr& request) {
   if (request.num_sge < 0 || static_cast<uint32_t>(request.num_sge) > max_segments) {
-    return Refuse(Bug::kRequest, EINVAL, "the receive with wr_id {} is refused: it has {} segments, and its queue was made for {}", request.wr_id,
-                  request.num_sge, max_segments);
+    return Refuse(
+        Bug::kRequest, EINVAL,
+        "the receive with wr_id {} is refused: it has {} segments, and its queue was made for {}",
+        request.wr_id, request.num_sge, max_segments);
   }
   if (posted.size() >= max_requests) {
-    return Refuse(Bug::kOverrun, ENOMEM, "the receive with wr_id {} is refused: its queue is full with {} requests; raise max_recv_wr", request.wr_id, max_requests);
+    return Refuse(Bug::kOverrun, ENOMEM,
+                  "the receive with wr_id {} is refused: its queue is full with {} requests; raise "
+                  "max_recv_wr",
+                  request.wr_id, max_requests);
   }
   if (spare.empty()) spare.emplace_back();
   posted.splice(posted.end(), spare, spare.begin());

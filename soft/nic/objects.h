@@ -76,7 +76,9 @@ struct Domain : ibv_pd {
   std::map<int, size_t> handles;  // Address handles, by NIC.
 };
 
-inline uint32_t NumberOf(const ibv_pd* domain) { return static_cast<const Domain*>(domain)->number; }
+inline uint32_t NumberOf(const ibv_pd* domain) {
+  return static_cast<const Domain*>(domain)->number;
+}
 
 struct Region : ibv_mr {
   uint32_t key = 0;

@@ -59,7 +59,8 @@ void Sender::OnResponse(const Packet& response, std::span<const std::byte> paylo
   if (response.verdict == Verdict::kNotReady) {
     return OnNotReady(request, response.operand, reason, now);
   }
-  Fail(request, {StatusOf(response.verdict), "at the responder, " + std::string(reason), response.bug});
+  Fail(request,
+       {StatusOf(response.verdict), "at the responder, " + std::string(reason), response.bug});
 }
 
 void Sender::OnData(Entry request, const Packet& response, std::span<const std::byte> payload,
@@ -97,8 +98,10 @@ void Sender::OnNotReady(Entry request, uint8_t timer, std::string_view reason, T
   if (allowed != kRetryForEver && state.receiver_retries >= allowed) {
     // libfabric takes it for back pressure on EFA.
     const Bug bug = machine_.profile().is_efa() ? Bug::kNone : Bug::kOverrun;
-    return Fail(request, {IBV_WC_RNR_RETRY_EXC_ERR,
-                          fmt::format("{}; post receives ahead of the sends, or raise rnr_retry", reason), bug});
+    return Fail(
+        request,
+        {IBV_WC_RNR_RETRY_EXC_ERR,
+         fmt::format("{}; post receives ahead of the sends, or raise rnr_retry", reason), bug});
   }
   if (allowed == kRetryForEver && state.receiver_retries == 0) {
     Explain("queue pair {:#x} waits, because {}", pair_.number(), reason);
@@ -168,12 +171,15 @@ void Sender::Succeed(Entry request, TimePoint now) {
   state.not_before = internal::Later(now, state.linger);
 }
 
-void Sender::ReportOn(const Request::Work& work, Bug bug, std::string_view outcome, std::string_view reason) const {
-  Report(bug, "{} with wr_id {} on queue pair {:#x} {}: {}", OpcodeName(work.opcode), work.id, pair_.number(), outcome, reason);
+void Sender::ReportOn(const Request::Work& work, Bug bug, std::string_view outcome,
+                      std::string_view reason) const {
+  Report(bug, "{} with wr_id {} on queue pair {:#x} {}: {}", OpcodeName(work.opcode), work.id,
+         pair_.number(), outcome, reason);
 }
 
 void Sender::Fail(Entry request, const Mishap& mishap) {
-  ReportOn(request->work, mishap.bug, fmt::format("failed with \"{}\"", ibv_wc_status_str(mishap.status)), mishap.reason);
+  ReportOn(request->work, mishap.bug,
+           fmt::format("failed with \"{}\"", ibv_wc_status_str(mishap.status)), mishap.reason);
   Straggle(*request, Flaw::kLateFailure, IBV_WR_RDMA_READ);
   Complete(request, mishap.status);
   pair_.OnSendError();
@@ -184,7 +190,8 @@ void Sender::Complete(Entry request, ibv_wc_status status) {
   const bool is_efa = machine_.profile().is_efa();
   ++unreported_;
   if (status != IBV_WC_SUCCESS || pair_.signals_all || (work.flags & IBV_SEND_SIGNALED) != 0) {
-    Completion completion{.pair = &pair_, .slots = std::exchange(unreported_, 0), .serial = request->state.serial};
+    Completion completion{
+        .pair = &pair_, .slots = std::exchange(unreported_, 0), .serial = request->state.serial};
     ibv_wc& entry = completion.entry;
     entry.wr_id = work.id;
     entry.status = status;

@@ -44,7 +44,8 @@ int ResolvePath(const Profile& profile, const GidTable& gids, const ibv_ah_attr&
   path = {.global = attributes.is_global != 0, .level = attributes.sl, .route = attributes.grh};
   const bool has_lids = profile.is_infiniband;
   if (!path.global && !has_lids) {
-    return Refuse(Bug::kState, EINVAL, "this NIC is addressed by GID, so set is_global and give a GID index "
+    return Refuse(Bug::kState, EINVAL,
+                  "this NIC is addressed by GID, so set is_global and give a GID index "
                   "(-g to the ibv_ examples), or use `--nic ib`");
   }
   if (path.global) {
@@ -104,6 +105,11 @@ void WriteGrh(const Path& path, uint32_t payload_bytes, std::byte* to) {
   std::memcpy(to, &header, sizeof header);
 }
 
+uint8_t RoceTypeOf(const std::byte* header) {
+  constexpr uint8_t kUdpOverIpv4 = 0xa;
+  return std::to_integer<int>(*header) >> 4 == 6 ? 0 : kUdpOverIpv4;
+}
+
 bool ReverseGrh(const GidTable& gids, const ibv_grh& header, ibv_global_route& route) {
   const uint32_t first_word = ntohl(header.version_tclass_flow);
   GidBytes own = BytesOf(header.dgid);
@@ -124,7 +130,9 @@ bool ReverseGrh(const GidTable& gids, const ibv_grh& header, ibv_global_route& r
     route.sgid_index = index;
     const GidEntry* entry = gids.At(index);
     if (entry == nullptr) continue;
-    if (IsMulticast(own) ? KindOf(entry->bytes) == KindOf(BytesOf(route.dgid)) : entry->bytes == own) return true;
+    if (IsMulticast(own) ? KindOf(entry->bytes) == KindOf(BytesOf(route.dgid))
+                         : entry->bytes == own)
+      return true;
   }
   return false;
 }

@@ -29,6 +29,9 @@ int ResolvePath(const Profile& profile, const GidTable& gids, const ibv_ah_attr&
 bool HasSource(const Path& path, const GidTable& gids);
 
 void WriteGrh(const Path& path, uint32_t payload_bytes, std::byte* to);
+// On Ethernet, ConnectX puts this in a completion's `sl`. Older UCX drops every datagram without
+// it.
+uint8_t RoceTypeOf(const std::byte* header);
 // The way back. False if the header is not addressed to this NIC.
 bool ReverseGrh(const GidTable& gids, const ibv_grh& header, ibv_global_route& route);
 

@@ -21,19 +21,33 @@ bool Offers(Service service, unsigned opcode) {
   }
 }
 
+// For a fence, UCX reads with a key that only mlx5's DEVX would have made valid. A read of no bytes
+// needs no key, and is as good a fence.
+void MendFenceOfUcx(Request& request) {
+  const Request::Work& work = request.work;
+  if (work.opcode == IBV_WR_RDMA_READ && work.key == 0xff && work.address == 0 &&
+      request.list.size() == 1 && request.list.front().length == 8) {
+    request.list.clear();
+  }
+}
+
 }  // namespace
 
-int Sender::RefusePost(const Request::Work& work, Bug bug, int error, std::string_view reason) const {
+int Sender::RefusePost(const Request::Work& work, Bug bug, int error,
+                       std::string_view reason) const {
   ReportOn(work, bug, "is refused", reason);
   return Refused{error};
 }
 
 int Sender::CheckOpcode(const Request::Work& work) const {
-  const auto refuse = [&](std::string_view reason) { return RefusePost(work, Bug::kRequest, EINVAL, reason); };
+  const auto refuse = [&](std::string_view reason) {
+    return RefusePost(work, Bug::kRequest, EINVAL, reason);
+  };
   if (!Offers(pair_.service(), work.opcode)) {
     return refuse(fmt::format("{} cannot do that", ServiceName(pair_.service())));
   }
-  if (!pair_.is_connected() && !IsLocal(work.opcode) && !work.has_target) return refuse("it has no address");
+  if (!pair_.is_connected() && !IsLocal(work.opcode) && !work.has_target)
+    return refuse("it has no address");
   if (!machine_.profile().is_efa()) return 0;
   if ((work.flags & IBV_SEND_SIGNALED) == 0 && !pair_.signals_all) {
     return refuse("EFA takes only signalled requests");
@@ -45,18 +59,21 @@ int Sender::CheckOpcode(const Request::Work& work) const {
 }
 
 int Sender::CheckData(const Request& request) const {
-  const auto refuse = [&](std::string_view reason) { return RefusePost(request.work, Bug::kRequest, EINVAL, reason); };
+  const auto refuse = [&](std::string_view reason) {
+    return RefusePost(request.work, Bug::kRequest, EINVAL, reason);
+  };
   const unsigned opcode = request.work.opcode;
   const ibv_qp_cap& sizes = pair_.attributes.cap;
   const bool is_efa = machine_.profile().is_efa();
   const uint32_t segments =
       is_efa && !IsSend(opcode) ? machine_.profile().max_rdma_segments : sizes.max_send_sge;
   if (request.list.size() > segments) {
-    return refuse(fmt::format("it has {} segments, and the queue pair takes {}", request.list.size(), segments));
+    return refuse(fmt::format("it has {} segments, and the queue pair takes {}",
+                              request.list.size(), segments));
   }
   if (request.inline_bytes.size() > sizes.max_inline_data) {
     return refuse(fmt::format("it has {} bytes inline, and max_inline_data is {}",
-                  request.inline_bytes.size(), sizes.max_inline_data));
+                              request.inline_bytes.size(), sizes.max_inline_data));
   }
   if (!request.inline_bytes.empty() && (Fetches(opcode) || (is_efa && !IsSend(opcode)))) {
     return refuse("it cannot have inline data");
@@ -72,7 +89,8 @@ int Sender::Check(Request& request, size_t ahead) {
     return fmt::format("the queue pair is in {}; move it to RTS first", StateName(state));
   };
   if (state == IBV_QPS_RESET || (machine_.profile().is_efa() && !can_send)) {
-    return RefusePost(request.work, pair_.has_failed_unseen() ? Bug::kNone : Bug::kState, EINVAL, describe_state());
+    return RefusePost(request.work, pair_.has_failed_unseen() ? Bug::kNone : Bug::kState, EINVAL,
+                      describe_state());
   }
   if (state == IBV_QPS_INIT || state == IBV_QPS_RTR) {
     ReportOn(request.work, Bug::kState, "waits, where other NICs would lose it", describe_state());
@@ -80,9 +98,11 @@ int Sender::Check(Request& request, size_t ahead) {
   if (const int error = CheckOpcode(request.work); error != 0) return error;
   if (const int error = CheckData(request); error != 0) return error;
   if (slots_used_ + ahead >= pair_.attributes.cap.max_send_wr) {
-    return RefusePost(request.work, Bug::kOverrun, ENOMEM,
-                      fmt::format("the send queue is full with its {} requests. A slot is freed only when its "
-                                  "completion, or a later one, is polled", pair_.attributes.cap.max_send_wr));
+    return RefusePost(
+        request.work, Bug::kOverrun, ENOMEM,
+        fmt::format("the send queue is full with its {} requests. A slot is freed only when its "
+                    "completion, or a later one, is polled",
+                    pair_.attributes.cap.max_send_wr));
   }
   return machine_.faults().OnPost(pair_, request);
 }
@@ -92,6 +112,7 @@ void Sender::Take(Request& request) {
   waiting_.splice(waiting_.end(), spare_, spare_.begin());
   Request& taken = waiting_.back();
   std::swap(taken, request);
+  MendFenceOfUcx(taken);
   ++slots_used_;
   taken.state.serial = machine_.NextSerial();
   taken.state.total = taken.inline_bytes.size();

@@ -147,13 +147,16 @@ Duration Machine::WorkAsThread(TimePoint now, TimePoint& spins_until) {
   const bool may_spin = has_two && !polled_ && (has_plenty || !posted_);
   // Before the work: what comes after that then wakes it.
   dozing_ = armed_ == 0 && polled_ && moved_;
-  polled_ = posted_ = moved_ = served_ = false;
+  polled_ = posted_ = moved_ = served_ = delivered_ = false;
   if (!was_spinning) fabric_.Announce(dozing_ ? Wakefulness::kDozing : Wakefulness::kAsleep);
   DropClosedWires(now);
   thread_is_working_ = true;
   const TimePoint due = Progress(now);
   thread_is_working_ = false;
-  if (served_ && may_spin) {
+  if (delivered_ && !has_plenty) {
+    // The application needs the processor now.
+    spins_until = std::min(spins_until, now + Duration(1));
+  } else if (served_ && may_spin) {
     spins_until = Now() + kSpin;
     if (!was_spinning) fabric_.Announce(Wakefulness::kWoken);
   }

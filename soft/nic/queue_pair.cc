@@ -46,7 +46,8 @@ int CheckQueues(const ibv_qp_init_attr_ex& attributes, Service service) {
   const ibv_context* context = attributes.pd->context;
   if (attributes.send_cq->context != context || attributes.recv_cq->context != context ||
       (attributes.srq != nullptr && attributes.srq->context != context)) {
-    return Refuse(Bug::kRequest, EINVAL, "a queue pair's queues and domain must be of one device context");
+    return Refuse(Bug::kRequest, EINVAL,
+                  "a queue pair's queues and domain must be of one device context");
   }
   if (service == Service::kDcTarget && attributes.srq == nullptr) {
     return Refuse(EINVAL, "a DC target needs a shared receive queue");
@@ -159,12 +160,14 @@ int QueuePair::CheckValues(const ibv_qp_attr& changes, int mask, Path& path) con
   });
   for (const Bound& bound : bounds) {
     if (given(bound.bit) && (bound.value < bound.least || bound.value > bound.most)) {
-      return Refuse(Bug::kState, EINVAL, "ibv_modify_qp of queue pair {:#x}: {} is {}; give {} to {}", number_, bound.name,
-                    bound.value, bound.least, bound.most);
+      return Refuse(Bug::kState, EINVAL,
+                    "ibv_modify_qp of queue pair {:#x}: {} is {}; give {} to {}", number_,
+                    bound.name, bound.value, bound.least, bound.most);
     }
   }
   if (given(IBV_QP_CUR_STATE) && changes.cur_qp_state != state()) {
-    return Refuse(has_failed_unseen() ? Bug::kNone : Bug::kState, EINVAL, "ibv_modify_qp of queue pair {:#x}: cur_qp_state is not its state, {}", number_,
+    return Refuse(has_failed_unseen() ? Bug::kNone : Bug::kState, EINVAL,
+                  "ibv_modify_qp of queue pair {:#x}: cur_qp_state is not its state, {}", number_,
                   StateName(state()));
   }
   if (given(IBV_QP_ALT_PATH)) return Unsupported("an alternate path");
@@ -191,7 +194,8 @@ int QueuePair::Modify(const ibv_qp_attr& changes, int mask) {
   if (const std::string problem = CheckTransition(service(), from, to, mask); !problem.empty()) {
     // Clean-ups move every pair to the error state, and expect some to refuse.
     const bool is_innocent = has_failed_unseen() || (to == IBV_QPS_ERR && mask == IBV_QP_STATE);
-    return Refuse(is_innocent ? Bug::kNone : Bug::kState, EINVAL, "ibv_modify_qp of queue pair {:#x}: {}", number_, problem);
+    return Refuse(is_innocent ? Bug::kNone : Bug::kState, EINVAL,
+                  "ibv_modify_qp of queue pair {:#x}: {}", number_, problem);
   }
   Path path = path_;
   int error = CheckValues(changes, mask, path);
@@ -200,7 +204,7 @@ int QueuePair::Modify(const ibv_qp_attr& changes, int mask) {
   if (error != 0) return error;
   path_ = path;
   CopyAttributes(changes, mask, attributes);
-  if (to == IBV_QPS_RTR) ApplyEce();
+  if (to == IBV_QPS_INIT || to == IBV_QPS_RTR) ApplyEce();
   if (to == IBV_QPS_SQD && from != to) {
     reports_drain_ = (mask & IBV_QP_EN_SQD_ASYNC_NOTIFY) != 0 && changes.en_sqd_async_notify != 0;
   }
@@ -307,11 +311,16 @@ void QueuePair::CompleteReceive(uint64_t id, ibv_wc_status status) {
 
 int QueuePair::PostReceive(const ibv_recv_wr& request) {
   if (shared() != nullptr || service() == Service::kDcInitiator) {
-    return Refuse(Bug::kRequest, EINVAL, "the receive with wr_id {} is refused: queue pair {:#x} has no receive queue of its own", request.wr_id, number_);
+    return Refuse(
+        Bug::kRequest, EINVAL,
+        "the receive with wr_id {} is refused: queue pair {:#x} has no receive queue of its own",
+        request.wr_id, number_);
   }
   if (state() == IBV_QPS_RESET || (state() == IBV_QPS_ERR && machine_.profile().is_efa())) {
-    return Refuse(has_failed_unseen() ? Bug::kNone : Bug::kState, EINVAL,
-                  "the receive with wr_id {} is refused: queue pair {:#x} is in {}; post from INIT on", request.wr_id, number_, StateName(state()));
+    return Refuse(
+        has_failed_unseen() ? Bug::kNone : Bug::kState, EINVAL,
+        "the receive with wr_id {} is refused: queue pair {:#x} is in {}; post from INIT on",
+        request.wr_id, number_, StateName(state()));
   }
   const int error = own_receives_.Post(request);
   if (state() == IBV_QPS_ERR) FlushReceives();

@@ -31,7 +31,7 @@ struct Ece {
   static constexpr uint32_t kVersion = 1U << 28;
 
   uint32_t reported = 0;  // By ibv_query_ece().
-  uint32_t asked = 0;     // By ibv_set_ece(), for the step to RTR.
+  uint32_t asked = 0;     // By ibv_set_ece(), for the next step to INIT or RTR.
   uint32_t in_use = 0;    // Without the version. Both ends need the same.
 };
 

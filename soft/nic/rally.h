@@ -1,7 +1,8 @@
 // Recognises a program that answers RDMA writes with writes, and spins on its memory in between.
 //
 // Without ptrace its NIC must place each write, and waking the thread for that costs ten times the
-// rest. So the post that ends the program's turn waits briefly for the answer, and places it itself.
+// rest. So the post that ends the program's turn waits briefly for the answer, and places it
+// itself.
 #pragma once
 
 #include <algorithm>

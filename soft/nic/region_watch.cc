@@ -1,6 +1,5 @@
 #include "soft/nic/region_watch.h"
 
-#include <dlfcn.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -92,16 +91,6 @@ std::optional<Watched> MarkUnmapped(uintptr_t first, uintptr_t end, uint64_t mom
 
 }  // namespace
 
-bool RegionWatch::CachesRegistrations(const void* caller) {
-  constexpr auto kLibraries = std::to_array<std::string_view>(
-      {"libuct", "libfabric", "libverbs-fi", "libefa-fi", "libpsm", "libmpi", "libopen-pal", "mca_"});
-  Dl_info object{};
-  if (dladdr(caller, &object) == 0 || object.dli_fname == nullptr) return false;
-  std::string_view name = object.dli_fname;
-  name.remove_prefix(name.rfind('/') + 1);
-  return std::ranges::any_of(kLibraries, [&](std::string_view each) { return name.starts_with(each); });
-}
-
 void RegionWatch::Add(Machine& machine, const Region& region) {
   if (watch_list == nullptr) watch_list = new WatchList{.machine = &machine};
   WatchList& list = *watch_list;
@@ -121,7 +110,8 @@ void RegionWatch::Remove(const Region& region) {
   WatchList::Regions::node_type taken;
   const std::lock_guard guard(list.lock);
   const auto [first, end] = list.regions.equal_range(reinterpret_cast<uintptr_t>(region.addr));
-  const auto found = std::find_if(first, end, [&](auto& each) { return each.second.key == region.key; });
+  const auto found =
+      std::find_if(first, end, [&](auto& each) { return each.second.key == region.key; });
   if (found != end) taken = list.Take(found);
   active_ = !list.regions.empty();
 }

@@ -1,7 +1,7 @@
 // Finds memory that is freed or unmapped while it is registered.
 //
-// A real NIC would go on using the pinned pages, which the program no longer sees. Nothing is pinned
-// here, so requests that touch what was unmapped fail.
+// A real NIC would go on using the pinned pages, which the program no longer sees. Nothing is
+// pinned here, so requests that touch what was unmapped fail.
 #pragma once
 
 #include <atomic>
@@ -16,10 +16,6 @@ struct Region;
 // It has a lock of its own, under which nothing is allocated, because allocators call it.
 class RegionWatch {
  public:
-  // Whether the code at `caller` keeps a registration cache. Such a library leaves freed memory
-  // registered on purpose, and has its own ways to learn of what is unmapped.
-  static bool CachesRegistrations(const void* caller);
-
   // Under the machine's lock.
   static void Add(Machine& machine, const Region& region);
   static void Remove(const Region& region);

@@ -16,7 +16,8 @@ void ReportLine(Bug bug, const std::string& line);
 
 template <typename... Args>
 void Report(Bug bug, fmt::format_string<Args...> format, Args&&... args) {
-  if (LooksFor(bug) || Explains()) ReportLine(bug, fmt::format(format, std::forward<Args>(args)...));
+  if (LooksFor(bug) || Explains())
+    ReportLine(bug, fmt::format(format, std::forward<Args>(args)...));
 }
 
 template <typename... Args>

@@ -109,8 +109,12 @@ Judgement Arrival::Execute() {
                                      packet_.target, expected, packet_.psn);
     const bool is_old = ((packet_.psn - expected) & kPsnMask) > kPsnMask / 2;
     reason += "; each end's rq_psn must be the other's sq_psn";
-    if (!is_old || Fetches(packet_.opcode)) return {Verdict::kSilent, std::move(reason), Bug::kState};
-    Report(Bug::kState, "{} from queue pair {:#x} is taken for a duplicate, so it is acknowledged and not carried out: {}", OpcodeName(packet_.opcode), packet_.source, reason);
+    if (!is_old || Fetches(packet_.opcode))
+      return {Verdict::kSilent, std::move(reason), Bug::kState};
+    Report(Bug::kState,
+           "{} from queue pair {:#x} is taken for a duplicate, so it is acknowledged and not "
+           "carried out: {}",
+           OpcodeName(packet_.opcode), packet_.source, reason);
     return {};
   }
   if (pair_->is_connected() && pair_->state() == IBV_QPS_RTR &&
@@ -135,7 +139,8 @@ Judgement Arrival::ExecuteOneSided() {
   if (packet_.opcode == IBV_WR_RDMA_READ) {
     fetched_ = {at, packet_.bytes};
   } else if (IsAtomic(packet_.opcode) || packet_.opcode == IBV_WR_ATOMIC_WRITE) {
-    if (memory.host % 8 != 0) return {Verdict::kInvalid, "the atomic's memory is not aligned", Bug::kRequest};
+    if (memory.host % 8 != 0)
+      return {Verdict::kInvalid, "the atomic's memory is not aligned", Bug::kRequest};
     const std::atomic_ref word(*reinterpret_cast<uint64_t*>(at));
     if (packet_.opcode == IBV_WR_ATOMIC_WRITE) {
       word = internal::Load<uint64_t>(payload_.data());
@@ -148,7 +153,7 @@ Judgement Arrival::ExecuteOneSided() {
     std::list<Receive> taken;
     if (Judgement ready = TakesReceive() ? TakeReceive(taken) : Judgement(); !ready.ok())
       return ready;
-    std::ranges::copy(payload_, at);
+    CopyBytes(payload_, at);
     if (packet_.opcode == IBV_WR_RDMA_WRITE_WITH_IMM && packet_.is_last()) Deliver(taken);
     if (packet_.opcode == IBV_WR_RDMA_WRITE && packet_.is_last()) machine_.NoteWriteArrived();
   }
@@ -174,10 +179,12 @@ Judgement Arrival::TakeReceive(std::list<Receive>& into) {
 
 Judgement Arrival::Place(const Receive& receive, uint32_t domain, uint64_t offset) {
   Keys& keys = machine_.keys();
-  const Judgement memory = keys.Resolve(receive.list, domain, IBV_ACCESS_LOCAL_WRITE, offset, payload_.size());
+  const Judgement memory =
+      keys.Resolve(receive.list, domain, IBV_ACCESS_LOCAL_WRITE, offset, payload_.size());
   if (!memory.ok()) {
     // The mistake is this end's.
-    Report(memory.bug, "the receive with wr_id {} on queue pair {:#x} failed: {}", receive.id, packet_.target, memory.reason);
+    Report(memory.bug, "the receive with wr_id {} on queue pair {:#x} failed: {}", receive.id,
+           packet_.target, memory.reason);
     return {Verdict::kFailed, memory.reason};
   }
   if (machine_.buffers().Covers(keys.parts())) {
@@ -210,7 +217,8 @@ Judgement Arrival::ExecuteSend() {
     status = IBV_WC_LOC_LEN_ERR;
     judgement = {Verdict::kTooLong,
                  fmt::format("the message needs {} bytes, and the receive with wr_id {} has {}",
-                             room + packet_.total, receive.id, receive.capacity()), Bug::kRequest};
+                             room + packet_.total, receive.id, receive.capacity()),
+                 Bug::kRequest};
   } else {
     judgement = Place(receive, domain, packet_.offset + (packet_.has_grh ? 0 : room));
   }
@@ -237,7 +245,8 @@ void Arrival::Deliver(std::list<Receive>& taken) {
   entry.byte_len = packet_.total + (packet_.service == Service::kUd ? kGrhBytes : 0);
   entry.qp_num = packet_.target;
   entry.src_qp = packet_.source;
-  entry.sl = packet_.level;
+  entry.sl = machine_.profile().is_ethernet() && packet_.has_grh ? RoceTypeOf(payload_.data())
+                                                                 : packet_.level;
   entry.slid = machine_.profile().Lid(packet_.source_nic);
   if (opcode != IBV_WR_SEND) {
     entry.imm_data = packet_.immediate;
@@ -251,6 +260,7 @@ void Arrival::Deliver(std::list<Receive>& taken) {
     entry.wc_flags |= IBV_WC_GRH;
   }
   pair_->receive_queue().Push(completion, packet_.solicited);
+  machine_.NoteDelivered();
   std::list<Receive>& spare = pair_->receives().spare;
   spare.splice(spare.begin(), taken);
 }
@@ -261,8 +271,9 @@ void Arrival::Punish(const Judgement& refusal) {
       refusal.verdict == Verdict::kSilent || refusal.verdict == Verdict::kNotReady;
   if (!harmless || !is_reliable()) {
     // A reliable requester hears the reason, and reports it with its request.
-    Report(is_reliable() ? Bug::kNone : refusal.bug, "{} from queue pair {:#x} is {}: {}", OpcodeName(packet_.opcode), packet_.source,
-            is_reliable() ? "refused" : "dropped", refusal.reason);
+    Report(is_reliable() ? Bug::kNone : refusal.bug, "{} from queue pair {:#x} is {}: {}",
+           OpcodeName(packet_.opcode), packet_.source, is_reliable() ? "refused" : "dropped",
+           refusal.reason);
   }
   if (harmless) return;
   if (packet_.service == Service::kRc && !receive_failed_) {
@@ -277,7 +288,7 @@ void Arrival::Punish(const Judgement& refusal) {
 void Arrival::Answer(std::span<const std::byte> payload) {
   if (!is_reliable() || wire_.closed) return;
   Ring& ring = wire_.channel->responses;
-  std::ranges::copy(payload, ring.Reserve(payload.size()));
+  CopyBytes(payload, ring.Reserve(payload.size()));
   ring.Commit(packet_, payload.size());
 }
 

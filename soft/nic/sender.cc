@@ -110,11 +110,13 @@ std::optional<Mishap> Sender::Inspect(const Request& request) const {
                   fmt::format("it has {} bytes, and the limit is {}", total, limit), Bug::kRequest};
   }
   if ((IsAtomic(work.opcode) || work.opcode == IBV_WR_ATOMIC_WRITE) && total != sizeof(uint64_t)) {
-    return Mishap{IBV_WC_LOC_LEN_ERR, fmt::format("an atomic has 8 bytes, not {}", total), Bug::kRequest};
+    return Mishap{IBV_WC_LOC_LEN_ERR, fmt::format("an atomic has 8 bytes, not {}", total),
+                  Bug::kRequest};
   }
   if (work.handle_domain != nullptr && work.handle_domain != pair_.qp_base.pd &&
       machine_.profile().is_efa()) {
-    return Mishap{IBV_WC_LOC_QP_OP_ERR, "its address handle is of another protection domain", Bug::kRequest};
+    return Mishap{IBV_WC_LOC_QP_OP_ERR, "its address handle is of another protection domain",
+                  Bug::kRequest};
   }
   // Its lkey matters only when the data returns.
   if (Fetches(work.opcode)) return std::nullopt;
@@ -156,7 +158,8 @@ Sender::Step Sender::Advance(Entry request, TimePoint now) {
     if (!alone) return Step::kStalled;
     if (mishap->status == IBV_WC_LOC_LEN_ERR && pair_.service() == Service::kUd &&
         machine_.profile().family == Family::kRoce) {
-      ReportOn(request->work, mishap->bug, "succeeds and sends nothing, as on soft-RoCE", mishap->reason);
+      ReportOn(request->work, mishap->bug, "succeeds and sends nothing, as on soft-RoCE",
+               mishap->reason);
       Complete(request, IBV_WC_SUCCESS);
       return Step::kMoved;
     }
@@ -248,7 +251,9 @@ void Sender::BeforeOwnCopy(const Packet& packet, const PairRecord& record) {
   if (packet.opcode == IBV_WR_RDMA_READ) return machine_.buffers().CompareAll();
   machine_.buffers().CompareAll(&pair_);
   // NOLINTNEXTLINE(*-int-to-ptr)
-  const iovec target{reinterpret_cast<void*>(AuthorizeRemote(machine_.tables(), record, packet).host), packet.total};
+  const iovec target{
+      reinterpret_cast<void*>(AuthorizeRemote(machine_.tables(), record, packet).host),
+      packet.total};
   if (machine_.buffers().Covers({&target, 1})) machine_.buffers().CompareAll();
 }
 
@@ -274,7 +279,8 @@ std::optional<Sender::Step> Sender::TryDirectly(Entry request, Wire& wire, TimeP
   const uint64_t sequence = record.sequence;
   const iovec whole{request->inline_bytes.data(), request->inline_bytes.size()};
   // First, because the checksums use the same list of parts.
-  if (opcode == IBV_WR_RDMA_READ || wire.pid == machine_.fabric().pid()) BeforeOwnCopy(packet, record);
+  if (opcode == IBV_WR_RDMA_READ || wire.pid == machine_.fabric().pid())
+    BeforeOwnCopy(packet, record);
   if (!ResolveLocal(*request, packet.offset, packet.bytes).ok()) return std::nullopt;
   const std::span<const iovec> local =
       whole.iov_len > 0 ? std::span(&whole, 1) : machine_.keys().parts();
@@ -283,7 +289,8 @@ std::optional<Sender::Step> Sender::TryDirectly(Entry request, Wire& wire, TimeP
     case Copied::kNotAtAll: return OutliveFence(request, wire, now);
     case Copied::kNotNow: return Step::kSpent;
     case Copied::kUnmapped:
-      Fail(request, {IBV_WC_REM_ACCESS_ERR, "memory at one end was unmapped while registered", Bug::kFreedMemory});
+      Fail(request, {IBV_WC_REM_ACCESS_ERR, "memory at one end was unmapped while registered",
+                     Bug::kFreedMemory});
       return Step::kMoved;
     case Copied::kAll: break;
   }
@@ -305,7 +312,8 @@ std::optional<Sender::Step> Sender::OutliveFence(Entry request, Wire& wire, Time
   }
   const Packet packet = PacketOf(*request, state.total / kSteps);
   if (!ResolveLocal(*request, packet.offset, packet.bytes).ok() ||
-      !CopyUnchecked(wire, packet, machine_.keys().parts(), state.host)) return std::nullopt;
+      !CopyUnchecked(wire, packet, machine_.keys().parts(), state.host))
+    return std::nullopt;
   state.sent += packet.bytes;
   state.not_before = now + 4ms;
   if (packet.is_last()) Succeed(request, now);
@@ -342,8 +350,9 @@ Sender::Step Sender::Transmit(Entry request, Wire& wire, TimePoint now) {
       break;
     }
     if (packet.has_grh) WriteGrh(request->work.path, bytes, payload);
-    if (bytes > 0 && ResolveLocal(*request, packet.offset, bytes).ok()) machine_.keys().Gather(payload + header);
-    std::ranges::copy(request->inline_bytes, payload + header);
+    if (bytes > 0 && ResolveLocal(*request, packet.offset, bytes).ok())
+      machine_.keys().Gather(payload + header);
+    CopyBytes(request->inline_bytes, payload + header);
     ring.Commit(packet, header + bytes);
     budget_ -= kRequestCost + bytes;
     state.sent += packet.bytes;

@@ -54,7 +54,9 @@ class Sender {
 
   TimePoint RunInOrder(TimePoint now);
   TimePoint RunInAnyOrder(TimePoint now);
-  bool IsToGroup(const Request::Work& work) const { return work.path.is_multicast && work.target == kMulticastPair; }
+  bool IsToGroup(const Request::Work& work) const {
+    return work.path.is_multicast && work.target == kMulticastPair;
+  }
   void Begin(Request& request);
   Step Advance(Entry request, TimePoint now);
   bool MustWaitForOthers(const Request& request) const;
@@ -77,7 +79,8 @@ class Sender {
   void Rewind(Entry request, uint32_t offset);
   void Succeed(Entry request, TimePoint now);
   void Fail(Entry request, const Mishap& mishap);
-  void ReportOn(const Request::Work& work, Bug bug, std::string_view outcome, std::string_view reason) const;
+  void ReportOn(const Request::Work& work, Bug bug, std::string_view outcome,
+                std::string_view reason) const;
   void Complete(Entry request, ibv_wc_status status);
   std::list<Request>& ListOf(Entry request) { return request->state.flying ? flying_ : waiting_; }
 

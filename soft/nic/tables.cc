@@ -19,7 +19,8 @@ Judgement Deny(Verdict verdict, fmt::format_string<Args...> format, Args&&... ar
 // For what the requesting program has got wrong.
 template <typename... Args>
 Judgement Blame(Bug bug, Verdict verdict, fmt::format_string<Args...> format, Args&&... args) {
-  return {.verdict = verdict, .reason = fmt::format(format, std::forward<Args>(args)...), .bug = bug};
+  return {
+      .verdict = verdict, .reason = fmt::format(format, std::forward<Args>(args)...), .bug = bug};
 }
 
 std::string_view AccessName(unsigned access) {
@@ -43,29 +44,32 @@ Judgement AuthorizeKey(const Tables& tables, std::string_view name, uint32_t key
   const KeyRecord& record = RecordOf(tables, key);
   if (key == 0 || record.key.load(std::memory_order_acquire) != key) {
     if (key != 0 && record.last_withdrawn == key) {
-      return Blame(bug, kNo, "{} {:#x} was {}; keep it valid until its work has completed", name, key,
-                   record.kind == KeyRecord::kFree ? "deregistered" : "invalidated");
+      return Blame(bug, kNo, "{} {:#x} was {}; keep it valid until its work has completed", name,
+                   key, record.kind == KeyRecord::kFree ? "deregistered" : "invalidated");
     }
     return Blame(bug, kNo, "{} {:#x} is not registered, or no longer", name, key);
   }
   if (record.domain != domain) {
-    return Blame(bug, kNo, "{} {:#x} is of another protection domain than the queue pair", name, key);
+    return Blame(bug, kNo, "{} {:#x} is of another protection domain than the queue pair", name,
+                 key);
   }
   if ((record.access & access) != access) {
     return Blame(bug, kNo, "{} {:#x} lacks {}", name, key, AccessName(access & ~record.access));
   }
   if (!internal::KeyCovers(record.first, record.length, address, bytes)) {
-    return Blame(bug, kNo, "{} bytes at {:#x} are out of bounds: {} {:#x} covers {} bytes at {:#x}{}",
-                 bytes, address, name, key, record.length, record.first,
+    return Blame(bug, kNo,
+                 "{} bytes at {:#x} are out of bounds: {} {:#x} covers {} bytes at {:#x}{}", bytes,
+                 address, name, key, record.length, record.first,
                  record.last_withdrawn == key ? ". A deregistered region had the same key" : "");
   }
   const uint64_t host = record.host + (address - record.first);
   const KeyRecord& region = record.region != 0 ? RecordOf(tables, record.region << 8) : record;
   if (host < region.lost_end && host + bytes > region.lost_first) {
-    return Blame(Bug::kFreedMemory, kNo,
-                 "the memory of {} {:#x} was unmapped while registered. A real NIC would use its old "
-                 "pages; register the new ones",
-                 name, key);
+    return Blame(
+        Bug::kFreedMemory, kNo,
+        "the memory of {} {:#x} was unmapped while registered. A real NIC would use its old "
+        "pages; register the new ones",
+        name, key);
   }
   return {.host = host};
 }
@@ -121,8 +125,9 @@ Judgement Admit(const Tables& tables, const PairRecord& record, const Packet& pa
                 packet.ece_options, record.ece_options);
   }
   if (record.mtu != packet.mtu && packet.total > std::min(record.mtu, packet.mtu)) {
-    return Blame(Bug::kState, Verdict::kInvalid, "the path MTU is {} at the requester and {} at the responder",
-                packet.mtu, record.mtu);
+    return Blame(Bug::kState, Verdict::kInvalid,
+                 "the path MTU is {} at the requester and {} at the responder", packet.mtu,
+                 record.mtu);
   }
   return {};
 }
@@ -136,14 +141,14 @@ Judgement AuthorizeRemote(const Tables& tables, const PairRecord& record, const 
       return Deny(Verdict::kUnknownPeer, "the target has no address handle for the initiator");
     }
   } else if ((record.access & access) == 0) {
-    return Blame(Bug::kState, Verdict::kInvalid, "qp_access_flags of queue pair {:#x} lack {}{}", packet.target,
-                AccessName(access),
-                IsWrite(packet.opcode) ? "" : ", or its max_dest_rd_atomic is 0");
+    return Blame(Bug::kState, Verdict::kInvalid, "qp_access_flags of queue pair {:#x} lack {}{}",
+                 packet.target, AccessName(access),
+                 IsWrite(packet.opcode) ? "" : ", or its max_dest_rd_atomic is 0");
   }
   if ((IsAtomic(packet.opcode) || packet.opcode == IBV_WR_ATOMIC_WRITE) &&
       packet.address % 8 != 0) {
-    return Blame(Bug::kRequest, Verdict::kInvalid, "the atomic's address {:#x} is not a multiple of 8",
-                packet.address);
+    return Blame(Bug::kRequest, Verdict::kInvalid,
+                 "the atomic's address {:#x} is not a multiple of 8", packet.address);
   }
   if (!internal::NeedsKey(packet.total)) return {};
   Judgement judgement =
@@ -157,8 +162,8 @@ Judgement AuthorizeRemote(const Tables& tables, const PairRecord& record, const 
   }
   const uint32_t bound_by = RecordOf(tables, packet.key).pair;
   if (!judgement.ok() || bound_by == 0 || bound_by == packet.target) return judgement;
-  return Blame(Bug::kRemoteKey, Verdict::kBadAccess, "window {:#x} was bound through queue pair {:#x}", packet.key,
-              bound_by);
+  return Blame(Bug::kRemoteKey, Verdict::kBadAccess,
+               "window {:#x} was bound through queue pair {:#x}", packet.key, bound_by);
 }
 
 Judgement AuthorizeLocal(const Tables& tables, uint32_t domain, uint32_t key, uint64_t address,

@@ -11,8 +11,9 @@ void FinishRequest(QueuePair& pair) {
   if (draft.count == 0 || draft.has_data || draft.error != 0) return;
   const unsigned opcode = draft.requests[draft.count - 1].work.opcode;
   if (IsLocal(opcode)) return;
-  draft.error = Refuse(Bug::kRequest, EINVAL, "{} was built with no ibv_wr_set_sge or ibv_wr_set_inline_data",
-                       OpcodeName(opcode));
+  draft.error =
+      Refuse(Bug::kRequest, EINVAL, "{} was built with no ibv_wr_set_sge or ibv_wr_set_inline_data",
+             OpcodeName(opcode));
 }
 
 Request::Work& Build(ibv_qp_ex* extended, ibv_wr_opcode opcode, uint64_t flag) {
@@ -20,8 +21,8 @@ Request::Work& Build(ibv_qp_ex* extended, ibv_wr_opcode opcode, uint64_t flag) {
   Draft& draft = pair.draft;
   FinishRequest(pair);
   if ((pair.builders & flag) == 0 && draft.error == 0) {
-    draft.error =
-        Refuse(Bug::kRequest, EINVAL, "{} is not among the queue pair's send_ops_flags", OpcodeName(opcode));
+    draft.error = Refuse(Bug::kRequest, EINVAL, "{} is not among the queue pair's send_ops_flags",
+                         OpcodeName(opcode));
   }
   if (draft.count == draft.requests.size()) draft.requests.emplace_back();
   Request& request = draft.requests[draft.count++];
@@ -44,7 +45,8 @@ Request::Work& BuildRemote(ibv_qp_ex* pair, ibv_wr_opcode opcode, uint64_t flag,
 // Null if no builder came first.
 Request* LastBuilt(QueuePair& pair) {
   if (pair.draft.count > 0) return &pair.draft.requests[pair.draft.count - 1];
-  pair.draft.error = Refuse(Bug::kRequest, EINVAL, "a setter was called before any builder, such as ibv_wr_send");
+  pair.draft.error =
+      Refuse(Bug::kRequest, EINVAL, "a setter was called before any builder, such as ibv_wr_send");
   return nullptr;
 }
 

@@ -19,10 +19,17 @@ inline constexpr int kCompletionVectors = 4;
 // The kernel finds an object by its handle. These return an error number.
 inline int CheckHandle(std::string_view call, uint32_t found, uint32_t given) {
   if (found == given) return 0;
-  return Refuse(Bug::kRequest, ENOENT, "{}: the object's handle is {}, and was {}; something has overwritten it", call, found, given);
+  return Refuse(Bug::kRequest, ENOENT,
+                "{}: the object's handle is {}, and was {}; something has overwritten it", call,
+                found, given);
 }
 // By `variable`, a user can demand that mlx5 keep a kind of queue in huge pages.
 int CheckHugePages(const Profile& profile, const char* variable);
+
+// By the address of its code. A library with a registration cache leaves freed memory registered on
+// purpose, and has its own ways to learn of what is unmapped.
+bool CachesRegistrations(const void* caller);
+bool IsUcx(const void* caller);
 
 // Each fills in its part of a new context's function tables.
 void InstallMemoryFunctions(Context& context);

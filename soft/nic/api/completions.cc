@@ -123,7 +123,8 @@ ibv_cq_ex* CreateCompletionQueue(ibv_context* context, ibv_cq_init_attr_ex* attr
       (flags & ~(IBV_CREATE_CQ_ATTR_SINGLE_THREADED | IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN)) != 0) {
     return Unsupported("a completion queue with these flags");
   }
-  if (const int error = CheckHugePages(machine->profile(), "MLX_CQ_ALLOC_TYPE")) return Refused{error};
+  if (const int error = CheckHugePages(machine->profile(), "MLX_CQ_ALLOC_TYPE"))
+    return Refused{error};
   const int entries = GrantEntries(attributes->cqe);
   if (entries == 0) return nullptr;
   if (attributes->comp_vector >= kCompletionVectors) {
@@ -163,7 +164,7 @@ int ibv_destroy_comp_channel(ibv_comp_channel* channel) {
   const Entered machine(channel->context);
   if (channel->refcnt > 0) {
     if (machine.is_gone()) machine->KeepUndestroyed(channel);
-    return Refuse(machine.is_gone() ? Bug::kNone : Bug::kState, EBUSY, "ibv_destroy_comp_channel: {} queues still use it", channel->refcnt);
+    return Refuse(EBUSY, "ibv_destroy_comp_channel: {} queues still use it", channel->refcnt);
   }
   --Context::Of(channel->context).queues;
   delete static_cast<CompletionChannel*>(channel);
@@ -198,7 +199,8 @@ int ibv_destroy_cq(ibv_cq* queue) {
   Command machine(own.context);
   if (const int error = machine.RefuseDestruction(queue)) return error;
   if (const int error = CheckHandle("ibv_destroy_cq", own.handle, own.number)) return error;
-  if (own.users > 0) return Refuse(Bug::kState, EBUSY, "ibv_destroy_cq: a queue pair still uses it; destroy that first");
+  if (own.users > 0)
+    return Refuse(EBUSY, "ibv_destroy_cq: a queue pair still uses it; destroy that first");
   own.Disarm();
   machine->DropEvents(own.context, queue);
   if (auto* channel = static_cast<CompletionChannel*>(own.channel)) {

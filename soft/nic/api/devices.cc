@@ -221,13 +221,10 @@ ibv_device** ibv_get_device_list(int* count) {
   if (count != nullptr) *count = 0;
   if (!ProcessSettings().ok()) return Refused{EINVAL};
   const Settings& settings = *ProcessSettings();
-  const Machine* machine = Machine::IfRunning();
   auto* list = new ibv_device*[settings.nics + 1]();
   int listed = 0;
-  for (int nic = 0; nic < settings.nics; ++nic) {
-    if (machine != nullptr && machine->HasRemoved(nic)) continue;
-    list[listed++] = NicWithIndex(settings.profile, machine != nullptr ? machine->DeviceIndex(nic) : nic);
-  }
+  for (const int index : Machine::ListedIndexes(settings))
+    list[listed++] = NicWithIndex(settings.profile, index);
   if (count != nullptr) *count = listed;
   return list;
 }
@@ -235,7 +232,9 @@ ibv_device** ibv_get_device_list(int* count) {
 void ibv_free_device_list(ibv_device** list) { delete[] list; }
 const char* ibv_get_device_name(ibv_device* device) { return device->name; }
 int ibv_get_device_index(ibv_device* device) { return static_cast<Nic*>(device)->index; }
-__be64 ibv_get_device_guid(ibv_device* device) { return NicGuid(static_cast<Nic*>(device)->number()); }
+__be64 ibv_get_device_guid(ibv_device* device) {
+  return NicGuid(static_cast<Nic*>(device)->number());
+}
 const char* ibv_get_sysfs_path() { return "/sys"; }
 
 int ibv_read_sysfs_file(const char* folder, const char* name, char* text, size_t room) {
@@ -251,7 +250,8 @@ ibv_context* ibv_open_device(ibv_device* device) {
   if (machine == nullptr) return nullptr;
   auto own = std::make_unique<Context>();
   own->commands = Descriptor(eventfd(0, EFD_CLOEXEC));
-  if (!own->async.counter || !own->commands) return Refuse(errno, "cannot make an event descriptor");
+  if (!own->async.counter || !own->commands)
+    return Refuse(errno, "cannot make an event descriptor");
   own->machine = machine;
   own->nic = static_cast<Nic*>(device)->number();
   own->sz = sizeof(verbs_context);

@@ -20,7 +20,9 @@ int CheckAccess(const Profile& profile, unsigned access) {
     return Refuse(EINVAL, "the access flags {:#x} are unknown", access & ~kKnownAccess);
   }
   if ((access & kRemoteChanges) != 0 && (access & IBV_ACCESS_LOCAL_WRITE) == 0) {
-    return Refuse(Bug::kRequest, EINVAL, "a registration fails: remote write and atomic access need IBV_ACCESS_LOCAL_WRITE too");
+    return Refuse(
+        Bug::kRequest, EINVAL,
+        "a registration fails: remote write and atomic access need IBV_ACCESS_LOCAL_WRITE too");
   }
   if (profile.is_efa() && (access & (IBV_ACCESS_REMOTE_ATOMIC | IBV_ACCESS_MW_BIND)) != 0) {
     return Refuse(EOPNOTSUPP, "EFA has no atomics and no windows");
@@ -36,7 +38,8 @@ int CheckAccess(const Profile& profile, unsigned access) {
 int CheckPages(void* address, size_t bytes, unsigned access) {
   const uintptr_t offset = reinterpret_cast<uintptr_t>(address) % PageBytes();
   // The kernel counts pages, and no bytes within a page make one.
-  if (offset + bytes == 0 || bytes > PTRDIFF_MAX) return Refuse(EINVAL, "cannot register {} bytes", bytes);
+  if (offset + bytes == 0 || bytes > PTRDIFF_MAX)
+    return Refuse(EINVAL, "cannot register {} bytes", bytes);
   void* page = static_cast<std::byte*>(address) - offset;
   const bool writes = (access & (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND)) != 0;
   const int advice = writes ? MADV_POPULATE_WRITE : MADV_POPULATE_READ;
@@ -64,9 +67,11 @@ void StopWatching(Machine& machine, const Region& region) {
 }
 
 // `caller` is the program's code, or null for a dma-buf, whose mapping is our own.
-Region* Register(const void* caller, ibv_pd* domain, void* address, size_t bytes, uint64_t first, unsigned access) {
+Region* Register(const void* caller, ibv_pd* domain, void* address, size_t bytes, uint64_t first,
+                 unsigned access) {
   const bool is_dmabuf = caller == nullptr;
-  const bool is_watched = !is_dmabuf && bytes > 0 && LooksFor(Bug::kFreedMemory) && !RegionWatch::CachesRegistrations(caller);
+  const bool is_watched =
+      !is_dmabuf && bytes > 0 && LooksFor(Bug::kFreedMemory) && !CachesRegistrations(caller);
   Context& context = Context::Of(domain->context);
   const Charge charge = Charge::For(address, std::min<size_t>(bytes, PTRDIFF_MAX), is_dmabuf);
   int error = CheckAccess(context.machine->profile(), access);
@@ -92,7 +97,8 @@ Region* Register(const void* caller, ibv_pd* domain, void* address, size_t bytes
                              .handle = key >> 8,
                              .lkey = key,
                              .rkey = key},
-                            key, first,
+                            key,
+                            first,
                             access};
   region->is_watched = is_watched;
   region->charge = charge;
@@ -182,7 +188,6 @@ int ibv_dealloc_pd(ibv_pd* domain) {
   if (const int error = machine.RefuseDestruction(domain)) return error;
   auto* own = static_cast<Domain*>(domain);
   if (const int error = CheckHandle("ibv_dealloc_pd", own->handle, own->number)) return error;
-  // librdmacm tries it with its own domain when the last id goes, whatever is left there.
   if (own->users > 0) return Refuse(EBUSY, "ibv_dealloc_pd: {} objects still use it", own->users);
   machine->FreeDomain(own->number);
   Context::Of(own->context).domains.erase(own);
@@ -200,7 +205,8 @@ ibv_mr* ibv_reg_mr_iova(ibv_pd* domain, void* address, size_t bytes, uint64_t io
 }
 
 ibv_mr* ibv_reg_mr(ibv_pd* domain, void* address, size_t bytes, int access) {
-  return Register(__builtin_return_address(0), domain, address, bytes, reinterpret_cast<uintptr_t>(address), access);
+  return Register(__builtin_return_address(0), domain, address, bytes,
+                  reinterpret_cast<uintptr_t>(address), access);
 }
 
 // Any descriptor that can be mapped will do, such as a memfd.
@@ -241,7 +247,8 @@ ibv_mr* RegisterByAttributes(ibv_pd* domain, const void* attributes) {
                              in.length, given(RegionAttributes::kIova) ? in.iova : 0, in.file,
                              in.access);
   }
-  return Register(__builtin_return_address(0), domain, in.address, in.length,
+  return Register(
+      __builtin_return_address(0), domain, in.address, in.length,
       given(RegionAttributes::kIova) ? in.iova : reinterpret_cast<uintptr_t>(in.address),
       in.access);
 }
@@ -302,7 +309,7 @@ int ibv_dereg_mr(ibv_mr* region) {
   const uint32_t key = own->key;
   if (const int error = CheckHandle("ibv_dereg_mr", own->handle, key >> 8)) return error;
   if (!machine.is_gone() && machine->keys().HasWindows(key)) {
-    return Refuse(Bug::kState, EBUSY, "ibv_dereg_mr: a window is bound to the region; deallocate that first");
+    return Refuse(EBUSY, "ibv_dereg_mr: a window is bound to the region; deallocate that first");
   }
   if (const int error = RefuseDeregistration(machine, region); error != 0) return error;
   if (!machine.is_gone()) {

@@ -56,7 +56,10 @@ int CheckHugePages(const Profile& profile, const char* variable) {
 
 extern "C" {
 
-bool mlx5dv_is_supported(ibv_device* /*device*/) { return IsMlx5(); }
+// UCX would write the hardware's queues itself. Told no, it uses plain verbs.
+bool mlx5dv_is_supported(ibv_device* /*device*/) {
+  return IsMlx5() && !IsUcx(__builtin_return_address(0));
+}
 
 ibv_context* mlx5dv_open_device(ibv_device* device, mlx5dv_context_attr* attributes) {
   if (!IsMlx5()) return NotMlx5("mlx5dv_open_device");

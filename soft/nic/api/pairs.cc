@@ -59,11 +59,13 @@ int Translate(const QueuePair& pair, const ibv_send_wr& from, Request& to) {
   work.flags = from.send_flags;
   work.immediate = from.imm_data;
   if (pair.service() == Service::kDcInitiator || pair.service() == Service::kDcTarget) {
-    return Refuse(Bug::kRequest, EINVAL, "ibv_post_send has no DC path; use the ibv_wr_ calls on an initiator");
+    return Refuse(Bug::kRequest, EINVAL,
+                  "ibv_post_send has no DC path; use the ibv_wr_ calls on an initiator");
   }
   if (!pair.is_connected()) {
     if (!IsSend(work.opcode)) {
-      return Refuse(Bug::kRequest, EINVAL, "ibv_post_send on a datagram queue pair can only send, not {}",
+      return Refuse(Bug::kRequest, EINVAL,
+                    "ibv_post_send on a datagram queue pair can only send, not {}",
                     OpcodeName(work.opcode));
     }
     SetTarget(work, from.wr.ud.ah, from.wr.ud.remote_qpn, from.wr.ud.remote_qkey);
@@ -199,7 +201,8 @@ ibv_qp* CreatePair(ibv_context* context, ibv_qp_init_attr_ex& attributes,
   }
   const Command machine(context);
   if (const int error = machine.RefuseIfGone()) return Refused{error};
-  if (const int error = CheckHugePages(machine->profile(), "MLX_QP_ALLOC_TYPE")) return Refused{error};
+  if (const int error = CheckHugePages(machine->profile(), "MLX_QP_ALLOC_TYPE"))
+    return Refused{error};
   QueuePair* pair = QueuePair::Create(*machine, attributes, vendor);
   if (pair == nullptr) return nullptr;
   pair->is_extended = given(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS);
@@ -270,8 +273,9 @@ int ibv_destroy_qp(ibv_qp* pair) {
   if (const int error = machine.RefuseDestruction(pair)) return error;
   QueuePair& own = QueuePair::Of(pair);
   if (const int error = CheckHandle("ibv_destroy_qp", pair->handle, own.number())) return error;
-  if (!machine.is_gone() && !machine->abandoned() && machine->multicast().IsAttached(own.number())) {
-    return Refuse(Bug::kState, EBUSY, "ibv_destroy_qp: it is in a multicast group; detach it first");
+  if (!machine.is_gone() && !machine->abandoned() &&
+      machine->multicast().IsAttached(own.number())) {
+    return Refuse(EBUSY, "ibv_destroy_qp: it is in a multicast group; detach it first");
   }
   if (machine->FindPair(own.number()) == &own) own.Retire();
   machine->DropEvents(pair->context, pair);
@@ -287,7 +291,8 @@ ibv_srq* ibv_create_srq(ibv_pd* domain, ibv_srq_init_attr* initial) {
     return Refuse(EOPNOTSUPP, "this NIC has no shared receive queues");
   }
   ibv_srq_attr& sizes = initial->attr;
-  if (const int error = CheckHugePages(machine->profile(), "MLX_SRQ_ALLOC_TYPE")) return Refused{error};
+  if (const int error = CheckHugePages(machine->profile(), "MLX_SRQ_ALLOC_TYPE"))
+    return Refused{error};
   if (machine->profile().family == Family::kMlx5) sizes.max_wr = std::max(sizes.max_wr, 1U);
   if (sizes.max_wr < 1 || sizes.max_wr > kMaxReceiveRequests ||
       sizes.max_sge > machine->profile().max_segments) {
@@ -337,7 +342,8 @@ int ibv_destroy_srq(ibv_srq* queue) {
   Command machine(queue->context);
   if (const int error = machine.RefuseDestruction(queue)) return error;
   auto* own = static_cast<SharedReceiveQueue*>(queue);
-  if (own->users > 0) return Refuse(Bug::kState, EBUSY, "ibv_destroy_srq: a queue pair still uses it; destroy that first");
+  if (own->users > 0)
+    return Refuse(EBUSY, "ibv_destroy_srq: a queue pair still uses it; destroy that first");
   machine->DropEvents(queue->context, queue);
   machine.AwaitAcknowledgements("ibv_destroy_srq", own->events_given, own->events_completed);
   --static_cast<Domain*>(own->pd)->users;

@@ -14,7 +14,8 @@ namespace {
 constexpr size_t kIpv4At = 12;
 
 Address OfIpv4(uint32_t host) {
-  const sockaddr_in ipv4{.sin_family = AF_INET, .sin_port = 0, .sin_addr = {htonl(host)}, .sin_zero = {}};
+  const sockaddr_in ipv4{
+      .sin_family = AF_INET, .sin_port = 0, .sin_addr = {htonl(host)}, .sin_zero = {}};
   Address address;
   std::memcpy(&address.raw, &ipv4, sizeof ipv4);
   return address;
@@ -39,7 +40,8 @@ Address Address::WithPort(uint16_t port) const {
 GidBytes Address::bytes() const {
   if (family() != AF_INET) return std::bit_cast<GidBytes>(raw.sin6_addr);
   GidBytes mapped = AddressOf(0, AddressKind::kIpv4);
-  std::memcpy(&mapped[kIpv4At], reinterpret_cast<const char*>(&raw) + offsetof(sockaddr_in, sin_addr), 4);
+  std::memcpy(&mapped[kIpv4At],
+              reinterpret_cast<const char*>(&raw) + offsetof(sockaddr_in, sin_addr), 4);
   return mapped;
 }
 
@@ -51,7 +53,8 @@ bool Address::is_wildcard() const {
 std::string Address::Host() const {
   const GidBytes all = bytes();
   std::array<char, INET6_ADDRSTRLEN> text{};
-  return inet_ntop(is_ipv4() ? AF_INET : AF_INET6, &all[is_ipv4() ? kIpv4At : 0], text.data(), text.size());
+  return inet_ntop(is_ipv4() ? AF_INET : AF_INET6, &all[is_ipv4() ? kIpv4At : 0], text.data(),
+                   text.size());
 }
 
 std::string Address::ToString() const {

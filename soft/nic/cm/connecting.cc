@@ -33,8 +33,8 @@ int TakePrivateData(const Id& id, std::string_view call, const uint8_t* data, ui
                     Message& message) {
   const uint8_t limit = PrivateBytes(id, message.type);
   if (bytes > limit) {
-    return Refuse(Bug::kRequest, EINVAL, "{} has {} bytes of private data, and the limit is {}", call,
-                  bytes, limit);
+    return Refuse(Bug::kRequest, EINVAL, "{} has {} bytes of private data, and the limit is {}",
+                  call, bytes, limit);
   }
   std::ranges::fill(message.parameters.private_data, 0);
   std::copy_n(data, bytes, message.parameters.private_data);
@@ -86,7 +86,8 @@ int ConnectionManager::Connect(Id& id, const rdma_ucm_connect& command) {
             .kind = id.kind,
             .source = id.source,
             .destination = id.destination};
-  if (const int error = TakePrivateData(id, "rdma_connect", given.private_data, given.private_data_len, id.own)) {
+  if (const int error =
+          TakePrivateData(id, "rdma_connect", given.private_data, given.private_data_len, id.own)) {
     return error;
   }
   id.state = Id::kConnecting;
@@ -129,7 +130,8 @@ void ConnectionManager::AcceptCallers(Id& listener) {
         WakeAt(listener, Machine::Now() + 1s);
       }
       if (!caller) break;
-      Id* id = PeerOfThisUser(caller) ? NewId(*listener.channel, listener.space, listener.pair_type) : nullptr;
+      Id* id = PeerOfThisUser(caller) ? NewId(*listener.channel, listener.space, listener.pair_type)
+                                      : nullptr;
       if (id == nullptr) continue;
       id->state = Id::kArriving;
       id->listener = &listener;
@@ -155,7 +157,8 @@ void ConnectionManager::Hear(Id& id) {
   }
   if (message.type == Message::kRequest && id.state == Id::kArriving) return OnRequest(id, message);
   if (message.type == Message::kReply && id.state == Id::kConnecting) return OnReply(id, message);
-  if (message.type == Message::kReject && id.state < Id::kEstablished) return OnRejected(id, message);
+  if (message.type == Message::kReject && id.state < Id::kEstablished)
+    return OnRejected(id, message);
   if (message.type == Message::kReady && id.state == Id::kAccepted) {
     Raise(id, EventType::kEstablished);
     return Establish(id);
@@ -164,7 +167,8 @@ void ConnectionManager::Hear(Id& id) {
 }
 
 void ConnectionManager::OnRequest(Id& id, const Message& request) {
-  const bool is_served = id.listener->state == Id::kListening && Attach(id, request.destination) == 0 &&
+  const bool is_served = id.listener->state == Id::kListening &&
+                         Attach(id, request.destination) == 0 &&
                          (request.pair_type == IBV_QPT_UD) == id.is_datagram();
   if (!is_served || !HasKind(machine_, id.nic, request.kind)) {
     Explain("a request for {} finds no NIC with the GID or the type that it needs",
@@ -192,9 +196,10 @@ int ConnectionManager::Accept(Id& id, const rdma_ucm_accept& command) {
     return 0;
   }
   if (given.valid == 0 || id.state != Id::kRequested) {
-    return Refuse(Bug::kState, EINVAL,
-                  "rdma_accept takes the new id of a connect request, and rdma_establish an id that "
-                  "has had its response, each once");
+    return Refuse(
+        Bug::kState, EINVAL,
+        "rdma_accept takes the new id of a connect request, and rdma_establish an id that "
+        "has had its response, each once");
   }
   Message reply{.type = Message::kReply,
                 .parameters = given,
@@ -202,7 +207,8 @@ int ConnectionManager::Accept(Id& id, const rdma_ucm_accept& command) {
                 .psn = id.own.psn,
                 .mtu = machine_.profile().mtu,
                 .nic = id.nic};
-  if (const int error = TakePrivateData(id, "rdma_accept", given.private_data, given.private_data_len, reply)) {
+  if (const int error =
+          TakePrivateData(id, "rdma_accept", given.private_data, given.private_data_len, reply)) {
     return error;
   }
   reply.parameters.retry_count = 0;
@@ -236,7 +242,8 @@ void ConnectionManager::Establish(Id& id) {
 
 // Data can overtake the confirmation.
 int ConnectionManager::Notify(Id& id, uint32_t event) {
-  if (event != IBV_EVENT_COMM_EST) return Refuse(EINVAL, "rdma_notify takes only IBV_EVENT_COMM_EST");
+  if (event != IBV_EVENT_COMM_EST)
+    return Refuse(EINVAL, "rdma_notify takes only IBV_EVENT_COMM_EST");
   if (id.state != Id::kAccepted) return id.state == Id::kEstablished ? EISCONN : EINVAL;
   Raise(id, EventType::kEstablished);
   Establish(id);
@@ -249,8 +256,8 @@ int ConnectionManager::Reject(Id& id, const rdma_ucm_reject& command) {
   }
   Message rejection{.type = Message::kReject,
                     .reason = command.reason != 0 ? command.reason : kRejectedByConsumer};
-  if (const int error =
-          TakePrivateData(id, "rdma_reject", command.private_data, command.private_data_len, rejection)) {
+  if (const int error = TakePrivateData(id, "rdma_reject", command.private_data,
+                                        command.private_data_len, rejection)) {
     return error;
   }
   Send(id, rejection);
@@ -263,9 +270,11 @@ int ConnectionManager::Reject(Id& id, const rdma_ucm_reject& command) {
 void ConnectionManager::OnRejected(Id& id, const Message& rejection) {
   Message padded = rejection;
   padded.parameters.private_data_len = PrivateBytes(id, Message::kReject);
-  if (!id.is_datagram()) return End(id, EventType::kRejected, rejection.reason, DetailsOf(id, padded));
+  if (!id.is_datagram())
+    return End(id, EventType::kRejected, rejection.reason, DetailsOf(id, padded));
   End(id, EventType::kUnreachable,
-      rejection.reason == kNobodyListens ? kServiceUnsupported : kServiceRefused, DetailsOf(id, padded));
+      rejection.reason == kNobodyListens ? kServiceUnsupported : kServiceRefused,
+      DetailsOf(id, padded));
 }
 
 // The caller hears of it only when the peer has done the same, or has destroyed its id.
@@ -312,7 +321,8 @@ void ConnectionManager::EnterTimewait(Id& id) {
   WakeAt(id, Machine::Now() + kTimewait);
 }
 
-void ConnectionManager::End(Id& id, EventType type, int status, const rdma_ucm_event_resp& details) {
+void ConnectionManager::End(Id& id, EventType type, int status,
+                            const rdma_ucm_event_resp& details) {
   HangUp(id);
   WakeAt(id, kNever);
   id.state = Id::kEnded;
@@ -322,7 +332,8 @@ void ConnectionManager::End(Id& id, EventType type, int status, const rdma_ucm_e
 void ConnectionManager::OnTimer(Id& id) {
   if (id.state == Id::kListening) return Throttle(id);
   if (id.state == Id::kTimewait) return End(id, EventType::kTimewaitExit, 0);
-  if (id.state == Id::kConnecting && !id.connection && Machine::Now() < id.gives_up_at) return Dial(id);
+  if (id.state == Id::kConnecting && !id.connection && Machine::Now() < id.gives_up_at)
+    return Dial(id);
   Explain("{} has not answered in time", id.destination.ToString());
   if (id.state != Id::kDisconnecting) return End(id, EventType::kUnreachable, -ETIMEDOUT);
   Raise(id, EventType::kDisconnected, -ETIMEDOUT);

@@ -28,7 +28,8 @@ struct WriteEvent {
 
 class Call {
  public:
-  Call(ConnectionManager& manager, EventChannel& channel, int file, std::span<const std::byte> bytes)
+  Call(ConnectionManager& manager, EventChannel& channel, int file,
+       std::span<const std::byte> bytes)
       : manager_(manager), channel_(channel), file_(file), body_(bytes.subspan(sizeof header_)) {
     std::memcpy(&header_, bytes.data(), sizeof header_);
   }
@@ -48,7 +49,8 @@ class Call {
   template <typename Value>
   int Answer(uint64_t response, const Value& value) const {
     // NOLINTNEXTLINE(*-int-to-ptr)
-    std::memcpy(reinterpret_cast<void*>(response), &value, std::min<size_t>(header_.out, sizeof value));
+    std::memcpy(reinterpret_cast<void*>(response), &value,
+                std::min<size_t>(header_.out, sizeof value));
     return 0;
   }
 
@@ -112,29 +114,39 @@ int Call::RunOnId() {
   ConnectionManager& manager = manager_;
   switch (header_.cmd) {
     case RDMA_USER_CM_CMD_DESTROY_ID:
-      return OnId<rdma_ucm_destroy_id>(
-          [&](Id& id, const auto& body) { return Answer(body.response, manager.Destroy(id, file_)); });
+      return OnId<rdma_ucm_destroy_id>([&](Id& id, const auto& body) {
+        return Answer(body.response, manager.Destroy(id, file_));
+      });
     case RDMA_USER_CM_CMD_BIND_IP:
-      return OnId<rdma_ucm_bind_ip>([&](Id& id, const auto& body) { return manager.Bind(id, {body.addr}); });
+      return OnId<rdma_ucm_bind_ip>(
+          [&](Id& id, const auto& body) { return manager.Bind(id, {body.addr}); });
     case RDMA_USER_CM_CMD_RESOLVE_IP:
-      return OnId<rdma_ucm_resolve_ip>(
-          [&](Id& id, const auto& body) { return manager.Resolve(id, {body.src_addr}, {body.dst_addr}); });
+      return OnId<rdma_ucm_resolve_ip>([&](Id& id, const auto& body) {
+        return manager.Resolve(id, {body.src_addr}, {body.dst_addr});
+      });
     case RDMA_USER_CM_CMD_RESOLVE_ROUTE:
-      return OnId<rdma_ucm_resolve_route>([&](Id& id, const auto&) { return manager.ResolveRoute(id); });
+      return OnId<rdma_ucm_resolve_route>(
+          [&](Id& id, const auto&) { return manager.ResolveRoute(id); });
     case RDMA_USER_CM_CMD_QUERY_ROUTE:
-      return OnId<rdma_ucm_query>(
-          [&](Id& id, const auto& body) { return Answer(body.response, RouteOf(manager.machine(), id)); });
+      return OnId<rdma_ucm_query>([&](Id& id, const auto& body) {
+        return Answer(body.response, RouteOf(manager.machine(), id));
+      });
     case RDMA_USER_CM_CMD_LISTEN:
-      return OnId<rdma_ucm_listen>([&](Id& id, const auto& body) { return manager.Listen(id, body.backlog); });
-    case RDMA_USER_CM_CMD_CONNECT: return OnId<rdma_ucm_connect>(bind_front(&ConnectionManager::Connect, &manager));
-    case RDMA_USER_CM_CMD_ACCEPT: return OnId<rdma_ucm_accept>(bind_front(&ConnectionManager::Accept, &manager));
-    case RDMA_USER_CM_CMD_REJECT: return OnId<rdma_ucm_reject>(bind_front(&ConnectionManager::Reject, &manager));
+      return OnId<rdma_ucm_listen>(
+          [&](Id& id, const auto& body) { return manager.Listen(id, body.backlog); });
+    case RDMA_USER_CM_CMD_CONNECT:
+      return OnId<rdma_ucm_connect>(bind_front(&ConnectionManager::Connect, &manager));
+    case RDMA_USER_CM_CMD_ACCEPT:
+      return OnId<rdma_ucm_accept>(bind_front(&ConnectionManager::Accept, &manager));
+    case RDMA_USER_CM_CMD_REJECT:
+      return OnId<rdma_ucm_reject>(bind_front(&ConnectionManager::Reject, &manager));
     case RDMA_USER_CM_CMD_SET_OPTION:
       return OnId<rdma_ucm_set_option>(bind_front(&ConnectionManager::SetOption, &manager));
     case RDMA_USER_CM_CMD_DISCONNECT:
       return OnId<rdma_ucm_disconnect>([&](Id& id, const auto&) { return manager.Disconnect(id); });
     case RDMA_USER_CM_CMD_NOTIFY:
-      return OnId<rdma_ucm_notify>([&](Id& id, const auto& body) { return manager.Notify(id, body.event); });
+      return OnId<rdma_ucm_notify>(
+          [&](Id& id, const auto& body) { return manager.Notify(id, body.event); });
     case RDMA_USER_CM_CMD_INIT_QP_ATTR:
       return OnId<rdma_ucm_init_qp_attr>([&](Id& id, const auto& body) {
         ib_uverbs_qp_attr attributes{};
@@ -149,7 +161,8 @@ int Call::RunOnId() {
       });
     case kWriteEvent:
       return OnId<WriteEvent>([&](Id& id, const WriteEvent& body) {
-        manager.Raise(id, static_cast<EventType>(body.event), static_cast<int>(body.status), {.param = body.param});
+        manager.Raise(id, static_cast<EventType>(body.event), static_cast<int>(body.status),
+                      {.param = body.param});
         return 0;
       });
     default: return Unsupported(fmt::format("command {} of the connection manager", header_.cmd));

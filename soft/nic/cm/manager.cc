@@ -70,7 +70,8 @@ bool ConnectionManager::Start() {
 
 void ConnectionManager::Watch(int operation, const Descriptor& file, Source source, uint64_t number,
                               bool reads) {
-  epoll_event event{.events = reads ? EPOLLIN : 0U, .data = {.u64 = number << kSourceBits | source}};
+  epoll_event event{.events = reads ? EPOLLIN : 0U,
+                    .data = {.u64 = number << kSourceBits | source}};
   epoll_ctl(epoll_.get(), operation, file.get(), &event);
 }
 
@@ -172,7 +173,8 @@ int ConnectionManager::Create(EventChannel& channel, const rdma_ucm_create_id& c
     case RDMA_PS_UDP:
     case RDMA_PS_IPOIB: pair_type = IBV_QPT_UD; break;
     case RDMA_PS_IB: break;
-    default: return Refuse(Bug::kRequest, EINVAL, "rdma_create_id: {:#x} is no port space", command.ps);
+    default:
+      return Refuse(Bug::kRequest, EINVAL, "rdma_create_id: {:#x} is no port space", command.ps);
   }
   Id* id = NewId(channel, command.ps, pair_type);
   if (id == nullptr) return errno;
@@ -209,7 +211,8 @@ void ConnectionManager::Remove(Id& id) {
 void ConnectionManager::Withdraw(Id& id) {
   HangUp(id);
   WakeAt(id, kNever);
-  for (const Descriptor& listener : id.port.listeners()) Watch(EPOLL_CTL_DEL, listener, kListener, 0);
+  for (const Descriptor& listener : id.port.listeners())
+    Watch(EPOLL_CTL_DEL, listener, kListener, 0);
   id.port.Close();
 }
 
@@ -248,7 +251,8 @@ void ConnectionManager::Push(EventChannel& channel, const Event& event) {
   RingBell(channel);
 }
 
-void ConnectionManager::Raise(Id& id, EventType type, int status, const rdma_ucm_event_resp& details) {
+void ConnectionManager::Raise(Id& id, EventType type, int status,
+                              const rdma_ucm_event_resp& details) {
   Id& owner = type == EventType::kConnectRequest && id.listener != nullptr ? *id.listener : id;
   if (owner.user == 0) return;
   Event event{.answer = details, .owner = &owner};

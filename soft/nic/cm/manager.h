@@ -63,7 +63,8 @@ class ConnectionManager final : public Connections {
 
   explicit ConnectionManager(Machine& machine) : machine_(machine) {}
   bool Start();
-  void Watch(int operation, const Descriptor& file, Source source, uint64_t number, bool reads = true);
+  void Watch(int operation, const Descriptor& file, Source source, uint64_t number,
+             bool reads = true);
   void WakeAt(Id& id, TimePoint time);
   void RunTimers();
   void OnChannelClosed(uint64_t inode);

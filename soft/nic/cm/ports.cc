@@ -24,7 +24,8 @@ Descriptor OutOfTheWay(Descriptor descriptor) {
   constexpr int kHarmless = FD_SETSIZE / 4;
   rlimit limit{};
   if (descriptor.get() < kHarmless || getrlimit(RLIMIT_NOFILE, &limit) != 0) return descriptor;
-  if (std::exchange(limit.rlim_cur, limit.rlim_max) < limit.rlim_max) setrlimit(RLIMIT_NOFILE, &limit);
+  if (std::exchange(limit.rlim_cur, limit.rlim_max) < limit.rlim_max)
+    setrlimit(RLIMIT_NOFILE, &limit);
   Descriptor moved(fcntl(descriptor.get(), F_DUPFD_CLOEXEC, FD_SETSIZE));
   return moved ? std::move(moved) : std::move(descriptor);
 }
@@ -41,7 +42,9 @@ std::vector<std::string> Port::HostsOf(const Address& address) const {
 // A wildcard and an address have different names, so each must look for the other.
 bool Port::HasRival(const Address& address) const {
   const Descriptor probe = NewSocket(SOCK_DGRAM);
-  const auto is_claimed = [&](const std::string& host) { return NameOf(host, address.port()).Dial(probe); };
+  const auto is_claimed = [&](const std::string& host) {
+    return NameOf(host, address.port()).Dial(probe);
+  };
   const std::vector<std::string> hosts = HostsOf(address);
   if (claims_.empty() && std::ranges::any_of(hosts, is_claimed)) return true;
   if (!address.is_wildcard()) return is_claimed(WildcardFor(address));
@@ -78,7 +81,8 @@ int Port::Listen(const Address& address) {
   if (const int error = claims_.empty() ? Claim(address) : 0) return error;
   for (const std::string& host : HostsOf(address)) {
     const Descriptor& listener = listeners_.emplace_back(OutOfTheWay(NewSocket()));
-    if (listener && NameOf(host, address.port()).Bind(listener) && listen(listener.get(), SOMAXCONN) == 0) {
+    if (listener && NameOf(host, address.port()).Bind(listener) &&
+        listen(listener.get(), SOMAXCONN) == 0) {
       continue;
     }
     const int error = errno;

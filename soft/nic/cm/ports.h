@@ -10,7 +10,8 @@
 
 namespace fenceline::nic {
 
-// A real id takes no descriptor. So ours stay out of the program's way, and may lift its soft limit.
+// A real id takes no descriptor. So ours stay out of the program's way, and may lift its soft
+// limit.
 Descriptor OutOfTheWay(Descriptor descriptor);
 
 class Port {

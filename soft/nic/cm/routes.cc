@@ -20,7 +20,8 @@ uint8_t IndexOfKind(const GidTable& gids, AddressKind kind) {
 }
 
 uint8_t PathMtu(const Machine& machine, const Id& id) {
-  return std::countr_zero(std::min(machine.profile().mtu, id.peer ? id.peer->mtu : UINT32_MAX) / 128);
+  return std::countr_zero(std::min(machine.profile().mtu, id.peer ? id.peer->mtu : UINT32_MAX) /
+                          128);
 }
 
 void FillReadyToReceive(const Machine& machine, const Id& id, ib_uverbs_qp_attr& to) {
@@ -129,7 +130,8 @@ int PairAttributesOf(const Machine& machine, const Id& id, uint32_t state, ib_uv
   to.port_num = kOnlyPort;
   const bool has_connection = id.state >= Id::kConnecting && !id.is_datagram();
   if (has_connection && id.state >= Id::kDisconnecting) {
-    return Refuse(EINVAL, "the id's connection has ended, so it has no attributes for a queue pair");
+    return Refuse(EINVAL,
+                  "the id's connection has ended, so it has no attributes for a queue pair");
   }
   if (!has_connection || state == IBV_QPS_INIT) {
     to.qp_attr_mask = IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT |

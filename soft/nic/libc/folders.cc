@@ -38,7 +38,8 @@ dirent* NextAppended(DIR* folder) {
   static std::array<dirent, kVirtualFolders.size()> entries = [] {
     std::array<dirent, kVirtualFolders.size()> made{};
     for (size_t i = 0; i < made.size(); ++i) {
-      made[i] = {.d_ino = 1, .d_off = 0, .d_reclen = sizeof(dirent), .d_type = DT_DIR, .d_name = {}};
+      made[i] = {
+          .d_ino = 1, .d_off = 0, .d_reclen = sizeof(dirent), .d_type = DT_DIR, .d_name = {}};
       kVirtualFolders[i].copy(made[i].d_name, NAME_MAX, kVirtualFolders[i].rfind('/') + 1);
     }
     return made;

@@ -92,7 +92,8 @@ FL_STAND_IN(int, __openat_2, int folder, const char* given, int flags) {
 FL_STAND_IN(FILE*, fopen, const char* given, const char* mode) {
   const Redirected path(given);
   const bool only_reads = *mode == 'r' && std::strchr(mode, '+') == nullptr;
-  const int flags = (only_reads ? O_RDONLY : O_RDWR) | (std::strchr(mode, 'e') != nullptr ? O_CLOEXEC : 0);
+  const int flags =
+      (only_reads ? O_RDONLY : O_RDWR) | (std::strchr(mode, 'e') != nullptr ? O_CLOEXEC : 0);
   const std::optional<int> special = OpenSpecial(path, flags);
   if (!special) return FL_REPLACED(fopen)(path, mode);
   return *special >= 0 ? fdopen(*special, mode) : nullptr;

@@ -5,13 +5,11 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <climits>
 #include <cstdlib>
 #include <cstring>
 
 #include "soft/nic/setup/sysfs.h"
-#include "transport/base/descriptor.h"
 
 namespace fenceline::nic {
 namespace {
@@ -31,21 +29,10 @@ bool MayBeVirtual(const char* path) {
 std::string NameOfFolder(int folder) {
   std::string name(PATH_MAX, '\0');
   const std::string link = "/proc/self/fd/" + std::to_string(folder);
-  const long result = folder == AT_FDCWD
-                          ? syscall(SYS_getcwd, name.data(), name.size())
-                          : syscall(SYS_readlinkat, AT_FDCWD, link.c_str(), name.data(), PATH_MAX - 1);
+  const long result = folder == AT_FDCWD ? syscall(SYS_getcwd, name.data(), name.size())
+                                         : syscall(SYS_readlinkat, AT_FDCWD, link.c_str(),
+                                                   name.data(), PATH_MAX - 1);
   return result > 0 ? HideRoot(name.data()) : "";
-}
-
-// Where the host has a real one, librdmacm has heard its number from the kernel, and insists on it.
-dev_t ManagerNumber() {
-  const int error = errno;
-  const internal::Descriptor file(static_cast<int>(
-      syscall(SYS_openat, AT_FDCWD, "/sys/class/misc/rdma_cm/dev", O_RDONLY | O_CLOEXEC)));
-  std::array<char, 32> text{};
-  const bool is_known = file && read(file.get(), text.data(), text.size() - 1) > 3;
-  errno = error;
-  return makedev(kMiscMajor, is_known ? std::strtoul(text.data() + 3, nullptr, 10) : kManagerMinor);
 }
 
 }  // namespace
@@ -80,12 +67,12 @@ char* HideRoot(char* path) {
 }
 
 dev_t DeviceNumberOf(mode_t mode, off_t size) {
-  const bool is_file = mode == (S_IFREG | kDeviceMark);
+  const dev_t manager = makedev(kMiscMajor, kManagerMinor);
   const auto number = static_cast<dev_t>(size);
-  if (mode == (S_IFSOCK | kDeviceMark) || (is_file && number == makedev(kMiscMajor, kManagerMinor))) {
-    return ManagerNumber();
-  }
-  return is_file && number >> 8 == kVerbsMajor ? number : 0;
+  if (mode == (S_IFSOCK | kDeviceMark)) return manager;
+  return mode == (S_IFREG | kDeviceMark) && (number == manager || number >> 8 == kVerbsMajor)
+             ? number
+             : 0;
 }
 
 }  // namespace fenceline::nic

@@ -51,10 +51,10 @@ void OnSanitizersFree(const volatile void* given) {
   RegionWatch::OnFree(block, malloc_usable_size(block));
 }
 
-const bool kIsSanitized = __sanitizer_install_malloc_and_free_hooks != nullptr &&
-                          __sanitizer_install_malloc_and_free_hooks(
-                              [](const volatile void* /*block*/, size_t /*bytes*/) {},
-                              OnSanitizersFree) != 0;
+const bool kIsSanitized =
+    __sanitizer_install_malloc_and_free_hooks != nullptr &&
+    __sanitizer_install_malloc_and_free_hooks(
+        [](const volatile void* /*block*/, size_t /*bytes*/) {}, OnSanitizersFree) != 0;
 
 size_t SizeIfWatching(void* block) {
   return RegionWatch::IsActive() && kKnowsSizes && !kIsSanitized ? malloc_usable_size(block) : 0;

@@ -1,6 +1,6 @@
-// How a function of libc is replaced. The stand-ins are in every process below `fenceline exec`, and
-// may run before any constructor and in signal handlers. So for a call that does not concern the
-// NIC they take no lock and allocate nothing.
+// How a function of libc is replaced. The stand-ins are in every process below `fenceline exec`,
+// and may run before any constructor and in signal handlers. So for a call that does not concern
+// the NIC they take no lock and allocate nothing.
 #pragma once
 
 #include <dlfcn.h>
@@ -35,7 +35,8 @@ class Replaced {
 
  private:
   static inline std::atomic<Function> found_ = nullptr;
-  // Later, dlsym() could run in a signal handler, or clear an error that the program has yet to read.
+  // Later, dlsym() could run in a signal handler, or clear an error that the program has yet to
+  // read.
   static inline const Function kEarly = Get();
 };
 

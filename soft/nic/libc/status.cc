@@ -111,7 +111,8 @@ FL_STAND_IN(ssize_t, readlinkat, int folder, const char* path, char* target, siz
   return FL_REPLACED(readlinkat)(folder, Redirected(path, folder), target, room);
 }
 
-FL_STAND_IN(ssize_t, __readlink_chk, const char* path, char* target, size_t room, size_t real_room) {
+FL_STAND_IN(ssize_t, __readlink_chk, const char* path, char* target, size_t room,
+            size_t real_room) {
   return FL_REPLACED(__readlink_chk)(Redirected(path), target, room, real_room);
 }
 

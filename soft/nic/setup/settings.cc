@@ -31,12 +31,9 @@ Choices Choices::FromEnvironment() {
 }
 
 std::map<std::string, std::string> Choices::ToEnvironment() const {
-  return {{"FENCELINE_NIC", nic},
-          {"FENCELINE_NIC_COUNT", nics},
-          {"FENCELINE_NIC_FABRIC", fabric},
-          {"FENCELINE_NIC_FAULTS", faults},
-          {"FENCELINE_NIC_IGNORE", ignore},
-          {"FENCELINE_NIC_PTRACE", no_ptrace ? "0" : "1"}};
+  return {{"FENCELINE_NIC", nic},           {"FENCELINE_NIC_COUNT", nics},
+          {"FENCELINE_NIC_FABRIC", fabric}, {"FENCELINE_NIC_FAULTS", faults},
+          {"FENCELINE_NIC_IGNORE", ignore}, {"FENCELINE_NIC_PTRACE", no_ptrace ? "0" : "1"}};
 }
 
 Result<Settings> Settings::Parse(const Choices& choices) {
@@ -60,7 +57,7 @@ Result<Settings> Settings::Parse(const Choices& choices) {
                   .nics = static_cast<int>(*nics),
                   .fabric = choices.fabric,
                   .plan = std::move(*plan),
-.ignored_bugs = *ignored,
+                  .ignored_bugs = *ignored,
                   .uses_ptrace = !choices.no_ptrace};
 }
 

@@ -10,8 +10,8 @@
 
 namespace fenceline::nic {
 
-// It names the file in which `exec --strict` collects the bugs, one on each line. A line starts with
-// the device and inode of the standard error that it was also said on, or with zeroes.
+// It names the file in which `exec --strict` collects the bugs, one on each line. A line starts
+// with the device and inode of the standard error that it was also said on, or with zeroes.
 inline constexpr const char* kBugsVariable = "FENCELINE_NIC_BUGS";
 inline constexpr int kExitBugFound = 66;
 

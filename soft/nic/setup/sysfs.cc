@@ -38,7 +38,8 @@ class Tree {
     for (const auto& [name, line] : lines) entries[folder / name] = {.text = line + "\n"};
   }
   void AddLink(const fs::path& from, const fs::path& to) {
-    entries[from] = {Entry::kLink, to.is_absolute() ? to : to.lexically_relative(from.parent_path())};
+    entries[from] = {Entry::kLink,
+                     to.is_absolute() ? to : to.lexically_relative(from.parent_path())};
   }
 
   std::map<std::string, Entry> entries;
@@ -77,7 +78,8 @@ fs::path AddPciDevice(Tree& tree, int its_switch, int bus, bool hides_address = 
 void AddNic(Tree& tree, const Profile& profile, int nic) {
   // libfabric's efa provider passes the address on, and MPICH crashes on any that hwloc does not
   // know, unless it is all zeroes.
-  const fs::path pci = AddPciDevice(tree, nic / kNicsPerSwitch, kFirstNicBus + nic, profile.is_efa());
+  const fs::path pci =
+      AddPciDevice(tree, nic / kNicsPerSwitch, kFirstNicBus + nic, profile.is_efa());
   const fs::path driver = fs::path("sys/bus/pci/drivers") / profile.driver;
   tree.entries[driver] = {Entry::kFolder};
   tree.AddLink(pci / "driver", driver);
@@ -121,7 +123,8 @@ Tree TreeFor(const Settings& settings) {
   Tree tree;
   tree.AddFiles("sys/class/infiniband_verbs", {{"abi_version", "6"}});
   tree.AddFiles("sys/class/misc/rdma_cm",
-                {{"abi_version", "4"}, {"dev", fmt::format("{}:{}", kMiscMajor, kManagerMinor)}});
+                {{"abi_version", std::to_string(kManagerAbi)},
+                 {"dev", fmt::format("{}:{}", kMiscMajor, kManagerMinor)}});
   tree.entries["dev/infiniband/rdma_cm"] = {.type = Entry::kDevice,
                                             .number = makedev(kMiscMajor, kManagerMinor)};
   for (int nic = 0; nic < settings.nics; ++nic) {
@@ -142,7 +145,8 @@ void Put(const fs::path& path, const Entry& entry, const fs::path& draft) {
       throw Error(status);
     }
     if (entry.type == Entry::kDevice) fs::resize_file(draft, entry.number);
-    fs::permissions(draft, static_cast<fs::perms>(entry.type == Entry::kDevice ? kDeviceMark : 0444));
+    fs::permissions(draft,
+                    static_cast<fs::perms>(entry.type == Entry::kDevice ? kDeviceMark : 0444));
   }
   fs::rename(draft, path);
 }

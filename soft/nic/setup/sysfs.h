@@ -1,5 +1,5 @@
-// The files that a machine with these NICs would have in /sys and /dev. `fenceline exec` writes them
-// below a root of their own, and the stand-ins for libc lead programs there.
+// The files that a machine with these NICs would have in /sys and /dev. `fenceline exec` writes
+// them below a root of their own, and the stand-ins for libc lead programs there.
 #pragma once
 
 #include <sys/stat.h>
@@ -26,6 +26,7 @@ inline constexpr mode_t kDeviceMark = S_ISVTX | 0666;
 inline constexpr unsigned kVerbsMajor = 231;
 inline constexpr unsigned kMiscMajor = 10;
 inline constexpr unsigned kManagerMinor = 121;
+inline constexpr unsigned kManagerAbi = 4;
 
 // A folder that only this user can enter, made if it is missing.
 Result<std::filesystem::path> PrivateFolder();
