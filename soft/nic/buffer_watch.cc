@@ -18,6 +18,7 @@ constexpr size_t kSamples = 16;
 constexpr size_t kSampleBytes = 64;
 // 250 MB a second, which takes a few percent of a processor.
 constexpr Duration kTimeForEachByte{4};
+constexpr Duration kTooSoonToRelease = std::chrono::microseconds(5);
 
 }  // namespace
 
@@ -38,9 +39,9 @@ void BufferWatch::OnPost(const QueuePair& pair, const Request& request) {
 void BufferWatch::Seal() {
   while (!unsealed_.empty()) {
     Buffer& buffer = unsealed_.front();
+    const TimePoint now = buffer.sealed_at = Machine::Now();
     buffer.is_sampled = false;
     if (buffer.bytes > kAlwaysWhole) {
-      const TimePoint now = Machine::Now();
       allowance_ = std::min(
           kAllowance, allowance_ + (now - std::exchange(refilled_at_, now)) / kTimeForEachByte);
       buffer.is_sampled = allowance_ <= 0;
@@ -93,14 +94,29 @@ void BufferWatch::Compare(const Buffer& buffer) {
       buffer.list.front().addr);
 }
 
+// The program may have learnt in another way that it was sent, and released the memory unseen. That
+// takes time, which spares a quick exchange the system call.
+void BufferWatch::CompareIfMapped(const Buffer& buffer, TimePoint now, iovec& checked) {
+  Keys& keys = machine_.keys();
+  if (now > buffer.sealed_at + kTooSoonToRelease && keys.Resolve(buffer.list, buffer.pair->domain(), 0, 0, buffer.bytes).ok()) {
+    for (const iovec& part : keys.parts()) {
+      if (part.iov_base == checked.iov_base && part.iov_len <= checked.iov_len) continue;
+      if (!TouchPages(part.iov_base, part.iov_len, false)) return;
+      checked = part;
+    }
+  }
+  Compare(buffer);
+}
+
 void BufferWatch::OnPolled(const QueuePair& pair, uint64_t serial) {
   const auto found = sealed_.find(&pair);
   if (found == sealed_.end()) return;
   std::list<Buffer>& buffers = found->second;
+  iovec checked{};
   for (auto next = buffers.begin(); next != buffers.end() && next->serial <= serial;) {
     const auto buffer = next++;
     if (buffer->serial != serial && pair.service() == Service::kSrd) continue;
-    Compare(*buffer);
+    buffer->serial == serial ? Compare(*buffer) : CompareIfMapped(*buffer, Machine::Now(), checked);
     spare_.splice(spare_.begin(), buffers, buffer);
   }
   if (buffers.empty()) sealed_.erase(found);
@@ -108,10 +124,12 @@ void BufferWatch::OnPolled(const QueuePair& pair, uint64_t serial) {
 
 // What is not sealed yet is still in its post. Its checksum will cover what the NIC now changes.
 void BufferWatch::Drain(const QueuePair* but) {
+  const TimePoint now = Machine::Now();
+  iovec checked{};
   for (auto next = sealed_.begin(); next != sealed_.end();) {
     const auto entry = next++;
     if (entry->first == but) continue;
-    for (const Buffer& buffer : entry->second) Compare(buffer);
+    for (const Buffer& buffer : entry->second) CompareIfMapped(buffer, now, checked);
     spare_.splice(spare_.begin(), entry->second);
     sealed_.erase(entry);
   }

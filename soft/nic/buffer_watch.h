@@ -47,11 +47,14 @@ class BufferWatch {
     uint64_t landings = 0;  // As Tables::landings, before it was sent.
     bool is_sampled = false;
     uint64_t checksum = 0;
+    TimePoint sealed_at;
   };
 
   void Drain(const QueuePair* but);
   std::optional<uint64_t> Checksum(const Buffer& buffer);
   void Compare(const Buffer& buffer);
+  // For one whose own completion the program is not waiting for. `checked` was found mapped just now.
+  void CompareIfMapped(const Buffer& buffer, TimePoint now, iovec& checked);
 
   Machine& machine_;
   std::list<Buffer> unsealed_;

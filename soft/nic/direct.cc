@@ -57,6 +57,7 @@ Copied CopyDirectly(const Fabric& fabric, Wire& wire, const PairRecord& record,
   if (record.service == Service::kRc && record.psn() != packet.psn) return Copied::kNotAtAll;
   const Judgement memory = AuthorizeRemote(tables, record, packet);
   if (!memory.ok() || !IsAlive(tables)) return Copied::kNotAtAll;
+  if (tables.keys[(packet.key >> 8) % kMaxKeys].is_released) return Copied::kNotAtAll;
   host = memory.host;
   auto* remote = reinterpret_cast<std::byte*>(host + packet.offset);  // NOLINT(*-int-to-ptr)
   const bool writes = IsWrite(packet.opcode);

@@ -46,6 +46,7 @@ void Keys::Publish(uint32_t key, uint32_t domain, const Range& range) {
   record.length = range.length;
   record.host = range.host;
   record.lost_end.store(0, std::memory_order_relaxed);
+  record.is_released.store(false, std::memory_order_relaxed);
   record.variant = static_cast<uint8_t>(key);
   record.key.store(key, std::memory_order_release);
 }

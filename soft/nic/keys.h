@@ -41,7 +41,8 @@ class Keys {
   void Withdraw(uint32_t key);
   void Free(uint32_t key);
   void FreeAllOf(uint32_t domain);
-  // It needs no lock. Returns whether that is news.
+  // These need no lock. The second returns whether that is news.
+  void MarkReleased(uint32_t key) const { At(key).is_released = true; }
   bool MarkUnmapped(uint32_t key, uint64_t first, uint64_t end) const;
   bool HasWindows(uint32_t key) const { return At(key).windows > 0; }
 

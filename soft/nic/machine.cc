@@ -111,7 +111,7 @@ void Machine::HandleForks() {
 }
 
 Refused Machine::RefuseInChild() {
-  return Refuse(EIO, "the device was opened before a fork; open it again in the child");
+  return Refuse(EIO, "the device was in use before a fork; open it again in the child, or with librdmacm fork before making queues and regions");
 }
 
 int Machine::RefuseCreation(internal::Fault kind) {
@@ -208,7 +208,7 @@ void Machine::Stop(Context& context) {
     if (pair->qp_base.context == &context.context) pair->Retire();
   }
   for (const Domain* domain : context.domains) {
-    if (!abandoned_) RegionWatch::RemoveDomain(domain->number);
+    if (!abandoned_) RegionWatch::RemoveDomain(*domain);
     keys_.FreeAllOf(domain->number);
   }
   pins_.Remove(context, context.pinned);

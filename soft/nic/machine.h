@@ -19,6 +19,7 @@
 #include "soft/nic/objects.h"
 #include "soft/nic/pins.h"
 #include "soft/nic/rally.h"
+#include "soft/nic/region_watch.h"
 #include "soft/nic/reports.h"
 #include "soft/nic/stragglers.h"
 
@@ -218,7 +219,9 @@ class Locked {
 class Entered : public Locked {
  public:
   explicit Entered(ibv_context* context)
-      : Locked(*Context::Of(context).machine), context_(context) {}
+      : Locked(*Context::Of(context).machine), context_(context) {
+ if (!machine_.abandoned()) RegionWatch::OnNicUsed();
+ }
 
   // EIO if the context is gone, and otherwise zero.
   int RefuseIfGone() const { return nic::RefuseIfGone(context_); }

@@ -10,7 +10,7 @@ uint64_t Receive::capacity() const {
   return bytes;
 }
 
-int ReceiveQueue::Post(const ibv_recv_wr& request) {
+int ReceiveQueue::Post(const ibv_pd* domain, const ibv_recv_wr& request) {
   if (request.num_sge < 0 || static_cast<uint32_t>(request.num_sge) > max_segments) {
     return Refuse(
         Bug::kRequest, EINVAL,
@@ -18,7 +18,7 @@ int ReceiveQueue::Post(const ibv_recv_wr& request) {
         request.wr_id, request.num_sge, max_segments);
   }
   if (posted.size() >= max_requests) {
-    return Refuse(Bug::kOverrun, ENOMEM,
+    return Refuse(BugOfFullQueue(domain), ENOMEM,
                   "the receive with wr_id {} is refused: its queue is full with {} requests; raise "
                   "max_recv_wr",
                   request.wr_id, max_requests);

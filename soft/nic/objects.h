@@ -14,6 +14,7 @@
 
 #include "soft/nic/path.h"
 #include "soft/nic/pins.h"
+#include "soft/nic/setup/bugs.h"
 #include "transport/base/descriptor.h"
 
 namespace fenceline::nic {
@@ -73,11 +74,20 @@ struct Context : verbs_context {
 struct Domain : ibv_pd {
   uint32_t number = 0;
   size_t users = 0;
-  std::map<int, size_t> handles;  // Address handles, by NIC.
+  size_t pairs = 0;
+  bool is_of_middleware = false;
+  // It has posted a request, or destroyed a queue pair.
+  std::atomic<bool> may_be_done = false;
+  std::map<int, size_t> handles = {};  // Address handles, by NIC.
 };
 
 inline uint32_t NumberOf(const ibv_pd* domain) {
   return static_cast<const Domain*>(domain)->number;
+}
+
+// libfabric posts until a queue is full, and then waits.
+inline Bug BugOfFullQueue(const ibv_pd* domain) {
+  return static_cast<const Domain*>(domain)->is_of_middleware ? Bug::kNone : Bug::kOverrun;
 }
 
 struct Region : ibv_mr {
@@ -108,7 +118,7 @@ struct Receive {
 
 // Its nodes are used again, so that a steady flow allocates nothing.
 struct ReceiveQueue {
-  int Post(const ibv_recv_wr& request);
+  int Post(const ibv_pd* domain, const ibv_recv_wr& request);
 
   uint32_t max_requests = 0;
   uint32_t max_segments = 0;

@@ -1,5 +1,6 @@
 #include "soft/nic/pins.h"
 
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/utsname.h>
 #include <unistd.h>
@@ -27,6 +28,14 @@ rlim_t KernelsDefaultMemlock() {
 }
 
 }  // namespace
+
+bool TouchPages(void* address, size_t bytes, bool for_writing) {
+  static const bool can_populate = madvise(nullptr, 0, MADV_POPULATE_READ) == 0;
+  const uintptr_t offset = reinterpret_cast<uintptr_t>(address) % sysconf(_SC_PAGESIZE);
+  void* page = static_cast<std::byte*>(address) - offset;
+  if (!can_populate) return msync(page, offset + bytes, MS_ASYNC) == 0;
+  return madvise(page, offset + bytes, for_writing ? MADV_POPULATE_WRITE : MADV_POPULATE_READ) == 0;
+}
 
 Charge Charge::For(const void* address, size_t bytes, bool is_dmabuf) {
   const uint64_t page = sysconf(_SC_PAGESIZE);

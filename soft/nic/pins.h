@@ -20,6 +20,9 @@ struct Charge {
   uint64_t locked_bytes = 0;
 };
 
+// Faults the pages in, as pinning does. Before Linux 5.14 it can only see that they are mapped.
+bool TouchPages(void* address, size_t bytes, bool for_writing);
+
 class Pins {
  public:
   explicit Pins(const Profile& profile) : profile_(profile) {}

@@ -99,7 +99,7 @@ int Sender::Check(Request& request, size_t ahead) {
   if (const int error = CheckData(request); error != 0) return error;
   if (slots_used_ + ahead >= pair_.attributes.cap.max_send_wr) {
     return RefusePost(
-        request.work, Bug::kOverrun, ENOMEM,
+        request.work, BugOfFullQueue(pair_.qp_base.pd), ENOMEM,
         fmt::format("the send queue is full with its {} requests. A slot is freed only when its "
                     "completion, or a later one, is polled",
                     pair_.attributes.cap.max_send_wr));
@@ -113,6 +113,7 @@ void Sender::Take(Request& request) {
   Request& taken = waiting_.back();
   std::swap(taken, request);
   MendFenceOfUcx(taken);
+  static_cast<Domain*>(pair_.qp_base.pd)->may_be_done.store(true, std::memory_order_relaxed);
   ++slots_used_;
   taken.state.serial = machine_.NextSerial();
   taken.state.total = taken.inline_bytes.size();

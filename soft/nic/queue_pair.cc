@@ -6,6 +6,7 @@
 #include "soft/nic/direct.h"
 #include "soft/nic/log.h"
 #include "soft/nic/machine.h"
+#include "soft/nic/region_watch.h"
 #include "soft/nic/transitions.h"
 
 namespace fenceline::nic {
@@ -117,7 +118,10 @@ QueuePair* QueuePair::Create(Machine& machine, ibv_qp_init_attr_ex& attributes,
   pair->signals_all = attributes.sq_sig_all != 0;
   pair->own_receives_.max_requests = sizes.max_recv_wr;
   pair->own_receives_.max_segments = sizes.max_recv_sge;
-  ++static_cast<Domain*>(base.pd)->users;
+  auto& domain = *static_cast<Domain*>(base.pd);
+  ++domain.users;
+  ++domain.pairs;
+  if (domain.pairs == 1) RegionWatch::OnFirstPair();
   ++pair->send_queue().users;
   ++pair->receive_queue().users;
   if (base.srq != nullptr) ++pair->shared()->users;
@@ -127,7 +131,10 @@ QueuePair* QueuePair::Create(Machine& machine, ibv_qp_init_attr_ex& attributes,
 void QueuePair::Retire() {
   Enter(IBV_QPS_RESET);
   machine_.Dismiss(*this);
-  --static_cast<Domain*>(qp_base.pd)->users;
+  auto& domain = *static_cast<Domain*>(qp_base.pd);
+  --domain.users;
+  --domain.pairs;
+  domain.may_be_done = true;
   --send_queue().users;
   --receive_queue().users;
   if (shared() != nullptr) --shared()->users;
@@ -322,7 +329,7 @@ int QueuePair::PostReceive(const ibv_recv_wr& request) {
         "the receive with wr_id {} is refused: queue pair {:#x} is in {}; post from INIT on",
         request.wr_id, number_, StateName(state()));
   }
-  const int error = own_receives_.Post(request);
+  const int error = own_receives_.Post(qp_base.pd, request);
   if (state() == IBV_QPS_ERR) FlushReceives();
   return error;
 }

@@ -13,19 +13,49 @@
 #include "soft/nic/reports.h"
 
 namespace fenceline::nic {
-namespace {
 
-struct Watched {
+struct WatchedRegion {
+  // Under the lock. Returns whether to report it now.
+  bool Release(Keys& keys, const char* verb) {
+    if (how != nullptr) return false;
+    how = verb;
+    keys.MarkReleased(key);
+    is_reported = !domain->may_be_done;
+    if (!is_reported) RegionWatch::has_deferred_ = RegionWatch::has_news_ = true;
+    return is_reported;
+  }
+
   uintptr_t first = 0;
   uintptr_t end = 0;
   uint32_t key = 0;
-  uint32_t domain = 0;
+  Domain* domain = nullptr;
   uint64_t moment = 0;
+  const char* how = nullptr;  // Once it is released.
   bool is_reported = false;
 };
 
+namespace {
+
+// A signal handler that unmaps something must not wait for its own thread.
+class HandlerSafeMutex {
+ public:
+  void lock() {
+    is_held_here = true;
+    mutex_.lock();
+  }
+  void unlock() {
+    mutex_.unlock();
+    is_held_here = false;
+  }
+
+  [[gnu::tls_model("initial-exec")]] static inline thread_local volatile bool is_held_here = false;
+
+ private:
+  std::mutex mutex_;
+};
+
 struct WatchList {
-  using Regions = std::multimap<uintptr_t, Watched>;
+  using Regions = std::multimap<uintptr_t, WatchedRegion>;
   static constexpr int kPageBits = 12;
 
   std::atomic<uint32_t>& StartsIn(uintptr_t page) { return starts[page % starts.size()]; }
@@ -40,6 +70,9 @@ struct WatchList {
     }
     return false;
   }
+
+  // Others' handlers may run in the child of a fork before ours.
+  bool MayLook() const { return !HandlerSafeMutex::is_held_here && getpid() == owner; }
 
   // The caller frees it, once it has let go of the lock.
   Regions::node_type Take(Regions::iterator region) {
@@ -58,7 +91,8 @@ struct WatchList {
   }
 
   Machine* machine = nullptr;
-  std::mutex lock;
+  pid_t owner = getpid();
+  HandlerSafeMutex lock;
   Regions regions;  // By their first byte.
   uintptr_t longest = 0;
   std::atomic<uint64_t> moment = 1;
@@ -68,21 +102,22 @@ struct WatchList {
 // NOLINTNEXTLINE(*-non-const-global-variables)
 std::atomic<WatchList*> watch_list = nullptr;
 
-void ReportReleased(const Watched& region, const char* how) {
+void ReportReleased(const WatchedRegion& region) {
   Report(Bug::kFreedMemory,
          "memory was {} while it is registered, as the {} bytes at {:#x} with lkey {:#x}. The NIC "
          "may still read or write it; call ibv_dereg_mr first",
-         how, region.end - region.first, region.first, region.key);
+region.how, region.end - region.first, region.first, region.key);
 }
 
 // Returns the first of them that is news.
-std::optional<Watched> MarkUnmapped(uintptr_t first, uintptr_t end, uint64_t moment) {
+std::optional<WatchedRegion> MarkUnmapped(uintptr_t first, uintptr_t end, const char* how, uint64_t moment) {
   WatchList& list = *watch_list;
-  std::optional<Watched> found;
+  if (!list.MayLook()) return std::nullopt;
+  std::optional<WatchedRegion> found;
   bool is_any = false;
-  list.Overlapping(first, end, moment, [&](Watched& region) {
+  list.Overlapping(first, end, moment, [&](WatchedRegion& region) {
     is_any = list.machine->keys().MarkUnmapped(region.key, first, end) || is_any;
-    if (!std::exchange(region.is_reported, true) && !found) found = region;
+    if (region.Release(list.machine->keys(), how)) found = region;
   });
   // A copy that began before the mark ends before the pages go.
   if (is_any) list.machine->AwaitOwnCopies();
@@ -96,7 +131,7 @@ void RegionWatch::Add(Machine& machine, const Region& region) {
   WatchList& list = *watch_list;
   const auto first = reinterpret_cast<uintptr_t>(region.addr);
   WatchList::Regions one{
-      {first, {first, first + region.length, region.key, NumberOf(region.pd), list.moment++}}};
+      {first, {first, first + region.length, region.key, static_cast<Domain*>(region.pd), list.moment++}}};
   const std::lock_guard guard(list.lock);
   list.regions.merge(one);
   list.longest = std::max(list.longest, region.length);
@@ -116,14 +151,31 @@ void RegionWatch::Remove(const Region& region) {
   active_ = !list.regions.empty();
 }
 
-void RegionWatch::RemoveDomain(uint32_t domain) {
+void RegionWatch::OnFirstPair() {
+  if (has_deferred_) ReportDeferred();
+}
+
+void RegionWatch::ReportDeferred() {
+  has_news_ = has_deferred_ = false;
+  if (!IsActive()) return;
+  std::optional<WatchedRegion> found;
+  watch_list.load()->Overlapping(0, UINTPTR_MAX, UINT64_MAX, [&](WatchedRegion& region) {
+    if (region.how == nullptr || region.is_reported) return;
+    region.is_reported = region.domain->pairs > 0;
+    if (region.is_reported) found = region;
+    if (!region.is_reported) has_deferred_ = true;
+  });
+  if (found) ReportReleased(*found);
+}
+
+void RegionWatch::RemoveDomain(const Domain& domain) {
   if (!IsActive()) return;
   WatchList& list = *watch_list;
   WatchList::Regions taken;
   const std::lock_guard guard(list.lock);
   for (auto next = list.regions.begin(); next != list.regions.end();) {
     const auto region = next++;
-    if (region->second.domain == domain) taken.insert(list.Take(region));
+    if (region->second.domain == &domain) taken.insert(list.Take(region));
   }
   active_ = !list.regions.empty();
 }
@@ -140,19 +192,21 @@ uint64_t RegionWatch::Moment() { return watch_list.load()->moment; }
 bool RegionWatch::OnFree(void* block, size_t bytes, const char* how, uint64_t moment) {
   WatchList& list = *watch_list;
   const auto first = reinterpret_cast<uintptr_t>(block);
-  if (bytes == 0 || !list.MayStartIn(first, first + bytes)) return false;
-  std::optional<Watched> found;
+  if (bytes == 0 || !list.MayStartIn(first, first + bytes) || !list.MayLook()) return false;
+  std::optional<WatchedRegion> found;
+  bool is_any = false;
   {
     const std::lock_guard guard(list.lock);
     const auto stop = list.regions.lower_bound(first + bytes);
     for (auto next = list.regions.lower_bound(first); next != stop; ++next) {
-      Watched& region = next->second;
+      WatchedRegion& region = next->second;
       if (region.end > first + bytes || region.moment >= moment) continue;
-      if (!std::exchange(region.is_reported, true)) found = region;
+      is_any = is_any || region.how == nullptr;
+      if (region.Release(list.machine->keys(), how)) found = region;
     }
   }
-  if (found) ReportReleased(*found, how);
-  return found.has_value();
+  if (found) ReportReleased(*found);
+  return is_any;
 }
 
 void RegionWatch::AfterFree(void* block, size_t bytes) {
@@ -161,7 +215,7 @@ void RegionWatch::AfterFree(void* block, size_t bytes) {
   const uintptr_t skipped = first % sysconf(_SC_PAGESIZE);
   const uint64_t moment = Moment();
   if (msync(static_cast<std::byte*>(block) - skipped, skipped + bytes, MS_ASYNC) != 0) {
-    MarkUnmapped(first, first + bytes, moment);
+    MarkUnmapped(first, first + bytes, "freed", moment);
   }
   errno = error;
 }
@@ -171,8 +225,8 @@ void RegionWatch::OnUnmap(void* first, size_t bytes, const char* how, uint64_t m
   const uintptr_t page = sysconf(_SC_PAGESIZE);
   const uintptr_t end = (start + bytes + page - 1) / page * page;
   if (start % page != 0 || end <= start) return;
-  if (const std::optional<Watched> found = MarkUnmapped(start, end, moment)) {
-    ReportReleased(*found, how);
+  if (const std::optional<WatchedRegion> found = MarkUnmapped(start, end, how, moment)) {
+    ReportReleased(*found);
   }
 }
 

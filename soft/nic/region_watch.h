@@ -1,7 +1,10 @@
 // Finds memory that is freed or unmapped while it is registered.
 //
-// A real NIC would go on using the pinned pages, which the program no longer sees. Nothing is
-// pinned here, so requests that touch what was unmapped fail.
+// A real NIC would go on using the pinned pages, which the program no longer sees. Nothing is pinned
+// here, so requests that touch what was unmapped fail.
+//
+// Many programs end by freeing all, which is harmless. So where a domain may be done, the report
+// waits until the NIC is used again while the domain has a queue pair.
 #pragma once
 
 #include <atomic>
@@ -11,6 +14,7 @@
 namespace fenceline::nic {
 
 class Machine;
+struct Domain;
 struct Region;
 
 // It has a lock of its own, under which nothing is allocated, because allocators call it.
@@ -19,7 +23,11 @@ class RegionWatch {
   // Under the machine's lock.
   static void Add(Machine& machine, const Region& region);
   static void Remove(const Region& region);
-  static void RemoveDomain(uint32_t domain);
+  static void RemoveDomain(const Domain& domain);
+  static void OnFirstPair();
+  static void OnNicUsed() {
+    if (has_news_.load(std::memory_order_relaxed)) ReportDeferred();
+  }
   // In the child of a fork.
   static void Abandon();
 
@@ -34,7 +42,12 @@ class RegionWatch {
                       uint64_t moment = UINT64_MAX);
 
  private:
+  friend struct WatchedRegion;
+  static void ReportDeferred();
+
   static inline std::atomic<bool> active_ = false;
+  static inline std::atomic<bool> has_news_ = false;
+  static inline std::atomic<bool> has_deferred_ = false;
 };
 
 }  // namespace fenceline::nic

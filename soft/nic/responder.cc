@@ -34,6 +34,8 @@ class Arrival {
   bool is_reliable() const {
     return packet_.service != Service::kUc && packet_.service != Service::kUd;
   }
+  bool is_to_group() const { return packet_.target == kMulticastPair && packet_.target_nic == kEveryNic; }
+  bool IsPairStarved(TimePoint now);
   bool TakesReceive() const;
   void ServeGroup();
   Judgement Execute();
@@ -61,6 +63,14 @@ bool Arrival::TakesReceive() const {
 }
 
 bool Arrival::IsWorthHolding(TimePoint now) {
+  if (!is_to_group()) return IsPairStarved(now);
+  return std::ranges::any_of(machine_.multicast().PairsOf(GroupOf(packet_)), [&](uint32_t member) {
+    pair_ = machine_.FindPair(member);
+    return IsPairStarved(now);
+  });
+}
+
+bool Arrival::IsPairStarved(TimePoint now) {
   if (is_reliable() || pair_ == nullptr || wire_.closed || !TakesReceive()) return false;
   if (!pair_->receives().posted.empty()) {
     pair_->starved_since = kNever;
@@ -81,7 +91,8 @@ void Arrival::ServeGroup() {
 }
 
 void Arrival::Serve() {
-  if (packet_.target == kMulticastPair && packet_.target_nic == kEveryNic) return ServeGroup();
+  RegionWatch::OnNicUsed();
+  if (is_to_group()) return ServeGroup();
   if (const auto refused = wire_.refused.find(packet_.source); refused != wire_.refused.end()) {
     if (refused->second == packet_.attempt) return;
     wire_.refused.erase(refused);

@@ -56,6 +56,8 @@ struct KeyRecord {
 
   uint32_t region;  // The index of a bound window's region.
   uint32_t last_withdrawn;
+  // Its owner has freed the memory. Peers then send packets, so that the owner sees them.
+  std::atomic<bool> is_released;
 
   // For the owner alone.
   uint32_t windows;  // How many are bound to a region.

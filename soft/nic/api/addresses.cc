@@ -20,6 +20,7 @@ Entered EnterForHandle(ibv_context* context) {
 extern "C" {
 
 ibv_ah* ibv_create_ah(ibv_pd* domain, ibv_ah_attr* attributes) {
+  AdoptAfterFork(domain->context);
   const Entered machine = EnterForHandle(domain->context);
   if (const int error = machine.RefuseIfGone()) return Refused{error};
   Path path;
@@ -72,7 +73,7 @@ ibv_ah* ibv_create_ah_from_wc(ibv_pd* domain, ibv_wc* entry, ibv_grh* header, ui
   return ibv_create_ah(domain, &attributes);
 }
 
-int ibv_attach_mcast(ibv_qp* pair, const ibv_gid* group, uint16_t /*lid*/) {
+int ibv_attach_mcast(ibv_qp* pair, const ibv_gid* group, uint16_t lid) {
   TimePoint known_at;
   {
     const Command machine(pair->context);
@@ -80,9 +81,9 @@ int ibv_attach_mcast(ibv_qp* pair, const ibv_gid* group, uint16_t /*lid*/) {
     if (machine->abandoned()) return Machine::RefuseInChild();
     if (machine->profile().is_efa()) return Refuse(EOPNOTSUPP, "EFA has no multicast");
     const QueuePair& own = QueuePair::Of(pair);
-    if (own.service() != Service::kUd || !IsMulticast(BytesOf(*group))) {
+    if (own.service() != Service::kUd || !IsMulticast(BytesOf(*group)) || (machine->profile().is_infiniband && lid < kFirstMulticastLid)) {
       return Refuse(Bug::kRequest, EINVAL,
-                    "ibv_attach_mcast needs a UD queue pair and a multicast GID");
+                    "ibv_attach_mcast needs a UD queue pair and a multicast GID, and on InfiniBand a multicast LID");
     }
     if (const int error = machine->multicast().Attach(own.number(), BytesOf(*group))) return error;
     known_at = machine->multicast().known_at();

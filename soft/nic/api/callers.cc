@@ -17,9 +17,10 @@ std::string_view LibraryOf(const void* caller) {
 
 }  // namespace
 
+bool IsRdmacm(const void* caller) { return LibraryOf(caller).starts_with("librdmacm"); }
 bool IsUcx(const void* caller) { return LibraryOf(caller).starts_with("libuct"); }
 
-bool CachesRegistrations(const void* caller) {
+bool IsMiddleware(const void* caller) {
   constexpr auto kLibraries =
       std::to_array<std::string_view>({"libuct", "libfabric", "libverbs-fi", "libefa-fi", "libpsm",
                                        "libmpi", "libopen-pal", "mca_"});

@@ -26,10 +26,15 @@ inline int CheckHandle(std::string_view call, uint32_t found, uint32_t given) {
 // By `variable`, a user can demand that mlx5 keep a kind of queue in huge pages.
 int CheckHugePages(const Profile& profile, const char* variable);
 
-// By the address of its code. A library with a registration cache leaves freed memory registered on
-// purpose, and has its own ways to learn of what is unmapped.
-bool CachesRegistrations(const void* caller);
+// By the address of its code. UCX, libfabric and MPI leave freed memory registered on purpose, in
+// caches that have their own ways to learn of what is unmapped.
+bool IsMiddleware(const void* caller);
 bool IsUcx(const void* caller);
+bool IsRdmacm(const void* caller);
+
+// Before anything is made on a context. librdmacm keeps its contexts for good, so a forked child
+// must be able to use them. One with nothing but unused domains becomes the child's own.
+void AdoptAfterFork(ibv_context* context);
 
 // Each fills in its part of a new context's function tables.
 void InstallMemoryFunctions(Context& context);

@@ -113,6 +113,7 @@ void InstallCompletionFunctions(Context& context) {
 }
 
 ibv_cq_ex* CreateCompletionQueue(ibv_context* context, ibv_cq_init_attr_ex* attributes) {
+  AdoptAfterFork(context);
   const Command machine(context);
   if (const int error = machine.RefuseIfGone()) return Refused{error};
   const uint64_t fields = IBV_WC_STANDARD_FLAGS | (machine->profile().is_efa() ? 0 : kTimestamps);
@@ -150,6 +151,7 @@ ibv_cq_ex* CreateCompletionQueue(ibv_context* context, ibv_cq_init_attr_ex* attr
 extern "C" {
 
 ibv_comp_channel* ibv_create_comp_channel(ibv_context* context) {
+  AdoptAfterFork(context);
   auto channel = std::make_unique<CompletionChannel>();
   if (!channel->queue.counter) return Refuse(errno, "cannot make an event descriptor");
   channel->context = context;

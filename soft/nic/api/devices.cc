@@ -215,6 +215,28 @@ EventBooks BooksOf(const ibv_async_event& event) {
 
 }  // namespace
 
+void AdoptAfterFork(ibv_context* context) {
+  Context& own = Context::Of(context);
+  Machine* parents = own.machine;
+  if (!parents->abandoned()) return;
+  const Locked inherited(*parents);
+  if (own.machine != parents || own.is_gone || own.queues > 0 ||
+      std::ranges::any_of(own.domains, [](const Domain* domain) { return domain->users > 0; })) {
+    return;
+  }
+  Machine* machine = Machine::OfProcess();
+  const EventQueue<ibv_async_event> fresh;
+  if (machine == nullptr || !fresh.counter) return;
+  fcntl(fresh.counter.get(), F_SETFL, fcntl(context->async_fd, F_GETFL));
+  dup3(fresh.counter.get(), context->async_fd, O_CLOEXEC);
+  own.async.events.clear();
+  parents->contexts().erase(&own);
+  const Locked locked(*machine);
+  for (Domain* domain : own.domains) domain->handle = domain->number = machine->NewDomain();
+  machine->contexts().insert(&own);
+  own.machine = machine;
+}
+
 extern "C" {
 
 ibv_device** ibv_get_device_list(int* count) {

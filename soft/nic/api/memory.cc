@@ -34,18 +34,13 @@ int CheckAccess(const Profile& profile, unsigned access) {
   return 0;
 }
 
-// Faults the pages in, as pinning does. Before Linux 5.14 it can only see that they are mapped.
 int CheckPages(void* address, size_t bytes, unsigned access) {
   const uintptr_t offset = reinterpret_cast<uintptr_t>(address) % PageBytes();
   // The kernel counts pages, and no bytes within a page make one.
   if (offset + bytes == 0 || bytes > PTRDIFF_MAX)
     return Refuse(EINVAL, "cannot register {} bytes", bytes);
-  void* page = static_cast<std::byte*>(address) - offset;
   const bool writes = (access & (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND)) != 0;
-  const int advice = writes ? MADV_POPULATE_WRITE : MADV_POPULATE_READ;
-  const bool fine = madvise(page, 0, advice) == 0 ? madvise(page, offset + bytes, advice) == 0
-                                                  : msync(page, offset + bytes, MS_ASYNC) == 0;
-  if (fine) return 0;
+  if (TouchPages(address, bytes, writes)) return 0;
   return Refuse(EFAULT, "the {} bytes at {} are not all mapped for {}", bytes, address,
                 writes ? "writing" : "reading");
 }
@@ -69,9 +64,9 @@ void StopWatching(Machine& machine, const Region& region) {
 // `caller` is the program's code, or null for a dma-buf, whose mapping is our own.
 Region* Register(const void* caller, ibv_pd* domain, void* address, size_t bytes, uint64_t first,
                  unsigned access) {
+  AdoptAfterFork(domain->context);
   const bool is_dmabuf = caller == nullptr;
-  const bool is_watched =
-      !is_dmabuf && bytes > 0 && LooksFor(Bug::kFreedMemory) && !CachesRegistrations(caller);
+  const bool is_of_middleware = !is_dmabuf && IsMiddleware(caller);
   Context& context = Context::Of(domain->context);
   const Charge charge = Charge::For(address, std::min<size_t>(bytes, PTRDIFF_MAX), is_dmabuf);
   int error = CheckAccess(context.machine->profile(), access);
@@ -100,7 +95,8 @@ Region* Register(const void* caller, ibv_pd* domain, void* address, size_t bytes
                             key,
                             first,
                             access};
-  region->is_watched = is_watched;
+  region->is_watched = !is_dmabuf && !is_of_middleware && bytes > 0 && LooksFor(Bug::kFreedMemory);
+  if (is_of_middleware) static_cast<Domain*>(domain)->is_of_middleware = true;
   region->charge = charge;
   machine->pins().Add(context, charge);
   PublishRegion(*machine, *region, address);
@@ -173,11 +169,12 @@ Binding BindingOf(const ibv_mw& window, uint32_t key, const ibv_mw_bind_info& ra
 extern "C" {
 
 ibv_pd* ibv_alloc_pd(ibv_context* context) {
+  AdoptAfterFork(context);
   const Command machine(context);
   if (const int error = machine.RefuseIfGone()) return Refused{error};
   const uint32_t number = machine->NewDomain();
   if (number == 0) return Refuse(ENOMEM, "the process has its {} domains", kMaxDomains - 1);
-  auto* domain = new Domain{{.context = context, .handle = number}, number, 0, {}};
+  auto* domain = new Domain{{.context = context, .handle = number}, number};
   machine->tables().known_nics[number] = 0;
   Context::Of(context).domains.insert(domain);
   return domain;

@@ -149,7 +149,7 @@ int PostReceive(ibv_qp* pair, ibv_recv_wr* list, ibv_recv_wr** refused) {
 
 int PostSharedReceive(ibv_srq* queue, ibv_recv_wr* list, ibv_recv_wr** refused) {
   return PostReceives(queue->context, list, refused, [&](const ibv_recv_wr& request) {
-    return static_cast<SharedReceiveQueue*>(queue)->queue.Post(request);
+    return static_cast<SharedReceiveQueue*>(queue)->queue.Post(queue->pd, request);
   });
 }
 
@@ -239,6 +239,10 @@ ibv_qp_ex* ibv_qp_to_qp_ex(ibv_qp* pair) {
 int ibv_modify_qp(ibv_qp* pair, ibv_qp_attr* attributes, int mask) {
   const Command machine(pair->context);
   if (const int error = machine.RefuseIfGone()) return error;
+  // It does so when a reply comes after the program has given up.
+  if (QueuePair::Of(pair).state() == IBV_QPS_ERR && attributes->qp_state == IBV_QPS_INIT && IsRdmacm(__builtin_return_address(0))) {
+    return Refuse(EINVAL, "queue pair {:#x} cannot be connected, as it is in ERR", pair->qp_num);
+  }
   const int error = QueuePair::Of(pair).Modify(*attributes, mask);
   if (error == 0) machine->Work();
   return error;
@@ -285,6 +289,7 @@ int ibv_destroy_qp(ibv_qp* pair) {
 }
 
 ibv_srq* ibv_create_srq(ibv_pd* domain, ibv_srq_init_attr* initial) {
+  AdoptAfterFork(domain->context);
   const Command machine(domain->context);
   if (const int error = machine.RefuseIfGone()) return Refused{error};
   if (!machine->profile().has_shared_receives) {

@@ -66,6 +66,9 @@ int ConnectionManager::Attach(Id& id, const Address& address) {
 int ConnectionManager::Bind(Id& id, Address address) {
   if (!address.is_ip()) return Refuse(EAFNOSUPPORT, "only IPv4 and IPv6 addresses can be bound");
   if (id.state != Id::kIdle) return Refuse(EINVAL, "rdma_bind_addr: the id is bound already");
+  if (address.port() != 0 && address.port() < IPPORT_RESERVED && geteuid() != 0) {
+    return Refuse(EACCES, "only root may bind port {}; use one from 1024 on", address.port());
+  }
   if (const int error = address.is_wildcard() ? 0 : Attach(id, address)) return error;
   if (const int error = id.port.Bind(address)) {
     id.nic = kNowhere;
@@ -87,11 +90,10 @@ int ConnectionManager::Resolve(Id& id, const Address& source, const Address& des
   const int peer_nic = is_group ? 0 : target.Nic(machine_.settings().nics);
   // As Linux does for a local address, it sends from that address.
   const Address nearest =
-      is_group || peer_nic == kNowhere ? Address::Loopback(target.family()) : target;
+      is_group ? Address::Loopback(target.family()) : target;
   if (id.state == Id::kIdle) {
     const bool is_chosen = source.is_ip() && !source.is_wildcard();
-    const bool has_nic =
-        !machine_.profile().is_efa() && !machine_.HasRemoved(std::max(peer_nic, 0));
+    const bool has_nic = !machine_.profile().is_efa() && peer_nic != kNowhere && !machine_.HasRemoved(peer_nic);
     Address wildcard;
     wildcard.raw.sin6_family = target.family();
     const Address own = is_chosen ? source : (has_nic ? nearest : wildcard).WithPort(source.port());

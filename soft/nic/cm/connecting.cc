@@ -16,6 +16,8 @@ using namespace std::chrono_literals;
 
 // Linux sends a message 16 times, 4.3 s apart.
 constexpr Duration kAnswerTimeout = 69s;
+// A host that is alive asks for more time, which lets its program stand at a breakpoint.
+constexpr Duration kProgramTimeout = 16min;
 constexpr Duration kRedial = 20ms;
 // Programs take it for an error if it comes before they have destroyed the id.
 constexpr Duration kTimewait = 537ms;
@@ -56,6 +58,9 @@ rdma_ucm_event_resp DetailsOf(const Id& id, const Message& message) {
     return details;
   }
   details.param.conn = message.parameters;
+  details.param.conn.retry_count = std::min<uint8_t>(message.parameters.retry_count, 7);
+  details.param.conn.rnr_retry_count = std::min<uint8_t>(message.parameters.rnr_retry_count, 7);
+  details.param.conn.flow_control &= 1;
   std::swap(details.param.conn.responder_resources, details.param.conn.initiator_depth);
   details.ece = message.ece;
   return details;
@@ -83,6 +88,7 @@ int ConnectionManager::Connect(Id& id, const rdma_ucm_connect& command) {
             .nic = id.nic,
             .pair_type = id.pair_type,
             .traffic_class = id.traffic_class,
+.ack_timeout = machine_.profile().is_ethernet() ? id.ack_timeout : std::nullopt,
             .kind = id.kind,
             .source = id.source,
             .destination = id.destination};
@@ -109,7 +115,7 @@ void ConnectionManager::Dial(Id& id) {
   if (error == 0) {
     Watch(EPOLL_CTL_ADD, id.connection, kConnection, id.number);
     Send(id, id.own);
-    WakeAt(id, id.gives_up_at);
+    WakeAt(id, id.is_datagram() ? id.gives_up_at : Machine::Now() + kProgramTimeout);
   } else if (error == EAGAIN) {
     WakeAt(id, std::min(id.gives_up_at, Machine::Now() + kRedial));
   } else if (error == ECONNREFUSED) {
@@ -135,7 +141,6 @@ void ConnectionManager::AcceptCallers(Id& listener) {
       if (id == nullptr) continue;
       id->state = Id::kArriving;
       id->listener = &listener;
-      id->ack_timeout = listener.ack_timeout;
       id->connection = OutOfTheWay(std::move(caller));
       ++listener.unread;
       Watch(EPOLL_CTL_ADD, id->connection, kConnection, id->number);
@@ -166,6 +171,21 @@ void ConnectionManager::Hear(Id& id) {
   if (message.type != Message::kReady) OnPeerGone(id);
 }
 
+// A queue pair has one connection, so the peer must have forgotten the first. Both end.
+bool ConnectionManager::RejectIfStale(const Id& id, const Message& message) {
+  if (id.is_datagram()) return false;
+  const auto first = std::ranges::find_if(ids_, [&](const auto& entry) {
+    const Id& other = entry.second;
+    return other.state == Id::kEstablished && other.peer_nic == message.nic &&
+           other.peer->parameters.qp_num == message.parameters.qp_num;
+  });
+  if (first == ids_.end()) return false;
+  Explain("queue pair {:#x} is connected already", message.parameters.qp_num);
+  Send(id, {.type = Message::kReject, .reason = kStaleConnection});
+  Disconnect(first->second);
+  return true;
+}
+
 void ConnectionManager::OnRequest(Id& id, const Message& request) {
   const bool is_served = id.listener->state == Id::kListening &&
                          Attach(id, request.destination) == 0 &&
@@ -176,12 +196,14 @@ void ConnectionManager::OnRequest(Id& id, const Message& request) {
     Send(id, {.type = Message::kReject, .reason = kNobodyListens});
     return Remove(id);
   }
+  if (RejectIfStale(id, request)) return Remove(id);
   id.state = Id::kRequested;
   id.source = request.destination;
   id.destination = request.source;
   id.kind = request.kind;
   id.pair_type = request.pair_type;
   id.traffic_class = request.traffic_class;
+  id.ack_timeout = request.ack_timeout;
   id.has_route = true;
   MeetPeer(id, request);
   Raise(id, EventType::kConnectRequest, 0, DetailsOf(id, request));
@@ -209,6 +231,7 @@ int ConnectionManager::Accept(Id& id, const rdma_ucm_accept& command) {
                 .nic = id.nic};
   if (const int error =
           TakePrivateData(id, "rdma_accept", given.private_data, given.private_data_len, reply)) {
+    Reject(id, {});
     return error;
   }
   reply.parameters.retry_count = 0;
@@ -216,11 +239,12 @@ int ConnectionManager::Accept(Id& id, const rdma_ucm_accept& command) {
   id.own = reply;
   Send(id, reply);
   id.state = id.is_datagram() ? Id::kEnded : Id::kAccepted;
-  id.is_datagram() ? HangUp(id) : WakeAt(id, Machine::Now() + kAnswerTimeout);
+  id.is_datagram() ? HangUp(id) : WakeAt(id, Machine::Now() + kProgramTimeout);
   return 0;
 }
 
 void ConnectionManager::OnReply(Id& id, const Message& reply) {
+  if (RejectIfStale(id, reply)) return End(id, EventType::kUnreachable, -ETIMEDOUT);
   MeetPeer(id, reply);
   rdma_ucm_event_resp details = DetailsOf(id, reply);
   if (id.is_datagram()) {

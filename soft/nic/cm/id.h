@@ -32,6 +32,7 @@ enum class EventType : uint8_t {
 
 // InfiniBand's reasons for a rejection. Programs compare them with an event's status.
 inline constexpr uint8_t kNobodyListens = 8;
+inline constexpr uint8_t kStaleConnection = 10;
 inline constexpr uint8_t kRejectedByConsumer = 28;
 
 struct Message {
@@ -47,6 +48,7 @@ struct Message {
   // A request's alone.
   uint8_t pair_type = 0;
   uint8_t traffic_class = 0;
+  std::optional<uint8_t> ack_timeout = {};
   AddressKind kind = AddressKind::kLinkLocal;
   Address source = {};
   Address destination = {};

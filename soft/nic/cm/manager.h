@@ -81,6 +81,7 @@ class ConnectionManager final : public Connections {
   void Dial(Id& id);
   void AcceptCallers(Id& listener);
   void Hear(Id& id);
+  bool RejectIfStale(const Id& id, const Message& message);
   void OnRequest(Id& id, const Message& request);
   void OnReply(Id& id, const Message& reply);
   void OnRejected(Id& id, const Message& rejection);

@@ -19,9 +19,12 @@ uint8_t IndexOfKind(const GidTable& gids, AddressKind kind) {
   return index;
 }
 
+// A subnet manager knows both ports. On Ethernet the requester's MTU holds, whatever the peer's is.
 uint8_t PathMtu(const Machine& machine, const Id& id) {
-  return std::countr_zero(std::min(machine.profile().mtu, id.peer ? id.peer->mtu : UINT32_MAX) /
-                          128);
+  uint32_t mtu = machine.profile().mtu;
+  if (id.peer && machine.profile().is_infiniband) mtu = std::min(mtu, id.peer->mtu);
+  if (id.peer && machine.profile().is_ethernet() && id.peer->type == Message::kRequest) mtu = id.peer->mtu;
+  return std::countr_zero(mtu / 128);
 }
 
 void FillReadyToReceive(const Machine& machine, const Id& id, ib_uverbs_qp_attr& to) {
@@ -108,8 +111,6 @@ ib_uverbs_ah_attr AddressOfGroup(const Machine& machine, const Id& id, const Add
   if (kind != AddressKind::kIpv4 && gid[0] != 0xff) {
     gid[0] = 0xff;
     gid[1] = machine.profile().is_ethernet() ? 0x0e : 0x12;
-  } else if (kind == AddressKind::kIpv4) {
-    gid[12] = 0xe0 | (gid[12] & 0x0f);
   }
   ib_uverbs_ah_attr address{};
   address.port_num = kOnlyPort;

@@ -21,7 +21,13 @@ struct Appendix {
 };
 
 // NOLINTNEXTLINE(*-non-const-global-variables)
-[[gnu::tls_model("initial-exec")]] thread_local Appendix appendix;
+[[gnu::tls_model("initial-exec")]] thread_local std::array<Appendix, 8> appendices;
+
+// Listings may nest. Null finds a free one.
+Appendix* AppendixOf(DIR* folder) {
+  auto* found = std::ranges::find(appendices, folder, &Appendix::folder);
+  return found != appendices.end() ? found : nullptr;
+}
 
 bool IsMissingFrom(const struct stat& listed, std::string_view path) {
   std::array<char, 64> name{};
@@ -47,12 +53,14 @@ dirent* NextAppended(DIR* folder) {
   struct stat listed{};
   // /sys and /dev take no room on a disk, and this spares most other folders the search.
   if (fstat(dirfd(folder), &listed) != 0 || listed.st_blocks != 0) return nullptr;
-  for (size_t i = appendix.folder == folder ? appendix.next : 0; i < entries.size(); ++i) {
+  Appendix* appendix = AppendixOf(AppendixOf(folder) != nullptr ? folder : nullptr);
+  if (appendix == nullptr) return nullptr;
+  for (size_t i = appendix->next; i < entries.size(); ++i) {
     if (!IsMissingFrom(listed, kVirtualFolders[i])) continue;
-    appendix = {folder, i + 1};
+    *appendix = {folder, i + 1};
     return &entries[i];
   }
-  if (appendix.folder == folder) appendix = {};
+  *appendix = {};
   return nullptr;
 }
 
@@ -82,11 +90,16 @@ FL_STAND_IN(dirent*, readdir, DIR* folder) {
   if (entry == nullptr) {
     entry = NextAppended(folder);
   } else {
-    if (appendix.folder == folder) appendix = {};
+    if (Appendix* stale = AppendixOf(folder)) *stale = {};
     ShowDevice(folder, *entry);
   }
   errno = error;
   return entry;
+}
+
+FL_STAND_IN(int, closedir, DIR* folder) {
+  if (Appendix* stale = AppendixOf(folder)) *stale = {};
+  return FL_REPLACED(closedir)(folder);
 }
 
 FL_STAND_IN(int, scandir, const char* path, dirent*** list, int (*takes)(const dirent*),

@@ -17,7 +17,7 @@ namespace fenceline::nic {
 namespace {
 
 // Faults change a port for one process alone, so its files are then made on demand.
-std::optional<int> OpenPortFile(const std::string& path, int flags) {
+std::optional<int> OpenPortFile(std::string_view path, int flags) {
   constexpr std::string_view kPort = "/ports/1/";
   const size_t port = path.find(kPort);
   Machine* machine = port != std::string::npos ? Machine::IfRunning() : nullptr;
@@ -26,7 +26,7 @@ std::optional<int> OpenPortFile(const std::string& path, int flags) {
     if (!path.substr(0, port).ends_with("/" + machine->profile().NicName(nic))) continue;
     const Locked locked(*machine);
     const auto files = PortFiles(machine->profile(), nic, machine->gids(nic), machine->IsDown(nic));
-    const auto found = files.find(path.substr(port + kPort.size()));
+    const auto found = files.find(std::string(path.substr(port + kPort.size())));
     if (found == files.end()) return std::nullopt;
     const int file = memfd_create("fenceline-nic", (flags & O_CLOEXEC) != 0 ? MFD_CLOEXEC : 0);
     const std::string line = found->second + "\n";

@@ -38,6 +38,7 @@ std::string NameOfFolder(int folder) {
 }  // namespace
 
 // What follows the virtual folder is left to the system, because it may have links.
+// NOLINTNEXTLINE(*-member-init): most paths never need the buffer.
 Redirected::Redirected(const char* path, int folder) : given_(path) {
   if (path == nullptr || !MayBeVirtual(path) || Root() == nullptr) return;
   const std::string base = *path == '/' ? "/" : NameOfFolder(folder);
@@ -53,8 +54,10 @@ Redirected::Redirected(const char* path, int folder) : given_(path) {
       walked += step;
     }
     if (std::ranges::find(kVirtualFolders, walked) == kVirtualFolders.end()) continue;
-    meant_ = walked.append(rest);
-    real_ = Root() + meant_;
+    const std::string real = Root() + walked.append(rest);
+    if (real.size() >= real_.size()) return;
+    real_[real.copy(real_.data(), real.size())] = '\0';
+    meant_ = std::string_view(real_.data()).substr(std::strlen(Root()));
     return;
   }
 }

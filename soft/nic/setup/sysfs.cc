@@ -63,11 +63,13 @@ std::map<std::string, std::string> AllProcessors() {
 }
 
 // Returns its folder.
-fs::path AddPciDevice(Tree& tree, int its_switch, int bus, bool hides_address = false) {
+fs::path AddPciDevice(Tree& tree, int its_switch, int bus, bool is_nic) {
   const std::string address = fmt::format("0000:{:02x}:00.0", bus);
   fs::path folder =
       fmt::format("{}/fe1c:00:{:02x}.0/{}", kVirtualFolders.back().substr(1), its_switch, address);
-  if (hides_address) folder /= "0000:00:00.0";
+  // Programs look a NIC's address up among the machine's real devices, and MPICH crashes on any that
+  // it does not find, unless that is all zeroes.
+  if (is_nic) folder /= "0000:00:00.0";
   tree.AddFiles(folder, {{"numa_node", "-1"}});
   tree.AddFiles(folder, AllProcessors());
   tree.AddLink(folder / "subsystem", "sys/bus/pci");
@@ -76,10 +78,8 @@ fs::path AddPciDevice(Tree& tree, int its_switch, int bus, bool hides_address = 
 }
 
 void AddNic(Tree& tree, const Profile& profile, int nic) {
-  // libfabric's efa provider passes the address on, and MPICH crashes on any that hwloc does not
-  // know, unless it is all zeroes.
   const fs::path pci =
-      AddPciDevice(tree, nic / kNicsPerSwitch, kFirstNicBus + nic, profile.is_efa());
+      AddPciDevice(tree, nic / kNicsPerSwitch, kFirstNicBus + nic, true);
   const fs::path driver = fs::path("sys/bus/pci/drivers") / profile.driver;
   tree.entries[driver] = {Entry::kFolder};
   tree.AddLink(pci / "driver", driver);
@@ -129,9 +129,15 @@ Tree TreeFor(const Settings& settings) {
                                             .number = makedev(kMiscMajor, kManagerMinor)};
   for (int nic = 0; nic < settings.nics; ++nic) {
     AddNic(tree, settings.profile, nic);
-    AddPciDevice(tree, nic / kNicsPerSwitch, kFirstGpuBus + nic / kNicsPerSwitch);
+    AddPciDevice(tree, nic / kNicsPerSwitch, kFirstGpuBus + nic / kNicsPerSwitch, false);
   }
   return tree;
+}
+
+bool IsIntact(const fs::path& path, const Entry& entry) {
+  if (entry.type != Entry::kFile) return fs::exists(fs::symlink_status(path));
+  const Result<std::string> text = internal::ReadFile(path, entry.text.size());
+  return text.ok() && *text == entry.text;
 }
 
 // Others may be doing the same, so it appears whole or not at all.
@@ -208,9 +214,9 @@ Result<fs::path> MakeFiles(const Settings& settings) {
   try {
     const fs::path root =
         fs::canonical(*folder) / fmt::format("files-{:x}", std::hash<std::string>()(all));
-    // Each is looked for, as a cleaner of old files may have taken some.
+    // A cleaner of old files may have taken some, and a program may have written to one.
     for (const auto& [path, entry] : tree.entries) {
-      if (!fs::exists(fs::symlink_status(root / path))) Put(root / path, entry, draft);
+      if (!IsIntact(root / path, entry)) Put(root / path, entry, draft);
     }
     return root;
   } catch (const std::exception& problem) {
