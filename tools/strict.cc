@@ -24,14 +24,16 @@ constexpr size_t kMaxBugsBytes = 256 << 20;
 // A terminal signals the whole foreground group, but tells only the session's leader of a hang-up.
 bool HasReachedChild(const siginfo_t& signal, pid_t child) {
   if (signal.si_code != SI_KERNEL) return signal.si_pid == child;
-  return signal.si_signo == SIGINT || signal.si_signo == SIGQUIT || (signal.si_signo == SIGHUP && getsid(0) != getpid());
+  return signal.si_signo == SIGINT || signal.si_signo == SIGQUIT ||
+         (signal.si_signo == SIGHUP && getsid(0) != getpid());
 }
 
 int AwaitChild(pid_t child, const sigset_t& signals) {
   int status = 0;
   while (waitpid(child, &status, WNOHANG) == 0) {
     siginfo_t got{};
-    if (sigwaitinfo(&signals, &got) > 0 && got.si_signo != SIGCHLD && !HasReachedChild(got, child)) {
+    if (sigwaitinfo(&signals, &got) > 0 && got.si_signo != SIGCHLD &&
+        !HasReachedChild(got, child)) {
       kill(child, got.si_signo);
     }
   }

@@ -68,10 +68,10 @@ def perftest(flags: list[str], program: str, size: int, count: int) -> list[str]
 
 def nic() -> None:
     def one_way(*flags: str) -> float:
-        return float(perftest(list(flags), "ib_write_lat", 64, 500 if flags else 100_000)[5])
+        return float(perftest(list(flags), "ib_write_lat", 64, 100_000)[5])
 
     def speed(*flags: str) -> float:
-        return float(perftest(list(flags), "ib_write_bw", MIB, 500 if flags else 3000)[3]) * MIB
+        return float(perftest(list(flags), "ib_write_bw", MIB, 3000)[3]) * MIB
 
     trip, floor, *ours = in_turns(
         partial(pingpong_round_trip_us, "shm", 64),

@@ -98,7 +98,8 @@ void BufferWatch::Compare(const Buffer& buffer) {
 // takes time, which spares a quick exchange the system call.
 void BufferWatch::CompareIfMapped(const Buffer& buffer, TimePoint now, iovec& checked) {
   Keys& keys = machine_.keys();
-  if (now > buffer.sealed_at + kTooSoonToRelease && keys.Resolve(buffer.list, buffer.pair->domain(), 0, 0, buffer.bytes).ok()) {
+  if (now > buffer.sealed_at + kTooSoonToRelease &&
+      keys.Resolve(buffer.list, buffer.pair->domain(), 0, 0, buffer.bytes).ok()) {
     for (const iovec& part : keys.parts()) {
       if (part.iov_base == checked.iov_base && part.iov_len <= checked.iov_len) continue;
       if (!TouchPages(part.iov_base, part.iov_len, false)) return;

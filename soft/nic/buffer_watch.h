@@ -53,7 +53,8 @@ class BufferWatch {
   void Drain(const QueuePair* but);
   std::optional<uint64_t> Checksum(const Buffer& buffer);
   void Compare(const Buffer& buffer);
-  // For one whose own completion the program is not waiting for. `checked` was found mapped just now.
+  // For one whose own completion the program is not waiting for. `checked` was found mapped just
+  // now.
   void CompareIfMapped(const Buffer& buffer, TimePoint now, iovec& checked);
 
   Machine& machine_;

@@ -111,7 +111,9 @@ void Machine::HandleForks() {
 }
 
 Refused Machine::RefuseInChild() {
-  return Refuse(EIO, "the device was in use before a fork; open it again in the child, or with librdmacm fork before making queues and regions");
+  return Refuse(EIO,
+                "the device was in use before a fork; open it again in the child, or with "
+                "librdmacm fork before making queues and regions");
 }
 
 int Machine::RefuseCreation(internal::Fault kind) {

@@ -220,8 +220,8 @@ class Entered : public Locked {
  public:
   explicit Entered(ibv_context* context)
       : Locked(*Context::Of(context).machine), context_(context) {
- if (!machine_.abandoned()) RegionWatch::OnNicUsed();
- }
+    if (!machine_.abandoned()) RegionWatch::OnNicUsed();
+  }
 
   // EIO if the context is gone, and otherwise zero.
   int RefuseIfGone() const { return nic::RefuseIfGone(context_); }

@@ -106,11 +106,12 @@ void ReportReleased(const WatchedRegion& region) {
   Report(Bug::kFreedMemory,
          "memory was {} while it is registered, as the {} bytes at {:#x} with lkey {:#x}. The NIC "
          "may still read or write it; call ibv_dereg_mr first",
-region.how, region.end - region.first, region.first, region.key);
+         region.how, region.end - region.first, region.first, region.key);
 }
 
 // Returns the first of them that is news.
-std::optional<WatchedRegion> MarkUnmapped(uintptr_t first, uintptr_t end, const char* how, uint64_t moment) {
+std::optional<WatchedRegion> MarkUnmapped(uintptr_t first, uintptr_t end, const char* how,
+                                          uint64_t moment) {
   WatchList& list = *watch_list;
   if (!list.MayLook()) return std::nullopt;
   std::optional<WatchedRegion> found;
@@ -131,7 +132,8 @@ void RegionWatch::Add(Machine& machine, const Region& region) {
   WatchList& list = *watch_list;
   const auto first = reinterpret_cast<uintptr_t>(region.addr);
   WatchList::Regions one{
-      {first, {first, first + region.length, region.key, static_cast<Domain*>(region.pd), list.moment++}}};
+      {first,
+       {first, first + region.length, region.key, static_cast<Domain*>(region.pd), list.moment++}}};
   const std::lock_guard guard(list.lock);
   list.regions.merge(one);
   list.longest = std::max(list.longest, region.length);

@@ -1,7 +1,7 @@
 // Finds memory that is freed or unmapped while it is registered.
 //
-// A real NIC would go on using the pinned pages, which the program no longer sees. Nothing is pinned
-// here, so requests that touch what was unmapped fail.
+// A real NIC would go on using the pinned pages, which the program no longer sees. Nothing is
+// pinned here, so requests that touch what was unmapped fail.
 //
 // Many programs end by freeing all, which is harmless. So where a domain may be done, the report
 // waits until the NIC is used again while the domain has a queue pair.

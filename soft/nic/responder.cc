@@ -34,7 +34,9 @@ class Arrival {
   bool is_reliable() const {
     return packet_.service != Service::kUc && packet_.service != Service::kUd;
   }
-  bool is_to_group() const { return packet_.target == kMulticastPair && packet_.target_nic == kEveryNic; }
+  bool is_to_group() const {
+    return packet_.target == kMulticastPair && packet_.target_nic == kEveryNic;
+  }
   bool IsPairStarved(TimePoint now);
   bool TakesReceive() const;
   void ServeGroup();

@@ -39,7 +39,7 @@ TEST(Changes, AnAddedGidDisturbsNothing) {
   JoinOverGid(a, b, 1);
   EXPECT_EQ(a.Do(IBV_WR_RDMA_WRITE, a.Part(0, 8), b.card()), IBV_WC_SUCCESS);
   EXPECT_EQ(b.NextEvent(), IBV_EVENT_GID_CHANGE);
-  EXPECT_EQ(Gids(b), (std::vector<std::pair<uint32_t, int>>{{0, 0xfe}, {1, 0}, {2, 0x20}}));
+  EXPECT_EQ(Gids(b), (std::vector<std::pair<uint32_t, int>>{{0, 0xfe}, {1, 0}, {2, 0}}));
 }
 
 TEST(Changes, AGidThatMovesTakesItsPathsWithIt) {

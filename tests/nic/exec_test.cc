@@ -3,106 +3,18 @@
 
 #include <csignal>
 #include <filesystem>
-#include <thread>
 
-#include "tests/support/command.h"
+#include "tests/nic/programs.h"
 
 namespace fenceline::test {
 namespace {
 
-namespace fs = std::filesystem;
 using ::testing::Not;
-
-// On a fabric that no other test has.
-Words Exec(const Words& flags, const Words& program,
-           const std::string& command = "tools/fenceline") {
-  return Words{command, "exec", "--fabric", fmt::format("exec test {}", getpid())} + flags +
-         Words{"--"} + program;
-}
-
-void AwaitListener(const std::string& port) {
-  const auto listens = [&](const char* table, size_t digits) {
-    return Contents(table).find(fmt::format(":{:04X} {}:0000 0A", std::stoi(port),
-                                            std::string(digits, '0'))) != std::string::npos;
-  };
-  const auto limit = std::chrono::steady_clock::now() + kPatience;
-  while (!listens("/proc/net/tcp", 8) && !listens("/proc/net/tcp6", 32)) {
-    ASSERT_LT(std::chrono::steady_clock::now(), limit) << "the server does not listen";
-    std::this_thread::sleep_for(5ms);
-  }
-}
-
-// The client's end.
-Process::Ended RunPair(const Words& server, const Words& client) {
-  const std::string port = FreePort();
-  Process serving(server + Words{"-p", port});
-  AwaitListener(port);
-  Process::Ended ended = Process(client + Words{"-p", port, "127.0.0.1"}).Wait();
-  if (ended.status != 0) serving.Signal(SIGKILL);
-  const Process::Ended served = serving.Wait();
-  if (ended.status == 0) Succeeded(served);
-  return ended;
-}
-
-// Either as this user, or as one with no privileges and from a copy at an awkward path.
-class Programs : public ::testing::TestWithParam<std::string> {
- protected:
-  void SetUp() override {
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-    GTEST_SKIP() << "a NIC with a sanitizer cannot serve a program without";
-#endif
-    std::string name = "/tmp/fenceline test: $XXXXXX";
-    folder = mkdtemp(name.data());
-    fs::permissions(folder, fs::perms(0755));
-    if (GetParam() == "self") return;
-    if (geteuid() != 0)
-      GTEST_SKIP() << "only root can change user, and this user has no privileges already";
-    for (const char* file : {"tools/fenceline", "soft/nic/libibverbs.so.1", "soft/nic/libmlx5.so.1",
-                             "soft/nic/libefa.so.1"}) {
-      fs::create_directories((folder / file).parent_path());
-      fs::copy_file(file, folder / file);
-    }
-  }
-
-  void TearDown() override {
-    std::error_code error;
-    for (const auto& link : fs::directory_iterator("/tmp/fenceline-nic-65534", error)) {
-      if (link.is_symlink() && fs::read_symlink(link) == folder / "soft/nic") fs::remove(link);
-    }
-    if (!folder.empty()) fs::remove_all(folder);
-  }
-
-  Words On(const Words& flags, const Words& program) const {
-    if (GetParam() == "self") return Exec(flags, program);
-    return Words{"/usr/bin/setpriv", "--reuid=65534", "--regid=65534", "--clear-groups",
-                 "--pdeathsig=keep", "env",           "TMPDIR=/tmp"} +
-           Exec(flags, program, folder / "tools/fenceline");
-  }
-
-  std::string Pair(const Words& flags, const Words& program) const {
-    SCOPED_TRACE(::testing::PrintToString(flags + program));
-    return Succeeded(RunPair(On(flags, program), On(flags, program)));
-  }
-
-  // rdma-core's own. Debian ships them compressed, among its documents.
-  std::string PythonTests(const std::string& nic, const Words& names) const {
-    Succeeded(Process({"/bin/sh", "-c", R"(cp -rT "$0" "$1/tests" && gunzip -f "$1"/tests/*.gz)",
-                       kPythonTests, folder})
-                  .Wait());
-    return Succeeded(
-        Process(On({"--nic", nic},
-                   Words{"/usr/bin/python3", "-B", folder / "tests/run_tests.py"} + names))
-            .Wait());
-  }
-
-  static constexpr const char* kPythonTests = "/usr/share/doc/rdma-core/tests";
-  fs::path folder;
-};
 
 TEST_P(Programs, TheNicsAreListed) {
   EXPECT_THAT(Succeeded(Process(On({"--nics", "3"}, {"ibv_devices"})).Wait()), HasSubstr("vroce2"));
   EXPECT_THAT(Succeeded(Process(On({}, {"ibv_devinfo", "-v"})).Wait()),
-              ::testing::ContainsRegex("GID\\[  1\\]:\\s*::ffff:192.0.2.1, RoCE v2"));
+              ::testing::ContainsRegex("GID\\[  1\\]:\\s*::ffff:127.0.0.1, RoCE v2"));
   EXPECT_THAT(Succeeded(Process(On({"--nic", "IB"}, {"ibv_devinfo"})).Wait()),
               ::testing::ContainsRegex("port_lid:\\s*1"));
 }
@@ -147,20 +59,13 @@ TEST_P(Programs, AnotherFabricOrUserIsOutOfReachAndTheLogSaysSo) {
   EXPECT_THAT(run.err, HasSubstr("failed with \"transport retry counter exceeded\": "));
 }
 
-TEST_P(Programs, OneThatNeedsTheConnectionManagerFailsCleanly) {
-  if (fs::exists("/dev/infiniband/rdma_cm"))
-    GTEST_SKIP() << "this machine has a real connection manager";
-  const Process::Ended run = Process(On({}, {"rping", "-c", "-a", "127.0.0.1", "-C", "1"})).Wait();
-  EXPECT_THAT(run.err, HasSubstr("failed to create RDMA CM event channel"));
-  EXPECT_NE(run.status, 128 + SIGSEGV);
-}
-
 TEST_P(Programs, RdmaCoresOwnTestsPass) {
   if (!fs::exists(kPythonTests))
     GTEST_SKIP() << "this system leaves out /usr/share/doc, where they are";
   const Words general{
       "test_pd", "test_addr", "test_cq",     "test_cq_events",        "test_cqex", "test_mr",
       "test_qp", "test_qpex", "test_atomic", "test_relaxed_ordering", "test_fork"};
+  EXPECT_THAT(PythonTests("roce", {"test_rdmacm"}), HasSubstr("\nOK\n"));
   const std::string report = PythonTests("roce", general);
   // On soft-RoCE the same 30 skip.
   if (report.find("Ran 104 tests") != std::string::npos) {
@@ -177,16 +82,13 @@ INSTANTIATE_TEST_SUITE_P(User, Programs, ::testing::Values("self", "nobody"), Pa
 
 TEST(Exec, EveryNicKeepsTheRules) {
   const std::vector<std::pair<Words, std::string>> runs{
-      {{"--nic", "roce"}, "Rules.*:Processes.*"},
-      {{"--nic", "ib", "--no-ptrace"}, "Rules.*:Processes.*"},
-      {{"--nic", "mlx5"}, "Rules.*:Mlx5.*"},
+      {{"--nic", "roce"}, "Rules.*:Processes.*:Likeness.*:Connections.*:Files.*"},
+      {{"--nic", "ib", "--no-ptrace"}, "Rules.*:Processes.*:Likeness.*:Connections.*"},
+      {{"--nic", "mlx5"}, "Rules.*:Mlx5.*:Likeness.*:Connections.*"},
       {{"--nic", "efa"}, "Efa.*"}};
   for (const auto& [flags, filter] : runs) {
     const Process::Ended run =
-        Process(Exec(flags, {"env", "-u", "XML_OUTPUT_FILE", "-u", "TEST_PREMATURE_EXIT_FILE",
-                             "tests/nic/rules", "--gtest_filter=" + filter}),
-                {"FENCELINE_LOG=info"})
-            .Wait();
+        Process(Exec(flags + Words{"--nics", "2"}, Rules(filter)), {"FENCELINE_LOG=info"}).Wait();
     EXPECT_THAT(Succeeded(run), HasSubstr("[       OK ]"));
     if (!filter.starts_with("Rules")) continue;
     for (const char* reason :
@@ -256,7 +158,7 @@ TEST(Exec, OurTransfersAreRightUnderEveryFaultOfTheNic) {
   for (const auto& [nic, device] :
        {std::pair("ib", "verbs"), {"roce", "verbs:vroce0,verbs:vroce1"}, {"mlx5", "dc"}}) {
     const Process::Ended run =
-        Process(Exec({"--nic", nic, "--nics", "2", "--faults", plan},
+        Process(Exec({"--strict", "--nic", nic, "--nics", "2", "--faults", plan},
                      Command({"bench", "transfer", "--device", device, "--size", "20k", "--batch",
                               "9", "--depth", "4", "--seconds", "2", "--deadline", "30s",
                               "--verify", "--json"})))

@@ -9,19 +9,32 @@
 
 namespace fenceline::test {
 
-// On a fabric that no other test has, with the NIC's log on, and out of Bazel's books.
-inline Words OnNic(const std::string& nic, const std::string& plan, const Words& program,
-                   int nics = 1) {
-  Words words{
-      "tools/fenceline", "exec", "--nic", nic, "--fabric", fmt::format("case {}", getpid())};
-  words = words + Words{"--nics", std::to_string(nics)};
-  if (!plan.empty()) words = words + Words{"--faults", plan};
-  words = words + Words{"--", "env"};
+// On a fabric that no other test has.
+inline Words Exec(const Words& flags, const Words& program,
+                  const std::string& command = "tools/fenceline") {
+  return Words{command, "exec", "--fabric", fmt::format("exec test {}", getpid())} + flags +
+         Words{"--"} + program;
+}
+
+inline Words OutOfBazelsBooks(const Words& program) {
+  Words words{"env"};
   for (const char* name : {"XML_OUTPUT_FILE", "TEST_PREMATURE_EXIT_FILE", "GTEST_TOTAL_SHARDS",
                            "GTEST_SHARD_INDEX", "GTEST_OUTPUT"}) {
     words = words + Words{"-u", name};
   }
-  return words + Words{"FENCELINE_LOG=info"} + program;
+  return words + program;
+}
+
+// Those cases of our plain verbs program.
+inline Words Rules(const std::string& filter) {
+  return OutOfBazelsBooks({"tests/nic/rules", "--gtest_filter=" + filter});
+}
+
+// With the NIC's log on.
+inline Words OnNic(const std::string& nic, const std::string& plan, const Words& program,
+                   int nics = 1) {
+  return Exec({"--nic", nic, "--nics", std::to_string(nics), "--faults", plan},
+              OutOfBazelsBooks(Words{"FENCELINE_LOG=info"} + program));
 }
 
 // Expects that the one case of a googletest program passes, and returns its log.

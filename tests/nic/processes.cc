@@ -108,6 +108,28 @@ TEST_F(Processes, AStoppedWriterNeitherHoldsUpAFenceNorGetsPastIt) {
   }
 }
 
+// Without ptrace each post waits for the answer. That must not keep a write that comes later.
+TEST_F(Processes, WritesThatAnswerWritesAllLandWhileBothSpinOnMemory) {
+  const auto send = [](End& end, const Card& target, char value) {
+    end.bytes[100] = value;
+    return end.Do(IBV_WR_RDMA_WRITE, end.Part(100, 1), target);
+  };
+  const auto await = [](End& end, char value) {
+    const volatile char& first = end.bytes[0];
+    return Eventually([&] { return first == value; });
+  };
+  Fork([&, turn = 0](End& end, const Card& target) mutable {
+    await(end, static_cast<char>(++turn));
+    if (turn % 50 == 0) std::this_thread::sleep_for(3ms);
+    send(end, target, static_cast<char>(turn));
+  });
+  for (int turn = 1; turn <= 500; ++turn) {
+    ASSERT_EQ(send(*own, peer, static_cast<char>(turn)), IBV_WC_SUCCESS);
+    ASSERT_TRUE(await(*own, static_cast<char>(turn)));
+  }
+  Finish();
+}
+
 TEST_F(Processes, AChangeAtTheTargetFailsNoValidWrite) {
   Fork([](End& end, const Card& /*peer*/) {
     end.Modify(end.Attributes(), IBV_QPS_RTS, IBV_QP_ACCESS_FLAGS);

@@ -52,6 +52,16 @@ TEST(NicFaults, GidsChangeAndTheNicIsRemoved) {
               HasSubstr("only a virtual NIC has gid-add"));
 }
 
+TEST(NicFaults, TheyReachTheConnectionManagerAndTheFiles) {
+  RunRule("roce", "ConnectionFaults.TheFirstIsRejectedAndTheSecondLost",
+          "connect-reject after=0; connect-lost after=1 for=5ms");
+  RunRule("roce", "ConnectionFaults.BothEndsHearOfADisconnect", "disconnect after=0");
+  RunRule("ib", "ConnectionFaults.BothEndsHearOfADisconnect", "disconnect at=0s");
+  RunRule("mlx5", "ConnectionFaults.ARemovedNicTakesItsIdsAndComesBackAsANewDevice",
+          "device-fatal after=0 for=20ms");
+  RunRule("roce", "FileFaults.APortThatIsDownSaysSo", "port-down after=0 for=1min");
+}
+
 TEST(NicSettings, BadOnesAreExplained) {
   const std::vector<std::pair<std::string, std::string>> cases{
       {"efa:rdma=all", "give one of none, read, write"},

@@ -100,8 +100,19 @@ struct End {
                     .retry_cnt = 2,
                     .rnr_retry = 2};
     all.ah_attr = {.dlid = 1, .is_global = 1, .port_num = 1};
-    ibv_query_gid(context, 1, 0, &all.ah_attr.grh.dgid);
+    all.ah_attr.grh.sgid_index = gid;
+    all.ah_attr.grh.hop_limit = 1;
+    ibv_query_gid(context, 1, gid, &all.ah_attr.grh.dgid);
     return all;
+  }
+
+  // The last index that has one, or else the first.
+  int Ipv4Gid() const {
+    int index = 3;
+    for (ibv_gid found{};
+         index > 0 && (ibv_query_gid(context, 1, index, &found) != 0 || found.raw[10] != 0xff);)
+      --index;
+    return index;
   }
 
   int Modify(ibv_qp_attr attributes, ibv_qp_state state, int mask = 0) const {
@@ -189,6 +200,7 @@ struct End {
   ibv_qp* pair = nullptr;
   ibv_ah* handle = nullptr;
   uint64_t posted = 0;
+  int gid = 0;
 };
 
 inline void Join(End& a, End& b, ibv_qp_type type = IBV_QPT_RC) {

@@ -81,9 +81,11 @@ int ibv_attach_mcast(ibv_qp* pair, const ibv_gid* group, uint16_t lid) {
     if (machine->abandoned()) return Machine::RefuseInChild();
     if (machine->profile().is_efa()) return Refuse(EOPNOTSUPP, "EFA has no multicast");
     const QueuePair& own = QueuePair::Of(pair);
-    if (own.service() != Service::kUd || !IsMulticast(BytesOf(*group)) || (machine->profile().is_infiniband && lid < kFirstMulticastLid)) {
+    if (own.service() != Service::kUd || !IsMulticast(BytesOf(*group)) ||
+        (machine->profile().is_infiniband && lid < kFirstMulticastLid)) {
       return Refuse(Bug::kRequest, EINVAL,
-                    "ibv_attach_mcast needs a UD queue pair and a multicast GID, and on InfiniBand a multicast LID");
+                    "ibv_attach_mcast needs a UD queue pair and a multicast GID, and on InfiniBand "
+                    "a multicast LID");
     }
     if (const int error = machine->multicast().Attach(own.number(), BytesOf(*group))) return error;
     known_at = machine->multicast().known_at();

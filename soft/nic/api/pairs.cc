@@ -240,7 +240,8 @@ int ibv_modify_qp(ibv_qp* pair, ibv_qp_attr* attributes, int mask) {
   const Command machine(pair->context);
   if (const int error = machine.RefuseIfGone()) return error;
   // It does so when a reply comes after the program has given up.
-  if (QueuePair::Of(pair).state() == IBV_QPS_ERR && attributes->qp_state == IBV_QPS_INIT && IsRdmacm(__builtin_return_address(0))) {
+  if (QueuePair::Of(pair).state() == IBV_QPS_ERR && attributes->qp_state == IBV_QPS_INIT &&
+      IsRdmacm(__builtin_return_address(0))) {
     return Refuse(EINVAL, "queue pair {:#x} cannot be connected, as it is in ERR", pair->qp_num);
   }
   const int error = QueuePair::Of(pair).Modify(*attributes, mask);

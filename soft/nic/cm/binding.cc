@@ -89,11 +89,11 @@ int ConnectionManager::Resolve(Id& id, const Address& source, const Address& des
   const bool is_group = IsMulticast(target.bytes());
   const int peer_nic = is_group ? 0 : target.Nic(machine_.settings().nics);
   // As Linux does for a local address, it sends from that address.
-  const Address nearest =
-      is_group ? Address::Loopback(target.family()) : target;
+  const Address nearest = is_group ? Address::Loopback(target.family()) : target;
   if (id.state == Id::kIdle) {
     const bool is_chosen = source.is_ip() && !source.is_wildcard();
-    const bool has_nic = !machine_.profile().is_efa() && peer_nic != kNowhere && !machine_.HasRemoved(peer_nic);
+    const bool has_nic =
+        !machine_.profile().is_efa() && peer_nic != kNowhere && !machine_.HasRemoved(peer_nic);
     Address wildcard;
     wildcard.raw.sin6_family = target.family();
     const Address own = is_chosen ? source : (has_nic ? nearest : wildcard).WithPort(source.port());

@@ -88,7 +88,7 @@ int ConnectionManager::Connect(Id& id, const rdma_ucm_connect& command) {
             .nic = id.nic,
             .pair_type = id.pair_type,
             .traffic_class = id.traffic_class,
-.ack_timeout = machine_.profile().is_ethernet() ? id.ack_timeout : std::nullopt,
+            .ack_timeout = machine_.profile().is_ethernet() ? id.ack_timeout : std::nullopt,
             .kind = id.kind,
             .source = id.source,
             .destination = id.destination};

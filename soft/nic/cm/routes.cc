@@ -23,7 +23,8 @@ uint8_t IndexOfKind(const GidTable& gids, AddressKind kind) {
 uint8_t PathMtu(const Machine& machine, const Id& id) {
   uint32_t mtu = machine.profile().mtu;
   if (id.peer && machine.profile().is_infiniband) mtu = std::min(mtu, id.peer->mtu);
-  if (id.peer && machine.profile().is_ethernet() && id.peer->type == Message::kRequest) mtu = id.peer->mtu;
+  if (id.peer && machine.profile().is_ethernet() && id.peer->type == Message::kRequest)
+    mtu = id.peer->mtu;
   return std::countr_zero(mtu / 128);
 }
 

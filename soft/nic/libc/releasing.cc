@@ -99,8 +99,10 @@ FL_STAND_IN(void*, mremap, void* first, size_t bytes, size_t wanted, int flags, 
   void* moved = FL_REPLACED(mremap)(first, bytes, wanted, flags, place);
   if (moment != 0 && moved != MAP_FAILED && moved != first) {
     RegionWatch::OnUnmap(first, bytes, "moved by mremap", moment);
-  } else if (const size_t page = getpagesize(), kept = (wanted + page - 1) / page * page; moment != 0 && moved == first && kept < bytes) {
-    RegionWatch::OnUnmap(static_cast<std::byte*>(first) + kept, bytes - kept, "cut off by mremap", moment);
+  } else if (const size_t page = getpagesize(), kept = (wanted + page - 1) / page * page;
+             moment != 0 && moved == first && kept < bytes) {
+    RegionWatch::OnUnmap(static_cast<std::byte*>(first) + kept, bytes - kept, "cut off by mremap",
+                         moment);
   }
   return moved;
 }

@@ -67,8 +67,8 @@ fs::path AddPciDevice(Tree& tree, int its_switch, int bus, bool is_nic) {
   const std::string address = fmt::format("0000:{:02x}:00.0", bus);
   fs::path folder =
       fmt::format("{}/fe1c:00:{:02x}.0/{}", kVirtualFolders.back().substr(1), its_switch, address);
-  // Programs look a NIC's address up among the machine's real devices, and MPICH crashes on any that
-  // it does not find, unless that is all zeroes.
+  // Programs look a NIC's address up among the machine's real devices, and MPICH crashes on any
+  // that it does not find, unless that is all zeroes.
   if (is_nic) folder /= "0000:00:00.0";
   tree.AddFiles(folder, {{"numa_node", "-1"}});
   tree.AddFiles(folder, AllProcessors());
@@ -78,8 +78,7 @@ fs::path AddPciDevice(Tree& tree, int its_switch, int bus, bool is_nic) {
 }
 
 void AddNic(Tree& tree, const Profile& profile, int nic) {
-  const fs::path pci =
-      AddPciDevice(tree, nic / kNicsPerSwitch, kFirstNicBus + nic, true);
+  const fs::path pci = AddPciDevice(tree, nic / kNicsPerSwitch, kFirstNicBus + nic, true);
   const fs::path driver = fs::path("sys/bus/pci/drivers") / profile.driver;
   tree.entries[driver] = {Entry::kFolder};
   tree.AddLink(pci / "driver", driver);
