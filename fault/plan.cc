@@ -98,11 +98,15 @@ const KindSpec& SeedKind() {
   return kind;
 }
 
+// Not by its name, because scenarios have a step of their own that is called "disconnect".
 std::optional<Fault> FaultOf(const Line& line) {
-  const std::span<const KindSpec> kinds = FaultKinds(Dialect::kNic);
-  const auto found = std::ranges::find(kinds, line.kind().name, &KindSpec::name);
-  if (found == kinds.end()) return std::nullopt;
-  return static_cast<Fault>(found - kinds.begin());
+  for (const Dialect dialect : {Dialect::kScenario, Dialect::kNic, Dialect::kPlan}) {
+    const std::span<const KindSpec> kinds = FaultKinds(dialect);
+    const auto found =
+        std::ranges::find(kinds, &line.kind(), [](const KindSpec& kind) { return &kind; });
+    if (found != kinds.end()) return static_cast<Fault>(found - kinds.begin());
+  }
+  return std::nullopt;
 }
 
 Status CheckRule(const Line& rule) {

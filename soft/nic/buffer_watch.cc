@@ -20,6 +20,10 @@ constexpr size_t kSampleBytes = 64;
 constexpr Duration kTimeForEachByte{4};
 constexpr Duration kTooSoonToRelease = std::chrono::microseconds(5);
 
+bool IsSameRange(const ibv_sge& one, const ibv_sge& other) {
+  return one.addr == other.addr && one.length == other.length && one.lkey == other.lkey;
+}
+
 }  // namespace
 
 void BufferWatch::OnPost(const QueuePair& pair, const Request& request) {
@@ -31,6 +35,7 @@ void BufferWatch::OnPost(const QueuePair& pair, const Request& request) {
   buffer.serial = request.state.serial;
   buffer.id = request.work.id;
   buffer.opcode = request.work.opcode;
+  buffer.is_signalled = pair.signals_all || (request.work.flags & IBV_SEND_SIGNALED) != 0;
   buffer.bytes = request.state.total;
   buffer.list = request.list;
   buffer.landings = machine_.tables().landings;
@@ -55,6 +60,11 @@ void BufferWatch::Seal() {
       end_ = std::max(end_, reinterpret_cast<uintptr_t>(part.iov_base) + part.iov_len);
     }
     std::list<Buffer>& to = checksum ? sealed_[buffer.pair] : spare_;
+    // A program that refills one buffer may never poll.
+    if (checksum && !to.empty() && to.back().is_sampled == buffer.is_sampled &&
+        std::ranges::equal(to.back().list, buffer.list, IsSameRange)) {
+      Judge(to.back(), *checksum);
+    }
     to.splice(to.end(), unsealed_, unsealed_.begin());
   }
 }
@@ -79,12 +89,16 @@ std::optional<uint64_t> BufferWatch::Checksum(const Buffer& buffer) {
   return sum;
 }
 
-// A peer that copies directly gives no notice, so all that it leaves is doubt.
 void BufferWatch::Compare(const Buffer& buffer) {
-  const auto is_in_doubt = [&] { return machine_.tables().landings != buffer.landings; };
-  if (is_in_doubt() || Checksum(buffer).value_or(buffer.checksum) == buffer.checksum) return;
+  if (machine_.tables().landings != buffer.landings) return;
+  Judge(buffer, Checksum(buffer).value_or(buffer.checksum));
+}
+
+// A peer that copies directly gives no notice, so all that it leaves is doubt.
+void BufferWatch::Judge(const Buffer& buffer, uint64_t checksum) {
+  if (checksum == buffer.checksum) return;
   std::atomic_thread_fence(std::memory_order_seq_cst);
-  if (is_in_doubt()) return;
+  if (machine_.tables().landings != buffer.landings) return;
   Report(
       Bug::kBufferReuse,
       "{} with wr_id {} on queue pair {:#x}: its {} bytes at {:#x} changed before its completion "
@@ -141,6 +155,23 @@ bool BufferWatch::Covers(std::span<const iovec> parts) const {
     const auto first = reinterpret_cast<uintptr_t>(part.iov_base);
     return first < end_ && first + part.iov_len > first_;
   });
+}
+
+void BufferWatch::BeforeDeregistration(const Region& region) {
+  for (const auto& [pair, buffers] : sealed_) {
+    const auto early = std::ranges::find_if(buffers, [&](const Buffer& buffer) {
+      return buffer.is_signalled && buffer.landings == machine_.tables().landings &&
+             std::ranges::count(buffer.list, region.key, &ibv_sge::lkey) > 0;
+    });
+    if (early == buffers.end() || static_cast<const Domain*>(region.pd)->is_of_middleware) continue;
+    Report(Bug::kLocalKey,
+           "{} with wr_id {} on queue pair {:#x}: its lkey {:#x} was deregistered before its "
+           "completion "
+           "was polled. A real NIC may fail it; wait for the completion, or destroy the queue pair "
+           "first",
+           OpcodeName(early->opcode), early->id, pair->number(), region.key);
+  }
+  CompareAll();
 }
 
 void BufferWatch::Forget(const QueuePair& pair) {

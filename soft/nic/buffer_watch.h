@@ -15,6 +15,7 @@ namespace fenceline::nic {
 
 class Machine;
 class QueuePair;
+struct Region;
 
 class BufferWatch {
  public:
@@ -34,6 +35,7 @@ class BufferWatch {
   }
   // If so, the NIC must compare all before it changes this memory.
   bool Covers(std::span<const iovec> parts) const;
+  void BeforeDeregistration(const Region& region);
   void Forget(const QueuePair& pair);
 
  private:
@@ -42,6 +44,7 @@ class BufferWatch {
     uint64_t serial = 0;
     uint64_t id = 0;
     unsigned opcode = 0;
+    bool is_signalled = false;
     uint64_t bytes = 0;
     std::vector<ibv_sge> list;
     uint64_t landings = 0;  // As Tables::landings, before it was sent.
@@ -53,6 +56,7 @@ class BufferWatch {
   void Drain(const QueuePair* but);
   std::optional<uint64_t> Checksum(const Buffer& buffer);
   void Compare(const Buffer& buffer);
+  void Judge(const Buffer& buffer, uint64_t checksum);
   // For one whose own completion the program is not waiting for. `checked` was found mapped just
   // now.
   void CompareIfMapped(const Buffer& buffer, TimePoint now, iovec& checked);

@@ -33,7 +33,8 @@ void Say(std::string_view line) {
   if (IsSilent()) return;
   const int error = errno;
   const Uncancellable whole;
-  std::fputs(fmt::format("fenceline nic [{}]: {}\n", getpid(), line).c_str(), stderr);
+  std::fprintf(stderr, "fenceline nic [%d]: %.*s\n", getpid(), static_cast<int>(line.size()),
+               line.data());
   errno = error;
 }
 

@@ -4,6 +4,7 @@
 #include <fmt/core.h>
 #include <pthread.h>
 
+#include <array>
 #include <cerrno>
 #include <string_view>
 #include <utility>
@@ -20,6 +21,22 @@ class Uncancellable {
 
  private:
   int before_ = 0;
+};
+
+// Text that allocates nothing, because a report may come from within the program's allocator. What
+// does not fit is cut off.
+class StackText {
+ public:
+  template <typename... Args>
+  explicit StackText(fmt::format_string<Args...> format, Args&&... args) {
+    fmt::format_to_n(text_.data(), text_.size() - 1, format, std::forward<Args>(args)...);
+  }
+
+  const char* c_str() const { return text_.data(); }
+  std::string_view view() const { return text_.data(); }
+
+ private:
+  std::array<char, 768> text_{};
 };
 
 // Whether FENCELINE_LOG is set, and not to off.

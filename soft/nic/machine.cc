@@ -17,6 +17,7 @@ namespace {
 // NOLINTBEGIN(*-non-const-global-variables)
 std::mutex starting;
 std::atomic<Machine*> running = nullptr;
+Machine* last_abandoned = nullptr;  // Or a leak checker would blame the program.
 // NOLINTEND(*-non-const-global-variables)
 
 void HoldForLife(pthread_mutex_t& mutex) {
@@ -71,17 +72,20 @@ Status Machine::Start() {
   for (int nic = 0; nic < settings_.nics; ++nic) PublishAddresses(nic);
   kick_ = Descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
   if (!kick_) return internal::SystemFailure("cannot make an event descriptor", errno);
-  try {
-    const internal::SignalsBlocked blocked;
-    std::thread([this] {
-      pthread_setname_np(pthread_self(), "fenceline-nic");
-      HoldForLife(tables().alive);
-      RunThread();
-    }).detach();
-  } catch (const std::system_error& error) {
-    return internal::SystemFailure("cannot start a thread", error.code().value());
-  }
-  return {};
+  const auto run = [](void* machine) -> void* {
+    HoldForLife(static_cast<Machine*>(machine)->tables().alive);
+    static_cast<Machine*>(machine)->RunThread();
+  };
+  const int error = StartThread("fenceline-nic", run, this);
+  return error == 0 ? Status() : internal::SystemFailure("cannot start a thread", error);
+}
+
+int StartThread(const char* name, void* (*run)(void*), void* with) {
+  const internal::SignalsBlocked blocked;
+  pthread_t thread{};
+  if (const int error = pthread_create(&thread, nullptr, run, with)) return error;
+  pthread_setname_np(thread, name);
+  return pthread_detach(thread);
 }
 
 // A child that kept the sockets would hide its parent's death from the peers.
@@ -97,6 +101,7 @@ void Machine::HandleForks() {
   const auto in_child = [] {
     if (Machine* machine = running.exchange(nullptr)) {
       machine->abandoned_ = true;
+      machine->older_ = std::exchange(last_abandoned, machine);
       machine->waiters_ = 0;
       machine->kick_ = {};
       RegionWatch::Abandon();

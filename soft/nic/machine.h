@@ -165,6 +165,7 @@ class Machine {
   internal::Random random_;
   uint64_t serial_ = 0;
   bool abandoned_ = false;
+  Machine* older_ = nullptr;  // The one that was abandoned before it.
 
   std::vector<GidTable> gids_;
   std::atomic<uint64_t> removed_nics_ = 0;
@@ -180,6 +181,9 @@ class Machine {
   bool overran_ = false;
 
   Descriptor kick_;
+  // The thread's, which it uses without the lock.
+  std::vector<pollfd> sockets_;
+  std::vector<const Ring*> rings_;
   TimePoint thread_wakes_at_ = TimePoint::min();  // That value while it is awake.
   bool dozing_ = false;
   // Since the thread last looked.
@@ -193,6 +197,10 @@ class Machine {
   size_t armed_ = 0;
   uint32_t empty_polls_ = 0;
 };
+
+// A thread for life, which takes none of the program's signals. Returns an error number. Unlike
+// std::thread it allocates nothing, which a leak checker would find lost in a forked child.
+int StartThread(const char* name, void* (*run)(void*), void* with);
 
 // For a call that goes to the kernel. Returns an error number.
 int RefuseIfGone(ibv_context* context);

@@ -36,7 +36,7 @@ GidBytes BytesOf(const ibv_gid& gid) { return std::bit_cast<GidBytes>(gid); }
 ibv_gid GidOf(const GidBytes& bytes) { return std::bit_cast<ibv_gid>(bytes); }
 
 int ResolvePath(const Profile& profile, const GidTable& gids, const ibv_ah_attr& attributes,
-                Path& path) {
+                Bug of_gid, Path& path) {
   if (attributes.port_num != kOnlyPort) {
     return Refuse(Bug::kState, EINVAL, "the address has port_num {}; the NIC has only port 1",
                   attributes.port_num);
@@ -45,17 +45,19 @@ int ResolvePath(const Profile& profile, const GidTable& gids, const ibv_ah_attr&
   const bool has_lids = profile.is_infiniband;
   if (!path.global && !has_lids) {
     return Refuse(Bug::kState, EINVAL,
-                  "this NIC is addressed by GID, so set is_global and give a GID index "
+                  "an ah_attr has no GRH, and this NIC is addressed by GID, so set is_global and "
+                  "give a GID index "
                   "(-g to the ibv_ examples), or use `--nic ib`");
   }
   if (path.global) {
     if (gids.At(path.route.sgid_index) == nullptr) {
-      return Refuse(EINVAL, "sgid_index {} is empty; `ibv_devinfo -v` lists the GIDs",
+      return Refuse(of_gid, EINVAL,
+                    "an ah_attr's sgid_index {} is empty; `ibv_devinfo -v` lists the GIDs",
                     path.route.sgid_index);
     }
     const GidEntry& own = *gids.At(path.route.sgid_index);
     if (own.type == GidEntry::kRoceV2 && IsIpv4(own.bytes) != IsIpv4(BytesOf(path.route.dgid))) {
-      return Refuse(EINVAL, "of the GID at sgid_index {} and dgid, only one is IPv4",
+      return Refuse(of_gid, EINVAL, "of the GID at sgid_index {} and dgid, only one is IPv4",
                     path.route.sgid_index);
     }
     path.source = own;

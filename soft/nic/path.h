@@ -5,6 +5,7 @@
 
 #include <cstddef>
 
+#include "soft/nic/setup/bugs.h"
 #include "soft/nic/setup/gid_table.h"
 
 namespace fenceline::nic {
@@ -23,8 +24,9 @@ struct Path {
 };
 
 // Returns an error number. An address that nobody has is no error: packets to it are lost.
+// `of_gid` is what a GID that does not fit counts as.
 int ResolvePath(const Profile& profile, const GidTable& gids, const ibv_ah_attr& attributes,
-                Path& path);
+                Bug of_gid, Path& path);
 // Whether the GID that it sends from is still where it was.
 bool HasSource(const Path& path, const GidTable& gids);
 

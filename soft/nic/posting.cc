@@ -95,6 +95,11 @@ int Sender::Check(Request& request, size_t ahead) {
   if (state == IBV_QPS_INIT || state == IBV_QPS_RTR) {
     ReportOn(request.work, Bug::kState, "waits, where other NICs would lose it", describe_state());
   }
+  if (state == IBV_QPS_RTS && pair_.service() == Service::kRc && Fetches(request.work.opcode) &&
+      pair_.attributes.max_rd_atomic == 0) {
+    ReportOn(request.work, Bug::kState, "would hang on some NICs",
+             "max_rd_atomic, or initiator_depth, is 0");
+  }
   if (const int error = CheckOpcode(request.work); error != 0) return error;
   if (const int error = CheckData(request); error != 0) return error;
   if (slots_used_ + ahead >= pair_.attributes.cap.max_send_wr) {

@@ -168,36 +168,34 @@ Duration Machine::WorkAsThread(TimePoint now, TimePoint& spins_until) {
 
 void Machine::RunThread() {
   prctl(PR_SET_TIMERSLACK, 5000);
-  std::vector<pollfd> sockets;
-  std::vector<const Ring*> rings;
   TimePoint spins_until;
   TimePoint looked_at;
   while (true) {
     Lock();
-    if (!sockets.empty()) {
+    if (!sockets_.empty()) {
       eventfd_t count = 0;
-      if (sockets.front().revents != 0) eventfd_read(kick_.get(), &count);
-      fabric_.Attend(std::span(sockets).subspan(1));
+      if (sockets_.front().revents != 0) eventfd_read(kick_.get(), &count);
+      fabric_.Attend(std::span(sockets_).subspan(1));
     }
     const TimePoint now = Now();
     const Duration sleep = WorkAsThread(now, spins_until);
     const bool spins = now < spins_until && now < looked_at + kLongestSpin;
-    sockets.clear();
-    rings.clear();
+    sockets_.clear();
+    rings_.clear();
     if (spins) {
-      if (active_.empty()) fabric_.ListInboundRings(rings);
+      if (active_.empty()) fabric_.ListInboundRings(rings_);
     } else {
-      sockets.push_back({.fd = kick_.get(), .events = POLLIN, .revents = 0});
-      fabric_.Watch(sockets);
+      sockets_.push_back({.fd = kick_.get(), .events = POLLIN, .revents = 0});
+      fabric_.Watch(sockets_);
     }
     lock_.unlock();
     // A mutex is not fair, and a long transfer must not keep the application out.
     for (int turns = 0; sleep == Duration::zero() && waiters_ > 0 && turns < 100; ++turns) {
       std::this_thread::sleep_for(std::chrono::microseconds(10));
     }
-    if (!rings.empty()) SpinOn(rings, spins_until);
+    if (!rings_.empty()) SpinOn(rings_, spins_until);
     if (spins) continue;
-    SleepOn(sockets, sleep);
+    SleepOn(sockets_, sleep);
     looked_at = Now();
   }
 }

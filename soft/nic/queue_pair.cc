@@ -184,7 +184,9 @@ int QueuePair::CheckValues(const ibv_qp_attr& changes, int mask, Path& path) con
   const GidTable& gids = machine_.gids(nic_);
   const GidEntry* own = gids.At(address.grh.sgid_index);
   if (service() == Service::kDcTarget && own != nullptr) address.grh.dgid = GidOf(own->bytes);
-  return ResolvePath(machine_.profile(), gids, address, path);
+  // A fault may have just moved the GID.
+  const Bug of_gid = machine_.settings().plan.rules.empty() ? Bug::kState : Bug::kNone;
+  return ResolvePath(machine_.profile(), gids, address, of_gid, path);
 }
 
 // The NIC keeps those of the options that it has.

@@ -9,6 +9,7 @@
 #include <cctype>
 #include <cstdlib>
 
+#include "soft/nic/kept_variable.h"
 #include "soft/nic/machine.h"
 #include "transport/base/errors.h"
 
@@ -19,20 +20,20 @@ namespace {
 std::atomic<unsigned> ignored_by_program = 0;
 
 // A number starts with a digit, and may be hexadecimal.
-std::string WithoutNumbers(std::string_view line) {
-  std::string rest;
+size_t HashWithoutNumbers(std::string_view line) {
+  size_t hash = 0;
   bool in_number = false;
   for (const unsigned char letter : line) {
     in_number = (in_number ? std::isalnum(letter) : std::isdigit(letter)) != 0;
-    if (!in_number) rest += static_cast<char>(letter);
+    if (!in_number) hash = hash * 131 + letter;
   }
-  return rest;
+  return hash;
 }
 
 // It takes no lock, which a fork could leave held.
 bool IsFirstMention(std::string_view line) {
   static std::array<std::atomic<size_t>, 512> mentioned;
-  const size_t hash = std::hash<std::string>()(WithoutNumbers(line)) | 1;
+  const size_t hash = HashWithoutNumbers(line) << 1 | 1;
   for (std::atomic<size_t>& entry : mentioned) {
     size_t found = 0;
     if (entry.compare_exchange_strong(found, hash)) return true;
@@ -41,22 +42,19 @@ bool IsFirstMention(std::string_view line) {
   return false;
 }
 
-// It is read when the library loads, as a program may clear its environment.
-const char* const kBugsFile = [] {
-  const char* path = secure_getenv(kBugsVariable);
-  return path != nullptr ? strdup(path) : nullptr;
-}();
+const KeptVariable kBugsFile(kBugsVariable);
 
-void TellStrictParent(const std::string& line) {
-  if (kBugsFile == nullptr) return;
+void TellStrictParent(std::string_view line) {
+  if (kBugsFile.get() == nullptr) return;
   const Uncancellable whole;
   struct stat shown{};
   if (!IsSilent()) fstat(STDERR_FILENO, &shown);
-  const std::string record =
-      fmt::format("{}:{} fenceline nic [{}]: {}\n", shown.st_dev, shown.st_ino, getpid(), line);
-  const Descriptor file(open(kBugsFile, O_WRONLY | O_APPEND | O_CLOEXEC));
+  const StackText record("{}:{} fenceline nic [{}]: {:.640}\n", shown.st_dev, shown.st_ino,
+                         getpid(), line);
+  const Descriptor file(open(kBugsFile.get(), O_WRONLY | O_APPEND | O_CLOEXEC));
   // Without the file, the parent has ended.
-  if ((file && write(file.get(), record.data(), record.size()) > 0) || errno == ENOENT) return;
+  if ((file && write(file.get(), record.c_str(), record.view().size()) > 0) || errno == ENOENT)
+    return;
   Say(internal::SystemFailure("this process ends, as it cannot tell `exec --strict`", errno)
           .message());
   _exit(kExitBugFound);
@@ -69,13 +67,13 @@ bool LooksFor(Bug bug) {
   return bug != Bug::kNone && ((by_user | ignored_by_program) & BitOf(bug)) == 0;
 }
 
-void ReportLine(Bug bug, const std::string& line) {
-  if (!LooksFor(bug)) return Explain("{}", line);
+void ReportLine(Bug bug, std::string_view line) {
+  if (!LooksFor(bug)) return Explains() ? Say(line) : void();
   const int error = errno;
-  const std::string report = fmt::format("bug ({}): {}", NameOf(bug), line);
-  const bool is_first = IsFirstMention(report);
-  if (is_first || Explains()) Say(report);
-  if (is_first) TellStrictParent(report);
+  const StackText report("bug ({}): {}", NameOf(bug), line);
+  const bool is_first = IsFirstMention(report.view());
+  if (is_first || Explains()) Say(report.view());
+  if (is_first) TellStrictParent(report.view());
   errno = error;
 }
 

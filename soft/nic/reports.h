@@ -1,7 +1,7 @@
 // The program's own mistakes. Unlike the NIC's other reasons, they are said by default.
 #pragma once
 
-#include <string>
+#include <string_view>
 
 #include "soft/nic/log.h"
 #include "soft/nic/setup/bugs.h"
@@ -12,12 +12,12 @@ namespace fenceline::nic {
 bool LooksFor(Bug bug);
 // Lines that differ only in their numbers are said once in a process. Bug::kNone, and a bug that is
 // ignored, are only explained.
-void ReportLine(Bug bug, const std::string& line);
+void ReportLine(Bug bug, std::string_view line);
 
 template <typename... Args>
 void Report(Bug bug, fmt::format_string<Args...> format, Args&&... args) {
   if (LooksFor(bug) || Explains())
-    ReportLine(bug, fmt::format(format, std::forward<Args>(args)...));
+    ReportLine(bug, StackText(format, std::forward<Args>(args)...).view());
 }
 
 template <typename... Args>

@@ -114,6 +114,12 @@ void Arrival::Serve() {
 Judgement Arrival::Execute() {
   PairRecord& record = machine_.RecordIn(machine_.tables(), packet_.target);
   if (Judgement admitted = Admit(machine_.tables(), record, packet_); !admitted.ok()) {
+    if (pair_ != nullptr && pair_->state() == IBV_QPS_INIT && packet_.service == Service::kRc) {
+      return {Verdict::kSilent,
+              fmt::format("queue pair {:#x} is still in INIT; wait until the peer has reached RTR",
+                          packet_.target),
+              Bug::kState};
+    }
     return admitted;
   }
   if (packet_.service == Service::kRc && record.psn() != packet_.psn) {
@@ -229,8 +235,9 @@ Judgement Arrival::ExecuteSend() {
   if (room + packet_.total > receive.capacity()) {
     status = IBV_WC_LOC_LEN_ERR;
     judgement = {Verdict::kTooLong,
-                 fmt::format("the message needs {} bytes, and the receive with wr_id {} has {}",
-                             room + packet_.total, receive.id, receive.capacity()),
+                 fmt::format("the message needs {} bytes{}, and the receive with wr_id {} has {}",
+                             room + packet_.total, room > 0 ? " with its 40 for the GRH" : "",
+                             receive.id, receive.capacity()),
                  Bug::kRequest};
   } else {
     judgement = Place(receive, domain, packet_.offset + (packet_.has_grh ? 0 : room));

@@ -112,9 +112,11 @@ Judgement Admit(const Tables& tables, const PairRecord& record, const Packet& pa
     // Nothing says that EFA checks the Q_Key of RDMA, so no program should rely on it.
     const bool is_unchecked = record.service == Service::kSrd && !IsSend(packet.opcode);
     if (record.secret == packet.secret || is_unchecked) return {};
-    return Deny(kSilent, "{} {:#x} is not that of queue pair {:#x}",
-                record.service == Service::kDcTarget ? "DC key" : "Q_Key", packet.secret,
-                packet.target);
+    // The others change theirs, to shut out old peers.
+    return Blame(record.service == Service::kUd ? Bug::kRequest : Bug::kNone, kSilent,
+                 "{} {:#x} is not that of queue pair {:#x}",
+                 record.service == Service::kDcTarget ? "DC key" : "Q_Key", packet.secret,
+                 packet.target);
   }
   if (record.peer != packet.source) {
     return Deny(kSilent, "queue pair {:#x} is connected to {:#x}, not to {:#x}", packet.target,

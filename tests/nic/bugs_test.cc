@@ -18,6 +18,10 @@ TEST(Bugs, EachGetsOneLineWithItsRequestAndCause) {
   const std::vector<std::pair<std::string, std::string>> cases{
       {"SendBufferIsReused", "buffer-reuse.: SEND with wr_id 1 on .* 4096 bytes .* changed before"},
       {"OneByteOfALargeUnsignalledWriteChanges", "buffer-reuse.: RDMA_WRITE with wr_id 1 on"},
+      {"OneBufferIsRefilledAndNothingPolled", "buffer-reuse.: RDMA_WRITE with wr_id 1 on"},
+      {"AKeyGoesBeforeItsCompletionIsPolled",
+       "local-key.: RDMA_WRITE with wr_id 1 .* deregistered before"},
+      {"ThePeerIsNotReady", "state.: RDMA_WRITE with wr_id 1 .* is still in INIT"},
       {"MemoryIsDeleted", "freed-memory.: memory was freed .* 100 bytes .* ibv_dereg_mr first"},
       {"AVectorGrowsAfterItsFirstUse", "freed-memory.: memory was freed"},
       {"ReallocMovesIt", "freed-memory.: memory was (moved by realloc|freed)"},

@@ -45,6 +45,24 @@ TEST_F(Mistakes, OneByteOfALargeUnsignalledWriteChanges) {
   EXPECT_EQ(a.Do(IBV_WR_RDMA_WRITE, a.Part(0, 8), b.card()), IBV_WC_SUCCESS);
 }
 
+TEST_F(Mistakes, OneBufferIsRefilledAndNothingPolled) {
+  for (int i = 0; i < 2; ++i) {
+    ++a.bytes[0];
+    ASSERT_EQ(a.Post(IBV_WR_RDMA_WRITE, a.Part(0, 64), b.card(), 0), 0);
+  }
+}
+
+TEST_F(Mistakes, AKeyGoesBeforeItsCompletionIsPolled) {
+  ASSERT_EQ(a.Post(IBV_WR_RDMA_WRITE, a.Part(0, 64), b.card()), 0);
+  EXPECT_EQ(ibv_dereg_mr(std::exchange(a.region, nullptr)), 0);
+}
+
+TEST_F(Mistakes, ThePeerIsNotReady) {
+  ASSERT_EQ(b.Modify({}, IBV_QPS_RESET), 0);
+  ASSERT_EQ(b.Modify(b.Attributes(), IBV_QPS_INIT, kToInit | IBV_QP_ACCESS_FLAGS), 0);
+  EXPECT_EQ(a.Do(IBV_WR_RDMA_WRITE, a.Part(0, 64), b.card()), IBV_WC_RETRY_EXC_ERR);
+}
+
 TEST_F(Mistakes, MemoryIsDeleted) {
   auto memory = std::make_unique<std::array<char, 100>>();
   ibv_mr* region = Register(memory.get(), 100);

@@ -199,8 +199,8 @@ TEST_P(MorePrograms, QperfDaplAndQemuRun) {
 
 TEST_P(MorePrograms, SanitizersAndDebuggersKeepWorking) {
   fs::copy_file("tests/nic/guests/careless.c", folder / "careless.c");
-  for (const std::string tool :
-       {"cc -fsanitize=address", "cc -fsanitize=thread", "clang-19 -fsanitize=address", "cc"}) {
+  for (const std::string tool : {"cc -fsanitize=address", "cc -fsanitize=thread",
+                                 "cc -fsanitize=leak", "clang-19 -fsanitize=address", "cc"}) {
     Run({}, tool + " -g careless.c -o careless -libverbs -lrdmacm");
     for (const std::string& runner :
          tool == "cc" ? Words{"valgrind -q", "gdb -q -batch -return-child-result -ex run --args"}

@@ -24,8 +24,9 @@ ibv_ah* ibv_create_ah(ibv_pd* domain, ibv_ah_attr* attributes) {
   const Entered machine = EnterForHandle(domain->context);
   if (const int error = machine.RefuseIfGone()) return Refused{error};
   Path path;
+  // UCX probes the GIDs so.
   int error = ResolvePath(machine->profile(), machine->gids(Context::Of(domain->context).nic),
-                          *attributes, path);
+                          *attributes, Bug::kNone, path);
   if (error == 0) error = machine->RefuseCreation(internal::Fault::kResourceError);
   if (error != 0) return Refused{error};
   auto& own = *static_cast<Domain*>(domain);

@@ -216,6 +216,11 @@ EventBooks BooksOf(const ibv_async_event& event) {
 }  // namespace
 
 void AdoptAfterFork(ibv_context* context) {
+  if (context == nullptr) {
+    Report(Bug::kState,
+           "a verbs call has a null context, and crashes. An id has one only once it is bound to a "
+           "NIC's address, or has resolved one");
+  }
   Context& own = Context::Of(context);
   Machine* parents = own.machine;
   if (!parents->abandoned()) return;

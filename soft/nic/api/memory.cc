@@ -57,7 +57,7 @@ void PublishRegion(Machine& machine, const Region& region, const void* host) {
 // Before its key goes.
 void StopWatching(Machine& machine, const Region& region) {
   if (machine.abandoned()) return;
-  machine.buffers().CompareAll();
+  machine.buffers().BeforeDeregistration(region);
   if (region.is_watched) RegionWatch::Remove(region);
 }
 

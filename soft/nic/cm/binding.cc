@@ -65,7 +65,8 @@ int ConnectionManager::Attach(Id& id, const Address& address) {
 
 int ConnectionManager::Bind(Id& id, Address address) {
   if (!address.is_ip()) return Refuse(EAFNOSUPPORT, "only IPv4 and IPv6 addresses can be bound");
-  if (id.state != Id::kIdle) return Refuse(EINVAL, "rdma_bind_addr: the id is bound already");
+  if (id.state != Id::kIdle)
+    return Refuse(Bug::kState, EINVAL, "rdma_bind_addr: the id is bound already");
   if (address.port() != 0 && address.port() < IPPORT_RESERVED && geteuid() != 0) {
     return Refuse(EACCES, "only root may bind port {}; use one from 1024 on", address.port());
   }

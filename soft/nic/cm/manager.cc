@@ -4,11 +4,8 @@
 #include <sys/epoll.h>
 #include <sys/timerfd.h>
 
-#include <thread>
-
 #include "soft/nic/reports.h"
 #include "soft/nic/setup/sysfs.h"
-#include "transport/base/signals.h"
 
 namespace fenceline::nic {
 namespace {
@@ -51,21 +48,17 @@ bool ConnectionManager::Start() {
   timer_ = Descriptor(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK));
   if (!epoll_ || !timer_) return false;
   Watch(EPOLL_CTL_ADD, timer_, kTimer, 0);
-  try {
-    const internal::SignalsBlocked blocked;
-    std::thread([this] {
-      pthread_setname_np(pthread_self(), "fenceline-cm");
-      // It ends only if the program closes descriptors that are not its own.
-      for (epoll_event any{}; epoll_wait(epoll_.get(), &any, 1, -1) >= 0 || errno == EINTR;) {
-        const Locked locked(machine_);
-        CatchUp();
-      }
-    }).detach();
-  } catch (const std::system_error& error) {
-    errno = error.code().value();
-    return false;
-  }
-  return true;
+  const auto run = [](void* with) -> void* {
+    auto& manager = *static_cast<ConnectionManager*>(with);
+    // It ends only if the program closes descriptors that are not its own.
+    for (epoll_event any{}; epoll_wait(manager.epoll_.get(), &any, 1, -1) >= 0 || errno == EINTR;) {
+      const Locked locked(manager.machine_);
+      manager.CatchUp();
+    }
+    return nullptr;
+  };
+  errno = StartThread("fenceline-cm", run, this);
+  return errno == 0;
 }
 
 void ConnectionManager::Watch(int operation, const Descriptor& file, Source source, uint64_t number,

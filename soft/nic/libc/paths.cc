@@ -9,16 +9,18 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "soft/nic/kept_variable.h"
 #include "soft/nic/setup/sysfs.h"
 
 namespace fenceline::nic {
 namespace {
 
-// It is read when the library loads, as a program may clear its environment, and before that on
-// demand.
-const char* Root();
-const char* const kKeptRoot = Root() != nullptr ? strdup(Root()) : nullptr;
-const char* Root() { return kKeptRoot != nullptr ? kKeptRoot : secure_getenv(kRootVariable); }
+const KeptVariable kKeptRoot(kRootVariable);
+
+// Other libraries' constructors may run before ours.
+const char* Root() {
+  return kKeptRoot.get() != nullptr ? kKeptRoot.get() : secure_getenv(kRootVariable);
+}
 
 bool MayBeVirtual(const char* path) {
   return std::strstr(path, "infiniband") != nullptr || std::strstr(path, "rdma_cm") != nullptr ||

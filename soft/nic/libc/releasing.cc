@@ -48,7 +48,7 @@ extern "C" {
 
 void OnSanitizersFree(const volatile void* given) {
   void* block = const_cast<void*>(given);
-  if (!RegionWatch::IsActive() || __sanitizer_get_ownership(block) == 0) return;
+  if (block == nullptr || !RegionWatch::IsActive() || __sanitizer_get_ownership(block) == 0) return;
   RegionWatch::OnFree(block, malloc_usable_size(block));
 }
 

@@ -1,9 +1,15 @@
-// Uses the files, the connection manager and a region. An argument names a bug for it to have.
+// Uses the files, the connection manager, a region, a thread and a child. An argument names a bug
+// for it to have.
 #include <arpa/inet.h>
+#include <pthread.h>
 #include <rdma/rdma_cma.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+static void* Nothing(void* nothing) { return nothing; }
 
 int main(int count, char** words) {
   const char* bug = count > 1 ? words[1] : "";
@@ -19,6 +25,16 @@ int main(int count, char** words) {
   if (fgets(line, 100, state) != NULL) fputs(line, stdout);
   fclose(state);
   struct ibv_mr* region = ibv_reg_mr(id->pd, line, 100, 0);
+  pthread_t thread;
+  int status = 1;
+  if (pthread_create(&thread, NULL, Nothing, NULL) != 0 || pthread_join(thread, NULL) != 0)
+    return 1;
+  fflush(stdout);
+  if (fork() == 0) {
+    free(ibv_dereg_mr(region) == 0 ? line : NULL);
+    return 0;
+  }
+  if (wait(&status) < 0 || status != 0) return 1;
   const int frees_early = strcmp(bug, "free") == 0;
   if (frees_early) free(line);
   ibv_dereg_mr(region);
