@@ -71,8 +71,8 @@ std::optional<int> ForkAndCollectBugs() {
   std::string path = nic::PrivateFolder().value() / "bugs-XXXXXX";
   const internal::Descriptor file(mkostemp(path.data(), O_CLOEXEC));
   if (!file) throw Error(internal::SystemFailure("cannot make " + path, errno));
-  setenv(nic::kBugsVariable, path.c_str(),
-         1);  // NOLINT(concurrency-mt-unsafe): there is one thread.
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): there is one thread.
+  setenv(nic::kBugsVariable, path.c_str(), 1);
 
   sigset_t signals{};
   sigset_t before{};

@@ -10,7 +10,7 @@ namespace fenceline::nic {
 // A path from the environment, copied when the library loads, as a program may clear that later.
 class KeptVariable {
  public:
-  explicit KeptVariable(const char* name) {
+  explicit KeptVariable(const char* name) noexcept {
     const char* value = secure_getenv(name);
     if (value != nullptr) std::string_view(value).copy(text_.data(), text_.size() - 1);
   }

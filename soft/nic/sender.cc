@@ -250,10 +250,8 @@ Packet Sender::PacketOf(const Request& request, uint32_t most_bytes) const {
 void Sender::BeforeOwnCopy(const Packet& packet, const PairRecord& record) {
   if (packet.opcode == IBV_WR_RDMA_READ) return machine_.buffers().CompareAll();
   machine_.buffers().CompareAll(&pair_);
-  // NOLINTNEXTLINE(*-int-to-ptr)
-  const iovec target{
-      reinterpret_cast<void*>(AuthorizeRemote(machine_.tables(), record, packet).host),
-      packet.total};
+  const uint64_t host = AuthorizeRemote(machine_.tables(), record, packet).host;
+  const iovec target{reinterpret_cast<void*>(host), packet.total};  // NOLINT(*-int-to-ptr)
   if (machine_.buffers().Covers({&target, 1})) machine_.buffers().CompareAll();
 }
 

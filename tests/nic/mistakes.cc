@@ -168,6 +168,7 @@ TEST_F(Correct, ANeighbourInARegisteredPageIsFreed) {
   ibv_mr* region = Register(page, 4096);
   const std::string kept = std::move(blocks[5]);
   blocks.clear();
+  EXPECT_EQ(kept.size(), 100U);
   EXPECT_EQ(ibv_dereg_mr(region), 0);
 }
 

@@ -111,10 +111,10 @@ TEST_P(MorePrograms, RdmaCoresWholeSuitePassesOnEveryKind) {
 
 TEST_P(MorePrograms, FioRuns) {
   const std::string both = "fio --name=job --ioengine=rdma --port=$PORT --size=16m --bs=256k ";
-  for (const std::string verb : {"write", "read", "send"}) {
+  for (const char* verb : {"write", "read", "send"}) {
     // The sender has no retries, so the receiver posts a receive for every block.
     EXPECT_THAT(Serve({}, both + "--rw=read --iodepth=128",
-                      both + "--rw=write --hostname=127.0.0.1 --verb=" + verb),
+                      fmt::format("{}--rw=write --hostname=127.0.0.1 --verb={}", both, verb)),
                 HasSubstr("io=16.0MiB"));
   }
 }

@@ -16,8 +16,8 @@ template <typename Value>
 std::optional<Value> OptionValue(const rdma_ucm_set_option& command) {
   if (command.optlen != sizeof(Value)) return std::nullopt;
   Value value{};
-  std::memcpy(&value, reinterpret_cast<const void*>(command.optval),
-              sizeof value);  // NOLINT(*-int-to-ptr)
+  // NOLINTNEXTLINE(*-int-to-ptr)
+  std::memcpy(&value, reinterpret_cast<const void*>(command.optval), sizeof value);
   return value;
 }
 

@@ -115,7 +115,7 @@ int ConnectionManager::Open(int flags) {
   fcntl(file, F_SETFL, flags & O_NONBLOCK);
   if ((flags & O_CLOEXEC) == 0) fcntl(file, F_SETFD, 0);
   const uint64_t inode = InodeOf(file).value_or(0);
-  EventChannel& channel = channels_[inode] = {OutOfTheWay(Descriptor(ends[1]))};
+  const EventChannel& channel = channels_[inode] = {OutOfTheWay(Descriptor(ends[1]))};
   Watch(EPOLL_CTL_ADD, channel.own_end, kChannel, inode, false);
   return file;
 }

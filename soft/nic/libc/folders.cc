@@ -37,7 +37,8 @@ bool IsMissingFrom(const struct stat& listed, std::string_view path) {
       found.st_ino != listed.st_ino) {
     return false;
   }
-  return access(path.data(), F_OK) == 0 && syscall(SYS_faccessat, AT_FDCWD, path.data(), F_OK) != 0;
+  path.copy(name.data(), path.size());
+  return access(name.data(), F_OK) == 0 && syscall(SYS_faccessat, AT_FDCWD, name.data(), F_OK) != 0;
 }
 
 dirent* NextAppended(DIR* folder) {

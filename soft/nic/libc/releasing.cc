@@ -29,7 +29,7 @@ Free ReplacedFree() {
 
 // An allocator that lacks malloc_usable_size() leaves its blocks to another's, which would misread
 // them.
-const bool kKnowsSizes = [] {
+const bool kKnowsSizes = []() noexcept {
   Dl_info frees{};
   Dl_info measures{};
   dladdr(reinterpret_cast<void*>(ReplacedFree()), &frees);
@@ -40,8 +40,8 @@ const bool kKnowsSizes = [] {
 // A sanitizer takes `delete`, and may take free(), before any stand-in sees them.
 extern "C" {
 // NOLINTBEGIN(bugprone-reserved-identifier)
-[[gnu::weak]] int __sanitizer_install_malloc_and_free_hooks(void (*)(const volatile void*, size_t),
-                                                            void (*)(const volatile void*));
+[[gnu::weak]] int __sanitizer_install_malloc_and_free_hooks(
+    void (*)(const volatile void*, size_t), void (*)(const volatile void*)) noexcept;
 [[gnu::weak]] int __sanitizer_get_ownership(const volatile void*);
 // NOLINTEND(bugprone-reserved-identifier)
 }
