@@ -19,7 +19,7 @@ std::atomic<Free> replaced_free = nullptr;
 // NOLINTEND(*-non-const-global-variables)
 
 // dlsym() may free its last error while it looks for free(). That much is lost.
-Free ReplacedFree() {
+Free ReplacedFree() noexcept {
   if (const Free found = replaced_free.load(std::memory_order_relaxed)) return found;
   if (std::exchange(is_finding_free, true)) return [](void* /*block*/) {};
   replaced_free = reinterpret_cast<Free>(dlsym(RTLD_NEXT, "free"));
