@@ -79,6 +79,9 @@ TEST(Connections, AGroupReachesItsMembersUntilTheyLeave) {
 }
 
 TEST(Connections, AThreadThatWaitsCanBeCancelled) {
+#ifdef __SANITIZE_ADDRESS__
+  GTEST_SKIP() << "ASan trips over the stack that a cancelled thread has left poisoned";
+#endif
   Party party;
   End end;
   const auto cancel = [](void* (*wait)(void*), void* with) {
