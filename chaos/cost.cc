@@ -25,7 +25,7 @@ void Harness::CheckRebuildRate() {
     before[node.number - 1] = core_of(node).counters().lanes_given_up;
     keepers_before[node.number - 1] = core_of(node).keepers();
   }
-  cluster_->RunFor(kWindow);
+  cluster_.RunFor(kWindow);
   for (Node& node : nodes_) {
     if (!node.alive) continue;
     const uint64_t rebuilds = core_of(node).counters().lanes_given_up - before[node.number - 1];
@@ -45,9 +45,9 @@ void Harness::CheckIdleWakeUps() {
   for (int tries = 0; tries < 100; ++tries) {
     std::vector<uint64_t> before(nodes_.size());
     for (Node& node : nodes_) {
-      if (node.alive) before[node.number - 1] = cluster_->Turns(node.engine);
+      if (node.alive) before[node.number - 1] = driver().Turns(node.engine);
     }
-    cluster_->RunFor(kWindow);
+    cluster_.RunFor(kWindow);
     what.clear();
     for (Node& node : nodes_) {
       if (!node.alive) continue;
@@ -55,7 +55,7 @@ void Harness::CheckIdleWakeUps() {
       const uint64_t connected = core.counters().peers_connected;
       const uint64_t allowed = 4 + connected * kHeartbeatsInWindow * 3 +
                                core.keepers_without_lane() * kBackoffsInWindow * 16;
-      const uint64_t turns = cluster_->Turns(node.engine) - before[node.number - 1];
+      const uint64_t turns = driver().Turns(node.engine) - before[node.number - 1];
       if (turns <= allowed) continue;
       what = fmt::format("{} woke {} times in {} with nothing to do, and {} would be enough",
                          node.machine, turns, FormatDuration(kWindow), allowed);

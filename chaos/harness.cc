@@ -16,16 +16,9 @@ using Sort = Trace::Sort;
 constexpr int64_t kRealSlowdown = 25;
 constexpr int64_t kCommandsToRecover = 100;
 
+// Those that the cluster does not tell of itself.
 std::string Describe(const Line& step) {
-  if (step.Is("pause")) return "is paused";
-  if (step.Is("resume")) return "goes on";
-  if (step.Is("crash")) return "crashes";
-  if (step.Is("stop")) return "shuts down";
-  if (step.Is("restart")) return "starts again, as a new process at the same address";
-  if (step.Is("cut")) return fmt::format("can no longer reach node {}", step.Get("to"));
-  if (step.Is("mend")) return fmt::format("can reach node {} again", step.Get("to"));
   if (step.Is("epoch")) return fmt::format("moves to epoch {}", step.Get("value"));
-  if (step.Is("busy")) return "does not drive its loop for " + FormatDuration(step.Time("for"));
   if (step.Is("slow-pinning"))
     return "takes " + FormatDuration(step.Time("for")) + " more to pin memory";
   if (step.Is("slow-lookup"))
@@ -38,22 +31,57 @@ std::string Describe(const Line& step) {
   return "gets the rule: " + Line(step).Unset("node").ToString();
 }
 
-std::string Describe(const Event& event) {
-  std::string text = fmt::format("{}, {}", ToString(event.kind), event.peer);
-  if (event.generation != 0) text += fmt::format(", generation {}", event.generation);
-  return event.detail.empty() ? text : text + ": " + event.detail;
-}
-
 }  // namespace
+
+// The application of a node, from its start to its end.
+class Harness::Life {
+ public:
+  Life(Harness& harness, Node& node, sim::Process& process) : harness_(harness), node_(node) {
+    node.engine = std::move(process.engine());
+    (void)node.engine.AdvanceEpoch(node.epoch);
+    const Result<std::string> address = node.engine.Listen(node.address);
+    // On a real machine another socket may have taken the port. Then the node stays dead.
+    has_started_ = node.alive = address.ok();
+    if (!has_started_) return;
+    node.address = *address;
+    node.paused = false;
+    node.busy_until = {};
+    harness.workload_->OnStart(node);
+  }
+  Life(const Life&) = delete;
+  Life& operator=(const Life&) = delete;
+
+  ~Life() {
+    node_.alive = false;
+    if (has_started_) {
+      harness_.workload_->OnStop(node_);
+      harness_.healthy_work_.OnStop(node_);
+    }
+    node_.engine.Close();
+    if (!Access::loop(node_.engine)->core().fenced()) {
+      harness_.Violate(node_.machine + " ended with memory that it could not fence");
+    }
+    node_.engine = {};
+  }
+
+ private:
+  Harness& harness_;
+  Node& node_;
+  bool has_started_ = false;
+};
 
 Harness::Harness(const Scenario& scenario, const RunOptions& options)
     : scenario_(scenario),
-      result_{.violations = {}, .counters = {}, .trace = Trace(options.keep_text)},
-      cluster_(options.open_real
-                   ? std::make_shared<ClusterDriver>(options.open_real)
-                   : std::make_shared<ClusterDriver>(scenario.seed, scenario.profile)),
-      start_(cluster_->now()),
-      random_(scenario.seed),
+      cluster_(Simulation::NewCluster(
+          {.seed = scenario.seed,
+           .profile = scenario.profile,
+           .open_real = options.open_real,
+           .hardware = scenario.Hardware(),
+           .text = options.keep_text ? Trace::Text::kKept : Trace::Text::kNone,
+           .wrap = [this](const SimMachine& machine, Parts& parts, const Decorators& decorators) {
+             Watch(nodes_[machine.number - 1], parts, decorators);
+           }})),
+      simulation_(Simulation::Of(cluster_)),
       nodes_(scenario.nodes),
       workload_(scenario.transport->make(*this, scenario.setup)),
       healthy_work_(*this, scenario) {}
@@ -68,14 +96,12 @@ Duration Harness::AmpleTimeout() const {
 }
 
 RunResult Harness::Run() && {
-  cluster_->oracle().set_listener(
-      [this](const std::string& what) { Note(0, Sort::kViolation, 0, {}, [&] { return what; }); });
   for (uint32_t index = 0; index < nodes_.size(); ++index) {
     Node& node = nodes_[index];
     node.number = index + 1;
     node.machine = fmt::format("node{}", node.number);
     node.address = real() ? "127.0.0.1:0" : node.machine + ":1";
-    StartProcess(node);
+    Declare(node);
   }
   for (const Line& step : scenario_.steps) {
     if (failed()) break;
@@ -90,45 +116,23 @@ RunResult Harness::Run() && {
   for (Node& node : nodes_) EndProcess(node, true);
   workload_->CheckAtEnd();
   counters_.ForEach([&](const char* name, uint64_t value) {
-    if (value > 0) result_.counters[name] = value;
+    if (value > 0) totals_[name] = value;
   });
   if (!failed()) CheckExpectations();
-  cluster_->oracle().set_listener({});
-  result_.violations = cluster_->oracle().violations();
-  return std::move(result_);
+  for (Node& node : nodes_) node.process = {};
+  return {.violations = cluster_.violations(),
+          .counters = std::move(totals_),
+          .trace = std::move(simulation_.trace())};
 }
 
-void Harness::StartProcess(Node& node) {
-  const auto on_event = [this, &node](const Event& event) {
-    if (!node.alive) return;
-    Note(node.number, Sort::kEvent, 0,
-         {static_cast<uint64_t>(event.kind), event.incarnation, event.generation},
-         [&] { return Describe(event); });
-  };
-  const EngineOptions options{.epoch = node.epoch,
-                              .peer_timeout = Scaled(kScenarioPeerTimeout),
-                              .log_level = LogLevel::kOff,
-                              .on_event = on_event,
-                              // While a real engine closes, nothing drives its peers.
-                              .linger = real() ? 0s : kScenarioPeerTimeout * 2};
-  const SimHardware hardware = scenario_.Hardware();
-  node.engine =
-      cluster_
-          ->Start(
-              node.machine, options, hardware, Plan{.seed = random_.Next(), .rules = {}},
-              [&](Parts& parts, const Decorators& decorators) { Watch(node, parts, decorators); })
-          .value();
-  const Result<std::string> address = node.engine.Listen(node.address);
-  // On a real machine another socket may have taken the port. Then the node stays dead.
-  if (!address.ok()) {
-    node.engine = {};
-    return;
-  }
-  node.address = *address;
-  node.alive = true;
-  node.paused = false;
-  node.busy_until = {};
-  workload_->OnStart(node);
+void Harness::Declare(Node& node) {
+  const auto start = [this, &node](sim::Process& process) { return Life(*this, node, process); };
+  node.process = cluster_
+                     .Spawn(node.machine, start,
+                            {.peer_timeout = Scaled(kScenarioPeerTimeout),
+                             // While a real engine closes, nothing drives its peers.
+                             .linger = real() ? 0s : kScenarioPeerTimeout * 2})
+                     .value();
 }
 
 void Harness::Watch(Node& node, Parts& parts, const Decorators& decorators) {
@@ -141,76 +145,70 @@ void Harness::Watch(Node& node, Parts& parts, const Decorators& decorators) {
   parts.control = std::move(recorder);
   decorators.checker->set_post_listener(
       [this, &node](const Work& work) { workload_->OnPost(node, work); });
-  decorators.injector->set_listener([this, &node](const Line& rule) {
-    Note(node.number, Sort::kFault, 0, {}, [&] { return Line(rule).Unset("node").ToString(); });
-  });
 }
 
 void Harness::EndProcess(Node& node, bool crash) {
-  if (!node.alive) return;
-  const Core& core = Access::loop(node.engine)->core();
+  if (!node.process.up()) return;
+  const std::shared_ptr<Loop> loop = Access::loop(node.engine);
   const auto count = [&] {
-    counters_ += core.counters();
-    node.injector->AddCounters(result_.counters);
+    counters_ += loop->core().counters();
+    node.injector->AddCounters(totals_);
   };
   node.alive = false;
   if (crash) count();
-  crash ? cluster_->Crash(node.engine) : cluster_->Resume(node.engine);
-  workload_->OnStop(node);
-  healthy_work_.OnStop(node);
-  node.engine.Close();
+  crash ? node.process.Crash() : node.process.Stop();
   if (!crash) count();
-  if (!core.fenced()) Violate(node.machine + " ended with memory that it could not fence");
-  node.engine = {};
 }
 
 void Harness::Apply(const Line& step) {
-  if (step.Is("wait")) cluster_->RunFor(Scaled(step.Time("for")));
+  if (step.Is("wait")) cluster_.RunFor(Scaled(step.Time("for")));
   if (step.Is("wait") || step.Is("expect") || step.Is("spare")) return;
   Node& node = nodes_[step.Get("node") - 1];
   const std::vector<KindSpec>& own = scenario_.transport->steps;
-  const bool runs = node.alive && !node.paused && cluster_->now() >= node.busy_until;
+  const bool runs = node.alive && !node.paused && driver().now() >= node.busy_until;
   if (step.Is("errand") && runs) return healthy_work_.Start(node, step);
   if (step.Is("errand")) {
-    return Note(node.number, Sort::kStep, 0, {},
-                [] { return std::string("is not running, and skips an errand"); });
-  }
-  if (std::ranges::any_of(own, [&](const KindSpec& kind) { return &kind == &step.kind(); })) {
+    Note(node.number, Sort::kStep, 0, {},
+         [] { return std::string("is not running, and skips an errand"); });
+  } else if (std::ranges::any_of(own, [&](const KindSpec& kind) { return &kind == &step.kind(); })) {
     if (runs) workload_->Apply(node, step);
-    return;
-  }
-  const bool is_path = step.Is("cut") || step.Is("mend") || step.Is("slow-link");
-  if (!node.alive && !is_path && !step.Is("restart")) return;
-  Note(node.number, Sort::kStep, 0, {}, [&] { return Describe(step); });
-  if (!is_path) {
+  } else if (step.Is("cut") || step.Is("mend") || step.Is("slow-link")) {
+    ApplyToPath(node, step);
+  } else if (node.alive || step.Is("restart")) {
     ApplyToProcess(node, step);
-    return;
   }
+}
+
+void Harness::ApplyToPath(Node& node, const Line& step) {
   const Node& other = nodes_[step.Get("to") - 1];
   cuts_.emplace(node.number, other.number);
-  if (step.Is("slow-link")) {
-    // Slower still, a fragment alone would outlast every scenario.
-    const uint64_t rate = step.Get("rate") == 0 ? 0 : std::max<uint64_t>(step.Get("rate"), 1000);
-    return cluster_->Throttle(node.machine, other.machine, static_cast<double>(rate));
-  }
-  step.Is("cut") ? cluster_->Cut(node.machine, other.machine)
-                 : cluster_->Mend(node.machine, other.machine);
+  if (step.Is("cut")) return cluster_.Cut(node.machine, other.machine);
+  if (step.Is("mend")) return cluster_.Mend(node.machine, other.machine);
+  Note(node.number, Sort::kStep, 0, {}, [&] { return Describe(step); });
+  // Slower still, a fragment alone would outlast every scenario.
+  const uint64_t rate = step.Get("rate") == 0 ? 0 : std::max<uint64_t>(step.Get("rate"), 1000);
+  driver().Throttle(node.machine, other.machine, static_cast<double>(rate));
 }
 
 void Harness::ApplyToProcess(Node& node, const Line& step) {
   if (step.Is("pause") || step.Is("resume")) {
     node.paused = step.Is("pause");
-    node.paused ? cluster_->Pause(node.engine) : cluster_->Resume(node.engine);
-  } else if (step.Is("crash") || step.Is("stop") || step.Is("restart")) {
+    return void(node.paused ? cluster_.Pause(node.engine) : cluster_.Resume(node.engine));
+  }
+  if (step.Is("busy")) {
+    node.busy_until = Later(driver().now(), Scaled(step.Time("for")));
+    return void(cluster_.KeepBusy(node.engine, Scaled(step.Time("for"))));
+  }
+  if (step.Is("crash") || step.Is("stop") || step.Is("restart")) {
     EndProcess(node, !step.Is("stop"));
-    if (step.Is("restart")) StartProcess(node);
-  } else if (step.Is("busy")) {
-    node.busy_until = Later(cluster_->now(), Scaled(step.Time("for")));
-    cluster_->KeepBusy(node.engine, Scaled(step.Time("for")));
-  } else if (step.Is("slow-pinning")) {
-    cluster_->SetPinningTime(node.engine, step.Time("for"));
+    if (step.Is("restart")) node.process.Restart();
+    return;
+  }
+  Note(node.number, Sort::kStep, 0, {}, [&] { return Describe(step); });
+  if (step.Is("slow-pinning")) {
+    driver().SetPinningTime(node.engine, step.Time("for"));
   } else if (step.Is("slow-lookup")) {
-    cluster_->SetLookupTime(node.engine, step.Time("for"));
+    driver().SetLookupTime(node.engine, step.Time("for"));
   } else if (step.Is("epoch")) {
     node.epoch = std::max(node.epoch, step.Get("value"));
     (void)node.engine.AdvanceEpoch(node.epoch);
@@ -219,7 +217,7 @@ void Harness::ApplyToProcess(Node& node, const Line& step) {
     for (const char* key : {"at", "for"}) {
       if (rule.Has(key)) rule.Set(key, Scaled(rule.Time(key)));
     }
-    cluster_->Inject(node.engine, rule);
+    driver().Inject(node.engine, rule);
   }
 }
 
@@ -228,11 +226,11 @@ void Harness::ApplyToProcess(Node& node, const Line& step) {
 void Harness::Heal() {
   Note(0, Sort::kStep, 0, {},
        [] { return std::string("the faults end, and the living nodes are healed"); });
-  cluster_->EndFaults();
+  driver().EndFaults();
   for (const auto& [from, to] : cuts_) {
-    cluster_->Throttle(nodes_[from - 1].machine, nodes_[to - 1].machine, 0);
+    driver().Throttle(nodes_[from - 1].machine, nodes_[to - 1].machine, 0);
     if (nodes_[from - 1].alive && nodes_[to - 1].alive) {
-      cluster_->Mend(nodes_[from - 1].machine, nodes_[to - 1].machine);
+      driver().Mend(nodes_[from - 1].machine, nodes_[to - 1].machine);
     }
   }
   const uint64_t epoch = std::ranges::max_element(nodes_, {}, &Node::epoch)->epoch;
@@ -269,10 +267,10 @@ void Harness::CheckRecovery() {
     too_slow("work was still unanswered, or its memory not released");
   }
   // Stale news may still break a lane after the healing, so it takes as many tries as it needs.
-  for (const TimePoint give_up = Later(cluster_->now(), limit);
+  for (const TimePoint give_up = Later(driver().now(), limit);
        !failed() && !workload_->UseEverything(limit);) {
-    if (cluster_->now() > give_up) too_slow("the living nodes could not use all their slots");
-    cluster_->RunFor(Scaled(kScenarioPeerTimeout / 24));
+    if (driver().now() > give_up) too_slow("the living nodes could not use all their slots");
+    cluster_.RunFor(Scaled(kScenarioPeerTimeout / 24));
   }
   if (!failed()) CheckIdleWakeUps();
   if (failed()) return;
@@ -281,7 +279,7 @@ void Harness::CheckRecovery() {
   for (Node& node : nodes_) {
     if (!node.alive) continue;
     workload_->Disconnect(node);
-    checkers.push_back(cluster_->DecoratorsOf(node.engine).checker);
+    checkers.push_back(driver().DecoratorsOf(node.engine).checker);
   }
   const auto is_idle = [](Node& node) {
     if (!node.alive) return true;
@@ -296,7 +294,7 @@ void Harness::CheckRecovery() {
                checkers, [](const Checker* checker) { return checker->live_resources() == 0; }) &&
            std::ranges::all_of(nodes_, is_idle);
   };
-  if (!cluster_->RunUntil(all_returned, limit)) {
+  if (!cluster_.RunUntil(all_returned, limit)) {
     too_slow("lanes, peers or device resources had not been returned");
   }
 }
@@ -304,7 +302,7 @@ void Harness::CheckRecovery() {
 void Harness::CheckExpectations() {
   for (const Line& step : scenario_.steps) {
     if (!step.Is("expect")) continue;
-    const uint64_t value = result_.counters[std::string(step.Word("counter"))];
+    const uint64_t value = totals_[std::string(step.Word("counter"))];
     if (value < step.Get("min") || value > step.Get("max")) {
       Violate(fmt::format("'{}' did not hold: the counter is {}", step.ToString(), value));
     }

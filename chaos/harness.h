@@ -1,4 +1,5 @@
-// Runs one scenario and checks the properties that every transport shares.
+// Runs one scenario and checks the properties that every transport shares. It is a test on a
+// sim::Cluster, as a user's is, that also looks inside its engines.
 #pragma once
 
 #include <deque>
@@ -10,8 +11,7 @@
 #include "chaos/healthy_work.h"
 #include "chaos/recorder.h"
 #include "chaos/scenario.h"
-#include "chaos/trace.h"
-#include "simulation/driver.h"
+#include "simulation/simulation.h"
 
 namespace fenceline::internal {
 
@@ -41,6 +41,7 @@ struct Node {
   bool alive = false;
   bool paused = false;
   TimePoint busy_until;
+  sim::AnyNode process;
   // While it is alive.
   Engine engine;
   const Recorder* recorder = nullptr;
@@ -54,29 +55,33 @@ class Harness {
   RunResult Run() &&;
 
   std::deque<Node>& nodes() { return nodes_; }
-  ClusterDriver& cluster() { return *cluster_; }
+  sim::Cluster& cluster() { return cluster_; }
+  // For what a user's test cannot do.
+  ClusterDriver& driver() { return simulation_.driver(); }
   // A time of the scenario, slowed down for a real device.
   Duration Scaled(Duration time) const;
   // For work on a healed cluster, which may first have to open its lanes.
   Duration AmpleTimeout() const;
-  bool failed() const { return !cluster_->oracle().violations().empty(); }
-  uint64_t& counter(const std::string& name) { return result_.counters[name]; }
-  void Violate(std::string what) { cluster_->oracle().Report(std::move(what)); }
+  bool failed() const { return simulation_.failed(); }
+  uint64_t& counter(const std::string& name) { return totals_[name]; }
+  // Unlike Cluster::Fail(), it also counts for what a crashed process does.
+  void Violate(std::string what) { driver().oracle().Report(std::move(what)); }
 
   template <typename Describe>
   void Note(uint32_t node, Trace::Sort sort, uint64_t span, std::initializer_list<uint64_t> facts,
             const Describe& describe) {
-    result_.trace.Note(
-        {.time = cluster_->now() - start_, .node = node, .sort = sort, .span = span, .text = {}},
-        facts, describe);
+    simulation_.Note(node, sort, span, facts, describe);
   }
 
  private:
-  bool real() const { return !cluster_->simulated(); }
-  void StartProcess(Node& node);
+  class Life;
+
+  bool real() const { return !simulation_.driver().simulated(); }
   void Watch(Node& node, Parts& parts, const Decorators& decorators);
+  void Declare(Node& node);
   void EndProcess(Node& node, bool crash);
   void Apply(const Line& step);
+  void ApplyToPath(Node& node, const Line& step);
   void ApplyToProcess(Node& node, const Line& step);
   void Heal();
   void CheckRecovery();
@@ -87,10 +92,9 @@ class Harness {
   void CheckIdleWakeUps();
 
   const Scenario& scenario_;
-  RunResult result_;
-  const std::shared_ptr<ClusterDriver> cluster_;
-  const TimePoint start_;
-  Random random_;
+  sim::Cluster cluster_;
+  Simulation& simulation_;
+  std::map<std::string, uint64_t> totals_;
   Counters counters_;  // Of the processes that have ended.
   std::set<std::pair<uint32_t, uint32_t>> cuts_;
   std::deque<Node> nodes_;

@@ -88,7 +88,7 @@ void HealthyWork::FollowEpoch(Duration lag) {
   was_superseded_ = WasSuperseded();
   std::set<uint64_t> epochs;
   for (const uint64_t number : spared_) epochs.insert(harness_.nodes()[number - 1].epoch);
-  const TimePoint now = harness_.cluster().now();
+  const TimePoint now = harness_.driver().now();
   apart_since_ = epochs.size() < 2 ? kNever : std::min(apart_since_, now);
   if (now < Later(apart_since_, lag)) return;
   for (Node& node : harness_.nodes()) {
@@ -101,7 +101,7 @@ void HealthyWork::FollowEpoch(Duration lag) {
 // registers slowly.
 bool HealthyWork::WasSuperseded() const {
   return was_superseded_ ||
-         harness_.cluster().now() >= Later(apart_since_, harness_.Scaled(kScenarioPeerTimeout * 9));
+         harness_.driver().now() >= Later(apart_since_, harness_.Scaled(kScenarioPeerTimeout * 9));
 }
 
 void HealthyWork::AfterStep() { FollowEpoch(harness_.Scaled(kScenarioPeerTimeout * 2)); }

@@ -96,7 +96,7 @@ class MessagingWorkload final : public Workload {
     } else if (!end->sent.empty() && messages_[end->sent.back()].lent) {
       MessageState& message = messages_[end->sent.back()];
       message.memory = {};
-      harness_.cluster().oracle().Forbid(message.bytes);
+      harness_.driver().oracle().Forbid(message.bytes);
     }
   }
 
@@ -237,7 +237,7 @@ class MessagingWorkload final : public Workload {
     if (++message.returns > 1) Violate(tag, "had its key returned twice");
     if (status.ok() && message.arrivals == 0) Violate(tag, "was said to have arrived, and had not");
     FillPattern(message.bytes, kPoisonSeed);
-    harness_.cluster().oracle().Forbid(message.bytes);
+    harness_.driver().oracle().Forbid(message.bytes);
     message.memory = {};
   }
 

@@ -163,7 +163,7 @@ class PubSubWorkload final : public Workload {
                              [](const Publication& publication) { return publication.lent; });
     if (newest == publications_.rend()) return;
     newest->memory = {};
-    harness_.cluster().oracle().Forbid(newest->bytes);
+    harness_.driver().oracle().Forbid(newest->bytes);
   }
 
   void Publish(uint64_t tag, size_t size, std::string_view mode) {
@@ -221,7 +221,7 @@ class PubSubWorkload final : public Workload {
 
   void TakeBack(Publication& publication) {
     FillPattern(publication.bytes, kPoisonSeed);
-    harness_.cluster().oracle().Forbid(publication.bytes);
+    harness_.driver().oracle().Forbid(publication.bytes);
     publication.memory = {};
   }
 

@@ -176,7 +176,7 @@ class RpcWorkload final : public Workload {
     if (++buffer.releases > 1) Violate(call, "was released twice");
     if (!buffer.lent) return;
     FillPattern(buffer.bytes, kPoisonSeed);
-    harness_.cluster().oracle().Forbid(buffer.bytes);
+    harness_.driver().oracle().Forbid(buffer.bytes);
     buffer.memory = {};
   }
 
@@ -196,7 +196,7 @@ class RpcWorkload final : public Workload {
       --unfinished_;
     };
     ++unfinished_;
-    call.deadline = Later(harness_.cluster().now(), timeout);
+    call.deadline = Later(harness_.driver().now(), timeout);
     const Result<rpc::CallId> started = ClientOf(node).Start(
         {.shard = call.server->number - 1,
          .method = call.number,
@@ -243,7 +243,7 @@ class RpcWorkload final : public Workload {
     }
     // A crashed process has a clock of its own.
     if (status.code() == Code::kTimeout && call.caller->alive &&
-        harness_.cluster().now() < call.deadline) {
+        harness_.driver().now() < call.deadline) {
       Violate(call, "timed out before its deadline");
     }
   }
@@ -345,7 +345,7 @@ class RpcWorkload final : public Workload {
     });
     if (by_memory) {
       call->request.memory = {};
-      harness_.cluster().oracle().Forbid(call->request.bytes);
+      harness_.driver().oracle().Forbid(call->request.bytes);
     } else {
       ClientOf(node).Cancel(call->id);
     }

@@ -100,12 +100,12 @@ class StreamWorkload final : public Workload {
   }
 
   bool FinishWork(Duration limit) override {
-    const TimePoint give_up = Later(harness_.cluster().now(), limit);
+    const TimePoint give_up = Later(harness_.driver().now(), limit);
     const auto is_open = [](const StreamState& stream) {
       return stream.from != nullptr && stream.results == 0;
     };
     while (std::ranges::any_of(streams_, is_open) && !harness_.failed()) {
-      if (harness_.cluster().now() > give_up) return false;
+      if (harness_.driver().now() > give_up) return false;
       for (StreamState& stream : streams_) {
         if (is_open(stream)) Close(stream);
         // With no receiver there may never be room for the part that it skipped.
@@ -161,12 +161,12 @@ class StreamWorkload final : public Workload {
   // whatever an old lane still has under way gets its chance. That stays shut out afterwards too.
   void Hold(Engine& engine, Bytes chunk) {
     const Duration time = setup_.Time("hold");
-    if (!harness_.cluster().simulated()) return;
-    harness_.cluster().oracle().ForbidToEarlierWork(chunk, harness_.cluster().now());
+    if (!harness_.driver().simulated()) return;
+    harness_.driver().oracle().ForbidToEarlierWork(chunk, harness_.driver().now());
     if (time == Duration::zero()) return;
-    harness_.cluster().oracle().Forbid(chunk);
+    harness_.driver().oracle().Forbid(chunk);
     engine.RunFor(time);
-    harness_.cluster().oracle().Allow(chunk);
+    harness_.driver().oracle().Allow(chunk);
   }
 
   // Returns how many it took, which is all if the stream has failed.

@@ -109,7 +109,7 @@ class TokenWorkload final : public Workload {
 
   void Poison(std::span<std::byte> bytes) {
     FillPattern(bytes, kPoisonSeed);
-    harness_.cluster().oracle().Forbid(bytes);
+    harness_.driver().oracle().Forbid(bytes);
   }
 
   void CheckFree(TokenProcess& process, size_t part) {
@@ -157,7 +157,7 @@ class TokenWorkload final : public Workload {
     client->users[part] = &request;
     ++tokens_out_;
     CheckFree(*client, part);
-    harness_.cluster().oracle().Allow(Part(*client, part));
+    harness_.driver().oracle().Allow(Part(*client, part));
     FillPattern(puts ? Part(*client, part) : request.object, request.number);
     harness_.Note(server_node.number, Trace::Sort::kBegin, request.number, {puts}, [&] {
       return fmt::format("starts request {}, a {} with the token of node {}", request.number,
@@ -221,7 +221,7 @@ class TokenWorkload final : public Workload {
       return Violate(request, "was not answered exactly once");
     --unanswered_;
     request.succeeded = status.ok();
-    if (status.ok()) harness_.cluster().ShowWrites(Part(*request.client, request.part));
+    if (status.ok()) harness_.driver().ShowWrites(Part(*request.client, request.part));
     if (status.ok() && request.late) {
       Violate(request, "succeeded with a revoked token");
     } else if (status.ok() && (request.puts || IsOut(request)) &&
@@ -232,7 +232,7 @@ class TokenWorkload final : public Workload {
     if (status.outcome() == Status::Outcome::kNotStarted && !request.late && IsOut(request)) {
       const std::span<std::byte> destination =
           request.puts ? request.object : Part(*request.client, request.part);
-      harness_.cluster().ShowWrites(destination);
+      harness_.driver().ShowWrites(destination);
       if (HasPattern(destination, request.number))
         Violate(request, "was said not to have started, and had");
     }

@@ -117,7 +117,7 @@ class TransferWorkload final : public Workload {
     harness_.Violate(fmt::format("batch {} {}", batch.number, what));
   }
 
-  Oracle& oracle() { return harness_.cluster().oracle(); }
+  Oracle& oracle() { return harness_.driver().oracle(); }
   std::span<std::byte> Page(std::span<std::byte> bytes, size_t index) const {
     return bytes.subspan(index * page_bytes_, page_bytes_);
   }
@@ -314,7 +314,7 @@ class TransferWorkload final : public Workload {
     for (size_t i = 0; i < batch.report.blocks.size(); ++i) {
       const Fate fate = batch.report.blocks[i];
       if (fate == Fate::kUnknown) continue;
-      harness_.cluster().ShowWrites(Destination(batch, i));
+      harness_.driver().ShowWrites(Destination(batch, i));
       if (!HasPattern(Destination(batch, i), fate == Fate::kDone ? Seed(batch, i) : kPoisonSeed)) {
         Violate(batch, fate == Fate::kDone ? "has a block that is done, with the wrong bytes"
                                            : "touched a block that it had not started");

@@ -74,6 +74,13 @@ bool Checker::IsGranted(std::span<const std::byte> bytes, bool is_write, std::st
   });
 }
 
+std::vector<std::span<const std::byte>> Checker::Regions() const {
+  std::vector<std::span<const std::byte>> all;
+  all.reserve(regions_.size());
+  for (const auto& entry : regions_) all.emplace_back(entry.second.bytes);
+  return all;
+}
+
 RegionId Checker::Register(const MemoryRange& memory) {
   if (!Transport(memory.rail.value_or(0) < limits().rails(), "named a rail that does not exist")) {
     return {};

@@ -33,6 +33,7 @@ class Checker final : public Device {
                  TimePoint posted) const;
   bool IsLent(std::span<const std::byte> bytes, bool is_write) const;
 
+  std::vector<std::span<const std::byte>> Regions() const;
   // Regions, grants, links and operations, from their first command to their last event.
   size_t live_resources() const {
     return regions_.size() + grants_.size() + links_.size() + ops_.size();

@@ -65,7 +65,8 @@ Result<uint64_t> ParseValue(const KeySpec& key, std::string_view text) {
       if (!time.ok()) return time.status();
       return static_cast<uint64_t>(time->count());
     }
-    case Type::kWord: break;
+    case Type::kWord:
+    case Type::kName: break;
   }
   const auto found = std::ranges::find(key.words, text, Hyphenated);
   if (found == key.words.end()) return Unknown("one of its words", text, key.words);
@@ -83,6 +84,12 @@ Status SetFromText(Line& line, std::string_view name, std::string_view text) {
   const std::string_view label = name.empty() ? line.kind().name : name;
   if (line.Has(name)) return Invalid(fmt::format("{} is given twice; keep one", label));
   if (text.empty()) return Invalid(fmt::format("{} has no value; give one", label));
+  if (key->type == Type::kName) {
+    const Result<std::string> parsed = ParseName(text);
+    if (!parsed.ok()) return Invalid(fmt::format("{}: {}", label, parsed.status().message()));
+    line.SetName(name, *parsed);
+    return {};
+  }
   const Result<uint64_t> value = ParseValue(*key, text);
   if (!value.ok()) return Invalid(fmt::format("{}: {}", label, value.status().message()));
   if (*value < key->min || *value > key->max) {
@@ -183,6 +190,15 @@ std::string_view Line::Word(std::string_view key) const {
   return kind_->keys[IndexOf(key)].words[index];
 }
 
+std::string_view Line::Name(std::string_view key) const {
+  return Has(key) ? std::string_view(names_[Get(key)]) : std::string_view();
+}
+
+Line& Line::SetName(std::string_view key, std::string_view name) {
+  names_.emplace_back(name);
+  return Set(key, names_.size() - 1);
+}
+
 Line& Line::Set(std::string_view key, uint64_t value) {
   const size_t index = IndexOf(key);
   FL_CHECK(index < kMaxKeys);
@@ -208,13 +224,23 @@ std::string Line::ToString() const {
   for (const KeySpec& key : kind_->keys) {
     if (!Has(key.name)) continue;
     text += fmt::format(" {}{}{}", key.name, key.name.empty() ? "" : "=",
-                        FormatValue(key, Get(key.name)));
+                        key.type == Type::kName ? Name(key.name) : FormatValue(key, Get(key.name)));
   }
   return text;
 }
 
 Status Line::Error(std::string_view cause) const {
   return Invalid(fmt::format("line {}: {}", number_, cause));
+}
+
+Result<std::string> ParseName(std::string_view typed) {
+  std::string name = Hyphenated(Lowercase(typed));
+  if (!name.empty() && name.size() <= kMaxNameLength &&
+      name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789.-") == std::string::npos) {
+    return name;
+  }
+  return Invalid(fmt::format("'{}' is not a name; give 1 to {} letters, digits, '.', '-' and '_'",
+                             Printable(typed, 64), kMaxNameLength));
 }
 
 Result<std::vector<Line>> ParseLines(std::string_view typed,

@@ -16,11 +16,12 @@
 namespace fenceline::internal {
 
 inline constexpr size_t kMaxTextBytes = size_t{4} << 20;
+inline constexpr size_t kMaxNameLength = 64;
 // A probability is held as a number of these parts.
 inline constexpr uint64_t kCertain = 1'000'000'000'000;
 
 struct KeySpec {
-  enum class Type : uint8_t { kCount, kSize, kTime, kProbability, kWord };
+  enum class Type : uint8_t { kCount, kSize, kTime, kProbability, kWord, kName };
 
   std::string_view name;
   Type type = Type::kCount;
@@ -52,11 +53,14 @@ class Line {
   uint64_t Get(std::string_view key) const;
   Duration Time(std::string_view key) const { return Duration(Get(key)); }
   std::string_view Word(std::string_view key) const;
+  // Empty if it is left out.
+  std::string_view Name(std::string_view key) const;
   Line& Set(std::string_view key, uint64_t value);
   Line& Set(std::string_view key, Duration value) {
     return Set(key, static_cast<uint64_t>(value.count()));
   }
   Line& SetWord(std::string_view key, std::string_view word);
+  Line& SetName(std::string_view key, std::string_view name);
   Line& Unset(std::string_view key);
 
   // Parsing it gives the line back.
@@ -71,7 +75,11 @@ class Line {
   size_t number_;
   uint32_t given_ = 0;
   std::array<uint64_t, kMaxKeys> values_{};
+  std::vector<std::string> names_;  // A name's value is its index here.
 };
+
+// As a line holds it, or an error unless it has 1 to kMaxNameLength letters, digits and ".-_".
+Result<std::string> ParseName(std::string_view typed);
 
 // Lines end at a line end or ';', and '#' starts a comment. Letter case, spacing, '_' for '-' and a
 // byte-order mark change nothing. It reads only the first `max_lines`, if that is given.

@@ -26,6 +26,8 @@ constexpr auto kMoments =
     std::to_array<std::string_view>({"any", "before", "during", "after", "flush"});
 constexpr auto kAddresses = std::to_array<std::string_view>({"ipv6", "ipv4"});
 
+constexpr KeySpec kNodeName{.name = "node", .type = KeyType::kName};
+
 KeySpec For(Duration fallback) {
   return {.name = "for",
           .type = KeyType::kTime,
@@ -79,9 +81,37 @@ std::vector<KindSpec> MakeKinds(Dialect dialect) {
                                          {.name = "rate", .type = KeyType::kProbability}});
     if (dialect == Dialect::kScenario) {
       kind.keys.insert(kind.keys.begin(), {.name = "node", .fallback = 1, .min = 1});
+    } else if (dialect == Dialect::kCluster) {
+      kind.keys.insert(kind.keys.begin(), kNodeName);
     }
   }
   return kinds;
+}
+
+template <typename Kind>
+std::optional<Kind> IndexIn(std::span<const KindSpec> kinds, const Line& line) {
+  const KindSpec* kind = &line.kind();
+  if (std::less()(kind, kinds.data()) || std::less()(&kinds.back(), kind)) return std::nullopt;
+  return static_cast<Kind>(kind - kinds.data());
+}
+
+Status CheckNodeRule(const Line& rule, NodeFault fault) {
+  if (!rule.Has("node") || (fault == NodeFault::kCut && !rule.Has("to"))) {
+    return rule.Error(fmt::format("{} needs node=NAME{}", rule.kind().name,
+                                  fault == NodeFault::kCut ? " and to=NAME" : ""));
+  }
+  if (rule.Name("node") != rule.Name("to")) return {};
+  return rule.Error("node and to are the same; name two machines");
+}
+
+// Towards zero, to ever more digits.
+std::vector<uint64_t> RounderNumbers(uint64_t number) {
+  std::vector<uint64_t> rounder;
+  for (uint64_t unit = 1'000'000'000'000'000'000; unit > 1; unit /= 10) {
+    const uint64_t rounded = number / unit * unit;
+    if (rounded > 0 && rounded < number) rounder.push_back(rounded);
+  }
+  return rounder;
 }
 
 }  // namespace
@@ -89,8 +119,20 @@ std::vector<KindSpec> MakeKinds(Dialect dialect) {
 std::span<const KindSpec> FaultKinds(Dialect dialect) {
   // Never destroyed: lines point to them, and an engine may close during exit.
   static const auto* const kinds = new std::array{
-      MakeKinds(Dialect::kPlan), MakeKinds(Dialect::kScenario), MakeKinds(Dialect::kNic)};
+      MakeKinds(Dialect::kPlan), MakeKinds(Dialect::kScenario), MakeKinds(Dialect::kNic), MakeKinds(Dialect::kCluster)};
   return kinds->at(static_cast<size_t>(dialect));
+}
+
+std::span<const KindSpec> NodeFaultKinds() {
+  static const auto* const kinds = [] {
+    const KeySpec at{.name = "at", .type = KeyType::kTime};
+    const KeySpec to{.name = "to", .type = KeyType::kName};
+    return new std::vector<KindSpec>{
+        {"crash", {kNodeName, at, For(10ms)}},   {"pause", {kNodeName, at, For(10ms)}},
+        {"busy", {kNodeName, at, For(10ms)}},    {"partition", {kNodeName, to, at, For(10ms)}},
+        {"cut", {kNodeName, to, at, For(10ms)}}, {"epoch", {kNodeName, at, For(1ms)}}};
+  }();
+  return *kinds;
 }
 
 const KindSpec& SeedKind() {
@@ -100,16 +142,19 @@ const KindSpec& SeedKind() {
 
 // Not by its name, because scenarios have a step of their own that is called "disconnect".
 std::optional<Fault> FaultOf(const Line& line) {
-  for (const Dialect dialect : {Dialect::kScenario, Dialect::kNic, Dialect::kPlan}) {
-    const std::span<const KindSpec> kinds = FaultKinds(dialect);
-    const auto found =
-        std::ranges::find(kinds, &line.kind(), [](const KindSpec& kind) { return &kind; });
-    if (found != kinds.end()) return static_cast<Fault>(found - kinds.begin());
+  using enum Dialect;
+  for (const Dialect dialect : {kScenario, kNic, kPlan, kCluster}) {
+    if (const auto fault = IndexIn<Fault>(FaultKinds(dialect), line)) return fault;
   }
   return std::nullopt;
 }
 
+std::optional<NodeFault> NodeFaultOf(const Line& line) {
+  return IndexIn<NodeFault>(NodeFaultKinds(), line);
+}
+
 Status CheckRule(const Line& rule) {
+  if (const std::optional<NodeFault> fault = NodeFaultOf(rule)) return CheckNodeRule(rule, *fault);
   if (rule.Has("every") && rule.Has("rate")) {
     return rule.Error("every and rate are both given; keep one");
   }
@@ -122,14 +167,25 @@ std::string Plan::ToString() const {
   return fmt::format("seed {}\n{}", seed, internal::ToString(rules));
 }
 
-Result<Plan> ParsePlan(std::string_view text, Dialect dialect) {
+// It has those of the other dialects too, so that a refusal can say where they belong.
+std::vector<const KindSpec*> PlanVocabulary(Dialect dialect) {
   std::vector<const KindSpec*> vocabulary{&SeedKind()};
-  for (const KindSpec& kind : FaultKinds(Dialect::kNic)) vocabulary.push_back(&kind);
-  const Result<std::vector<Line>> lines = ParseLines(text, vocabulary, kMaxRules + 2);
-  if (!lines.ok()) return lines.status();
+  for (const auto kinds : {FaultKinds(dialect == Dialect::kCluster ? dialect : Dialect::kPlan),
+                           FaultKinds(Dialect::kNic).subspan(kFaultKinds), NodeFaultKinds()}) {
+    for (const KindSpec& kind : kinds) vocabulary.push_back(&kind);
+  }
+  return vocabulary;
+}
+
+Result<Plan> ParsePlan(std::string_view text, Dialect dialect) {
+  const Result<std::vector<Line>> lines = ParseLines(text, PlanVocabulary(dialect), kMaxRules + 2);
+  return lines.ok() ? MakePlan(*lines, dialect) : lines.status();
+}
+
+Result<Plan> MakePlan(std::span<const Line> lines, Dialect dialect) {
   Plan plan;
   bool has_seed = false;
-  for (const Line& line : *lines) {
+  for (const Line& line : lines) {
     if (line.Is("seed")) {
       if (std::exchange(has_seed, true)) return line.Error("the seed is given twice; keep one");
       plan.seed = line.Get("");
@@ -138,6 +194,10 @@ Result<Plan> ParsePlan(std::string_view text, Dialect dialect) {
     if (FaultOf(line) >= Fault::kDeregistrationError && dialect != Dialect::kNic) {
       return line.Error(fmt::format(
           "only a virtual NIC has {}; give it to `fenceline exec --faults`", line.kind().name));
+    }
+    if (NodeFaultOf(line) && dialect != Dialect::kCluster) {
+      return line.Error(fmt::format(
+          "{} strikes a whole node; give it in the plan of a simulated cluster", line.kind().name));
     }
     if (Status status = CheckRule(line); !status.ok()) return status;
     if (plan.rules.size() == kMaxRules) {
@@ -148,11 +208,16 @@ Result<Plan> ParsePlan(std::string_view text, Dialect dialect) {
   return plan;
 }
 
-Result<Plan> LoadPlan(const std::string& text_or_path, Dialect dialect) {
-  const bool exists = access(text_or_path.c_str(), F_OK) == 0;
+bool IsPath(const std::string& text_or_path) {
+  if (text_or_path.empty()) return false;
   // Every rule has an '='. Without one, a '/' or a '.' can only be meant as a path.
-  const bool is_path = exists || (text_or_path.find_first_of("=#") == std::string::npos &&
-                                  text_or_path.find_first_of("/.") != std::string::npos);
+  return access(text_or_path.c_str(), F_OK) == 0 ||
+         (text_or_path.find_first_of("=#") == std::string::npos &&
+          text_or_path.find_first_of("/.") != std::string::npos);
+}
+
+Result<Plan> LoadPlan(const std::string& text_or_path, Dialect dialect) {
+  const bool is_path = IsPath(text_or_path);
   const Result<std::string> text = is_path ? ReadFile(text_or_path, kMaxTextBytes) : text_or_path;
   if (!text.ok()) return Failure(Code::kInvalidArgument, "fault plan: {}", text.status().message());
   Result<Plan> plan = ParsePlan(*text, dialect);
@@ -162,12 +227,17 @@ Result<Plan> LoadPlan(const std::string& text_or_path, Dialect dialect) {
 }
 
 Line RandomRule(Random& random, Dialect dialect, Duration scale) {
+  // Completion errors have the most forms, so they are drawn more often.
+  const size_t drawn = random.Chance(0.15) ? 0 : random.Below(kFaultKinds);
+  return RandomRule(
+      random, FaultKinds(dialect)[drawn == static_cast<size_t>(Fault::kCorrupt) ? 0 : drawn], scale);
+}
+
+Line RandomRule(Random& random, const KindSpec& kind, Duration scale) {
   const auto time = [&] {
     return scale / 50 * static_cast<int64_t>(1 + random.Below(random.Chance(0.2) ? 250 : 25));
   };
-  // Completion errors have the most forms, so they are drawn more often.
-  const size_t drawn = random.Chance(0.15) ? 0 : random.Below(kFaultKinds);
-  Line rule(FaultKinds(dialect)[drawn == static_cast<size_t>(Fault::kCorrupt) ? 0 : drawn]);
+  Line rule(kind);
   const Fault fault = *FaultOf(rule);
   switch (random.Below(6)) {
     case 0: rule.Set("at", time()); break;
@@ -207,6 +277,10 @@ std::vector<Line> PlainerLines(const Line& line) {
         (key.type == KeyType::kSize && key.name != "rate") || key.name == "after";
     if (is_amount && line.Get(key.name) > 0 && half >= key.min) {
       plainer.push_back(Line(line).Set(key.name, half));
+    }
+    if (key.type != KeyType::kTime) continue;
+    for (const uint64_t rounder : RounderNumbers(line.Get(key.name))) {
+      if (rounder >= key.min) plainer.push_back(Line(line).Set(key.name, rounder));
     }
   }
   return plainer;

@@ -33,6 +33,9 @@ class ClusterDriver::NodeHost final : public Host {
     cluster_->Sleep(node_, timeout);
   }
   void Wake() override { node_.process.wake(); }
+  void OnException(std::string_view what) override {
+    if (node_.on_exception) node_.on_exception(what);
+  }
   Result<int> Watch(const Waits& /*descriptors*/) override {
     return Status(Code::kUnsupported,
                   "an engine of a simulated cluster has no descriptor; run the cluster");
@@ -44,7 +47,8 @@ class ClusterDriver::NodeHost final : public Host {
 };
 
 ClusterDriver::Node::Node(ClusterDriver& cluster, Process& process)
-    : process(process), turn(cluster.turns_, [this, &cluster] { cluster.TakeTurn(*this); }) {}
+    : process(process), turn(cluster.turns_, [this, &cluster] { cluster.TakeTurn(*this); }),
+      resumption(cluster.turns_, [this, &cluster] { cluster.Resume(*this); }) {}
 
 ClusterDriver::ClusterDriver(uint64_t seed, const SimProfile& profile)
     : world_(std::make_shared<World>(seed, World::Time::kVirtual)), profile_(profile) {
@@ -131,19 +135,27 @@ void ClusterDriver::Pause(Engine& engine) {
   if (!simulated()) Enter(engine, [](Loop& loop) { loop.core().StopKeepingAlive(); });
 }
 
+void ClusterDriver::PauseFor(Node& node, Duration duration) {
+  node.process.paused = true;
+  const TimePoint until = Later(now(), duration);
+  if (!node.resumption.pending() || until > node.resumption.when()) node.resumption.Set(until);
+}
+
 void ClusterDriver::KeepBusy(Engine& engine, Duration duration) {
   NodeOf(engine).process.busy_until = Later(now(), duration);
 }
 
-void ClusterDriver::Resume(Engine& engine) {
-  Process& process = NodeOf(engine).process;
+void ClusterDriver::Resume(Node& node) {
+  node.resumption.Cancel();
+  Process& process = node.process;
   process.paused = false;
   process.busy_until = {};
   process.wake();
 }
 
 void ClusterDriver::EndFaults() {
-  for (const Node& node : nodes_) {
+  for (Node& node : nodes_) {
+    node.resumption.Cancel();
     if (node.decorators.injector != nullptr) node.decorators.injector->Clear();
     Process& process = node.process;
     process.lookup_time = process.pinning_time = {};
@@ -152,12 +164,19 @@ void ClusterDriver::EndFaults() {
   }
 }
 
-void ClusterDriver::Crash(Engine& engine) {
-  if (!simulated()) return engine.Close();
-  Process& process = NodeOf(engine).process;
+void ClusterDriver::Crash(Node& node) {
+  if (!simulated()) return Close(node);
+  Process& process = node.process;
   process.dead = true;
   for (Nic* nic : process.nics) nic->DestroyAll();
   if (process.control != nullptr) process.control->CloseAll();
+}
+
+void ClusterDriver::Close(Node& node) {
+  if (const std::shared_ptr<Loop> loop = node.loop.lock(); loop != nullptr && !loop->inherited()) {
+    const Entry entry(*loop);
+    loop->Close();
+  }
 }
 
 void ClusterDriver::ShowWrites(std::span<const std::byte> bytes) {
@@ -174,7 +193,9 @@ void ClusterDriver::TakeTurn(Node& node) {
   if (loop == nullptr || node.process.paused || node.process.dead || &node == innermost_) return;
   if (node.process.busy_until > world_->now()) return node.turn.Set(node.process.busy_until);
   // Further up the stack its callbacks may be running. Then this moves only its network.
+  ++node.running;
   loop->Poll();
+  --node.running;
   const Loop::QuietLock lock(*loop);
   // This also drops the wakes that the round itself caused.
   node.turn.Set(Later(world_->now(), std::max(loop->Arm(), kRoundTime)));
@@ -185,8 +206,11 @@ bool ClusterDriver::Step(TimePoint limit) {
   const TimePoint next = std::min(turn, world_->next_event());
   if (next == kNever && limit == kNever) return false;
   const bool is_turn = turn < world_->next_event() && turn <= limit;
+  ++steps_running_;
   world_->Advance(std::min(turn, limit));
   if (is_turn) turns_.ExpireOne();
+  --steps_running_;
+  if (after_step_) after_step_(in_destructor_);
   return next <= limit;
 }
 
@@ -229,14 +253,23 @@ void ClusterDriver::Sleep(Node& node, Duration timeout) {
     node.clock_ahead += std::min<Duration>(timeout, std::chrono::hours(1));
     return;
   }
-  node.process.paused = false;
+  node.process.paused = node.resumption.pending();
   node.process.busy_until = {};
+  const bool was_in_destructor = in_destructor_;
+  if (steps_running_ == 0) {
+    const std::shared_ptr<Loop> loop = node.loop.lock();
+    in_destructor_ = loop->closed() || loop->closing_handles() > 0;
+  }
   Node* outer = std::exchange(innermost_, &node);
+  ++node.running;
   const uint64_t turns = node.turns;
   const TimePoint limit = Later(world_->now(), timeout);
-  while (node.turns == turns && Step(limit)) {
+  while (node.turns == turns && !node.process.dead && Step(limit)) {
   }
+  while (node.resumption.pending() && !node.process.dead) Step(node.resumption.when());
+  --node.running;
   innermost_ = outer;
+  in_destructor_ = was_in_destructor;
 }
 
 }  // namespace fenceline::internal

@@ -31,6 +31,26 @@ class ClusterDriver : public std::enable_shared_from_this<ClusterDriver> {
   // Adds more to an engine's parts, outside the decorators.
   using Wrap = std::function<void(Parts&, const Decorators&)>;
 
+  // One process.
+  struct Node {
+    Node(ClusterDriver& cluster, Process& process);
+
+    Process& process;
+    std::weak_ptr<Loop> loop;
+    Decorators decorators;
+    // The frames on the stack that may be running its code.
+    size_t running = 0;
+    std::function<void(std::string_view what)> on_exception;
+
+   private:
+    friend class ClusterDriver;
+
+    Timer turn;
+    Timer resumption;  // After PauseFor().
+    uint64_t turns = 0;
+    Duration clock_ahead{};  // After a crash.
+  };
+
   ClusterDriver(uint64_t seed, const SimProfile& profile);
   // On a real device. Only Start() needs `open`.
   explicit ClusterDriver(OpenReal open = {});
@@ -47,18 +67,25 @@ class ClusterDriver : public std::enable_shared_from_this<ClusterDriver> {
 
   // These take only engines of this cluster.
 
+  Node& NodeOf(Engine& engine);
   // Empty if it was started with no plan.
   const Decorators& DecoratorsOf(Engine& engine) { return NodeOf(engine).decorators; }
   void Inject(Engine& engine, const Line& rule);
   // Its process stops; its card goes on. A blocking call on a simulated engine resumes it.
   void Pause(Engine& engine);
+  // The same in virtual time, but a blocking call waits for the end.
+  void PauseFor(Node& node, Duration duration);
   // Its application does not drive its loop for this long, or until Resume() or a blocking call.
   void KeepBusy(Engine& engine, Duration duration);
-  void Resume(Engine& engine);
+  void Resume(Engine& engine) { Resume(NodeOf(engine)); }
+  void Resume(Node& node);
   // Its endpoints and connections vanish, with no goodbye. Its objects still have to be destroyed,
   // which takes none of the cluster's time. A real engine cannot vanish from inside its process, so
   // it closes.
-  void Crash(Engine& engine);
+  void Crash(Engine& engine) { Crash(NodeOf(engine)); }
+  void Crash(Node& node);
+  // Its engine, whoever has that by now.
+  static void Close(Node& node);
 
   // Resumes every engine and ends every rule. Paths are left as they are.
   void EndFaults();
@@ -86,6 +113,16 @@ class ClusterDriver : public std::enable_shared_from_this<ClusterDriver> {
   void RunFor(Duration duration);
   TimePoint now() const;
 
+  // In virtual time. Their callbacks are steps, and may run the cluster.
+  TimerQueue& timers() { return turns_; }
+  // Called after each step. It is told whether the caller at the bottom of the stack is only waiting
+  // for a destructor, and so may have destroyed other things.
+  void set_after_step(Callback<void(bool in_destructor)> after_step) {
+    after_step_ = std::move(after_step);
+  }
+  // Its number, from 1.
+  uint32_t Machine(std::string_view name);
+
   bool simulated() const { return profile_.has_value(); }
   // It has the checkers' reports too.
   Oracle& oracle() const { return *oracle_; }
@@ -94,23 +131,10 @@ class ClusterDriver : public std::enable_shared_from_this<ClusterDriver> {
  private:
   class NodeHost;
 
-  struct Node {
-    Node(ClusterDriver& cluster, Process& process);
-
-    Process& process;
-    std::weak_ptr<Loop> loop;
-    Decorators decorators;
-    Timer turn;
-    uint64_t turns = 0;
-    Duration clock_ahead{};  // After a crash.
-  };
-
-  uint32_t Machine(std::string_view name);
   Node& AddNode(std::string_view machine);
   Parts SimulatedParts(Node& node, std::string_view machine, const EngineOptions& options,
                        const SimHardware& hardware);
   Node* Find(Engine& engine);
-  Node& NodeOf(Engine& engine);
   bool PollUntil(const std::function<bool()>& done, Duration timeout);
 
   // In virtual time.
@@ -129,6 +153,9 @@ class ClusterDriver : public std::enable_shared_from_this<ClusterDriver> {
   TimerQueue turns_;
   std::deque<Node> nodes_;
   Node* innermost_ = nullptr;  // In Sleep(). It takes its own turn when that returns.
+  size_t steps_running_ = 0;
+  bool in_destructor_ = false;
+  Callback<void(bool)> after_step_;
 };
 
 }  // namespace fenceline::internal

@@ -27,6 +27,13 @@ void Oracle::Forbid(std::span<const std::byte> bytes) {
 
 void Oracle::Allow(std::span<const std::byte> bytes) { forbidden_.erase(StartOf(bytes)); }
 
+void Oracle::AllowRegistered(const Process& process) {
+  for (const std::span<const std::byte> region : processes_.at(&process).checker->Regions()) {
+    forbidden_.erase(forbidden_.lower_bound(StartOf(region)),
+                     forbidden_.lower_bound(StartOf(region) + region.size()));
+  }
+}
+
 void Oracle::ForbidToEarlierWork(std::span<const std::byte> bytes, TimePoint now) {
   handed_over_.emplace(now, bytes);
 }

@@ -21,6 +21,8 @@ class Oracle {
   bool Watches(const Process& process) const { return processes_.contains(&process); }
   void Forbid(std::span<const std::byte> bytes);
   void Allow(std::span<const std::byte> bytes);
+  // For a process that is about to free all of its memory.
+  void AllowRegistered(const Process& process);
   // For a buffer that returns to a pool unseen: what was posted before `now` may never touch it.
   void ForbidToEarlierWork(std::span<const std::byte> bytes, TimePoint now);
 

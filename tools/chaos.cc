@@ -35,17 +35,8 @@ std::vector<const TransportSpec*> ChooseTransports(const std::string& typed) {
                          internal::Printable(typed, 64), names));
 }
 
-std::string ShellQuoted(const std::string& path) {
-  const auto plain = [](unsigned char c) {
-    return std::isalnum(c) != 0 ||
-           std::string_view("/._-").find(static_cast<char>(c)) != std::string_view::npos;
-  };
-  std::string quoted = path.starts_with('-') ? "./" : "";
-  if (std::ranges::all_of(path, plain)) return quoted + path;
-  for (const char letter : path) {
-    quoted += letter == '\'' ? std::string("'\\''") : std::string(1, letter);
-  }
-  return "'" + quoted + "'";
+std::string AsArgument(const std::string& path) {
+  return internal::ShellQuoted(path.starts_with('-') ? "./" + path : path);
 }
 
 // A failed internal check ends the process, so the scenario cannot be shrunk. Its seed must not be
@@ -95,7 +86,7 @@ std::string ShrinkAndSave(const Scenario& found, const std::string& wanted_path)
     fmt::print(stderr, "error: {}; copy the scenario from above\n", saved.message());
     return {};
   }
-  fmt::print(stderr, "Saved. To see its timeline:\n  fenceline replay {}\n", ShellQuoted(path));
+  fmt::print(stderr, "Saved. To see its timeline:\n  fenceline replay {}\n", AsArgument(path));
   return path;
 }
 
@@ -203,7 +194,7 @@ int RunReplay(const ReplayFlags& flags) {
                scenario.transport->name, scenario.nodes, scenario.profile.name, scenario.seed,
                result.trace.Timeline(), result.violations.size(), hash);
     if (!flags.trace.empty()) {
-      fmt::print("The trace is in {}. Open it in Perfetto.\n", ShellQuoted(flags.trace));
+      fmt::print("The trace is in {}. Open it in Perfetto.\n", AsArgument(flags.trace));
     }
   }
   return result.violations.empty() ? kExitFine : kExitFailed;

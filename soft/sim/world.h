@@ -67,6 +67,8 @@ class World {
 
   TimePoint now() const { return now_; }
   TimePoint next_event() const { return queue_.empty() ? kNever : queue_.front().when; }
+  // How many there have been.
+  uint64_t events() const { return next_order_; }
   Random& random() { return random_; }
   // Runs the next event, or moves the clock to `limit` if that comes first.
   void Advance(TimePoint limit);

@@ -136,6 +136,17 @@ std::string Printable(std::string_view text, size_t limit) {
   return printable;
 }
 
+std::string ShellQuoted(std::string_view text) {
+  constexpr std::string_view kPlain =
+      "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789/._-:,=+@";
+  if (!text.empty() && text.find_first_not_of(kPlain) == std::string_view::npos) {
+    return std::string(text);
+  }
+  std::string quoted = "'";
+  for (const char letter : text) quoted += letter == '\'' ? R"('\'')" : std::string(1, letter);
+  return quoted + "'";
+}
+
 std::string_view Nearest(std::string_view typed, std::span<const std::string_view> words) {
   typed = typed.substr(0, 64);
   return *std::ranges::min_element(

@@ -22,6 +22,9 @@ std::vector<std::string_view> Split(std::string_view text, char separator);
 // For text from a peer or a user: control characters become \xNN, and it is cut at `limit` bytes.
 std::string Printable(std::string_view text, size_t limit = 1024);
 
+// As one word of a shell command.
+std::string ShellQuoted(std::string_view text);
+
 // The word of `words` with the smallest edit distance to `typed`.
 std::string_view Nearest(std::string_view typed, std::span<const std::string_view> words);
 

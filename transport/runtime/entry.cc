@@ -6,7 +6,9 @@ namespace fenceline {
 void detail::CloseHandle(internal::Loop& loop, internal::Counted& state, Closer closer) {
   if (loop.inherited()) return;
   const internal::Entry entry(loop);
+  ++loop.closing_handles();
   closer(loop, state);
+  --loop.closing_handles();
   state.Unref();
   loop.Drop();
 }

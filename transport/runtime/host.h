@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <span>
+#include <string_view>
 
 #include "transport/base/clock.h"
 #include "transport/base/waits.h"
@@ -26,6 +27,9 @@ class Host {
   virtual void Sleep(Duration timeout, const Waits& descriptors) = 0;
   // From any thread or a signal handler. A wake that comes before the sleep ends that sleep.
   virtual void Wake() = 0;
+
+  // An exception has left a callback, and has been logged. The loop's lock is held.
+  virtual void OnException(std::string_view /*what*/) {}
 
   // For users' own loops: forgets earlier wakes, and returns one descriptor that is readable when
   // Sleep() would return. It is the same descriptor each time.

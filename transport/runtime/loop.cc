@@ -484,14 +484,20 @@ void Loop::Close() {
   });
 }
 
-void Loop::LogException(const std::exception_ptr& thrown) {
+std::string DescribeException(const std::exception_ptr& thrown) {
   try {
     std::rethrow_exception(thrown);
   } catch (const std::exception& error) {
-    core_.reporter().Log(LogLevel::kError, "a callback threw: {}", Printable(error.what()));
+    return "threw: " + Printable(error.what());
   } catch (...) {
-    core_.reporter().Log(LogLevel::kError, "a callback threw something that is not an exception");
+    return "threw something that is not an exception";
   }
+}
+
+void Loop::LogException(const std::exception_ptr& thrown) {
+  const std::string what = "a callback " + DescribeException(thrown);
+  core_.reporter().Log(LogLevel::kError, "{}", what);
+  host_->OnException(what);
 }
 
 Status EngineClosed() {

@@ -35,6 +35,8 @@ struct Parts {
 
 Result<Engine> Assemble(Parts parts, const EngineOptions& options);
 Status EngineClosed();
+// "threw: WHAT".
+std::string DescribeException(const std::exception_ptr& thrown);
 
 // Consumes outputs. It needs the loop's lock.
 class Driver : public Consumer {
@@ -174,6 +176,8 @@ class Loop : public std::enable_shared_from_this<Loop> {
   void LogException(const std::exception_ptr& thrown);
   // In a simulated cluster a Runner has no thread, and a caller that waits does its work.
   size_t& simulated_runners() { return simulated_runners_; }
+  // The handles that are being destroyed. A simulated cluster checks no invariant meanwhile.
+  size_t& closing_handles() { return closing_handles_; }
   Standby& standby() { return standby_; }
   // For calls that return no Status. It logs, and returns false.
   bool RefuseEmpty(std::string_view callback);
@@ -339,6 +343,7 @@ class Loop : public std::enable_shared_from_this<Loop> {
   std::string loopback_address_;
   uint64_t rounds_ = 0;
   size_t simulated_runners_ = 0;
+  size_t closing_handles_ = 0;
   Standby standby_{*this};
 };
 

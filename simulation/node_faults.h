@@ -1,0 +1,49 @@
+// Carries out the rules of a plan that strike a whole node: each at its time, and undone after its
+// length.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <span>
+#include <string>
+
+#include "fault/plan.h"
+#include "transport/core/timers.h"
+
+namespace fenceline::internal {
+
+class Simulation;
+struct SimMachine;
+
+// A device's rule, without what only says when and where it strikes.
+std::string DescribeStrike(const Line& rule);
+
+class NodeFaults {
+ public:
+  NodeFaults(Simulation& simulation, std::span<const Line> rules);
+
+  // No more strike, and the nodes that they crashed start.
+  void End();
+  // Fails the run if a rule names a machine that does not exist.
+  void CheckNames(std::span<const Line> rules);
+
+  uint64_t NewEpoch();
+  // A process that starts takes up the epochs that its cluster was moved through meanwhile.
+  uint64_t FirstEpochOf(const SimMachine& machine, uint64_t configured) const;
+  static void RememberEpoch(SimMachine& machine);
+
+ private:
+  void After(Duration delay, Callback<void()> action);
+  void Strike(const Line& rule);
+  void Partition(SimMachine& machine, const Line& rule);
+  void CutFor(const SimMachine& from, const SimMachine& to, Duration length);
+  void RaiseEpoch(SimMachine& first, Duration lag);
+
+  Simulation& simulation_;
+  std::deque<Timer> timers_;
+  std::map<std::pair<uint32_t, uint32_t>, size_t> cuts_;  // How many rules keep each path cut.
+  uint64_t last_epoch_ = 1;
+  std::map<uint64_t, uint64_t> raised_to_;
+};
+
+}  // namespace fenceline::internal
