@@ -15,7 +15,7 @@ ErrandParty::ErrandParty(Engine& engine, ErrandOptions options)
 void ErrandParty::Check(std::string_view what, uint64_t number, Bytes bytes,
                         uint64_t offset) const {
   if (offset + bytes.size() > options_.most_bytes ||
-      !std::ranges::equal(bytes, PatternOf(number, offset + bytes.size()).subspan(offset))) {
+      bytes.text() != Bytes(PatternOf(number, offset + bytes.size()).subspan(offset)).text()) {
     options_.on_violation(fmt::format("{} {} has the wrong bytes", what, number));
   }
 }

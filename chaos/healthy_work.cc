@@ -86,13 +86,17 @@ void HealthyWork::OnStop(const Node& node) { parties_.extract(node.number); }
 
 void HealthyWork::FollowEpoch(Duration lag) {
   was_superseded_ = WasSuperseded();
-  std::set<uint64_t> epochs;
-  for (const uint64_t number : spared_) epochs.insert(harness_.nodes()[number - 1].epoch);
+  uint64_t oldest = UINT64_MAX;
+  uint64_t newest = 0;
+  for (const uint64_t number : spared_) {
+    oldest = std::min(oldest, harness_.nodes()[number - 1].epoch);
+    newest = std::max(newest, harness_.nodes()[number - 1].epoch);
+  }
   const TimePoint now = harness_.driver().now();
-  apart_since_ = epochs.size() < 2 ? kNever : std::min(apart_since_, now);
+  apart_since_ = oldest >= newest ? kNever : std::min(apart_since_, now);
   if (now < Later(apart_since_, lag)) return;
   for (Node& node : harness_.nodes()) {
-    if (IsSpared(node)) (void)node.engine.AdvanceEpoch(node.epoch = *epochs.rbegin());
+    if (IsSpared(node)) (void)node.engine.AdvanceEpoch(node.epoch = newest);
   }
   apart_since_ = kNever;
 }

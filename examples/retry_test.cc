@@ -4,7 +4,9 @@
 #include <fenceline/fenceline.h>
 #include <fenceline/sim.h>
 #include <gmock/gmock.h>
+#include <gtest/gtest-spi.h>
 #include <gtest/gtest.h>
+#include <rapidcheck.h>
 
 #include <iostream>
 #include <set>
@@ -40,8 +42,8 @@ bool Deposit(rpc::Client& client, const std::string& receipt) {
   return false;
 }
 
-// Makes ten deposits, and returns what is wrong with the balance.
-std::string CheckDeposits(sim::Cluster& cluster, bool with_receipts) {
+// Returns what is wrong with the balance.
+std::string CheckDeposits(sim::Cluster& cluster, bool with_receipts, int deposits = 10) {
   fenceline::Engine bank_engine = cluster.Start("bank").value();
   const Bank bank(bank_engine);
   fenceline::Engine engine = cluster.Start("customer").value();
@@ -49,7 +51,7 @@ std::string CheckDeposits(sim::Cluster& cluster, bool with_receipts) {
       rpc::Client::Connect(engine, {.shards = {bank_engine.Listen("bank:1").value()}}).value();
 
   int confirmed = 0;
-  for (int made = 1; made <= 10; ++made) {
+  for (int made = 1; made <= deposits; ++made) {
     confirmed += Deposit(client, with_receipts ? std::to_string(made) : "") ? 1 : 0;
     if (bank.balance < confirmed || bank.balance > made) {
       return std::to_string(made) + " deposits left a balance of " + std::to_string(bank.balance);
@@ -79,12 +81,34 @@ TEST(Deposits, TheSearchFindsTheDoubleDepositAndShrinksIt) {
   EXPECT_EQ(test(again), failure->problem);
 }
 
+// Makes a failing EXPECT or ASSERT fail the run, so that the search can shrink it.
+sim::Test Expecting(std::function<void(sim::Cluster&)> body) {
+  return [body = std::move(body)](sim::Cluster& cluster) {
+    testing::TestPartResultArray failures;
+    const testing::ScopedFakeTestPartResultReporter catcher(&failures);
+    body(cluster);
+    return failures.size() == 0 ? std::string() : failures.GetTestPartResult(0).message();
+  };
+}
+
 TEST(Deposits, ReceiptsMakeTheRetrySafe) {
-  const std::optional<sim::Failure> failure =
-      sim::Search({.seeds = 500}, [](sim::Cluster& cluster) {
-        return CheckDeposits(cluster, true);
-      }).value();
-  EXPECT_FALSE(failure.has_value()) << failure->ToString();
+  const auto search = [](bool with_receipts) {
+    const auto test = [&](sim::Cluster& cluster) { EXPECT_EQ(CheckDeposits(cluster, with_receipts), ""); };
+    return sim::Search({.seeds = 500}, Expecting(test)).value();
+  };
+  EXPECT_NE(search(false), std::nullopt);
+  EXPECT_EQ(search(true), std::nullopt);
+}
+
+// rapidcheck draws and shrinks the input, and the search the faults.
+TEST(Deposits, AnyNumberOfThemIsSafe) {
+  EXPECT_TRUE(rc::check([] {
+    const int deposits = *rc::gen::inRange(0, 20);
+    const uint64_t seed = *rc::gen::noShrink(rc::gen::arbitrary<uint64_t>());
+    const auto test = [&](sim::Cluster& cluster) { return CheckDeposits(cluster, true, deposits); };
+    const auto failure = sim::Search({.first_seed = seed, .seeds = 2}, test).value();
+    if (failure) RC_FAIL(failure->ToString());
+  }));
 }
 
 }  // namespace

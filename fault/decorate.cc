@@ -16,6 +16,7 @@ Decorators Decorate(Parts& parts, const Plan& plan, Checker::Report report) {
   };
   // The decorator relies on the contract too, so a real device gets a checker of its own.
   if (!parts.host->has_virtual_time()) {
+    injector->KeepJournal(Layer::kEngine);
     parts.device = std::make_unique<Checker>(std::move(parts.device), count);
   }
   auto checker =

@@ -28,14 +28,13 @@ void EventDelay::Push(const DeviceEvent& event, TimePoint due) {
 
 void EventDelay::StallUntil(TimePoint until) { stalled_until_ = std::max(stalled_until_, until); }
 
-std::span<const DeviceEvent> EventDelay::Release(TimePoint now) {
+std::span<const DeviceEvent> EventDelay::ReleaseHeld(TimePoint now) {
   released_.clear();
   events_.clear();
-  if (held_.empty()) return {};
   std::erase_if(held_, [&](Held& held) {
     if (now >= held.due) {
       events_.push_back(held.event);
-      released_.push_back(std::move(held));
+      if (!held.message.empty()) released_.push_back(std::move(held.message));
       return true;
     }
     if (held.message.empty()) {

@@ -18,7 +18,9 @@ class EventDelay {
   void StallUntil(TimePoint until);
 
   // What is due, in the order that it was pushed. Valid until the next call.
-  std::span<const DeviceEvent> Release(TimePoint now);
+  std::span<const DeviceEvent> Release(TimePoint now) {
+    return held_.empty() ? std::span<const DeviceEvent>() : ReleaseHeld(now);
+  }
   TimePoint next() const;
 
  private:
@@ -28,8 +30,10 @@ class EventDelay {
     std::vector<std::byte> message;
   };
 
+  std::span<const DeviceEvent> ReleaseHeld(TimePoint now);
+
   std::vector<Held> held_;
-  std::vector<Held> released_;
+  std::vector<std::vector<std::byte>> released_;  // The messages of `events_` that were copied.
   std::vector<DeviceEvent> events_;
   TimePoint stalled_until_;
 };

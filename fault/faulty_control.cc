@@ -76,6 +76,7 @@ class FaultyControl final : public ControlDecorator {
 
   template <typename IsDue>
   void Release(const IsDue& is_due) {
+    if (held_.empty()) return;
     std::erase_if(held_, [&](const Held& held) {
       if (!is_due(held)) return false;
       const auto later =

@@ -29,7 +29,9 @@ void Injector::Add(const Line& line) {
 }
 
 void Injector::Draw(Fault first, Fault last, LinkPlace link, std::vector<Strike>& strikes) {
-  const TimePoint now = rules_.empty() ? TimePoint() : Now();
+  if (rules_.empty()) return;
+  if (journal_ != nullptr) journal_->Count(first, last);
+  const TimePoint now = Now();
   for (Rule& rule : rules_) {
     const Strike& strike = rule.strike;
     if (rule.spent || strike.fault < first || strike.fault > last || now < rule.from ||
@@ -64,6 +66,7 @@ void Injector::Fire(Rule& rule, std::vector<Strike>& strikes) {
   rule.spent = rule.every == 0 && rule.rate < 0;
   ++counts_[static_cast<size_t>(rule.strike.fault)];
   strikes.push_back(rule.strike);
+  if (journal_ != nullptr) journal_->NoteStrike(rule.line);
   if (listener_) listener_(rule.line);
 }
 

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "fault/journal.h"
 #include "fault/plan.h"
 #include "transport/device.h"
 
@@ -52,6 +53,9 @@ class Injector {
     listener_ = std::move(listener);
   }
 
+  // For a real process. It does nothing unless `fenceline exec --search` has started that.
+  void KeepJournal(Layer layer) { journal_ = Journal::FromEnvironment(layer); }
+
   // Counts one occasion for each rule from `first` to `last`, and appends those that fire.
   void Draw(Fault first, Fault last, LinkPlace link, std::vector<Strike>& strikes);
   // Rules that strike a link at a time, and wait for no operation. They fire once `has_link` says
@@ -84,6 +88,7 @@ class Injector {
   std::vector<Rule> rules_;
   std::array<uint64_t, kNicFaultKinds> counts_{};
   std::function<void(const Line&)> listener_;
+  std::unique_ptr<Journal> journal_;
 };
 
 std::string CounterName(Fault fault);

@@ -36,7 +36,20 @@ const KindSpec& RunKind() {
   return *kind;
 }
 
-Result<SavedRun> ParseRun(std::string_view text) {
+// "virtual void {anonymous}::Suite_Case_Test::TestBody()" gives "Suite_Case_Test".
+std::string_view OwnWordsOf(std::string_view function) {
+  for (const std::string_view noise : {"{anonymous}::", "(anonymous namespace)::"}) {
+    if (const size_t at = function.find(noise); at < function.find("()")) {
+      function.remove_prefix(at + noise.size());
+    }
+  }
+  function = function.substr(0, std::min(function.find("::TestBody"), function.find('(')));
+  return function.substr(function.find_last_of(" :") + 1);
+}
+
+}  // namespace
+
+Result<SavedRun> SavedRun::Parse(std::string_view text) {
   // Before the rest is read, so that a newer file is refused for its version and not for a new word.
   const Result<std::vector<Line>> first = ParseLines(text, std::array{&RunKind()}, 1);
   if (!first.ok() || first->empty() || !first->front().Has("version")) {
@@ -65,23 +78,10 @@ Result<SavedRun> ParseRun(std::string_view text) {
                   .rules = std::move(plan->rules)};
 }
 
-// "virtual void {anonymous}::Suite_Case_Test::TestBody()" gives "Suite_Case_Test".
-std::string_view OwnWordsOf(std::string_view function) {
-  for (const std::string_view noise : {"{anonymous}::", "(anonymous namespace)::"}) {
-    if (const size_t at = function.find(noise); at < function.find("()")) {
-      function.remove_prefix(at + noise.size());
-    }
-  }
-  function = function.substr(0, std::min(function.find("::TestBody"), function.find('(')));
-  return function.substr(function.find_last_of(" :") + 1);
-}
-
-}  // namespace
-
 Result<SavedRun> SavedRun::Load(const std::string& text_or_path) {
   const bool is_path = IsPath(text_or_path);
   const Result<std::string> text = is_path ? ReadFile(text_or_path, kMaxTextBytes) : text_or_path;
-  Result<SavedRun> run = text.ok() ? ParseRun(*text) : text.status();
+  Result<SavedRun> run = text.ok() ? Parse(*text) : text.status();
   if (run.ok()) return run;
   return Failure(Code::kInvalidArgument, "{}: {}", kReplayVariable, run.status().message());
 }

@@ -17,6 +17,7 @@ namespace fenceline::internal {
 inline constexpr const char* kReplayVariable = "FENCELINE_REPLAY";
 
 struct SavedRun {
+  static Result<SavedRun> Parse(std::string_view text);
   // From a file or from the text itself.
   static Result<SavedRun> Load(const std::string& text_or_path);
   std::string ToString() const;

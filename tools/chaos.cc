@@ -10,7 +10,9 @@
 #include <filesystem>
 
 #include "chaos/harness.h"
+#include "simulation/saved_run.h"
 #include "tools/command.h"
+#include "tools/seed_workers.h"
 #include "transport/base/files.h"
 #include "transport/base/text.h"
 
@@ -69,11 +71,12 @@ class CrashNote {
 // Returns the file's path, or nothing if it could not be written.
 std::string ShrinkAndSave(const Scenario& found, const std::string& wanted_path) {
   const Scenario shrunk = internal::ShrinkScenario(found);
-  const std::string violation = internal::RunScenario(shrunk).violations.front();
+  const internal::RunResult told = internal::RunScenario(shrunk, {.keep_text = true});
+  const std::string& violation = told.violations.front();
   const std::string text =
       fmt::format("# {}\n{}", internal::Printable(violation), shrunk.ToString());
-  fmt::print(stderr, "seed {} breaks a promise. Shrunk from {} steps to {}:\n\n{}\n", found.seed,
-             found.steps.size(), shrunk.steps.size(), text);
+  fmt::print(stderr, "seed {} breaks a promise. Shrunk from {} steps to {}:\n\n{}\n{}\n", found.seed,
+             found.steps.size(), shrunk.steps.size(), text, told.trace.Story());
   std::string path = wanted_path;
   std::error_code error;
   // An earlier file may have been edited by hand, so a name of our choosing never replaces one.
@@ -91,6 +94,11 @@ std::string ShrinkAndSave(const Scenario& found, const std::string& wanted_path)
 }
 
 struct Totals {
+  void Add(const SeedBlock& block) {
+    for (const uint64_t next : block.hashes) hash = scenarios++ == 0 ? next : internal::Mix(hash, {next});
+    for (const auto& [name, count] : block.counters) counters[name] += count;
+  }
+
   uint64_t scenarios = 0;
   uint64_t violations = 0;
   uint64_t hash = 0;
@@ -139,28 +147,45 @@ int RunChaos(const ChaosFlags& flags) {
   if (!flags.seeds.empty()) seeds = Flag("--seeds", internal::ParseCount(flags.seeds));
   if (seeds == 0) UsageError("--seeds: give at least 1");
 
+  const size_t jobs = ParseJobs(flags.jobs);
+
+  const auto scenario_at = [&](uint64_t index) {
+    const uint64_t seed = first_seed + index;
+    return DrawScenario(seed, *transports[seed % transports.size()], profile ? &*profile : nullptr);
+  };
+  const auto run_block = [&](uint64_t number) {
+    const uint64_t first = number * SeedBlock::kSeeds;
+    SeedBlock block;
+    while (block.hashes.size() < std::min(SeedBlock::kSeeds, seeds - first) && !block.has_failed) {
+      const Scenario scenario = scenario_at(first + block.hashes.size());
+      CrashNote::Set(scenario);
+      const internal::RunResult result = RunScenario(scenario);
+      block.hashes.push_back(result.trace.hash());
+      for (const auto& [name, count] : result.counters) block.counters[name] += count;
+      block.has_failed = !result.violations.empty();
+    }
+    return block;
+  };
   const InterruptScope interrupts;
   const CrashNote crash_note;
   Totals totals;
   std::optional<Scenario> failing;
   const auto start = std::chrono::steady_clock::now();
+  std::optional<SeedWorkers> workers(std::in_place, jobs, (seeds - 1) / SeedBlock::kSeeds + 1, run_block);
   for (Duration elapsed{};
        totals.scenarios < seeds && elapsed < length && !failing && !Interrupted();) {
-    const uint64_t seed = first_seed + totals.scenarios;
-    const Scenario scenario =
-        DrawScenario(seed, *transports[seed % transports.size()], profile ? &*profile : nullptr);
-    CrashNote::Set(scenario);
-    const internal::RunResult result = RunScenario(scenario);
-    totals.hash = totals.scenarios++ == 0 ? result.trace.hash()
-                                          : internal::Mix(totals.hash, {result.trace.hash()});
-    for (const auto& [name, count] : result.counters) totals.counters[name] += count;
-    if (!result.violations.empty()) failing = scenario;
+    const uint64_t number = totals.scenarios / SeedBlock::kSeeds;
+    const std::optional<SeedBlock> taken = workers->Take(number);
+    const SeedBlock block = taken ? *taken : run_block(number);
+    totals.Add(block);
+    if (block.has_failed) failing = scenario_at(totals.scenarios - 1);
     elapsed = std::chrono::steady_clock::now() - start;
     totals.seconds = std::chrono::duration<double>(elapsed).count();
     if (totals.scenarios % 256 == 0) {
       ShowProgress(fmt::format("{} scenarios in {:.0f} s", totals.scenarios, totals.seconds));
     }
   }
+  workers.reset();
   ShowProgress({});
   if (failing) {
     totals.violations = 1;
@@ -172,6 +197,10 @@ int RunChaos(const ChaosFlags& flags) {
 
 int RunReplay(const ReplayFlags& flags) {
   const std::string text = Flag("replay", internal::ReadFile(flags.file, internal::kMaxTextBytes));
+  if (internal::SavedRun::Parse(text).ok()) {
+    UsageError(fmt::format("that is a run of your own test; start the test with {}={}",
+                           internal::kReplayVariable, internal::ShellQuoted(flags.file)));
+  }
   const Scenario scenario = Flag(internal::Printable(flags.file), internal::ParseScenario(text));
   std::error_code error;
   if (std::filesystem::equivalent(flags.file, flags.trace, error)) {

@@ -12,6 +12,7 @@ struct ChaosFlags {
   std::string seeds;
   std::string seconds;
   std::string first_seed = "1";
+  std::string jobs = "1";
   std::string save;
   bool json = false;
 };

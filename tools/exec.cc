@@ -69,10 +69,15 @@ std::string PlanForChildren(const std::string& typed, const internal::Plan& plan
 
 }  // namespace
 
-int RunExec(nic::Choices choices, bool is_strict, const std::vector<std::string>& program) {
-  const nic::Settings settings = nic::Settings::Parse(choices).value();
+nic::Settings CheckExec(const nic::Choices& choices, const std::vector<std::string>& program) {
+  nic::Settings settings = nic::Settings::Parse(choices).value();
   if (program.empty())
     UsageError("`fenceline exec` needs a program, as in `fenceline exec -- ibv_devinfo`");
+  return settings;
+}
+
+int RunExec(nic::Choices choices, bool is_strict, const std::vector<std::string>& program) {
+  const nic::Settings settings = CheckExec(choices, program);
   choices.faults = PlanForChildren(choices.faults, settings.plan);
   std::map<std::string, std::string> variables = choices.ToEnvironment();
   const fs::path folder = PlainNameFor(FindStandIns());

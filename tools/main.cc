@@ -12,6 +12,7 @@
 #include "tools/checkpoint.h"
 #include "tools/command.h"
 #include "tools/exec.h"
+#include "tools/exec_search.h"
 #include "transport/base/text.h"
 
 namespace fenceline::tools {
@@ -170,6 +171,7 @@ void AddChaosFlags(CLI::App& command, ChaosFlags& flags) {
       ->type_name("S")
       ->excludes(seeds);
   command.add_option("--first-seed", flags.first_seed, "Where to start")->type_name("K");
+  command.add_option("--jobs", flags.jobs, "How many processes, or all for each processor. The findings are the same")->type_name("N");
   command
       .add_option("--save", flags.save,
                   "Where to save a failure. Default: a new file in this folder")
@@ -200,16 +202,33 @@ void AddExecFlags(CLI::App& command, nic::Choices& flags, bool& is_strict) {
   command.footer("After these come -- PROGRAM ARGS...");
 }
 
+void AddSearchFlags(CLI::App& command, SearchFlags& flags) {
+  CLI::Option* search =
+      command
+          .add_option("--search", flags.runs,
+                      "Run it under N random plans, and shrink one under which it fails or hangs")
+          ->type_name("N")
+          ->excludes("--faults");
+  command.add_option("--kinds", flags.kinds, "Of fault to draw, as in link-down,lost-ack")
+      ->type_name("KINDS")
+      ->needs(search);
+  command
+      .add_option("--timeout", flags.timeout,
+                  "What counts as a hang. Default: 15s, and ten times the run with no faults")
+      ->type_name("TIME")
+      ->needs(search);
+  command.add_option("--first-seed", flags.first_seed, "Where to start")->type_name("K")->needs(search);
+  command.add_flag("--json", flags.json, "Print one JSON object")->needs(search);
+}
+
 // Takes exec's program off the command line, so that CLI11 reads nothing into its arguments.
-std::vector<std::string> CutProgram(int& argc, char** argv) {
+std::vector<std::string> CutProgram(const CLI::App& exec, int& argc, char** argv) {
   const std::vector<std::string> words(argv, argv + argc);
   if (argc < 2 || words[1] != "exec") return {};
   int first = 2;
   while (first < argc && words[first].starts_with('-') && words[first] != "--") {
-    const std::string& flag = words[first++];
-    if (flag == "--nic" || flag == "--nics" || flag == "--fabric" || flag == "--faults" ||
-        flag == "--ignore")
-      ++first;
+    const CLI::Option* flag = exec.get_option_no_throw(words[first++]);
+    if (flag != nullptr && flag->get_items_expected_min() > 0) ++first;
   }
   if (first >= argc) return {};
   argc = first;
@@ -290,7 +309,9 @@ int Run(int argc, char** argv) {
   bool is_strict = false;
   CLI::App* exec = app.add_subcommand("exec", "Run an unmodified RDMA program on virtual NICs");
   AddExecFlags(*exec, exec_flags, is_strict);
-  const std::vector<std::string> program = CutProgram(argc, argv);
+  SearchFlags search_flags;
+  AddSearchFlags(*exec, search_flags);
+  const std::vector<std::string> program = CutProgram(*exec, argc, argv);
 
   try {
     app.parse(argc, argv);
@@ -302,6 +323,7 @@ int Run(int argc, char** argv) {
     return embedding::RunDemo(ChooseDevice(demo_device).ToString()) ? kExitFine : kExitFailed;
   }
   if (check->parsed()) return RunCheck(check_flags);
+  if (exec->count("--search") > 0) return RunExecSearch(search_flags, exec_flags, is_strict, program);
   if (exec->parsed()) return RunExec(exec_flags, is_strict, program);
   if (send->parsed()) return RunSend(send_flags);
   if (receive->parsed()) return RunReceive(receive_flags);

@@ -35,6 +35,7 @@ ibv_wc_status InjectedStatus(WorkError error, bool is_efa) {
 Faults::Faults(Machine& machine, const internal::Plan& plan)
     : machine_(machine), injector_(plan.seed, Machine::Now), has_rules_(!plan.rules.empty()) {
   for (const internal::Line& rule : plan.rules) injector_.Add(rule);
+  injector_.KeepJournal(internal::Layer::kNic);
   injector_.set_listener(
       [](const internal::Line& rule) { Explain("injected: {}", rule.ToString()); });
 }

@@ -400,13 +400,21 @@ void Nic::Place(QueuePair& target, Fragment& fragment, std::byte* at) {
                                   .until = until,
                                   .at = at,
                                   .data = std::move(fragment.data)});
-  world_.At(until, [queue_pair = queue_pairs_[target.address.number], until] {
-    queue_pair->ShowWrites([&](const HiddenWrite& write) { return write.until <= until; });
+  if (!std::exchange(target.awaits_showing, true)) ShowLater(queue_pairs_[target.address.number]);
+}
+
+// One event stands for all of them, as most are shown sooner.
+void Nic::ShowLater(const std::shared_ptr<QueuePair>& target) {
+  const TimePoint until = target->hidden_writes.front().until;
+  target->nic->world_.At(until, [target, until] {
+    target->ShowWrites([&](const HiddenWrite& write) { return write.until <= until; });
+    target->awaits_showing = !target->hidden_writes.empty();
+    if (target->awaits_showing) ShowLater(target);
   });
 }
 
 // Answers travel apart from the target's own sends, so a reply may overtake the acknowledgement.
-void Nic::Answer(const TransferPtr& transfer, Callback<void()> at_initiator) {
+void Nic::Answer(const TransferPtr& transfer, Callback<void()>&& at_initiator) {
   QueuePair& from = *transfer->from;
   if (from.nic == nullptr) return;
   transfer->world.Carry(transfer->to.machine, from.address.machine,
@@ -480,9 +488,13 @@ void Nic::Push(NicEntry entry) {
 }
 
 void Nic::Poll(std::vector<NicEntry>& out) {
-  polling_ = true;
-  for (Callback<void()>& arrive : std::exchange(unpolled_, {})) arrive();
-  polling_ = false;
+  if (!unpolled_.empty()) {
+    polling_ = true;
+    polled_.swap(unpolled_);
+    for (Callback<void()>& arrive : polled_) arrive();
+    polled_.clear();
+    polling_ = false;
+  }
   unread_completions_ = unread_arrivals_ = 0;
   out.clear();
   out.swap(entries_);

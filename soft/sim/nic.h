@@ -65,6 +65,7 @@ struct QueuePair {
   // By the machine at the other end of a slow path: when its last byte will have crossed.
   std::map<uint32_t, TimePoint> crossing_until;
   std::vector<HiddenWrite> hidden_writes;  // The oldest first.
+  bool awaits_showing = false;
 };
 
 struct NicEntry {
@@ -128,7 +129,8 @@ class Nic {
   std::byte* Translate(Transfer& transfer);
   void Land(QueuePair& target, Fragment& fragment, std::byte* base);
   void Place(QueuePair& target, Fragment& fragment, std::byte* at);
-  static void Answer(const TransferPtr& transfer, Callback<void()> at_initiator);
+  static void ShowLater(const std::shared_ptr<QueuePair>& target);
+  static void Answer(const TransferPtr& transfer, Callback<void()>&& at_initiator);
 
   TimePoint ArrivalTime(TimePoint& last);
   void Push(NicEntry entry);
@@ -151,6 +153,7 @@ class Nic {
   std::vector<NicEntry> entries_;
   // Fragments that need the process to poll: for progress, or to free a receive buffer.
   std::vector<Callback<void()>> unpolled_;
+  std::vector<Callback<void()>> polled_;
   bool polling_ = false;
 };
 

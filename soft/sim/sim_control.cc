@@ -33,6 +33,7 @@ SimControl::SimControl(std::shared_ptr<World> world, Process& process, std::stri
 SimControl::~SimControl() {
   const auto lock = world_->Enter();
   CloseAll();
+  for (News* news : inbox_) world_->news.Give(*news);
   process_.control = nullptr;
 }
 
@@ -70,11 +71,11 @@ ChannelId SimControl::Dial(std::string_view text) {
     Connect(channel, name);
     return channel;
   }
-  Receive(process_, {.kind = News::Kind::kLookingUp, .channel = channel, .text = name});
+  Receive(process_, NewsOf(News::Kind::kLookingUp, channel, name));
   world_->At(Later(world_->now(), process_.lookup_time), [&process = process_, channel, name] {
     SimControl* self = process.control;
     if (self == nullptr || !self->channels_.contains(channel)) return;
-    self->Receive(process, {.kind = News::Kind::kConnecting, .channel = channel, .text = name});
+    self->Receive(process, self->NewsOf(News::Kind::kConnecting, channel, name));
     self->Connect(channel, name);
   });
   return channel;
@@ -83,13 +84,13 @@ ChannelId SimControl::Dial(std::string_view text) {
 void SimControl::Connect(ChannelId channel, const std::string& address) {
   const auto listener = world_->listeners.find(address);
   if (listener == world_->listeners.end() || process_.dead) {
-    Tell(process_, {.kind = News::Kind::kUnreachable, .channel = channel});
+    Tell(process_, NewsOf(News::Kind::kUnreachable, channel));
   } else if (listener->second->control->secret_ != secret_) {
-    Tell(process_, {.kind = News::Kind::kRefused, .channel = channel});
+    Tell(process_, NewsOf(News::Kind::kRefused, channel));
   } else {
     channels_[channel] = listener->second;
     Tell(*listener->second,
-         {.kind = News::Kind::kAccepted, .channel = OtherEnd(channel), .text = name_});
+         NewsOf(News::Kind::kAccepted, OtherEnd(channel), name_));
   }
 }
 
@@ -122,41 +123,51 @@ void SimControl::OnWatchdog(ChannelId channel, TimePoint when) {
   if (watchdog.due <= when) {
     // A paused process sets it again with its next heartbeat.
     if (process_.paused) return;
-    Tell(*channels_.at(channel), {.kind = News::Kind::kBusy, .channel = OtherEnd(channel)});
+    Tell(*channels_.at(channel), NewsOf(News::Kind::kBusy, OtherEnd(channel)));
     watchdog.due = Later(when, watchdog.interval);
   }
   Schedule(channel, watchdog);
 }
 
-void SimControl::Tell(Process& other, News news) {
+ControlNews& SimControl::NewsOf(News::Kind kind, ChannelId channel, std::string_view text) {
+  News& news = world_->news.Take();
+  news.kind = kind;
+  news.channel = channel;
+  news.text = text;
+  return news;
+}
+
+void SimControl::Tell(Process& other, News& news) {
   world_->Carry(process_.machine, other.machine, world_->now() + latency_,
-                [&from = process_, &other, news = std::move(news)]() mutable {
+                [&world = *world_, &from = process_, &other, &news] {
                   if (other.control != nullptr && !other.dead) {
-                    other.control->Receive(from, std::move(news));
+                    other.control->Receive(from, news);
                   } else if (news.kind == News::Kind::kAccepted && from.control != nullptr) {
-                    from.control->Receive(other, {.kind = News::Kind::kUnreachable,
-                                                  .channel = OtherEnd(news.channel)});
+                    news = {.kind = News::Kind::kUnreachable, .channel = OtherEnd(news.channel)};
+                    from.control->Receive(other, news);
+                  } else {
+                    world.news.Give(news);
                   }
                 });
 }
 
-void SimControl::Receive(Process& from, News news) {
+void SimControl::Receive(Process& from, News& news) {
   if (news.kind == News::Kind::kAccepted) {
     channels_[news.channel] = &from;
-    Tell(from, {.kind = News::Kind::kDialled, .channel = OtherEnd(news.channel)});
+    Tell(from, NewsOf(News::Kind::kDialled, OtherEnd(news.channel)));
   }
   // Until the loop has heard of the channel.
   if (news.kind == News::Kind::kAccepted || news.kind == News::Kind::kDialled) {
     Wind(news.channel, first_interval_);
   }
-  inbox_.push_back(std::move(news));
+  inbox_.push_back(&news);
   process_.wake();
 }
 
 void SimControl::Send(ChannelId channel, std::string_view frame) {
   const auto lock = world_->Enter();
   if (const auto found = channels_.find(channel); found != channels_.end()) {
-    Tell(*found->second, {.channel = OtherEnd(channel), .text = std::string(frame)});
+    Tell(*found->second, NewsOf(News::Kind::kFrame, OtherEnd(channel), frame));
   }
 }
 
@@ -168,16 +179,18 @@ void SimControl::Close(ChannelId channel) {
 void SimControl::CloseLocked(ChannelId channel) {
   watchdogs_.erase(channel);
   if (const auto entry = channels_.extract(channel)) {
-    Tell(*entry.mapped(), {.kind = News::Kind::kClosed, .channel = OtherEnd(channel)});
+    Tell(*entry.mapped(), NewsOf(News::Kind::kClosed, OtherEnd(channel)));
   }
 }
 
 void SimControl::Poll(TimePoint /*now*/, Sink& sink) {
   {
     const auto lock = world_->Enter();
+    if (inbox_.empty()) return;
     reading_.swap(inbox_);
   }
-  for (const News& news : reading_) {
+  for (const News* each : reading_) {
+    const News& news = *each;
     {
       const auto lock = world_->Enter();
       if (!channels_.contains(news.channel)) continue;
@@ -213,6 +226,8 @@ void SimControl::Poll(TimePoint /*now*/, Sink& sink) {
         break;
     }
   }
+  const auto lock = world_->Enter();
+  for (News* news : reading_) world_->news.Give(*news);
   reading_.clear();
 }
 

@@ -33,22 +33,7 @@ class SimControl final : public ControlPlane {
   void CloseAll();
 
  private:
-  struct News {
-    enum class Kind : uint8_t {
-      kLookingUp,
-      kConnecting,
-      kDialled,
-      kAccepted,
-      kFrame,
-      kBusy,
-      kClosed,
-      kUnreachable,
-      kRefused
-    };
-    Kind kind = Kind::kFrame;
-    ChannelId channel{};
-    std::string text = {};
-  };
+  using News = ControlNews;
 
   struct Watchdog {
     Duration interval{};
@@ -60,8 +45,10 @@ class SimControl final : public ControlPlane {
   void Wind(ChannelId channel, Duration interval);
   void Schedule(ChannelId channel, Watchdog& watchdog);
   void OnWatchdog(ChannelId channel, TimePoint when);
-  void Tell(Process& other, News news);
-  void Receive(Process& from, News news);
+  News& NewsOf(News::Kind kind, ChannelId channel, std::string_view text = {});
+  // These give the news back to the world's pool once it is read or lost.
+  void Tell(Process& other, News& news);
+  void Receive(Process& from, News& news);
   void CloseLocked(ChannelId channel);
 
   const std::shared_ptr<World> world_;
@@ -73,8 +60,8 @@ class SimControl final : public ControlPlane {
   // Both ends know a channel by one number, but for its lowest bit.
   std::map<ChannelId, Process*> channels_;
   std::map<ChannelId, Watchdog> watchdogs_;
-  std::vector<News> inbox_;
-  std::vector<News> reading_;
+  std::vector<News*> inbox_;
+  std::vector<News*> reading_;
 };
 
 }  // namespace fenceline::internal

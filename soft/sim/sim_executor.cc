@@ -1,7 +1,7 @@
 #include "soft/sim/sim_executor.h"
 
 #include <algorithm>
-#include <map>
+#include <queue>
 #include <utility>
 #include <vector>
 
@@ -21,22 +21,26 @@ class SimExecutor final : public Executor {
     if (duration == Duration::zero()) {
       End(job);
     } else {
-      fresh_.emplace_back(duration, std::move(job));
+      fresh_.push_back({.duration = duration, .job = &(jobs_.Take() = std::move(job))});
     }
   }
 
   void Poll(TimePoint now) override {
-    for (auto& [duration, job] : std::exchange(fresh_, {})) {
-      running_.emplace(Later(now, duration), std::move(job));
+    for (const Fresh& fresh : fresh_) {
+      running_.push({.end = Later(now, fresh.duration), .order = ++started_, .job = fresh.job});
     }
-    while (!running_.empty() && running_.begin()->first <= now) {
-      End(running_.extract(running_.begin()).mapped());
+    fresh_.clear();
+    while (!running_.empty() && running_.top().end <= now) {
+      Job& job = *running_.top().job;
+      running_.pop();
+      End(job);
+      jobs_.Give(job = {});
     }
   }
 
   Duration Arm(TimePoint now, Waits& /*descriptors*/) override {
     if (!fresh_.empty()) return {};
-    return Until(now, running_.empty() ? kNever : running_.begin()->first);
+    return Until(now, running_.empty() ? kNever : running_.top().end);
   }
 
   void Finish() override {
@@ -44,6 +48,21 @@ class SimExecutor final : public Executor {
   }
 
  private:
+  struct Fresh {
+    Duration duration;
+    Job* job;
+  };
+  struct Running {
+    // Reversed, because the standard heap puts the greatest first.
+    bool operator<(const Running& other) const {
+      return std::pair(end, order) > std::pair(other.end, other.order);
+    }
+
+    TimePoint end;
+    uint64_t order;
+    Job* job;
+  };
+
   static void End(Job& job) {
     job.work();
     job.then();
@@ -64,8 +83,10 @@ class SimExecutor final : public Executor {
   const Process& process_;
   const Duration command_time_;
   const Duration pin_time_per_gigabyte_;
-  std::vector<std::pair<Duration, Job>> fresh_;  // Their time starts at the next poll.
-  std::multimap<TimePoint, Job> running_;        // By their end.
+  Pool<Job> jobs_;
+  std::vector<Fresh> fresh_;  // Their time starts at the next poll.
+  std::priority_queue<Running> running_;
+  uint64_t started_ = 0;
 };
 
 }  // namespace

@@ -4,6 +4,7 @@
 
 #include <fenceline/callback.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
@@ -17,8 +18,9 @@
 #include <vector>
 
 #include "transport/base/clock.h"
+#include "transport/base/pool.h"
 #include "transport/base/random.h"
-#include "transport/base/slot_map.h"
+#include "transport/core/control_plane.h"
 
 namespace fenceline::internal {
 
@@ -38,6 +40,24 @@ struct Process {
   Callback<void()> wake;
   std::vector<Nic*> nics = {};
   SimControl* control = nullptr;
+};
+
+// What one control plane tells another.
+struct ControlNews {
+  enum class Kind : uint8_t {
+    kLookingUp,
+    kConnecting,
+    kDialled,
+    kAccepted,
+    kFrame,
+    kBusy,
+    kClosed,
+    kUnreachable,
+    kRefused
+  };
+  Kind kind = Kind::kFrame;
+  ChannelId channel{};
+  std::string text = {};
 };
 
 struct MemoryAccess {
@@ -61,7 +81,9 @@ class World {
   World(uint64_t seed, Time time) : random_(seed), real_time_(time == Time::kReal) {}
 
   // Held by every entry from an engine. In real time it also catches up with the clock.
-  std::unique_lock<std::mutex> Enter();
+  std::unique_lock<std::mutex> Enter() {
+    return real_time_ ? CatchUp() : std::unique_lock<std::mutex>();
+  }
   // The longest that an engine may sleep and still move the world in time.
   Duration LongestSleep() const { return real_time_ ? Until(now_, next_event()) : Duration::max(); }
 
@@ -71,11 +93,17 @@ class World {
   uint64_t events() const { return next_order_; }
   Random& random() { return random_; }
   // Runs the next event, or moves the clock to `limit` if that comes first.
-  void Advance(TimePoint limit);
+  void Advance(TimePoint limit) {
+    queue_.empty() || queue_.front().when > limit ? void(now_ = std::max(now_, limit)) : RunNext();
+  }
 
-  void At(TimePoint when, Callback<void()> event);
+  void At(TimePoint when, Callback<void()>&& event) { Schedule(when, event).travels = false; }
   // Runs `arrival` at `when`, or once the path is open again. Held arrivals keep their order.
-  void Carry(uint32_t from, uint32_t to, TimePoint when, Callback<void()> arrival);
+  void Carry(uint32_t from, uint32_t to, TimePoint when, Callback<void()>&& arrival) {
+    Happening& happening = Schedule(when, arrival);
+    happening.travels = true;
+    happening.path = {from, to};
+  }
   // One direction only.
   void Cut(uint32_t from, uint32_t to) { cut_.try_emplace({from, to}); }
   void Mend(uint32_t from, uint32_t to);
@@ -105,27 +133,36 @@ class World {
   std::map<uint32_t, uint32_t> lowest_free_number;
   // Control-plane listeners by address.
   std::map<std::string, Process*, std::less<>> listeners;
+  Pool<ControlNews> news;
   uint64_t last_address_space = 0;
   uint64_t last_channel = 0;
   uint32_t last_port = 32767;
 
  private:
-  struct Scheduled {
-    TimePoint when;
-    uint64_t order = 0;
-    Id<Scheduled> event;
-    // Reversed, because the standard heap puts the greatest first.
-    bool operator<(const Scheduled& other) const {
-      return std::pair(when, order) > std::pair(other.when, other.order);
-    }
-  };
   struct Happening {
     Callback<void()> run;
     bool travels = false;
     std::pair<uint32_t, uint32_t> path;
   };
+  struct Scheduled {
+    // As one number, so that comparing takes no branch.
+    __uint128_t rank() const {
+      return static_cast<__uint128_t>(when.time_since_epoch().count()) << 64 | order;
+    }
 
-  void Schedule(TimePoint when, Happening happening);
+    TimePoint when;
+    uint64_t order = 0;
+    Happening* happening = nullptr;
+  };
+  struct IsLater {
+    bool operator()(const Scheduled& one, const Scheduled& other) const {
+      return one.rank() > other.rank();
+    }
+  };
+
+  std::unique_lock<std::mutex> CatchUp();
+  Happening& Schedule(TimePoint when, Callback<void()>& event);
+  void RunNext();
 
   Random random_;
   const bool real_time_;
@@ -133,7 +170,7 @@ class World {
   TimePoint now_ = TimePoint(std::chrono::seconds(0));
   uint64_t next_order_ = 0;
   std::vector<Scheduled> queue_;
-  SlotMap<Id<Scheduled>, Happening> happenings_;
+  Pool<Happening> happenings_;
   std::map<std::pair<uint32_t, uint32_t>, std::vector<Callback<void()>>> cut_;
   std::map<std::pair<uint32_t, uint32_t>, double> rates_;
   std::deque<Process> processes_;

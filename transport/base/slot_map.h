@@ -18,7 +18,11 @@ struct Id {
   uint32_t index = 0;
   uint32_t version = 0;
 
-  auto operator<=>(const Id&) const = default;
+  // As one number, so that comparing takes no branch.
+  auto operator<=>(const Id& other) const {
+    return (uint64_t{index} << 32 | version) <=> (uint64_t{other.index} << 32 | other.version);
+  }
+  bool operator==(const Id&) const = default;
   explicit operator bool() const { return version != 0; }
   uint64_t Pack() const { return uint64_t{version} << 32 | index; }
   static Id Unpack(uint64_t packed) {

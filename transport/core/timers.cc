@@ -9,7 +9,7 @@ constexpr size_t kMostAtOnce = 1024;
 }  // namespace
 
 void Timer::Set(TimePoint when) {
-  Cancel();
+  if (position_ == kIdle || when == kNever) Cancel();
   when_ = when;
   if (when != kNever) queue_.Insert(*this);
 }
@@ -52,8 +52,11 @@ void TimerQueue::ExpireOne() {
 
 void TimerQueue::Insert(Timer& timer) {
   none_before_ = std::min(none_before_, timer.when_);
-  heap_.push_back({.when = timer.when_, .order = next_order_++, .timer = &timer});
-  Settle(heap_.back(), heap_.size() - 1);
+  if (timer.position_ == Timer::kIdle) {
+    timer.position_ = heap_.size();
+    heap_.emplace_back();
+  }
+  Settle({.when = timer.when_, .order = next_order_++, .timer = &timer}, timer.position_);
 }
 
 void TimerQueue::Remove(Timer& timer) {

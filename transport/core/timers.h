@@ -89,6 +89,7 @@ class TimerQueue {
                     in_order_.empty() ? kNever : in_order_.front()->when_);
   }
   void RunEachDeferred();
+  // Or moves it, if it is in the heap.
   void Insert(Timer& timer);
   void Remove(Timer& timer);
   void Settle(Entry entry, size_t position);

@@ -41,18 +41,27 @@ def port(
     Where a peer waits, `refuse` gets the first value if the handler raises. Dropping that value
     would tell the peer too, but a log record may keep it alive.
     """
-    # In a simulation this is the user's own thread, and Ctrl-C must get through.
-    logged = Exception if hub.simulated else BaseException
 
     def guarded(once: native.Once, *values: object) -> None:
         try:
             handler(once, *values)
-        except logged:
-            log.exception("a callback raised an exception")
+        except BaseException as error:
+            # In a simulation this is the user's own thread, and Ctrl-C must get through.
+            if hub.simulated and hub.on_error is None and not isinstance(error, Exception):
+                raise
+            report(hub, error)
             if refuse is not None:
                 refuse(values[0])
 
     return hub.port(guarded, refuse is not None)
+
+
+def report(hub: native.Hub, error: BaseException) -> None:
+    """For what has left a callback."""
+    if hub.on_error is not None:
+        hub.on_error(error)
+    else:
+        log.error("a callback raised an exception", exc_info=error)
 
 
 def check_callback(callback: object, name: str, *, may_be_async: bool = False) -> None:

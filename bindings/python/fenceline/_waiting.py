@@ -4,15 +4,28 @@ import asyncio
 import itertools
 import weakref
 from collections.abc import Callable, Generator
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from . import _native as native
-from ._hub import Last, check_callback, check_finished, log, port
+from ._hub import Last, check_callback, check_finished, port, report
 from .errors import Closed, Error, _failure_of
 
 T = TypeVar("T")
 
 _keys = itertools.count()
+
+in_simulated_task = ContextVar("in_simulated_task", default=False)
+
+
+class Park:
+    """A simulated process's task awaits this, and goes on when a signal's count differs."""
+
+    def __init__(self, seen: dict[native.Signal, int]) -> None:
+        self.seen = seen
+
+    def __await__(self) -> Generator["Park", None, None]:
+        yield self
 
 
 class _Waker:
@@ -56,6 +69,9 @@ async def _a_while(hub: native.Hub, seen: dict[native.Signal, int]) -> None:
     """Until a signal's count differs, or in a simulation for a slice of its time."""
     if not hub.simulated:
         await _Waker.current().wait(seen)
+        return
+    if in_simulated_task.get():
+        await Park(seen)
         return
     hub.check_can_move(True)
     if not hub.wait(*next(iter(seen.items())), 0.001):
@@ -114,8 +130,8 @@ class Pending(native.Operation, Generic[T]):
         if not self._post_when_done(port(self._hub, deliver)):
             try:
                 check_finished(callback(self), "the callback")
-            except Exception:
-                log.exception("a callback raised an exception")
+            except Exception as error:
+                report(self._hub, error)
 
     def __await__(self) -> Generator[Any, None, T]:
         try:

@@ -151,6 +151,7 @@ class Server(Closing):
         no_loop = "an async handler needs an event loop; make the server inside one"
         if loop is None and inspect.iscoroutinefunction(handler):
             raise InvalidArgument(no_loop)
+        hub = engine._hub
         running: set[object] = set()  # An event loop holds its tasks weakly.
 
         def serve(once: native.Once, held: native.Request, method: int, data: bytes) -> None:
@@ -168,6 +169,9 @@ class Server(Closing):
                     running.add(task)
                     task.add_done_callback(running.discard)
             except Exception as error:
+                # A test's assertion is not for the caller.
+                if isinstance(error, AssertionError) and hub.on_error is not None:
+                    hub.on_error(error)
                 _fail(request, error)
 
         self._engine, self._hub = engine, engine._hub

@@ -3,110 +3,106 @@
 A cluster and all that is built on it belong to one thread. Time passes only while you wait.
 """
 
+import gc
 import os
-from typing import Any
+from collections.abc import Callable, Iterable
 
 from . import _native as native
-from ._objects import Buffer, Closing, buffer_of
-from .engine import Engine
-from .errors import Closed
+from ._cluster import Cluster
+from ._hub import check_callback, check_finished
+from ._processes import Node, Process, Storage, _bytes
+from .errors import _text
+
+__all__ = ["Cluster", "Failure", "Node", "Process", "Storage", "search"]
 
 
-class _Node(Engine):
-    def __init__(self, cluster: "Cluster", machine: str, options: dict[str, Any]) -> None:
-        self._cluster = cluster
-        super().__init__(machine, **options)
+class Failure(AssertionError):  # noqa: N818
+    """What a search has found. Its text tells the story, and how to repeat it."""
 
-    def _new_hub(self) -> native.Hub:
-        return native.Hub(self._cluster._world)
+    problem: str
+    story: str
+    seed: int
+    profile: str
+    faults: str
+    """With these three, a Cluster makes that run again."""
+    replay: str
+    """For FENCELINE_REPLAY. It is empty if no run would fail again."""
+    saved_path: str
+    trace_path: str
 
-    def _open(self, device: str, options: native.Options) -> None:
-        self._native = self._cluster._world.start(self._hub, device, options)
+
+def _words(given: str | Iterable[str]) -> list[str]:
+    return given.replace(",", " ").split() if isinstance(given, str) else list(given)
 
 
-class Cluster(Closing):
-    """`profile` is rc, srd, dc, tcp, shm or fabric-shm. `faults` is a plan, or its file."""
+def _name_of(test: object) -> str:
+    """pytest's name for the test has its parameters too."""
+    path, _, case = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" (")[0].partition("::")
+    if case:
+        return f"{os.path.basename(path).removesuffix('.py')} {case}"
+    return str(getattr(test, "__qualname__", "test"))
 
-    def __init__(
-        self,
-        seed: int = 1,
-        profile: str = "rc",
-        faults: str | os.PathLike[str] = "",
-        *,
-        rails: int = 1,
-    ) -> None:
-        self._world = native.Cluster(seed, profile, os.fsencode(faults), rails)
-        self._hub = native.Hub(self._world)
-        self._closed = False
-        self._engines: list[tuple[native.Hub, native.Engine]] = []
 
-    def start(self, machine: str, **options: Any) -> Engine:
-        """A process on that machine, with Engine's options. It may listen at any "host:port"."""
-        self._check_open()
-        node = _Node(self, machine, options)
-        self._engines.append((node._hub, node._native))
-        return node
+def search(
+    test: Callable[[Cluster], object],
+    *,
+    seeds: int = 1000,
+    first_seed: int = 1,
+    kinds: str | Iterable[str] = (),
+    spare: str | Iterable[str] = (),
+    profiles: str | Iterable[str] = ("rc", "srd", "dc", "tcp", "shm", "fabric-shm"),
+    max_rules: int = 6,
+    fault_time: float = 0.01,
+    rails: int = 1,
+    name: str = "",
+) -> None:
+    """Runs `test` with no faults, and then on one cluster after another, each with a random plan.
 
-    def close(self) -> None:
-        self._closed = True
-        while self._engines:
-            self._engines[-1][1].close()
-            del self._engines[-1:]
+    A run fails if the test raises, or its cluster has a violation. The first that does is shrunk,
+    saved and raised as a Failure. `kinds` are those of faults, and no fault strikes a machine in
+    `spare`. The test must take its time and randomness from the cluster; that is checked.
+    """
+    __tracebackhide__ = True
+    check_callback(test, "the test")
+    cause: BaseException | None = None
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise Closed("the cluster is closed; make a new one")
+    def run(world: native.Cluster) -> None:
+        nonlocal cause
+        cluster = Cluster.__new__(Cluster)
+        cluster._begin(world, is_searched=True)
+        # A collection closes objects, at a moment that no seed decides.
+        collects = gc.isenabled()
+        try:
+            gc.disable()
+            with cluster:
+                try:
+                    check_finished(test(cluster), "the test")
+                    cluster._ask()
+                except BaseException as error:
+                    cluster._on_error("the test", error)
+        finally:
+            cause = cluster._error
+            if collects:
+                gc.enable()
 
-    @property
-    def now(self) -> float:
-        return self._world.now_ns() / 1e9
-
-    def run_for(self, seconds: float) -> None:
-        self._check_open()
-        self._hub.wait(native.Signal(), 0, seconds)
-
-    def inject(self, engine: Engine, plan: str | os.PathLike[str]) -> None:
-        """Adds a plan's rules. Their triggers count from now."""
-        self._world.inject(engine._native, os.fsencode(plan))
-
-    def pause(self, engine: Engine) -> None:
-        """Its process stops, and its card goes on."""
-        self._world.pause(engine._native)
-        engine._hub.paused = True
-
-    def keep_busy(self, engine: Engine, seconds: float) -> None:
-        """Its application does not drive its loop meanwhile. Its peers do not lose it."""
-        self._world.keep_busy(engine._native, seconds)
-
-    def resume(self, engine: Engine) -> None:
-        self._world.resume(engine._native)
-        engine._hub.paused = False
-
-    def crash(self, engine: Engine) -> None:
-        """Its peers hear nothing more of it, and its own work is cancelled."""
-        self._world.crash(engine._native)
-        engine.close()
-
-    def cut(self, source: str, target: str) -> None:
-        """One direction of the path between two machines."""
-        self._world.cut(source, target)
-
-    def mend(self, source: str, target: str) -> None:
-        self._world.mend(source, target)
-
-    def heal(self) -> None:
-        """Mends every path, resumes every engine and ends every fault rule."""
-        self._world.heal()
-        for hub, _ in self._engines:
-            hub.paused = False
-
-    def forbid(self, buffer: Buffer) -> None:
-        """Until `allow`, the network's touching it is a violation."""
-        self._world.forbid(buffer_of(buffer))
-
-    def allow(self, buffer: Buffer) -> None:
-        self._world.allow(buffer_of(buffer))
-
-    @property
-    def violations(self) -> list[str]:
-        return self._world.violations()
+    found = native.search(
+        run,
+        _bytes(name or _name_of(test)),
+        first_seed,
+        seeds,
+        _words(profiles),
+        _words(kinds),
+        _words(spare),
+        max_rules,
+        fault_time,
+        rails,
+        not os.environ.get("FENCELINE_REPLAY"),
+    )
+    if found is None:
+        return
+    seed, (text, problem, story, profile, faults, replay, saved, trace) = found
+    failure = Failure(_text(text))
+    failure.problem, failure.story, failure.replay = _text(problem), _text(story), _text(replay)
+    failure.seed, failure.profile, failure.faults = seed, _text(profile), _text(faults)
+    failure.saved_path, failure.trace_path = os.fsdecode(saved), os.fsdecode(trace)
+    raise failure from cause

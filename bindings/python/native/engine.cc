@@ -53,21 +53,6 @@ struct Engines {
   std::atomic<std::thread::id> exiting_on;
 };
 
-Ending EndingOfEngine(const std::shared_ptr<Hub>& hub, std::function<void()> also = {}) {
-  const auto callbacks = std::make_shared<Callbacks>(hub->queue(), Scope());
-  return {.before = [callbacks] { callbacks->FinishRunning(); },
-          .after =
-              [callbacks, queue = hub->queue(), also = std::move(also)] {
-                callbacks->Withdraw();
-                queue->Stop();
-                if (also) also();
-              },
-          .wait =
-              [weak = std::weak_ptr(hub)] {
-                if (const std::shared_ptr<Hub> alive = weak.lock()) alive->Finish(kForever);
-              }};
-}
-
 Shared<Engine> OpenEngine(const std::shared_ptr<Hub>& hub, const std::string& device,
                           const EngineOptions& options) {
   CheckNotExiting();
@@ -136,42 +121,22 @@ py::tuple MetricsOf(Handle<Engine>& engine, const Hub& hub) {
   return py::make_tuple(metrics.counters, metrics.gauges, metrics.errors, latencies);
 }
 
-void DefineCluster(py::module_& module) {
-  using Self = World&;
-  using Node = Handle<Engine>&;
-  using Text = const std::string&;
-  py::class_<World, std::shared_ptr<World>>(module, "Cluster")
-      .def(py::init([](uint64_t seed, Text profile, Text faults, size_t rails) {
-        const sim::ClusterOptions options{
-            .seed = seed, .profile = profile, .faults = faults, .hardware = {.rails = rails}};
-        return World{sim::Cluster::Create(options).value()};
-      }))
-      .def("start",
-           [](Self self, const std::shared_ptr<Hub>& hub, Text machine,
-              const EngineOptions& options) {
-             return Share(self.cluster.Start(machine, options), EndingOfEngine(hub));
-           })
-      .def("inject", [](Self self, Node engine,
-                        Text plan) { Check(self.cluster.Inject(*engine.Use(), plan)); })
-      .def("pause", [](Self self, Node engine) { Check(self.cluster.Pause(*engine.Use())); })
-      .def("keep_busy",
-           [](Self self, Node engine, double seconds) {
-             Check(self.cluster.KeepBusy(*engine.Use(), Seconds(seconds)));
-           })
-      .def("resume", [](Self self, Node engine) { Check(self.cluster.Resume(*engine.Use())); })
-      .def("crash", [](Self self, Node engine) { Check(self.cluster.Crash(*engine.Use())); })
-      .def("cut", [](Self self, Text from, Text to) { self.cluster.Cut(from, to); })
-      .def("mend", [](Self self, Text from, Text to) { self.cluster.Mend(from, to); })
-      .def("heal", [](Self self) { self.cluster.Heal(); })
-      .def("now_ns", [](Self self) { return self.cluster.now().count(); })
-      .def("forbid",
-           [](Self self, const py::handle& object) { self.cluster.Forbid(View(object).bytes()); })
-      .def("allow",
-           [](Self self, const py::handle& object) { self.cluster.Allow(View(object).bytes()); })
-      .def("violations", [](Self self) { return self.cluster.violations(); });
-}
-
 }  // namespace
+
+Ending EndingOfEngine(const std::shared_ptr<Hub>& hub, std::function<void()> also) {
+  const auto callbacks = std::make_shared<Callbacks>(hub->queue(), Scope());
+  return {.before = [callbacks] { callbacks->FinishRunning(); },
+          .after =
+              [callbacks, queue = hub->queue(), also = std::move(also)] {
+                callbacks->Withdraw();
+                queue->Stop();
+                if (also) also();
+              },
+          .wait =
+              [weak = std::weak_ptr(hub)] {
+                if (const std::shared_ptr<Hub> alive = weak.lock()) alive->Finish(kForever);
+              }};
+}
 
 bool ExitingOnOtherThread() {
   const std::thread::id exiting_on = Engines::Get().exiting_on;
@@ -213,7 +178,6 @@ void DefineEngine(py::module_& module) {
   module.def("open", OpenEngine);
   module.def("close_engines", CloseEngines);
   DefineMemory(module);
-  DefineCluster(module);
 }
 
 }  // namespace fenceline::python

@@ -62,7 +62,7 @@ bool Hub::HandleNext() {
       arguments_ = py::make_tuple(std::make_shared<Once>()) + event->values();
       begun_ = event;
     }
-    if (const auto found = kept_.find(event->port->key); found != kept_.end()) {
+    if (const auto found = kept_.find(event->port->key); found != kept_.end() && !(is_dead && is_dead())) {
       handler = found->second;
       Call(handler, arguments_);
     }
@@ -77,6 +77,7 @@ bool Hub::HandleNext() {
   queue_->End(true);
   Drop(arguments_);
   Drop(handler);
+  if (simulated()) world_->AfterStep();
   return true;
 }
 
@@ -88,7 +89,7 @@ void Hub::HandleAll() {
 }
 
 // A callback may start engines, and give any of them events.
-void Hub::HandleWorld() {
+uint64_t Hub::HandleWorld() {
   uint64_t seen = 0;
   do {
     seen = world_->changed->count();
@@ -96,7 +97,9 @@ void Hub::HandleWorld() {
     for (size_t i = 0; i < world_->hubs.size(); ++i) {
       if (const std::shared_ptr<Hub> hub = world_->hubs[i].lock()) hub->HandleAll();
     }
+    world_->AfterStep();
   } while (world_->changed->count() != seen);
+  return seen;
 }
 
 void Hub::Serve() {
@@ -140,7 +143,7 @@ void Hub::CheckCanMove(bool endless) const {
 
 bool Hub::WaitUntil(Signal& signal, uint64_t seen, Duration deadline, bool ends_with_engine) {
   for (bool last = false;;) {
-    if (simulated()) HandleWorld();
+    const uint64_t news = simulated() ? HandleWorld() : 0;
     CheckNotExiting();
     if (signal.count() != seen) return true;
     if (last || (ends_with_engine && stopped())) return false;
@@ -149,9 +152,12 @@ bool Hub::WaitUntil(Signal& signal, uint64_t seen, Duration deadline, bool ends_
     const Duration left = std::max(deadline - now(), Duration::zero());
     last = left == Duration::zero();
     if (simulated()) {
-      const uint64_t news = world_->changed->count();
       world_->cluster.RunUntil(
-          [&] { return signal.count() != seen || world_->changed->count() != news; },
+          [&] {
+            // Callbacks come first, as a process's start is one.
+            if (world_->changed->count() == news) world_->AfterStep();
+            return signal.count() != seen || world_->changed->count() != news;
+          },
           std::min<Duration>(left, 1s));
     } else if (!last) {
       const WithoutGil unlocked;

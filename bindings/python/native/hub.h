@@ -15,7 +15,14 @@ namespace fenceline::python {
 class Hub;
 
 struct World {
+  void AfterStep() const {
+    if (!after_step.is_none()) Call(py::object(after_step));
+  }
+
   sim::Cluster cluster;
+  bool is_quiet = false;  // Its engines log nothing.
+  // Asks the test's conditions, and runs the tasks that can go on.
+  py::object after_step = py::none();
   SignalPtr changed = std::make_shared<Signal>();
   std::vector<std::weak_ptr<Hub>> hubs = {};
 };
@@ -71,13 +78,18 @@ class Hub {
   Duration now() const;
   Duration Deadline(Duration timeout) const;
 
+  // Runs the callbacks of a whole cluster that are due. Returns the count of World::changed.
+  uint64_t HandleWorld();
+
   bool paused = false;
+  // For a simulated engine. No callback runs once its process has crashed.
+  std::function<bool()> is_dead;
+  py::object on_error = py::none();
 
  private:
   bool WaitUntil(Signal& signal, uint64_t seen, Duration deadline, bool ends_with_engine);
   bool HandleNext();
   void HandleAll();
-  void HandleWorld();
   void ReleaseAll();
 
   const std::shared_ptr<World> world_;

@@ -39,6 +39,7 @@ void DefineWaiting(py::module_& module) {
   py::class_<Hub, std::shared_ptr<Hub>>(module, "Hub")
       .def(py::init(&Hub::Create))
       .def_readwrite("paused", &Hub::paused)
+      .def_readwrite("on_error", &Hub::on_error)
       .def_property_readonly("simulated", &Hub::simulated)
       .def_property_readonly("stopped", [](const Hub& self) { return self.queue()->stopped; })
       .def("port", &Hub::Keep)
@@ -75,6 +76,7 @@ PYBIND11_MODULE(_native, module) {
   DefineClosing(module);
   DefineOperation(module);
   DefineEngine(module);
+  DefineSim(module);
   DefineRpc(module);
   DefineTransfer(module);
   DefineMessaging(module);

@@ -63,6 +63,8 @@ inline Ending EndingOf(const CallbacksPtr& callbacks) {
           .wait = [callbacks] { callbacks->Wait(); }};
 }
 
+Ending EndingOfEngine(const std::shared_ptr<Hub>& hub, std::function<void()> also = {});
+
 // An object that one thread may close while others use it. All but Close() is for without the GIL.
 template <typename T>
 class Handle {
@@ -179,6 +181,7 @@ struct Pinned {
 void DefineOperation(py::module_& module);
 void DefineEngine(py::module_& module);
 void DefineMemory(py::module_& module);
+void DefineSim(py::module_& module);
 void DefineRpc(py::module_& module);
 void DefineTransfer(py::module_& module);
 void DefineMessaging(py::module_& module);
