@@ -16,31 +16,27 @@ bool Within(std::span<const std::byte> part, const std::byte* data, size_t bytes
 
 }  // namespace
 
-bool Checker::Transport(bool holds, const char* otherwise) const {
-  if (!holds) report_(std::string("the transport ") + otherwise);
-  return holds;
+void Checker::Blame(const char* who, const char* what) const { report_(std::string(who) + what); }
+
+Checker::Link* Checker::OpenLinkOf(LinkId id) {
+  const auto found = links_.find(id);
+  const Phase phase = found == links_.end() ? Phase::kEnding : found->second.phase;
+  const bool is_open =
+      Transport(phase != Phase::kStarting, "used a link before it had opened") &&
+      Transport(phase == Phase::kUsable, "used a link that it had closed, or that had failed to open");
+  return is_open ? &found->second : nullptr;
 }
 
-bool Checker::Inner(bool holds, const char* otherwise) const {
-  if (!holds) report_(std::string("the device ") + otherwise);
-  return holds;
-}
-
-bool Checker::IsOpen(LinkId link) const {
-  return Transport(!IsIn(Phase::kStarting, links_, link), "used a link before it had opened") &&
-         Transport(IsIn(Phase::kUsable, links_, link),
-                   "used a link that it had closed, or that had failed to open");
-}
-
-bool Checker::IsRegistered(const Segment& segment, LinkId link) const {
-  if (!Transport(IsIn(Phase::kUsable, regions_, segment.region),
+bool Checker::IsRegistered(const Segment& segment, const Link& link) const {
+  const auto found = regions_.find(segment.region);
+  if (!Transport(found != regions_.end() && found->second.phase == Phase::kUsable,
                  "used a region that was not registered yet, or no longer")) {
     return false;
   }
-  const Region& region = regions_.at(segment.region);
+  const Region& region = found->second;
   return Transport(Within({segment.data, segment.bytes}, region.bytes.data(), region.bytes.size()),
                    "used memory outside its registered region") &&
-         Transport(!region.rail || region.rail == links_.at(link).rail,
+         Transport(!region.rail || region.rail == link.rail,
                    "used a region on a rail that it was not registered for");
 }
 
@@ -106,11 +102,12 @@ void Checker::Deregister(RegionId region) {
 
 GrantId Checker::Grant(LinkId link, RegionId region, std::span<std::byte> bytes, Rights rights) {
   const Segment range{.data = bytes.data(), .bytes = bytes.size(), .region = region};
-  if (!IsOpen(link) || !IsRegistered(range, link)) return {};
+  const Link* open = OpenLinkOf(link);
+  if (open == nullptr || !IsRegistered(range, *open)) return {};
   const GrantId grant = inner_->Grant(link, region, bytes, rights);
   const GrantRecord record{.range = range,
                            .rights = rights,
-                           .peer = links_[link].is_public ? nullptr : links_[link].peer};
+                           .peer = open->is_public ? nullptr : open->peer};
   Inner(grants_.emplace(grant, record).second, "gave out a live grant's id");
   return grant;
 }
@@ -126,34 +123,37 @@ void Checker::Revoke(GrantId grant, Quiet quiet) {
 LinkId Checker::OpenLink(const LinkOptions& options) {
   if (!Transport(options.rail < limits().rails(), "named a rail that does not exist")) return {};
   const LinkId link = inner_->OpenLink(options);
-  Inner(links_.try_emplace(link).second, "gave out a live link's id");
-  links_[link].rail = options.rail;
-  links_[link].is_public = options.public_key.has_value();
+  const auto [entry, is_new] = links_.try_emplace(link);
+  Inner(is_new, "gave out a live link's id");
+  entry->second.rail = options.rail;
+  entry->second.is_public = options.public_key.has_value();
   return link;
 }
 
 Status Checker::Connect(LinkId link, std::string_view remote_address) {
-  if (!IsOpen(link)) return {Code::kInvalidArgument, "the call breaks the device contract"};
-  *links_[link].peer = remote_address;
+  const Link* open = OpenLinkOf(link);
+  if (open == nullptr) return {Code::kInvalidArgument, "the call breaks the device contract"};
+  *open->peer = remote_address;
   return inner_->Connect(link, remote_address);
 }
 
 void Checker::CloseLink(LinkId id, Quiet quiet) {
-  if (!IsOpen(id)) return;
-  Link& link = links_[id];
-  link.phase = Phase::kEnding;
-  Transport(quiet == Quiet::kNo || (link.outstanding == 0 && link.failed.empty()),
+  Link* link = OpenLinkOf(id);
+  if (link == nullptr) return;
+  link->phase = Phase::kEnding;
+  Transport(quiet == Quiet::kNo || (link->outstanding == 0 && link->failed.empty()),
             "closed a link as quiet while its work could still land");
   inner_->CloseLink(id, quiet);
 }
 
-bool Checker::IsValid(const Work& work) const {
+bool Checker::IsValid(const Work& work) {
   size_t bytes = 0;
   for (const Segment& segment : work.local) bytes += segment.bytes;
   const Limits& most = limits();
   const bool offered = work.opcode == Opcode::kSend ||
                        (work.opcode == Opcode::kRead ? most.can_read : most.can_write);
-  return IsOpen(work.link) && Transport(links_.at(work.link).up, "posted before the link was up") &&
+  const Link* link = OpenLinkOf(work.link);
+  return link != nullptr && Transport(link->up, "posted before the link was up") &&
          Transport(!ops_.contains(work.id), "used the id of an operation in flight") &&
          Transport(offered && (!work.has_immediate || work.opcode == Opcode::kWrite),
                    "posted what the device does not offer") &&
@@ -162,7 +162,7 @@ bool Checker::IsValid(const Work& work) const {
                                                               : most.max_transfer_bytes),
                    "posted more than the device's limits allow") &&
          std::ranges::all_of(
-             work.local, [&](const Segment& segment) { return IsRegistered(segment, work.link); });
+             work.local, [&](const Segment& segment) { return IsRegistered(segment, *link); });
 }
 
 size_t Checker::Post(std::span<const Work> batch) {
@@ -172,19 +172,32 @@ size_t Checker::Post(std::span<const Work> batch) {
   if (!Inner(accepted <= batch.size(), "accepted more than it was offered")) {
     accepted = batch.size();
   }
-  for (const Work& work : batch.first(accepted)) {
-    ops_[work.id] = {.segments = {work.local.begin(), work.local.end()},
-                     .is_destination = work.opcode == Opcode::kRead,
-                     .link = work.link};
-    ++links_[work.link].outstanding;
-    if (on_post_) on_post_(work);
-  }
+  for (const Work& work : batch.first(accepted)) NotePost(work);
   return accepted;
 }
 
+void Checker::NotePost(const Work& work) {
+  if (!spare_ops_.empty()) {
+    spare_ops_.back().key() = work.id;
+    ops_.insert(std::move(spare_ops_.back()));
+    spare_ops_.pop_back();
+  }
+  Loan& loan = ops_[work.id];
+  loan.segments.assign(work.local.begin(), work.local.end());
+  loan.is_destination = work.opcode == Opcode::kRead;
+  loan.link = work.link;
+  ++links_[work.link].outstanding;
+  if (on_post_) on_post_(work);
+}
+
 std::span<const DeviceEvent> Checker::Poll(TimePoint now, bool sweep) {
+  const std::span<const DeviceEvent> events = inner_->Poll(now, sweep);
+  return events.empty() ? events : Sift(events);
+}
+
+[[gnu::noinline]] std::span<const DeviceEvent> Checker::Sift(std::span<const DeviceEvent> events) {
   events_.clear();
-  for (const DeviceEvent& event : inner_->Poll(now, sweep)) {
+  for (const DeviceEvent& event : events) {
     if (Note(event)) events_.push_back(event);
   }
   return events_;
@@ -260,7 +273,7 @@ bool Checker::NoteCompletion(const DeviceEvent& event) {
   Link& link = links_[event.link];
   --link.outstanding;
   if (event.error != WorkError::kNone) link.failed.push_back(std::move(op->second));
-  ops_.erase(op);
+  spare_ops_.push_back(ops_.extract(op));
   return true;
 }
 

@@ -89,12 +89,25 @@ class Checker final : public Device {
     std::shared_ptr<std::string> peer;
   };
 
+  using Ops = std::map<uint64_t, Loan>;
+
   // Reports unless `holds`, and returns it.
-  bool Transport(bool holds, const char* otherwise) const;
-  bool Inner(bool holds, const char* otherwise) const;
-  bool IsOpen(LinkId link) const;
-  bool IsRegistered(const Segment& segment, LinkId link) const;
-  bool IsValid(const Work& work) const;
+  bool Transport(bool holds, const char* otherwise) const {
+    if (!holds) Blame("the transport ", otherwise);
+    return holds;
+  }
+  bool Inner(bool holds, const char* otherwise) const {
+    if (!holds) Blame("the device ", otherwise);
+    return holds;
+  }
+  [[gnu::cold]] void Blame(const char* who, const char* what) const;
+  // Null, and reported, unless it is open.
+  Link* OpenLinkOf(LinkId id);
+  bool IsRegistered(const Segment& segment, const Link& link) const;
+  bool IsValid(const Work& work);
+  void NotePost(const Work& work);
+  // Those that keep the contract.
+  std::span<const DeviceEvent> Sift(std::span<const DeviceEvent> events);
   bool Note(const DeviceEvent& event);
   bool NoteCompletion(const DeviceEvent& event);
   bool NoteLinkEvent(const DeviceEvent& event);
@@ -118,7 +131,8 @@ class Checker final : public Device {
   std::map<RegionId, Region> regions_;
   std::map<GrantId, GrantRecord> grants_;
   std::map<LinkId, Link> links_;
-  std::map<uint64_t, Loan> ops_;
+  Ops ops_;
+  std::vector<Ops::node_type> spare_ops_;  // So that a post allocates nothing.
   std::vector<DeviceEvent> events_;
 };
 

@@ -28,7 +28,7 @@ void EventDelay::Push(const DeviceEvent& event, TimePoint due) {
 
 void EventDelay::StallUntil(TimePoint until) { stalled_until_ = std::max(stalled_until_, until); }
 
-std::span<const DeviceEvent> EventDelay::ReleaseHeld(TimePoint now) {
+std::span<const DeviceEvent> EventDelay::Release(TimePoint now) {
   released_.clear();
   events_.clear();
   std::erase_if(held_, [&](Held& held) {

@@ -18,9 +18,8 @@ class EventDelay {
   void StallUntil(TimePoint until);
 
   // What is due, in the order that it was pushed. Valid until the next call.
-  std::span<const DeviceEvent> Release(TimePoint now) {
-    return held_.empty() ? std::span<const DeviceEvent>() : ReleaseHeld(now);
-  }
+  std::span<const DeviceEvent> Release(TimePoint now);
+  bool empty() const { return held_.empty(); }
   TimePoint next() const;
 
  private:
@@ -29,8 +28,6 @@ class EventDelay {
     TimePoint due;
     std::vector<std::byte> message;
   };
-
-  std::span<const DeviceEvent> ReleaseHeld(TimePoint now);
 
   std::vector<Held> held_;
   std::vector<std::vector<std::byte>> released_;  // The messages of `events_` that were copied.

@@ -20,8 +20,8 @@ class FaultyControl final : public ControlDecorator {
     for (const Strike& strike : strikes_) {
       send_now = send_now && strike.fault == Fault::kControlDuplicate;
     }
-    if (send_now) {
-      ControlDecorator::Send(channel, frame);
+    if (send_now) ControlDecorator::Send(channel, frame);
+    if (send_now && !held_.empty()) {
       Release([&](const Held& held) { return held.waits_for_next && held.channel == channel; });
     }
     for (const Strike& strike : strikes_) {
@@ -40,7 +40,7 @@ class FaultyControl final : public ControlDecorator {
   }
 
   void Poll(TimePoint now, ControlPlane::Sink& sink) override {
-    Release([&](const Held& held) { return held.due <= now; });
+    if (!held_.empty()) Release([&](const Held& held) { return held.due <= now; });
     ControlDecorator::Poll(now, sink);
   }
 
@@ -75,8 +75,7 @@ class FaultyControl final : public ControlDecorator {
   }
 
   template <typename IsDue>
-  void Release(const IsDue& is_due) {
-    if (held_.empty()) return;
+  [[gnu::noinline]] void Release(const IsDue& is_due) {
     std::erase_if(held_, [&](const Held& held) {
       if (!is_due(held)) return false;
       const auto later =

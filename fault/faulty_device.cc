@@ -91,26 +91,13 @@ class FaultyDevice final : public Device {
 
   std::span<const DeviceEvent> Poll(TimePoint now, bool sweep) override {
     now_ = now;
-    strikes_.clear();
-    if (injector_->has_rules()) {
-      injector_->DrawDue(
-          now, [this](LinkPlace place) { return static_cast<bool>(AnyLink(place)); }, strikes_);
-    }
-    for (const Strike& strike : strikes_) {
-      if (const LinkId link = AnyLink(strike.place)) StrikeLink(strike, link);
-    }
-    for (const DeviceEvent& event : inner_->Poll(now, sweep)) OnEvent(event);
-    const std::span<const DeviceEvent> events = delay_.Release(now);
-    for (const DeviceEvent& event : events) {
-      // On a connected device the first error ends the connection.
-      const bool breaks = event.kind == Kind::kCompleted && event.error != WorkError::kNone &&
-                          limits().fences_alone;
-      if (breaks && links_.contains(event.link)) Sever(event.link, event.error);
-    }
-    return events;
+    if (injector_->has_timed_rules()) StrikeDue();
+    const std::span<const DeviceEvent> events = inner_->Poll(now, sweep);
+    return events.empty() && delay_.empty() ? events : PassOn(events);
   }
 
   Duration Arm(TimePoint now, Waits& descriptors) override {
+    if (delay_.empty() && !injector_->has_timed_rules()) return inner_->Arm(now, descriptors);
     return std::min(inner_->Arm(now, descriptors),
                     Until(now, std::min(delay_.next(), injector_->NextDue(now))));
   }
@@ -145,6 +132,28 @@ class FaultyDevice final : public Device {
     bool reported = false;
     std::byte* to_corrupt = nullptr;
   };
+
+  // These two are apart, as most polls need neither.
+  [[gnu::noinline]] void StrikeDue() {
+    strikes_.clear();
+    injector_->DrawDue(
+        now_, [this](LinkPlace place) { return static_cast<bool>(AnyLink(place)); }, strikes_);
+    for (const Strike& strike : strikes_) {
+      if (const LinkId link = AnyLink(strike.place)) StrikeLink(strike, link);
+    }
+  }
+
+  [[gnu::noinline]] std::span<const DeviceEvent> PassOn(std::span<const DeviceEvent> from_device) {
+    for (const DeviceEvent& event : from_device) OnEvent(event);
+    const std::span<const DeviceEvent> events = delay_.Release(now_);
+    for (const DeviceEvent& event : events) {
+      // On a connected device the first error ends the connection.
+      const bool breaks = event.kind == Kind::kCompleted && event.error != WorkError::kNone &&
+                          limits().fences_alone;
+      if (breaks && links_.contains(event.link)) Sever(event.link, event.error);
+    }
+    return events;
+  }
 
   static Status Injected(const char* what) {
     return {Code::kUnavailable, std::string(what) + " (an injected fault)"};

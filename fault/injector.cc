@@ -25,6 +25,7 @@ void Injector::Add(const Line& line) {
       (fault >= Fault::kAvRemove && fault <= Fault::kPortDown) || fault == Fault::kDisconnect;
   rule.is_timed = (strikes_link || fault >= Fault::kGidAdd) && !line.Has("after") &&
                   !line.Has("every") && !line.Has("rate");
+  if (rule.is_timed) ++timed_rules_;
   rules_.push_back(rule);
 }
 
@@ -64,6 +65,7 @@ TimePoint Injector::NextDue(TimePoint now) const {
 
 void Injector::Fire(Rule& rule, std::vector<Strike>& strikes) {
   rule.spent = rule.every == 0 && rule.rate < 0;
+  if (rule.is_timed) --timed_rules_;
   ++counts_[static_cast<size_t>(rule.strike.fault)];
   strikes.push_back(rule.strike);
   if (journal_ != nullptr) journal_->NoteStrike(rule.line);

@@ -46,8 +46,12 @@ class Injector {
 
   // Its triggers count from now.
   void Add(const Line& rule);
-  bool has_rules() const { return !rules_.empty(); }
-  void Clear() { rules_.clear(); }
+  // Whether DrawDue() may still find one.
+  bool has_timed_rules() const { return timed_rules_ > 0; }
+  void Clear() {
+    rules_.clear();
+    timed_rules_ = 0;
+  }
   // Told of each strike.
   void set_listener(std::function<void(const Line& rule)> listener) {
     listener_ = std::move(listener);
@@ -86,6 +90,7 @@ class Injector {
   Random random_;
   Clock clock_;
   std::vector<Rule> rules_;
+  size_t timed_rules_ = 0;  // That are not spent.
   std::array<uint64_t, kNicFaultKinds> counts_{};
   std::function<void(const Line&)> listener_;
   std::unique_ptr<Journal> journal_;

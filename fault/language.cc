@@ -168,19 +168,7 @@ std::string Normalised(std::string_view typed) {
 
 }  // namespace
 
-size_t Line::IndexOf(std::string_view key) const {
-  // A run looks up thousands of keys, and most differ in their first letter.
-  const auto found = std::ranges::find_if(kind_->keys, [&](const KeySpec& spec) {
-    return spec.name.size() == key.size() &&
-           (key.empty() || (spec.name[0] == key[0] && spec.name == key));
-  });
-  return found == kind_->keys.end() ? kMaxKeys : found - kind_->keys.begin();
-}
-
-bool Line::Has(std::string_view key) const { return (given_ >> IndexOf(key) & 1) != 0; }
-
-uint64_t Line::Get(std::string_view key) const {
-  const size_t index = IndexOf(key);
+uint64_t Line::ValueAt(size_t index) const {
   FL_CHECK(index < kMaxKeys);
   return (given_ >> index & 1) != 0 ? values_[index] : kind_->keys[index].fallback;
 }

@@ -49,8 +49,8 @@ class Line {
   size_t number() const { return number_; }
 
   // Has() takes any name. For the rest, the kind must have the key.
-  bool Has(std::string_view key) const;
-  uint64_t Get(std::string_view key) const;
+  bool Has(std::string_view key) const { return (given_ >> IndexOf(key) & 1) != 0; }
+  uint64_t Get(std::string_view key) const { return ValueAt(IndexOf(key)); }
   Duration Time(std::string_view key) const { return Duration(Get(key)); }
   std::string_view Word(std::string_view key) const;
   // Empty if it is left out.
@@ -69,7 +69,14 @@ class Line {
   Status Error(std::string_view cause) const;
 
  private:
-  size_t IndexOf(std::string_view key) const;
+  // A run looks up thousands of keys. Inline, each comparison is of a known length.
+  [[gnu::always_inline]] size_t IndexOf(std::string_view key) const {
+    for (const KeySpec& spec : kind_->keys) {
+      if (spec.name == key) return &spec - kind_->keys.data();
+    }
+    return kMaxKeys;
+  }
+  uint64_t ValueAt(size_t index) const;
 
   const KindSpec* kind_;
   size_t number_;

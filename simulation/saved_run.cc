@@ -36,14 +36,14 @@ const KindSpec& RunKind() {
   return *kind;
 }
 
-// "virtual void {anonymous}::Suite_Case_Test::TestBody()" gives "Suite_Case_Test".
+// "virtual void {anonymous}::Suite_Case_Test::TestBody()" gives "Suite_Case".
 std::string_view OwnWordsOf(std::string_view function) {
   for (const std::string_view noise : {"{anonymous}::", "(anonymous namespace)::"}) {
     if (const size_t at = function.find(noise); at < function.find("()")) {
       function.remove_prefix(at + noise.size());
     }
   }
-  function = function.substr(0, std::min(function.find("::TestBody"), function.find('(')));
+  function = function.substr(0, std::min(function.find("_Test::TestBody"), function.find('(')));
   return function.substr(function.find_last_of(" :") + 1);
 }
 
@@ -95,9 +95,13 @@ std::string NameOfSearch(const sim::SearchOptions& options) {
   const std::string_view words =
       options.name.empty() ? OwnWordsOf(options.caller.function_name()) : options.name;
   std::string name;
-  for (const char letter : Lowercase(words)) {
-    const bool is_plain = (letter >= 'a' && letter <= 'z') || (letter >= '0' && letter <= '9');
-    if (is_plain || (!name.empty() && name.back() != '-')) name += is_plain ? letter : '-';
+  const auto is_upper = [&](size_t at) { return words[at] >= 'A' && words[at] <= 'Z'; };
+  const auto is_lower = [&](size_t at) { return at < words.size() && words[at] >= 'a' && words[at] <= 'z'; };
+  for (size_t at = 0; at < words.size(); ++at) {
+    const bool is_plain = is_upper(at) || is_lower(at) || (words[at] >= '0' && words[at] <= '9');
+    const bool starts_word = at > 0 && is_upper(at) && (is_lower(at - 1) || is_lower(at + 1));
+    if ((!is_plain || starts_word) && !name.empty() && name.back() != '-') name += '-';
+    if (is_plain) name += Lowercase(words.substr(at, 1));
   }
   if (name.ends_with('-')) name.pop_back();
   if (!name.empty() && name.size() <= kMaxNameLength) return name;

@@ -193,7 +193,7 @@ namespace fenceline::sim {
 
 std::string Failure::ToString() const {
   std::string text = problem + "\n";
-  if (!story.empty()) text += "\n" + story + "\n";
+  if (!story.empty()) text += fmt::format("\n{}\n", story);
   if (replay.empty() && story.empty()) return text;
   text += fmt::format("on profile {} with seed {}, and this fault plan:\n{}", options.profile,
                       options.seed, options.faults.empty() ? "(none)\n" : options.faults);

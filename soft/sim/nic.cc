@@ -32,6 +32,25 @@ void QueuePair::ShowWritesTo(std::span<const std::byte> bytes) {
 }
 
 struct Nic::Transfer {
+  Transfer(World& world, const SimProfile& profile, const SimHardware& hardware,
+           std::shared_ptr<QueuePair> from, const SimAddress& to, const Work& work, OpId op)
+      : world(world),
+        profile(profile),
+        retry_time(hardware.retry_time),
+        waits_for_receiver(hardware.waits_for_receiver),
+        from(std::move(from)),
+        to(to),
+        work(work),
+        op(op),
+        posted(world.now()) {
+    for (const Segment& segment : work.local) bytes += segment.bytes;
+    if (work.local.size() == 1) {
+      this->work.local = {&(sole_segment = work.local.front()), 1};
+    } else {
+      this->work.local = segments = {work.local.begin(), work.local.end()};
+    }
+  }
+
   bool lets_go_at_failure() const { return profile.fences_by_key() && to.fences_by_key != 0; }
 
   World& world;
@@ -41,10 +60,12 @@ struct Nic::Transfer {
   std::shared_ptr<QueuePair> from;
   SimAddress to;
   Work work;
-  std::vector<Segment> local;
+  // What `work` points to. Most has one, which spares an allocation.
+  Segment sole_segment;
+  std::vector<Segment> segments;
   OpId op;
   TimePoint posted;
-  uint64_t serial = 0;
+  std::list<TransferPtr>::iterator place;  // Among those in flight.
   size_t bytes = 0;
   size_t fragments_to_land = 0;
   size_t fragments_to_return = 0;  // Reads.
@@ -157,20 +178,8 @@ bool Nic::Post(const std::shared_ptr<QueuePair>& from, const SimAddress& to, con
       in_flight_.size() + unread_completions_ >= hardware_.completion_entries) {
     return false;
   }
-  const auto transfer =
-      std::make_shared<Transfer>(Transfer{.world = world_,
-                                          .profile = profile_,
-                                          .retry_time = hardware_.retry_time,
-                                          .waits_for_receiver = hardware_.waits_for_receiver,
-                                          .from = from,
-                                          .to = to,
-                                          .work = work,
-                                          .local = {work.local.begin(), work.local.end()},
-                                          .op = op,
-                                          .posted = world_.now(),
-                                          .serial = ++last_transfer_});
-  for (const Segment& segment : work.local) transfer->bytes += segment.bytes;
-  in_flight_[transfer->serial] = transfer;
+  const auto transfer = std::make_shared<Transfer>(world_, profile_, hardware_, from, to, work, op);
+  transfer->place = in_flight_.insert(in_flight_.end(), transfer);
   ++from->outstanding;
 
   const size_t mtu = std::min(hardware_.mtu_bytes, to.mtu_bytes);
@@ -235,7 +244,7 @@ bool Nic::CopyLocal(const Transfer& transfer, size_t offset, std::span<std::byte
                     bool to_memory) {
   const Nic* nic = transfer.from->nic;
   if (nic == nullptr) return false;
-  for (const Segment& segment : transfer.local) {
+  for (const Segment& segment : transfer.work.local) {
     const size_t skipped = std::min(offset, segment.bytes);
     const std::span<std::byte> memory(segment.data + skipped,
                                       std::min(segment.bytes - skipped, bytes.size()));
@@ -426,12 +435,12 @@ void Nic::Complete(const TransferPtr& transfer, WorkError error) {
   if (nic == nullptr || std::exchange(transfer->completed, true)) return;
   // A card keeps no copy of what it writes. Until now it could have read it again, to retransmit.
   if (transfer->started && transfer->work.opcode == Opcode::kWrite && !nic->process_.dead) {
-    for (const Segment& segment : transfer->local) {
+    for (const Segment& segment : transfer->work.local) {
       nic->world_.MayTouch(
           {nic->process_, {segment.data, segment.bytes}, false, {}, transfer->posted});
     }
   }
-  nic->in_flight_.erase(transfer->serial);
+  nic->in_flight_.erase(transfer->place);
   --transfer->from->outstanding;
   ++nic->unread_completions_;
   nic->Push({.kind = NicEntry::Kind::kCompleted,
@@ -461,7 +470,7 @@ void Nic::Break(QueuePair& queue_pair, WorkError error, bool displaced) {
 void Nic::Flush(const QueuePair* queue_pair) {
   if (queue_pair->outstanding == 0) return;
   std::vector<TransferPtr> flushed;
-  for (const auto& [serial, transfer] : in_flight_) {
+  for (const TransferPtr& transfer : in_flight_) {
     if (transfer->from.get() == queue_pair) flushed.push_back(transfer);
   }
   for (const TransferPtr& transfer : flushed) Complete(transfer, WorkError::kFlushed);

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <list>
 #include <map>
 #include <memory>
 #include <optional>
@@ -39,6 +40,7 @@ struct HiddenWrite {
 struct QueuePair {
   template <typename Predicate>
   void ShowWrites(const Predicate& chosen) {
+    if (hidden_writes.empty()) return;
     std::erase_if(hidden_writes, [&](const HiddenWrite& write) {
       if (chosen(write)) std::ranges::copy(write.data, write.at);
       return chosen(write);
@@ -145,8 +147,7 @@ class Nic {
   const uint64_t address_space_;
   std::map<uint32_t, std::shared_ptr<QueuePair>> queue_pairs_;
   std::map<uint64_t, KeyRecord> keys_;
-  std::map<uint64_t, TransferPtr> in_flight_;  // In posting order.
-  uint64_t last_transfer_ = 0;
+  std::list<TransferPtr> in_flight_;  // In posting order.
   size_t unread_completions_ = 0;
   size_t unread_arrivals_ = 0;
   TimePoint wire_free_at_;

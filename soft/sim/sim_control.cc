@@ -189,6 +189,10 @@ void SimControl::Poll(TimePoint /*now*/, Sink& sink) {
     if (inbox_.empty()) return;
     reading_.swap(inbox_);
   }
+  Deliver(sink);
+}
+
+[[gnu::noinline]] void SimControl::Deliver(Sink& sink) {
   for (const News* each : reading_) {
     const News& news = *each;
     {

@@ -49,6 +49,7 @@ class SimControl final : public ControlPlane {
   // These give the news back to the world's pool once it is read or lost.
   void Tell(Process& other, News& news);
   void Receive(Process& from, News& news);
+  void Deliver(Sink& sink);
   void CloseLocked(ChannelId channel);
 
   const std::shared_ptr<World> world_;

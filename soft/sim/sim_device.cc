@@ -233,6 +233,10 @@ class SimDevice final : public Adapter {
 
   void Reap(TimePoint /*now*/, Effort /*effort*/) override {
     const auto lock = world_->Enter();
+    if (nic_->has_news()) TakeNews();
+  }
+
+  [[gnu::noinline]] void TakeNews() {
     nic_->Poll(entries_);
     for (const NicEntry& entry : entries_) {
       switch (entry.kind) {

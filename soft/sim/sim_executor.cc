@@ -26,6 +26,10 @@ class SimExecutor final : public Executor {
   }
 
   void Poll(TimePoint now) override {
+    if (!fresh_.empty() || (!running_.empty() && running_.top().end <= now)) Advance(now);
+  }
+
+  [[gnu::noinline]] void Advance(TimePoint now) {
     for (const Fresh& fresh : fresh_) {
       running_.push({.end = Later(now, fresh.duration), .order = ++started_, .job = fresh.job});
     }

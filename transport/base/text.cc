@@ -124,13 +124,13 @@ std::vector<std::string_view> Split(std::string_view text, char separator) {
 
 std::string Printable(std::string_view text, size_t limit) {
   std::string printable;
-  for (const char letter : text.substr(0, limit)) {
-    const auto byte = static_cast<unsigned char>(letter);
-    if (byte < 0x20 || byte == 0x7f) {
-      printable += fmt::format("\\x{:02x}", byte);
-    } else {
-      printable += letter;
-    }
+  for (std::string_view rest = text.substr(0, limit); !rest.empty();) {
+    const auto is_control = [](unsigned char byte) { return byte < 0x20 || byte == 0x7f; };
+    const size_t plain = std::ranges::find_if(rest, is_control) - rest.begin();
+    printable += rest.substr(0, plain);
+    if (plain == rest.size()) break;
+    printable += fmt::format("\\x{:02x}", static_cast<unsigned char>(rest[plain]));
+    rest.remove_prefix(plain + 1);
   }
   if (text.size() > limit) printable += "...";
   return printable;

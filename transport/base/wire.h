@@ -35,17 +35,27 @@ class Writer {
 
   template <typename... Fields>
   void operator()(const Fields&... fields) {
-    (Put(fields), ...);
+    const size_t start = out_.size();
+    out_.resize(start + (SizeOf(fields) + ... + 0));
+    [[maybe_unused]] char* at = &out_[start];
+    ((at = Put(at, fields)), ...);
   }
 
  private:
   template <WireField T>
-  void Put(T value) {
-    out_.append(reinterpret_cast<const char*>(&value), sizeof value);
+  static size_t SizeOf(T value) {
+    return sizeof value;
   }
-  void Put(std::string_view text) {
-    Put(static_cast<uint32_t>(text.size()));
-    out_.append(text);
+  static size_t SizeOf(std::string_view text) { return sizeof(uint32_t) + text.size(); }
+
+  template <WireField T>
+  static char* Put(char* at, T value) {
+    Store(at, value);
+    return at + sizeof value;
+  }
+  static char* Put(char* at, std::string_view text) {
+    at = Put(at, static_cast<uint32_t>(text.size()));
+    return at + text.copy(at, text.size());
   }
 
   std::string& out_;
@@ -76,10 +86,10 @@ class Reader {
     Get(size);
     text = Next(size);
   }
-  std::string_view Next(size_t size) {
+  [[gnu::always_inline]] std::string_view Next(size_t size) {
     ok_ = ok_ && size <= in_.size();
     if (!ok_) return {};
-    const std::string_view bytes = in_.substr(0, size);
+    const std::string_view bytes = {in_.data(), size};
     in_.remove_prefix(size);
     return bytes;
   }

@@ -25,7 +25,6 @@ Outbox::Outbox(MessageConnection& connection) : connection_(connection) {}
 void Outbox::Open(Shared<BufferPool> pool) {
   buffer_bytes_ = pool->buffer_bytes();
   pool_ = std::move(pool);
-  while (batches_.size() < kBatchWindow) batches_.emplace_back(connection_);
 }
 
 bool Outbox::HasRoom(size_t payload, bool copied) const {
@@ -37,6 +36,7 @@ bool Outbox::HasRoom(size_t payload, bool copied) const {
 
 MessageBatch& Outbox::Begin() {
   if (filling()) Seal();
+  while (batches_.size() <= end_ % kBatchWindow) batches_.emplace_back(connection_);
   MessageBatch& batch = (*this)[end_];
   batch.first_message = messages_;
   batch.bytes = 0;
