@@ -78,9 +78,10 @@ Harness::Harness(const Scenario& scenario, const RunOptions& options)
            .open_real = options.open_real,
            .hardware = scenario.Hardware(),
            .text = options.keep_text ? Trace::Text::kKept : Trace::Text::kNone,
-           .wrap = [this](const SimMachine& machine, Parts& parts, const Decorators& decorators) {
-             Watch(nodes_[machine.number - 1], parts, decorators);
-           }})),
+           .wrap =
+               [this](const SimMachine& machine, Parts& parts, const Decorators& decorators) {
+                 Watch(nodes_[machine.number - 1], parts, decorators);
+               }})),
       simulation_(Simulation::Of(cluster_)),
       nodes_(scenario.nodes),
       workload_(scenario.transport->make(*this, scenario.setup)),
@@ -172,7 +173,8 @@ void Harness::Apply(const Line& step) {
   if (step.Is("errand")) {
     Note(node.number, Sort::kStep, 0, {},
          [] { return std::string("is not running, and skips an errand"); });
-  } else if (std::ranges::any_of(own, [&](const KindSpec& kind) { return &kind == &step.kind(); })) {
+  } else if (std::ranges::any_of(own,
+                                 [&](const KindSpec& kind) { return &kind == &step.kind(); })) {
     if (runs) workload_->Apply(node, step);
   } else if (step.Is("cut") || step.Is("mend") || step.Is("slow-link")) {
     ApplyToPath(node, step);

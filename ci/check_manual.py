@@ -7,9 +7,9 @@ from pathlib import Path
 
 from sources import ROOT, project_files
 
-FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-# tests/documents_test.cc has the first three.
-NOT_EXCERPTS = {"sh", "plan", "scenario", "diagram"}
+FENCED = re.compile(r"^```([\w-]*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+# tests/documents_test.cc has all but the last two.
+NOT_EXCERPTS = {"sh", "plan", "cluster-plan", "run", "scenario", "output", "diagram"}
 # Each of these pages opens with the whole of that example, in C++ and in Python.
 OPENING_PROGRAMS = {
     "docs/rpc.md": "examples/hello",

@@ -63,9 +63,9 @@ void AbortARequest(sim::Cluster& cluster, bool is_mended) {
 
 TEST(FieldBugs, APageIsFreedAfterAGraceTimer) {
   const auto search = [](bool is_mended) {
-    return sim::Search({.spare = {"decode"}}, [&](sim::Cluster& cluster) {
-             AbortARequest(cluster, is_mended);
-           }).value();
+    return sim::Search({.spare = {"decode"}},
+                       [&](sim::Cluster& cluster) { AbortARequest(cluster, is_mended); })
+        .value();
   };
   const std::optional<sim::Failure> failure = search(false);
   ASSERT_TRUE(failure.has_value());
@@ -99,7 +99,8 @@ void RouteRequests(sim::Cluster& cluster, bool is_mended) {
 
 TEST(FieldBugs, OneErrorBlacklistsAPeerForGood) {
   const auto search = [](bool is_mended) {
-    return sim::Search({}, [&](sim::Cluster& cluster) { RouteRequests(cluster, is_mended); }).value();
+    return sim::Search({}, [&](sim::Cluster& cluster) { RouteRequests(cluster, is_mended); })
+        .value();
   };
   const std::optional<sim::Failure> failure = search(false);
   ASSERT_TRUE(failure.has_value());

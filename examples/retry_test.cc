@@ -93,7 +93,9 @@ sim::Test Expecting(std::function<void(sim::Cluster&)> body) {
 
 TEST(Deposits, ReceiptsMakeTheRetrySafe) {
   const auto search = [](bool with_receipts) {
-    const auto test = [&](sim::Cluster& cluster) { EXPECT_EQ(CheckDeposits(cluster, with_receipts), ""); };
+    const auto test = [&](sim::Cluster& cluster) {
+      EXPECT_EQ(CheckDeposits(cluster, with_receipts), "");
+    };
     return sim::Search({.seeds = 500}, Expecting(test)).value();
   };
   EXPECT_NE(search(false), std::nullopt);

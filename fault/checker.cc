@@ -21,9 +21,9 @@ void Checker::Blame(const char* who, const char* what) const { report_(std::stri
 Checker::Link* Checker::OpenLinkOf(LinkId id) {
   const auto found = links_.find(id);
   const Phase phase = found == links_.end() ? Phase::kEnding : found->second.phase;
-  const bool is_open =
-      Transport(phase != Phase::kStarting, "used a link before it had opened") &&
-      Transport(phase == Phase::kUsable, "used a link that it had closed, or that had failed to open");
+  const bool is_open = Transport(phase != Phase::kStarting, "used a link before it had opened") &&
+                       Transport(phase == Phase::kUsable,
+                                 "used a link that it had closed, or that had failed to open");
   return is_open ? &found->second : nullptr;
 }
 
@@ -105,9 +105,8 @@ GrantId Checker::Grant(LinkId link, RegionId region, std::span<std::byte> bytes,
   const Link* open = OpenLinkOf(link);
   if (open == nullptr || !IsRegistered(range, *open)) return {};
   const GrantId grant = inner_->Grant(link, region, bytes, rights);
-  const GrantRecord record{.range = range,
-                           .rights = rights,
-                           .peer = open->is_public ? nullptr : open->peer};
+  const GrantRecord record{
+      .range = range, .rights = rights, .peer = open->is_public ? nullptr : open->peer};
   Inner(grants_.emplace(grant, record).second, "gave out a live grant's id");
   return grant;
 }
@@ -161,8 +160,8 @@ bool Checker::IsValid(const Work& work) {
                        bytes <= (work.opcode == Opcode::kSend ? most.max_send_bytes
                                                               : most.max_transfer_bytes),
                    "posted more than the device's limits allow") &&
-         std::ranges::all_of(
-             work.local, [&](const Segment& segment) { return IsRegistered(segment, *link); });
+         std::ranges::all_of(work.local,
+                             [&](const Segment& segment) { return IsRegistered(segment, *link); });
 }
 
 size_t Checker::Post(std::span<const Work> batch) {

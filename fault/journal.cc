@@ -48,7 +48,8 @@ void Journal::Append(const std::string& line) const {
 JournalSummary JournalSummary::Of(std::string_view journal) {
   JournalSummary summary;
   for (const std::string_view line : Split(journal, '\n')) {
-    if (line.starts_with(kStrikeMark)) summary.strikes.emplace_back(line.substr(kStrikeMark.size()));
+    if (line.starts_with(kStrikeMark))
+      summary.strikes.emplace_back(line.substr(kStrikeMark.size()));
     std::vector<uint64_t> numbers;
     for (const std::string_view word : Split(line, ' ')) {
       if (const Result<uint64_t> number = ParseCount(word); number.ok()) numbers.push_back(*number);

@@ -118,8 +118,9 @@ std::vector<uint64_t> RounderNumbers(uint64_t number) {
 
 std::span<const KindSpec> FaultKinds(Dialect dialect) {
   // Never destroyed: lines point to them, and an engine may close during exit.
-  static const auto* const kinds = new std::array{
-      MakeKinds(Dialect::kPlan), MakeKinds(Dialect::kScenario), MakeKinds(Dialect::kNic), MakeKinds(Dialect::kCluster)};
+  static const auto* const kinds =
+      new std::array{MakeKinds(Dialect::kPlan), MakeKinds(Dialect::kScenario),
+                     MakeKinds(Dialect::kNic), MakeKinds(Dialect::kCluster)};
   return kinds->at(static_cast<size_t>(dialect));
 }
 
@@ -229,8 +230,9 @@ Result<Plan> LoadPlan(const std::string& text_or_path, Dialect dialect) {
 Line RandomRule(Random& random, Dialect dialect, Duration scale) {
   // Completion errors have the most forms, so they are drawn more often.
   const size_t drawn = random.Chance(0.15) ? 0 : random.Below(kFaultKinds);
-  return RandomRule(
-      random, FaultKinds(dialect)[drawn == static_cast<size_t>(Fault::kCorrupt) ? 0 : drawn], scale);
+  return RandomRule(random,
+                    FaultKinds(dialect)[drawn == static_cast<size_t>(Fault::kCorrupt) ? 0 : drawn],
+                    scale);
 }
 
 Line RandomRule(Random& random, const KindSpec& kind, Duration scale) {

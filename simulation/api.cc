@@ -112,8 +112,8 @@ Status Cluster::Declare(AnyNode& node, std::string_view name,
                              other->name);
   }
   SimMachine& machine = simulation_->MachineCalled(name);
-  machine.supervisor = std::make_unique<internal::Supervisor>(*simulation_, machine,
-                                                              std::move(start), std::move(options), chosen);
+  machine.supervisor = std::make_unique<internal::Supervisor>(
+      *simulation_, machine, std::move(start), std::move(options), chosen);
   Status status = machine.supervisor->Begin();
   if (status.ok()) {
     node.supervisor_ = {simulation_, machine.supervisor.get()};

@@ -158,8 +158,8 @@ Result<PlanDrawer> PlanDrawer::For(const sim::SearchOptions& options) {
     const Fault fault = FaultOf(Line(kind)).value();
     if (!wanted.contains(kind.name) && (!wants_all || fault == Fault::kCorrupt)) continue;
     // Completion errors have the most forms.
-    drawer.device_kinds_.insert(drawer.device_kinds_.end(), fault == Fault::kCompletionError ? 4 : 1,
-                                &kind);
+    drawer.device_kinds_.insert(drawer.device_kinds_.end(),
+                                fault == Fault::kCompletionError ? 4 : 1, &kind);
   }
   for (const std::string& name : wanted) {
     if (std::ranges::count(known, name) > 0) continue;
@@ -180,11 +180,13 @@ Status PlanDrawer::Check(const Terrain& terrain) const {
   }
   for (const std::string& name : spared_) {
     if (terrain.machines.contains(name)) continue;
-    return Failure(Code::kInvalidArgument, "spare: the test has no machine '{}'; {}", name,
-                   names.empty() ? "start one" : fmt::format("did you mean '{}'?", Nearest(name, names)));
+    return Failure(
+        Code::kInvalidArgument, "spare: the test has no machine '{}'; {}", name,
+        names.empty() ? "start one" : fmt::format("did you mean '{}'?", Nearest(name, names)));
   }
   if (!has_target) {
-    return {Code::kInvalidArgument, "spare: it has every machine, so no fault could strike; take one out"};
+    return {Code::kInvalidArgument,
+            "spare: it has every machine, so no fault could strike; take one out"};
   }
   if (has_node || !device_kinds_.empty()) return {};
   return {Code::kInvalidArgument,

@@ -47,7 +47,8 @@ class ClusterDriver::NodeHost final : public Host {
 };
 
 ClusterDriver::Node::Node(ClusterDriver& cluster, Process& process)
-    : process(process), turn(cluster.turns_, [this, &cluster] { cluster.TakeTurn(*this); }),
+    : process(process),
+      turn(cluster.turns_, [this, &cluster] { cluster.TakeTurn(*this); }),
       resumption(cluster.turns_, [this, &cluster] { cluster.Resume(*this); }) {}
 
 ClusterDriver::ClusterDriver(uint64_t seed, const SimProfile& profile)

@@ -115,8 +115,8 @@ class ClusterDriver : public std::enable_shared_from_this<ClusterDriver> {
 
   // In virtual time. Their callbacks are steps, and may run the cluster.
   TimerQueue& timers() { return turns_; }
-  // Called after each step. It is told whether the caller at the bottom of the stack is only waiting
-  // for a destructor, and so may have destroyed other things.
+  // Called after each step. It is told whether the caller at the bottom of the stack is only
+  // waiting for a destructor, and so may have destroyed other things.
   void set_after_step(Callback<void(bool in_destructor)> after_step) {
     after_step_ = std::move(after_step);
   }

@@ -153,7 +153,8 @@ void NodeFaults::RaiseEpoch(SimMachine& first, Duration lag) {
     Callback<void()> advance = [loop = open.get(), to] {
       (void)Enter(loop, [&](Loop& entered) { return entered.core().AdvanceEpoch(Epoch{to}); });
     };
-    Enter(open.get(), [&](Loop& loop) { return loop.After(&machine == &first ? Duration() : lag, advance); });
+    Enter(open.get(),
+          [&](Loop& loop) { return loop.After(&machine == &first ? Duration() : lag, advance); });
   }
 }
 

@@ -50,7 +50,8 @@ std::string_view OwnWordsOf(std::string_view function) {
 }  // namespace
 
 Result<SavedRun> SavedRun::Parse(std::string_view text) {
-  // Before the rest is read, so that a newer file is refused for its version and not for a new word.
+  // Before the rest is read, so that a newer file is refused for its version and not for a new
+  // word.
   const Result<std::vector<Line>> first = ParseLines(text, std::array{&RunKind()}, 1);
   if (!first.ok() || first->empty() || !first->front().Has("version")) {
     return Failure(Code::kInvalidArgument, "{}a saved run starts with the line 'run version={}'",
@@ -58,9 +59,9 @@ Result<SavedRun> SavedRun::Parse(std::string_view text) {
   }
   const Line& head = first->front();
   if (head.Get("version") != kRunVersion) {
-    return head.Error(
-        fmt::format("this release reads version {}, and the run has version {}; use a newer release",
-                    kRunVersion, head.Get("version")));
+    return head.Error(fmt::format(
+        "this release reads version {}, and the run has version {}; use a newer release",
+        kRunVersion, head.Get("version")));
   }
   std::vector<const KindSpec*> vocabulary = PlanVocabulary(Dialect::kCluster);
   std::ranges::replace(vocabulary, &SeedKind(), &RunKind());
@@ -96,7 +97,9 @@ std::string NameOfSearch(const sim::SearchOptions& options) {
       options.name.empty() ? OwnWordsOf(options.caller.function_name()) : options.name;
   std::string name;
   const auto is_upper = [&](size_t at) { return words[at] >= 'A' && words[at] <= 'Z'; };
-  const auto is_lower = [&](size_t at) { return at < words.size() && words[at] >= 'a' && words[at] <= 'z'; };
+  const auto is_lower = [&](size_t at) {
+    return at < words.size() && words[at] >= 'a' && words[at] <= 'z';
+  };
   for (size_t at = 0; at < words.size(); ++at) {
     const bool is_plain = is_upper(at) || is_lower(at) || (words[at] >= '0' && words[at] <= '9');
     const bool starts_word = at > 0 && is_upper(at) && (is_lower(at - 1) || is_lower(at + 1));
@@ -147,8 +150,9 @@ std::string FailureFolder::Save(uint64_t seed, std::string_view extension,
   fs::create_directories(folder_, error);
   // An earlier file may have been edited by hand.
   for (int copy = 1;; ++copy) {
-    const std::string path = folder_ / fmt::format("{}-{}{}{}", test_, seed,
-                                             copy == 1 ? "" : fmt::format("-{}", copy), extension);
+    const std::string path =
+        folder_ /
+        fmt::format("{}-{}{}{}", test_, seed, copy == 1 ? "" : fmt::format("-{}", copy), extension);
     if (fs::exists(path, error)) {
       const Result<std::string> old = ReadFile(path, contents.size());
       if (old.ok() && *old == contents) return path;

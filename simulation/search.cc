@@ -84,9 +84,10 @@ class Searcher {
     simulation->Note(0, Trace::Sort::kDetail, 0,
                      {world.events(), world.random().Next(), simulation->random().Next()},
                      [&] { return fmt::format("ends, after {} events", world.events()); });
-    return {.problem = simulation->failed() ? simulation->driver().oracle().violations().front() : "",
-            .trace = std::move(simulation->trace()),
-            .length = simulation->healed_at().value_or(simulation->elapsed())};
+    return {
+        .problem = simulation->failed() ? simulation->driver().oracle().violations().front() : "",
+        .trace = std::move(simulation->trace()),
+        .length = simulation->healed_at().value_or(simulation->elapsed())};
   }
 
   Verdict Tell(const SavedRun& run) {
@@ -124,10 +125,11 @@ class Searcher {
       return !Run(tried).problem.empty();
     });
     const Verdict told = Tell(run);
-    if (told.problem.empty() || !Run(run).Repeats(told)) return NotDeterministic(run, found.problem);
+    if (told.problem.empty() || !Run(run).Repeats(told))
+      return NotDeterministic(run, found.problem);
     sim::Failure failure = Report(run, told);
-    failure.saved_path = folder_.Save(run.seed, ".run",
-                                      fmt::format("# {}\n{}", Printable(told.problem), run.ToString()));
+    failure.saved_path = folder_.Save(
+        run.seed, ".run", fmt::format("# {}\n{}", Printable(told.problem), run.ToString()));
     return failure;
   }
 
@@ -154,9 +156,10 @@ class Searcher {
   sim::Failure NotDeterministic(const SavedRun& run, std::string_view problem = {}) {
     sim::Failure failure{
         .options = OptionsOf(run),
-        .problem = "the test is not deterministic: two runs with one seed and one plan differ. Take "
-                   "time and randomness from the cluster, keep nothing from one run to the next, "
-                   "and let no thread, address or hash order decide anything"};
+        .problem =
+            "the test is not deterministic: two runs with one seed and one plan differ. Take "
+            "time and randomness from the cluster, keep nothing from one run to the next, "
+            "and let no thread, address or hash order decide anything"};
     if (!problem.empty()) failure.problem += fmt::format(". One run failed with: {}", problem);
     const Verdict first = Tell(run);
     for (int tries = 0; tries < kTriesToShowDifference && failure.story.empty(); ++tries) {
@@ -171,11 +174,11 @@ class Searcher {
       if (!is_reached) names += fmt::format("{}'{}'", names.empty() ? "" : ", nor ", name);
     }
     if (names.empty()) return std::nullopt;
-    return sim::Failure{
-        .options = {.seed = options_.first_seed, .hardware = options_.hardware},
-        .problem = fmt::format("none of {} runs reached {}, so the test shows less than it is meant "
-                               "to; give it more time, seeds or kinds of fault",
-                               options_.seeds, names)};
+    return sim::Failure{.options = {.seed = options_.first_seed, .hardware = options_.hardware},
+                        .problem = fmt::format(
+                            "none of {} runs reached {}, so the test shows less than it is meant "
+                            "to; give it more time, seeds or kinds of fault",
+                            options_.seeds, names)};
   }
 
   const sim::SearchOptions& options_;
@@ -202,7 +205,8 @@ std::string Failure::ToString() const {
   text += fmt::format("\nTo repeat it, run the test with\n  {}={}\n", internal::kReplayVariable,
                       internal::ShellQuoted(is_inline ? replay : saved_path));
   if (!saved_path.empty()) text += fmt::format("Saved as {}\n", internal::Printable(saved_path));
-  if (!trace_path.empty()) text += fmt::format("For Perfetto: {}\n", internal::Printable(trace_path));
+  if (!trace_path.empty())
+    text += fmt::format("For Perfetto: {}\n", internal::Printable(trace_path));
   return text;
 }
 

@@ -42,8 +42,9 @@ sim::Cluster Simulation::NewCluster(Options options) {
 
 Simulation::Simulation(Options options)
     : options_(std::move(options)),
-      driver_(options_.open_real ? std::make_shared<ClusterDriver>(options_.open_real)
-                                 : std::make_shared<ClusterDriver>(options_.seed, options_.profile)),
+      driver_(options_.open_real
+                  ? std::make_shared<ClusterDriver>(options_.open_real)
+                  : std::make_shared<ClusterDriver>(options_.seed, options_.profile)),
       start_(driver_->now()),
       trace_(options_.text),
       random_(options_.seed ^ kUsersStream),
@@ -142,7 +143,8 @@ Result<Engine> Simulation::StartEngine(SimMachine& machine, EngineOptions option
 
 // The story has what peers do. Lanes come and go too often.
 void Simulation::NoteEvent(uint32_t node, const Event& event) {
-  const bool is_news = event.kind > Event::Kind::kPeerConnected && event.kind < Event::Kind::kLaneBroken;
+  const bool is_news =
+      event.kind > Event::Kind::kPeerConnected && event.kind < Event::Kind::kLaneBroken;
   Note(node, is_news ? Trace::Sort::kEvent : Trace::Sort::kDetail, 0,
        {static_cast<uint64_t>(event.kind), event.incarnation, event.generation},
        [&] { return DescribeEvent(event); });

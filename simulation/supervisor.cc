@@ -86,7 +86,8 @@ void Supervisor::Exit(const Status& why) {
     AwaitStart(pause_after_exit_);
     pause_after_exit_ = std::min(pause_after_exit_ * 2, kLongestPauseAfterExit);
   } else {
-    simulation_.Fail(fmt::format("{} exits, and no fault explains it: {}", machine_.name, last_exit_));
+    simulation_.Fail(
+        fmt::format("{} exits, and no fault explains it: {}", machine_.name, last_exit_));
   }
   Kill();
 }

@@ -105,8 +105,8 @@ std::string Trace::Json() const {
       event["id"] = events.size();
       events.push_back(event);
       event["ph"] = "e";
-      event["ts"] = Microseconds(
-          entry.time + std::min(entry.length, entries_.back().time - entry.time));
+      event["ts"] =
+          Microseconds(entry.time + std::min(entry.length, entries_.back().time - entry.time));
     } else {
       event["s"] = "t";
     }

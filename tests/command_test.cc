@@ -143,6 +143,28 @@ TEST(Command, ASeedGivesTheSameTraceInEveryProcess) {
   EXPECT_NE(chaos("2", {}).at("trace_hash"), first.at("trace_hash"));
 }
 
+TEST(Command, ChaosFindsTheSameWithAnyNumberOfJobs) {
+  const Words chaos{"chaos", "--seeds", "210", "--transport", "rpc", "--json", "--jobs"};
+  const auto findings = [](const Process::Ended& run) {
+    EXPECT_EQ(run.status, 0) << run.err;
+    Json result = Json::parse(run.out);
+    result.erase("scenarios_per_s");
+    return result;
+  };
+  const Json alone = findings(Fenceline(chaos + Words{"1"}));
+  EXPECT_EQ(findings(Fenceline(chaos + Words{"all"})), alone);
+
+  // Also if one of them dies.
+  Process three(Command(chaos + Words{"3"}));
+  const std::string pid = std::to_string(three.pid());
+  const std::string children = "/proc/" + pid + "/task/" + pid + "/children";
+  std::string workers;
+  while (workers.empty() && three.out().empty()) workers = Contents(children);
+  if (!workers.empty()) kill(std::stoi(workers), SIGKILL);
+  EXPECT_EQ(findings(three.Wait()), alone);
+  EXPECT_THAT(Fenceline(chaos + Words{"0"}).err, HasSubstr("give 1 to 1024, or all"));
+}
+
 TEST(Command, ReplayTellsTheStoryAndWritesATrace) {
   const std::string scenario = "property_tests/scenarios/lost-acknowledgement.scenario";
   const std::string trace = TemporaryFile("trace.json", "");
@@ -174,6 +196,7 @@ TEST(Command, ReplayExitsWithOneForAViolationAndTwoForABadFile) {
            {"scenario version=2\nword-from-the-future", "use a newer release"},
            {"scenario version=1\ncrahs node=1",
             "line 2: 'crahs' is not a kind of line; did you mean 'crash'?"},
+           {"run version=1 seed=3\ncrash node=a", "start the test with FENCELINE_REPLAY="},
            {"scenario version=1\ncall node=4", "give 1 to 3"},
            {"scenario version=1\ncall to=2", "serves no shard"}}) {
     const Process::Ended run = replay(text);

@@ -29,6 +29,13 @@ TEST(Documents, PlansAndScenariosRun) {
   for (const std::string& scenario : BlocksOf("scenario")) {
     Succeeded(Fenceline({"replay", TemporaryFile("scenario", scenario)}));
   }
+  for (const std::string& plan : BlocksOf("cluster-plan")) {
+    EXPECT_EQ(sim::Cluster::Create({.faults = plan}).status().message(), "");
+  }
+  for (const std::string& run : BlocksOf("run")) {
+    EXPECT_THAT(Fenceline({"replay", TemporaryFile("run", run)}).err,
+                HasSubstr("a run of your own test"));
+  }
 }
 
 TEST(Documents, CommandsHaveTheFlagsThatAreShown) {

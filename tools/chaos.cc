@@ -75,8 +75,8 @@ std::string ShrinkAndSave(const Scenario& found, const std::string& wanted_path)
   const std::string& violation = told.violations.front();
   const std::string text =
       fmt::format("# {}\n{}", internal::Printable(violation), shrunk.ToString());
-  fmt::print(stderr, "seed {} breaks a promise. Shrunk from {} steps to {}:\n\n{}\n{}\n", found.seed,
-             found.steps.size(), shrunk.steps.size(), text, told.trace.Story());
+  fmt::print(stderr, "seed {} breaks a promise. Shrunk from {} steps to {}:\n\n{}\n{}\n",
+             found.seed, found.steps.size(), shrunk.steps.size(), text, told.trace.Story());
   std::string path = wanted_path;
   std::error_code error;
   // An earlier file may have been edited by hand, so a name of our choosing never replaces one.
@@ -95,7 +95,8 @@ std::string ShrinkAndSave(const Scenario& found, const std::string& wanted_path)
 
 struct Totals {
   void Add(const SeedBlock& block) {
-    for (const uint64_t next : block.hashes) hash = scenarios++ == 0 ? next : internal::Mix(hash, {next});
+    for (const uint64_t next : block.hashes)
+      hash = scenarios++ == 0 ? next : internal::Mix(hash, {next});
     for (const auto& [name, count] : block.counters) counters[name] += count;
   }
 
@@ -171,7 +172,8 @@ int RunChaos(const ChaosFlags& flags) {
   Totals totals;
   std::optional<Scenario> failing;
   const auto start = std::chrono::steady_clock::now();
-  std::optional<SeedWorkers> workers(std::in_place, jobs, (seeds - 1) / SeedBlock::kSeeds + 1, run_block);
+  std::optional<SeedWorkers> workers(std::in_place, jobs, (seeds - 1) / SeedBlock::kSeeds + 1,
+                                     run_block);
   for (Duration elapsed{};
        totals.scenarios < seeds && elapsed < length && !failing && !Interrupted();) {
     const uint64_t number = totals.scenarios / SeedBlock::kSeeds;

@@ -57,7 +57,8 @@ CommandPlans::CommandPlans(const internal::JournalSummary& calm, const std::set<
     std::vector<Target> targets;
     for (const Fault kind : kinds) {
       const bool needs_manager = kind == Fault::kDisconnect;
-      if (occasions(kind) == 0 || (needs_manager && occasions(Fault::kConnectReject) == 0)) continue;
+      if (occasions(kind) == 0 || (needs_manager && occasions(Fault::kConnectReject) == 0))
+        continue;
       // Completion errors have the most forms.
       targets.insert(targets.end(), kind == Fault::kCompletionError ? 4 : 1,
                      {.kind = &specs[static_cast<size_t>(kind)], .occasions = occasions(kind)});

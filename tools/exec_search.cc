@@ -50,7 +50,8 @@ struct Finding {
 
 class CommandSearch {
  public:
-  CommandSearch(const nic::Choices& choices, bool is_strict, const std::vector<std::string>& program)
+  CommandSearch(const nic::Choices& choices, bool is_strict,
+                const std::vector<std::string>& program)
       : choices_(choices), is_strict_(is_strict), program_(program) {
     journal_ = internal::Descriptor(mkostemp(journal_path_.data(), O_CLOEXEC));
     if (!journal_) throw Error(internal::SystemFailure("cannot make " + journal_path_, errno));
@@ -76,7 +77,8 @@ class CommandSearch {
     Finding shrunk = found;
     internal::Shrink(found.plan.rules, [&](const std::vector<Line>& rules) {
       const CommandPlan plan{.layer = found.plan.layer, .rules = rules};
-      ShowProgress(fmt::format("shrinking: trying {} of {} rules", rules.size(), found.plan.rules.size()));
+      ShowProgress(
+          fmt::format("shrinking: trying {} of {} rules", rules.size(), found.plan.rules.size()));
       for (uint64_t left = tries; left > 0 && !Interrupted(); --left) {
         const Trial trial = Run(plan);
         if (Interrupted() || !trial.EndsAs(found.trial)) continue;
@@ -94,8 +96,10 @@ class CommandSearch {
     std::string command = ShellQuoted(program_invocation_name) + " exec";
     const nic::Choices usual;
     using Choices = nic::Choices;
-    for (const auto& [flag, choice] : {std::pair("nic", &Choices::nic), {"nics", &Choices::nics},
-                                       {"fabric", &Choices::fabric}, {"ignore", &Choices::ignore}}) {
+    for (const auto& [flag, choice] : {std::pair("nic", &Choices::nic),
+                                       {"nics", &Choices::nics},
+                                       {"fabric", &Choices::fabric},
+                                       {"ignore", &Choices::ignore}}) {
       if (choices_.*choice == usual.*choice) continue;
       command += fmt::format(" --{} {}", flag, ShellQuoted(choices_.*choice));
     }
@@ -151,7 +155,8 @@ std::string WithOutput(const Trial& trial) {
 
 void Tell(const Finding& finding, const std::string& command) {
   if (finding.plan.rules.empty()) {
-    fmt::print("\nIt {} with no faults too, so the command itself is flaky.\n", finding.trial.Ending());
+    fmt::print("\nIt {} with no faults too, so the command itself is flaky.\n",
+               finding.trial.Ending());
   } else {
     fmt::print("\nIt {} under this plan:\n", finding.trial.Ending());
     for (const Line& rule : finding.plan.rules) fmt::print("  {}\n", rule.ToString());
@@ -175,18 +180,18 @@ CommandPlans Survey(CommandSearch& search, const SearchFlags& flags) {
   const Trial calm = search.RunCalm();
   if (Interrupted()) throw Error({Code::kCancelled, "interrupted before the first fault"});
   if (calm.failed()) {
-    throw Error(internal::Failure(Code::kUnavailable,
-                                  "the command {} with no faults; it must pass without them{}{}",
-                                  calm.Ending(), calm.last_output.empty() ? "" : ". ",
-                                  internal::Trim(WithOutput(calm))));
+    throw Error(internal::Failure(
+        Code::kUnavailable, "the command {} with no faults; it must pass without them{}{}",
+        calm.Ending(), calm.last_output.empty() ? "" : ". ", internal::Trim(WithOutput(calm))));
   }
   search.set_timeout(timeout.value_or(kLeastHang + calm.time * kCalmRunsPerHang));
   CommandPlans plans(search.Journal(), kinds);
   if (plans.empty()) {
-    UsageError(flags.kinds.empty()
-                   ? "no fault could strike: the command used neither a virtual NIC nor a Fenceline "
-                     "engine. Let it pass its environment on to the processes that do"
-                   : "--kinds: the command does nothing that these could strike; choose others");
+    UsageError(
+        flags.kinds.empty()
+            ? "no fault could strike: the command used neither a virtual NIC nor a Fenceline "
+              "engine. Let it pass its environment on to the processes that do"
+            : "--kinds: the command does nothing that these could strike; choose others");
   }
   return plans;
 }

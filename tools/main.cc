@@ -171,7 +171,10 @@ void AddChaosFlags(CLI::App& command, ChaosFlags& flags) {
       ->type_name("S")
       ->excludes(seeds);
   command.add_option("--first-seed", flags.first_seed, "Where to start")->type_name("K");
-  command.add_option("--jobs", flags.jobs, "How many processes, or all for each processor. The findings are the same")->type_name("N");
+  command
+      .add_option("--jobs", flags.jobs,
+                  "How many processes, or all for each processor. The findings are the same")
+      ->type_name("N");
   command
       .add_option("--save", flags.save,
                   "Where to save a failure. Default: a new file in this folder")
@@ -217,7 +220,9 @@ void AddSearchFlags(CLI::App& command, SearchFlags& flags) {
                   "What counts as a hang. Default: 15s, and ten times the run with no faults")
       ->type_name("TIME")
       ->needs(search);
-  command.add_option("--first-seed", flags.first_seed, "Where to start")->type_name("K")->needs(search);
+  command.add_option("--first-seed", flags.first_seed, "Where to start")
+      ->type_name("K")
+      ->needs(search);
   command.add_flag("--json", flags.json, "Print one JSON object")->needs(search);
 }
 
@@ -323,7 +328,8 @@ int Run(int argc, char** argv) {
     return embedding::RunDemo(ChooseDevice(demo_device).ToString()) ? kExitFine : kExitFailed;
   }
   if (check->parsed()) return RunCheck(check_flags);
-  if (exec->count("--search") > 0) return RunExecSearch(search_flags, exec_flags, is_strict, program);
+  if (exec->count("--search") > 0)
+    return RunExecSearch(search_flags, exec_flags, is_strict, program);
   if (exec->parsed()) return RunExec(exec_flags, is_strict, program);
   if (send->parsed()) return RunSend(send_flags);
   if (receive->parsed()) return RunReceive(receive_flags);

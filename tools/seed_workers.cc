@@ -73,7 +73,8 @@ SeedWorkers::SeedWorkers(size_t jobs, uint64_t blocks, const RunBlock& run) {
     std::array<int, 2> ends{-1, -1};
     const pid_t process = pipe2(ends.data(), O_CLOEXEC) == 0 ? fork() : -1;
     if (process < 0) {
-      throw Error(internal::SystemFailure(fmt::format("--jobs: cannot start job {}", job + 1), errno));
+      throw Error(
+          internal::SystemFailure(fmt::format("--jobs: cannot start job {}", job + 1), errno));
     }
     if (process == 0) {
       prctl(PR_SET_PDEATHSIG, SIGKILL);

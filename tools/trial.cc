@@ -28,7 +28,8 @@ constexpr int kSignalled = 128;
 std::set<pid_t> OurChildren() {
   const Result<std::string> list = internal::ReadFile("/proc/thread-self/children", 16 << 20);
   std::set<pid_t> children;
-  for (const std::string_view word : internal::Split(list.ok() ? std::string_view(*list) : "", ' ')) {
+  for (const std::string_view word :
+       internal::Split(list.ok() ? std::string_view(*list) : "", ' ')) {
     const Result<uint64_t> number = internal::ParseCount(word);
     if (number.ok()) children.insert(static_cast<pid_t>(*number));
   }
@@ -114,7 +115,8 @@ Trial Trial::Of(const std::function<int()>& body, Duration timeout) {
     TakeOutput(output.get(), kept, kLookMilliseconds);
   }
   trial.time = std::chrono::steady_clock::now() - start;
-  trial.status = ended.si_status + (ended.si_pid == 0 || ended.si_code == CLD_EXITED ? 0 : kSignalled);
+  trial.status =
+      ended.si_status + (ended.si_pid == 0 || ended.si_code == CLD_EXITED ? 0 : kSignalled);
   kill(-child, SIGKILL);
   kill(child, SIGKILL);
   while (waitpid(child, nullptr, 0) < 0 && errno == EINTR) {
@@ -128,7 +130,8 @@ Trial Trial::Of(const std::function<int()>& body, Duration timeout) {
 std::string Trial::Ending() const {
   if (has_hung) return "hangs for " + internal::RoundDuration(time);
   const char* name = status > kSignalled ? sigabbrev_np(status - kSignalled) : nullptr;
-  return fmt::format("exits with {}{}", status, name != nullptr ? fmt::format(" (SIG{})", name) : "");
+  return fmt::format("exits with {}{}", status,
+                     name != nullptr ? fmt::format(" (SIG{})", name) : "");
 }
 
 }  // namespace fenceline::tools

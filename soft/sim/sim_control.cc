@@ -89,8 +89,7 @@ void SimControl::Connect(ChannelId channel, const std::string& address) {
     Tell(process_, NewsOf(News::Kind::kRefused, channel));
   } else {
     channels_[channel] = listener->second;
-    Tell(*listener->second,
-         NewsOf(News::Kind::kAccepted, OtherEnd(channel), name_));
+    Tell(*listener->second, NewsOf(News::Kind::kAccepted, OtherEnd(channel), name_));
   }
 }
 

@@ -241,5 +241,3 @@ class Node(Generic[App]):
         if inspect.iscoroutine(app):
             return process.create_task(app)
         self._app = app
-
-

@@ -62,7 +62,8 @@ bool Hub::HandleNext() {
       arguments_ = py::make_tuple(std::make_shared<Once>()) + event->values();
       begun_ = event;
     }
-    if (const auto found = kept_.find(event->port->key); found != kept_.end() && !(is_dead && is_dead())) {
+    if (const auto found = kept_.find(event->port->key);
+        found != kept_.end() && !(is_dead && is_dead())) {
       handler = found->second;
       Call(handler, arguments_);
     }

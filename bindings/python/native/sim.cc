@@ -5,7 +5,7 @@ namespace fenceline::python {
 namespace {
 
 using Text = const std::string&;
-using Texts = std::vector<std::string>;
+using Words = std::vector<std::string>;
 
 // Python's view of a sim::Process, which it may outlive.
 struct Life {
@@ -64,9 +64,9 @@ Shared<Engine> Adopt(const std::shared_ptr<Life>& life, const std::shared_ptr<Hu
 }
 
 // Returns nothing, or the failure's text and fields.
-py::object Search(const py::handle& test, Text name, uint64_t first_seed, uint64_t seeds,
-                  const Texts& profiles, const Texts& kinds, const Texts& spare, size_t max_rules,
-                  double fault_time, size_t rails, bool is_quiet) {
+py::object RunSearch(const py::handle& test, Text name, uint64_t first_seed, uint64_t seeds,
+                     const Words& profiles, const Words& kinds, const Words& spare,
+                     size_t max_rules, double fault_time, size_t rails, bool is_quiet) {
   // The search would take Ctrl-C for a finding. It gives up on one that does not repeat.
   std::exception_ptr interruption;
   const sim::Test run = [&](sim::Cluster& cluster) -> std::string {
@@ -93,10 +93,10 @@ py::object Search(const py::handle& test, Text name, uint64_t first_seed, uint64
   if (interruption) std::rethrow_exception(interruption);
   if (!found.value()) return py::none();
   const sim::Failure& failure = **found;
-  return py::make_tuple(failure.options.seed,
-                        Pack(failure.ToString(), failure.problem, failure.story,
-                             failure.options.profile, failure.options.faults, failure.replay,
-                             failure.saved_path, failure.trace_path)());
+  return py::make_tuple(
+      failure.options.seed,
+      Pack(failure.ToString(), failure.problem, failure.story, failure.options.profile,
+           failure.options.faults, failure.replay, failure.saved_path, failure.trace_path)());
 }
 
 void DefineProcesses(py::module_& module) {
@@ -171,10 +171,11 @@ void DefineSim(py::module_& module) {
       .def("has_failed", [](Self self) { return !self.cluster.violations().empty(); })
       .def("violations", [](Self self) {
         py::list all;
-        for (const std::string& violation : self.cluster.violations()) all.append(py::bytes(violation));
+        for (const std::string& violation : self.cluster.violations())
+          all.append(py::bytes(violation));
         return all;
       });
-  module.def("search", Search);
+  module.def("search", RunSearch);
 }
 
 }  // namespace fenceline::python
