@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <climits>
@@ -76,8 +77,19 @@ PointerKind KindOf(const Cuda& cuda, const void* pointer) {
   return result == 0 && type == Cuda::kDeviceMemory ? kind : PointerKind();
 }
 
-bool IsAllocated(const MemoryRange& range) {
-  return KindOf(*LoadCuda(), range.bytes.data()).allocation == range.allocation;
+std::vector<Extent> ExtentsOf(const Cuda& cuda, std::span<const std::byte> bytes) {
+  std::vector<Extent> extents;
+  const Cuda::Address first = AddressOf(bytes.data());
+  for (size_t at = 0; at < bytes.size(); at = extents.back().end) {
+    Cuda::Address start = 0;
+    size_t size = 0;
+    if (cuda.cuMemGetAddressRange(&start, &size, first + at) != 0 || start + size <= first + at) {
+      break;
+    }
+    extents.push_back({.end = std::min<size_t>(start + size - first, bytes.size()),
+                       .allocation = KindOf(cuda, &bytes[at]).allocation});
+  }
+  return extents;
 }
 
 Result<std::shared_ptr<Gpu>> Gpu::Open(int ordinal) {
@@ -184,11 +196,25 @@ Result<std::shared_ptr<const GpuMemory>> GpuMemory::Open(const MemoryRange& rang
     return Failure(Code::kInvalidArgument, "{:#x} is not memory of GPU {}; leave `gpu` out",
                    AddressOf(range.bytes.data()), range.gpu);
   }
-  GpuMemory memory{.gpu = *gpu, .range = range};
-  memory.range.allocation = kind.allocation;
+  GpuMemory memory{.gpu = *gpu, .range = range, .extents = ExtentsOf((*gpu)->cuda(), range.bytes)};
   MakeCopiesSynchronous((*gpu)->cuda(), range.bytes.data());
   if (for_nic && range.dmabuf < 0) memory.export_failure = Export(memory);
   return {std::make_shared<const GpuMemory>(std::move(memory))};
+}
+
+bool GpuMemory::StillHas(std::span<const std::byte> part, const Extent*& checked) const {
+  size_t at = part.data() - range.bytes.data();
+  const size_t end = at + part.size();
+  for (auto extent = std::ranges::upper_bound(extents, at, {}, &Extent::end); at < end; ++extent) {
+    if (extent == extents.end()) return false;
+    if (&*extent != checked &&
+        KindOf(gpu->cuda(), &range.bytes[at]).allocation != extent->allocation) {
+      return false;
+    }
+    checked = &*extent;
+    at = extent->end;
+  }
+  return true;
 }
 
 }  // namespace fenceline::internal

@@ -18,9 +18,15 @@ struct PointerKind {
   uint64_t allocation = 0;  // No two of a process have the same.
 };
 PointerKind KindOf(const Cuda& cuda, const void* pointer);
-// For a range that has its `allocation`. False once that was freed, also if something else has the
-// addresses by now.
-bool IsAllocated(const MemoryRange& range);
+
+// The part of a range that lies in one allocation.
+struct Extent {
+  size_t end = 0;  // From the range's start.
+  uint64_t allocation = 0;
+};
+// In order, up to the first hole. An expandable segment has many, and each may be unmapped alone.
+// It needs a current context.
+std::vector<Extent> ExtentsOf(const Cuda& cuda, std::span<const std::byte> bytes);
 
 enum class Towards : bool { kHost, kGpu };
 
@@ -73,8 +79,13 @@ struct GpuMemory {
   // If `for_nic`, it gets a dma-buf if it has none and the driver can.
   static Result<std::shared_ptr<const GpuMemory>> Open(const MemoryRange& range, bool for_nic);
 
+  // False once any of that part was freed, also if something else has the addresses by now.
+  // `checked` is the extent that was last found in order, which is not asked about again.
+  bool StillHas(std::span<const std::byte> part, const Extent*& checked) const;
+
   std::shared_ptr<Gpu> gpu;
   MemoryRange range;
+  std::vector<Extent> extents = {};
   Descriptor exported = {};  // The range's dma-buf, if it is ours.
   Status export_failure = {};
 };

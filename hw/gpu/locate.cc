@@ -25,19 +25,37 @@ bool IsReadable(std::span<std::byte> bytes) {
           madvise(page_of(&bytes.back()), 1, MADV_POPULATE_READ) == 0);
 }
 
-// An expandable segment is many allocations, and may have holes.
-Status CheckAllocated(const Cuda& cuda, std::span<std::byte> bytes, int gpu) {
-  const CudaContext context(gpu);
-  const Cuda::Address first = AddressOf(bytes.data());
-  for (Cuda::Address at = first; at - first < bytes.size();) {
-    Cuda::Address start = 0;
-    size_t size = 0;
-    if (cuda.cuMemGetAddressRange(&start, &size, at) != 0 || start + size <= at) {
-      return Failure(Code::kInvalidArgument,
-                     "only {} of the {} bytes at {:#x} are allocated on GPU {}; check the length",
-                     at - first, bytes.size(), first, gpu);
-    }
-    at = start + size;
+uint64_t AllocationAt(const std::byte& byte) { return KindOf(*LoadCuda(), &byte).allocation; }
+
+// A pool may be thousands of allocations, too many to ask about for each batch. If a freed tensor
+// has lost any, it has lost one of these three, as its neighbours keep only those at its ends.
+uint64_t SampleAllocations(std::span<const std::byte> bytes) {
+  uint64_t mixed = 0;
+  for (const size_t at : {size_t{0}, bytes.size() / 2, bytes.size() - 1}) {
+    mixed = mixed * 0x9e3779b97f4a7c15 + AllocationAt(bytes[at]);
+  }
+  return mixed;
+}
+
+// Notes how to tell that it was freed, also if something else has the addresses by then.
+Status NoteAllocations(const Cuda& cuda, MemoryRange& range) {
+  const CudaContext context(range.gpu);
+  const std::vector<Extent> extents = ExtentsOf(cuda, range.bytes);
+  if (const size_t found = extents.empty() ? 0 : extents.back().end; found < range.bytes.size()) {
+    return Failure(Code::kInvalidArgument,
+                   "only {} of the {} bytes at {:#x} are allocated on GPU {}; check the length",
+                   found, range.bytes.size(), AddressOf(range.bytes.data()), range.gpu);
+  }
+  if (extents.size() == 1) {
+    range.allocation = extents[0].allocation;
+    range.is_allocated = [](const MemoryRange& it) {
+      return AllocationAt(it.bytes[0]) == it.allocation;
+    };
+  } else if (!extents.empty()) {
+    range.allocation = SampleAllocations(range.bytes);
+    range.is_allocated = [](const MemoryRange& it) {
+      return SampleAllocations(it.bytes) == it.allocation;
+    };
   }
   return {};
 }
@@ -74,12 +92,10 @@ Status LocateMemory(MemoryRange& range, const Limits& limits) {
                    address, kind.gpu, range.gpu);
   }
   range.gpu = kind.gpu;
-  range.allocation = kind.allocation;
-  range.is_allocated = IsAllocated;
   if (range.near_rails == 0 && limits.rails() > 1) {
     range.near_rails = NearestRails(limits, AttachmentOfGpu(*cuda, range.gpu));
   }
-  return CheckAllocated(*cuda, range.bytes, range.gpu);
+  return NoteAllocations(*cuda, range);
 }
 
 }  // namespace fenceline::internal

@@ -36,9 +36,10 @@ class StagingEnd::Buffer {
       const std::shared_ptr<Gpu>& gpu = next->gpu->gpu;
       std::call_once(pinning_, [&] { Pin(gpu); });
       copies.clear();
+      const Extent* checked = nullptr;
       for (const GpuMemory* last = nullptr; next != all.end() && next->gpu->gpu == gpu; ++next) {
         const bool is_same = std::exchange(last, next->gpu.get()) == next->gpu.get();
-        if (!is_same && !IsAllocated(last->range)) {
+        if (!last->StillHas({next->user, next->bytes}, checked)) {
           return {Code::kInvalidArgument, "GPU memory was freed while it was registered"};
         }
         if (is_same && copies.back().on_gpu + copies.back().bytes == next->user &&

@@ -5,7 +5,8 @@
 //  - Most calls need a current context, and a forked child has none.
 //  - The application is always capturing a graph, so a thread must relax that mode to wait.
 //  - A batch of copies faults on host memory that is not pinned, and on what was freed.
-//  - Memory from cuMemCreate is many allocations, and refuses pointer attributes.
+//  - Memory from cuMemCreate is many allocations, each unmapped alone, and refuses pointer
+//    attributes.
 // FENCELINE_TEST_CUDA may have the words "old", for no dma-buf, "hopper", for a GPU that needs no
 // flush, and "stale", for one whose flush does nothing.
 #include <sys/mman.h>
@@ -367,6 +368,8 @@ int cuMemMap(Address address, size_t bytes, size_t /*offset*/, uint64_t /*handle
              uint64_t /*flags*/) {
   return Allocate(address, {.bytes = bytes, .is_virtual = true});
 }
+
+int cuMemUnmap(Address address, size_t /*bytes*/) { return cuMemFree_v2(address); }
 
 int cuMemSetAccess(Address address, size_t bytes, const void* /*rights*/, size_t /*count*/) {
   return InContext([&](Driver&) { return IsAllocated(address, bytes) ? kSuccess : kInvalidValue; });

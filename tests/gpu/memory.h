@@ -73,6 +73,23 @@ class Tensor {
     CallDriver("cuMemFree_v2", address_);
   }
 
+  // Of an expandable one, as PyTorch does with the chunks that no tensor has a part of.
+  void Unmap(size_t chunk) {
+    const internal::Gpu::Current current(*gpu_);
+    CallDriver("cuMemUnmap", address_ + chunk * kChunk, kChunk);
+  }
+
+  void Map(size_t chunk) {
+    const internal::Gpu::Current current(*gpu_);
+    const std::array<int, 8> pinned_on_gpu_0{1, 0, 1, 0};
+    const std::array<int, 3> read_write_on_gpu_0{1, 0, 3};
+    const uint64_t at = address_ + chunk * kChunk;
+    uint64_t handle = 0;
+    CallDriver("cuMemCreate", &handle, kChunk, pinned_on_gpu_0.data(), uint64_t{0});
+    CallDriver("cuMemMap", at, kChunk, size_t{0}, handle, uint64_t{0});
+    CallDriver("cuMemSetAccess", at, kChunk, read_write_on_gpu_0.data(), size_t{1});
+  }
+
   int ordinal() const {
     return where_ == Where::kHost ? -1 : where_ == Where::kLastGpu ? LastGpu() : 0;
   }
@@ -101,16 +118,9 @@ class Tensor {
   // As PyTorch's expandable segments are made. The addresses after them have nothing.
   void MapChunks() {
     const size_t mapped = internal::RoundUp(size_, kChunk);
-    const std::array<int, 8> pinned_on_gpu_0{1, 0, 1, 0};
-    const std::array<int, 3> read_write_on_gpu_0{1, 0, 3};
     CallDriver("cuMemAddressReserve", &address_, mapped + kChunk, size_t{0}, uint64_t{0},
                uint64_t{0});
-    for (size_t at = 0; at < mapped; at += kChunk) {
-      uint64_t handle = 0;
-      CallDriver("cuMemCreate", &handle, kChunk, pinned_on_gpu_0.data(), uint64_t{0});
-      CallDriver("cuMemMap", address_ + at, kChunk, size_t{0}, handle, uint64_t{0});
-    }
-    CallDriver("cuMemSetAccess", address_, mapped, read_write_on_gpu_0.data(), size_t{1});
+    for (size_t chunk = 0; chunk < mapped / kChunk; ++chunk) Map(chunk);
   }
 
   const Where where_;

@@ -168,6 +168,48 @@ TEST_P(OnGpu, MemoryThatIsFreedTooEarlyIsRefusedAndCrashesNothing) {
   ExpectHostWorkSucceeds();
 }
 
+// A freed tensor's first and last chunks stay mapped if its neighbours have a part of them.
+TEST_P(OnGpu, AnExpandableSegmentThatLosesAChunkIsRefusedAndCrashesNothing) {
+  if (IsNic(GetParam()) && !HasStandIn()) GTEST_SKIP() << "a NIC keeps what it has pinned";
+  constexpr size_t kChunks = 5;
+  const Lacking dma_buf("old");
+  PoolAgent hasty(rig.Start("hasty"), from.bytes, {.retries = 0});
+  for (const size_t lost : {0, 1, 2, 4}) {
+    SCOPED_TRACE(lost);
+    Tensor tensor(Where::kExpandable, std::string(kChunks * Tensor::kChunk, 'x'));
+    const Memory local = Register(hasty, tensor);
+    const Memory remote = Register(to, tensor);
+    const transfer::Exposure exposure = to.agent.Expose(std::to_string(lost), remote).value();
+    // The second block starts in the chunk before.
+    const uint64_t start = lost * Tensor::kChunk - (lost > 0 ? 5 : 0);
+    const auto write_to_it = [&](PoolAgent& side) {
+      const transfer::Segment segment = side.agent.Open(to.address, exposure.name()).value();
+      return Finish(rig, Move(side, segment, {{0, 100, 10}, {50, start, 10}})).status;
+    };
+    const auto expect_refused = [&] {
+      EXPECT_FALSE(write_to_it(hasty).ok());
+      const transfer::Segment pool = hasty.agent.Open(to.address, "pool").value();
+      const std::vector<transfer::Block> blocks = {{100, 0, 10}, {start, 50, 10}};
+      // Only the copy finds a hole that is not at the start, the middle or the end.
+      if (lost == 1) {
+        EXPECT_FALSE(Finish(rig, Move(hasty, pool, blocks, {.memory = &local})).status.ok());
+        return;
+      }
+      EXPECT_THAT(
+          hasty.agent.Run({.memory = &local, .segment = &pool, .blocks = blocks}).status.message(),
+          HasSubstr("was freed while it was registered"));
+    };
+    EXPECT_EQ(write_to_it(from).message(), "");
+    tensor.Unmap(lost);
+    expect_refused();
+    tensor.Map(lost);
+    tensor.Set(lost * Tensor::kChunk, "another's");
+    expect_refused();
+    EXPECT_EQ(tensor.Get(lost * Tensor::kChunk, 9), "another's");
+  }
+  ExpectHostWorkSucceeds();
+}
+
 TEST_P(OnGpu, TheFaultLayerDoesNotTouchIt) {
   PoolAgent reader(rig.Start("reader", {.faults = "corrupt every=1"}), "unused");
   Tensor tensor(Where::kGpu, std::string(100, 'x'));
