@@ -238,12 +238,16 @@ class OnGpu(Pair):
         self.refuses("was freed", segment.write, memory, [(0, 0, 8)])
         self.refuses("were not freed", self.near.register, array.address.value, 8)
 
-    @needs_torch
-    def test_pytorch(self):
+    def torch(self):
         import torch
 
         if not torch.cuda.is_available():
             self.skipTest("PyTorch has no GPU")
+        return torch
+
+    @needs_torch
+    def test_pytorch(self):
+        torch = self.torch()
         source = [torch.randn(64, 8192, device="cuda").bfloat16() for _ in range(4)]
         pool = [torch.zeros_like(layer) for layer in source]
         pages = torch.randperm(64, device="cuda")
@@ -254,3 +258,60 @@ class OnGpu(Pair):
         self.assertTrue(torch.equal(torch.stack(pool)[:, pages], torch.stack(source)))
         source[2].untyped_storage().resize_(0)
         self.refuses("region 2 was freed", segment.write, memory, [(0, 0, 8)])
+
+    @needs_torch
+    def test_pinned_memory_is_the_hosts(self):
+        torch = self.torch()
+        source, pool = torch.randn(1000, device="cuda"), torch.zeros(1000).pin_memory()
+        self.assertEqual(self.near.register(pool.data_ptr(), pool.nbytes).gpus, [None])
+        torch.cuda.synchronize()
+        self.expose(pool).write(self.near.register(source), [(0, 0, pool.nbytes)]).result()
+        self.assertTrue(torch.equal(pool, source.cpu()))
+
+    @needs_torch
+    def test_a_graph_that_is_being_captured_is_not_spoiled(self):
+        torch = self.torch()
+        source = torch.randn(2 << 20, device="cuda")
+        pool, count = torch.zeros_like(source), torch.zeros(1, device="cuda")
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            count += 1
+            memory = self.near.register(source)
+            self.expose(pool).write(memory, transfer.pages(32768, range(255, -1, -1))).result()
+            self.near.close()
+            count += 1
+        graph.replay()
+        self.assertEqual(count.item(), 2)
+        self.assertTrue(torch.equal(pool.view(256, -1), source.view(256, -1).flip(0)))
+
+    @needs_torch
+    def test_a_tensor_freed_between_two_others_of_an_expandable_segment(self):
+        self.torch()
+        program = """
+            import os
+            os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+            import torch, fenceline
+            from fenceline import errors, transfer
+
+            size = 100 << 20
+            before = torch.zeros(1 << 20, device="cuda")
+            source, pool = (torch.randn(size // 4, device="cuda") for _ in range(2))
+            torch.cuda.synchronize()
+            with fenceline.Engine() as far, fenceline.Engine() as near:
+                target, agent = transfer.Agent(far), transfer.Agent(near)
+                exposure = target.expose("pool", far.register(pool))
+                segment = agent.open(far.listen(), "pool")
+                memory = near.register(source.data_ptr(), size)
+                segment.write(memory, [(0, 0, size)]).result()
+                print(torch.equal(pool, source))
+                del source
+                torch.cuda.empty_cache()
+                try:
+                    segment.write(memory, transfer.pages(4096, [10000, 12000])).result()
+                except errors.InvalidArgument as error:
+                    print("was freed" in str(error))
+            torch.cuda.synchronize()
+        """
+        process = self.python(program)
+        output, log = process.communicate(timeout=PATIENCE)
+        self.assertEqual((output, process.returncode), ("True\nTrue\n", 0), log)
