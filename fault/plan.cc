@@ -270,7 +270,8 @@ std::vector<Line> PlainerLines(const Line& line) {
   for (const KeySpec& key : line.kind().keys) {
     if (!line.Has(key.name) || key.name == "node" || key.name == "to") continue;
     const Line without = Line(line).Unset(key.name);
-    if (!key.name.empty() && (!FaultOf(line) || CheckRule(without).ok())) {
+    const bool becomes_endless = key.fallback == static_cast<uint64_t>(Duration::max().count());
+    if (!key.name.empty() && !becomes_endless && (!FaultOf(line) || CheckRule(without).ok())) {
       plainer.push_back(without);
     }
     const uint64_t half = line.Get(key.name) / 2;

@@ -69,9 +69,9 @@ void AnyNode::Restart() {
   supervisor().Restart();
 }
 
-void* AnyNode::Object() const {
+std::shared_ptr<void> AnyNode::Object() const {
   if (!up()) throw Error(supervisor().WhyDown());
-  return supervisor_->object();
+  return supervisor_->Pin();
 }
 
 Result<Cluster> Cluster::Create(const ClusterOptions& options) {
@@ -106,7 +106,7 @@ Status Cluster::Declare(AnyNode& node, std::string_view name,
   const Result<std::string> in_plans = internal::ParseName(name);
   if (!in_plans.ok()) return in_plans.status();
   if (const SimMachine* other = simulation_->MachineInPlans(*in_plans);
-      other != nullptr && (other->newest != nullptr || other->name != name)) {
+      other != nullptr && (!other->nodes.empty() || other->name != name)) {
     return internal::Failure(Code::kInvalidArgument,
                              "there is a machine '{}' already; give each Node its own name",
                              other->name);
@@ -173,14 +173,14 @@ void Cluster::Cut(std::string_view from, std::string_view to) {
   const SimMachine& source = simulation_->MachineCalled(from);
   const SimMachine& target = simulation_->MachineCalled(to);
   simulation_->NoteTrouble(source, {}, [&] { return "can no longer reach " + target.name; });
-  simulation_->driver().world().Cut(source.number, target.number);
+  simulation_->node_faults().SetCutByTest({source.number, target.number}, true);
 }
 
 void Cluster::Mend(std::string_view from, std::string_view to) {
   const SimMachine& source = simulation_->MachineCalled(from);
   const SimMachine& target = simulation_->MachineCalled(to);
   simulation_->NoteTrouble(source, {}, [&] { return "can reach " + target.name + " again"; });
-  simulation_->driver().world().Mend(source.number, target.number);
+  simulation_->node_faults().SetCutByTest({source.number, target.number}, false);
 }
 
 void Cluster::Heal() { simulation_->Heal(); }

@@ -79,6 +79,8 @@ class PlanDrawer::Run {
 
   void DrawOfDevice(const KindSpec& kind) {
     Line rule = RandomRule(random_, kind, drawer_.fault_time_);
+    // Otherwise it would outlast the healing.
+    if (rule.Is("try-again") && !rule.Has("for")) rule.Set("for", drawer_.fault_time_);
     // A test that declares nothing has each rule strike every engine.
     if (!declared_.empty() || !drawer_.spared_.empty()) {
       rule.SetName("node", AnyOf(random_, unspared_));

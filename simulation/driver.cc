@@ -15,6 +15,9 @@ namespace {
 // What a round of a loop costs, so that an engine that is never idle still lets time pass.
 constexpr Duration kRoundTime = std::chrono::nanoseconds(200);
 
+// Far more than a process that gives up would make.
+constexpr uint64_t kRefusalsBeforeUnwinding = 10'000;
+
 // On a real device. Before the first nap, an answer is likely to be on its way.
 constexpr int kIdleRoundsBeforeNap = 50;
 constexpr Duration kIdleNap = std::chrono::microseconds(20);
@@ -36,6 +39,10 @@ class ClusterDriver::NodeHost final : public Host {
   void OnException(std::string_view what) override {
     if (node_.on_exception) node_.on_exception(what);
   }
+  void OnRefusal() override {
+    if (!node_.unwinds_when_dead || !node_.process.dead || node_.running == 0) return;
+    if (++node_.refusals % kRefusalsBeforeUnwinding == 0) throw ProcessHasCrashed();
+  }
   Result<int> Watch(const Waits& /*descriptors*/) override {
     return Status(Code::kUnsupported,
                   "an engine of a simulated cluster has no descriptor; run the cluster");
@@ -49,7 +56,10 @@ class ClusterDriver::NodeHost final : public Host {
 ClusterDriver::Node::Node(ClusterDriver& cluster, Process& process)
     : process(process),
       turn(cluster.turns_, [this, &cluster] { cluster.TakeTurn(*this); }),
-      resumption(cluster.turns_, [this, &cluster] { cluster.Resume(*this); }) {}
+      resumption(cluster.turns_, [this] {
+        this->process.paused = is_held;
+        this->process.wake();
+      }) {}
 
 ClusterDriver::ClusterDriver(uint64_t seed, const SimProfile& profile)
     : world_(std::make_shared<World>(seed, World::Time::kVirtual)), profile_(profile) {
@@ -132,7 +142,8 @@ void ClusterDriver::Inject(Engine& engine, const Line& rule) {
 }
 
 void ClusterDriver::Pause(Engine& engine) {
-  NodeOf(engine).process.paused = true;
+  Node& node = NodeOf(engine);
+  node.is_held = node.process.paused = true;
   if (!simulated()) Enter(engine, [](Loop& loop) { loop.core().StopKeepingAlive(); });
 }
 
@@ -148,6 +159,7 @@ void ClusterDriver::KeepBusy(Engine& engine, Duration duration) {
 
 void ClusterDriver::Resume(Node& node) {
   node.resumption.Cancel();
+  node.is_held = false;
   Process& process = node.process;
   process.paused = false;
   process.busy_until = {};
@@ -157,6 +169,7 @@ void ClusterDriver::Resume(Node& node) {
 void ClusterDriver::EndFaults() {
   for (Node& node : nodes_) {
     node.resumption.Cancel();
+    node.is_held = false;
     if (node.decorators.injector != nullptr) node.decorators.injector->Clear();
     Process& process = node.process;
     process.lookup_time = process.pinning_time = {};
@@ -166,9 +179,9 @@ void ClusterDriver::EndFaults() {
 }
 
 void ClusterDriver::Crash(Node& node) {
-  if (!simulated()) return Close(node);
   Process& process = node.process;
   process.dead = true;
+  if (!simulated()) return Close(node);
   for (Nic* nic : process.nics) nic->DestroyAll();
   if (process.control != nullptr) process.control->CloseAll();
 }
@@ -194,9 +207,10 @@ void ClusterDriver::TakeTurn(Node& node) {
   if (loop == nullptr || node.process.paused || node.process.dead || &node == innermost_) return;
   if (node.process.busy_until > world_->now()) return node.turn.Set(node.process.busy_until);
   // Further up the stack its callbacks may be running. Then this moves only its network.
-  ++node.running;
-  loop->Poll();
-  --node.running;
+  {
+    const RunningAs running(*this, node);
+    loop->Poll();
+  }
   const Loop::QuietLock lock(*loop);
   // This also drops the wakes that the round itself caused.
   node.turn.Set(Later(world_->now(), std::max(loop->Arm(), kRoundTime)));
@@ -207,11 +221,13 @@ bool ClusterDriver::Step(TimePoint limit) {
   const TimePoint next = std::min(turn, world_->next_event());
   if (next == kNever && limit == kNever) return false;
   const bool is_turn = turn < world_->next_event() && turn <= limit;
+  Node* outer = std::exchange(current_, nullptr);
   ++steps_running_;
   world_->Advance(std::min(turn, limit));
   if (is_turn) turns_.ExpireOne();
   --steps_running_;
   if (after_step_) after_step_(in_destructor_);
+  current_ = outer;
   return next <= limit;
 }
 
@@ -254,6 +270,7 @@ void ClusterDriver::Sleep(Node& node, Duration timeout) {
     node.clock_ahead += std::min<Duration>(timeout, std::chrono::hours(1));
     return;
   }
+  node.is_held = false;
   node.process.paused = node.resumption.pending();
   node.process.busy_until = {};
   const bool was_in_destructor = in_destructor_;

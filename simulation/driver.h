@@ -14,6 +14,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "fault/decorate.h"
 #include "simulation/oracle.h"
@@ -23,6 +24,10 @@
 #include "transport/runtime/entry.h"
 
 namespace fenceline::internal {
+
+// Ends the code of a crashed process that would otherwise retry a call for ever. It is no
+// std::exception, as a retry loop may catch those.
+struct ProcessHasCrashed {};
 
 // Make it with make_shared, as its simulated engines keep it alive.
 class ClusterDriver : public std::enable_shared_from_this<ClusterDriver> {
@@ -40,15 +45,39 @@ class ClusterDriver : public std::enable_shared_from_this<ClusterDriver> {
     Decorators decorators;
     // The frames on the stack that may be running its code.
     size_t running = 0;
+    bool unwinds_when_dead = false;
     std::function<void(std::string_view what)> on_exception;
 
    private:
     friend class ClusterDriver;
 
     Timer turn;
-    Timer resumption;  // After PauseFor().
+    Timer resumption;      // After PauseFor().
+    bool is_held = false;  // By Pause().
     uint64_t turns = 0;
-    Duration clock_ahead{};  // After a crash.
+    // After a crash.
+    Duration clock_ahead{};
+    uint64_t refusals = 0;
+  };
+
+  // While it lives, the code that runs is this node's.
+  class RunningAs {
+   public:
+    RunningAs(ClusterDriver& cluster, Node& node)
+        : cluster_(cluster), node_(node), outer_(std::exchange(cluster.current_, &node)) {
+      ++node.running;
+    }
+    RunningAs(const RunningAs&) = delete;
+    RunningAs& operator=(const RunningAs&) = delete;
+    ~RunningAs() {
+      --node_.running;
+      cluster_.current_ = outer_;
+    }
+
+   private:
+    ClusterDriver& cluster_;
+    Node& node_;
+    Node* outer_;
   };
 
   ClusterDriver(uint64_t seed, const SimProfile& profile);
@@ -123,6 +152,8 @@ class ClusterDriver : public std::enable_shared_from_this<ClusterDriver> {
   // Its number, from 1.
   uint32_t Machine(std::string_view name);
 
+  // Whether the code that is running belongs to a process that has crashed.
+  bool runs_the_dead() const { return current_ != nullptr && current_->process.dead; }
   bool simulated() const { return profile_.has_value(); }
   // It has the checkers' reports too.
   Oracle& oracle() const { return *oracle_; }
@@ -153,6 +184,7 @@ class ClusterDriver : public std::enable_shared_from_this<ClusterDriver> {
   TimerQueue turns_;
   std::deque<Node> nodes_;
   Node* innermost_ = nullptr;  // In Sleep(). It takes its own turn when that returns.
+  Node* current_ = nullptr;
   size_t steps_running_ = 0;
   bool in_destructor_ = false;
   Callback<void(bool)> after_step_;

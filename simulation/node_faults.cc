@@ -9,11 +9,18 @@
 namespace fenceline::internal {
 namespace {
 
-// Null unless it has a process that lives.
-std::shared_ptr<Loop> OpenLoopOf(const SimMachine& machine) {
-  if (machine.newest == nullptr || machine.newest->process.dead) return nullptr;
-  const std::shared_ptr<Loop> loop = machine.newest->loop.lock();
+// Null unless its process lives.
+std::shared_ptr<Loop> OpenLoopOf(const ClusterDriver::Node& node) {
+  const std::shared_ptr<Loop> loop = node.process.dead ? nullptr : node.loop.lock();
   return loop != nullptr && !loop->closed() ? loop : nullptr;
+}
+
+// From its own loop, as one that is paused can do nothing.
+void AdvanceAfter(Duration delay, Loop* loop, uint64_t epoch) {
+  Callback<void()> advance = [loop, epoch] {
+    (void)Enter(loop, [&](Loop& entered) { return entered.core().AdvanceEpoch(Epoch{epoch}); });
+  };
+  Enter(loop, [&](Loop& entered) { return entered.After(delay, advance); });
 }
 
 }  // namespace
@@ -38,9 +45,18 @@ void NodeFaults::After(Duration delay, Callback<void()> action) {
 
 void NodeFaults::End() {
   for (Timer& timer : timers_) timer.Cancel();
-  for (const SimMachine& machine : simulation_.machines()) {
-    if (machine.supervisor != nullptr) machine.supervisor->Hurry();
+  cuts_.clear();
+  cut_by_test_.clear();
+  for (const auto& [loop, epoch] : std::exchange(followers_, {})) {
+    AdvanceAfter({}, loop.lock().get(), epoch);
   }
+  // A start may block until another node is up, so all are due before the first begins.
+  std::vector<Supervisor*> due;
+  for (const SimMachine& machine : simulation_.machines()) {
+    Supervisor* supervisor = machine.supervisor.get();
+    if (supervisor != nullptr && supervisor->Hurry()) due.push_back(supervisor);
+  }
+  for (Supervisor* supervisor : due) supervisor->Restart();
 }
 
 void NodeFaults::CheckNames(std::span<const Line> rules) {
@@ -65,8 +81,8 @@ void NodeFaults::Strike(const Line& rule) {
   if (fault == NodeFault::kCrash && machine->supervisor != nullptr) {
     return machine->supervisor->Crash(length);
   }
-  if (OpenLoopOf(*machine) == nullptr) return;
-  ClusterDriver::Node& node = *machine->newest;
+  if (machine->nodes.empty() || OpenLoopOf(*machine->nodes.back()) == nullptr) return;
+  ClusterDriver::Node& node = *machine->nodes.back();
   const auto note = [&](const char* what) {
     simulation_.NoteTrouble(*machine, length,
                             [&] { return fmt::format("{} for {}", what, RoundDuration(length)); });
@@ -107,18 +123,33 @@ void NodeFaults::Partition(SimMachine& machine, const Line& rule) {
 }
 
 void NodeFaults::CutFor(const SimMachine& from, const SimMachine& to, Duration length) {
-  const std::pair path(from.number, to.number);
+  const Path path(from.number, to.number);
   ++cuts_[path];
   simulation_.driver().world().Cut(path.first, path.second);
   After(length, [this, path] {
-    if (--cuts_[path] == 0) simulation_.driver().world().Mend(path.first, path.second);
+    if (--cuts_[path] > 0 || cut_by_test_.contains(path)) return;
+    simulation_.driver().world().Mend(path.first, path.second);
   });
 }
 
-void NodeFaults::RememberEpoch(SimMachine& machine) {
-  if (const std::shared_ptr<Loop> loop = OpenLoopOf(machine)) {
-    machine.epoch = std::max(Number(loop->core().epoch()), machine.given_epoch);
+void NodeFaults::SetCutByTest(Path path, bool is_cut) {
+  World& world = simulation_.driver().world();
+  if (is_cut) {
+    cut_by_test_.insert(path);
+    return world.Cut(path.first, path.second);
   }
+  cut_by_test_.erase(path);
+  if (cuts_[path] == 0) world.Mend(path.first, path.second);
+}
+
+void NodeFaults::RememberEpoch(SimMachine& machine) const {
+  std::optional<uint64_t> newest;
+  for (const ClusterDriver::Node* node : machine.nodes) {
+    if (const std::shared_ptr<Loop> loop = OpenLoopOf(*node)) {
+      newest = std::max(newest.value_or(0), Followed(Number(loop->core().epoch())));
+    }
+  }
+  machine.epoch = newest.value_or(machine.epoch);
 }
 
 uint64_t NodeFaults::NewEpoch() {
@@ -130,7 +161,10 @@ uint64_t NodeFaults::NewEpoch() {
 }
 
 uint64_t NodeFaults::FirstEpochOf(const SimMachine& machine, uint64_t configured) const {
-  uint64_t epoch = std::max(configured, machine.given_epoch);
+  return Followed(std::max(configured, machine.given_epoch));
+}
+
+uint64_t NodeFaults::Followed(uint64_t epoch) const {
   while (raised_to_.contains(epoch)) epoch = raised_to_.at(epoch);
   return epoch;
 }
@@ -146,15 +180,13 @@ void NodeFaults::RaiseEpoch(SimMachine& first, Duration lag) {
     return fmt::format("moves to epoch {}, and its peers follow after {}", to, RoundDuration(lag));
   });
   for (SimMachine& machine : simulation_.machines()) {
-    if (machine.epoch != from) continue;
-    machine.epoch = machine.given_epoch = to;
-    const std::shared_ptr<Loop> open = OpenLoopOf(machine);
-    // From its own loop, as one that is paused can do nothing.
-    Callback<void()> advance = [loop = open.get(), to] {
-      (void)Enter(loop, [&](Loop& entered) { return entered.core().AdvanceEpoch(Epoch{to}); });
-    };
-    Enter(open.get(),
-          [&](Loop& loop) { return loop.After(&machine == &first ? Duration() : lag, advance); });
+    if (machine.epoch == from) machine.epoch = machine.given_epoch = to;
+    for (const ClusterDriver::Node* node : machine.nodes) {
+      const std::shared_ptr<Loop> loop = OpenLoopOf(*node);
+      if (loop == nullptr || Followed(Number(loop->core().epoch())) != to) continue;
+      AdvanceAfter(&machine == &first ? Duration() : lag, loop.get(), to);
+      followers_.emplace_back(loop, to);
+    }
   }
 }
 

@@ -54,8 +54,10 @@ Result<SavedRun> SavedRun::Parse(std::string_view text) {
   // word.
   const Result<std::vector<Line>> first = ParseLines(text, std::array{&RunKind()}, 1);
   if (!first.ok() || first->empty() || !first->front().Has("version")) {
+    const bool is_plan = ParsePlan(text, Dialect::kCluster).ok();
     return Failure(Code::kInvalidArgument, "{}a saved run starts with the line 'run version={}'",
-                   first.ok() ? "" : first.status().message() + " In any case, ", kRunVersion);
+                   first.ok() || is_plan ? "" : first.status().message() + " In any case, ",
+                   kRunVersion);
   }
   const Line& head = first->front();
   if (head.Get("version") != kRunVersion) {

@@ -19,6 +19,7 @@ namespace {
 constexpr uint64_t kFirstRunsRepeated = 4;
 constexpr uint64_t kRunsPerRepeat = 32;
 constexpr int kTriesToShowDifference = 8;
+constexpr uint64_t kRunsThatMustStrike = 20;
 constexpr size_t kBusyTimes = 512;
 constexpr size_t kLongestInlineReplay = 2000;
 
@@ -58,14 +59,22 @@ class Searcher {
     run.test = name_;
     fmt::print(stderr, "fenceline: replaying {}", run.ToString());
     const Verdict verdict = Run(run, {.text = Trace::Text::kPrinted});
+    for (const Line& rule : run.rules) {
+      for (const std::string_view name : {rule.Name("node"), rule.Name("to")}) {
+        if (name.empty() || terrain_.machines.contains(std::string(name))) continue;
+        fmt::print(stderr, "fenceline warning: no machine was called {}, so '{}' struck nothing\n",
+                   name, rule.ToString());
+      }
+    }
     if (!verdict.problem.empty()) return Report(run, verdict);
     fmt::print(stderr, "fenceline: this run passes\n");
     return std::nullopt;
   }
 
  private:
-  Verdict Run(const SavedRun& run, Simulation::Options settings = {.is_drawn = true}) {
+  Verdict Run(const SavedRun& run, Simulation::Options settings = {}) {
     folder_.NoteRunning(run);
+    settings.is_drawn = true;
     settings.seed = run.seed;
     settings.profile = run.profile;
     settings.hardware = options_.hardware;
@@ -75,6 +84,8 @@ class Searcher {
     const std::shared_ptr<Simulation> simulation = Simulation::Of(cluster).shared_from_this();
     try {
       if (const std::string problem = test_(cluster); !problem.empty()) simulation->Fail(problem);
+    } catch (const ProcessHasCrashed&) {
+      simulation->Fail("the test kept retrying a call on a node that had crashed; ask up() first");
     } catch (...) {
       simulation->Fail("the test " + DescribeException(std::current_exception()));
     }
@@ -90,15 +101,15 @@ class Searcher {
         .length = simulation->healed_at().value_or(simulation->elapsed())};
   }
 
-  Verdict Tell(const SavedRun& run) {
-    return Run(run, {.is_drawn = true, .text = Trace::Text::kKept});
-  }
+  Verdict Tell(const SavedRun& run) { return Run(run, {.text = Trace::Text::kKept}); }
 
   void Learn(Simulation& simulation) {
     for (const SimMachine& machine : simulation.machines()) {
       if (machine.name_in_plans.empty()) continue;
       terrain_.machines[machine.name_in_plans] |= machine.supervisor != nullptr;
     }
+    has_struck_ = has_struck_ || simulation.has_had_trouble();
+    has_nodes_ = has_nodes_ || simulation.has_declared_any();
     for (const auto& [name, is_reached] : simulation.marks()) reached_[name] |= is_reached;
   }
 
@@ -169,6 +180,14 @@ class Searcher {
   }
 
   std::optional<sim::Failure> Unreached() const {
+    if (has_nodes_ && !has_struck_ && options_.max_rules > 0 &&
+        options_.seeds >= kRunsThatMustStrike) {
+      return sim::Failure{
+          .options = {.seed = options_.first_seed, .hardware = options_.hardware},
+          .problem = fmt::format("no fault struck in any of {} runs; let the cluster run before it "
+                                 "heals, as Eventually() ends the faults for good",
+                                 options_.seeds)};
+    }
     std::string names;
     for (const auto& [name, is_reached] : reached_) {
       if (!is_reached) names += fmt::format("{}'{}'", names.empty() ? "" : ", nor ", name);
@@ -187,6 +206,8 @@ class Searcher {
   const std::string name_;
   Terrain terrain_;
   std::map<std::string, bool> reached_;
+  bool has_struck_ = false;
+  bool has_nodes_ = false;
 };
 
 }  // namespace

@@ -50,7 +50,7 @@ Simulation::Simulation(Options options)
       random_(options_.seed ^ kUsersStream),
       node_faults_(*this, options_.plan.rules) {
   driver_->oracle().set_listener([this](const std::string& what) {
-    Note(0, Trace::Sort::kViolation, 0, {}, [&] { return what; });
+    Note(0, Trace::Sort::kViolation, 0, {}, [&] { return what.substr(0, what.find('\n')); });
     if (driver_->oracle().violations().size() == 1) fl_sim_failed(what.c_str());
   });
   if (options_.on_step) WatchSteps();
@@ -88,7 +88,7 @@ Plan Simulation::PlanFor(const SimMachine& machine) {
     if (!rule.Has("node")) {
       plan.rules.push_back(rule);
     } else if (rule.Name("node") == machine.name_in_plans) {
-      const bool is_past = machine.newest != nullptr && rule.Time("at") < elapsed();
+      const bool is_past = !machine.nodes.empty() && rule.Time("at") < elapsed();
       if (is_past && !rule.Has("every") && !rule.Has("rate")) continue;
       plan.rules.push_back(Line(rule).Set("at", std::max(rule.Time("at") - elapsed(), {})));
     }
@@ -112,7 +112,7 @@ Result<Engine> Simulation::StartEngine(SimMachine& machine, EngineOptions option
   const std::weak_ptr<Simulation> weak = weak_from_this();
   options.on_event = [weak, node, on_event = std::move(options.on_event)](const Event& event) {
     if (const std::shared_ptr<Simulation> self = weak.lock()) {
-      if (self->burials_ > 0) return;
+      if (self->driver_->runs_the_dead()) return;
       self->NoteEvent(node, event);
     }
     if (on_event) on_event(event);
@@ -120,7 +120,7 @@ Result<Engine> Simulation::StartEngine(SimMachine& machine, EngineOptions option
   const auto wrap = [&](Parts& parts, const Decorators& decorators) {
     decorators.injector->set_listener([weak, node](const Line& rule) {
       const std::shared_ptr<Simulation> self = weak.lock();
-      if (self == nullptr || self->burials_ > 0) return;
+      if (self == nullptr || self->driver_->runs_the_dead()) return;
       self->has_had_trouble_ = true;
       self->Note(node, Trace::Sort::kFault, 0, {}, [&] { return DescribeStrike(rule); });
     });
@@ -137,8 +137,21 @@ Result<Engine> Simulation::StartEngine(SimMachine& machine, EngineOptions option
     if (options_.wrap) options_.wrap(machine, parts, decorators);
   };
   Result<Engine> engine = driver_->Start(machine.name, options, hardware, plan, wrap);
-  if (engine.ok()) machine.newest = &driver_->NodeOf(*engine);
+  if (!engine.ok()) return engine;
+  ClusterDriver::Node& started = *machine.nodes.emplace_back(&driver_->NodeOf(*engine));
+  // A test that declares nothing has them only logged, as on any engine.
+  started.on_exception = [weak, &machine, &started](std::string_view what) {
+    const std::shared_ptr<Simulation> self = weak.lock();
+    if (self != nullptr && !started.process.dead && self->has_declared_any()) {
+      self->Fail(fmt::format("on {}, {}", machine.name, what));
+    }
+  };
   return engine;
+}
+
+bool Simulation::has_declared_any() const {
+  return std::ranges::any_of(machines_,
+                             [](const SimMachine& each) { return each.supervisor != nullptr; });
 }
 
 // The story has what peers do. Lanes come and go too often.
@@ -151,12 +164,12 @@ void Simulation::NoteEvent(uint32_t node, const Event& event) {
 }
 
 void Simulation::NoteText(uint32_t node, std::string_view text) {
-  if (burials_ > 0) return;
+  if (driver_->runs_the_dead()) return;
   Note(node, Trace::Sort::kWork, 0, {HashOf(text)}, [&] { return std::string(text); });
 }
 
 void Simulation::Fail(std::string problem) {
-  if (burials_ == 0) driver_->oracle().Report(std::move(problem));
+  if (!driver_->runs_the_dead()) driver_->oracle().Report(std::move(problem));
 }
 
 void Simulation::ReapLater() {
@@ -184,7 +197,8 @@ void Simulation::AfterStep(bool in_destructor) {
 // NOLINTEND(modernize-loop-convert)
 
 void Simulation::Ask(Condition& condition) {
-  if (!condition.ask || failed() || burials_ > 0 || std::exchange(is_asking_, true)) return;
+  if (!condition.ask || failed() || driver_->runs_the_dead() || std::exchange(is_asking_, true))
+    return;
   try {
     const bool answer = condition.ask();
     if (condition.is_invariant && !answer) {

@@ -20,10 +20,10 @@ namespace fenceline::internal {
 struct SimMachine {
   uint32_t number = 0;
   std::string name;
-  std::string name_in_plans;  // Empty if no rule can name it.
-  ClusterDriver::Node* newest = nullptr;
-  std::unique_ptr<Supervisor> supervisor;  // If it was declared.
-  uint64_t epoch = 0;                      // The last that it was seen in, or was given.
+  std::string name_in_plans;                     // Empty if no rule can name it.
+  std::vector<ClusterDriver::Node*> nodes = {};  // Its processes, the oldest first.
+  std::unique_ptr<Supervisor> supervisor;        // If it was declared.
+  uint64_t epoch = 0;                            // The last that it was seen in, or was given.
   uint64_t given_epoch = 0;
 };
 
@@ -66,6 +66,7 @@ class Simulation : public std::enable_shared_from_this<Simulation> {
     return machines_[node.process.machine - 1];
   }
   std::deque<SimMachine>& machines() { return machines_; }
+  bool has_declared_any() const;
   Result<Engine> StartEngine(SimMachine& machine, EngineOptions options,
                              const SimHardware& hardware);
 
@@ -86,16 +87,9 @@ class Simulation : public std::enable_shared_from_this<Simulation> {
   void NoteText(uint32_t node, std::string_view text);
   void Fail(std::string problem);
   void Forbid(Bytes bytes) {
-    if (burials_ == 0) driver_->oracle().Forbid(bytes);
+    if (!driver_->runs_the_dead()) driver_->oracle().Forbid(bytes);
   }
   bool failed() const { return !driver_->oracle().violations().empty(); }
-  // Runs what a process does after its crash.
-  template <typename Function>
-  void Bury(const Function& function) {
-    ++burials_;
-    function();
-    --burials_;
-  }
   // Each Supervisor is asked to Reap() after the coming steps.
   void ReapLater();
 
@@ -130,7 +124,6 @@ class Simulation : public std::enable_shared_from_this<Simulation> {
   std::deque<Condition> conditions_;
   std::map<std::string, bool, std::less<>> marks_;
   std::optional<Duration> healed_at_;
-  size_t burials_ = 0;
   bool has_had_trouble_ = false;
   bool has_graves_ = false;
   bool watches_steps_ = false;

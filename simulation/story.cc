@@ -34,6 +34,13 @@ std::vector<int> Ranks(const Entries& entries) {
     }
     ranks[places.front()] = ranks[places.back()] = rank;
   }
+  // What a node did last before something was done to it.
+  std::map<uint32_t, size_t> last_work;
+  for (size_t i = 0; i < entries.size(); ++i) {
+    if (entries[i]->sort == Trace::Sort::kWork) last_work[entries[i]->node] = i;
+    if (entries[i]->sort != Trace::Sort::kStep) continue;
+    if (const auto last = last_work.extract(entries[i]->node)) ranks[last.mapped()] = 2;
+  }
   for (size_t i = entries.size() - std::min(entries.size(), kLastLines); i < entries.size(); ++i) {
     ranks[i] = 1;
   }

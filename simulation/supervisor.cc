@@ -32,7 +32,7 @@ Supervisor::Supervisor(Simulation& simulation, SimMachine& machine, Start start,
 Status Supervisor::Begin() {
   restart_.Cancel();
   if (is_retired() || is_running()) return {};
-  const bool is_first = machine_.newest == nullptr;
+  const bool is_first = machine_.nodes.empty();
   Result<Engine> engine = simulation_.StartEngine(machine_, options_, hardware_);
   if (!engine.ok()) return engine.status();
   if (!is_first) {
@@ -44,12 +44,10 @@ Status Supervisor::Begin() {
   last_exit_.clear();
   life.process.engine_ = std::move(*engine);
   life.process.storage_ = storage_;
-  life.node = machine_.newest;
-  life.node->on_exception = [this, &life](std::string_view what) {
-    if (!life.process.crashed_) simulation_.Fail(fmt::format("on {}, {}", machine_.name, what));
-  };
-  ++life.node->running;
+  life.node = machine_.nodes.back();
+  life.node->unwinds_when_dead = true;
   try {
+    const ClusterDriver::RunningAs running(simulation_.driver(), *life.node);
     const std::shared_ptr<Start> start = start_;
     life.object = (*start)(life.process);
   } catch (const Error& error) {
@@ -61,9 +59,14 @@ Status Supervisor::Begin() {
       Kill();
     }
   }
-  --life.node->running;
   Reap();
   return {};
+}
+
+std::shared_ptr<void> Supervisor::Pin() const {
+  size_t& running = living_->node->running;
+  ++running;
+  return {object(), [&running](void* /*object*/) { --running; }};
 }
 
 void Supervisor::Restart() {
@@ -77,6 +80,7 @@ void Supervisor::Crash(Duration downtime) {
   simulation_.NoteTrouble(machine_, downtime == kForever ? Duration() : downtime,
                           [] { return std::string("crashes"); });
   Kill();
+  Reap();
 }
 
 void Supervisor::Exit(const Status& why) {
@@ -89,7 +93,9 @@ void Supervisor::Exit(const Status& why) {
     simulation_.Fail(
         fmt::format("{} exits, and no fault explains it: {}", machine_.name, last_exit_));
   }
+  // Its own code is calling.
   Kill();
+  simulation_.ReapLater();
 }
 
 void Supervisor::AwaitStart(Duration downtime) {
@@ -110,22 +116,25 @@ void Supervisor::Stop() {
   simulation_.node_faults().RememberEpoch(machine_);
   AllowItsMemory(life);
   simulation_.driver().Resume(*life.node);
-  ++life.node->running;
-  life.object.reset();
-  ClusterDriver::Close(*life.node);
-  --life.node->running;
+  {
+    const ClusterDriver::RunningAs running(simulation_.driver(), *life.node);
+    life.object.reset();
+    ClusterDriver::Close(*life.node);
+  }
   Reap();
 }
 
 void Supervisor::Retire() {
   const std::shared_ptr<Start> last = std::move(start_);
   restart_.Cancel();
-  is_running() ? Kill() : Reap();
+  if (is_running()) Kill();
+  Reap();
 }
 
-void Supervisor::Hurry() {
+bool Supervisor::Hurry() {
   pause_after_exit_ = kFirstPauseAfterExit;
   if (restart_.pending()) AwaitStart({});
+  return restart_.pending();
 }
 
 // The engine closes first, so that its last callbacks find the object whole.
@@ -135,13 +144,9 @@ void Supervisor::Kill() {
   storage_ = std::make_shared<sim::Storage>(*storage_);
   simulation_.node_faults().RememberEpoch(machine_);
   AllowItsMemory(life);
-  ++life.node->running;
-  simulation_.Bury([&] {
-    simulation_.driver().Crash(*life.node);
-    ClusterDriver::Close(*life.node);
-  });
-  --life.node->running;
-  Reap();
+  const ClusterDriver::RunningAs running(simulation_.driver(), *life.node);
+  simulation_.driver().Crash(*life.node);
+  ClusterDriver::Close(*life.node);
 }
 
 // Others will get those addresses.
@@ -161,10 +166,14 @@ void Supervisor::Reap() {
       simulation_.ReapLater();
       continue;
     }
-    life->node->on_exception = nullptr;
     dead.splice(dead.end(), lives_, life);
   }
-  simulation_.Bury([&] { dead.clear(); });
+  while (!dead.empty()) {
+    // A destructor cannot be unwound.
+    dead.front().node->unwinds_when_dead = false;
+    const ClusterDriver::RunningAs running(simulation_.driver(), *dead.front().node);
+    dead.pop_front();
+  }
 }
 
 Status Supervisor::WhyDown() const {

@@ -31,8 +31,8 @@ class Supervisor {
   void Stop();
   // A crash for good, which is no part of the story.
   void Retire();
-  // If it is waiting to start, it does so in the next step.
-  void Hurry();
+  // If it is waiting to start, it does so in the next step. Returns whether it is.
+  bool Hurry();
   // Destroys the dead whose code has stopped running.
   void Reap();
 
@@ -43,6 +43,8 @@ class Supervisor {
   bool is_retired() const { return start_ == nullptr; }
   // Null unless its start has returned.
   void* object() const { return is_running() ? living_->object.get() : nullptr; }
+  // The same, and it is not destroyed meanwhile. It must have one.
+  std::shared_ptr<void> Pin() const;
   Status WhyDown() const;
   sim::Storage& storage() const { return *storage_; }
   const SimMachine& machine() const { return machine_; }

@@ -108,12 +108,15 @@ TEST_F(ExecSearch, RefusesWhatCouldShowNothing) {
 }
 
 TEST_F(ExecSearch, AnInterruptEndsItsCommandAndIsNoSuccess) {
-  const std::string pid = TemporaryFile("pid", "");
-  Process search(Command(Searching({"5"}, "echo $$ >" + pid + "; exec sleep 600")));
-  while (Contents(pid).empty()) std::this_thread::sleep_for(5ms);
-  search.Signal(SIGINT);
-  EXPECT_EQ(search.Wait().status, 1);
-  EXPECT_NE(kill(std::stoi(Contents(pid)), 0), 0);
+  for (const int signal : {SIGINT, SIGHUP}) {
+    const std::string pid = TemporaryFile("pid", "");
+    Process search(Words{"/usr/bin/env", "--default-signal"} +
+                   Command(Searching({"5"}, "sleep 600 & echo $! >" + pid + "; wait")));
+    while (Contents(pid).empty()) std::this_thread::sleep_for(5ms);
+    search.Signal(signal);
+    EXPECT_EQ(search.Wait().status, 1);
+    EXPECT_NE(kill(std::stoi(Contents(pid)), 0), 0);
+  }
 }
 
 }  // namespace

@@ -89,7 +89,7 @@ TEST(Nodes, HealingStartsWhatThePlanHasCrashedAndEndsItsRules) {
   cluster.RunFor(10ms);
   EXPECT_EQ(b->ticks, 1);
   c.Crash();
-  EXPECT_TRUE(cluster.Eventually("both tick", 1s, [&] { return a.up() && b->ticks > 50; }));
+  EXPECT_TRUE(cluster.Eventually("both tick", 1s, [&] { return a->ticks > 5 && b->ticks > 50; }));
   EXPECT_FALSE(c.up());
 }
 
@@ -115,6 +115,58 @@ TEST(Nodes, ACrashInABlockingCallEndsThatCallAndAllItsEffects) {
   EXPECT_THAT(node.storage(), IsEmpty());
   EXPECT_THAT(cluster.violations(), IsEmpty());
   EXPECT_LE(cluster.now(), 2ms);
+}
+
+TEST(Nodes, ACrashEndsALoopThatRetriesForEver) {
+  sim::Cluster cluster = ClusterWith("crash node=a at=12ms for=1h");
+  const auto start = [&](sim::Process& process) {
+    rpc::Client client = rpc::Client::Connect(process.engine(), {.shards = {"nobody:1"}}).value();
+    while (!client.WaitUntilReady(5ms).ok()) {
+      if (process.crashed()) cluster.Fail("nobody hears this");
+    }
+    return client;
+  };
+  EXPECT_FALSE(cluster.Spawn("a", start).value().up());
+  EXPECT_EQ(cluster.now(), 12ms);
+  EXPECT_THAT(cluster.violations(), IsEmpty());
+}
+
+TEST(Nodes, AnObjectOutlivesTheTestsCallOfIt) {
+  struct Waiter {
+    ~Waiter() { is_destroyed = true; }
+    bool Survives(sim::Cluster& cluster) const {
+      const bool& flag = is_destroyed;
+      cluster.RunFor(2ms);
+      return !flag;
+    }
+    bool& is_destroyed;
+  };
+  bool is_destroyed = false;
+  sim::Cluster cluster = ClusterWith("crash node=a at=1ms for=1h");
+  const auto node = cluster.Spawn("a", [&](sim::Process&) { return Waiter{is_destroyed}; }).value();
+  EXPECT_TRUE(node->Survives(cluster));
+  cluster.RunFor(1ms);
+  EXPECT_TRUE(is_destroyed);
+}
+
+TEST(Nodes, ThePlanUndoesNoneOfTheTestsOwnFaults) {
+  sim::Cluster cluster = ClusterWith("partition node=a for=1ms; pause node=b for=1ms");
+  const sim::Node<Ticker> a = SpawnTicker(cluster, "a");
+  const sim::Node<Ticker> b = SpawnTicker(cluster, "b");
+  Engine client = cluster.Start("client").value();
+  cluster.Cut("client", "a");
+  ASSERT_TRUE(cluster.Pause(b->process.engine()).ok());
+  EXPECT_FALSE(CallFrom(client, "a", 10ms).ok());
+  EXPECT_EQ(b->ticks, 1);
+}
+
+TEST(Nodes, HealingBringsEveryEngineToTheRaisedEpoch) {
+  sim::Cluster cluster = ClusterWith("epoch node=a for=1h");
+  const sim::Node<Ticker> a = SpawnTicker(cluster, "a");
+  std::array engines{cluster.Start("client").value(), cluster.Start("client").value()};
+  cluster.RunFor(1ms);
+  cluster.Heal();
+  for (Engine& engine : engines) EXPECT_TRUE(CallFrom(engine, "a").ok());
 }
 
 TEST(Nodes, APauseHoldsABlockingCall) {
@@ -406,6 +458,13 @@ TEST(Search, FailsIfNoRunReachesAMarkedState) {
   const sim::Failure failure = sim::Search({.seeds = 50, .kinds = {"pause"}}, test).value().value();
   EXPECT_THAT(failure.problem, HasSubstr("none of 50 runs reached 'it is down'"));
   EXPECT_EQ(failure.replay, "");
+
+  const sim::Failure early = FailureOf({.seeds = 50}, [](sim::Cluster& cluster) {
+    const sim::Node<Ticker> node = SpawnTicker(cluster, "a");
+    cluster.Eventually("it is up", 1s, [&] { return node.up(); });
+    cluster.RunFor(5ms);
+  });
+  EXPECT_THAT(early.problem, HasSubstr("no fault struck"));
 }
 
 TEST(Search, TellsATestThatIsNotDeterministic) {

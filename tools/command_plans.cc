@@ -36,6 +36,10 @@ std::set<Fault> ParseKinds(const std::string& typed) {
   for (const std::string_view word : internal::Split(words, ',')) {
     if (word.empty()) continue;
     const auto found = std::ranges::find(names, word);
+    if (std::ranges::count(internal::NodeFaultKinds(), word, &internal::KindSpec::name) > 0) {
+      UsageError(fmt::format(
+          "--kinds: only a simulated cluster has {}; here faults strike NICs and engines", word));
+    }
     if (found == names.end()) {
       UsageError(fmt::format("--kinds: '{}' is not a kind of fault here; did you mean '{}'?",
                              internal::Printable(word, 64), internal::Nearest(word, names)));

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <csignal>
 #include <cstdlib>
 
 #include "simulation/shrink.h"
@@ -165,6 +166,17 @@ void Tell(const Finding& finding, const std::string& command) {
              finding.failures, finding.repeats, command);
 }
 
+// The command has a session of its own, so no terminal's signal would end it.
+void InterruptOnHangUp() {
+  struct sigaction interrupt{};
+  sigaction(SIGTERM, nullptr, &interrupt);
+  for (const int number : {SIGHUP, SIGQUIT}) {
+    struct sigaction before{};
+    sigaction(number, nullptr, &before);
+    if (before.sa_handler != SIG_IGN) sigaction(number, &interrupt, nullptr);
+  }
+}
+
 std::optional<Duration> ParseTimeout(const std::string& typed) {
   if (typed.empty()) return std::nullopt;
   const Duration timeout = Flag("--timeout", internal::ParseDuration(typed));
@@ -208,6 +220,7 @@ int RunExecSearch(const SearchFlags& flags, const nic::Choices& choices, bool is
     UsageError(fmt::format("--search sets {} itself; unset it", kEnginesPlan));
   }
   const InterruptScope interrupts;
+  InterruptOnHangUp();
   CommandSearch search(choices, is_strict, program);
   const CommandPlans plans = Survey(search, flags);
 

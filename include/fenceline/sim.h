@@ -84,7 +84,8 @@ using Storage = std::map<std::string, std::string>;
 //
 // A crash strikes between any two steps, also during a blocking call. The engine then closes, so
 // its work is answered as cancelled, and your object is destroyed once none of its code is running.
-// Nothing that it does meanwhile reaches its peers, its storage or the story.
+// Nothing that it does meanwhile reaches its peers, its storage or the story, or fails the run. A
+// loop that goes on retrying is ended by an exception that is no std::exception.
 class Process {
  public:
   Process(const Process&) = delete;
@@ -132,8 +133,8 @@ class AnyNode {
   void Restart();
 
  protected:
-  // Throws Error if it is down.
-  void* Object() const;
+  // Throws Error if it is down. A crash does not destroy it while this pointer lives.
+  std::shared_ptr<void> Object() const;
 
  private:
   friend class Cluster;
@@ -144,11 +145,12 @@ class AnyNode {
 
 // A process that a search may crash and start again. `App` is what its start returns.
 template <typename App>
-class Node : public AnyNode {
+class [[nodiscard]] Node : public AnyNode {
  public:
-  // That of its present life. They throw Error if it is down.
-  App& operator*() const { return *static_cast<App*>(Object()); }
-  App* operator->() const { return &**this; }
+  // That of its present life. They throw Error if it is down. Keep no reference while the cluster
+  // runs; a call through `->` is safe, even if it blocks.
+  App& operator*() const { return *static_cast<App*>(Object().get()); }
+  std::shared_ptr<App> operator->() const { return std::static_pointer_cast<App>(Object()); }
 };
 
 class Cluster {
@@ -162,7 +164,7 @@ class Cluster {
 
   // Declares a process on a machine of its own, and starts it. `start` takes a Process&, now and
   // after each crash, and returns the object that is the application, which need not be movable.
-  // An exception that leaves one of its callbacks fails the run. A name has up to 64 letters,
+  // From now on an exception that leaves any callback fails the run. A name has up to 64 letters,
   // digits, '.', '-' and '_'.
   template <typename Start, typename App = std::invoke_result_t<Start&, Process&>>
   Result<Node<App>> Spawn(std::string_view name, Start start, EngineOptions options = {},
@@ -220,7 +222,8 @@ class Cluster {
   void Always(std::string_view name, std::function<bool()> holds);
   // A search fails if this is true in none of its runs.
   void Sometimes(std::string_view name, std::function<bool()> reached);
-  // Heals the cluster, and runs it until `holds`. The run fails if that takes longer than `within`.
+  // Heals the cluster for good, and runs it until `holds`. The run fails if that takes longer than
+  // `within`.
   bool Eventually(std::string_view name, Duration within, const std::function<bool()>& holds);
   // Fails the run, which goes on. Its story ends here.
   void Fail(std::string_view problem);

@@ -64,6 +64,7 @@ bool Engine::RunUntil(const std::function<bool()>& done, Duration timeout) {
   Loop& loop = *loop_;
   const Entry entry(loop);
   if (!done) return loop.RefuseEmpty("the condition of RunUntil()");
+  if (loop.closed()) loop.host().OnRefusal();
   bool result = false;
   loop.Drive(loop.core().After(timeout), [&] {
     const bool closed = loop.closed();

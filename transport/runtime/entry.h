@@ -102,6 +102,12 @@ template <typename Answer>
   }
 }
 
+template <typename Answer>
+[[gnu::cold, gnu::noinline]] Answer RefusedBy(Loop& loop, Status (*why)()) {
+  loop.host().OnRefusal();
+  return Refused<Answer>(why);
+}
+
 template <typename Action, typename State>
 decltype(auto) Apply(const Action& action, Loop& loop, State& state) {
   if constexpr (std::is_invocable_v<Action, State&>) {
@@ -125,7 +131,7 @@ template <Entering kHow = Entering::kTimed, typename State, typename Action>
   State* const state = &*handle;
   const Shared<State> held = Holds(kHow) ? Shared<State>(*state) : nullptr;
   if constexpr (std::is_base_of_v<Machine, State>) {
-    if (state->closed()) return Refused<Answer>(HandleClosed);
+    if (state->closed()) return RefusedBy<Answer>(loop, HandleClosed);
   }
   return Apply(action, loop, *state);
 }
@@ -136,7 +142,7 @@ auto Enter(Loop* loop, const Action& action) {
   using Answer = decltype(action(*loop));
   if (loop == nullptr || loop->inherited()) return Refused<Answer>(EngineClosed);
   const Entry<kHow> entry(*loop);
-  return loop->closed() ? Refused<Answer>(EngineClosed) : action(*loop);
+  return loop->closed() ? RefusedBy<Answer>(*loop, EngineClosed) : action(*loop);
 }
 
 template <typename Action>

@@ -31,6 +31,9 @@ class Host {
   // An exception has left a callback, and has been logged. The loop's lock is held.
   virtual void OnException(std::string_view /*what*/) {}
 
+  // A call is refused because the engine or its object has closed. A simulated host may throw.
+  virtual void OnRefusal() {}
+
   // For users' own loops: forgets earlier wakes, and returns one descriptor that is readable when
   // Sleep() would return. It is the same descriptor each time.
   virtual Result<int> Watch(const Waits& descriptors) = 0;

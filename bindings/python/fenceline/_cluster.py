@@ -41,7 +41,7 @@ class Cluster(Closing):
     def _begin(self, world: native.Cluster, is_searched: bool) -> None:
         self._world, self._is_searched = world, is_searched
         self._hub = native.Hub(world)
-        self._closed = self._is_asking = False
+        self._closed = self._is_asking = self._is_awaiting = False
         self._engines: list[tuple[native.Hub, native.Engine]] = []
         self._nodes: list[Node[Any]] = []
         self._invariants: list[tuple[str, Condition]] = []
@@ -138,7 +138,7 @@ class Cluster(Closing):
         self._ask()
 
     def eventually(self, name: str, within: float, holds: Condition) -> bool:
-        """Heals the cluster, and runs it until `holds`. The run fails if that takes longer."""
+        """Heals the cluster for good, and runs it until `holds`. The run fails if that is late."""
         check_callback(holds, "the condition")
         self.heal()
         if not self.run_until(lambda: self._world.has_failed() or holds(), within):
@@ -163,17 +163,21 @@ class Cluster(Closing):
 
     def _after_step(self) -> None:
         self._ask()
+        start = self._world.now_ns()
         for node in self._nodes:
+            # Tasks that block could keep each other ready for ever.
             while node._process is not None and node._process._advance_ready():
                 self._ask()
-        if self._awaited and not self._is_asking:
-            self._is_asking = True
+                if self._world.now_ns() != start:
+                    break
+        if self._awaited and not self._is_asking and not self._is_awaiting:
             try:
+                self._is_awaiting = True
                 for condition, signal in self._awaited:
                     if signal.count == 0 and condition():
                         signal.fire()
             finally:
-                self._is_asking = False
+                self._is_awaiting = False
 
     def _ask(self) -> None:
         if self._is_asking:
@@ -181,7 +185,9 @@ class Cluster(Closing):
         try:
             self._is_asking = True
             for name, holds in self._invariants:
-                if not holds():
+                if (answer := holds()) is None:
+                    raise TypeError("it returned None; return whether it holds")
+                if not answer:
                     self._invariants = []
                     self._world.always(_bytes(name), False)
             for name, reached in self._unreached:
@@ -233,6 +239,7 @@ class Cluster(Closing):
         for node in self._nodes:
             if node.up:
                 node.process.engine._hub.paused = False
+        self._world.settle(self._hub)
 
     def forbid(self, buffer: Buffer) -> None:
         """Until `allow`, the network's touching it is a violation."""

@@ -7,19 +7,26 @@ from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from . import _native as native
-from ._hub import check_callback, check_finished, port
+from ._hub import check_callback, port
 from ._waiting import Park, in_simulated_task
 from .engine import Engine
-from .errors import _BY_CODE, Closed, InvalidArgument, Unavailable
+from .errors import _BY_CODE, Closed, InvalidArgument, Unavailable, _Crashed
 
 App = TypeVar("App")
 Task = Coroutine[Any, Any, object]
 # Fails the run. It gets where the exception arose, and the exception.
 OnError = Callable[[str, BaseException], None]
 
+_NO_ASYNCIO = "asyncio has no virtual time; await process.sleep(), and use process.create_task()"
+
 
 def _bytes(text: object) -> bytes:
     return str(text).encode(errors="backslashreplace")
+
+
+def _pass_on_interrupt(error: BaseException) -> None:
+    if isinstance(error, KeyboardInterrupt):
+        raise error
 
 
 class SimulatedEngine(Engine):
@@ -83,8 +90,9 @@ class Storage(MutableMapping[str, Any]):
 class Process:
     """One life of a node. After its crash no callback of it runs, and its tasks are closed.
 
-    An exception that leaves a callback or a task fails the run. If it is a fenceline.Error that a
-    fault can explain, and leaves the start or a task, the process exits and is started again.
+    An exception that leaves a callback or a task fails the run, with two exceptions. What an RPC
+    handler raises goes to its caller, and fails the run only if it is an assertion. If a fault can
+    explain a fenceline.Error that leaves the start or a task, the process is started again.
     """
 
     def __init__(self, node: "Node[Any]", life: native.Life) -> None:
@@ -94,7 +102,8 @@ class Process:
         """The next life finds what this one had stored when it crashed."""
         self._life, self._on_error = life, node._on_error
         self._waiting: dict[Task, dict[native.Signal, int]] = {}
-        self.engine._hub.on_error = self._fail
+        self._tasks_running = 0
+        self.engine._hub.on_error, self.engine._hub.create_task = self._fail, self.create_task
 
     @property
     def crashed(self) -> bool:
@@ -106,10 +115,14 @@ class Process:
 
     def after(self, seconds: float, callback: Callable[[], object]) -> None:
         """Runs it among the engine's callbacks, and so not while the process is paused."""
-        check_callback(callback, "the callback")
-        deliver = port(self.engine._hub, lambda once: check_finished(once(callback), "it"))
+        check_callback(callback, "the callback", may_be_async=True)
+
+        def deliver(once: native.Once) -> None:
+            if inspect.iscoroutine(task := once(callback)):
+                self.create_task(task)
+
         with suppress(Closed):
-            native.after(self.engine._native, seconds, deliver)
+            native.after(self.engine._native, seconds, port(self.engine._hub, deliver))
 
     async def sleep(self, seconds: float) -> None:
         if not in_simulated_task.get():
@@ -130,19 +143,23 @@ class Process:
     def _advance(self, task: Task) -> None:
         outer = in_simulated_task.set(True)
         try:
-            awaited = task.send(None)
+            self._tasks_running += 1
+            awaited = native.call_as(self.engine._hub, task.send, None)
             if not isinstance(awaited, Park):
-                task.throw(InvalidArgument("asyncio has no virtual time; await process.sleep()"))
+                task.throw(InvalidArgument(_NO_ASYNCIO))
             self._waiting[task] = awaited.seen
         except StopIteration:
             pass
         except BaseException as error:
             self._give_up(error)
         finally:
+            self._tasks_running -= 1
             in_simulated_task.reset(outer)
 
     def _advance_ready(self) -> bool:
-        """Returns whether any task has run."""
+        """Returns whether any task has run. As in asyncio, one that blocks holds up the others."""
+        if self._tasks_running:
+            return False
         for task, seen in self._waiting.items():
             for signal, count in seen.items():
                 if signal.count != count and not self.crashed:
@@ -152,6 +169,8 @@ class Process:
         return False
 
     def _give_up(self, error: BaseException) -> None:
+        if isinstance(error, RuntimeError) and str(error) == "no running event loop":
+            error.args = (_NO_ASYNCIO,)
         if isinstance(error, _BY_CODE):
             code = next(n for n, kind in enumerate(_BY_CODE, 1) if isinstance(error, kind))
             self._life.exit(code, _bytes(error))
@@ -159,16 +178,19 @@ class Process:
             self._fail(error)
 
     def _fail(self, error: BaseException) -> None:
-        if not self.crashed or isinstance(error, KeyboardInterrupt):
+        if self.crashed:
+            _pass_on_interrupt(error)
+        else:
             self._on_error(self.name, error)
 
     def _end(self) -> None:
         self.storage._own()
         self.engine.close()
         while self._waiting:
-            with suppress(Exception):
-                self._waiting.popitem()[0].close()
-        self.engine._hub.on_error = None
+            with suppress(Exception, _Crashed):
+                native.call_as(self.engine._hub, self._waiting.popitem()[0].close)
+        # Code of it that is still on the stack may yet raise.
+        self.engine._hub.on_error, self.engine._hub.create_task = _pass_on_interrupt, None
 
 
 class Node(Generic[App]):
@@ -235,7 +257,7 @@ class Node(Generic[App]):
             return
         process = self._process = Process(self, life)
         try:
-            app = self._start(process)
+            app = native.call_as(process.engine._hub, self._start, process)
         except BaseException as error:
             return process._give_up(error)
         if inspect.iscoroutine(app):

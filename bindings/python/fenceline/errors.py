@@ -56,6 +56,10 @@ class Stale(Error):
     """The peer has restarted, or has taken its memory back. Open it again."""
 
 
+class _Crashed(BaseException):
+    """Ends the code of a simulated process that has crashed, which might retry after an Error."""
+
+
 _Status = tuple[int, bytes, int]
 _BY_CODE = (
     InvalidArgument,

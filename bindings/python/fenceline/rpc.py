@@ -107,7 +107,10 @@ def _conclude(request: Request, response: Buffer) -> None:
             request.reply(response)
 
 
-def _fail(request: Request, error: Exception) -> None:
+def _fail(hub: native.Hub, request: Request, error: Exception) -> None:
+    # A simulated test's assertion is not only for the caller.
+    if isinstance(error, AssertionError) and hub.on_error is not None:
+        hub.on_error(error)
     log.debug("a handler raised an exception", exc_info=error)
     with suppress(Error):
         request.fail(f"{type(error).__name__}: {error}")
@@ -118,11 +121,11 @@ def _give_up(held: native.Request) -> None:
         held.fail(b"the handler was interrupted")
 
 
-async def _conclude_later(request: Request, response: Awaitable[Buffer]) -> None:
+async def _conclude_later(hub: native.Hub, request: Request, response: Awaitable[Buffer]) -> None:
     try:
         _conclude(request, await response)
     except Exception as error:
-        _fail(request, error)
+        _fail(hub, request, error)
     except BaseException:
         _give_up(request._held)
         raise
@@ -130,7 +133,8 @@ async def _conclude_later(request: Request, response: Awaitable[Buffer]) -> None
 
 class Server(Closing):
     """`handler` returns the response, or None to answer its Request later. What it raises goes to
-    the caller. An `async` one runs on the event loop from which the server was made.
+    the caller. An `async` one runs on the event loop from which the server was made, or as a
+    task of its simulated process.
     """
 
     _native: native.Server
@@ -149,9 +153,9 @@ class Server(Closing):
         with suppress(RuntimeError):
             loop = asyncio.get_running_loop()
         no_loop = "an async handler needs an event loop; make the server inside one"
-        if loop is None and inspect.iscoroutinefunction(handler):
-            raise InvalidArgument(no_loop)
         hub = engine._hub
+        if loop is None and hub.create_task is None and inspect.iscoroutinefunction(handler):
+            raise InvalidArgument(no_loop)
         running: set[object] = set()  # An event loop holds its tasks weakly.
 
         def serve(once: native.Once, held: native.Request, method: int, data: bytes) -> None:
@@ -160,19 +164,18 @@ class Server(Closing):
                 response = once(handler, request)
                 if not inspect.isawaitable(response):
                     _conclude(request, response)
+                elif hub.create_task is not None:
+                    hub.create_task(_conclude_later(hub, request, response))
                 elif loop is None:
                     raise InvalidArgument(no_loop)
                 else:
                     task = asyncio.run_coroutine_threadsafe(
-                        _conclude_later(request, response), loop
+                        _conclude_later(hub, request, response), loop
                     )
                     running.add(task)
                     task.add_done_callback(running.discard)
             except Exception as error:
-                # A test's assertion is not for the caller.
-                if isinstance(error, AssertionError) and hub.on_error is not None:
-                    hub.on_error(error)
-                _fail(request, error)
+                _fail(hub, request, error)
 
         self._engine, self._hub = engine, engine._hub
         self._native = native.serve(

@@ -4,14 +4,15 @@ A cluster and all that is built on it belong to one thread. Time passes only whi
 """
 
 import gc
+import inspect
 import os
 from collections.abc import Callable, Iterable
 
 from . import _native as native
 from ._cluster import Cluster
-from ._hub import check_callback, check_finished
+from ._hub import check_callback
 from ._processes import Node, Process, Storage, _bytes
-from .errors import _text
+from .errors import InvalidArgument, _text
 
 __all__ = ["Cluster", "Failure", "Node", "Process", "Storage", "search"]
 
@@ -58,16 +59,19 @@ def search(
 ) -> None:
     """Runs `test` with no faults, and then on one cluster after another, each with a random plan.
 
-    A run fails if the test raises, or its cluster has a violation. The first that does is shrunk,
-    saved and raised as a Failure. `kinds` are those of faults, and no fault strikes a machine in
-    `spare`. The test must take its time and randomness from the cluster; that is checked.
+    A run fails if the test raises, returns False or text, or its cluster has a violation. The first
+    that does is shrunk, saved and raised as a Failure. `kinds` are those of faults, and no fault
+    strikes a machine in `spare`. The test must take its time and randomness from the cluster.
     """
     __tracebackhide__ = True
-    check_callback(test, "the test")
+    check_callback(test, "the test", may_be_async=True)
+    if inspect.iscoroutinefunction(test):
+        raise InvalidArgument("the test is async; give a plain one, whose processes may be async")
+    has_machines = False
     cause: BaseException | None = None
 
     def run(world: native.Cluster) -> None:
-        nonlocal cause
+        nonlocal cause, has_machines
         cluster = Cluster.__new__(Cluster)
         cluster._begin(world, is_searched=True)
         # A collection closes objects, at a moment that no seed decides.
@@ -76,8 +80,14 @@ def search(
             gc.disable()
             with cluster:
                 try:
-                    check_finished(test(cluster), "the test")
+                    result = test(cluster)
                     cluster._ask()
+                    if inspect.iscoroutine(result):
+                        result.close()
+                        cluster.fail("the test returned a coroutine, which nothing would await")
+                    elif result is False or (isinstance(result, str) and result):
+                        cluster.fail(result or "the test returned False")
+                    has_machines = has_machines or bool(cluster._engines or cluster._nodes)
                 except BaseException as error:
                     cluster._on_error("the test", error)
         finally:
@@ -98,6 +108,8 @@ def search(
         rails,
         not os.environ.get("FENCELINE_REPLAY"),
     )
+    if found is None and not has_machines:
+        raise InvalidArgument("the test starts nothing that a fault could strike; use spawn()")
     if found is None:
         return
     seed, (text, problem, story, profile, faults, replay, saved, trace) = found

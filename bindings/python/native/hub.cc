@@ -14,6 +14,15 @@ py::object Once::Run(const py::handle& callback, const py::args& arguments) {
   return result_;
 }
 
+void World::AfterStep() const {
+  const RunningFor nobody(nullptr);
+  if (!after_step.is_none()) Call(py::object(after_step));
+}
+
+bool RunningFor::IsDead() {
+  return current_ != nullptr && current_->is_dead && current_->is_dead();
+}
+
 std::shared_ptr<Hub> Hub::Create(const std::shared_ptr<World>& world) {
   auto hub = std::make_shared<Hub>(world);
   if (world != nullptr) world->hubs.push_back(hub);
@@ -65,6 +74,7 @@ bool Hub::HandleNext() {
     if (const auto found = kept_.find(event->port->key);
         found != kept_.end() && !(is_dead && is_dead())) {
       handler = found->second;
+      const RunningFor running(this);
       Call(handler, arguments_);
     }
   } catch (const std::exception&) {
@@ -82,24 +92,28 @@ bool Hub::HandleNext() {
   return true;
 }
 
-void Hub::HandleAll() {
+void Hub::HandleAll(bool until_time_passes) {
+  const Duration start = until_time_passes ? now() : Duration();
   do {
     Release();
+    // What is left must not be taken for done.
+    if (until_time_passes && now() != start) return queue_->changed->Fire();
   } while (!queue_->origin.inherited() && HandleNext());
   if (!queue_->origin.inherited() && queue_->drained()) ReleaseAll();
 }
 
 // A callback may start engines, and give any of them events.
 uint64_t Hub::HandleWorld() {
+  const Duration start = now();
   uint64_t seen = 0;
   do {
     seen = world_->changed->count();
     // NOLINTNEXTLINE(modernize-loop-convert)
     for (size_t i = 0; i < world_->hubs.size(); ++i) {
-      if (const std::shared_ptr<Hub> hub = world_->hubs[i].lock()) hub->HandleAll();
+      if (const std::shared_ptr<Hub> hub = world_->hubs[i].lock()) hub->HandleAll(true);
     }
     world_->AfterStep();
-  } while (world_->changed->count() != seen);
+  } while (world_->changed->count() != seen && now() == start);
   return seen;
 }
 

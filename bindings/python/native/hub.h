@@ -15,9 +15,7 @@ namespace fenceline::python {
 class Hub;
 
 struct World {
-  void AfterStep() const {
-    if (!after_step.is_none()) Call(py::object(after_step));
-  }
+  void AfterStep() const;
 
   sim::Cluster cluster;
   bool is_quiet = false;  // Its engines log nothing.
@@ -41,6 +39,22 @@ class Once {
  private:
   bool called_ = false;
   py::object result_;
+};
+
+// While it lives, the Python code that runs belongs to that simulated engine, or to none.
+class RunningFor {
+ public:
+  explicit RunningFor(const Hub* hub) : outer_(std::exchange(current_, hub)) {}
+  RunningFor(const RunningFor&) = delete;
+  RunningFor& operator=(const RunningFor&) = delete;
+  ~RunningFor() { current_ = outer_; }
+
+  // Whether that is of a process which has crashed.
+  static bool IsDead();
+
+ private:
+  static inline thread_local const Hub* current_ = nullptr;
+  const Hub* outer_;
 };
 
 class Hub {
@@ -78,18 +92,22 @@ class Hub {
   Duration now() const;
   Duration Deadline(Duration timeout) const;
 
-  // Runs the callbacks of a whole cluster that are due. Returns the count of World::changed.
+  // Runs the callbacks of a whole cluster that are due, or stops once one has let time pass.
+  // Returns the count of World::changed that it has dealt with.
   uint64_t HandleWorld();
 
   bool paused = false;
   // For a simulated engine. No callback runs once its process has crashed.
   std::function<bool()> is_dead;
   py::object on_error = py::none();
+  py::object create_task = py::none();
 
  private:
   bool WaitUntil(Signal& signal, uint64_t seen, Duration deadline, bool ends_with_engine);
   bool HandleNext();
-  void HandleAll();
+  // With `until_time_passes` it stops after a callback that has blocked, as those can go on for
+  // ever.
+  void HandleAll(bool until_time_passes = false);
   void ReleaseAll();
 
   const std::shared_ptr<World> world_;

@@ -5,6 +5,7 @@ namespace {
 
 // fenceline.errors's classes by code. Raising one runs no Python, and works during finalization.
 PyObject* error_classes = nullptr;
+PyObject* crashed_class = nullptr;
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 chose the type.
 void Translate(std::exception_ptr thrown) {
@@ -12,6 +13,7 @@ void Translate(std::exception_ptr thrown) {
     if (thrown) std::rethrow_exception(thrown);
   } catch (const Error& error) {
     if (ExitingOnOtherThread()) return PyErr_SetNone(PyExc_SystemExit);
+    if (RunningFor::IsDead()) return PyErr_SetNone(crashed_class);
     const std::string message = error.what();
     const auto text = py::reinterpret_steal<py::object>(
         PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "backslashreplace"));
@@ -40,6 +42,7 @@ void DefineWaiting(py::module_& module) {
       .def(py::init(&Hub::Create))
       .def_readwrite("paused", &Hub::paused)
       .def_readwrite("on_error", &Hub::on_error)
+      .def_readwrite("create_task", &Hub::create_task)
       .def_property_readonly("simulated", &Hub::simulated)
       .def_property_readonly("stopped", [](const Hub& self) { return self.queue()->stopped; })
       .def("port", &Hub::Keep)
@@ -71,6 +74,8 @@ PYBIND11_MODULE(_native, module) {
   module.attr("version") = FENCELINE_VERSION;
   error_classes =
       py::object(py::module_::import("fenceline.errors").attr("_BY_CODE")).release().ptr();
+  crashed_class =
+      py::object(py::module_::import("fenceline.errors").attr("_Crashed")).release().ptr();
   py::register_local_exception_translator(Translate);
   DefineWaiting(module);
   DefineClosing(module);

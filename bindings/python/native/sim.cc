@@ -115,6 +115,10 @@ void DefineProcesses(py::module_& module) {
       .def("stop", &sim::AnyNode::Stop)
       .def("restart", &sim::AnyNode::Restart)
       .def("close", [](sim::AnyNode& self) { self = {}; });
+  module.def("call_as", [](const Hub& hub, const py::handle& function, const py::args& arguments) {
+    const RunningFor running(&hub);
+    return Call(function, arguments);
+  });
   module.def("after", [](Handle<Engine>& engine, double seconds, const PortPtr& port) {
     engine.Use()->After(Seconds(seconds), [port] { Post(port); });
   });
@@ -155,8 +159,14 @@ void DefineSim(py::module_& module) {
       .def("now_ns", [](Self self) { return self.cluster.now().count(); })
       .def("random", [](Self self) { return self.cluster.Random(); })
       .def("new_epoch", [](Self self) { return self.cluster.NewEpoch(); })
-      .def("note", [](Self self, Text text) { self.cluster.Note(text); })
-      .def("fail", [](Self self, Text problem) { self.cluster.Fail(problem); })
+      .def("note",
+           [](Self self, Text text) {
+             if (!RunningFor::IsDead()) self.cluster.Note(text);
+           })
+      .def("fail",
+           [](Self self, Text problem) {
+             if (!RunningFor::IsDead()) self.cluster.Fail(problem);
+           })
       // Python asks its conditions itself, and gives their answers.
       .def("always", [](Self self, Text name,
                         bool holds) { self.cluster.Always(name, [holds] { return holds; }); })
@@ -165,7 +175,9 @@ void DefineSim(py::module_& module) {
              self.cluster.Sometimes(name, [is_reached] { return is_reached; });
            })
       .def("forbid",
-           [](Self self, const py::handle& object) { self.cluster.Forbid(View(object).bytes()); })
+           [](Self self, const py::handle& object) {
+             if (!RunningFor::IsDead()) self.cluster.Forbid(View(object).bytes());
+           })
       .def("allow",
            [](Self self, const py::handle& object) { self.cluster.Allow(View(object).bytes()); })
       .def("has_failed", [](Self self) { return !self.cluster.violations().empty(); })

@@ -6,6 +6,7 @@ import random
 import signal
 import tempfile
 import weakref
+from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
@@ -117,7 +118,7 @@ class Processes(Case):
             return server, client, client.submit()
 
         async def use_asyncio(_):
-            await asyncio.sleep(0)
+            await asyncio.sleep(1)
 
         for start, words in [
             (lambda process: process.after(0.001, lambda: 1 / 0), "a raised ZeroDivisionError at"),
@@ -129,6 +130,63 @@ class Processes(Case):
                 cluster.spawn("a", start)
                 cluster.run_for(0.01)
                 self.assertIn(words, cluster.violations[0])
+
+    def test_a_crash_ends_a_loop_that_retries_and_all_its_effects(self):
+        def start(process):
+            client = rpc.Client(process.engine, "nobody:1")
+            try:
+                while True:
+                    with suppress(errors.Error):
+                        client.call(timeout=0.005)
+            finally:
+                cluster.fail("nobody hears this")
+
+        with sim.Cluster(faults="crash node=a at=12ms for=1h") as cluster:
+            self.assertFalse(cluster.spawn("a", start).up)
+            self.assertEqual((cluster.now, cluster.violations), (0.012, []))
+
+    def test_waits_end_although_something_keeps_blocking(self):
+        def start(process):
+            client = rpc.Client(process.engine, "nobody:1")
+
+            def tick():
+                process.after(0.001, tick)
+                client.submit(timeout=0.005).wait()
+
+            process.after(0, tick)
+
+        with sim.Cluster() as cluster:
+            cluster.spawn("a", Counter)
+            client = rpc.Client(cluster.start("client"), "a:1")
+            self.assertFalse(cluster.run_until(lambda: client.call(b"no") == b"yes", 0.001))
+            cluster.spawn("b", start)
+            cluster.run_for(0.02)
+            self.assertLess(cluster.now, 0.05)
+
+    def test_tasks_take_turns_only_where_they_await(self):
+        log = []
+
+        async def handler(request):
+            await node.process.sleep(0.002)
+            return request.data
+
+        def serve(process):
+            process.engine.listen("a:1")
+            return rpc.Server(process.engine, handler)
+
+        async def note():
+            await caller.process.sleep(0.001)
+            log.append("other")
+
+        async def call(process):
+            await process.sleep(0)
+            process.create_task(note())
+            log.append(rpc.Client(process.engine, "a:1").call(b"answered"))
+
+        with sim.Cluster() as cluster:
+            node, caller = cluster.spawn("a", serve), cluster.spawn("b", call)
+            cluster.run_for(0.01)
+            self.assertEqual((log, cluster.violations), ([b"answered", "other"], []))
 
     def test_an_invariant_sees_a_state_that_passes(self):
         with sim.Cluster() as cluster:
@@ -184,16 +242,28 @@ class Search(Case):
             node = cluster.spawn("a", Counter)
             cluster.sometimes("it is down", lambda: not node.up)
             cluster.run_for(0.005)
-            cluster.eventually("it has ticked", 0.002, lambda: node.up and node.app.ticks > 1)
+            cluster.eventually("it has ticked", 0.002, lambda: node.app.ticks > 1)
 
         sim.search(test, seeds=50)
         self.assertIn("reached 'it is down'", self.failure(test, seeds=20, kinds="busy").problem)
         stuck = self.failure(lambda cluster: cluster.eventually("never", 1, lambda: False))
         self.assertEqual(stuck.problem, "'never' did not come about within 1s of healing")
 
+    def test_a_test_that_could_show_nothing_does_not_pass(self):
+        self.assertEqual(self.failure(lambda cluster: "broken").problem, "broken")
+        self.assertIn("False", self.failure(lambda cluster: False).problem)
+        self.assertRaisesRegex(errors.InvalidArgument, "nothing", sim.search, lambda cluster: None)
+        idle = self.failure(lambda cluster: cluster.spawn("a", Counter))
+        self.assertIn("no fault struck", idle.problem)
+        self.assertIn("None", self.failure(lambda c: c.always("it", lambda: None)).problem)
+
     def test_only_the_clusters_randomness_is_deterministic(self):
-        sim.search(lambda cluster: cluster.run_for(cluster.random.random()), seeds=10)
-        failure = self.failure(lambda cluster: cluster.run_for(random.random()))
+        def test(cluster, source):
+            cluster.start("a")
+            cluster.run_for(source.random())
+
+        sim.search(lambda cluster: test(cluster, cluster.random), seeds=10)
+        failure = self.failure(lambda cluster: test(cluster, random))
         self.assertIn("not deterministic", failure.problem)
 
     def test_ctrl_c_ends_a_search_and_is_no_finding(self):
