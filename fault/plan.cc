@@ -224,7 +224,8 @@ Result<Plan> LoadPlan(const std::string& text_or_path, Dialect dialect) {
   Result<Plan> plan = ParsePlan(*text, dialect);
   if (plan.ok()) return plan;
   return Failure(Code::kInvalidArgument, "fault plan{}, {}",
-                 is_path ? " " + Printable(text_or_path) : "", plan.status().message());
+                 is_path ? fmt::format(" {}", Printable(text_or_path)) : "",
+                 plan.status().message());
 }
 
 Line RandomRule(Random& random, Dialect dialect, Duration scale) {

@@ -52,8 +52,12 @@ class PlanDrawer::Run {
       random_.Chance(node_share) ? DrawOfNode(*AnyOf(random_, of_nodes))
                                  : DrawOfDevice(*AnyOf(random_, of_devices));
     }
-    std::ranges::stable_sort(rules_, {}, [](const Line& rule) { return rule.Get("at"); });
-    return std::move(rules_);
+    std::vector<Line> in_order;
+    for (const Line& rule : rules_) {
+      const auto at = [](const Line& each) { return each.Get("at"); };
+      in_order.insert(std::ranges::upper_bound(in_order, at(rule), {}, at), rule);
+    }
+    return in_order;
   }
 
  private:
@@ -107,7 +111,7 @@ class PlanDrawer::Run {
   }
 
   // Two groups, each whole in itself. It has a rule for each pair, so that shrinking can join them.
-  void Split(Line rule) {
+  void Split(const Line& rule) {
     constexpr size_t kMostPairs = 256;
     std::vector<std::string> near;
     std::vector<std::string> far;

@@ -90,8 +90,9 @@ Result<SavedRun> SavedRun::Load(const std::string& text_or_path) {
 }
 
 std::string SavedRun::ToString() const {
-  return fmt::format("run version={} test={} seed={} profile={}\n{}", kRunVersion, test, seed,
-                     profile.name, internal::ToString(rules));
+  return fmt::format("run version={}{}{} seed={} profile={}\n{}", kRunVersion,
+                     test.empty() ? "" : " test=", test, seed, profile.name,
+                     internal::ToString(rules));
 }
 
 std::string NameOfSearch(const sim::SearchOptions& options) {
@@ -152,7 +153,7 @@ std::string FailureFolder::Save(uint64_t seed, std::string_view extension,
   fs::create_directories(folder_, error);
   // An earlier file may have been edited by hand.
   for (int copy = 1;; ++copy) {
-    const std::string path =
+    std::string path =
         folder_ /
         fmt::format("{}-{}{}{}", test_, seed, copy == 1 ? "" : fmt::format("-{}", copy), extension);
     if (fs::exists(path, error)) {

@@ -57,10 +57,11 @@ std::string Trace::Story() const {
   }
   const std::vector<int> ranks = Ranks(entries);
   std::vector<size_t> told;
-  for (size_t i = entries.size(); i-- > 0;) {
+  for (size_t i = 0; i < entries.size(); ++i) {
     if (ranks[i] != 0) told.push_back(i);
   }
-  std::ranges::stable_sort(told, {}, [&](size_t i) { return ranks[i]; });
+  // Of equals, the later.
+  std::ranges::sort(told, {}, [&](size_t i) { return std::pair(ranks[i], entries.size() - i); });
   told.resize(std::min(told.size(), kStoryLines));
   std::ranges::sort(told);
 

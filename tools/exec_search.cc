@@ -42,7 +42,7 @@ constexpr uint64_t kRepeats = 10;
 constexpr uint64_t kRepeatsOfHang = 3;
 constexpr uint64_t kMostTriesOfSmaller = 5;
 
-struct Finding {
+struct FailingPlan {
   CommandPlan plan;
   Trial trial;
   uint64_t failures = 0;
@@ -72,10 +72,10 @@ class CommandSearch {
   }
 
   // A smaller plan counts only if the command ends in the same way.
-  Finding Shrink(Finding found) {
+  FailingPlan Shrink(FailingPlan found) {
     Repeat(found, kRepeatsOfHang);
     const uint64_t tries = found.failures == found.repeats ? 1 : kMostTriesOfSmaller;
-    Finding shrunk = found;
+    FailingPlan shrunk = found;
     internal::Shrink(found.plan.rules, [&](const std::vector<Line>& rules) {
       const CommandPlan plan{.layer = found.plan.layer, .rules = rules};
       ShowProgress(
@@ -132,7 +132,7 @@ class CommandSearch {
     return Trial::Of(body, timeout_);
   }
 
-  void Repeat(Finding& finding, uint64_t times) {
+  void Repeat(FailingPlan& finding, uint64_t times) {
     while (finding.repeats < times && !Interrupted()) {
       ShowProgress(fmt::format("repeating: {} of {}", finding.repeats + 1, times));
       const Trial trial = Run(finding.plan);
@@ -154,7 +154,7 @@ std::string WithOutput(const Trial& trial) {
   return trial.last_output.empty() ? "" : "Its last output:\n" + trial.last_output;
 }
 
-void Tell(const Finding& finding, const std::string& command) {
+void Tell(const FailingPlan& finding, const std::string& command) {
   if (finding.plan.rules.empty()) {
     fmt::print("\nIt {} with no faults too, so the command itself is flaky.\n",
                finding.trial.Ending());
@@ -226,7 +226,7 @@ int RunExecSearch(const SearchFlags& flags, const nic::Choices& choices, bool is
 
   uint64_t runs = 0;
   uint64_t struck = 0;
-  std::optional<Finding> finding;
+  std::optional<FailingPlan> finding;
   while (runs < wanted && !finding) {
     ShowProgress(fmt::format("run {} of {}", runs + 1, wanted));
     const CommandPlan plan = plans.Draw(first_seed + runs);

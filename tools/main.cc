@@ -240,6 +240,17 @@ std::vector<std::string> CutProgram(const CLI::App& exec, int& argc, char** argv
   return {words.begin() + first + (words[first] == "--" ? 1 : 0), words.end()};
 }
 
+struct ExecFlags {
+  nic::Choices choices;
+  bool is_strict = false;
+  SearchFlags search;
+};
+
+int Exec(const CLI::App& command, const ExecFlags& flags, const std::vector<std::string>& program) {
+  if (command.count("--search") == 0) return RunExec(flags.choices, flags.is_strict, program);
+  return RunExecSearch(flags.search, flags.choices, flags.is_strict, program);
+}
+
 int ShowDevices(bool json) {
   const std::vector<DeviceInfo> devices = ListDevices();
   if (json) {
@@ -310,12 +321,10 @@ int Run(int argc, char** argv) {
   CLI::App* receive = app.add_subcommand("receive", "Receive one checkpoint");
   AddReceiveFlags(*receive, receive_flags);
 
-  nic::Choices exec_flags;
-  bool is_strict = false;
+  ExecFlags exec_flags;
   CLI::App* exec = app.add_subcommand("exec", "Run an unmodified RDMA program on virtual NICs");
-  AddExecFlags(*exec, exec_flags, is_strict);
-  SearchFlags search_flags;
-  AddSearchFlags(*exec, search_flags);
+  AddExecFlags(*exec, exec_flags.choices, exec_flags.is_strict);
+  AddSearchFlags(*exec, exec_flags.search);
   const std::vector<std::string> program = CutProgram(*exec, argc, argv);
 
   try {
@@ -328,9 +337,7 @@ int Run(int argc, char** argv) {
     return embedding::RunDemo(ChooseDevice(demo_device).ToString()) ? kExitFine : kExitFailed;
   }
   if (check->parsed()) return RunCheck(check_flags);
-  if (exec->count("--search") > 0)
-    return RunExecSearch(search_flags, exec_flags, is_strict, program);
-  if (exec->parsed()) return RunExec(exec_flags, is_strict, program);
+  if (exec->parsed()) return Exec(*exec, exec_flags, program);
   if (send->parsed()) return RunSend(send_flags);
   if (receive->parsed()) return RunReceive(receive_flags);
   if (chaos->parsed()) return RunChaos(chaos_flags);

@@ -1,6 +1,7 @@
-// Fault plans and scenarios: what parses must print, and parse again to the same.
+// Fault plans, scenarios and saved runs: what parses must print, and parse again to the same.
 #include "chaos/scenario.h"
 #include "fault/injector.h"
+#include "simulation/saved_run.h"
 #include "transport/base/check.h"
 
 namespace fenceline::internal {
@@ -19,6 +20,9 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   }
   if (const Result<Scenario> scenario = ParseScenario(text); scenario.ok()) {
     FL_CHECK(ParseScenario(scenario->ToString()).value().ToString() == scenario->ToString());
+  }
+  if (const Result<SavedRun> run = SavedRun::Parse(text); run.ok()) {
+    FL_CHECK(SavedRun::Parse(run->ToString()).value().ToString() == run->ToString());
   }
   return 0;
 }

@@ -223,6 +223,9 @@ class Node(Generic[App]):
     @property
     def process(self) -> Process:
         """Its present life."""
+        return self._check_up()
+
+    def _check_up(self) -> Process:
         if self._process is None or not self.up:
             raise Unavailable(f"{self.name} is down; ask `up` first")
         return self._process
@@ -230,7 +233,8 @@ class Node(Generic[App]):
     @property
     def app(self) -> App:
         """What its start has returned in this life, or None for one that is async."""
-        app: App = self.process and self._app
+        self._check_up()
+        app: App = self._app
         return app
 
     def crash(self) -> None:
