@@ -153,9 +153,8 @@ std::string FailureFolder::Save(uint64_t seed, std::string_view extension,
   fs::create_directories(folder_, error);
   // An earlier file may have been edited by hand.
   for (int copy = 1;; ++copy) {
-    std::string path =
-        folder_ /
-        fmt::format("{}-{}{}{}", test_, seed, copy == 1 ? "" : fmt::format("-{}", copy), extension);
+    std::string path = folder_ / fmt::format("{}-{}{}{}", test_, seed,
+                                             copy == 1 ? "" : fmt::format("-{}", copy), extension);
     if (fs::exists(path, error)) {
       const Result<std::string> old = ReadFile(path, contents.size());
       if (old.ok() && *old == contents) return path;
