@@ -380,12 +380,14 @@ class GpuDevice final : public Device {
   std::vector<Work> work_;
   std::vector<Segment> segments_;
   std::vector<StagingInitiator::Piece> pieces_;
+  std::vector<std::shared_ptr<StagingEnd::Buffer>> spare_buffers_;
 
   // Last, so that the device and the jobs have ended before any buffer is freed.
   InnerDevice inner_;
   const StagingEnd::Context context_{.inner = inner_,
                                      .events = events_,
-                                     .report_down = [this](auto... what) { ReportDown(what...); }};
+                                     .report_down = [this](auto... what) { ReportDown(what...); },
+                                     .spare_buffers = spare_buffers_};
 };
 
 }  // namespace

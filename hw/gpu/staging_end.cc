@@ -29,6 +29,7 @@ class StagingEnd::Buffer {
   }
 
   std::span<std::byte> bytes() const { return pages_.bytes(); }
+  bool is_pinned() const { return pinned_by_ != nullptr; }
 
   Status Copy(Towards towards, std::span<const StagedCopy> all) {
     std::vector<Gpu::Copy> copies;
@@ -70,9 +71,14 @@ class StagingEnd::Buffer {
 };
 
 void StagingEnd::MakeSlots() {
-  Result<Pages> pages = Pages::Allocate(kMessageRoomBytes + kStagingSlots * kSlotBytes);
-  if (!pages.ok()) return Fail(WorkError::kOther, ENOMEM);
-  buffer_ = std::make_shared<Buffer>(std::move(*pages));
+  if (context_.spare_buffers.empty()) {
+    Result<Pages> pages = Pages::Allocate(kMessageRoomBytes + kStagingSlots * kSlotBytes);
+    if (!pages.ok()) return Fail(WorkError::kOther, ENOMEM);
+    buffer_ = std::make_shared<Buffer>(std::move(*pages));
+  } else {
+    buffer_ = std::move(context_.spare_buffers.back());
+    context_.spare_buffers.pop_back();
+  }
   context_.inner.Register(
       {.bytes = buffer_->bytes(), .rail = rail_}, Awaited([this](const Result<RegionId>& region) {
         if (!region.ok()) return Fail(WorkError::kLocalProtection, region.status().vendor_code());
@@ -150,16 +156,16 @@ bool StagingEnd::Finish() {
     context_.inner.Deregister(std::exchange(region_, {}), Awaited([] {}));
     return false;
   }
-  // Unpinning may wait for the application's kernels, so nothing waits for it.
-  if (buffer_ != nullptr && context_.inner.StartThreads().ok()) {
-    context_.inner.RunAside(
-        kFenceJob,
-        [buffer = std::move(buffer_)]() mutable {
-          buffer = nullptr;
-          return Status();
-        },
-        [](const Status&) {});
-  }
+  const std::shared_ptr<Buffer> buffer = std::move(buffer_);
+  if (buffer == nullptr || !buffer->is_pinned()) return true;
+  // The next peer must not find this one's bytes.
+  context_.inner.RunAside(
+      kCommandJob,
+      [bytes = buffer->bytes()] {
+        std::memset(bytes.data(), 0, bytes.size());
+        return Status();
+      },
+      [&spares = context_.spare_buffers, buffer](const Status&) { spares.push_back(buffer); });
   return true;
 }
 

@@ -23,11 +23,16 @@ struct StagedCopy {
 
 class StagingEnd : public std::enable_shared_from_this<StagingEnd> {
  public:
+  class Buffer;
+
   // What the ends of all links share.
   struct Context {
     InnerDevice& inner;
     std::vector<DeviceEvent>& events;  // For the caller's next Poll().
     std::function<void(LinkId, WorkError, int vendor_code)> report_down;
+    // Pinned slots of links that have ended. Unpinning waits for the application's kernels, and
+    // holds up every copy and launch of the process meanwhile, so it is left to the engine's end.
+    std::vector<std::shared_ptr<Buffer>>& spare_buffers;
   };
 
   StagingEnd(const StagingEnd&) = delete;
@@ -84,8 +89,6 @@ class StagingEnd : public std::enable_shared_from_this<StagingEnd> {
   // NOLINTEND(*-non-private-member-variables-in-classes)
 
  private:
-  class Buffer;
-
   void SendQueued();
 
   const uint32_t rail_;

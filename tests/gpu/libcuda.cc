@@ -204,6 +204,8 @@ int Count(int change) {
   });
 }
 
+std::atomic<int> unpinnings = 0;
+
 }  // namespace
 
 // NOLINTBEGIN(readability-identifier-naming,misc-use-internal-linkage)
@@ -223,6 +225,9 @@ int StandInResources() {
   const std::scoped_lock lock(TheDriver().mutex);
   return TheDriver().resources + static_cast<int>(TheDriver().pinned.size());
 }
+
+// A real driver holds up the whole process for these, until every kernel has ended.
+int StandInUnpinnings() { return unpinnings; }
 
 int cuInit(unsigned /*flags*/) {
   pid_t none = 0;
@@ -415,6 +420,7 @@ int cuMemHostRegister_v2(Address data, size_t bytes, unsigned /*flags*/) {
 }
 
 int cuMemHostUnregister(Address data) {
+  ++unpinnings;
   return InContext(
       [&](Driver& driver) { return driver.pinned.erase(data) > 0 ? kSuccess : kInvalidValue; });
 }

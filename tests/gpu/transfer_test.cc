@@ -287,6 +287,27 @@ TEST_P(LateCopies, ABatchThatFailsIsAnsweredAtOnceAndReleasedAfterThem) {
   }
 }
 
+TEST_P(LateCopies, PeersThatComeAndGoUnpinNothingAndShareTheirSlots) {
+  const auto unpinnings = FromDriver<int()>("StandInUnpinnings");
+  const auto resources = FromDriver<int()>("StandInResources");
+  const int before = unpinnings();
+  const Memory remote = Register(to, pages);
+  const transfer::Exposure exposure = to.agent.Expose("gpu", remote).value();
+  constexpr int kPeers = 12;
+  for (int peer = 0; peer < kPeers; ++peer) {
+    PoolAgent visitor(rig.Start("visitor"), Pattern(200, peer + 1));
+    {
+      const transfer::Segment segment = visitor.agent.Open(to.address, "gpu").value();
+      EXPECT_TRUE(Finish(rig, Move(visitor, segment, {{0, 0, 200}})).status.ok());
+    }
+    EXPECT_EQ(pages.Get(0, 200), visitor.bytes);
+    visitor.agent = {};
+    ASSERT_TRUE(rig.RunUntil([&] { return to.engine.counters().at("lanes_open") == 0; }));
+  }
+  EXPECT_EQ(unpinnings(), before);
+  EXPECT_LT(resources(), kPeers);
+}
+
 TEST_P(LateCopies, NothingOfTheDriversIsLeftWhenTheEnginesHaveClosed) {
   Tensor other(Where::kLastGpu, Pattern(200, 1));
   const auto resources = FromDriver<int()>("StandInResources");

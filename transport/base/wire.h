@@ -89,7 +89,7 @@ class Reader {
   [[gnu::always_inline]] std::string_view Next(size_t size) {
     ok_ = ok_ && size <= in_.size();
     if (!ok_) return {};
-    const std::string_view bytes(in_.data(), size);
+    const std::string_view bytes = in_.substr(0, size);
     in_.remove_prefix(size);
     return bytes;
   }
