@@ -262,6 +262,9 @@ Line RandomRule(Random& random, const KindSpec& kind, Duration scale) {
 }
 
 std::vector<Line> PlainerLines(const Line& line) {
+  // A scenario has too many of them.
+  const bool rounds_times =
+      NodeFaultOf(line) || (FaultOf(line) && !IndexIn<Fault>(FaultKinds(Dialect::kScenario), line));
   std::vector<Line> plainer;
   if (FaultOf(line) && (line.Has("every") || line.Has("rate"))) {
     for (const uint64_t after : {0, 1, 2, 3, 5, 8}) {
@@ -282,7 +285,7 @@ std::vector<Line> PlainerLines(const Line& line) {
     if (is_amount && line.Get(key.name) > 0 && half >= key.min) {
       plainer.push_back(Line(line).Set(key.name, half));
     }
-    if (key.type != KeyType::kTime) continue;
+    if (key.type != KeyType::kTime || !rounds_times) continue;
     for (const uint64_t rounder : RounderNumbers(line.Get(key.name))) {
       if (rounder >= key.min) plainer.push_back(Line(line).Set(key.name, rounder));
     }
