@@ -38,10 +38,16 @@ class FaultyDevice final : public Device {
     if (Refuses(Fault::kRegistrationError)) {
       return FailCommand(Kind::kGranted, &DeviceEvent::grant, "cannot grant memory");
     }
-    return inner_->Grant(link, region, bytes, rights);
+    const GrantId grant = inner_->Grant(link, region, bytes, rights);
+    grants_[grant] = {.link = link};
+    return grant;
   }
 
-  void Revoke(GrantId grant, Quiet quiet) override { inner_->Revoke(grant, quiet); }
+  // The peer may have written after a fault closed the link. No arrival or close will show those
+  // bytes, so only a fence does.
+  void Revoke(GrantId grant, Quiet quiet) override {
+    inner_->Revoke(grant, grants_.extract(grant).mapped().outlived_link ? Quiet::kNo : quiet);
+  }
 
   LinkId OpenLink(const LinkOptions& options) override {
     const LinkPlace place{.peer = peers_.try_emplace(options.peer, peers_.size() + 1).first->second,
@@ -124,6 +130,11 @@ class FaultyDevice final : public Device {
     bool refuses_once = false;
     bool corrupts = false;  // Its next read.
     std::optional<Strike> fate;
+  };
+
+  struct Lent {
+    LinkId link;
+    bool outlived_link = false;
   };
 
   struct Op {
@@ -289,7 +300,10 @@ class FaultyDevice final : public Device {
   }
 
   void CloseInner(LinkId id, Link& link, Quiet quiet) {
-    if (!std::exchange(link.inner_closing, true)) inner_->CloseLink(id, quiet);
+    if (std::exchange(link.inner_closing, true)) return;
+    inner_->CloseLink(id, quiet);
+    if (link.closing) return;
+    for (auto& [grant, lent] : grants_) lent.outlived_link |= lent.link == id;
   }
 
   void Complete(LinkId link, uint64_t id, WorkError error, TimePoint due = {}) {
@@ -319,10 +333,13 @@ class FaultyDevice final : public Device {
         [[fallthrough]];
       case Kind::kRegistered:
       case Kind::kDeregistered:
-      case Kind::kGranted:
       case Kind::kMoved:
       case Kind::kKeyExpiring:
       case Kind::kRevoked: delay_.Push(event); return;
+      case Kind::kGranted:
+        if (!event.result->status.ok()) grants_.erase(event.grant);
+        delay_.Push(event);
+        return;
       case Kind::kLinkClosed:
         links_.at(event.link).inner_closed = true;
         MaybeReportClosed(event.link);
@@ -361,6 +378,7 @@ class FaultyDevice final : public Device {
   std::map<uint64_t, uint64_t> peers_;   // Their numbers, from 1, in the order of first contact.
   std::map<LinkId, LinkPlace> opening_;  // No fault strikes them yet.
   std::map<LinkId, Link> links_;
+  std::map<GrantId, Lent> grants_;
   std::map<std::string_view, CommandResult> failures_;  // One for each message.
   uint32_t failed_commands_ = 0;
   // Our own ids go down, because an operation may be reported while the device still has it.
