@@ -116,7 +116,8 @@ class ClientSession final : public SlotChannel {
   Status OnAccepted(std::string_view peer_terms) override;
   void OnReady() override;
   void OnRetiring() override;
-  bool was_useful() const override;
+  // An answer about an earlier lane's call does not count: that may be all that each lane gets.
+  bool was_useful() const override { return has_had_response_; }
   void OnBroken(const Status& reason) override;
   void OnCauseKnown() override;
   bool needs_cause() const override { return true; }
@@ -150,6 +151,7 @@ class ClientSession final : public SlotChannel {
   List<ClientSlot> free_;  // A stack, so that few slots' pages are touched.
   size_t unanswered_ = 0;
   bool takes_calls_ = false;
+  bool has_had_response_ = false;
   bool retiring_ = false;
   bool reviews_answers_ = false;  // It is retiring, or a slot has an origin.
   size_t resuming_ = 0;           // Such slots.

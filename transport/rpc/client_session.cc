@@ -75,6 +75,7 @@ void ClientSession::OnInbound(Slot& slot, const SlotHeader& header) {
   auto& own = static_cast<ClientSlot&>(slot);
   const Bytes payload(slot.inbox(), header.bytes);
   own.expecting = false;
+  has_had_response_ = true;
   if (own.call == nullptr || header.verdict != Verdict::kSucceeded)
     return OnUnwelcome(own, header.verdict, payload);
   --unanswered_;
@@ -165,12 +166,6 @@ void ClientSession::OnRetiring() {
   takes_calls_ = false;
   retiring_ = reviews_answers_ = true;
   if (unanswered_ == 0) Close(shard_.handed_over());
-}
-
-bool ClientSession::was_useful() const {
-  return std::ranges::any_of(slots_, [](const ClientSlot& slot) {
-    return slot.sequence > 1 || (slot.sequence == 1 && !slot.expecting && slot.announced());
-  });
 }
 
 void ClientSession::OnBroken(const Status& reason) {
