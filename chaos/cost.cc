@@ -25,15 +25,19 @@ void Harness::CheckRebuildRate() {
     before[node.number - 1] = core_of(node).counters().lanes_given_up;
     keepers_before[node.number - 1] = core_of(node).keepers();
   }
+  const Duration start = cluster_.now();
   cluster_.RunFor(kWindow);
+  // A callback that waits for a slow device makes it longer.
+  const Duration window = cluster_.now() - start;
   for (Node& node : nodes_) {
     if (!node.alive) continue;
     const uint64_t rebuilds = core_of(node).counters().lanes_given_up - before[node.number - 1];
     const auto keepers =
         std::max<uint64_t>({keepers_before[node.number - 1], core_of(node).keepers(), 1});
-    if (rebuilds <= (keepers + 1) * kBackoffsInWindow * 2) continue;
+    const auto windows = static_cast<uint64_t>(std::max<int64_t>(window / kWindow, 1));
+    if (rebuilds <= (keepers + 1) * kBackoffsInWindow * 2 * windows) continue;
     Violate(fmt::format("{} gave up {} lanes in {}, of the {} that it keeps open", node.machine,
-                        rebuilds, FormatDuration(kWindow), keepers));
+                        rebuilds, FormatDuration(window), keepers));
   }
 }
 
