@@ -18,6 +18,10 @@ constexpr Duration kRoundTime = std::chrono::nanoseconds(200);
 // Far more than a process that gives up would make.
 constexpr uint64_t kRefusalsBeforeUnwinding = 10'000;
 
+// Nothing wakes a crashed engine but its own timers. One that has not closed after this many has
+// lost a completion, and a search that stops with its seed is better than one that hangs.
+constexpr uint64_t kMostSleepsWhileDead = 4'000'000;
+
 // On a real device. Before the first nap, an answer is likely to be on its way.
 constexpr int kIdleRoundsBeforeNap = 50;
 constexpr Duration kIdleNap = std::chrono::microseconds(20);
@@ -267,6 +271,7 @@ bool ClusterDriver::PollUntil(const std::function<bool()>& done, Duration timeou
 
 void ClusterDriver::Sleep(Node& node, Duration timeout) {
   if (node.process.dead) {
+    FL_CHECK(++node.sleeps_while_dead < kMostSleepsWhileDead);
     node.clock_ahead += std::min<Duration>(timeout, std::chrono::hours(1));
     return;
   }

@@ -58,6 +58,7 @@ class ClusterDriver : public std::enable_shared_from_this<ClusterDriver> {
     // After a crash.
     Duration clock_ahead{};
     uint64_t refusals = 0;
+    uint64_t sleeps_while_dead = 0;
   };
 
   // While it lives, the code that runs is this node's.
