@@ -121,13 +121,16 @@ TEST_P(Stream, SeveralSourcesAreServedAndOffsetsHave64Bits) {
   stream::Source other = stream::Source::Connect(engine, address).value();
   std::map<uint64_t, std::string> written;
   std::vector<uint64_t> sizes;
-  const stream::Sink sink{
-      .write =
-          [&](uint64_t offset, Bytes bytes) {
-            const std::scoped_lock lock(mutex);
-            return written[offset] = bytes.text(), Status();
-          },
-      .finish = [&](const Result<uint64_t>& size) { return sizes.push_back(*size), Status(); }};
+  const stream::Sink sink{.write =
+                              [&](uint64_t offset, Bytes bytes) {
+                                const std::scoped_lock lock(mutex);
+                                return written[offset] = bytes.text(), Status();
+                              },
+                          .finish =
+                              [&](const Result<uint64_t>& size) {
+                                const std::scoped_lock lock(mutex);
+                                return sizes.push_back(*size), Status();
+                              }};
   std::array writers{source.Open("near").value(), other.Open("far").value(),
                      source.Open("").value()};
   for (const char* name : {"near", "far", ""}) ASSERT_TRUE(Take(name).Consume(sink).ok());
@@ -136,6 +139,8 @@ TEST_P(Stream, SeveralSourcesAreServedAndOffsetsHave64Bits) {
   EXPECT_TRUE(writers[1].WriteAt(kFar, "far").ok());
   EXPECT_EQ(writers[1].WriteAt(stream::kMaxStreamBytes, "x").code(), Code::kInvalidArgument);
   for (stream::Writer& writer : writers) EXPECT_EQ(writer.Close().message(), "");
+  // Close() has waited for the sink, but TSan sees no order through memory that is mapped twice.
+  const std::scoped_lock lock(mutex);
   EXPECT_THAT(written, ::testing::ElementsAre(std::pair(5, "near"), std::pair(kFar, "far")));
   EXPECT_THAT(sizes, ::testing::ElementsAre(9, kFar + 3, 0));
 }
