@@ -170,8 +170,9 @@ Result<size_t> Cluster::LiveResources(Engine& engine) {
 }
 
 void Cluster::Cut(std::string_view from, std::string_view to) {
-  const SimMachine& source = simulation_->MachineCalled(from);
-  const SimMachine& target = simulation_->MachineCalled(to);
+  SimMachine& source = simulation_->MachineCalled(from);
+  SimMachine& target = simulation_->MachineCalled(to);
+  source.was_cut_by_test = target.was_cut_by_test = true;
   simulation_->NoteTrouble(source, {}, [&] { return "can no longer reach " + target.name; });
   simulation_->node_faults().SetCutByTest({source.number, target.number}, true);
 }

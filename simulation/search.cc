@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <ostream>
+#include <set>
 
 #include "simulation/draw_plan.h"
 #include "simulation/saved_run.h"
@@ -52,6 +53,7 @@ class Searcher {
       const bool is_checked = count < kFirstRunsRepeated || count % kRunsPerRepeat == 0;
       if (is_checked && !Run(run).Repeats(verdict)) return {NotDeterministic(run)};
     }
+    if (Status status = CheckCuts(); !status.ok()) return status;
     return Unreached();
   }
 
@@ -105,6 +107,8 @@ class Searcher {
 
   void Learn(Simulation& simulation) {
     for (const SimMachine& machine : simulation.machines()) {
+      if (machine.supervisor != nullptr || !machine.nodes.empty()) started_.insert(machine.name);
+      if (machine.was_cut_by_test) cut_.insert(machine.name);
       if (machine.name_in_plans.empty()) continue;
       terrain_.machines[machine.name_in_plans] |= machine.supervisor != nullptr;
     }
@@ -179,6 +183,20 @@ class Searcher {
     return failure;
   }
 
+  // A path may be cut before its machine starts, so only the whole search can tell a wrong name.
+  Status CheckCuts() const {
+    if (!has_nodes_) return {};
+    const std::vector<std::string_view> started(started_.begin(), started_.end());
+    for (const std::string& name : cut_) {
+      if (started_.contains(name)) continue;
+      return {Code::kInvalidArgument,
+              fmt::format("the test cuts a path of '{}', but no run started a machine of "
+                          "that name; did you mean '{}'?",
+                          Printable(name), Printable(Nearest(name, started)))};
+    }
+    return {};
+  }
+
   std::optional<sim::Failure> Unreached() const {
     if (has_nodes_ && !has_struck_ && options_.max_rules > 0 &&
         options_.seeds >= kRunsThatMustStrike) {
@@ -206,6 +224,8 @@ class Searcher {
   const std::string name_;
   Terrain terrain_;
   std::map<std::string, bool> reached_;
+  std::set<std::string> started_;  // These two are of machines, in any run.
+  std::set<std::string> cut_;
   bool has_struck_ = false;
   bool has_nodes_ = false;
 };

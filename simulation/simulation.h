@@ -25,6 +25,7 @@ struct SimMachine {
   std::unique_ptr<Supervisor> supervisor;        // If it was declared.
   uint64_t epoch = 0;                            // The last that it was seen in, or was given.
   uint64_t given_epoch = 0;
+  bool was_cut_by_test = false;
 };
 
 class Simulation : public std::enable_shared_from_this<Simulation> {

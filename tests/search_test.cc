@@ -509,5 +509,18 @@ TEST(Search, RefusesOptionsThatDoNotFitTheTest) {
               HasSubstr("Spawn()"));
 }
 
+TEST(Search, RefusesACutOfAMachineThatNeverStarts) {
+  const auto search_cutting = [](const char* machine) {
+    return sim::Search({.seeds = 3}, [&](sim::Cluster& cluster) {
+      EXPECT_FALSE(cluster.Start("refused", {.faults = "no-such-fault"}).ok());
+      cluster.Cut("primary", machine);
+      const std::array nodes{SpawnTicker(cluster, "primary"), SpawnTicker(cluster, "backup")};
+      cluster.RunFor(1ms);
+    });
+  };
+  EXPECT_EQ(search_cutting("backup").value(), std::nullopt);
+  EXPECT_THAT(search_cutting("bakup").status().message(), HasSubstr("did you mean 'backup'?"));
+}
+
 }  // namespace
 }  // namespace fenceline::test

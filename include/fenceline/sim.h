@@ -195,7 +195,7 @@ class Cluster {
   Result<size_t> LiveResources(Engine& engine);
 
   // One direction of the path between two machines. What is sent meanwhile arrives when it is
-  // mended.
+  // mended. A machine may start later; a search of declared nodes refuses one that never does.
   void Cut(std::string_view from, std::string_view to);
   void Mend(std::string_view from, std::string_view to);
   // Mends every path, resumes every engine, starts what the plan has crashed, and ends every fault
