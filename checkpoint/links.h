@@ -6,12 +6,12 @@
 
 #include "checkpoint/walk.h"
 
-namespace fenceline::checkpoint {
+namespace fenceline::internal::checkpoint {
 
 // Tells whether a link will lead to the same thing at the receiver, which has only what is sent.
 class LinkCheck {
  public:
-  explicit LinkCheck(const std::vector<Root>& roots);
+  explicit LinkCheck(const std::vector<Item>& items);
 
   // Throws a usage error if it will not. One that dangles or loops within what is sent passes.
   void Require(const Found& link) const;
@@ -19,7 +19,8 @@ class LinkCheck {
  private:
   bool StaysInside(const Found& link) const;
 
-  std::map<std::string, std::string> sources_;  // Of the roots, by name.
+  // Of the items, by their paths. Those of the folders on their way are empty.
+  std::map<std::string, std::string> sources_;
 };
 
-}  // namespace fenceline::checkpoint
+}  // namespace fenceline::internal::checkpoint

@@ -2,12 +2,12 @@
 
 #include <climits>
 
+#include "checkpoint/entry.h"
 #include "checkpoint/partials.h"
-#include "checkpoint/protocol.h"
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
 
-namespace fenceline::checkpoint {
+namespace fenceline::internal::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
@@ -44,9 +44,17 @@ std::string WithoutPart(std::string_view name) {
   return std::string(name);
 }
 
+std::set<std::string> MarkersAmongRoots(Tree& tree) {
+  std::set<std::string> markers;
+  for (const auto& [name, is_folder] : tree.List(".")) {
+    if (name.ends_with(kMarkerSuffix)) markers.insert(WithoutPart(name));
+  }
+  return markers;
+}
+
 void RefuseMarked(std::string_view marker) {
   InvalidArgument(fmt::format("'{}' marks a checkpoint that is incomplete; receive that one again",
-                              internal::Printable(marker, kMaxPathBytes)));
+                              Printable(marker, kMaxPathBytes)));
 }
 
 // What has no canonical path, such as a file in memory, has nothing beside it.
@@ -74,4 +82,4 @@ void MarkerCheck::RequireUpFrom(fs::path path) {
   }
 }
 
-}  // namespace fenceline::checkpoint
+}  // namespace fenceline::internal::checkpoint

@@ -1,11 +1,12 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <string_view>
 
 #include "checkpoint/tree.h"
 
-namespace fenceline::checkpoint {
+namespace fenceline::internal::checkpoint {
 
 // The name under which the file of that path waits.
 std::string PartialName(std::string_view path);
@@ -24,22 +25,29 @@ class Partials {
   void ClaimRoot(const std::string& name, bool shared) const;
   void ReleaseFiles() const;
   void ReleaseRoots() const;
+  // Whether any file, of any checkpoint, has partly arrived.
+  bool has_files() const;
 
   // Notes partial files of a root folder, as their names joined. Sweep() removes those that were
   // noted by any run, so that none stays for a file that the checkpoint no longer has.
   void Note(const std::string& root, std::string_view names) const;
   void Sweep(const std::string& root) const;
+  // The same for all roots that nobody claims, and that were last noted before that second.
+  void SweepAbandoned(time_t before) const;
 
   // An empty file with no name.
-  internal::Descriptor NewScratchFile() const;
+  Descriptor NewScratchFile() const;
 
  private:
   void Open();
+  // Until `visit` returns false.
+  void ForEachName(const std::function<bool(const std::string&)>& visit) const;
+  void SweepNotes(const std::string& notes_name) const;
 
   const Tree& tree_;
   const std::string path_;
-  internal::Descriptor folder_;
-  internal::Descriptor version_;
+  Descriptor folder_;
+  Descriptor version_;
 };
 
-}  // namespace fenceline::checkpoint
+}  // namespace fenceline::internal::checkpoint

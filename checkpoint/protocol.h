@@ -1,86 +1,93 @@
-// A checkpoint is listed, moves in batches of entries, and then takes the place of the old one.
-// Slot RPC carries the entries and the verdicts, and one stream for each batch carries its files'
-// bytes, end to end, so that small files share chunks. docs/formats.md has the details.
+// A sender lists its entries, moves them in batches, and waits for the switch. Slot RPC carries the
+// entries and the verdicts, and one stream for each batch carries its files' bytes, end to end, so
+// that small files share chunks. A fetcher may be behind a firewall, where no stream can dial it,
+// so it gets its bytes as responses. docs/formats.md has the details.
 #pragma once
 
-#include <fenceline/bytes.h>
-#include <fenceline/stream.h>
+#include <chrono>
 
-#include <array>
-#include <cstdint>
-#include <string>
-#include <string_view>
-#include <vector>
+#include "checkpoint/entry.h"
 
-namespace fenceline::checkpoint {
+namespace fenceline::internal::checkpoint {
 
 // Hello carries the version. The names stay, so that any two releases meet and can say how they
 // differ.
-inline constexpr uint32_t kCheckpointVersion = 2;
+inline constexpr uint32_t kCheckpointVersion = 3;
 inline constexpr const char* kCheckpointService = "checkpoint 1";
 inline constexpr const char* kCheckpointData = "checkpoint 1 data";
-inline constexpr const char* kPartialFolder = ".fenceline-partial";
-// Ends the names of the files that stand while a checkpoint takes the place of another.
-inline constexpr std::string_view kMarkerSuffix = ".fenceline-incomplete";
 
-inline constexpr size_t kCheckpointCallBytes = size_t{256} << 10;
+inline constexpr size_t kCallBytes = size_t{256} << 10;
+// A call is full at this, which leaves room for one more entry.
+inline constexpr size_t kFullCallBytes = kCallBytes - (3 * kMaxPathBytes);
+inline constexpr size_t kReadResponseBytes = kBlockBytes + 64;
 inline constexpr size_t kMaxBatchEntries = 1024;
-inline constexpr size_t kMaxPathBytes = 4095;
-// What is compared, to find what is missing.
-inline constexpr size_t kBlockBytes = size_t{1} << 20;
-inline constexpr uint64_t kMaxDigestsPerCall = 32;
-// Of standard input, which has a batch to itself.
-inline constexpr uint64_t kUnknownSize = stream::kMaxStreamBytes;
+// A batch ends after this much, so that the receiver syncs as the checkpoint goes.
+inline constexpr uint64_t kBatchBytes = uint64_t{256} << 20;
+// What one call has compared.
+inline constexpr size_t kMaxComparedBytes = 4 * kBlockBytes;
+inline constexpr size_t kMaxListed = 2048;  // Checkpoints. With the longest names they fit a read.
 
-// Each request starts with the sender's name and a serial number, and is answered as before if it
-// comes again.
-enum class CheckpointCall : uint32_t {
+inline constexpr Duration kAliveInterval = std::chrono::milliseconds(500);
+
+// Each request starts with its caller's name and a serial number, and is answered as before if it
+// comes again. The last three have no effect, and need no serial.
+enum class Call : uint32_t {
   kHello = 1,
-  kBatch,
-  kDigests,
-  kCommit,
-  kFinish,
-  kAbort,
   kList,
+  kListed,
+  kBatch,
+  kCompare,
+  kCommit,
   kSwitch,
-  kAlive
+  kLeave,
+  kOpen,
+  kEntries,
+  kVerify,
+  kCatalog,
+  kAlive,
+  kDigests,
+  kRead,
 };
+
 // Each response starts with one.
-enum class Verdict : uint8_t { kDone, kStartOver, kBusy };
-
-// A folder comes twice: before what it holds, and after, when it gets its permissions.
-enum class EntryKind : uint8_t { kFile, kLink, kFolder, kFolderEnd };
-
-struct Entry {
-  EntryKind kind = EntryKind::kFile;
-  uint32_t mode = 0;
-  uint64_t size = 0;
-  std::string path;
-  std::string target = {};  // Of a link.
+enum class Verdict : uint8_t {
+  kDone,
+  kStartOver,  // The receiver does not know the caller.
+  kBusy,       // Ask again soon, until the deadline. The rest says why.
+  kWorking,    // Ask again now. The rest says what it waits for.
+  kFailed,     // The rest is a code and a message.
 };
 
-void EncodeEntry(const Entry& entry, std::string& to);
-// Throws if one is malformed, or leads outside the folder.
-std::vector<Entry> DecodeEntries(std::string_view encoded);
+enum class Role : uint8_t { kSender, kDryRun, kFetcher };
 
-inline bool IsRoot(const Entry& entry) { return entry.path.find('/') == std::string::npos; }
-
-// What the receiver already has under a file's name.
-struct Held {
-  uint64_t bytes = 0;
-  uint8_t is_whole =
-      0;  // The file itself, and not a partial one. It counts only if all of it matches.
+struct Hello {
+  Role role = Role::kSender;
+  uint64_t incarnation = 0;  // Of its engine.
+  uint32_t rank = kNoRank;
+  Duration timeout{};
+  Duration rank_timeout = kForever;
+  // Of the checkpoint. Unless it `is_named`, that is the name of its only root, if it has one.
+  std::string name = {};
+  uint8_t is_named = 0;
+  std::vector<std::string> exclude = {};
 };
 
-using Digest = std::array<uint64_t, 2>;
-Digest DigestOf(Bytes bytes);
-
+std::string EncodeHello(const Hello& hello);
+// Throws, also for another version.
+Hello DecodeHello(std::string_view body);
 // Throws unless `hello`, the body of the peer's Hello or of its answer, has our version.
 void CheckVersion(std::string_view hello, std::string_view peer);
 
-// Throws, for what the caller has to correct.
-[[noreturn]] void InvalidArgument(const std::string& message);
-// Throws "cannot VERB 'PATH': errno's text".
-[[noreturn]] void FileError(std::string_view verb, std::string_view path);
+// Throws if one is malformed, or leads outside the folder.
+std::vector<Entry> DecodeEntries(std::string_view encoded);
 
-}  // namespace fenceline::checkpoint
+// Stands for a block. Its middle bytes tell most others from it with no need to read them.
+struct Fingerprint {
+  static Fingerprint Of(Bytes block);
+  static size_t SampleOffset(size_t bytes) { return bytes / 2; }
+
+  Digest digest = {};
+  uint64_t sample = 0;
+};
+
+}  // namespace fenceline::internal::checkpoint

@@ -1,271 +1,372 @@
-// The runner's thread takes calls and streams, I/O threads write, and the main thread does the
-// rest.
-#include "checkpoint/receive.h"
+// What stands behind a Receiver. The loop takes calls and streams, I/O threads write, and the
+// task's own thread is the desk.
+#include <algorithm>
+#include <list>
 
-#include <fenceline/rpc.h>
-#include <fenceline/runner.h>
-
-#include <condition_variable>
-#include <deque>
-#include <mutex>
-
-#include "checkpoint/folder.h"
+#include "checkpoint/fetch_desk.h"
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
-#include "transport/base/wire.h"
 
-namespace fenceline::checkpoint {
+namespace fenceline {
+namespace internal::checkpoint {
 namespace {
 
 using namespace std::chrono_literals;
 
-// A sender says ten times a second that it is alive. After this long, one that waits gets its turn.
-constexpr Duration kLongestSilence = 3s;
+constexpr Duration kReviewInterval = 25ms;
+// A receiver that has failed stays this long for the ranks that have yet to come and hear of it.
+constexpr Duration kLongestFarewell = 3s;
+constexpr size_t kMaxVisitors = size_t{4} * api::kMaxSenders;
 
-std::string Answered(Verdict verdict) { return internal::Encode(verdict); }
+api::ReceiveOptions Checked(api::ReceiveOptions options) {
+  RequirePositive("timeout", options.timeout);
+  if (options.senders == 0 || options.senders > api::kMaxSenders)
+    InvalidArgument(fmt::format("give 1 to {} senders", api::kMaxSenders));
+  if (options.keep > 0 && !options.keep_listening)
+    InvalidArgument("only a receiver that keeps listening can keep the newest few; ask for both");
+  if (options.keep > 0 && options.extras == Extras::kKeep) {
+    InvalidArgument(
+        "a checkpoint that is merged is never known to be whole, so none could be deleted for it; "
+        "give the number of its senders in place of merging");
+  }
+  return options;
+}
 
-class Receiving {
+class Receiving final : public Task {
  public:
-  Receiving(Engine& engine, Folder& folder, Progress& progress, Monitor& monitor)
-      : engine_(engine),
-        folder_(folder),
-        progress_(progress),
-        monitor_(monitor),
-        // Two threads would only contend for one file.
-        receiver_(stream::Receiver::Start(
-                      engine, {.service = kCheckpointData, .chunks = 16, .io_threads = 1},
-                      [this](stream::Incoming incoming) { OnStream(incoming); })
-                      .value()),
-        server_(rpc::Server::Start(engine,
-                                   {.service = kCheckpointService,
-                                    .max_request_bytes = kCheckpointCallBytes,
-                                    .max_response_bytes = kCheckpointCallBytes},
-                                   [this](rpc::Request request) { OnRequest(std::move(request)); })
-                    .value()) {}
-
-  // Until the checkpoint is whole. A failure is thrown, once the sender has had time to hear of it.
-  void Serve(Duration deadline) {
-    Duration last_seen = engine_.now();
-    for (Duration leave_at = kForever; engine_.now() < leave_at && !monitor_.interrupted();) {
-      ServeOne();
-      monitor_.Show(progress_, 0);
-      if (Peers() > 0) last_seen = engine_.now();
-      // The sender may have been killed before its last call.
-      if (published_ && engine_.now() - last_heard_.load() > kLongestSilence) finished_ = true;
-      const bool ended = finished_ || failure_;
-      if (ended) leave_at = Peers() == 0 ? 0s : std::min<Duration>(leave_at, engine_.now() + 3s);
-      if (!ended && engine_.now() - last_seen > deadline) {
-        failure_ = fmt::format("no sender for {}; start `fenceline send`, or raise --deadline",
-                               internal::RoundDuration(deadline));
-      }
+  Receiving(Engine& engine, const std::string& folder, api::ReceiveOptions options)
+      : Task(engine, options.on_done),
+        options_(Checked(std::move(options))),
+        tree_(folder),
+        partials_(std::in_place, tree_) {
+    if (options_.keep_listening) {
+      site_.catalog = &catalog_.emplace(tree_, options_.keep, [this](auto& text) { Warn(text); });
+      fetches_.emplace(site_, *partials_);
     }
-    if (published_) return;
-    throw Error({Code::kUnavailable,
-                 failure_.value_or("interrupted; run both again to send what is missing")});
+    // Few chunks stay in the processor's cache, and large ones need few wake-ups. Two threads would
+    // only contend for one sender's file.
+    streams_ = stream::Receiver::Start(engine,
+                                       {.service = kCheckpointData,
+                                        .chunks = 4,
+                                        .max_pool_bytes = kMaxVisitors * (size_t{8} << 20),
+                                        .io_threads = std::min(options_.senders, 16U)},
+                                       [this](stream::Incoming incoming) { OnStream(incoming); })
+                   .value();
+    server_ = rpc::Server::Start(engine,
+                                 {.service = kCheckpointService,
+                                  .max_request_bytes = kCallBytes,
+                                  .max_response_bytes = kReadResponseBytes,
+                                  .max_slot_memory_bytes = kMaxVisitors * (size_t{16} << 20)},
+                                 [this](rpc::Request request) {
+                                   desk_.Post([this, request = std::move(request)]() mutable {
+                                     OnRequest(std::move(request));
+                                   });
+                                 })
+                  .value();
   }
 
  private:
-  uint64_t Peers() const { return engine_.counters().at("peers_connected"); }
+  struct Guest {
+    std::shared_ptr<Visitor> visitor;
+    Round* round = nullptr;  // Until that is over.
+  };
 
-  // Keep-alives are answered here, as the main thread may be waiting for the disk.
+  Status Run() override {
+    const Status stopped = Caught([&] {
+      for (TimePoint review_at; !IsFinished();) {
+        if (stop_token().stop_requested() && !OwesSuccess()) CheckNotStopped();
+        desk_.Work(guests_.empty() ? 4 * kReviewInterval : kReviewInterval);
+        if (desk_.now() < review_at && !result_ && !needs_review_) continue;
+        review_at = desk_.now() + kReviewInterval;
+        Review();
+      }
+    });
+    // Those that wait ask again, and so find our successor.
+    is_closing_ = true;
+    for (const auto& [name, guest] : guests_) guest.visitor->PutOff({});
+    while (!desk_.is_idle()) desk_.Work(kReviewInterval);
+    for (Round& round : rounds_) round.Close();
+    EndRounds();
+    server_ = {};
+    streams_ = {};
+    desk_.Work({});
+    guests_.clear();
+    rounds_.clear();
+    fetches_.reset();
+    partials_.reset();
+    return result_.value_or(stopped);
+  }
+
+  // A switch that has begun is finished, and its senders hear of it.
+  bool OwesSuccess() const {
+    return site_.is_switching() || std::ranges::any_of(guests_, [&](const auto& each) {
+             const Visitor& visitor = *each.second.visitor;
+             return visitor.call() == Call::kSwitch && !visitor.is_asking(Call::kSwitch) &&
+                    visitor.failure().ok() && !visitor.is_gone(desk_.now());
+           });
+  }
+
+  bool IsFinished() const {
+    if (!result_) return false;
+    const bool has_told_all = result_->ok() || hellos_ == 0 || hellos_ >= options_.senders;
+    const auto is_gone = [&](const auto& each) {
+      return each.second.visitor->is_gone(desk_.now());
+    };
+    // One that has succeeded must hear of it, however long that takes.
+    if (result_->ok()) return std::ranges::all_of(guests_, is_gone);
+    return (has_told_all && std::ranges::all_of(guests_, is_gone)) ||
+           desk_.now() - ended_at_ > kLongestFarewell;
+  }
+
+  void NotePeers() {
+    const TimePoint time = desk_.now();
+    const std::set<uint64_t> connected = ConnectedPeers();
+    for (const auto& [name, guest] : guests_) guest.visitor->NotePeers(connected, time);
+  }
+
+  void Review() {
+    needs_review_ = false;
+    NotePeers();
+    for (Round& round : rounds_) round.Review();
+    EndRounds();
+    if (fetches_) fetches_->Review();
+    std::erase_if(guests_, [&](const auto& entry) {
+      const Visitor& visitor = *entry.second.visitor;
+      const bool is_done = entry.second.round == nullptr && visitor.hello().role != Role::kFetcher;
+      const bool is_forgotten = visitor.has_left() || (is_done && desk_.now() - visitor.heard_at() >
+                                                                      options_.timeout + 10s);
+      if (is_forgotten) SetPart(entry.first, nullptr);
+      return is_forgotten;
+    });
+    ShowProgress();
+    if (options_.keep_listening || result_) return;
+    if (!rounds_.empty()) idle_since_ = desk_.now();
+    if (desk_.now() - idle_since_ > options_.timeout) Finish(NoSender(options_.timeout));
+  }
+
+  void ShowProgress() {
+    std::optional<api::Progress> sum;
+    for (const Round& round : rounds_) {
+      if (round.is_dry_run()) continue;
+      api::Progress one = round.progress();
+      if (sum) {
+        one.files += sum->files;
+        one.bytes += sum->bytes;
+        one.total_bytes += sum->total_bytes;
+        one.bytes_sent += sum->bytes_sent;
+      }
+      sum = std::move(one);
+    }
+    if (sum) Update([&](api::Progress& progress) { progress = *sum; });
+  }
+
+  void EndRounds() {
+    rounds_.remove_if([&](Round& round) {
+      if (!round.is_over()) return false;
+      round.Close();
+      for (auto& [name, guest] : guests_) {
+        if (guest.round != &round) continue;
+        guest.round = nullptr;
+        SetPart(name, nullptr);
+      }
+      if (!round.result() || round.is_dry_run()) return true;
+      const api::Progress last = round.progress();
+      Update([&](api::Progress& progress) { progress = last; });
+      if (!options_.keep_listening) Finish(*round.result());
+      if (!options_.on_checkpoint) return true;
+      const Status called = Caught([&] { options_.on_checkpoint(*round.result(), last); });
+      if (!called.ok()) Warn("on_checkpoint threw: " + called.message());
+      return true;
+    });
+  }
+
+  void Finish(const Status& result) {
+    result_ = result;
+    ended_at_ = desk_.now();
+  }
+
   void OnRequest(rpc::Request request) {
-    uint64_t sender = 0;
-    internal::Reader{request.data().text()}(sender);
-    const std::scoped_lock lock(queue_mutex_);
-    if (sender == sender_) last_heard_ = engine_.now();
-    if (static_cast<CheckpointCall>(request.method()) == CheckpointCall::kAlive) {
-      Answer(request, Answered(Verdict::kDone));
-      return;
-    }
-    requests_.push_back(std::move(request));
-    arrived_.notify_one();
-  }
-
-  // A sender that misses an answer asks again.
-  static void Answer(rpc::Request& request, std::string_view answer) {
-    static_cast<void>(request.Reply(answer));
-  }
-
-  // Returns whether it is now this sender's turn. If it is our only peer, the last one has gone.
-  bool Admit(uint64_t sender) {
-    if (published_ || failure_) return false;
-    if (sender_ && Peers() > 1 && engine_.now() - last_heard_.load() <= kLongestSilence)
-      return false;
-    last_heard_ = engine_.now();
-    serial_ = 0;
-    const std::scoped_lock lock(queue_mutex_);
-    sender_ = sender;
-    return true;
-  }
-
-  void ServeOne() {
-    std::unique_lock lock(queue_mutex_);
-    if (!arrived_.wait_for(lock, finished_ ? 2ms : 100ms, [&] { return !requests_.empty(); }))
-      return;
-    rpc::Request request = std::move(requests_.front());
-    requests_.pop_front();
-    lock.unlock();
-    const auto call = static_cast<CheckpointCall>(request.method());
+    const auto call = static_cast<Call>(request.method());
     const std::string_view text = request.data().text();
-    uint64_t sender = 0;
+    uint64_t name = 0;
     uint64_t serial = 0;
-    internal::Reader{text}(sender, serial);
-    const std::string_view body = text.substr(std::min(text.size(), sizeof sender + sizeof serial));
-    const bool is_hello = call == CheckpointCall::kHello;
-    try {
-      if (is_hello) CheckVersion(body, "sender");
-    } catch (const Error& error) {
-      monitor_.Warn(error.what());
-      static_cast<void>(request.Fail(error.what()));
-      return;
+    Reader{text}(name, serial);
+    const std::string_view body = text.substr(std::min(text.size(), sizeof name + sizeof serial));
+    if (is_closing_) return Answer(request, Verdict::kBusy, "the receiver, which is ending");
+    const auto found = guests_.find(name);
+    const bool is_known = found != guests_.end() && !found->second.visitor->has_left();
+    if (call == Call::kHello && !is_known) return OnHello(request, name, body);
+    if (!is_known) return Answer(request, Verdict::kStartOver);
+    Guest& guest = found->second;
+    Visitor& visitor = *guest.visitor;
+    visitor.Hear(desk_.now());
+    if (call == Call::kLeave) {
+      OnLeave(guest, body);
+      return Answer(request, Verdict::kDone);
     }
-    if (sender != sender_ && !(is_hello && Admit(sender))) {
-      Answer(request, Answered(is_hello ? Verdict::kBusy : Verdict::kStartOver));
-      return;
-    }
-    try {
-      if (serial > serial_ && !failure_)
-        answer_ = Answered(Verdict::kDone) + Do(call, serial, body);
-      serial_ = std::max(serial_, serial);
-    } catch (const Error& error) {
-      failure_ = error.what();
-    }
-    if (failure_ && call != CheckpointCall::kAbort) {
-      static_cast<void>(request.Fail(*failure_));
-    } else {
-      Answer(request, answer_);
-    }
+    if (!visitor.failure().ok()) return Answer(request, visitor.failure());
+    if (call == Call::kHello) return Answer(request, Verdict::kDone, Encode(kCheckpointVersion));
+    const bool fetches = visitor.hello().role == Role::kFetcher;
+    if (call == Call::kAlive) return Answer(request, Verdict::kDone);
+    if (call > Call::kAlive && fetches) return fetches_->Read(visitor, std::move(request), body);
+    const bool is_new = visitor.Take(std::move(request), serial, body, desk_.now());
+    if (is_new && fetches) return fetches_->OnCall(visitor);
+    if (is_new && guest.round == nullptr) return visitor.Fail(Caught(ProtocolError));
+    if (is_new) guest.round->OnCall(visitor);
+    // That may be the last who had to be heard.
+    needs_review_ = needs_review_ || call == Call::kSwitch;
   }
 
-  std::string Do(CheckpointCall call, uint64_t serial, std::string_view text) {
-    internal::Reader body(text);
-    if (call == CheckpointCall::kDigests) {
-      uint32_t entry = 0;
-      uint64_t block = 0;
-      body(entry, block);
-      return folder_.Digests(entry, block);
-    }
-    // Whatever is still being written for an older batch ends before the folder goes on.
-    const bool stream_was_whole = Expect({});
+  void OnLeave(Guest& guest, std::string_view body) {
+    uint8_t aborts = 0;
     std::string_view reason;
-    switch (call) {
-      case CheckpointCall::kHello:
-        progress_.files = progress_.bytes = committed_bytes_ = 0;
-        folder_.Start();
-        return internal::Encode(kCheckpointVersion);
-      case CheckpointCall::kList: folder_.Preview(DecodeEntries(text)); return {};
-      case CheckpointCall::kBatch: return Begin(serial, DecodeEntries(text));
-      case CheckpointCall::kCommit:
-        if (!stream_was_whole) break;
-        Commit(body);
-        return {};
-      case CheckpointCall::kSwitch:
-        folder_.Publish();
-        published_ = true;
-        return {};
-      case CheckpointCall::kFinish:
-        if (!published_) break;
-        finished_ = true;
-        return {};
-      case CheckpointCall::kAbort:
-        body(reason);
-        throw Error({Code::kCancelled,
-                     write_failure_.value_or("the sender: " +
-                                             internal::Printable(reason, 2 * kMaxPathBytes))});
-      default: break;
+    Reader{body}(aborts, reason);
+    guest.visitor->Leave();
+    needs_review_ = true;
+    if (aborts == 0 || guest.round == nullptr) return;
+    const uint32_t rank = guest.visitor->hello().rank;
+    guest.round->Fail(Failure(Code::kHandlerFailed, "{}: {}",
+                              rank == kNoRank ? "the sender" : fmt::format("rank {}", rank),
+                              Printable(reason, 4 * kMaxPathBytes)));
+  }
+
+  void OnHello(rpc::Request& request, uint64_t name, std::string_view body) {
+    // A sender of another version understands no verdict of ours.
+    if (const Status same = Caught([&] { CheckVersion(body, "sender"); }); !same.ok()) {
+      Warn(same.message());
+      static_cast<void>(request.Fail(same.message()));
+      return;
     }
-    throw Error(
-        {Code::kRefused, "the sender broke the protocol; use the same release on both sides"});
+    std::string waiting_for;
+    const Status status = Caught([&] {
+      Review();
+      Admit(std::make_shared<Visitor>(name, DecodeHello(body), desk_.now()), waiting_for);
+    });
+    if (!status.ok()) return Answer(request, status);
+    if (!waiting_for.empty()) return Answer(request, Verdict::kBusy, waiting_for);
+    Answer(request, Verdict::kDone, Encode(kCheckpointVersion));
   }
 
-  // Returns whether the last stream had ended whole.
-  bool Expect(std::string stream) {
-    const std::scoped_lock lock(batch_mutex_);
-    stream_ = std::move(stream);
-    return std::exchange(stream_is_whole_, false);
-  }
-
-  std::string Begin(uint64_t serial, std::vector<Entry> entries) {
-    std::string answer;
-    for (const Held& held : folder_.Begin(std::move(entries)))
-      internal::Writer{answer}(held.bytes, held.is_whole);
-    Expect(internal::Encode(*sender_, serial));
-    return answer;
-  }
-
-  void Commit(internal::Reader& body) {
-    std::vector<Folder::Outcome> outcomes;
-    while (body.ok() && !body.complete()) {
-      Folder::Outcome& outcome = outcomes.emplace_back();
-      body(outcome.size, outcome.unchanged);
-      committed_bytes_ += outcome.size;
+  void CheckSender(const Hello& hello) const {
+    if (hello.rank != kNoRank && hello.rank >= options_.senders) {
+      InvalidArgument(fmt::format("it takes {} sender{}, so there is no rank {}; give it more",
+                                  options_.senders, options_.senders == 1 ? "" : "s", hello.rank));
     }
-    folder_.Commit(outcomes);
-    progress_.files += outcomes.size();
-    progress_.bytes = committed_bytes_;
+    if (options_.keep_listening && hello.name.empty()) {
+      InvalidArgument(
+          "it keeps each checkpoint under its name; give one, as with --checkpoint NAME, or send "
+          "one folder");
+    }
+    static_cast<void>(Exclusions(hello.exclude, false));
+  }
+
+  void Admit(const std::shared_ptr<Visitor>& visitor, std::string& waiting_for) {
+    const Hello& hello = visitor->hello();
+    if (guests_.size() >= kMaxVisitors) {
+      waiting_for =
+          fmt::format("a place among the {} peers that the receiver serves", kMaxVisitors);
+      return;
+    }
+    if (hello.role == Role::kFetcher) {
+      if (!fetches_) {
+        throw Error({Code::kRefused,
+                     "it takes one checkpoint and serves none; start it with --keep-listening"});
+      }
+      guests_[visitor->name()] = {.visitor = visitor};
+      return fetches_->Admit(visitor);
+    }
+    CheckSender(hello);
+    if (result_ && !result_->ok()) {
+      ++hellos_;
+      throw Error(*result_);
+    }
+    Round* round = result_ ? nullptr : RoundFor(hello);
+    if (round == nullptr) {
+      waiting_for = "the receiver, which is taking another sender's checkpoint; give each its own";
+      return;
+    }
+    const std::shared_ptr<Part> part = round->Admit(visitor, waiting_for);
+    if (part == nullptr) return;
+    if (!round->is_dry_run()) ++hellos_;
+    guests_[visitor->name()] = {.visitor = visitor, .round = round};
+    SetPart(visitor->name(), part);
+  }
+
+  // Null if it has to wait.
+  Round* RoundFor(const Hello& hello) {
+    const std::string name = options_.keep_listening || hello.is_named != 0 ? hello.name : "";
+    if (hello.role == Role::kDryRun) return &rounds_.emplace_back(site_, name, nullptr, true);
+    for (Round& round : rounds_) {
+      if (round.is_dry_run()) continue;
+      if (round.name() == name) return &round;
+      if (!options_.keep_listening && (round.DropGone() || !round.is_over())) return nullptr;
+    }
+    const Catalog::Pin pin = catalog_ ? catalog_->TryPin(name) : nullptr;
+    return catalog_ && pin == nullptr ? nullptr : &rounds_.emplace_back(site_, name, pin, false);
+  }
+
+  void SetPart(uint64_t visitor, const std::shared_ptr<Part>& part) {
+    const std::scoped_lock lock(parts_mutex_);
+    part != nullptr ? void(parts_[visitor] = part) : void(parts_.erase(visitor));
   }
 
   // A stream of any batch but the present one is stale, as when we have restarted under its sender.
   void OnStream(stream::Incoming& incoming) {
-    const auto stale = [] { return Status(Code::kStale, "the receiver has restarted"); };
-    const auto write = [this, stale, name = incoming.name()](uint64_t offset, Bytes bytes) {
-      const std::scoped_lock lock(batch_mutex_);
-      if (stream_.empty() || name != stream_) return stale();
-      try {
-        folder_.Write(offset, bytes);
-      } catch (const Error& error) {
-        write_failure_ = error.what();
-        return Status(Code::kHandlerFailed, "the receiver: " + *write_failure_);
-      }
-      progress_.bytes += bytes.size();
-      progress_.bytes_sent += bytes.size();
-      return Status();
-    };
-    const auto finish = [this, stale, name = incoming.name()](const Result<uint64_t>& size) {
-      const std::scoped_lock lock(batch_mutex_);
-      if (stream_.empty() || name != stream_) return stale();
-      stream_is_whole_ = size.ok();
-      return Status();
+    uint64_t name = 0;
+    uint64_t batch = 0;
+    Decode(incoming.name(), name, batch);
+    std::unique_lock lock(parts_mutex_);
+    const std::weak_ptr<Part> weak = parts_.contains(name) ? parts_[name] : std::weak_ptr<Part>();
+    lock.unlock();
+    const auto write = [this, weak, name, batch](uint64_t offset, Bytes bytes) {
+      const std::shared_ptr<Part> part = weak.lock();
+      bool is_written = false;
+      const Status status = Caught([&] { is_written = part && part->Write(batch, offset, bytes); });
+      if (!status.ok()) desk_.Post([this, name, status] { OnWriteFailed(name, status); });
+      return is_written ? Status() : Status(Code::kStale, "the receiver has given that batch up");
     };
     // It fails only if the stream has, which its sender knows.
-    static_cast<void>(incoming.Consume({.write = write, .finish = finish}));
+    static_cast<void>(incoming.Consume({.write = write}));
   }
 
-  Engine& engine_;
-  Folder& folder_;
-  Progress& progress_;
-  Monitor& monitor_;
+  void OnWriteFailed(uint64_t name, const Status& failure) {
+    const auto guest = guests_.find(name);
+    if (guest != guests_.end() && guest->second.round != nullptr)
+      guest->second.round->Fail(failure);
+  }
 
-  std::mutex queue_mutex_;
-  std::condition_variable arrived_;
-  std::deque<rpc::Request> requests_;
+  const api::ReceiveOptions options_;
+  const Tree tree_;
+  // It keeps the partial folder there between checkpoints.
+  std::optional<Partials> partials_;
+  std::optional<Catalog> catalog_;
+  Desk desk_;
+  Site site_{desk_, tree_, options_};
+  std::optional<FetchDesk> fetches_;
+  std::list<Round> rounds_;
+  std::map<uint64_t, Guest> guests_;
+  bool needs_review_ = false;
+  bool is_closing_ = false;
 
-  std::mutex batch_mutex_;
-  std::string stream_;  // The name of the one that may write.
-  bool stream_is_whole_ = false;
-  std::optional<std::string> write_failure_;
+  // If it takes only one checkpoint.
+  TimePoint idle_since_ = Now();
+  uint32_t hellos_ = 0;
+  std::optional<Status> result_;
+  TimePoint ended_at_;
 
-  std::optional<uint64_t> sender_;  // The main thread sets it, under `queue_mutex_`.
-  std::atomic<Duration> last_heard_;
-  uint64_t serial_ = 0;
-  std::string answer_;
-  uint64_t committed_bytes_ = 0;
-  bool published_ = false;
-  bool finished_ = false;
-  std::optional<std::string> failure_;
-
-  stream::Receiver receiver_;
+  std::mutex parts_mutex_;
+  std::map<uint64_t, std::weak_ptr<Part>> parts_;  // For the streams, by their senders.
+  stream::Receiver streams_;
   rpc::Server server_;
 };
 
 }  // namespace
+}  // namespace internal::checkpoint
 
-void Receive(Engine& engine, const ReceiveOptions& options, Progress& progress, Monitor& monitor) {
-  Folder folder(options.folder, options.extras);
-  Receiving receiving(engine, folder, progress, monitor);
-  const Runner runner(engine);
-  if (options.on_ready) options.on_ready();
-  receiving.Serve(options.deadline);
+Result<checkpoint::Receiver> checkpoint::Receiver::Start(Engine& engine, const std::string& folder,
+                                                         ReceiveOptions options) {
+  using internal::checkpoint::Receiving;
+  return Receiving::Launch<Receiver, Receiving>(engine, folder, std::move(options));
 }
 
-}  // namespace fenceline::checkpoint
+}  // namespace fenceline

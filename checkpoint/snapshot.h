@@ -5,17 +5,17 @@
 #include <xxhash.h>
 
 #include <deque>
+#include <map>
 #include <memory>
 #include <span>
 #include <vector>
 
-#include "checkpoint/monitor.h"
 #include "checkpoint/walk.h"
 #include "checkpoint/writer_watch.h"
 
-namespace fenceline::checkpoint {
+namespace fenceline::internal::checkpoint {
 
-// Reads a file, and keeps a checksum of what it has read.
+// Reads a file, or lent memory.
 class SourceFile {
  public:
   // `found` must outlive it.
@@ -23,45 +23,71 @@ class SourceFile {
 
   int descriptor() const { return file_.get(); }
   void Read(uint64_t offset, std::span<std::byte> into) const;
-  // For the file's bytes in order, as the receiver has them.
-  void AddToChecksum(Bytes bytes);
-  void ResetChecksum();
-  uint64_t checksum() const;
   void RequireSameStatus() const;
+
+  // For each block in turn, as the receiver has it.
+  void AddToChecksum(const Digest& block);
+  uint64_t checksum() const { return checksum_; }
 
  private:
   const Found& found_;
-  internal::Descriptor file_;
-  std::unique_ptr<XXH3_state_t, decltype(&XXH3_freeState)> checksum_;
+  Descriptor file_;
+  uint64_t checksum_ = 0;
+};
+
+// DigestOf() a block that comes in parts.
+class RunningDigest {
+ public:
+  RunningDigest();
+
+  void Add(Bytes part);
+  // The next block starts.
+  Digest Take();
+
+ private:
+  std::unique_ptr<XXH3_state_t, decltype(&XXH3_freeState)> state_;
 };
 
 class Snapshot {
  public:
-  // Takes it, and shows each entry to `visit`. What may not be sent is kInvalidArgument.
-  Snapshot(const std::vector<Root>& roots, Links links, const Monitor& monitor, const Visit& visit);
+  // Links may lead from one item of a group into another.
+  using Group = std::vector<Item>;
 
-  // Visits the same entries again, up to the first that differs.
-  void Revisit(const Visit& visit) const;
+  // `check` is called often, and may throw.
+  Snapshot(WalkOptions options, std::function<void()> check)
+      : options_(std::move(options)), check_(std::move(check)) {}
+
+  void Add(Group group) { groups_.push_back({.items = std::move(group)}); }
+  size_t groups() const { return groups_.size(); }
+  // Visits a group's entries, up to the first that differs from the first visit. That first one is
+  // made for each group in turn, and throws kInvalidArgument for what may not be sent.
+  void Visit(size_t group, const checkpoint::Visit& visit);
+
+  // Reading starts, or starts again, with the first file.
+  void Rewind() { next_file_ = 0; }
   // For each file in turn, around its reading.
   SourceFile Open(const Found& found);
-  void Close(const SourceFile& file);
+  void Close(const SourceFile& file, const Found& found);
   // Returns only if all is still as it was, and as it was read.
   void Verify();
 
  private:
-  struct Reading {
-    int watch = WriterWatch::kUnwatched;
-    uint64_t checksum = 0;
+  struct Taken {
+    Group items;
+    std::optional<size_t> first_stamp = {};
   };
 
-  void RequireUninterrupted() const;
+  void Take(Taken& group, const checkpoint::Visit& visit);
+  void Reread(const Found& found, size_t number, std::span<std::byte> block);
 
-  const std::vector<Root>& roots_;
-  const Links links_;
-  const Monitor& monitor_;
+  const WalkOptions options_;
+  const std::function<void()> check_;
+  std::deque<Taken> groups_;
   std::deque<uint64_t> stamps_;
-  std::deque<Reading> readings_;
+  std::deque<uint64_t> checksums_;  // Of each file.
+  std::map<size_t, int> watches_;   // By the same number.
+  size_t next_file_ = 0;
   WriterWatch writers_;
 };
 
-}  // namespace fenceline::checkpoint
+}  // namespace fenceline::internal::checkpoint

@@ -1,41 +1,56 @@
 #pragma once
 
-#include <set>
 #include <string>
 #include <vector>
 
-#include "checkpoint/protocol.h"
+#include "checkpoint/exclusions.h"
+#include "checkpoint/listing.h"
 #include "checkpoint/tree.h"
 
-namespace fenceline::checkpoint {
+namespace fenceline::internal::checkpoint {
 
-// What becomes of the names in a folder that its new version lacks.
-enum class Extras : uint8_t { kRefuse, kDelete, kKeep };
+// What becomes of the names that a checkpoint lacks.
+struct Policy {
+  // Others may then write in that folder too.
+  bool Merges(const Entry& folder) const { return extras == Extras::kKeep || folder.is_part != 0; }
+
+  Extras extras = Extras::kRefuse;
+  Exclusions spared = {};
+};
 
 // Compares a checkpoint's entries with what is there, and throws if they cannot take its place.
 class Survey {
  public:
-  Survey(Tree& tree, Extras extras) : tree_(tree), extras_(extras) { tree.Forget(); }
+  Survey(Tree& tree, const Policy& policy) : tree_(tree), policy_(policy) { tree.Forget(); }
 
-  // For each entry in turn. Returns the paths that have to be deleted for it.
+  // For each entry of a merged listing. Returns the paths that have to be deleted for it.
   std::vector<std::string> Add(const Entry& entry);
-  // In the place of Add(), for a dry run. It also throws if those paths cannot be deleted.
-  void Try(const Entry& entry);
-  // After the last.
-  void End() const;
+  // The same before anything is changed. It also throws if those paths cannot be deleted.
+  std::vector<std::string> Try(const Entry& entry);
 
  private:
   struct OpenFolder {
     std::string path;
-    std::set<std::string> unclaimed;
+    bool exists = false;
+    bool merges = false;
+    Tree::Names unclaimed = {};
   };
 
-  void Look(const Entry& entry, const struct stat& status);
+  // Nothing if it is not there.
+  std::optional<bool> FindWhetherFolder(const Entry& entry);
+  std::vector<std::string> Replace(const Entry& entry);
+  void Look(const Entry& entry);
   std::vector<std::string> Leave();
+  // Adds the path, or if it holds anything that is spared, the rest. Returns whether it was all.
+  bool AddExtra(const std::string& path, bool is_folder, std::vector<std::string>& extras);
 
   Tree& tree_;
-  const Extras extras_;
+  const Policy& policy_;
   std::vector<OpenFolder> open_;
 };
 
-}  // namespace fenceline::checkpoint
+// Tries them all. Each path that would be deleted goes to `on_deletion`.
+void Preview(Tree& tree, const Policy& policy, std::span<const Listing* const> listings,
+             const std::function<void(const std::string&)>& on_deletion = {});
+
+}  // namespace fenceline::internal::checkpoint

@@ -6,107 +6,78 @@
 
 #include "checkpoint/markers.h"
 #include "transport/base/errors.h"
-#include "transport/base/files.h"
-#include "transport/base/text.h"
-#include "transport/base/wire.h"
 
-namespace fenceline::checkpoint {
+namespace fenceline::internal::checkpoint {
 
-using internal::Descriptor;
+Switch::Switch(const Tree& tree, Policy policy)
+    : tree_(tree.Twin()),
+      partials_(tree_),
+      policy_(std::move(policy)),
+      listing_(partials_.NewScratchFile()) {}
 
-uint64_t StampOfStaged(const struct stat& status) {
-  return DigestOf(internal::Encode(status.st_ino, status.st_size, status.st_mtim.tv_sec,
-                                   status.st_mtim.tv_nsec))[0];
-}
-
-Switch::Switch(Tree& tree, const Partials& partials, Extras extras)
-    : tree_(tree), partials_(partials), extras_(extras), file_(partials.NewScratchFile()) {}
-
-void Switch::Add(const std::vector<Entry>& entries, const std::vector<Staged>& staged) {
-  std::string encoded;
-  for (const Entry& entry : entries) {
-    EncodeEntry(entry, encoded);
+void Switch::Prepare(std::span<const Listing* const> parts) {
+  Survey survey(tree_, policy_);
+  Listing::Merge(parts, [&](const Record& record) {
+    const Entry& entry = record.entry;
+    listing_.Add(record);
+    ++entries_;
     if (IsRoot(entry) && entry.kind != EntryKind::kFolderEnd) {
-      const bool is_merged = extras_ == Extras::kKeep && entry.kind == EntryKind::kFolder;
       roots_.push_back({.entry = entry, .part = {}});
-      if (is_merged) roots_.back().part = 0;
+      if (entry.kind == EntryKind::kFolder && policy_.Merges(entry)) roots_.back().part = 0;
     }
-    if (roots_.empty()) continue;
     if (std::optional<uint64_t>& part = roots_.back().part)
-      part = DigestOf(internal::Encode(*part, entry.path))[0];
-  }
-  std::string batch = internal::Encode(encoded);
-  for (const Staged& each : staged) internal::Writer{batch}(each.is_in_place, each.stamp);
-  if (!internal::WriteAt(file_.get(), file_bytes_, Bytes(batch)))
-    FileError("write in", tree_.path());
-  batch_bytes_.push_back(batch.size());
-  file_bytes_ += batch.size();
-  entries_ += entries.size();
-}
-
-void Switch::ForEach(const std::function<void(const Entry&, const Staged&)>& visit) const {
-  uint64_t offset = 0;
-  for (const size_t bytes : batch_bytes_) {
-    std::vector<std::byte> batch(bytes);
-    if (internal::ReadAt(file_.get(), offset, batch) != std::ssize(batch))
-      FileError("read in", tree_.path());
-    offset += bytes;
-    internal::Reader reader(Bytes(batch).text());
-    std::string_view encoded;
-    reader(encoded);
-    for (const Entry& entry : DecodeEntries(encoded)) {
-      Staged staged;
-      reader(staged.is_in_place, staged.stamp);
-      visit(entry, staged);
-    }
-  }
-}
-
-void Switch::Run() {
-  Survey before(tree_, extras_);
-  ForEach([&](const Entry& entry, const Staged& staged) {
-    before.Try(entry);
-    Check(entry, staged);
+      part = DigestOf(Encode(*part, entry.path))[0];
+    survey.Try(entry);
+    Check(record);
     const bool is_renamed = entry.kind == EntryKind::kLink ||
-                            (entry.kind == EntryKind::kFile && staged.is_in_place == 0);
+                            (entry.kind == EntryKind::kFile && record.staged == Staged::kInPartial);
     if (is_renamed) tree_.RequireRemovable(entry.path);
   });
-  before.End();
+  listing_.Flush();
+}
+
+void Switch::Run(std::span<const Listing* const> parts) {
+  Prepare(parts);
   try {
     Mark();
-    Survey survey(tree_, extras_);
-    ForEach([&](const Entry& entry, const Staged& staged) {
-      for (const std::string& path : survey.Add(entry)) tree_.Remove(path);
-      Apply(entry, staged);
+    Survey survey(tree_, policy_);
+    bool has_deleted = false;
+    bool is_shared = false;
+    listing_.ForEach([&](const Record& record) {
+      const Entry& entry = record.entry;
+      if (IsRoot(entry)) is_shared = entry.kind != EntryKind::kFolder || policy_.Merges(entry);
+      for (const std::string& path : survey.Add(entry)) {
+        tree_.Remove(path);
+        has_deleted = true;
+      }
+      Apply(record, is_shared);
     });
-    ForEach([&](const Entry& entry, const Staged& /*staged*/) { Finish(entry); });
+    listing_.ForEach([&](const Record& record) { Finish(record.entry, has_deleted); });
     Sync();
     Unmark();
   } catch (const Error& error) {
-    throw Error(internal::Failure(
-        error.code(), "{}. The checkpoint in '{}' is incomplete until it is received again",
-        error.what(), internal::Printable(tree_.path(), kMaxPathBytes)));
+    throw Error(Failure(error.code(),
+                        "{}. The checkpoint in {} is incomplete until it is received again",
+                        error.what(), Quoted(tree_.path())));
   }
   for (const Root& root : roots_) {
-    if (extras_ != Extras::kKeep) partials_.Sweep(root.entry.path);
+    if (!root.part && root.entry.kind == EntryKind::kFolder) partials_.Sweep(root.entry.path);
   }
 }
 
-void Switch::Check(const Entry& entry, const Staged& staged) {
+void Switch::Check(const Record& record) {
+  const Entry& entry = record.entry;
   if (entry.kind != EntryKind::kFile) return;
-  const std::string partial = PartialName(entry.path);
-  const auto [folder, name] = staged.is_in_place != 0
-                                  ? tree_.Place(entry.path)
-                                  : std::pair(partials_.folder(), partial.c_str());
+  const bool is_partial = record.staged == Staged::kInPartial;
+  const std::string partial = is_partial ? PartialName(entry.path) : "";
+  const auto [folder, name] =
+      is_partial ? std::pair(partials_.folder(), partial.c_str()) : tree_.Place(entry.path);
   struct stat status{};
-  if (fstatat(folder, name, &status, AT_SYMLINK_NOFOLLOW) == 0 &&
-      StampOfStaged(status) == staged.stamp) {
-    return;
+  if (fstatat(folder, name, &status, AT_SYMLINK_NOFOLLOW) != 0 ||
+      StampOfStaged(status) != record.stamp ||
+      (record.staged == Staged::kInPlace && (status.st_mode & 07777) != entry.mode)) {
+    ChangedHere(entry.path);
   }
-  throw Error(internal::Failure(Code::kBusy,
-                                "another program or receiver changed '{}' after it had arrived; "
-                                "stop that, and send it again",
-                                internal::Printable(entry.path, kMaxPathBytes)));
 }
 
 void Switch::Mark() {
@@ -116,7 +87,8 @@ void Switch::Mark() {
   for (const auto& [root, part] : roots_) {
     if (root.kind != EntryKind::kFolder) continue;
     const std::optional<struct stat> status = tree_.Find(root.path);
-    if (status && !S_ISDIR(status->st_mode) && extras_ == Extras::kDelete) tree_.Remove(root.path);
+    if (status && !S_ISDIR(status->st_mode) && policy_.extras == Extras::kDelete)
+      tree_.Remove(root.path);
     MakeFolder(root);
     // For a reader that is given only that folder.
     tree_.Open(root.path + "/" + MarkerOf(root.path, part), O_RDONLY | O_CREAT | kFileFlags);
@@ -132,30 +104,31 @@ void Switch::Unmark() {
   for (const auto& [root, part] : roots_) {
     if (root.kind != EntryKind::kFolder) continue;
     const std::string marker = MarkerOf(root.path, part);
-    for (const std::string& name : tree_.List(root.path)) {
+    for (const auto& [name, is_folder] : tree_.List(root.path)) {
       if (name == marker || WithoutPart(name) == marker) tree_.Remove(root.path + "/" + name);
     }
     // Only now, as its permissions may forbid removing the marker.
     SetMode(root);
   }
   Sync();
-  for (const std::string& name : tree_.List(".")) {
+  for (const auto& [name, is_folder] : tree_.List(".")) {
     if (ours.contains(name) || ours.contains(WithoutPart(name))) tree_.Remove(name);
   }
   Sync();
 }
 
-void Switch::Apply(const Entry& entry, const Staged& staged) {
+void Switch::Apply(const Record& record, bool is_shared) {
+  const Entry& entry = record.entry;
   if (entry.kind == EntryKind::kFolder) MakeFolder(entry);
   if (entry.kind == EntryKind::kFolder || entry.kind == EntryKind::kFolderEnd) return;
-  // A receiver that merges into the same folder may have come for the same file.
-  partials_.ReleaseFiles();
-  partials_.ClaimFile(entry.path);
-  Check(entry, staged);
-  if (staged.is_in_place != 0) {
-    SetMode(entry);
-    return;
+  if (is_shared) {
+    // Another receiver may have come for the same file.
+    partials_.ReleaseFiles();
+    partials_.ClaimFile(entry.path);
+    Check(record);
   }
+  if (record.staged == Staged::kInPlaceOtherMode) SetMode(entry);
+  if (record.staged != Staged::kInPartial) return;
   // A link has a name of its own, so that a partial file is never one.
   const bool is_link = entry.kind == EntryKind::kLink;
   const std::string partial = PartialName(entry.path) + (is_link ? ".link" : "");
@@ -170,9 +143,9 @@ void Switch::Apply(const Entry& entry, const Staged& staged) {
 }
 
 // After the last deletion. A folder gets its permissions once we have looked at all that it holds.
-void Switch::Finish(const Entry& entry) {
+void Switch::Finish(const Entry& entry, bool has_deleted) {
   if (entry.kind != EntryKind::kFolderEnd) {
-    if (!tree_.Find(entry.path)) FileError("find", entry.path);
+    if (has_deleted && !tree_.Find(entry.path)) FileError("find", entry.path);
   } else if (!IsRoot(entry)) {
     SetMode(entry);
   } else if (entries_ <= kSyncEachUpTo) {
@@ -211,4 +184,4 @@ void Switch::Sync() {
     FileError("sync", tree_.path());
 }
 
-}  // namespace fenceline::checkpoint
+}  // namespace fenceline::internal::checkpoint

@@ -6,13 +6,11 @@
 #include <filesystem>
 #include <memory>
 
-#include "checkpoint/protocol.h"
+#include "checkpoint/entry.h"
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
 
-namespace fenceline::checkpoint {
-
-using internal::Descriptor;
+namespace fenceline::internal::checkpoint {
 
 namespace {
 
@@ -26,19 +24,41 @@ bool ProtectsNamesOfOthers(int folder) {
   return !Descriptor(openat(folder, ".", kFolderFlags | O_NOATIME));
 }
 
+bool IsFolder(int folder, const dirent& entry) {
+  struct stat status{};
+  if (entry.d_type != DT_UNKNOWN) return entry.d_type == DT_DIR;
+  const auto* name = static_cast<const char*>(entry.d_name);
+  return fstatat(folder, name, &status, AT_SYMLINK_NOFOLLOW) == 0 && S_ISDIR(status.st_mode);
+}
+
 }  // namespace
 
 bool IsOthersToChmod(const struct stat& status) {
   return errno == EPERM && S_ISDIR(status.st_mode) && status.st_uid != geteuid();
 }
 
+void ChangedHere(std::string_view path) {
+  throw Error(Failure(Code::kBusy,
+                      "another program or receiver changed {} after it had arrived; stop that, and "
+                      "send it again",
+                      Quoted(path)));
+}
+
 Tree::Tree(const std::string& path) : path_(path) {
+  if (path.empty() || path.find('\0') != std::string::npos)
+    InvalidArgument(Quoted(path) + " names no folder; give a path");
   std::error_code ignored;
   std::filesystem::create_directories(path, ignored);
-  root_ = Descriptor(open(path.c_str(), kFolderFlags & ~O_NOFOLLOW));
-  if (!root_ || statx(root(), "", AT_EMPTY_PATH, kDescribed, &root_status_) != 0)
+  root_ = std::make_shared<Descriptor>(open(path.c_str(), kFolderFlags & ~O_NOFOLLOW));
+  if (!*root_ || statx(root(), "", AT_EMPTY_PATH, kDescribed, &root_status_) != 0)
     FileError("receive into", path);
 }
+
+Tree::Tree(const Tree& other, bool only_looks)
+    : path_(other.path_),
+      only_looks_(only_looks),
+      root_(other.root_),
+      root_status_(other.root_status_) {}
 
 std::pair<int, const char*> Tree::Reach(const std::string& path) {
   const size_t slash = path.rfind('/');
@@ -46,7 +66,7 @@ std::pair<int, const char*> Tree::Reach(const std::string& path) {
   const std::string_view wanted = std::string_view(path).substr(0, slash);
   if (wanted != parent_path_) {
     Descriptor at;
-    for (const std::string_view name : internal::Split(wanted, '/')) {
+    for (const std::string_view name : Split(wanted, '/')) {
       Descriptor next(openat(at ? at.get() : root(), std::string(name).c_str(), kFolderFlags));
       if (!next) return {-1, nullptr};
       at = std::move(next);
@@ -78,18 +98,18 @@ Descriptor Tree::Open(const std::string& path, int flags) {
   return opened;
 }
 
-std::set<std::string> Tree::List(const std::string& path) {
+Tree::Names Tree::List(const std::string& path) {
   const auto [parent, name] = Place(path);
   const int folder = openat(parent, name, kFolderFlags);
   const std::unique_ptr<DIR, int (*)(DIR*)> listing(folder >= 0 ? fdopendir(folder) : nullptr,
                                                     closedir);
   if (listing == nullptr) FileError("read", path);
-  std::set<std::string> names;
+  Names names;
   while (true) {
     errno = 0;
     const dirent* entry = readdir(listing.get());  // NOLINT(concurrency-mt-unsafe): it is ours.
     if (entry == nullptr) break;
-    names.emplace(static_cast<const char*>(entry->d_name));
+    names.emplace(static_cast<const char*>(entry->d_name), IsFolder(folder, *entry));
   }
   if (errno != 0) FileError("read", path);
   names.erase(".");
@@ -97,8 +117,16 @@ std::set<std::string> Tree::List(const std::string& path) {
   return names;
 }
 
+std::string Tree::ReadLink(const std::string& path) {
+  const auto [parent, name] = Place(path);
+  std::string target(kMaxPathBytes, '\0');
+  const ssize_t bytes = readlinkat(parent, name, target.data(), target.size());
+  if (bytes < 0) FileError("read", path);
+  return target.substr(0, bytes);
+}
+
 void Tree::OpenUp(const std::string& path, const struct stat& status, mode_t rights) {
-  if ((status.st_mode & rights) == rights) return;
+  if (only_looks_ || (status.st_mode & rights) == rights) return;
   const auto [parent, name] = Place(path);
   if (fchmodat(parent, name, (status.st_mode & 07777) | rights, AT_SYMLINK_NOFOLLOW) != 0 &&
       !IsOthersToChmod(status)) {
@@ -122,10 +150,10 @@ void Tree::RequireOurMount(const std::string& path) {
                               status.stx_dev_minor == root_status_.stx_dev_minor;
   if (status.stx_mnt_id == root_status_.stx_mnt_id && (has_our_device || !S_ISDIR(status.stx_mode)))
     return;
-  throw Error(internal::Failure(Code::kUnavailable,
-                                "'{}' is a mount point, or on another file system; unmount it, or "
-                                "receive into another folder",
-                                internal::Printable(path, kMaxPathBytes)));
+  throw Error(Failure(Code::kUnavailable,
+                      "{} is a mount point, or on another file system; unmount it, or "
+                      "receive into another folder",
+                      Quoted(path)));
 }
 
 void Tree::RequireRemovable(const std::string& path) {
@@ -140,11 +168,11 @@ void Tree::RequireRemovable(const std::string& path) {
   }
   if (!S_ISDIR(status->st_mode)) return;
   OpenUp(path, *status, 0500);
-  const std::set<std::string> names = List(path);
+  const Names names = List(path);
   const auto [parent, name] = Place(path);
   if (!is_ours && !names.empty() && faccessat(parent, name, W_OK | X_OK, AT_EACCESS) != 0)
     FileError("remove", path);
-  for (const std::string& each : names) RequireRemovable((path + "/").append(each));
+  for (const auto& each : names) RequireRemovable((path + "/").append(each.first));
 }
 
 void Tree::Remove(const std::string& path) {
@@ -154,7 +182,7 @@ void Tree::Remove(const std::string& path) {
   if (is_folder) {
     RequireOurMount(path);
     OpenUp(path, *status, 0700);
-    for (const std::string& name : List(path)) Remove((path + "/").append(name));
+    for (const auto& each : List(path)) Remove((path + "/").append(each.first));
     Forget();
   }
   const auto [parent, name] = Place(path);
@@ -162,4 +190,4 @@ void Tree::Remove(const std::string& path) {
     FileError("remove", path);
 }
 
-}  // namespace fenceline::checkpoint
+}  // namespace fenceline::internal::checkpoint

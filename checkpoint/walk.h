@@ -3,32 +3,44 @@
 #include <sys/stat.h>
 
 #include <functional>
+#include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "checkpoint/protocol.h"
+#include "checkpoint/entry.h"
+#include "checkpoint/exclusions.h"
 
-namespace fenceline::checkpoint {
+namespace fenceline::internal::checkpoint {
 
-// Something to send, and the name that it arrives under.
-struct Root {
-  std::string source;  // "-" is standard input.
-  std::string name;
+class Input;
+
+// Something to send, and the path that it arrives under. With none of the other three, it is an
+// empty folder.
+struct Item {
+  std::string path;
+  std::string source = {};  // A path here.
+  std::optional<Bytes> memory = {};
+  std::shared_ptr<Input> input = {};
 };
 
-// Refuses what is missing, and two of one name.
-std::vector<Root> FindRoots(const std::vector<std::string>& paths, const std::string& stdin_name);
+// Refuses what is missing. An empty `path` means its last name.
+Item ItemAt(const std::string& source, const std::string& path = {});
 
-enum class Links : uint8_t {
-  kInside,  // They are sent as links, and must not lead out of what is sent.
-  kKeep,
-  kFollow,
+struct WalkOptions {
+  Links links = Links::kInside;
+  Exclusions exclusions = {};
+  uint32_t umask = 0;  // For what is not on a disk.
 };
+
+// This process's.
+uint32_t Umask();
 
 struct Found {
   Entry entry;
-  std::string source;  // Its path here.
+  const Item* item = nullptr;
+  std::string source = {};  // Its path here, if it is on a disk.
   struct stat status = {};
   bool is_left_out = false;  // A socket, a pipe or a device.
   bool is_followed = false;  // `source` is a link, and the rest is about what it leads to.
@@ -37,9 +49,9 @@ struct Found {
 
 using Visit = std::function<void(const Found&)>;
 
-// Visits all that there is, in an order that depends only on the names.
-void Walk(const std::vector<Root>& roots, Links links, const Visit& visit);
+// Visits all that there is, and the folders on its way, in an order that depends only on the names.
+void Walk(const Item& item, const WalkOptions& options, const Visit& visit);
 
 std::string ReadLink(const std::string& source);
 
-}  // namespace fenceline::checkpoint
+}  // namespace fenceline::internal::checkpoint

@@ -9,7 +9,7 @@
 #include <csignal>
 #include <string>
 
-namespace fenceline::checkpoint {
+namespace fenceline::internal::checkpoint {
 namespace {
 
 // Reading a smaller file again costs less than watching it.
@@ -34,11 +34,9 @@ bool CanLease(int file) {
 
 }  // namespace
 
-WriterWatch::WriterWatch() : events_(inotify_init1(IN_NONBLOCK | IN_CLOEXEC)) {}
-
 int WriterWatch::Watch(int file, uint64_t size) {
   if (size < kWatchFromBytes || watches_ == kMaxWatches || HidesMappings(file)) return kUnwatched;
-  ++watches_;
+  if (watches_++ == 0) events_ = Descriptor(inotify_init1(IN_NONBLOCK | IN_CLOEXEC));
   return inotify_add_watch(events_.get(), ("/proc/self/fd/" + std::to_string(file)).c_str(),
                            IN_MODIFY | IN_CLOSE_WRITE | IN_ONESHOT);
 }
@@ -60,4 +58,4 @@ void WriterWatch::ReadEvents() {
   lost_events_ = lost_events_ || errno != EAGAIN;
 }
 
-}  // namespace fenceline::checkpoint
+}  // namespace fenceline::internal::checkpoint

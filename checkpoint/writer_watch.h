@@ -6,7 +6,7 @@
 
 #include "transport/base/descriptor.h"
 
-namespace fenceline::checkpoint {
+namespace fenceline::internal::checkpoint {
 
 // Tells whether anybody may have had a file open for writing over a span of time. Only then can it
 // have changed with no trace in its times, as it does through a mapping. When in doubt it says yes.
@@ -17,8 +17,6 @@ class WriterWatch {
  public:
   static constexpr int kUnwatched = -1;
 
-  WriterWatch();
-
   // Starts the span.
   int Watch(int file, uint64_t size);
   // `file` must be open only for reading.
@@ -27,10 +25,10 @@ class WriterWatch {
  private:
   void ReadEvents();
 
-  const internal::Descriptor events_;
+  Descriptor events_;
   size_t watches_ = 0;
   std::set<int> fired_;
   bool lost_events_ = false;
 };
 
-}  // namespace fenceline::checkpoint
+}  // namespace fenceline::internal::checkpoint

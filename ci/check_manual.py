@@ -16,6 +16,7 @@ OPENING_PROGRAMS = {
     "docs/transfer.md": "examples/hello_transfer",
     "docs/messaging.md": "examples/hello_messaging",
     "docs/stream.md": "examples/hello_stream",
+    "docs/checkpoints.md": "examples/hello_checkpoint",
     "docs/token.md": "examples/hello_token",
 }
 

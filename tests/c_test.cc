@@ -115,6 +115,9 @@ TEST_F(CApi, CallsAreAnsweredFailedAndCancelled) {
   Ok(fl_engine_metrics(near.engine, &text, &error));
   EXPECT_THAT(text, HasSubstr("fenceline_rpc_calls_started_total 3\n"));
   fl_free(text);
+  Ok(fl_engine_state(near.engine, &text, &error));
+  EXPECT_THAT(text, HasSubstr(R"("service":"rpc","state":"ready")"));
+  fl_free(text);
   fl_rpc_client_destroy(client);
   fl_rpc_server_destroy(server);
 }

@@ -109,45 +109,20 @@ TEST_P(CheckpointFiles, AFileThatIsUnreadableOrShrinksTellsBothSides) {
 TEST_P(CheckpointFiles, NoNameOrLinkLeadsOutside) {
   using internal::Encode;
   const auto entry = [](uint8_t kind, std::string_view path, std::string_view target = {}) {
-    return Encode(kind, uint32_t{0777}, uint64_t{0}, path, target);
+    return Encode(kind, uint8_t{0}, uint32_t{0777}, uint64_t{0}, path, target);
   };
   const std::string link = entry(1, "link", from.string());
-  for (const Words& batches :
-       std::vector<Words>{{entry(0, "../from/x")},
-                          {entry(0, (from / "x").string())},
-                          {entry(0, ".fenceline-partial/version")},
-                          {link, entry(0, "link/x")},
-                          {link, entry(2, "link")},
-                          {link, entry(3, "link")},
-                          {link, entry(2, "link") + entry(0, "link/x") + entry(3, "link")}}) {
+  for (const std::string& entries :
+       {entry(0, "../from/x"), entry(0, (from / "x").string()),
+        entry(0, ".fenceline-partial/version"), entry(0, ".fenceline-received"),
+        link + entry(0, "link/x"), link + entry(2, "link"), link + entry(3, "link"),
+        link + entry(2, "link") + entry(0, "link/x") + entry(3, "link"),
+        entry(2, "a") + entry(0, "a/2") + entry(0, "a/1") + entry(3, "a")}) {
     Receive();
-    Engine engine = Open(GetParam()).value();
-    rpc::Client client = rpc::Client::Connect(engine, {.shards = {address},
-                                                       .service = "checkpoint 1",
-                                                       .request_bytes = 4096,
-                                                       .response_bytes = 4096})
-                             .value();
-    stream::Source source =
-        stream::Source::Connect(engine, address, {.service = "checkpoint 1 data"}).value();
-    uint64_t serial = 0;
-    const auto call = [&](uint32_t method, const std::string& body) {
-      return client
-          .Invoke({.method = method,
-                   .request = Encode(uint64_t{7}, ++serial) + body,
-                   .timeout = kPatience})
-          .status;
-    };
-    Status status = call(1, Encode(uint32_t{2}));
-    for (const std::string& batch : batches) {
-      if (status.ok()) status = call(2, batch);
-      if (status.ok()) status = source.Open(Encode(uint64_t{7}, serial))->Close();
-      // An outcome for its one file, if it has one.
-      const bool has_file = batch.find("/x") != std::string::npos;
-      if (status.ok()) status = call(4, has_file ? Encode(uint64_t{0}, uint8_t{0}) : "");
+    {
+      ForgedCaller sender(GetParam(), address, ForgedCaller::kSender);
+      EXPECT_FALSE(sender.Ask(2, entries) && sender.Ask(3));
     }
-    if (status.ok()) status = call(8, "");
-    EXPECT_EQ(status.code(), Code::kHandlerFailed);
-    engine.Close();
     EXPECT_EQ(receiver->Wait().status, 1);
     EXPECT_TRUE(fs::is_empty(from));
     EXPECT_NE(fs::status(from).permissions(), fs::perms::all);
@@ -185,7 +160,7 @@ TEST_P(CheckpointFiles, WrongUsageAndSilenceAreExplained) {
   for (const auto& [words, message] :
        std::map<Words, std::string>{{{from / "missing"}, "No such file"},
                                     {{from / "a/same", from / "b/same"}, "both arrive as 'same'"},
-                                    {{"-", "--name", "../up"}, "plain --name"},
+                                    {{"-", "--name", "../up"}, "plain name"},
                                     {{"/dev/null"}, "pipe it"},
                                     {{from, "--deadline", "5"}, "--deadline"}}) {
     const Process::Ended run = Process(Send(words)).Wait();

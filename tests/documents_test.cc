@@ -67,7 +67,8 @@ TEST(Documents, TheReadmeShowsTheExampleThatRuns) {
 // ci/check_manual.py checks that the pages show these, and ci/packages runs those in Python.
 TEST(Documents, TheProgramsThatOpenTheTransportsPagesRun) {
   const std::string folder = std::filesystem::path(TemporaryFile("hello.txt", "")).parent_path();
-  for (const std::string transport : {"transfer", "layers", "messaging", "stream", "token"}) {
+  for (const std::string transport :
+       {"transfer", "layers", "messaging", "stream", "checkpoint", "token"}) {
     const std::string program = std::filesystem::absolute("examples/hello_" + transport);
     const Process::Ended run = Process({"/usr/bin/env", "-C", folder, program}).Wait();
     EXPECT_EQ(run.status, 0) << transport;

@@ -12,6 +12,7 @@
 #include "open.h"
 #include "tools/bench_memory.h"
 #include "tools/child.h"
+#include "tools/exporter.h"
 #include "transport/base/text.h"
 
 namespace fenceline::tools {
@@ -81,12 +82,14 @@ int Serve(const Workload& workload, const BenchFlags& flags, const EngineOptions
   const InterruptScope scope(&engine);
   const std::shared_ptr<void> serving = workload.serve(engine);
   const std::string address = engine.Listen(flags.listen).value();
+  const Exporter exporter(flags.metrics, engine);
   if (flags.as_child) {
     fmt::print("{}\n", address);
     std::fflush(stdout);
   } else {
     fmt::print(stderr, "listening on {} over {}; Ctrl-C ends it\n", address, engine.device());
   }
+  exporter.Announce();
   engine.RunUntil(Interrupted);
   if (flags.json) {
     PrintJson({{"device", engine.device()}, {"address", address}, {"counters", engine.counters()}});
@@ -293,6 +296,8 @@ int RunBench(const Workload& workload, const BenchFlags& flags) {
   if (cpus) Pin(cpus->first);
   Engine engine = Open(flags.peer.device, options).value();
   const InterruptScope scope(&engine);
+  const Exporter exporter(flags.metrics, engine);
+  exporter.Announce();
   const auto tally = std::make_unique<Tally>();
   const std::string address = peer ? peer->AwaitAddress() : flags.connect;
   // A deadline that suits one operation may be too short for a server to start in.

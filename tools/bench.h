@@ -23,6 +23,7 @@ struct BenchFlags {
   std::string cpus;
   std::string listen;
   std::string connect;
+  std::optional<std::string> metrics;
   std::string op = "write";
   std::string batch = "1";
   std::string pool;

@@ -18,6 +18,19 @@
 namespace fenceline::tools {
 namespace {
 
+CLI::Option* AddOptional(CLI::App& command, const char* name, std::optional<std::string>& value,
+                         const char* type, const std::string& what) {
+  return command
+      .add_option_function<std::string>(
+          name, [&value](const std::string& typed) { value = typed; }, what)
+      ->type_name(type);
+}
+
+void AddMetricsFlag(CLI::App& command, std::optional<std::string>& address) {
+  AddOptional(command, "--metrics", address, "ADDR",
+              "Serve /metrics for Prometheus, and /state, over HTTP");
+}
+
 void AddDeviceFlag(CLI::App& command, std::string& device) {
   command
       .add_option(
@@ -38,11 +51,8 @@ void AddTrustFlags(CLI::App& command, PeerFlags& flags) {
 
 void AddPeerFlags(CLI::App& command, PeerFlags& flags) {
   AddDeviceFlag(command, flags.device);
-  command
-      .add_option_function<std::string>(
-          "--faults", [&flags](const std::string& plan) { flags.faults = plan; },
-          "A fault plan, or its file, for this side. Default: FENCELINE_FAULTS")
-      ->type_name("PLAN");
+  AddOptional(command, "--faults", flags.faults, "PLAN",
+              "A fault plan, or its file, for this side. Default: FENCELINE_FAULTS");
   command.add_option("--deployment", flags.deployment, "Peers must have the same")
       ->type_name("NAME");
   command.add_option("--epoch", flags.epoch, "A peer with an older one is refused")->type_name("N");
@@ -81,6 +91,7 @@ void AddBenchFlags(CLI::App& command, BenchFlags& flags) {
   CLI::Option* listen = command.add_option("--listen", flags.listen, "Only serve, until signalled")
                             ->type_name("ADDR");
   command.add_option("--connect", flags.connect, "Only drive")->type_name("ADDR")->excludes(listen);
+  AddMetricsFlag(command, flags.metrics);
   command.add_flag("--json", flags.json, "Print one JSON object");
   command.add_flag("--as-child", flags.as_child)->group("");
 }
@@ -122,23 +133,50 @@ void AddWorkloads(CLI::App& bench, BenchFlags& flags) {
       ->type_name("M");
 }
 
-void AddCheckpointFlags(CLI::App& command, CheckpointFlags& flags, const char* address_flag) {
+void AddCheckpointFlags(CLI::App& command, CheckpointFlags& flags, const char* deadline) {
   AddPeerFlags(command, flags.peer);
-  command.add_option(address_flag, flags.address, "The receiver's address")
-      ->required()
-      ->type_name("ADDR");
-  command.add_option("--deadline", flags.deadline, "How long to wait for the other side")
-      ->type_name("TIME");
+  AddOptional(command, "--deadline", flags.deadline, "TIME",
+              fmt::format("How long to wait for the other side. Default: {}", deadline));
+  AddMetricsFlag(command, flags.metrics);
+  command.add_flag("--progress", flags.progress, "Show progress also where there is no terminal");
   command.add_flag("--json", flags.json, "Print one JSON object");
 }
 
-void AddSendFlags(CLI::App& command, CheckpointFlags& flags) {
-  command.add_option("PATH", flags.paths, "Files, folders and links; - is standard input")
-      ->required()
+CLI::Option* AddList(CLI::App& command, const char* name, std::vector<std::string>& words,
+                     const char* what) {
+  return command.add_option(name, words, what)
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
       ->type_name("")
       ->default_str("");
-  AddCheckpointFlags(command, flags, "--to");
+}
+
+void AddSelectionFlags(CLI::App& command, CheckpointFlags& flags) {
+  // CLI11 would take "[ab]" for a list, and the next PATH for a pattern.
+  command
+      .add_option_function<std::string>(
+          "--exclude", [&flags](const std::string& pattern) { flags.exclude.push_back(pattern); },
+          "Leave out what matches, as rsync does. It may be repeated")
+      ->trigger_on_parse()
+      ->type_name("PATTERN");
+  command.add_flag("-n,--dry-run", flags.dry_run, "List what would change, and change nothing");
+}
+
+void AddExtrasFlags(CLI::App& command, CheckpointFlags& flags) {
+  CLI::Option* remove = command.add_flag("--delete", flags.delete_extras,
+                                         "Delete what a folder holds that its new version lacks");
+  command.add_flag("--merge", flags.merge, "Keep that, beside what arrives")->excludes(remove);
+}
+
+void AddSendFlags(CLI::App& command, CheckpointFlags& flags) {
+  AddList(command, "PATH", flags.paths, "Files, folders and links; - is standard input")
+      ->required();
+  AddOptional(command, "--to", flags.address, "ADDR",
+              "The receiver's address. Only a dry run needs none");
+  AddOptional(command, "--checkpoint", flags.checkpoint, "NAME",
+              "All arrives in a folder of this name");
+  AddOptional(command, "--rank", flags.rank, "K",
+              "Which of the receiver's --senders this is, from 0");
+  AddSelectionFlags(command, flags);
   command.add_option("--name", flags.name, "What standard input arrives as")->type_name("NAME");
   CLI::Option* follow = command.add_flag("-L,--follow-links", flags.follow_links,
                                          "Send what each link leads to, in its place");
@@ -146,14 +184,36 @@ void AddSendFlags(CLI::App& command, CheckpointFlags& flags) {
       .add_flag("--keep-links", flags.keep_links,
                 "Send links as they are, also those that lead out of what is sent")
       ->excludes(follow);
+  AddCheckpointFlags(command, flags, "1min, and for other ranks the receiver's");
 }
 
 void AddReceiveFlags(CLI::App& command, CheckpointFlags& flags) {
-  command.add_option("DIR", flags.paths[0], "Where it arrives")->required()->type_name("");
-  AddCheckpointFlags(command, flags, "--listen");
-  CLI::Option* remove = command.add_flag("--delete", flags.delete_extras,
-                                         "Delete what a folder holds that its new version lacks");
-  command.add_flag("--merge", flags.merge, "Keep that, beside what arrives")->excludes(remove);
+  command.add_option("DIR", flags.folder, "Where it arrives")->required()->type_name("");
+  AddOptional(command, "--listen", flags.address, "ADDR", "The receiver's address")->required();
+  command
+      .add_option("--senders", flags.senders, "A checkpoint is whole when so many have finished")
+      ->type_name("N");
+  CLI::Option* serves =
+      command.add_flag("--keep-listening", flags.keep_listening,
+                       "Take checkpoint after checkpoint, and let peers fetch what DIR holds");
+  AddOptional(command, "--keep", flags.keep, "N",
+              "Delete all but the newest N that it has received")
+      ->needs(serves);
+  AddExtrasFlags(command, flags);
+  AddCheckpointFlags(command, flags, "10min");
+}
+
+void AddFetchFlags(CLI::App& command, CheckpointFlags& flags) {
+  command.add_option("DIR", flags.folder, "It arrives as DIR/NAME")->type_name("");
+  AddList(command, "PATH", flags.paths, "Only these files or folders of the checkpoint");
+  AddOptional(command, "--from", flags.address, "ADDR", "A receiver that keeps listening")
+      ->required();
+  AddOptional(command, "--checkpoint", flags.checkpoint, "NAME", "Default: the newest");
+  AddOptional(command, "--rank", flags.rank, "K", "Only what that rank sent, and any PATH");
+  command.add_flag("--list", flags.list, "List the checkpoints, oldest first, and fetch nothing");
+  AddSelectionFlags(command, flags);
+  AddExtrasFlags(command, flags);
+  AddCheckpointFlags(command, flags, "1min");
 }
 
 void AddChaosFlags(CLI::App& command, ChaosFlags& flags) {
@@ -313,13 +373,17 @@ int Run(int argc, char** argv) {
   CLI::App* replay = app.add_subcommand("replay", "Run a saved scenario and print its timeline");
   AddReplayFlags(*replay, replay_flags);
 
-  CheckpointFlags send_flags{.deadline = "1min"};
+  CheckpointFlags send_flags;
   CLI::App* send = app.add_subcommand("send", "Send a checkpoint, or what is missing of it");
   AddSendFlags(*send, send_flags);
 
-  CheckpointFlags receive_flags{.deadline = "10min", .paths = {""}};
-  CLI::App* receive = app.add_subcommand("receive", "Receive one checkpoint");
+  CheckpointFlags receive_flags;
+  CLI::App* receive = app.add_subcommand("receive", "Receive checkpoints, from one sender or many");
   AddReceiveFlags(*receive, receive_flags);
+
+  CheckpointFlags fetch_flags;
+  CLI::App* fetch = app.add_subcommand("fetch", "Restore a checkpoint, or one rank's part of it");
+  AddFetchFlags(*fetch, fetch_flags);
 
   ExecFlags exec_flags;
   CLI::App* exec = app.add_subcommand("exec", "Run an unmodified RDMA program on virtual NICs");
@@ -340,6 +404,7 @@ int Run(int argc, char** argv) {
   if (exec->parsed()) return Exec(*exec, exec_flags, program);
   if (send->parsed()) return RunSend(send_flags);
   if (receive->parsed()) return RunReceive(receive_flags);
+  if (fetch->parsed()) return RunFetch(fetch_flags);
   if (chaos->parsed()) return RunChaos(chaos_flags);
   if (replay->parsed()) return RunReplay(replay_flags);
   if (devices->parsed()) return ShowDevices(json);

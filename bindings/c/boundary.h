@@ -106,7 +106,7 @@ fl_code Create(Handle** handle, fl_error* error, const Make& make) noexcept {
 // there.
 #define FL_ENDS_WITH(Struct, field) \
   static_assert(offsetof(Struct, field) + sizeof(Struct::field) == sizeof(Struct))
-FL_ENDS_WITH(fl_engine_options, reserved);
+FL_ENDS_WITH(fl_engine_options, max_peer_metrics);
 FL_ENDS_WITH(fl_memory_options, dmabuf_offset);
 FL_ENDS_WITH(fl_rpc_client_options, reserved);
 FL_ENDS_WITH(fl_rpc_server_options, shards);

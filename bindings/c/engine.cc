@@ -22,6 +22,7 @@ fl_code fl_engine_open(const char* device, const fl_engine_options* options, fl_
     Override(chosen.epoch, given.epoch);
     Override(chosen.peer_timeout, given.peer_timeout_ns);
     Override(chosen.linger, given.linger_ns);
+    Override(chosen.max_peer_metrics, given.max_peer_metrics);
     chosen.fail_fast = given.fail_fast;
     if (given.faults != nullptr) chosen.faults = given.faults;
     const auto level = Chosen<LogLevel>(given.log_level, 0, FL_LOG_DEBUG, "fl_log_level");
@@ -89,6 +90,13 @@ fl_code fl_engine_metrics(fl_engine* engine, char** text, fl_error* error) {
     *Given(text, "text") = nullptr;
     *text = static_cast<char*>(
         Copied(ToPrometheus(Metrics::Of(Given(engine, "engine")->object)).value()));
+  });
+}
+
+fl_code fl_engine_state(fl_engine* engine, char** json, fl_error* error) {
+  return Guarded(error, [&] {
+    *Given(json, "json") = nullptr;
+    *json = static_cast<char*>(Copied(ToJson(State::Of(Given(engine, "engine")->object))));
   });
 }
 

@@ -115,7 +115,8 @@ typedef struct fl_engine_options {
   void (*on_event)(void* context, const fl_event* event);
   int64_t linger_ns;  // Zero means 10 s, so give 1 not to wait.
   bool fail_fast;
-  char reserved[7];
+  char reserved[3];
+  uint32_t max_peer_metrics;
 } fl_engine_options;
 
 typedef enum fl_peer_state {
@@ -149,6 +150,9 @@ int64_t fl_engine_arm(fl_engine* engine);
 fl_code fl_engine_descriptor(fl_engine* engine, int* descriptor, fl_error* error);
 // In Prometheus's format. Free the text with fl_free().
 fl_code fl_engine_metrics(fl_engine* engine, char** text, fl_error* error);
+// Its peers, lanes and leases, and what its oldest operation waits for, as the JSON of
+// <fenceline/state.h>. Free the text with fl_free().
+fl_code fl_engine_state(fl_engine* engine, char** json, fl_error* error);
 void fl_free(void* allocated);
 
 typedef struct fl_memory_options {

@@ -128,6 +128,9 @@ struct EngineOptions {
   // Work for a peer that is kDown or kRefused fails at once, and is not started. Otherwise it waits
   // for a peer that is down, or in another epoch.
   bool fail_fast = false;
+
+  // So many peers have metrics of their own, up to 65,536; see Metrics::peers.
+  uint32_t max_peer_metrics = 256;
 };
 
 struct MemoryOptions {

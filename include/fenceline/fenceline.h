@@ -4,6 +4,7 @@
 
 #include <fenceline/bytes.h>
 #include <fenceline/callback.h>
+#include <fenceline/checkpoint.h>
 #include <fenceline/directory.h>
 #include <fenceline/engine.h>
 #include <fenceline/messaging.h>
@@ -11,6 +12,7 @@
 #include <fenceline/pubsub.h>
 #include <fenceline/rpc.h>
 #include <fenceline/runner.h>
+#include <fenceline/state.h>
 #include <fenceline/status.h>
 #include <fenceline/stream.h>
 #include <fenceline/token.h>

@@ -22,8 +22,20 @@ struct Histogram {
   double total_seconds = 0;
 };
 
+// Of the lanes to one peer, or on one rail.
+struct Traffic {
+  // Payload, whichever side has posted the work. What is sent again may count again.
+  uint64_t sent_bytes = 0;
+  uint64_t received_bytes = 0;
+  uint64_t errors = 0;    // Lanes that failed, or did not open.
+  uint64_t rebuilds = 0;  // On the side that dials.
+  Duration quarantine{};  // Summed over lanes, with those that are in it now.
+  uint64_t lanes_ready = 0;
+  bool is_down = false;  // A peer that we dial is kDown or kRefused.
+};
+
 struct Metrics {
-  // Of one moment. It holds the engine's lock for a few microseconds.
+  // Of one moment. It holds the engine's lock for a time that grows with its lanes.
   static Metrics Of(const Engine& engine);
 
   using Values = std::map<std::string, uint64_t>;
@@ -34,6 +46,10 @@ struct Metrics {
   std::map<std::string, Histogram> latencies;
   // Yours to set, in UTF-8. They go on every line, and tell several engines apart.
   std::map<std::string, std::string> labels;
+  // By address. Beyond EngineOptions::max_peer_metrics, the one that has been gone for longest is
+  // forgotten, and if none is gone the rest share "other".
+  std::map<std::string, Traffic> peers;
+  std::vector<Traffic> rails;  // In the order of Engine::device().
 };
 
 // In the text format, version 0.0.4. It fails for a label's name that Prometheus would not take, or

@@ -12,6 +12,7 @@
 #include <thread>
 
 #include "tests/support/command.h"
+#include "transport/base/wire.h"
 
 namespace fenceline::test {
 
@@ -64,6 +65,48 @@ class Input {
  private:
   const fs::path path_;
   internal::Descriptor pipe_;
+};
+
+// Speaks to a receiver as docs/formats.md says, and asks what no release would.
+class ForgedCaller {
+ public:
+  static constexpr uint8_t kSender = 0;
+  static constexpr uint8_t kFetcher = 2;
+
+  ForgedCaller(const std::string& device, const std::string& address, uint8_t role,
+               const std::string& name = {})
+      : engine_(Open(device).value()),
+        client_(rpc::Client::Connect(engine_, {.shards = {address},
+                                               .service = "checkpoint 1",
+                                               .request_bytes = 4096,
+                                               .response_bytes = (1 << 20) + 64})
+                    .value()) {
+    const int64_t time = kPatience.count();
+    is_greeted = Ask(1, internal::Encode(uint32_t{3}, role, State::Of(engine_).incarnation,
+                                         UINT32_MAX, time, time, name, uint8_t{0}))
+                     .has_value();
+  }
+
+  // The answer, if the receiver has done it.
+  std::optional<std::string> Ask(uint32_t method, const std::string& body = {}) {
+    const std::string request = internal::Encode(name_, ++serial_) + body;
+    for (;;) {
+      const rpc::Answer answer =
+          client_.Invoke({.method = method, .request = request, .timeout = kPatience});
+      EXPECT_EQ(answer.status.message(), "");
+      if (answer.text().starts_with('\3')) continue;
+      if (!answer.text().starts_with('\0')) return std::nullopt;
+      return std::string(answer.text().substr(1));
+    }
+  }
+
+  bool is_greeted = false;
+
+ private:
+  Engine engine_;
+  rpc::Client client_;
+  const uint64_t name_ = State::Of(engine_).incarnation;
+  uint64_t serial_ = 0;
 };
 
 class Checkpoint : public ::testing::TestWithParam<std::string> {

@@ -82,6 +82,13 @@ class SlotMap {
     return keys;
   }
 
+  template <typename Visit>
+  void ForEach(const Visit& visit) const {
+    for (const Slot& slot : slots_) {
+      if (IsLive(slot.version)) visit(slot.value);
+    }
+  }
+
   size_t size() const { return size_; }
   bool empty() const { return size_ == 0; }
 

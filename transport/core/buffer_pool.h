@@ -23,6 +23,7 @@ class BufferPool final : public Counted {
 
    private:
     void OnReturned() override;
+    std::string_view purpose() const override { return "buffer"; }
 
     BufferPool& pool_;
     std::byte* const data_;

@@ -42,6 +42,9 @@ class Channel : public Session {
   // For Open(). Records travel in messages of up to `message_bytes`.
   Status OpenChannel(size_t message_bytes);
 
+  // Whether what is told now leaves at once, with room to spare for the next.
+  bool has_room_for_records() const { return sent_ - acknowledged_ < kWindow - 1; }
+
   // Kinds from 240 up are the channel's own. Return false if the record is malformed.
   virtual bool OnRecord(uint8_t kind, std::string_view body) = 0;
   // As OnReady(), OnKeys(), OnCompleted() and OnBroken().

@@ -48,6 +48,7 @@ Core::Core(Settings settings, Consumer& reports, std::unique_ptr<Device> device,
       epoch_(settings_.first_epoch),
       now_(now),
       pump_due_(After(settings_.peer_timeout / 2)),
+      ledger_(settings_.max_peer_metrics, limits_.rails()),
       reporter_(*this, reports),
       free_timer_(timers_, [this] { FreeClosed(); }),
       hurry_timer_(timers_, [this] { HurryExpiringLanes(); }) {}
@@ -262,6 +263,14 @@ std::optional<TimePoint> Core::LastHeldUp(Incarnation peer) const {
     last = std::max({last.value_or(last_stall_), other->last_held_up()});
   }
   return last;
+}
+
+std::vector<Incarnation> Core::ConnectedPeers() const {
+  std::vector<Incarnation> connected;
+  for (const auto& [channel, peer] : channels_) {
+    if (peer->connected()) connected.push_back(peer->incarnation());
+  }
+  return connected;
 }
 
 size_t Core::keepers_without_lane() const {

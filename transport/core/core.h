@@ -74,6 +74,9 @@ class Core final : private ControlPlane::Sink {
 
   Status AdvanceEpoch(Epoch epoch);
   PeerStatus StatusOf(std::string_view address) const;
+  // In inspection.cc. The first adds the peers and the rails.
+  void AddTo(Metrics& metrics) const;
+  State Describe(TimePoint now) const;
   // For a test that stands in for a stopped process, until its next heartbeats.
   void StopKeepingAlive();
   // Shutting down: end the machines, and pump while any is lingering(). Close the lanes, and pump
@@ -118,6 +121,7 @@ class Core final : private ControlPlane::Sink {
   // The last time at which that process or this one was too busy to open a lane, or waited for the
   // other's epoch. No limit on being without a lane should count that. Nothing if not connected.
   std::optional<TimePoint> LastHeldUp(Incarnation peer) const;
+  std::vector<Incarnation> ConnectedPeers() const;
   const Settings& settings() const { return settings_; }
   Incarnation incarnation() const { return incarnation_; }
   Epoch epoch() const { return epoch_; }
@@ -183,6 +187,7 @@ class Core final : private ControlPlane::Sink {
 
   Counters counters_;
   Statistics statistics_;
+  Ledger ledger_;
   TimerQueue timers_;
   Reporter reporter_;
 

@@ -45,6 +45,10 @@ namespace fenceline::internal {
   X(transfer_batches_failed)         \
   X(transfer_written_bytes)          \
   X(transfer_read_bytes)             \
+  X(transfer_target_written_bytes)   \
+  X(transfer_target_read_bytes)      \
+  X(transfer_target_bindings)        \
+  X(transfer_target_notifications)   \
   X(transfer_slices_retried)         \
   X(transfer_stale_refused)          \
   X(transfer_take_backs_fenced)      \
@@ -61,11 +65,12 @@ namespace fenceline::internal {
   X(stream_chunks_repeated)          \
   FL_GAUGES(X)
 
-#define FL_GAUGES(X)  \
-  X(peers_connected)  \
-  X(lanes_open)       \
-  X(registered_bytes) \
-  X(quarantined_bytes)
+#define FL_GAUGES(X)   \
+  X(peers_connected)   \
+  X(lanes_open)        \
+  X(registered_bytes)  \
+  X(quarantined_bytes) \
+  X(transfer_exposures)
 
 struct Counters {
 #define FL_DECLARE(name) uint64_t name = 0;

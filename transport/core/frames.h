@@ -14,7 +14,7 @@
 
 namespace fenceline::internal {
 
-inline constexpr uint16_t kProtocolVersion = 6;
+inline constexpr uint16_t kProtocolVersion = 7;
 
 enum class FrameType : uint8_t {
   kHello = 1,

@@ -33,6 +33,7 @@ Lane::Lane(Core& core, LaneId id, Generation generation, Peer* peer, Session& se
       news_(core.timers(), [this] { TellSession(); }),
       timer_(core.timers(), [this] { OnTimer(); }),
       cause_timer_(core.timers(), [this] { OnCauseOverdue(); }) {
+  account_ = peer != nullptr ? peer->account() : core.ledger_.Open("tokens");
   if (peer == nullptr) return;
   peer_name_ = peer->name();
   peer_incarnation_ = peer->incarnation();
@@ -49,6 +50,7 @@ void Lane::Dial(LaneKeeper& keeper, std::string_view service, const Route& route
 
 Status Lane::Accept(const Frame& open) {
   name_ = open.lane;
+  service_ = open.service;
   route_.rail = open.rail % core_.limits().rails();
   NotePeersEnd(open);
   Status status = OpenSession(open.terms, peer_->link_options());
@@ -175,6 +177,7 @@ void Lane::MaybeReady() {
   if (retiring_) RestartHandshake();
   if (keeper_ != nullptr && keeper_->OnLaneReady()) {
     ++core_.counters().lanes_rebuilt;
+    Settle({.rebuilds = 1});
     Report(Event::Kind::kLaneRebuilt, {});
   }
   Flush();

@@ -7,6 +7,7 @@
 
 #include <fenceline/bytes.h>
 #include <fenceline/engine.h>
+#include <fenceline/state.h>
 #include <fenceline/status.h>
 
 #include <array>
@@ -24,6 +25,7 @@
 
 #include "transport/base/pool.h"
 #include "transport/core/frames.h"
+#include "transport/core/ledger.h"
 #include "transport/core/region.h"
 #include "transport/core/session.h"
 
@@ -212,6 +214,13 @@ class Lane : public ListNode<Lane> {
   bool takes_arrivals() const { return state_ == State::kConnecting || state_ == State::kReady; }
   Duration blocked_for() const;
 
+  // inspection.cc
+  void AddTo(Metrics& metrics) const;
+  fenceline::State::Lane Describe(TimePoint now) const;
+  // What an operation waits for: if its lease is held here, and if its next step is the peer's.
+  std::string WhyItHolds() const;
+  std::string WhatPeerOwes(std::string_view what) const;
+
  private:
   friend class Lease;
   friend struct Hold;
@@ -309,6 +318,9 @@ class Lane : public ListNode<Lane> {
   void MaybeFinish();
   void LeaveKeeper(const Status& reason);
   void Report(Event::Kind kind, std::string_view detail);
+  // Adds it to the accounts of its peer and its rail.
+  void Settle(const Traffic& traffic);
+  Traffic Unsettled(TimePoint now) const;
 
   Core& core_;
   const LaneId id_;
@@ -317,6 +329,7 @@ class Lane : public ListNode<Lane> {
   const bool is_public_;
   std::string peer_name_;
   Incarnation peer_incarnation_{};
+  Ledger::Hold account_;
   bool dials_ = false;
   LaneKeeper* keeper_ = nullptr;
   Shared<Session> session_;  // Null if it failed to open.
@@ -373,6 +386,7 @@ class Lane : public ListNode<Lane> {
   Status peers_failure_;  // Why the peer has broken its end.
   bool awaits_cause_ = false;
   TimePoint erred_at_;
+  TimePoint quarantined_at_ = kNever;  // Until the fence, unless it has ended in good order.
   bool has_stalled_ = false;
   bool has_tried_the_path_ = false;
   bool found_no_service_ = false;

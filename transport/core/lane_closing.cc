@@ -131,6 +131,7 @@ void Lane::End(const Status& reason, Ending ending) {
   if (linked()) core_.blocked_.Remove(*this);
 
   core_.counters().quarantined_bytes += granted_bytes_;
+  if (ending != Ending::kClosed) quarantined_at_ = core_.now();
   if (was_ready_ && ending != Ending::kClosed) {
     ++core_.counters().lanes_broken;
     if (was_displaced()) ++core_.counters().lanes_displaced;
@@ -190,14 +191,16 @@ void Lane::TellSession() {
     AdvanceClosing();
     if (mine_ == Drain::kPending) RestartHandshake();
   }
-  if (!live() && !awaits_cause_ && !std::exchange(told_cause_, true) && session_) {
-    session_->OnCauseKnown();
+  if (!live() && !awaits_cause_ && !std::exchange(told_cause_, true)) {
+    if (ending_ == Ending::kBroken) Settle({.errors = 1});
+    if (session_) session_->OnCauseKnown();
   }
   if (state_ != State::kFenced) return;
   while (!holds_.empty()) holds_.front()->Drop();
   if (told_cause_ && !std::exchange(told_fenced_, true)) {
     if (const Shared<Session> session = std::move(session_)) {
       session->OnFenced();
+      Settle({.sent_bytes = session->sent_bytes, .received_bytes = session->received_bytes});
       session->lane_ = nullptr;
     }
     if (own_memory_) own_memory_->Close();
@@ -242,6 +245,8 @@ void Lane::AdvanceFence() {
   FL_CHECK(outstanding() == 0);
   state_ = State::kFenced;
   core_.counters().quarantined_bytes -= granted_bytes_;
+  if (quarantined_at_ != kNever)
+    Settle({.quarantine = Until(std::exchange(quarantined_at_, kNever), core_.now())});
   if (is_urgent_) --core_.urgent_fences_;
   if (was_ready_ && ending_ != Ending::kClosed) {
     Report(Event::Kind::kLaneFenced, FormatSize(granted_bytes_) + " left quarantine");
@@ -268,6 +273,11 @@ void Lane::LeaveKeeper(const Status& reason) {
                     .has_stalled = has_stalled_,
                     .has_tried_the_path = has_tried_the_path_ || live(),
                     .found_no_service = found_no_service_});
+}
+
+void Lane::Settle(const Traffic& traffic) {
+  account_->settled += traffic;
+  core_.ledger_.rail(route_.rail) += traffic;
 }
 
 void Lane::Report(Event::Kind kind, std::string_view detail) {

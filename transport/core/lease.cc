@@ -16,6 +16,7 @@ Lease::Lease(Core& core) : core_(core), fence_timer_(core.timers(), [this] { Fen
 void Lease::Lend(Region& region, Machine* borrower) {
   region_ = &region;
   region.leases_.PushBack(*this);
+  lent_at_ = core_.now();
   sealed_ = false;
   borrower_ = borrower;
   if (borrower == nullptr) return;
@@ -45,7 +46,7 @@ Hold& Lease::HoldOn(Lane& lane, size_t count) {
 }
 
 void Lease::Seal() {
-  sealed_ = true;
+  if (!std::exchange(sealed_, true)) sealed_at_ = core_.now();
   ReturnIfFree();
 }
 

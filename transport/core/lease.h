@@ -8,7 +8,11 @@
 // transport says when it has finished with memory, and cannot hand it back early.
 #pragma once
 
+#include <fenceline/state.h>
+
 #include <cstddef>
+#include <optional>
+#include <string_view>
 
 #include "transport/base/list.h"
 #include "transport/core/timers.h"
@@ -19,6 +23,7 @@ class Core;
 class Lane;
 class Lease;
 class Machine;
+class Oldest;
 class Region;
 struct Grant;
 
@@ -65,12 +70,17 @@ class Lease : public ListNode<Lease> {
   // If so, the owner waits a moment before it asks.
   virtual bool ends_by_itself() const { return true; }
 
+  // For one that is lent. It also shows its operation, if that waits only for this.
+  State::Lease Describe(Oldest& oldest) const;
+
  protected:
   ~Lease() { FL_CHECK(!lent()); }
 
   // These only take note: they are called from within lanes.
   virtual void OnReturned() = 0;
   virtual void OnFencing() {}
+  // What it is lent for.
+  virtual std::string_view purpose() const = 0;
 
  private:
   friend struct Hold;
@@ -81,6 +91,8 @@ class Lease : public ListNode<Lease> {
   Region* region_ = nullptr;
   Machine* borrower_ = nullptr;
   List<Hold, Lease> holds_;
+  TimePoint lent_at_;
+  TimePoint sealed_at_;
   bool sealed_ = false;
   Timer fence_timer_;
 };

@@ -8,6 +8,7 @@
 
 namespace fenceline::internal {
 
+class Oldest;
 class Region;
 
 // One end of a transport: a client, a server, an agent, a connection.
@@ -28,6 +29,8 @@ class Machine : public Counted, public ListNode<Machine> {
 
   // A region that it has asked about is registered, or has failed.
   virtual void OnRegistered(const Region& /*region*/) {}
+  // Shows it the operations that are not yet answered.
+  virtual void ShowUnfinished(Oldest& /*oldest*/) const {}
 
  protected:
   Machine(Core& core, Consumer* consumer);

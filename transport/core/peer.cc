@@ -44,6 +44,7 @@ Peer::Peer(Core& core, PeerId id, std::string address)
       id_(id),
       dialled_(true),
       name_(std::move(address)),
+      account_(core.ledger_.Open(name_)),
       state_(State::kResting),
       timer_(core.timers(), [this] { OnTimer(); }),
       heartbeat_(core.settings().heartbeat) {
@@ -277,6 +278,7 @@ void Peer::ComeUp(const Frame& greeting) {
 
   ++core_.counters().peers_connected;
   if (!std::exchange(was_up_, true)) {
+    if (!dialled_) account_ = core_.ledger_.Open(name_, incarnation_);
     const bool back =
         dialled_ ? before != Incarnation{} : std::erase(core_.lost_, incarnation_) > 0;
     if (back) ++core_.counters().peers_back;

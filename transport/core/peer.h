@@ -1,6 +1,7 @@
 #pragma once
 
 #include <fenceline/engine.h>
+#include <fenceline/state.h>
 
 #include <array>
 #include <map>
@@ -13,6 +14,7 @@
 #include "transport/base/slot_map.h"
 #include "transport/core/control_plane.h"
 #include "transport/core/frames.h"
+#include "transport/core/ledger.h"
 #include "transport/core/outage.h"
 #include "transport/core/timers.h"
 #include "transport/device.h"
@@ -70,6 +72,10 @@ class Peer {
   Incarnation incarnation() const { return incarnation_; }
   LinkOptions link_options() const;
   PeerStatus status() const;
+  fenceline::State::Peer Describe(TimePoint now) const;
+  void AddTo(Metrics& metrics) const;
+  // From its start if it is dialled, and else once it has been up.
+  const Ledger::Hold& account() const { return account_; }
   // While it is not up.
   const Outage& outage() const { return outage_; }
 
@@ -131,6 +137,7 @@ class Peer {
   const PeerId id_;
   const bool dialled_;
   const std::string name_;
+  Ledger::Hold account_;
   std::string local_host_;
   std::string reached_;
   State state_;

@@ -39,6 +39,10 @@ class Session : public Counted {
   void Close(std::string_view close_reason = {});
   void Break(const Status& reason);
 
+  // Payload, for the metrics of its peer and its rail.
+  uint64_t sent_bytes = 0;
+  uint64_t received_bytes = 0;
+
  protected:
   [[gnu::cold]] void OnMalformed();
 

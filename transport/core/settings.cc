@@ -83,6 +83,11 @@ Result<Settings> Settings::From(const EngineOptions& options) {
   settings.spin = options.spin;
   settings.peer_timeout = options.peer_timeout;
   settings.linger = options.linger;
+  if (options.max_peer_metrics > kMostPeerMetrics) {
+    return Failure(Code::kInvalidArgument, "max_peer_metrics is {}; give at most {}",
+                   options.max_peer_metrics, kMostPeerMetrics);
+  }
+  settings.max_peer_metrics = options.max_peer_metrics;
   settings.fail_fast = options.fail_fast;
   settings.heartbeat = options.peer_timeout / kHeartbeatsPerTimeout;
   settings.max_backoff = std::min<Duration>(250ms, options.peer_timeout / 12);

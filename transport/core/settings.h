@@ -15,6 +15,7 @@ inline constexpr uint32_t kMostStallDoublings = 5;
 inline constexpr int kLimitsUntilTrusted = 16;
 
 inline constexpr int kHeartbeatsPerTimeout = 4;
+inline constexpr uint32_t kMostPeerMetrics = 65536;
 
 // EngineOptions, checked, and the times that follow from them.
 struct Settings {
@@ -29,6 +30,7 @@ struct Settings {
 
   bool bundle_calls = true;
   bool fail_fast = false;
+  size_t max_peer_metrics = 0;
   Duration spin{};
   Duration peer_timeout{};
   Duration linger{};

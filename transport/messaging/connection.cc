@@ -5,6 +5,7 @@
 
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
+#include "transport/core/oldest.h"
 #include "transport/messaging/listener.h"
 
 namespace fenceline::internal {
@@ -338,6 +339,15 @@ void MessageConnection::OnBuffersFreed() {
   Review();
 }
 
+void MessageConnection::ShowUnfinished(Oldest& oldest) const {
+  if (result_ || outbox_.settled() == outbox_.end()) return;
+  oldest.Consider(outbox_.BegunAt(outbox_.settled()), "message", peer_, [&] {
+    if (session_ == nullptr || !session_->live()) return ALane(outage_.reason);
+    return session_->lane().WhatPeerOwes(flowing_ ? "the peer's application to take it"
+                                                  : "the peer to accept the connection");
+  });
+}
+
 void MessageConnection::Advance() {
   outbox_.ReturnKeys();
   if (!result_ && flush_wanted_) outbox_.SealIfSpare();
@@ -346,6 +356,7 @@ void MessageConnection::Advance() {
       if (next_offer_ >= ever_offered_) {
         core().counters().messaging_sent_bytes += outbox_[next_offer_].bytes;
       }
+      session_->sent_bytes += outbox_[next_offer_].bytes;
       session_->Offer(next_offer_, outbox_[next_offer_]);
     }
     ever_offered_ = std::max(ever_offered_, next_offer_);

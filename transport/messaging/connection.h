@@ -135,6 +135,7 @@ class MessageConnection : public Machine, public Output, private LaneKeeper::Own
   void NoteGap(uint64_t end);
   void Advance();
   void GiveRoom();
+  void ShowUnfinished(Oldest& oldest) const override;
 
   // closing.cc: the ways to end.
   void OnShutdown() override;

@@ -77,6 +77,7 @@ void MessageConnection::EndDelivery() {
 void MessageConnection::FinishBatchIfRead() {
   if (!reader_.rest_.empty()) return;
   core().counters().messaging_received_bytes += inbox_.front().bytes;
+  if (session_ != nullptr) session_->received_bytes += inbox_.front().bytes;
   inbox_.PopFront();
 }
 

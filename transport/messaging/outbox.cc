@@ -38,6 +38,7 @@ MessageBatch& Outbox::Begin() {
   if (filling()) Seal();
   while (batches_.size() <= end_ % kBatchWindow) batches_.emplace_back(connection_);
   MessageBatch& batch = (*this)[end_];
+  batch.begun_at = connection_.core().now();
   batch.first_message = messages_;
   batch.bytes = 0;
   batch.pieces.clear();

@@ -23,8 +23,10 @@ struct MessageBatch final : Lease {
   Lease& source() { return buffer ? *buffer : static_cast<Lease&>(*this); }
   void OnWanted() override;
   void OnReturned() override;
+  std::string_view purpose() const override { return "message"; }
 
   MessageConnection& connection;
+  TimePoint begun_at;
   uint64_t first_message = 0;
   size_t bytes = 0;
   std::vector<Segment> pieces;
@@ -87,6 +89,7 @@ class Outbox {
   uint64_t end() const { return end_; }
   // Those below this are delivered, or given up.
   uint64_t settled() const { return settled_; }
+  TimePoint BegunAt(uint64_t number) const { return batches_[number % kBatchWindow].begun_at; }
   uint64_t FirstMessageOf(uint64_t number) const;
   uint64_t messages() const { return messages_; }
   TimePoint NextDeadline() const;

@@ -60,6 +60,7 @@ void Call::OnResponse(Bytes response) {
   Core& core = client_.core();
   ++core.counters().rpc_calls_ran;
   core.counters().rpc_received_bytes += response.size();
+  session_->received_bytes += response.size();
   core.statistics().rpc_calls.Add(core.now() - started_);
   answer.outcome = rpc::Outcome::kRan;
   answer.data = response;

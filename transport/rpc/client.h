@@ -47,6 +47,7 @@ class Call : public Operation<rpc::Response>, public ListNode<Call> {
 
   void OnDeadline() override { Abandon(Code::kTimeout); }
   void OnWanted() override;
+  std::string_view purpose() const override { return "call"; }
   bool ends_by_itself() const override { return SlotThatLacksRequest() == nullptr; }
   // The slot that it was sent from, if the request is only in the user's memory.
   ClientSlot* SlotThatLacksRequest() const;
@@ -99,6 +100,7 @@ class ClientSession final : public SlotChannel {
   // Answers a call that has no response yet.
   void Abandon(Call& call, Code code, std::string_view why);
   void CancelAll();
+  void ShowUnfinished(Oldest& oldest, std::string_view address) const;
   void DoneReading(ClientSlot& slot);
 
   // client_handover.cc
@@ -210,6 +212,7 @@ class Shard final : private LaneKeeper::Owner {
   void Remove(ClientSession& session);
   void OnLaneReady();
   void Shutdown();
+  void ShowUnfinished(Oldest& oldest) const;
 
  private:
   Session& NewSession() override { return New<ClientSession>(client_, *this); }
@@ -256,6 +259,7 @@ class RpcClient : public Machine {
   friend class Shard;
 
   void OnShutdown() override;
+  void ShowUnfinished(Oldest& oldest) const override;
   bool StartUnusual(Call& record, const rpc::Call& call, TimePoint deadline);
   void Begin(Call& record, const rpc::Call& call, Shard& shard, TimePoint deadline);
   Status Validate(const rpc::Call& call) const;
@@ -322,6 +326,7 @@ inline void RpcClient::Begin(Call& record, const rpc::Call& call, Shard& shard,
   call.slot_ = &slot;
   Ref();
   ++unanswered_;
+  sent_bytes += request.size();
   Begin(slot, {.slot = slot.index(),
                .method = call.method_,
                .bytes = static_cast<uint32_t>(request.size()),

@@ -50,6 +50,8 @@ class ServerSession final : public SlotChannel, public ListNode<ServerSession> {
     slot.state = ServerSlot::State::kHandling;
     ++core().counters().rpc_requests_served;
     core().counters().rpc_received_bytes += slot.request.bytes;
+    received_bytes += slot.request.bytes;
+    slot.arrived_at = core().now();
     return true;
   }
   // Each answers the request in that slot. The first sends `bytes` of its outbox.
@@ -63,6 +65,7 @@ class ServerSession final : public SlotChannel, public ListNode<ServerSession> {
   void Leave();
   // Ends its part in a handover.
   void Forget();
+  void ShowUnfinished(Oldest& oldest) const;
 
  private:
   friend class SlotChannel;
@@ -143,6 +146,7 @@ class RpcServer : public Machine, public Service {
   bool GiveWay(Service& successor) override;
   ServerSession* FindOrigin(std::pair<Incarnation, Generation> name) const;
   void OnShutdown() override;
+  void ShowUnfinished(Oldest& oldest) const override;
   void OnLingerTimeout() override;
   Status Admit(const SlotTerms& terms, Incarnation client) const;
 
@@ -161,6 +165,7 @@ class RpcServer : public Machine, public Service {
 inline Slot& ServerSession::Conclude(ServerSlot& slot, size_t bytes, Verdict verdict) {
   slot.state = ServerSlot::State::kIdle;
   core().counters().rpc_sent_bytes += bytes;
+  sent_bytes += bytes;
   SlotHeader header = slot.request;
   header.verdict = verdict;
   header.bytes = static_cast<uint32_t>(bytes);

@@ -47,6 +47,7 @@ Metrics Metrics::Of(const Engine& engine) {
     metrics.gauges["operations_in_flight"] = loop->core().operations_in_flight();
     metrics.gauges["epoch"] = Number(loop->core().epoch());
     statistics = loop->core().statistics();
+    if (!loop->inherited()) loop->core().AddTo(metrics);
   }
 #define FL_MOVE(name) metrics.gauges.insert(metrics.counters.extract(#name));
   FL_GAUGES(FL_MOVE)

@@ -51,6 +51,13 @@ class Exposition {
     for (const auto& [name, histogram] : engine.latencies) {
       AddHistogram(name + "_duration_seconds", histogram, engine.labels);
     }
+    for (const auto& [address, traffic] : engine.peers) {
+      const Labels labels = With(engine.labels, "peer", address);
+      AddTraffic("peer", traffic, labels);
+      Sample("peer_down", "gauge", "", labels, traffic.is_down ? 1 : 0);
+    }
+    for (size_t rail = 0; rail < engine.rails.size(); ++rail)
+      AddTraffic("rail", engine.rails[rail], With(engine.labels, "rail", std::to_string(rail)));
   }
 
   std::string text() const {
@@ -60,6 +67,25 @@ class Exposition {
   }
 
  private:
+  // The user's labels keep their names. A typed address need not be UTF-8, and Prometheus would
+  // refuse the whole text for that.
+  static Labels With(Labels labels, std::string name, std::string_view value) {
+    while (labels.contains(name)) name.insert(0, "fenceline_");
+    for (const unsigned char c : value)
+      labels[name] += c < 0x80 ? std::string(1, static_cast<char>(c)) : fmt::format("%{:02X}", c);
+    return labels;
+  }
+
+  void AddTraffic(const std::string& of, const Traffic& traffic, const Labels& labels) {
+    Sample(of + "_sent_bytes_total", "counter", "", labels, traffic.sent_bytes);
+    Sample(of + "_received_bytes_total", "counter", "", labels, traffic.received_bytes);
+    Sample(of + "_errors_total", "counter", "", labels, traffic.errors);
+    Sample(of + "_rebuilds_total", "counter", "", labels, traffic.rebuilds);
+    Sample(of + "_quarantine_seconds_total", "counter", "", labels,
+           std::chrono::duration<double>(traffic.quarantine).count());
+    Sample(of + "_lanes_ready", "gauge", "", labels, traffic.lanes_ready);
+  }
+
   void AddHistogram(const std::string& name, const Histogram& histogram, const Labels& labels) {
     uint64_t count = 0;
     Labels bounded = labels;

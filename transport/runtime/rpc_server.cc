@@ -31,6 +31,7 @@ class RpcServerDriver final : public Hosted<RpcServer, Callback<void(rpc::Reques
   struct Gathered : Lease, Output {
     explicit Gathered(RpcServerDriver& server)
         : Lease(server.core()), Output(&server, server, kGathered) {}
+    std::string_view purpose() const override { return "response"; }
     void OnReturned() override { Emit(); }
 
     Callback<void()> on_released;

@@ -219,6 +219,7 @@ void Inflow::OnPulled(const Offer& offer, Buffer buffer) {
     pulled_.Add(offer.chunk);
     ++core().counters().stream_chunks_pulled;
     core().counters().stream_received_bytes += offer.bytes;
+    offer.session->received_bytes += offer.bytes;
     stream->OnChunk(offer.offset, offer.bytes, std::move(buffer));
   }
   offer.session->Tell(StreamRecord::kTaken, offer.chunk);

@@ -94,6 +94,7 @@ Status OutStream::Close() {
   if (Status status = Usable(); !status.ok())
     return {std::move(status), result_ ? result_->outcome() : Outcome::kUnknown};
   closing_ = true;
+  closed_at_ = core().now();
   close_timer_.Set(StallsAt(core().now()));
   Seal();
   source_->Review(*this);

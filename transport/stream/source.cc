@@ -4,6 +4,7 @@
 
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
+#include "transport/core/oldest.h"
 
 namespace fenceline::internal {
 namespace {
@@ -86,6 +87,22 @@ void StreamSource::OnStopped() {
   reserve_ = {};
 }
 
+void StreamSource::ShowUnfinished(Oldest& oldest) const {
+  const auto show = [&](TimePoint since, const OutStream& stream, std::string_view what) {
+    if (stream.result_) return;
+    oldest.Consider(since, "stream", address_, [&] {
+      if (sessions_.empty()) return ALane(outage_.reason);
+      return sessions_.front()->lane().WhatPeerOwes(fmt::format("the receiver to {} '{}'",
+                                                                stream.accepted_ ? what : "accept",
+                                                                Printable(stream.name_, 64)));
+    });
+  };
+  for (const auto& [number, chunk] : chunks_) show(chunk.made_at, *chunk.stream, "take a chunk of");
+  for (const auto& [number, stream] : streams_) {
+    if (stream->closing_) show(stream->closed_at_, *stream, "finish");
+  }
+}
+
 void StreamSource::OnNoLane(const Outage& outage) {
   outage_ = outage;
   pump_timer_.Soon();
@@ -97,6 +114,7 @@ OutChunk& StreamSource::NewChunk(OutStream& stream, uint64_t offset) {
   chunk.stream = stream;
   chunk.buffer = pool_->available() > 0 ? pool_->Take() : reserve_.Take();
   chunk.offset = offset;
+  chunk.made_at = core().now();
   ++stream.chunks_made_;
   // So that a reader need not wait for a slow writer to fill it.
   if (!seal_timer_.pending()) seal_timer_.Set(core().After(core().settings().drain_timeout / 10));
@@ -241,6 +259,7 @@ bool SourceSession::OnRecord(uint8_t kind, std::string_view body) {
     was_useful_ = true;
     OutChunk& chunk = source_->chunks_.at(number);
     chunk.buffer->Release(lane());
+    sent_bytes += chunk.bytes;
     source_->OnTaken(chunk);
     return true;
   }

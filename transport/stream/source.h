@@ -33,6 +33,7 @@ struct OutChunk : ListNode<OutChunk> {
   size_t bytes = 0;
   size_t fillers = 0;  // Parts that are claimed, and not filled yet.
   uint64_t checksum = 0;
+  TimePoint made_at;
 };
 
 // Once it is closed, it is emitted with its result.
@@ -86,6 +87,7 @@ class OutStream : public Counted, public Output {
   uint64_t chunks_taken_ = 0;
   size_t writers_ = 0;
   bool closing_ = false;
+  TimePoint closed_at_;
   bool accepted_ = false;
   bool started_ = false;  // The receiver may have a byte of it, or its end.
   std::optional<Status> result_;
@@ -140,6 +142,7 @@ class StreamSource : public StreamEnd, private LaneKeeper::Owner {
   void GiveUpOpenStreams() override;
   Owed owed() const override;
   void OnStopped() override;
+  void ShowUnfinished(Oldest& oldest) const override;
 
   OutChunk& NewChunk(OutStream& stream, uint64_t offset);
   // The chunk is sealed and filled.

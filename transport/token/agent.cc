@@ -1,6 +1,7 @@
 #include "transport/token/agent.h"
 
 #include "transport/base/errors.h"
+#include "transport/core/oldest.h"
 #include "transport/public_target.h"
 
 namespace fenceline::internal {
@@ -108,7 +109,8 @@ void RequestSession::Post(TokenRequest& request) {
   lane().Push();
 }
 
-void RequestSession::OnCompleted(LaneOp& /*op*/) {
+void RequestSession::OnCompleted(LaneOp& op) {
+  (op.work.opcode == Opcode::kRead ? received_bytes : sent_bytes) += request_->segment_.bytes;
   request_->End({});
   retiring_ ? Close() : agent_->Keep(*this);
 }
@@ -125,6 +127,14 @@ void RequestSession::OnBroken(const Status& reason) {
 
 Status TokenAgent::Busy() {
   return Failure(Code::kBusy, "{} requests are unfinished; wait for one", token::kMaxRequests);
+}
+
+void TokenAgent::ShowUnfinished(Oldest& oldest) const {
+  for (const TokenRequest& request : requests_) {
+    oldest.Consider(request.started_, request.purpose(), {}, [&] {
+      return request.op_.posted ? "the client's NIC" : "a free initiator of the device";
+    });
+  }
 }
 
 Status TokenAgent::Start(TokenRequest& started, const token::Request& request,
@@ -144,6 +154,7 @@ Status TokenAgent::Start(TokenRequest& started, const token::Request& request,
   const Result<RequestSession*> session = SessionTo(fields);
   if (!session.ok()) return session.status();
   started.Begin(deadline);
+  started.started_ = core().now();
   started.Lend(**memory, this);
   started.segment_ = (*memory)->Part((*memory)->bytes().subspan(request.local, request.bytes));
   started.op_.work = {.opcode = request.op == token::Op::kRead ? Opcode::kRead : Opcode::kWrite,

@@ -47,6 +47,7 @@ class TokenGrant : public Counted, public Output, public Lease, public ListNode<
  private:
   bool ends_by_itself() const override { return false; }
   void OnReturned() override;
+  std::string_view purpose() const override { return "token"; }
 
   const Shared<TokenAgent> agent_;
   Shared<TokenTarget> target_;
@@ -70,9 +71,11 @@ class TokenRequest : public Operation<TokenReport>, public ListNode<TokenRequest
   void OnDeadline() override { Abandon({Code::kTimeout, "the request's deadline has passed"}); }
   void Abandon(const Status& reason);
   void End(const Status& status);
+  std::string_view purpose() const override { return "token request"; }
 
   TokenAgent& agent_;
   RequestSession* session_ = nullptr;
+  TimePoint started_;
   LaneOp op_;
   Segment segment_;
 };
@@ -120,6 +123,7 @@ class TokenAgent : public Machine {
   friend class TokenRequest;
 
   void OnShutdown() override;
+  void ShowUnfinished(Oldest& oldest) const override;
   Result<RequestSession*> SessionTo(const token::Fields& fields);
   void Keep(RequestSession& session);
 

@@ -76,6 +76,7 @@ class TransferAgent : public Machine {
 
  private:
   void OnShutdown() override;
+  void ShowUnfinished(Oldest& oldest) const override;
 
   const transfer::AgentOptions options_;
   const size_t slice_bytes_;

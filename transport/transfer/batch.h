@@ -83,6 +83,7 @@ class BatchRecord : public Operation<transfer::Report>,
   void Begin(const BatchPlan& plan, TimePoint deadline);
   const BatchPlan& plan() const { return *plan_; }
   Opcode opcode() const { return opcode_; }
+  void ShowUnfinished(Oldest& oldest) const;
   bool queued() const { return ListNode<BatchRecord>::linked(); }
 
   bool has_slices_to_start() const { return !retries_.empty() || run_ != end_run_; }
@@ -129,6 +130,7 @@ class BatchRecord : public Operation<transfer::Report>,
 
  private:
   void OnDeadline() override;
+  std::string_view purpose() const override { return "batch"; }
   void OnWanted() override { Cancel(); }
   template <bool kPaged>
   size_t CutNew(const Route& route, List<Slice>& cut, List<LaneOp>& ops);

@@ -296,7 +296,7 @@ void Destination::Disconnect() {
   agent_.links().Forget(*this);
   for (Rail& rail : rails_) rail.keeper.reset();
   outage_ = {};
-  for (OutboundSession& session : sessions_) session.Close();
+  for (OutboundSession& session : sessions_) session.Leave();
   agent_.Tidy(*this);
 }
 

@@ -53,6 +53,10 @@ class OutboundSession final : public Channel, public ListNode<OutboundSession> {
 
   // Takes back those of a batch's slices that the device has not taken.
   void WithdrawSlices(const BatchRecord& batch);
+  // Closes the lane, and says what it has moved.
+  void Leave() { Close(Encode(sent_bytes, received_bytes)); }
+  // What the batch waits for on this lane, or nothing.
+  std::string WhatHolds(const BatchRecord& batch) const;
 
  private:
   Status Open(std::string_view peer_terms) override;
@@ -80,6 +84,8 @@ class OutboundSession final : public Channel, public ListNode<OutboundSession> {
   // Before work is added.
   void ExpectProgress();
   void OnStallTimer();
+  // For the target's metrics. It goes with the next record, or else after a while.
+  void TellMoved();
 
   const Shared<TransferAgent> agent_;
   Destination& destination_;
@@ -103,6 +109,8 @@ class OutboundSession final : public Channel, public ListNode<OutboundSession> {
   Status reason_;
   TimePoint last_progress_;
   Timer stall_timer_;
+  uint64_t told_bytes_ = 0;
+  Timer moved_timer_;
 };
 
 struct IdleTag;
@@ -119,6 +127,8 @@ class Destination final : public ListNode<IdleTag>, public ListNode<WaitingTag>,
   uint64_t sender() const { return sender_; }
   Status Describe(Code code, std::string_view what) const;
   std::string WhyWaiting(const SegmentState& segment) const;
+  // The same at more length, for a snapshot.
+  std::string WhatHolds(const BatchRecord& batch) const;
   bool unused() const { return segments_ + users_ + sessions_.size() == 0 && !rails_[0].keeper; }
 
   // For segments.

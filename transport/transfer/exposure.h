@@ -52,6 +52,7 @@ class Exposure : public Counted, public Output, public Lease {
  private:
   bool ends_by_itself() const override { return false; }
   void OnReturned() override;
+  std::string_view purpose() const override { return "exposure"; }
   void OnFencing() override { ++core().counters().transfer_take_backs_fenced; }
   Status FindParts(const Memory& memory, transfer::Access access, std::optional<Bytes> part);
   void Begin(const Memory& memory, transfer::Access access);

@@ -58,6 +58,7 @@ void Notifications::Receive(const Arrival& arrival, Exposure* exposure) {
   // Nobody waits for the answer to one below the floor.
   if (exposure == nullptr || exposure->ending() || !serials.IsNew(arrival.serial))
     return answer(Seen::kTooLate);
+  ++agent_.core().counters().transfer_target_notifications;
   auto& delivery = New<Delivery>(agent_);
   delivery.serial = arrival.serial;
   delivery.askers = {arrival.session};

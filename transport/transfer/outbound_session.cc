@@ -34,7 +34,8 @@ OutboundSession::OutboundSession(TransferAgent& agent, Destination& destination,
       destination_(destination),
       rail_(rail),
       token_(agent_->NewName()),
-      stall_timer_(core().timers(), [this] { OnStallTimer(); }) {}
+      stall_timer_(core().timers(), [this] { OnStallTimer(); }),
+      moved_timer_(core().timers(), [this] { TellMoved(); }) {}
 
 Status OutboundSession::Open(std::string_view /*peer_terms*/) {
   if (Status status = OpenChannel(kTransferMessageBytes); !status.ok()) return status;
@@ -89,6 +90,7 @@ void OutboundSession::Unbind(const SegmentState& segment) {
   if (binding.segment->ended.ok() || binding.in_flight > 0 || !live()) return;
   if (!binding.answered) --unanswered_binds_;
   if (Binding*& current = binding.segment->bindings[rail_]; current == &binding) current = nullptr;
+  TellMoved();
   Tell(TransferRecord::kRelease, binding.id);
   bindings_.erase(uint64_t{binding.id});
 }
@@ -179,6 +181,8 @@ bool OutboundSession::OnNotBound(std::string_view body) {
 
 void OutboundSession::Launch(BatchRecord& batch, Binding& binding, size_t quota) {
   ExpectProgress();
+  if (!moved_timer_.pending()) [[unlikely]]
+    moved_timer_.Set(core().After(core().settings().max_backoff));
   const bool posts = PostsItself(batch.opcode());
   const Route route{.binding = binding,
                     .hold = posts ? &batch.HoldOn(lane(), 0) : nullptr,
@@ -205,10 +209,23 @@ void OutboundSession::Finish(Slice& slice) {
 [[gnu::flatten]] void OutboundSession::OnDone(LaneOp& op) {
   auto& slice = static_cast<Slice&>(op);
   last_progress_ = core().now();
+  (slice.work.opcode == Opcode::kRead ? received_bytes : sent_bytes) += slice.local.bytes;
   Finish(slice);
   slice.batch->OnSliceDone(slice);
   destination_.PumpSoon();
   if (retiring_) OnRetiring();
+}
+
+[[gnu::noinline]] void OutboundSession::TellMoved() {
+  // A target that is not driven takes no records, and they must not pile up.
+  const bool tells = told_bytes_ != sent_bytes + received_bytes && has_room_for_records();
+  if (tells) {
+    told_bytes_ = sent_bytes + received_bytes;
+    Tell(TransferRecord::kMoved, sent_bytes, received_bytes);
+  }
+  if (live() && (!slices_.empty() || told_bytes_ != sent_bytes + received_bytes)) {
+    if (!moved_timer_.pending()) moved_timer_.Set(core().After(core().settings().max_backoff));
+  }
 }
 
 void OutboundSession::AskForFence(uint64_t token) {
@@ -232,6 +249,7 @@ void OutboundSession::Notify(BatchRecord& batch, uint64_t binding, uint64_t floo
   notifications_[batch.notification_serial] = batch.id;
   ++batch.answers_awaited;
   batch.answer.notification = transfer::Fate::kUnknown;
+  TellMoved();
   Tell(TransferRecord::kNotify, binding, batch.notification_serial, floor, batch.plan().payload);
 }
 
@@ -281,7 +299,7 @@ void OutboundSession::ExpectProgress() {
 void OutboundSession::OnStallTimer() {
   if (!live()) return;
   if (!busy() && retiring_) {
-    Close();
+    Leave();
   } else if (!busy()) {
     // This tells a slow application from a dead path.
     if (!notifications_.empty()) AskForFlush({});
@@ -303,12 +321,13 @@ void OutboundSession::StopTakingSlices() {
 
 [[gnu::noinline]] void OutboundSession::OnRetiring() {
   if (!std::exchange(retiring_, true)) StopTakingSlices();
-  if (slices_.empty() && flushes_.empty() && notifications_.empty()) Close();
+  if (slices_.empty() && flushes_.empty() && notifications_.empty()) Leave();
 }
 
 void OutboundSession::OnEnded(const Status& reason) {
   reason_ = reason;
   stall_timer_.Cancel();
+  moved_timer_.Cancel();
   agent_->links().OnEnded();
   StopTakingSlices();
   for (Slice& slice : slices_) {

@@ -17,6 +17,7 @@ enum class TransferRecord : uint8_t {
   kFence = 3,    // Asks to be told when another lane of its own can reach nothing any more.
   kFlush = 4,
   kNotify = 5,
+  kMoved = 6,  // What it has written and read on this lane. A NIC tells the target neither.
   // From the target.
   kBound = 16,
   kNotBound = 17,

@@ -13,13 +13,14 @@ Target::Target(TransferAgent& agent)
 
 void Target::Add(Exposure& exposure) {
   exposures_[exposure.id()] = &exposure;
+  ++agent_.core().counters().transfer_exposures;
   if (Ticket::IsOne(exposure.name())) return;
   named_[exposure.name()] = &exposure;
   for (const auto& entry : sessions_) entry.second->OnExposed(exposure);
 }
 
 void Target::Remove(const Exposure& exposure) {
-  exposures_.erase(exposure.id());
+  agent_.core().counters().transfer_exposures -= exposures_.erase(exposure.id());
   named_.erase(exposure.name());
 }
 
@@ -67,6 +68,7 @@ bool InboundSession::OnRecord(uint8_t kind, std::string_view body) {
   switch (static_cast<TransferRecord>(kind)) {
     case TransferRecord::kBind: return OnBind(body);
     case TransferRecord::kNotify: return OnNotify(body);
+    case TransferRecord::kMoved: return OnMoved(body);
     // Its arrival is all that it is for: that makes this lane's earlier writes visible.
     case TransferRecord::kFlush: Tell(TransferRecord::kFlushed); return body.empty();
     case TransferRecord::kFence:
@@ -134,6 +136,7 @@ void InboundSession::Bind(uint64_t binding, Exposure& exposure) {
                   "at the peer, " + status.message());
     }
   }
+  ++core().counters().transfer_target_bindings;
   exposure.HoldOn(lane());
   exposure.users[{token_, binding}] = this;
   bindings_[binding] = exposure;
@@ -209,6 +212,18 @@ bool InboundSession::OnNotify(std::string_view body) {
   target_.notifications_.Receive(arrival, binding != 0 ? bindings_[binding].get() : nullptr);
   return true;
 }
+
+bool InboundSession::OnMoved(std::string_view totals) {
+  uint64_t written = 0;
+  uint64_t read = 0;
+  if (!Decode(totals, written, read) || written < received_bytes || read < sent_bytes) return false;
+  Counters& counters = core().counters();
+  counters.transfer_target_written_bytes += written - std::exchange(received_bytes, written);
+  counters.transfer_target_read_bytes += read - std::exchange(sent_bytes, read);
+  return true;
+}
+
+void InboundSession::OnEnded(const Status& /*reason*/) { OnMoved(lane().peers_close_reason()); }
 
 void InboundSession::OnFenced() {
   keys_timer_.Cancel();

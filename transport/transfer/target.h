@@ -58,6 +58,7 @@ class InboundSession final : public Channel {
   std::string Terms() override { return Encode(kTransferTerms, target_.name_); }
   bool OnRecord(uint8_t kind, std::string_view body) override;
   void OnChannelKeys() override { keys_timer_.Soon(); }
+  void OnEnded(const Status& reason) override;
   void OnFenced() override;
 
   bool OnBind(std::string_view body);
@@ -70,6 +71,7 @@ class InboundSession final : public Channel {
   void OnRelease(uint64_t binding);
   void OnFence(uint64_t token);
   bool OnNotify(std::string_view body);
+  bool OnMoved(std::string_view totals);
 
   const Shared<TransferAgent> agent_;
   Target& target_;

@@ -3,10 +3,23 @@ that they have handed back, and fail no healthy work. Times are in seconds, and 
 bytes.
 """
 
-from . import _native, directory, errors, messaging, pubsub, rpc, sim, stream, token, transfer
+from . import (
+    _native,
+    checkpoint,
+    directory,
+    errors,
+    messaging,
+    pubsub,
+    rpc,
+    sim,
+    state,
+    stream,
+    token,
+    transfer,
+)
 from ._results import Outcome
 from ._waiting import Pending
-from .engine import Engine, Event, Histogram, Memory, Metrics, PeerStatus
+from .engine import Engine, Event, Histogram, Memory, Metrics, PeerStatus, Traffic
 from .errors import Error
 
 __version__ = _native.version
@@ -20,12 +33,15 @@ __all__ = [
     "Outcome",
     "PeerStatus",
     "Pending",
+    "Traffic",
+    "checkpoint",
     "directory",
     "errors",
     "messaging",
     "pubsub",
     "rpc",
     "sim",
+    "state",
     "stream",
     "token",
     "transfer",

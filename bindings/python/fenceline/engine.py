@@ -5,13 +5,14 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from . import _native as native
 from ._hub import BackgroundCall, check_callback, check_finished, log, port
 from ._objects import Closing
 from ._regions import Addressed, Region, Storage, locate_all
 from .errors import InvalidArgument, _text
+from .state import State, _parse
 
 _LEVELS = (logging.NOTSET, logging.ERROR, logging.WARNING, logging.INFO, logging.DEBUG)
 
@@ -43,11 +44,28 @@ class Histogram:
 
 
 @dataclass(frozen=True)
+class Traffic:
+    """Of the lanes to one peer, or on one rail."""
+
+    sent_bytes: int
+    received_bytes: int
+    errors: int
+    """Lanes that failed, or did not open."""
+    rebuilds: int
+    quarantine_seconds: float
+    lanes_ready: int
+    is_down: bool
+
+
+@dataclass(frozen=True)
 class Metrics:
     counters: dict[str, int]
     gauges: dict[str, int]
     errors: dict[str, dict[str, int]]
     latencies: dict[str, Histogram]
+    peers: dict[str, Traffic] = field(default_factory=dict)
+    """By address, up to the engine's `max_peer_metrics`. The rest share "other"."""
+    rails: list[Traffic] = field(default_factory=list)
 
 
 class Memory(Closing):
@@ -115,6 +133,7 @@ class Engine(Closing):
         peer_timeout: float = 3.0,
         linger: float = 10.0,
         fail_fast: bool = False,
+        max_peer_metrics: int = 256,
         faults: str | os.PathLike[str] | None = None,
         on_event: Callable[[Event], object] | None = None,
     ) -> None:
@@ -147,6 +166,7 @@ class Engine(Closing):
             None if faults is None else os.fsencode(faults),
             linger,
             fail_fast,
+            max_peer_metrics,
         )
         self._open(device, options)
 
@@ -184,8 +204,19 @@ class Engine(Closing):
         self._native.advance_epoch(epoch)
 
     def metrics(self) -> Metrics:
-        counters, gauges, errors, times = self._native.metrics(self._hub)
-        return Metrics(counters, gauges, errors, {name: Histogram(*h) for name, h in times.items()})
+        counters, gauges, errors, times, peers, rails = self._native.metrics(self._hub)
+        return Metrics(
+            counters,
+            gauges,
+            errors,
+            {name: Histogram(*histogram) for name, histogram in times.items()},
+            {_text(address): Traffic(*traffic) for address, traffic in peers.items()},
+            [Traffic(*traffic) for traffic in rails],
+        )
+
+    def state(self) -> State:
+        """Its peers, lanes and leases, and what its oldest unfinished operation waits for."""
+        return _parse(self._native.state())
 
     def prometheus(self, labels: Mapping[str, str] | None = None) -> str:
         return self._native.prometheus(self._hub, dict(labels or {}))

@@ -37,9 +37,12 @@ class Writer(Closing):
     def __init__(self, source: "Source", made: native.Writer) -> None:
         self._source, self._hub, self._native = source, source._hub, made
 
-    def write(self, data: Buffer) -> None:
-        """Appends it."""
-        self._native.write(self._hub, buffer_of(data), None)
+    def write(self, data: Buffer) -> int:
+        """Appends it, and returns its size. So this is a file for `torch.save` or `numpy.save`."""
+        return self._native.write(self._hub, buffer_of(data), None)
+
+    def flush(self) -> None:
+        """There is nothing to do: what is written leaves within 10 ms."""
 
     def write_at(self, offset: int, data: Buffer) -> None:
         self._native.write(self._hub, buffer_of(data), offset)

@@ -1,6 +1,4 @@
-#include <future>
-
-#include "bindings/python/native/native.h"
+#include "bindings/python/native/interruptibly.h"
 
 namespace fenceline::python {
 namespace {
@@ -39,30 +37,11 @@ Ending EndingOfDirectory(const SignalPtr& news, std::initializer_list<PortPtr> p
               }};
 }
 
-// Join() blocks, so it gets a thread, and this one listens for reasons to stop it.
 Directory JoinInterruptibly(Handle<Engine>& engine, DirectoryOptions options) {
-  std::packaged_task<Result<Directory>(std::stop_token)> join([&](std::stop_token stop) {
+  return Interruptibly<Directory>(engine, [&](Engine& open, std::stop_token stop) {
     options.stop_joining = std::move(stop);
-    return Directory::Join(*engine.Use(), std::move(options));
+    return Directory::Join(open, std::move(options));
   });
-  std::future<Result<Directory>> joining = join.get_future();
-  std::jthread thread(std::move(join));
-  try {
-    for (bool ready = false;;) {
-      CheckSignals();
-      CheckNotExiting();
-      if (engine.closing()) throw Error({Code::kClosed, "the engine is closed; open a new one"});
-      if (ready) break;
-      const WithoutGil released;
-      ready = joining.wait_for(kNap) == std::future_status::ready;
-    }
-  } catch (const std::exception&) {
-    const WithoutGil released;
-    thread = {};   // That stops it, and waits.
-    joining = {};  // That gives the name up, if it had become ours.
-    throw;
-  }
-  return joining.get().value();
 }
 
 Shared<Directory> JoinDirectory(Handle<Engine>& engine, const SignalPtr& news,

@@ -10,7 +10,8 @@ using Texts = std::map<std::string, std::string>;
 EngineOptions OptionsOf(const PortPtr& logs, const PortPtr& events, const std::string& deployment,
                         uint64_t epoch, const Texts& configuration, const std::string& secret,
                         bool allow_unauthenticated, double peer_timeout,
-                        const std::optional<std::string>& faults, double linger, bool fail_fast) {
+                        const std::optional<std::string>& faults, double linger, bool fail_fast,
+                        uint32_t max_peer_metrics) {
   EngineOptions options{.deployment = deployment,
                         .epoch = epoch,
                         .configuration = configuration,
@@ -23,6 +24,7 @@ EngineOptions OptionsOf(const PortPtr& logs, const PortPtr& events, const std::s
                         }};
   options.linger = Seconds(linger);
   options.fail_fast = fail_fast;
+  options.max_peer_metrics = max_peer_metrics;
   if (events != nullptr) {
     options.on_event = [events](const Event& event) {
       Post(events, std::string(ToString(event.kind)), event.peer, event.incarnation,
@@ -103,6 +105,12 @@ Metrics Measure(Handle<Engine>& engine, const Hub& hub) {
   return metrics;
 }
 
+py::tuple TupleOf(const Traffic& traffic) {
+  return py::make_tuple(traffic.sent_bytes, traffic.received_bytes, traffic.errors,
+                        traffic.rebuilds, std::chrono::duration<double>(traffic.quarantine).count(),
+                        traffic.lanes_ready, traffic.is_down);
+}
+
 py::tuple MetricsOf(Handle<Engine>& engine, const Hub& hub) {
   Metrics metrics;
   {
@@ -118,7 +126,11 @@ py::tuple MetricsOf(Handle<Engine>& engine, const Hub& hub) {
     }
     latencies[py::str(name)] = py::make_tuple(buckets, histogram.total_seconds);
   }
-  return py::make_tuple(metrics.counters, metrics.gauges, metrics.errors, latencies);
+  const py::dict peers;
+  for (const auto& [address, traffic] : metrics.peers) peers[py::bytes(address)] = TupleOf(traffic);
+  py::list rails;
+  for (const Traffic& traffic : metrics.rails) rails.append(TupleOf(traffic));
+  return py::make_tuple(metrics.counters, metrics.gauges, metrics.errors, latencies, peers, rails);
 }
 
 }  // namespace
@@ -167,6 +179,8 @@ void DefineEngine(py::module_& module) {
       .def(
           "device", [](Self self) { return self.Use()->device(); }, kUnlocked)
       .def("metrics", MetricsOf)
+      .def(
+          "state", [](Self self) { return ToJson(State::Of(*self.Use())); }, kUnlocked)
       .def(
           "prometheus",
           [](Self self, const Hub& hub, const Texts& labels) {

@@ -86,6 +86,7 @@ PYBIND11_MODULE(_native, module) {
   DefineTransfer(module);
   DefineMessaging(module);
   DefineStream(module);
+  DefineCheckpoint(module);
   DefineToken(module);
   DefineDirectory(module);
 }

@@ -186,6 +186,7 @@ void DefineRpc(py::module_& module);
 void DefineTransfer(py::module_& module);
 void DefineMessaging(py::module_& module);
 void DefineStream(py::module_& module);
+void DefineCheckpoint(py::module_& module);
 void DefineToken(py::module_& module);
 void DefineDirectory(py::module_& module);
 

@@ -13,7 +13,7 @@ class Writing {
   Writing(Handle<stream::Source>& source, const std::string& name, double timeout)
       : timeout_(Seconds(timeout)), writer_(Share(source.Use()->Open(name))) {}
 
-  void Write(Hub& hub, const py::handle& data, std::optional<uint64_t> offset) {
+  size_t Write(Hub& hub, const py::handle& data, std::optional<uint64_t> offset) {
     const View view(data);
     if (ended_) throw Error({Code::kClosed, "the stream is closed; open a new one"});
     const uint64_t start = offset.value_or(size_);
@@ -36,6 +36,7 @@ class Writing {
       Abort({Code::kCancelled, "a write was interrupted, as by Ctrl-C"});
       throw;
     }
+    return view.bytes().size();
   }
 
   py::object Finish(py::object pending) {

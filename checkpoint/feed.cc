@@ -1,0 +1,123 @@
+#include "checkpoint/feed.h"
+
+#include <unistd.h>
+
+#include "transport/base/errors.h"
+#include "transport/runtime/entry.h"
+
+namespace fenceline {
+namespace internal::checkpoint {
+
+void Backlog::End(const Status& reason) {
+  const std::scoped_lock lock(mutex_);
+  ended_ = reason.ok() ? HandleClosed() : reason;
+  on_dropped_ = nullptr;
+  changed_.notify_all();
+}
+
+size_t Backlog::open_feeds() const {
+  const std::scoped_lock lock(mutex_);
+  return open_feeds_;
+}
+
+Feed::Feed(std::shared_ptr<Backlog> backlog, std::string path)
+    : backlog_(std::move(backlog)), path_(std::move(path)) {
+  const std::scoped_lock lock(backlog_->mutex_);
+  ++backlog_->open_feeds_;
+}
+
+Status Feed::CheckWritable() const {
+  if (!is_closed_) return backlog_->ended_;
+  return Failure(Code::kClosed, "{} is closed; write all of a file before that", Quoted(path_));
+}
+
+Result<size_t> Feed::Write(Bytes bytes, TimePoint deadline) {
+  Backlog& backlog = *backlog_;
+  if (backlog.process_ != getpid()) return HandleClosed();
+  const auto has_room = [&] {
+    return backlog.blocks_ * kBlockBytes < backlog.limit_ || backlog.blocks_ == 0 ||
+           backlog.is_starved_ || !backlog.ended_.ok();
+  };
+  for (size_t taken = 0;;) {
+    {
+      std::unique_lock lock(backlog.mutex_);
+      const bool is_full = filling_.size() == kBlockBytes;
+      if (is_full && !backlog.changed_.wait_until(lock, deadline, has_room)) return taken;
+      if (Status status = CheckWritable(); !status.ok()) return status;
+      if (is_full) {
+        blocks_.push_back(std::exchange(filling_, {}));
+        ++backlog.blocks_;
+        backlog.changed_.notify_all();
+      }
+    }
+    const Bytes part =
+        bytes.subspan(taken, std::min(bytes.size() - taken, kBlockBytes - filling_.size()));
+    filling_.insert(filling_.end(), part.begin(), part.end());
+    if ((taken += part.size()) == bytes.size()) return taken;
+  }
+}
+
+Status Feed::Close() {
+  if (backlog_->process_ != getpid()) return HandleClosed();
+  const std::scoped_lock lock(backlog_->mutex_);
+  if (is_closed_) return {};
+  if (Status status = CheckWritable(); !status.ok()) return status;
+  is_closed_ = true;
+  --backlog_->open_feeds_;
+  backlog_->blocks_ += filling_.size() / kBlockBytes;
+  blocks_.push_back(std::exchange(filling_, {}));
+  backlog_->changed_.notify_all();
+  return {};
+}
+
+void Feed::Drop() {
+  if (backlog_->process_ != getpid()) return;
+  const std::scoped_lock lock(backlog_->mutex_);
+  if (is_closed_ || !backlog_->on_dropped_) return;
+  backlog_->on_dropped_(Failure(Code::kCancelled,
+                                "the writer of {} was dropped before it was closed; close it",
+                                Quoted(path_)));
+}
+
+std::vector<std::byte> Feed::Next(const Task& task) {
+  Backlog& backlog = *backlog_;
+  std::unique_lock lock(backlog.mutex_);
+  while (blocks_.empty() && !is_closed_) {
+    if (!std::exchange(backlog.is_starved_, true)) backlog.changed_.notify_all();
+    backlog.changed_.wait_for(lock, std::chrono::milliseconds(20));
+    task.CheckNotStopped();
+  }
+  backlog.is_starved_ = false;
+  if (blocks_.empty()) return {};
+  std::vector<std::byte> block = std::move(blocks_.front());
+  blocks_.pop_front();
+  backlog.blocks_ -= block.size() / kBlockBytes;
+  backlog.changed_.notify_all();
+  return block;
+}
+
+}  // namespace internal::checkpoint
+
+namespace checkpoint {
+
+Writer& Writer::operator=(Writer&& other) noexcept {
+  Writer old(std::move(other));
+  std::swap(feed_, old.feed_);
+  return *this;
+}
+
+Writer::~Writer() {
+  if (feed_ != nullptr) feed_->Drop();
+}
+
+Status Writer::Write(Bytes bytes) { return WriteFor(bytes, kForever).status(); }
+
+Result<size_t> Writer::WriteFor(Bytes bytes, Duration timeout) {
+  if (feed_ == nullptr) return internal::HandleClosed();
+  return feed_->Write(bytes, internal::Later(internal::checkpoint::Now(), timeout));
+}
+
+Status Writer::Close() { return feed_ != nullptr ? feed_->Close() : internal::HandleClosed(); }
+
+}  // namespace checkpoint
+}  // namespace fenceline

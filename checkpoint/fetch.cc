@@ -1,0 +1,367 @@
+// What stands behind a Fetcher, and List().
+#include <algorithm>
+#include <cstring>
+#include <deque>
+
+#include "checkpoint/caller.h"
+#include "checkpoint/part.h"
+#include "checkpoint/switch.h"
+#include "transport/base/errors.h"
+
+namespace fenceline {
+namespace internal::checkpoint {
+namespace {
+
+// A checkpoint that changes this often under one fetch will not stand still, and a block that
+// arrives damaged this often will not arrive whole.
+constexpr int kMostTries = 5;
+
+// Moves the files of one batch, with several calls under way.
+class BatchFetcher {
+ public:
+  struct File {
+    const Entry* entry = nullptr;
+    uint64_t start = 0;  // In the batch.
+    uint64_t held = 0;
+    uint64_t fetched = 0;
+  };
+  // With no `store` it only compares.
+  struct Target {
+    std::function<std::vector<bool>(std::span<const Part::Block>)> reuse;
+    std::function<void(const File&, uint64_t offset, Bytes)> store;
+  };
+
+  BatchFetcher(Task& task, Caller& caller, std::vector<File>& files, Target target)
+      : task_(task), caller_(caller), files_(files), target_(std::move(target)) {}
+
+  void Run() {
+    for (uint32_t index = 0; index < files_.size(); ++index) {
+      const uint64_t size = files_[index].entry->size;
+      for (uint64_t offset = 0; offset < size; offset += kBlockBytes) {
+        const auto bytes = static_cast<uint32_t>(std::min(kBlockBytes, size - offset));
+        Add(offset + bytes <= files_[index].held ? to_compare_ : to_read_, {index, offset, bytes});
+        while (in_flight_.size() >= Caller::kReadsInFlight) FinishOldest();
+      }
+    }
+    Launch(to_compare_);
+    while (!in_flight_.empty()) FinishOldest();
+    Launch(to_read_);
+    while (!in_flight_.empty()) FinishOldest();
+  }
+
+ private:
+  struct Request {
+    Call call{};
+    size_t most_bytes = 0;
+    size_t bytes = 0;
+    std::vector<Part::Block> blocks = {};
+    std::string body = {};
+  };
+
+  void Add(Request& request, const Part::Block& block) {
+    if (request.bytes + block.bytes > request.most_bytes || request.body.size() > kFullCallBytes)
+      Launch(request);
+    request.bytes += block.bytes;
+    request.blocks.push_back(block);
+    Writer{request.body}(files_[block.file].entry->path, block.offset, block.bytes);
+  }
+
+  void Launch(Request& request) {
+    if (request.blocks.empty()) return;
+    Request full = std::exchange(request, {request.call, request.most_bytes});
+    if (full.call == Call::kRead && !target_.store) return Count(full);
+    Caller::Asked asked = caller_.Start(full.call, full.body);
+    in_flight_.emplace_back(std::move(full), std::move(asked));
+  }
+
+  void FinishOldest() {
+    auto [request, asked] = std::move(in_flight_.front());
+    in_flight_.pop_front();
+    Caller::Reply reply = caller_.Finish(std::move(asked));
+    if (request.call == Call::kDigests) return Compare(request, reply.text());
+    for (int tries = 1; !Store(request, reply.text()); ++tries) {
+      if (tries == kMostTries) {
+        throw Error(Failure(Code::kUnavailable,
+                            "{} arrived damaged {} times; test the path with `fenceline check`",
+                            Quoted(files_[request.blocks.front().file].entry->path), tries));
+      }
+      reply = caller_.Finish(caller_.Start(request.call, request.body));
+    }
+    Count(request);
+  }
+
+  void Compare(Request& request, std::string_view answer) {
+    Reader prints(answer);
+    for (Part::Block& block : request.blocks)
+      prints(block.print.digest[0], block.print.digest[1], block.print.sample);
+    if (!prints.complete()) ProtocolError();
+    const std::vector<bool> is_here = target_.reuse(request.blocks);
+    uint64_t reused = 0;
+    for (size_t i = 0; i < is_here.size(); ++i)
+      is_here[i] ? void(reused += request.blocks[i].bytes) : Add(to_read_, request.blocks[i]);
+    task_.Update([&](api::Progress& progress) { progress.bytes += reused; });
+  }
+
+  // Returns false if it is damaged.
+  bool Store(const Request& request, std::string_view answer) const {
+    if (answer.size() != sizeof(Digest) + request.bytes) ProtocolError();
+    Bytes rest(answer.substr(sizeof(Digest)));
+    if (!answer.starts_with(Bytes(DigestOf(rest)).text())) return false;
+    for (const Part::Block& block : request.blocks) {
+      target_.store(files_[block.file], block.offset, rest.first(block.bytes));
+      rest = rest.subspan(block.bytes);
+    }
+    return true;
+  }
+
+  void Count(const Request& request) {
+    for (const Part::Block& block : request.blocks) files_[block.file].fetched += block.bytes;
+    task_.Update([&](api::Progress& progress) {
+      progress.bytes += request.bytes;
+      progress.bytes_sent += request.bytes;
+    });
+  }
+
+  Task& task_;
+  Caller& caller_;
+  std::vector<File>& files_;
+  const Target target_;
+  Request to_compare_{Call::kDigests, kMaxComparedBytes};
+  Request to_read_{Call::kRead, kBlockBytes};
+  std::deque<std::pair<Request, Caller::Asked>> in_flight_;
+};
+
+Hello HelloOf(const api::FetchOptions& options) {
+  if (!options.name.empty()) RequirePlainName("the checkpoint's name", options.name);
+  if (options.rank >= api::kMaxSenders)
+    InvalidArgument(fmt::format("give a rank from 0 to {}", api::kMaxSenders - 1));
+  return {.role = Role::kFetcher,
+          .rank = options.rank.value_or(kNoRank),
+          .timeout = options.timeout,
+          .name = options.name,
+          .is_named = 1,
+          .exclude = options.exclude};
+}
+
+std::string EncodePaths(const std::vector<std::string>& paths) {
+  std::string encoded;
+  for (std::string_view path : paths) {
+    while (path.starts_with("./")) path.remove_prefix(2);
+    while (path.ends_with('/')) path.remove_suffix(1);
+    RequirePlainPath("the path", path);
+    Writer{encoded}(path);
+  }
+  if (encoded.size() <= kFullCallBytes) return encoded;
+  InvalidArgument(fmt::format("the paths are over the limit of {} bytes in all; name their folders",
+                              kFullCallBytes));
+}
+
+class Fetching final : public Task {
+ public:
+  // It has a folder or memory.
+  Fetching(Engine& engine, std::string_view address, const std::string& folder,
+           api::Fetcher::Memory memory, api::FetchOptions options)
+      : Task(engine, options.on_done),
+        options_(std::move(options)),
+        policy_{options_.extras, Exclusions(options_.exclude, true)},
+        paths_(EncodePaths(options_.paths)),
+        memory_(std::move(memory)),
+        caller_(std::in_place, *this, engine, address, HelloOf(options_)) {
+    if (!memory_.place) tree_.emplace(folder);
+  }
+
+ private:
+  Status Run() override {
+    const Status status = Caught([&] {
+      for (int changes = 1; !TryToFetch(changes);) {
+        if (memory_.restart) memory_.restart();
+      }
+    });
+    caller_->Leave();
+    caller_.reset();
+    return status;
+  }
+
+  bool TryToFetch(int& changes) try {
+    caller_->Greet();
+    const std::string answer = caller_->Ask(Call::kOpen, paths_);
+    std::string_view name;
+    uint64_t total_bytes = 0;
+    if (!Decode(answer, name, total_bytes) || (!options_.name.empty() && name != options_.name))
+      ProtocolError();
+    name_ = name;
+    caller_->KeepTo(name_);
+    Update([&](api::Progress& progress) {
+      progress = {.total_bytes = total_bytes, .bytes_sent = progress.bytes_sent, .name = name_};
+    });
+    tree_ ? FetchToFolder() : FetchToMemory();
+    return true;
+  } catch (const StartOver&) {
+    return false;
+  } catch (const Error& error) {
+    if (error.code() != Code::kStale || changes++ == kMostTries) throw;
+    return false;
+  }
+
+  void ForEachBatch(const std::function<void(const std::vector<Entry>&)>& visit) {
+    for (uint8_t from_start = 1;; from_start = 0) {
+      const std::vector<Entry> entries =
+          DecodeEntries(caller_->Ask(Call::kEntries, Encode(from_start)));
+      if (entries.empty()) return;
+      for (const Entry& entry : entries) {
+        if (RootOf(entry.path) != name_ || entry.size == kUnknownSize) ProtocolError();
+      }
+      visit(entries);
+    }
+  }
+
+  static std::vector<BatchFetcher::File> FilesOf(const std::vector<Entry>& entries) {
+    std::vector<BatchFetcher::File> files;
+    uint64_t start = 0;
+    for (const Entry& entry : entries) {
+      if (entry.kind == EntryKind::kFile) files.push_back({.entry = &entry, .start = start});
+      start += entry.size;
+    }
+    return files;
+  }
+
+  void FetchToMemory() {
+    ForEachBatch([&](const std::vector<Entry>& entries) {
+      std::vector<BatchFetcher::File> files = FilesOf(entries);
+      std::vector<std::span<std::byte>> places;
+      for (const BatchFetcher::File& file : files) {
+        const Entry& entry = *file.entry;
+        const std::string path = IsRoot(entry) ? entry.path : entry.path.substr(name_.size() + 1);
+        if (places.emplace_back(memory_.place(path, entry.size)).size() >= entry.size) continue;
+        InvalidArgument(fmt::format("{} has {} bytes, and its place only {}; give it more",
+                                    Quoted(path), entry.size, places.back().size()));
+      }
+      const auto store = [&](const BatchFetcher::File& file, uint64_t offset, Bytes bytes) {
+        std::ranges::copy(bytes, places[&file - files.data()].subspan(offset).begin());
+      };
+      BatchFetcher(*this, *caller_, files, {.reuse = {}, .store = store}).Run();
+      Update([&](api::Progress& progress) { progress.files += files.size(); });
+    });
+    caller_->Ask(Call::kVerify);
+  }
+
+  void FetchBatch(Part& part, const std::vector<Entry>& entries) {
+    std::vector<BatchFetcher::File> files = FilesOf(entries);
+    const std::vector<uint64_t> held = part.Begin(0, entries.size());
+    if (held.size() != files.size()) ProtocolError();
+    for (size_t i = 0; i < files.size(); ++i) files[i].held = held[i];
+    BatchFetcher::Target target{
+        .reuse = [&](auto blocks) { return part.Reuse(blocks); },
+        .store = [&](const auto& file, uint64_t offset,
+                     Bytes bytes) { part.Write(0, file.start + offset, bytes); }};
+    if (options_.on_change) target.store = nullptr;
+    BatchFetcher(*this, *caller_, files, target).Run();
+    const std::vector<bool> in_place = part.Commit(0);
+    Update([&](api::Progress& progress) { progress.files += files.size(); });
+    for (size_t i = 0; i < files.size() && options_.on_change; ++i) {
+      if (!in_place[i])
+        options_.on_change({.path = files[i].entry->path, .bytes = files[i].fetched});
+    }
+  }
+
+  void FetchToFolder() {
+    const bool is_dry_run = options_.on_change != nullptr;
+    const Partials claims(*tree_);
+    Part part(*tree_, {.extras = options_.extras, .is_dry_run = is_dry_run});
+    ForEachBatch([&](const std::vector<Entry>& entries) {
+      for (const Entry& entry : entries) {
+        if (IsRoot(entry) && entry.kind == EntryKind::kFolder && !is_dry_run)
+          claims.ClaimRoot(entry.path, policy_.Merges(entry));
+      }
+      part.List(entries);
+    });
+    if (part.listing().is_inside_folder()) ProtocolError();
+    const std::array listings{&part.listing()};
+    Tree tree = tree_->Twin(is_dry_run);
+    Preview(tree, policy_, listings, [&](const std::string& path) {
+      if (is_dry_run) options_.on_change({.path = path, .is_deletion = true});
+    });
+    ForEachBatch([&](const std::vector<Entry>& entries) { FetchBatch(part, entries); });
+    if (!part.has_committed_all()) ProtocolError();
+    caller_->Ask(Call::kVerify);
+    if (!is_dry_run) Switch(*tree_, policy_).Run(listings);
+  }
+
+  const api::FetchOptions options_;
+  const Policy policy_;
+  const std::string paths_;
+  const api::Fetcher::Memory memory_;
+  std::optional<Caller> caller_;
+  std::optional<Tree> tree_;
+  std::string name_;
+};
+
+class Cataloguing final : public Task {
+ public:
+  Cataloguing(Engine& engine, std::string_view address, Duration timeout,
+              std::vector<api::Stored>& into)
+      : Task(engine, {}),
+        caller_(*this, engine, address, {.role = Role::kFetcher, .timeout = timeout}),
+        into_(into) {}
+
+ private:
+  Status Run() override {
+    std::optional<std::string> answer;
+    while (!answer) try {
+        caller_.Greet();
+        answer = caller_.Ask(Call::kCatalog);
+      } catch (const StartOver&) {
+        continue;
+      }
+    caller_.Leave();
+    for (Reader reader(*answer); !reader.complete();) {
+      api::Stored& stored = into_.emplace_back();
+      std::string_view name;
+      Duration::rep time = 0;
+      reader(name, stored.senders, stored.files, stored.bytes, time);
+      if (!reader.ok()) ProtocolError();
+      stored.name = name;
+      stored.time += Duration(time);
+    }
+    return {};
+  }
+
+  Caller caller_;
+  std::vector<api::Stored>& into_;
+};
+
+}  // namespace
+}  // namespace internal::checkpoint
+
+namespace checkpoint {
+
+using internal::checkpoint::Cataloguing;
+using internal::checkpoint::Fetching;
+
+Result<Fetcher> Fetcher::Start(Engine& engine, std::string_view address, const std::string& folder,
+                               FetchOptions options) {
+  return Fetching::Launch<Fetcher, Fetching>(engine, address, folder, Memory(), std::move(options));
+}
+
+Result<Fetcher> Fetcher::Start(Engine& engine, std::string_view address, Memory memory,
+                               FetchOptions options) {
+  if (!memory.place) return internal::EmptyCallback("memory.place");
+  if (options.on_change)
+    return Status(Code::kInvalidArgument, "a dry run compares with a folder; give one");
+  return Fetching::Launch<Fetcher, Fetching>(engine, address, "", std::move(memory),
+                                             std::move(options));
+}
+
+Result<std::vector<Stored>> List(Engine& engine, std::string_view address, Duration timeout,
+                                 const std::stop_token& stop) {
+  std::vector<Stored> stored;
+  Result<Fetcher> listing =
+      Cataloguing::Launch<Fetcher, Cataloguing>(engine, address, timeout, stored);
+  if (!listing.ok()) return listing.status();
+  const std::stop_callback cancel(stop, [&] { listing->Cancel(); });
+  const Status status = listing->Wait();
+  return status.ok() ? Result<std::vector<Stored>>(std::move(stored)) : status;
+}
+
+}  // namespace checkpoint
+}  // namespace fenceline
