@@ -92,7 +92,7 @@ TEST(Frames, KeepTheirLayoutAndRejectEveryTruncation) {
   using namespace std::string_literals;
   EXPECT_EQ(
       bytes,
-      "\6\0\25\2\1\0\0\0\0\0\0\3\0\0\0\0\0\0\0\4\0\0\0\0\0\0\0\5\0\0\0\0\0\0\0\2\2\3\0\0\0bye"s);
+      "\7\0\25\2\1\0\0\0\0\0\0\3\0\0\0\0\0\0\0\4\0\0\0\0\0\0\0\5\0\0\0\0\0\0\0\2\2\3\0\0\0bye"s);
   EXPECT_EQ(DecodeFrame(bytes).value_or(Frame()).reason, "bye");
   for (size_t size = 0; size < bytes.size(); ++size) {
     EXPECT_FALSE(DecodeFrame(bytes.substr(0, size)));

@@ -176,10 +176,10 @@ TEST_P(SimHandshake, AnotherProtocolVersionIsNamed) {
     const EchoServer echo(rig.Start("server"));
     EXPECT_THAT(
         Refusal(rig.Start("client", {}, {}, other), {.shards = {echo.address}}),
-        HasSubstr("protocol version differs: the client has " + number + " and the server has 6"));
+        HasSubstr("protocol version differs: the client has " + number + " and the server has 7"));
     const EchoServer other_echo(rig.Start("other", {}, {}, other));
     EXPECT_THAT(Refusal(rig.Start("ours"), {.shards = {other_echo.address}}),
-                HasSubstr("the client has 6 and the server has " + number));
+                HasSubstr("the client has 7 and the server has " + number));
   }
 }
 

@@ -1,9 +1,12 @@
 """Checkpoints and the virtual NIC, in turns with the peers on the same work."""
 
 import os
+import shutil
 import subprocess
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -24,35 +27,78 @@ from .programs import (
 )
 
 
-def checkpoint() -> None:
-    heading("Device", "`send`", "`cp`", "Ratio")
-    size = 4 << 30
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        source, copy = Path(folder, "file"), Path(folder, "to/file")
-        copy.parent.mkdir()
-        with source.open("wb") as file:
-            file.writelines([os.urandom(1 << 20)] * (size >> 20))
+def timed(*command: str | Path) -> float:
+    start = time.monotonic()
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    return time.monotonic() - start
 
-        def speed(*command: str) -> float:
-            start = time.monotonic()
-            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-            seconds = time.monotonic() - start
-            copy.unlink()
+
+@contextmanager
+def receiving(folder: Path, *flags: str) -> Iterator[str]:
+    address = f"127.0.0.1:{free_port()}"
+    with running(FENCELINE, "receive", str(folder), "--listen", address, *flags) as receiver:
+        assert receiver.stderr is not None
+        receiver.stderr.readline()
+        yield address
+
+
+def checkpoint() -> None:
+    heading("Device", "`send`", "Ratio", "`fetch`", "Ratio", "`cp`")
+    size = 2 << 30
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        source, to = Path(folder, "from/file"), Path(folder, "to")
+        source.parent.mkdir()
+        with source.open("wb") as file:
+            file.writelines([os.urandom(MIB)] * (size // MIB))
+
+        def speed(*command: str | Path) -> float:
+            # A hypervisor may take free memory back, and whoever touches it first pays for that.
+            for _ in range(2):
+                subprocess.run(["cp", source, Path(folder, "warm")], check=True)
+                Path(folder, "warm").unlink()
+            to.mkdir(exist_ok=True)
+            seconds = timed(*command)
+            (to / "file").unlink()
             return size / seconds / 1e9
 
         def sent(device: str) -> float:
-            address = f"127.0.0.1:{free_port()}"
-            receive = [FENCELINE, "receive", str(copy.parent), "--listen", address]
-            with running(*receive, "--device", device) as receiver:
-                assert receiver.stderr is not None
-                receiver.stderr.readline()
-                return speed(FENCELINE, "send", str(source), "--to", address, "--device", device)
+            with receiving(to, "--device", device) as address:
+                return speed(FENCELINE, "send", source, "--to", address, "--device", device)
 
+        def fetched(device: str) -> float:
+            with receiving(source.parent, "--device", device, "--keep-listening") as address:
+                flags = ["--from", address, "--checkpoint", "file", "--device", device]
+                return speed(FENCELINE, "fetch", to, *flags)
+
+        devices = ("tcp", "shm")
         copied, *ours = in_turns(
-            partial(speed, "cp", str(source), str(copy)), partial(sent, "tcp"), partial(sent, "shm")
+            partial(speed, "cp", source, to),
+            *(partial(move, device) for device in devices for move in (sent, fetched)),
         )
-    for device, rate in zip(("tcp", "shm"), ours, strict=True):
-        print(f"| `{device}` | {rate:.2f} GB/s | {copied:.2f} GB/s | {rate / copied:.2f} |")
+    for device, rates in zip(devices, (ours[:2], ours[2:]), strict=True):
+        cells = (text for rate in rates for text in (f"{rate:.2f} GB/s", f"{rate / copied:.2f}"))
+        row(f"`{device}`", *cells, f"{copied:.2f} GB/s")
+
+
+def files() -> None:
+    heading("On", "First", "Again", "Ratio")
+    for name, parent in (("tmpfs", "/dev/shm"), ("a disk", "/var/tmp")):
+        with tempfile.TemporaryDirectory(dir=parent) as folder:
+            source, to = Path(folder, "from"), Path(folder, "to")
+            for number in range(100_000):
+                path = source / str(number // 1000) / str(number)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(os.urandom(1024))
+
+            def sent(is_first: bool, source: Path = source, to: Path = to) -> float:
+                if is_first:
+                    shutil.rmtree(to, ignore_errors=True)
+                os.sync()
+                with receiving(to) as address:
+                    return timed(FENCELINE, "send", source, "--to", address)
+
+            first, again = in_turns(partial(sent, True), partial(sent, False))
+        row(name, f"{first:.1f} s", f"{again:.1f} s", f"{first / again:.1f}")
 
 
 def perftest(flags: list[str], program: str, size: int, count: int) -> list[str]:

@@ -71,12 +71,6 @@ class Background {
   void Cancel();
   Progress progress() const;
 
- protected:
-  Background() = default;
-  Background(Background&&) noexcept = default;
-  Background& operator=(Background&&) noexcept = default;
-  ~Background() = default;
-
  private:
   friend class internal::checkpoint::Task;
   struct Deleter {

@@ -159,12 +159,14 @@ class Checkpoint : public ::testing::TestWithParam<std::string> {
   }
 
   // Until the partial files take that much of the disk.
-  void AwaitPartial(uint64_t bytes) const {
+  void AwaitPartial(uint64_t bytes) const { AwaitPartial(bytes, to); }
+  static void AwaitPartial(uint64_t bytes, const fs::path& folder) {
     for (const auto end = std::chrono::steady_clock::now() + kPatience;;
          std::this_thread::sleep_for(1ms)) {
       ASSERT_LT(std::chrono::steady_clock::now(), end);
       uint64_t total = 0;
-      for (const fs::directory_entry& entry : fs::directory_iterator(to / ".fenceline-partial")) {
+      for (const fs::directory_entry& entry :
+           fs::directory_iterator(folder / ".fenceline-partial")) {
         struct stat status{};
         if (stat(entry.path().c_str(), &status) == 0) total += status.st_blocks * 512;
       }

@@ -117,10 +117,10 @@ os.register_at_fork(after_in_child=_committed.clear)
 
 
 class _Background(Closing):
-    _native: native.Background
+    _native: "native.Background"
     _is_seen = False
 
-    def _begin(self, engine: Engine, started: native.Background) -> None:
+    def _begin(self, engine: Engine, started: "native.Background") -> None:
         self._engine, self._hub, self._native = engine, engine._hub, started
         _open.add(self)
 

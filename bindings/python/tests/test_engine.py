@@ -1,5 +1,6 @@
 import importlib.metadata
 import queue
+import threading
 import time
 
 from support import PATIENCE, Case
@@ -84,3 +85,28 @@ class Engine(Case):
             print(len(threads))
         """
         self.assert_prints(program, "1\n")
+
+
+class SeeingInside(Case):
+    def test_state_and_the_metrics_of_a_peer(self):
+        far, near = self.engine(), self.engine(max_peer_metrics=1)
+        address, entered, release = far.listen(), threading.Event(), threading.Event()
+
+        def handler(call):
+            entered.set()
+            release.wait(PATIENCE)
+            return b"answer"
+
+        with rpc.Server(far, handler), rpc.Client(near, address) as client:
+            pending = client.submit(b"four", timeout=PATIENCE)
+            entered.wait(PATIENCE)
+            state = near.state()
+            release.set()
+            pending.result()
+        self.assertEqual((state.oldest.kind, state.oldest.peer), ("call", address))
+        self.assertEqual(state.oldest.waiting_for, "the server's answer")
+        self.assertEqual(state.peers[0].incarnation, far.state().incarnation)
+        self.assertIn("ready", [lane.state for lane in state.lanes])
+        metrics = near.metrics()
+        for traffic in (metrics.peers[address], metrics.rails[0]):
+            self.assertEqual((traffic.sent_bytes, traffic.received_bytes), (4, 6))
