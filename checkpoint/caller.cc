@@ -1,7 +1,6 @@
 #include "checkpoint/caller.h"
 
 #include "transport/base/errors.h"
-#include "transport/base/random.h"
 #include "transport/base/text.h"
 
 namespace fenceline::internal::checkpoint {
@@ -11,6 +10,8 @@ using namespace std::chrono_literals;
 
 // How long a wait goes without a look at whether it should end.
 constexpr Duration kGlance = 20ms;
+
+const TimePoint kLoadedAt = Now();
 
 rpc::ClientOptions ClientOptionsFor(std::string_view address, Role role) {
   const bool reads = role == Role::kFetcher;
@@ -39,10 +40,15 @@ Caller::Caller(Task& task, Engine& engine, std::string_view address, Hello hello
   hello_.incarnation = task.incarnation();
 }
 
+std::string Caller::Greeting() {
+  hello_.age = Now() - kLoadedAt;
+  return EncodeHello(hello_);
+}
+
 void Caller::Greet() {
   Leave();
   name_ = SystemRandom();
-  CheckVersion(Ask(Call::kHello, EncodeHello(hello_)), "receiver");
+  CheckVersion(Ask(Call::kHello, Greeting()), "receiver");
   is_answered_ = true;
   if (!std::exchange(has_greeted_, true)) RunOn(heart_, [this] { KeepAlive(); });
 }
@@ -132,20 +138,30 @@ void Caller::KeepAlive() {
   }
 }
 
+bool Caller::Tell(Call call, std::string_view body, TimePoint deadline) {
+  const std::string request = Request(call, body);
+  for (;;) {
+    const rpc::Answer answer = client_
+                                   .Submit({.method = static_cast<uint32_t>(call),
+                                            .request = request,
+                                            .timeout = Until(Now(), deadline)})
+                                   .get();
+    if (answer.status.code() != Code::kInterrupted)
+      return answer.text().starts_with(Encode(Verdict::kDone));
+  }
+}
+
 // It does no harm if this is lost: the receiver then finds that we have gone.
-void Caller::Leave(std::optional<std::string_view> abort_reason) {
-  if (!std::exchange(is_answered_, false)) return;
-  const std::string request =
-      Request(Call::kLeave, Encode(static_cast<uint8_t>(abort_reason.has_value()),
-                                   abort_reason.value_or("").substr(0, 4 * kMaxPathBytes)));
-  const TimePoint deadline = Now() + (abort_reason ? 2s : 1s);
-  for (Code code = Code::kInterrupted; code == Code::kInterrupted;) {
-    code = client_
-               .Submit({.method = static_cast<uint32_t>(Call::kLeave),
-                        .request = request,
-                        .timeout = Until(Now(), deadline)})
-               .get()
-               .status.code();
+void Caller::Leave() {
+  if (std::exchange(is_answered_, false))
+    Tell(Call::kLeave, Encode(uint8_t{0}, std::string_view()), Now() + 1s);
+}
+
+void Caller::Abort(std::string_view reason, bool greets_first) {
+  const TimePoint deadline = Now() + 2s;
+  if (std::exchange(is_answered_, false) ||
+      (greets_first && Tell(Call::kHello, Greeting(), deadline))) {
+    Tell(Call::kLeave, Encode(uint8_t{1}, reason.substr(0, 4 * kMaxPathBytes)), deadline);
   }
 }
 

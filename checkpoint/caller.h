@@ -7,6 +7,7 @@
 
 #include "checkpoint/protocol.h"
 #include "checkpoint/task.h"
+#include "transport/base/random.h"
 
 namespace fenceline::internal::checkpoint {
 
@@ -49,17 +50,22 @@ class Caller {
   // Only calls with no effect may be under way together.
   Asked Start(Call call, std::string_view body);
   Reply Finish(Asked asked);
-  // Says that we have ended, if the receiver is there. With a reason that fails all ranks.
-  void Leave(std::optional<std::string_view> abort_reason = {});
+  // Says that we have ended, if the receiver is there.
+  void Leave();
+  // The same, but it fails all ranks. With `greets_first`, also if we have not met it yet.
+  void Abort(std::string_view reason, bool greets_first);
 
  private:
   std::string Request(Call call, std::string_view body);
   void Submit(Asked& asked);
+  std::string Greeting();
+  // One try, also when the task is stopped. Returns whether it was done.
+  bool Tell(Call call, std::string_view body, TimePoint deadline);
   void KeepAlive();
 
   Task& task_;
   Hello hello_;
-  std::atomic<uint64_t> name_ = 0;
+  std::atomic<uint64_t> name_ = SystemRandom();
   rpc::Client client_;
   uint64_t serial_ = 0;
   bool is_answered_ = false;  // It knows us, and our last call has not timed out.

@@ -16,10 +16,6 @@ namespace {
 constexpr std::string_view kReceiptFormat = "fenceline received ";
 constexpr std::string_view kReceiptVersion = "fenceline received 1\n";
 
-std::string ReceiptPath(const std::string& name) {
-  return fmt::format("{}/{}", kCatalogFolder, PartialName(name));
-}
-
 std::string ReceiptHeader(uint64_t sequence, const api::Stored& stored) {
   const Duration time = stored.time.time_since_epoch();
   return std::string(kReceiptVersion) +
@@ -27,6 +23,12 @@ std::string ReceiptHeader(uint64_t sequence, const api::Stored& stored) {
 }
 
 }  // namespace
+
+std::string ReceiptPath(const std::string& name) {
+  return fmt::format("{}/{}", kCatalogFolder, PartialName(name));
+}
+
+std::string RemnantPath(const std::string& name) { return ReceiptPath(name) + ".deleted"; }
 
 Catalog::Catalog(const Tree& tree, uint32_t keep, Warn warn)
     : keep_(keep), warn_(std::move(warn)), tree_(tree.Twin()) {
@@ -194,9 +196,11 @@ void Catalog::DeleteEntries(const Receipt& receipt) {
       FileError("remove", entry.path);
   });
   if (syncfs(tree_.root()) != 0) FileError("sync", tree_.path());
-  tree_.Remove(marker);
-  if (tree_.Find(name))
+  if (tree_.Find(name)) {
+    tree_.Open(RemnantPath(name), O_RDONLY | O_CREAT | kFileFlags);
     warn_(Quoted(name) + " is deleted, but for what it held that was not received");
+  }
+  tree_.Remove(marker);
 }
 
 void Catalog::Delete(const Receipt& receipt) {
@@ -222,7 +226,6 @@ void Catalog::Delete(const Receipt& receipt) {
 void Catalog::Prune() {
   if (keep_ == 0) return;
   const std::scoped_lock lock(disk_mutex_);
-  owes_pruning_ = false;
   std::vector<Receipt> receipts;
   if (const Status read = Caught([&] { receipts = ReadAll(); }); !read.ok()) warn_(read.message());
   for (uint32_t kept = 0; kept < keep_ && !receipts.empty(); receipts.pop_back())
@@ -230,7 +233,7 @@ void Catalog::Prune() {
   for (const Receipt& receipt : receipts) {
     std::unique_lock names(names_mutex_);
     if (pinned_.contains(receipt.stored.name)) {
-      owes_pruning_ = true;
+      passed_over_.insert(receipt.stored.name);
       continue;
     }
     being_deleted_ = receipt.stored.name;
@@ -257,6 +260,7 @@ Catalog::Pin Catalog::TryPin(const std::string& name) {
   const auto place = pinned_.insert(name);
   return {&*place, [this, place](const std::string* /*name*/) {
             const std::scoped_lock again(names_mutex_);
+            if (pinned_.count(*place) == 1 && passed_over_.erase(*place) > 0) is_due_ = true;
             pinned_.erase(place);
           }};
 }

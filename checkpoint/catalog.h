@@ -14,6 +14,11 @@
 
 namespace fenceline::internal::checkpoint {
 
+// Below the receiver's folder: the record of a checkpoint, and the sign that it was deleted but for
+// files of others.
+std::string ReceiptPath(const std::string& name);
+std::string RemnantPath(const std::string& name);
+
 class Catalog {
  public:
   // While one is held, the checkpoint of that name is not deleted.
@@ -31,8 +36,8 @@ class Catalog {
   void Add(const std::string& name, uint32_t senders, const Listing& listing);
   // Deletes what is due. It only warns of what it cannot.
   void Prune();
-  // Whether Prune() has passed over one that was pinned.
-  bool owes_pruning() const { return owes_pruning_; }
+  // Says once that one which Prune() has passed over is no longer pinned.
+  bool TakeDuePruning() { return is_due_.exchange(false); }
 
   // An empty name means the newest.
   Pin PinToFetch(std::string name);
@@ -58,7 +63,7 @@ class Catalog {
 
   const uint32_t keep_;
   const Warn warn_;
-  std::atomic<bool> owes_pruning_ = false;
+  std::atomic<bool> is_due_ = false;
 
   std::mutex disk_mutex_;
   Tree tree_;
@@ -66,6 +71,7 @@ class Catalog {
 
   mutable std::mutex names_mutex_;
   std::multiset<std::string> pinned_;
+  std::set<std::string> passed_over_;
   std::string being_deleted_;
   std::string newest_;
 };

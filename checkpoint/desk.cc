@@ -24,10 +24,14 @@ void Desk::Work(Duration longest) {
   const TimePoint taken_at = Now();
   lock.unlock();
   for (auto& [time, event] : events) {
-    now_ = time;
+    Advance(time);
     event();
   }
-  now_ = taken_at;
+  Advance(taken_at);
+}
+
+void Desk::Advance(TimePoint real) {
+  now_ += std::min(real - std::exchange(real_, real), kAliveInterval);
 }
 
 void Desk::Aside(Callback<void()> work, Callback<void(const Status&)> then) {
@@ -60,8 +64,10 @@ void Visitor::Leave() {
 }
 
 bool Visitor::is_gone(TimePoint now) const {
-  return has_left_ || heard_at_ < unconnected_at_ || now - heard_at_ > kLongestSilence;
+  return has_left_ || heard_at_ < unconnected_at_ || is_silent(now);
 }
+
+bool Visitor::is_silent(TimePoint now) const { return now - heard_at_ > kLongestSilence; }
 
 bool Visitor::Take(rpc::Request request, uint64_t serial, std::string_view body, TimePoint now) {
   const bool is_new = serial > serial_;

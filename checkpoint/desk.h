@@ -20,18 +20,21 @@ class Desk {
 
   // Runs the events that have come, after waiting up to `longest` for the first.
   void Work(Duration longest);
-  // When the running event was posted, or else when the last were taken. All that was heard before
-  // then has been dealt with, so nobody seems silent because we were slow.
+  // When the running event was posted, or else when the last were taken, less the times for which
+  // this thread or process stood still. So nobody seems silent because we were slow.
   TimePoint now() const { return now_; }
   // `then` is an event, and gets what `work` has thrown.
   void Aside(Callback<void()> work, Callback<void(const Status&)> then);
   bool is_idle() const { return aside_ == 0; }
 
  private:
+  void Advance(TimePoint real);
+
   std::mutex mutex_;
   std::condition_variable posted_;
   std::deque<std::pair<TimePoint, Callback<void()>>> events_;
-  TimePoint now_ = Now();
+  TimePoint real_ = Now();
+  TimePoint now_ = real_;
   size_t aside_ = 0;
   Workers workers_{64, "fenceline-disk"};
 };
@@ -55,7 +58,8 @@ class Visitor {
   void NotePeers(const std::set<uint64_t>& connected, TimePoint time);
   void Leave();
   bool has_left() const { return has_left_; }
-  // Unless it has left, it may yet be heard again.
+  bool is_silent(TimePoint now) const;
+  // Silent, or not connected. Unless it has left, it may yet be heard again.
   bool is_gone(TimePoint now) const;
 
   // Returns whether that is a new call, which is now the one under way. A repeated one gets its

@@ -31,27 +31,41 @@ Status Feed::CheckWritable() const {
   return Failure(Code::kClosed, "{} is closed; write all of a file before that", Quoted(path_));
 }
 
+void Feed::Hand() {
+  size_ += filling_.size();
+  backlog_->bytes_ += filling_.capacity();
+  blocks_.push_back(std::exchange(filling_, {}));
+  backlog_->changed_.notify_all();
+}
+
+// One that is closed by then shares a batch, and so a sync, with its neighbours.
+uint64_t Feed::ListedSize() {
+  const std::scoped_lock lock(backlog_->mutex_);
+  if (!listed_size_) listed_size_ = is_closed_ ? size_ : kUnknownSize;
+  return *listed_size_;
+}
+
 Result<size_t> Feed::Write(Bytes bytes, TimePoint deadline) {
   Backlog& backlog = *backlog_;
   if (backlog.process_ != getpid()) return HandleClosed();
   const auto has_room = [&] {
-    return backlog.blocks_ * kBlockBytes < backlog.limit_ || backlog.blocks_ == 0 ||
-           backlog.is_starved_ || !backlog.ended_.ok();
+    return backlog.bytes_ <= backlog.limit_ || backlog.is_starved_ || !backlog.ended_.ok();
   };
   for (size_t taken = 0;;) {
     {
       std::unique_lock lock(backlog.mutex_);
       const bool is_full = filling_.size() == kBlockBytes;
-      if (is_full && !backlog.changed_.wait_until(lock, deadline, has_room)) return taken;
+      // A file of less than a block waits at its start.
+      const bool waits = is_full || filling_.empty();
+      if (waits && !backlog.changed_.wait_until(lock, deadline, has_room)) return taken;
       if (Status status = CheckWritable(); !status.ok()) return status;
       if (is_full) {
-        blocks_.push_back(std::exchange(filling_, {}));
-        ++backlog.blocks_;
-        backlog.changed_.notify_all();
+        Hand();
       }
     }
     const Bytes part =
         bytes.subspan(taken, std::min(bytes.size() - taken, kBlockBytes - filling_.size()));
+    if (size_ > 0) filling_.reserve(kBlockBytes);
     filling_.insert(filling_.end(), part.begin(), part.end());
     if ((taken += part.size()) == bytes.size()) return taken;
   }
@@ -64,9 +78,7 @@ Status Feed::Close() {
   if (Status status = CheckWritable(); !status.ok()) return status;
   is_closed_ = true;
   --backlog_->open_feeds_;
-  backlog_->blocks_ += filling_.size() / kBlockBytes;
-  blocks_.push_back(std::exchange(filling_, {}));
-  backlog_->changed_.notify_all();
+  Hand();
   return {};
 }
 
@@ -91,7 +103,7 @@ std::vector<std::byte> Feed::Next(const Task& task) {
   if (blocks_.empty()) return {};
   std::vector<std::byte> block = std::move(blocks_.front());
   blocks_.pop_front();
-  backlog.blocks_ -= block.size() / kBlockBytes;
+  backlog.bytes_ -= block.capacity();
   backlog.changed_.notify_all();
   return block;
 }

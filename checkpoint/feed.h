@@ -16,6 +16,8 @@ class Input {
   // Waits for the next block. Only the last is short, and it may be empty. It throws once the task
   // is stopped.
   virtual std::vector<std::byte> Next(const Task& task) = 0;
+  // It never changes.
+  virtual uint64_t ListedSize() { return kUnknownSize; }
 
  protected:
   ~Input() = default;
@@ -40,7 +42,7 @@ class Backlog {
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   std::function<void(const Status&)> on_dropped_;
-  size_t blocks_ = 0;
+  size_t bytes_ = 0;
   size_t open_feeds_ = 0;
   // The sender waits for a feed. If the others had to wait too, one thread could not write to two.
   bool is_starved_ = false;
@@ -56,14 +58,19 @@ class Feed final : public Input {
   Status Close();
   void Drop();
   std::vector<std::byte> Next(const Task& task) override;
+  uint64_t ListedSize() override;
 
  private:
+  // These two need the lock. The second passes `filling_` on.
   Status CheckWritable() const;
+  void Hand();
 
   const std::shared_ptr<Backlog> backlog_;
   const std::string path_;
   std::vector<std::byte> filling_;  // The writer's alone.
   std::deque<std::vector<std::byte>> blocks_;
+  uint64_t size_ = 0;  // Of all that were passed on.
+  std::optional<uint64_t> listed_size_;
   bool is_closed_ = false;
 };
 

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstring>
 #include <deque>
+#include <filesystem>
 
 #include "checkpoint/caller.h"
 #include "checkpoint/part.h"
@@ -167,7 +168,10 @@ class Fetching final : public Task {
         paths_(EncodePaths(options_.paths)),
         memory_(std::move(memory)),
         caller_(std::in_place, *this, engine, address, HelloOf(options_)) {
-    if (!memory_.place) tree_.emplace(folder);
+    std::error_code ignored;
+    const bool has_nothing_to_compare =
+        options_.on_change && !std::filesystem::exists(folder, ignored);
+    if (!memory_.place && !has_nothing_to_compare) tree_.emplace(folder);
   }
 
  private:
@@ -194,7 +198,11 @@ class Fetching final : public Task {
     Update([&](api::Progress& progress) {
       progress = {.total_bytes = total_bytes, .bytes_sent = progress.bytes_sent, .name = name_};
     });
-    tree_ ? FetchToFolder() : FetchToMemory();
+    if (tree_) {
+      FetchToFolder();
+    } else {
+      memory_.place ? FetchToMemory() : ReportAllAsNew();
+    }
     return true;
   } catch (const StartOver&) {
     return false;
@@ -223,6 +231,18 @@ class Fetching final : public Task {
       start += entry.size;
     }
     return files;
+  }
+
+  void ReportAllAsNew() {
+    ForEachBatch([&](const std::vector<Entry>& entries) {
+      for (const BatchFetcher::File& file : FilesOf(entries)) {
+        options_.on_change({.path = file.entry->path, .bytes = file.entry->size});
+        Update([&](api::Progress& progress) {
+          ++progress.files;
+          progress.bytes_sent = progress.bytes += file.entry->size;
+        });
+      }
+    });
   }
 
   void FetchToMemory() {
@@ -266,7 +286,8 @@ class Fetching final : public Task {
 
   void FetchToFolder() {
     const bool is_dry_run = options_.on_change != nullptr;
-    const Partials claims(*tree_);
+    Tree tree = tree_->Twin(is_dry_run);
+    const Partials claims(tree);
     Part part(*tree_, {.extras = options_.extras, .is_dry_run = is_dry_run});
     ForEachBatch([&](const std::vector<Entry>& entries) {
       for (const Entry& entry : entries) {
@@ -277,7 +298,6 @@ class Fetching final : public Task {
     });
     if (part.listing().is_inside_folder()) ProtocolError();
     const std::array listings{&part.listing()};
-    Tree tree = tree_->Twin(is_dry_run);
     Preview(tree, policy_, listings, [&](const std::string& path) {
       if (is_dry_run) options_.on_change({.path = path, .is_deletion = true});
     });

@@ -31,7 +31,7 @@ void FetchDesk::Open(Fetch& fetch) {
   const auto opened = std::make_shared<std::shared_ptr<Served>>();
   fetch.visitor->is_busy = true;
   const auto open = [this, opened, hello = fetch.visitor->hello(), paths = fetch.visitor->body()] {
-    *opened = std::make_shared<Served>(site_.tree, partials_, *site_.catalog, hello, paths);
+    *opened = std::make_shared<Served>(site_.tree, *site_.catalog, hello, paths);
   };
   site_.desk.Aside(open,
                    [this, opened, &fetch, ended = site_.switches_ended](const Status& status) {
@@ -76,7 +76,7 @@ void FetchDesk::Read(const Visitor& visitor, rpc::Request request, std::string_v
 
 void FetchDesk::Review() {
   const TimePoint now = site_.desk.now();
-  const size_t ended = std::erase_if(fetches_, [&](const auto& entry) {
+  std::erase_if(fetches_, [&](const auto& entry) {
     Visitor& visitor = *entry.second.visitor;
     // One that was cut off gets the time that it would wait for us.
     if (visitor.is_gone(now) &&
@@ -85,7 +85,7 @@ void FetchDesk::Review() {
       visitor.Leave();
     return visitor.has_left() && !visitor.is_busy;
   });
-  if (ended > 0 && site_.catalog->owes_pruning())
+  if (site_.catalog->TakeDuePruning())
     site_.desk.Aside([this] { site_.catalog->Prune(); }, [](const Status& /*status*/) {});
   for (auto& [name, fetch] : fetches_) {
     Visitor& visitor = *fetch.visitor;

@@ -10,7 +10,7 @@ namespace fenceline::internal::checkpoint {
 
 class FetchDesk {
  public:
-  FetchDesk(const Site& site, const Partials& partials) : site_(site), partials_(partials) {}
+  explicit FetchDesk(const Site& site) : site_(site) {}
 
   void Admit(const std::shared_ptr<Visitor>& visitor) { fetches_[visitor->name()] = {visitor}; }
   // For the call that a fetcher has under way.
@@ -29,7 +29,6 @@ class FetchDesk {
   void DoAside(Fetch& fetch, std::function<std::string()> work);
 
   const Site& site_;
-  const Partials& partials_;
   std::map<uint64_t, Fetch> fetches_;
 };
 

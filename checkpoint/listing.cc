@@ -1,5 +1,7 @@
 #include "checkpoint/listing.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cerrno>
 #include <deque>
@@ -72,6 +74,12 @@ uint64_t StampOfStaged(const struct stat& status) {
   const std::array<int64_t, 4> fields{static_cast<int64_t>(status.st_ino), status.st_size,
                                       status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
   return DigestOf(fields)[0];
+}
+
+Descriptor NewMemoryFile() {
+  Descriptor file(memfd_create("fenceline-listing", MFD_CLOEXEC));
+  if (!file) FileError("make", kListOfFiles);
+  return file;
 }
 
 Status SentTwice(std::string_view path, uint32_t rank, uint32_t other_rank) {

@@ -95,6 +95,8 @@ class Listing {
   std::vector<uint64_t> trees_;  // Where each starts.
 };
 
+Descriptor NewMemoryFile();
+
 // The error for a path that two senders, or one twice, would bring.
 Status SentTwice(std::string_view path, uint32_t rank, uint32_t other_rank);
 

@@ -20,7 +20,7 @@ Part::Part(const Tree& tree, Options options)
     : options_(std::move(options)),
       tree_(tree.Twin(options_.is_dry_run)),
       partials_(tree_),
-      listing_(partials_.NewScratchFile()) {}
+      listing_(options_.is_dry_run ? NewMemoryFile() : partials_.NewScratchFile()) {}
 
 void Part::List(const std::vector<Entry>& entries) {
   for (const Entry& entry : entries) {

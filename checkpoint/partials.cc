@@ -53,6 +53,10 @@ std::string PartialName(std::string_view path) {
 }
 
 Partials::Partials(const Tree& tree) : tree_(tree), path_(tree.path() + "/" + kPartialFolder) {
+  if (tree.only_looks()) {
+    folder_ = Descriptor(openat(tree.root(), kPartialFolder, kFolderFlags));
+    return;
+  }
   // Another receiver may be removing it just now.
   struct stat status{};
   do {
@@ -97,6 +101,7 @@ void Partials::ForEachName(const std::function<bool(const std::string&)>& visit)
 }
 
 bool Partials::has_files() const {
+  if (!folder_) return false;
   bool has_any = false;
   ForEachName([&](const std::string& name) {
     has_any = name.size() == kPartialNameBytes;
@@ -106,7 +111,7 @@ bool Partials::has_files() const {
 }
 
 Partials::~Partials() {
-  if (!LockRange(version_.get(), F_WRLCK, 0, 0)) return;
+  if (!version_ || !LockRange(version_.get(), F_WRLCK, 0, 0)) return;
   bool is_empty = true;
   const Status read = Caught([&] { ForEachName([&](const auto&) { return is_empty = false; }); });
   if (!read.ok() || !is_empty) return;

@@ -14,6 +14,7 @@ std::string PartialName(std::string_view path);
 // The partial folder, and the locks by which receivers share it. Failures are thrown.
 class Partials {
  public:
+  // With a tree that only looks, it makes and claims nothing.
   explicit Partials(const Tree& tree);
   // Removes it, if it is empty and no other receiver uses it.
   ~Partials();

@@ -9,8 +9,8 @@ namespace fenceline::internal::checkpoint {
 
 std::string EncodeHello(const Hello& hello) {
   std::string body =
-      Encode(kCheckpointVersion, hello.role, hello.incarnation, hello.rank, hello.timeout.count(),
-             hello.rank_timeout.count(), hello.name, hello.is_named);
+      Encode(kCheckpointVersion, hello.role, hello.incarnation, hello.age.count(), hello.rank,
+             hello.timeout.count(), hello.rank_timeout.count(), hello.name, hello.is_named);
   for (const std::string& pattern : hello.exclude) Writer{body}(pattern);
   return body;
 }
@@ -20,11 +20,13 @@ Hello DecodeHello(std::string_view body) {
   Reader reader(body);
   Hello hello;
   uint32_t version = 0;
+  Duration::rep age = 0;
   Duration::rep timeout = 0;
   Duration::rep rank_timeout = 0;
   std::string_view text;
-  reader(version, hello.role, hello.incarnation, hello.rank, timeout, rank_timeout, text,
+  reader(version, hello.role, hello.incarnation, age, hello.rank, timeout, rank_timeout, text,
          hello.is_named);
+  hello.age = Duration(age);
   hello.timeout = Duration(timeout);
   hello.rank_timeout = Duration(rank_timeout);
   hello.name = text;

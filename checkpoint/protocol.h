@@ -63,6 +63,7 @@ enum class Role : uint8_t { kSender, kDryRun, kFetcher };
 struct Hello {
   Role role = Role::kSender;
   uint64_t incarnation = 0;  // Of its engine.
+  Duration age{};            // Of its process.
   uint32_t rank = kNoRank;
   Duration timeout{};
   Duration rank_timeout = kForever;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <list>
 
+#include "checkpoint/failures.h"
 #include "checkpoint/fetch_desk.h"
 #include "transport/base/errors.h"
 #include "transport/base/text.h"
@@ -16,6 +17,8 @@ using namespace std::chrono_literals;
 constexpr Duration kReviewInterval = 25ms;
 // A receiver that has failed stays this long for the ranks that have yet to come and hear of it.
 constexpr Duration kLongestFarewell = 3s;
+// So long may a sender be cut off, and still hear how its checkpoint has ended.
+constexpr Duration kLongestMemory = 10min;
 constexpr size_t kMaxVisitors = size_t{4} * api::kMaxSenders;
 
 api::ReceiveOptions Checked(api::ReceiveOptions options) {
@@ -41,7 +44,7 @@ class Receiving final : public Task {
         partials_(std::in_place, tree_) {
     if (options_.keep_listening) {
       site_.catalog = &catalog_.emplace(tree_, options_.keep, [this](auto& text) { Warn(text); });
-      fetches_.emplace(site_, *partials_);
+      fetches_.emplace(site_);
     }
     // Few chunks stay in the processor's cache, and large ones need few wake-ups. Two threads would
     // only contend for one sender's file.
@@ -82,7 +85,7 @@ class Receiving final : public Task {
       }
     });
     // Those that wait ask again, and so find our successor.
-    is_closing_ = true;
+    site_.is_closing = true;
     for (const auto& [name, guest] : guests_) guest.visitor->PutOff({});
     while (!desk_.is_idle()) desk_.Work(kReviewInterval);
     for (Round& round : rounds_) round.Close();
@@ -133,8 +136,8 @@ class Receiving final : public Task {
     std::erase_if(guests_, [&](const auto& entry) {
       const Visitor& visitor = *entry.second.visitor;
       const bool is_done = entry.second.round == nullptr && visitor.hello().role != Role::kFetcher;
-      const bool is_forgotten = visitor.has_left() || (is_done && desk_.now() - visitor.heard_at() >
-                                                                      options_.timeout + 10s);
+      const bool is_forgotten =
+          visitor.has_left() || (is_done && desk_.now() - visitor.heard_at() > kLongestMemory);
       if (is_forgotten) SetPart(entry.first, nullptr);
       return is_forgotten;
     });
@@ -172,7 +175,9 @@ class Receiving final : public Task {
       if (!round.result() || round.is_dry_run()) return true;
       const api::Progress last = round.progress();
       Update([&](api::Progress& progress) { progress = last; });
-      if (!options_.keep_listening) Finish(*round.result());
+      options_.keep_listening
+          ? failures_.Add(round.name(), *round.result(), round.hellos(), desk_.now())
+          : Finish(*round.result());
       if (!options_.on_checkpoint) return true;
       const Status called = Caught([&] { options_.on_checkpoint(*round.result(), last); });
       if (!called.ok()) Warn("on_checkpoint threw: " + called.message());
@@ -192,7 +197,7 @@ class Receiving final : public Task {
     uint64_t serial = 0;
     Reader{text}(name, serial);
     const std::string_view body = text.substr(std::min(text.size(), sizeof name + sizeof serial));
-    if (is_closing_) return Answer(request, Verdict::kBusy, "the receiver, which is ending");
+    if (site_.is_closing) return Answer(request, Verdict::kBusy, "the receiver, which is ending");
     const auto found = guests_.find(name);
     const bool is_known = found != guests_.end() && !found->second.visitor->has_left();
     if (call == Call::kHello && !is_known) return OnHello(request, name, body);
@@ -280,6 +285,7 @@ class Receiving final : public Task {
       ++hellos_;
       throw Error(*result_);
     }
+    if (hello.role == Role::kSender) Must(failures_.Tell(hello.name, hello, desk_.now()));
     Round* round = result_ ? nullptr : RoundFor(hello);
     if (round == nullptr) {
       waiting_for = "the receiver, which is taking another sender's checkpoint; give each its own";
@@ -344,12 +350,12 @@ class Receiving final : public Task {
   Site site_{desk_, tree_, options_};
   std::optional<FetchDesk> fetches_;
   std::list<Round> rounds_;
+  Failures failures_{options_.senders, options_.timeout};
   std::map<uint64_t, Guest> guests_;
   bool needs_review_ = false;
-  bool is_closing_ = false;
 
   // If it takes only one checkpoint.
-  TimePoint idle_since_ = Now();
+  TimePoint idle_since_ = desk_.now();
   uint32_t hellos_ = 0;
   std::optional<Status> result_;
   TimePoint ended_at_;

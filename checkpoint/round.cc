@@ -57,7 +57,8 @@ Round::Round(Site& site, std::string name, Catalog::Pin pin, bool is_dry_run)
       pin_(std::move(pin)),
       is_dry_run_(is_dry_run),
       senders_(is_dry_run ? 1 : site.options.senders),
-      partials_(site.tree) {}
+      tree_(site.tree.Twin(is_dry_run)),
+      partials_(tree_) {}
 
 Round::Members::iterator Round::Drop(Members::iterator member) {
   member->second.part->Close();
@@ -134,6 +135,11 @@ void Round::List(Member& member) {
     if (pin_ != nullptr && entry.path != name_) ProtocolError();
     if (pin_ != nullptr && senders_ > 1 && entry.kind < EntryKind::kFolder)
       InvalidArgument("the ranks of a checkpoint need a name in common; give --checkpoint NAME");
+    // So that a file which is a checkpoint of its own is swept too, if it is given up.
+    if (pin_ != nullptr && entry.kind == EntryKind::kFile) {
+      partials_.ClaimRoot(entry.path, false);
+      partials_.Note(entry.path, PartialName(entry.path));
+    }
     if (entry.kind == EntryKind::kFolder && !is_dry_run_)
       partials_.ClaimRoot(entry.path, Policy{site_.options.extras}.Merges(entry));
   }
@@ -240,7 +246,7 @@ void Round::StartPreview() {
   is_previewing_ = true;
   const auto answer = std::make_shared<std::string>();
   const auto preview = [this, answer, parts = parts(), policy = policy()] {
-    Tree tree = site_.tree.Twin(is_dry_run_);
+    Tree tree = tree_.Twin(is_dry_run_);
     std::string deletions;
     uint64_t unlisted = 0;
     Preview(tree, policy, ListingsOf(parts), [&](const std::string& path) {
@@ -264,10 +270,11 @@ void Round::StartSwitch() {
   is_switching_ = true;
   ++site_.switches_begun;
   const auto publish = [this, parts = parts(), policy = policy()] {
-    Switch change(site_.tree, policy);
-    change.Run(ListingsOf(parts));
-    if (site_.catalog == nullptr || change.listing().end() == 0) return;
-    site_.catalog->Add(name_, senders_, change.listing());
+    Switch(site_.tree, policy).Run(ListingsOf(parts), [&](const Listing& all) {
+      if (site_.catalog != nullptr && all.end() > 0) site_.catalog->Add(name_, senders_, all);
+    });
+    if (site_.catalog == nullptr) return;
+    if (site_.options.extras != Extras::kKeep) partials_.Sweep(name_);
     site_.catalog->Prune();
   };
   site_.desk.Aside(publish, [this](const Status& status) {
@@ -335,11 +342,11 @@ void Round::CheckAbsence() {
 void Round::Review() {
   for (auto next = members_.begin(); next != members_.end() && !is_switching_ && !result_;) {
     const Visitor& visitor = *next->second.visitor;
-    const bool is_over = visitor.has_left() || (is_dry_run_ && visitor.is_gone(site_.desk.now()));
+    const bool is_over = visitor.has_left() || (is_dry_run_ && visitor.is_silent(site_.desk.now()));
     if (!is_over && next->second.contested_at) OnCall(visitor);
     next = is_over && !visitor.is_busy ? Drop(next) : std::next(next);
   }
-  if (result_ || members_.empty()) return;
+  if (result_ || members_.empty() || site_.is_closing) return;
   if (!is_switching_ && !is_previewing_) {
     if (AllHave(&Member::staged_at)) {
       StartSwitch();
@@ -361,6 +368,13 @@ bool Round::is_over() const {
   const auto is_busy = [](const auto& member) { return member.second.visitor->is_busy; };
   return (result_ || members_.empty()) && !is_previewing_ && !is_switching_ &&
          std::ranges::none_of(members_, is_busy);
+}
+
+std::vector<Hello> Round::hellos() const {
+  std::vector<Hello> all;
+  all.reserve(members_.size());
+  for (const auto& [name, member] : members_) all.push_back(member.visitor->hello());
+  return all;
 }
 
 void Round::Close() {

@@ -20,6 +20,7 @@ struct Site {
   const Tree& tree;
   const api::ReceiveOptions& options;
   Catalog* catalog = nullptr;  // If it keeps listening.
+  bool is_closing = false;
   uint64_t switches_begun = 0;
   uint64_t switches_ended = 0;
 
@@ -60,6 +61,7 @@ class Round {
   // Nothing is being done aside for it, and it has a result or no member.
   bool is_over() const;
   api::Progress progress() const;
+  std::vector<Hello> hellos() const;
   // Its members must not write any more.
   void Close();
 
@@ -95,6 +97,7 @@ class Round {
   const Catalog::Pin pin_;
   const bool is_dry_run_;
   const uint32_t senders_;
+  const Tree tree_;
   const Partials partials_;
   Members members_;
   // With several senders, so that a path that two send is found before it is written.

@@ -223,7 +223,7 @@ Status Sending::Run() {
                           status.code() == Code::kClosed;
   Stop(status.ok() ? HandleClosed() : status);
   backlog_->End(status);
-  aborts_ || !can_resume ? caller_->Leave(status.message()) : caller_->Leave();
+  aborts_ || !can_resume ? caller_->Abort(status.message(), aborts_) : caller_->Leave();
   batches_.reset();
   source_ = {};
   caller_.reset();

@@ -29,18 +29,27 @@ bool ListsBefore(std::string_view first, std::string_view second) {
 
 }  // namespace
 
-Served::Served(const Tree& tree, const Partials& partials, Catalog& catalog, const Hello& hello,
-               std::string_view paths)
+Served::Served(const Tree& tree, Catalog& catalog, const Hello& hello, std::string_view paths)
     : tree_(tree.Twin(true)),
       name_(catalog.PinToFetch(hello.name)),
       exclusions_(hello.exclude, true),
-      listing_(partials.NewScratchFile()) {
+      // A full disk must not stop a restore.
+      listing_(NewMemoryFile()) {
   if (!tree_.Find(*name_)) {
     const std::string newest = catalog.newest();
     throw Error(Failure(Code::kUnavailable, "it has no checkpoint {}; {}", Quoted(*name_),
                         newest.empty() ? "send it first" : "the newest is " + Quoted(newest)));
   }
-  if (hello.rank != kNoRank) selected_ = catalog.PathsOf(*name_, hello.rank);
+  if (paths.empty() && tree_.Find(RemnantPath(*name_))) {
+    throw Error(Failure(Code::kUnavailable,
+                        "{} was deleted, but for files that were not received; "
+                        "fetch those by path, or remove {} to serve what is there",
+                        Quoted(*name_), Quoted(RemnantPath(*name_))));
+  }
+  const auto of_rank = [&] {
+    return hello.rank != kNoRank ? catalog.PathsOf(*name_, hello.rank) : std::vector<std::string>();
+  };
+  const std::vector<std::string> sent = selected_ = of_rank();
   if (hello.rank == kNoRank && paths.empty()) selected_ = {*name_};
   Select(paths);
   stamp_ = Walk([&](const Entry& entry, const struct stat& /*status*/) {
@@ -48,6 +57,7 @@ Served::Served(const Tree& tree, const Partials& partials, Catalog& catalog, con
     total_bytes_ += entry.size;
   });
   listing_.Flush();
+  if (of_rank() != sent) ChangedAtReceiver(*name_);
 }
 
 void Served::Select(std::string_view paths) {

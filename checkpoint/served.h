@@ -4,7 +4,6 @@
 
 #include "checkpoint/catalog.h"
 #include "checkpoint/exclusions.h"
-#include "checkpoint/partials.h"
 #include "checkpoint/protocol.h"
 
 namespace fenceline::internal::checkpoint {
@@ -12,8 +11,7 @@ namespace fenceline::internal::checkpoint {
 class Served {
  public:
   // Lists it. `paths` is the body of the Open call.
-  Served(const Tree& tree, const Partials& partials, Catalog& catalog, const Hello& hello,
-         std::string_view paths);
+  Served(const Tree& tree, Catalog& catalog, const Hello& hello, std::string_view paths);
 
   // These three give the answers to their calls, one at a time.
   std::string Describe() const { return Encode(*name_, total_bytes_); }

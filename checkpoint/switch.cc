@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <set>
 
+#include "checkpoint/catalog.h"
 #include "checkpoint/markers.h"
 #include "transport/base/errors.h"
 
@@ -36,7 +37,8 @@ void Switch::Prepare(std::span<const Listing* const> parts) {
   listing_.Flush();
 }
 
-void Switch::Run(std::span<const Listing* const> parts) {
+void Switch::Run(std::span<const Listing* const> parts,
+                 const std::function<void(const Listing&)>& on_in_place) {
   Prepare(parts);
   try {
     Mark();
@@ -53,7 +55,15 @@ void Switch::Run(std::span<const Listing* const> parts) {
       Apply(record, is_shared);
     });
     listing_.ForEach([&](const Record& record) { Finish(record.entry, has_deleted); });
+    // What was recorded of these names no longer holds.
+    if (tree_.Find(kCatalogFolder)) {
+      for (const Root& root : roots_) {
+        tree_.Remove(ReceiptPath(root.entry.path));
+        tree_.Remove(RemnantPath(root.entry.path));
+      }
+    }
     Sync();
+    if (on_in_place) on_in_place(listing_);
     Unmark();
   } catch (const Error& error) {
     throw Error(Failure(error.code(),

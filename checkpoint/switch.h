@@ -19,9 +19,9 @@ class Switch {
   Switch(const Tree& tree, Policy policy);
 
   // The caller holds the claims to their roots.
-  void Run(std::span<const Listing* const> parts);
-  // Afterwards: all that is in place.
-  const Listing& listing() const { return listing_; }
+  // `on_in_place` gets all of them as one, while the markers still stand.
+  void Run(std::span<const Listing* const> parts,
+           const std::function<void(const Listing&)>& on_in_place = {});
 
  private:
   struct Root {

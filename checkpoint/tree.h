@@ -38,6 +38,7 @@ class Tree {
   Tree Twin(bool only_looks = false) const { return {*this, only_looks}; }
 
   const std::string& path() const { return path_; }
+  bool only_looks() const { return only_looks_; }
   int root() const { return root_->get(); }
 
   // The folder that holds `path`, until the next call, and its name there.

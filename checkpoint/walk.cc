@@ -8,6 +8,7 @@
 #include <filesystem>
 #include <set>
 
+#include "checkpoint/feed.h"
 #include "transport/base/errors.h"
 #include "transport/base/files.h"
 
@@ -35,7 +36,7 @@ class Walker {
     if (!item_.source.empty() && options_.exclusions.Matches(found.entry.path, true)) return;
     found.entry.mode = (is_file ? 0666 : 0777) & ~options_.umask;
     if (is_file) {
-      found.entry.size = item_.memory ? item_.memory->size() : kUnknownSize;
+      found.entry.size = item_.memory ? item_.memory->size() : item_.input->ListedSize();
       return visit_(found);
     }
     found.entry.kind = EntryKind::kFolder;

@@ -183,6 +183,7 @@ TEST_P(CheckpointJob, TheNewestStayAndNothingElseIsEverDeleted) {
   Put(to / "step-10/weights", "edited");
   SendNamed("step-11", paths);
   EXPECT_THAT(NamesIn(to / "step-9"), ::testing::ElementsAre("notes"));
+  Fails(Process(Fetch({back, "--checkpoint", "step-9"})), 1, {"'step-9' was deleted"});
   receiver->Signal(SIGTERM);
   const Process::Ended ended = receiver->Wait();
   EXPECT_EQ(ended.status, 0);
@@ -215,6 +216,39 @@ TEST_P(CheckpointJob, ACheckpointThatFailsOrStallsHoldsUpNoOther) {
   Fails(Process(Send({from / "file", "-"})), 2, {"--checkpoint NAME"});
   EXPECT_THAT(Stored(), ::testing::ElementsAre("good"));
   EXPECT_THAT(receiver->err(), HasSubstr("'bad' has failed"));
+}
+
+TEST_P(CheckpointJob, WhatWasGivenUpIsSweptOnceTwoOthersHaveArrived) {
+  Put(from / "folder/weights", Pattern(32 << 20, 1));
+  Put(from / "small", "text");
+  Receive({"--keep-listening"});
+  for (const char* name : {"folder", "folder/weights"}) {
+    const Process killed(Send(Words{from / name} + slow));
+    AwaitPartial(name == std::string("folder") ? 4 << 20 : 24 << 20);
+  }
+  // So that it no longer waits for those two.
+  Receive({"--keep-listening"});
+  const auto partial_files = [&] {
+    return std::ranges::distance(fs::directory_iterator(to / ".fenceline-partial")) - 1;
+  };
+  for (const fs::directory_entry& entry : fs::directory_iterator(to / ".fenceline-partial"))
+    fs::last_write_time(entry, fs::last_write_time(entry) - 1h);
+  SendNamed("first", {from / "small"});
+  EXPECT_EQ(partial_files(), 4);
+  SendNamed("second", {from / "small"});
+  EXPECT_EQ(partial_files(), 0);
+}
+
+TEST_P(CheckpointJob, AReceiverThatWasStoppedDoesNotTakeItsSenderForGone) {
+  Receive({"--deadline", "3s"});
+  Input input(top / "input");
+  Process sender(InShell(input.script(), Send({"-"})));
+  input.AwaitReader();
+  receiver->Signal(SIGSTOP);
+  std::this_thread::sleep_for(4s);
+  receiver->Signal(SIGCONT);
+  input.End();
+  BothSucceed(std::move(sender));
 }
 
 TEST_P(CheckpointJob, RanksFetchTheirOwnFilesBackSideBySide) {
@@ -378,7 +412,13 @@ TEST_P(CheckpointJob, ADryRunNamesTheChangesAndMakesNone) {
   Receive({"--keep-listening"});
   const Json fetched = Figures(Process(Fetch({back, "-n", "--checkpoint", "step"})));
   EXPECT_EQ(fetched.at("changed"), alone.at("changed"));
-  EXPECT_THAT(NamesIn(back), ::testing::IsEmpty());
+  EXPECT_FALSE(fs::exists(back));
+  Put(back / "step/same", "same");
+  const auto time = fs::last_write_time(back);
+  EXPECT_EQ(
+      Figures(Process(Fetch({back, "-n"}) + Words{"--checkpoint", "step"})).at("changed").size(),
+      2U);
+  EXPECT_EQ(fs::last_write_time(back), time);
 }
 
 TEST_P(CheckpointJob, WhatIsExcludedIsNeitherSentNorDeleted) {

@@ -95,7 +95,7 @@ TEST_P(CheckpointCalls, AWriterIsHeldToItsBufferAndOneThreadMayWriteToTwo) {
   checkpoint::Writer first = sender.Open("first").value();
   checkpoint::Writer second = sender.Open("second").value();
   const size_t taken = second.WriteFor(bytes, 50ms).value();
-  EXPECT_EQ(taken, 3U << 20);
+  EXPECT_EQ(taken, 4U << 20);
   EXPECT_THAT(sender.Commit().message(), HasSubstr("still open"));
   EXPECT_THAT(sender.Wait().message(), HasSubstr("Commit()"));
   Serve();
@@ -104,6 +104,44 @@ TEST_P(CheckpointCalls, AWriterIsHeldToItsBufferAndOneThreadMayWriteToTwo) {
   EXPECT_EQ(first.Write("late").code(), Code::kClosed);
   EXPECT_EQ(Finish(sender), "");
   EXPECT_TRUE(Contents(to / "step/first") == bytes && Contents(to / "step/second") == bytes);
+}
+
+TEST_P(CheckpointCalls, SoAreManySmallFiles) {
+  address = "127.0.0.1:" + FreePort();
+  const std::string bytes = Pattern(100'000, 1);
+  Sender sender = Start({.name = "step", .buffer_bytes = 1'000'000});
+  size_t files = 0;
+  for (size_t taken = bytes.size(); taken > 0 && files < 100; ++files) {
+    checkpoint::Writer writer = sender.Open(std::to_string(files)).value();
+    taken = writer.WriteFor(bytes, 0s).value();
+    ASSERT_TRUE(writer.Close().ok());
+  }
+  EXPECT_EQ(files, 12U);
+  Serve();
+  EXPECT_EQ(Finish(sender), "");
+  EXPECT_TRUE(Contents(to / "step/10") == bytes);
+}
+
+TEST_P(CheckpointCalls, ARankThatComesAfterAnAbortHearsOfItAndJoinsNoLaterVersion) {
+  std::atomic<int> ended = 0;
+  Serve({.senders = 2,
+         .keep_listening = true,
+         .timeout = kForever,
+         .on_checkpoint = [&](const Status&, const checkpoint::Progress&) { ++ended; }});
+  const auto send = [&](uint32_t rank, const char* version) {
+    Sender sender = Start({.name = "latest", .rank = rank});
+    // It may have failed by now.
+    static_cast<void>(sender.AddMemory(std::to_string(rank), version).ok() && sender.Commit().ok());
+    return sender;
+  };
+  // Before it has met the receiver.
+  Start({.name = "latest", .rank = 0}).Abort("out of memory");
+  ASSERT_TRUE(Eventually([&] { return ended == 1; }));
+  Sender ahead = send(0, "200");
+  EXPECT_THAT(send(1, "100").Wait().message(), HasSubstr("rank 0: out of memory"));
+  EXPECT_EQ(send(1, "200").Wait().message(), "");
+  EXPECT_EQ(ahead.Wait().message(), "");
+  EXPECT_EQ(Contents(to / "latest/0") + Contents(to / "latest/1"), "200200");
 }
 
 TEST_P(CheckpointCalls, AFileThatMayBeTornFailsTheCheckpoint) {

@@ -37,7 +37,7 @@ struct Progress {
   // Regular files, and their bytes, that have arrived or were there already.
   uint64_t files = 0;
   uint64_t bytes = 0;
-  uint64_t total_bytes = 0;  // Of all that is listed so far. A Writer's are not counted.
+  uint64_t total_bytes = 0;  // Of all that is listed so far. An open Writer's may be left out.
   uint64_t bytes_sent = 0;   // Those that have crossed the network, or in a dry run would.
   std::string name;          // Of the checkpoint, if it has one.
   std::string waiting_for;   // Such as "ranks 3, 5-7". Empty if nothing holds it up.
@@ -102,6 +102,7 @@ class Writer {
 
 struct SendOptions {
   // All that is added arrives in a folder of this name. A receiver that keeps listening needs one.
+  // Ranks that give one name at the same time are taken to send one version.
   std::string name = {};
   // From 0. With it, the receiver can say which sender is missing.
   std::optional<uint32_t> rank = {};

@@ -83,7 +83,7 @@ class ForgedCaller {
                     .value()) {
     const int64_t time = kPatience.count();
     is_greeted = Ask(1, internal::Encode(uint32_t{3}, role, State::Of(engine_).incarnation,
-                                         UINT32_MAX, time, time, name, uint8_t{0}))
+                                         int64_t{0}, UINT32_MAX, time, time, name, uint8_t{0}))
                      .has_value();
   }
 

@@ -44,7 +44,7 @@ inline std::string FreePort() {
 }
 
 // Returns whether `done` has come true in time.
-[[nodiscard]] inline bool Eventually(const std::function<bool()>& done) {
+inline bool Eventually(const std::function<bool()>& done) {
   for (const auto end = std::chrono::steady_clock::now() + kPatience; !done();
        std::this_thread::sleep_for(5ms)) {
     if (std::chrono::steady_clock::now() > end) return false;

@@ -47,7 +47,7 @@ class Progress:
     bytes: int
     """Of regular files that have arrived, or were there already."""
     total_bytes: int
-    """Of all that is listed so far. A Writer's are not counted."""
+    """Of all that is listed so far. An open Writer's may be left out."""
     bytes_sent: int
     """Those that have crossed the network, or in a dry run would."""
     name: str
@@ -233,7 +233,7 @@ class Sender(_Moving):
 
     _native: native.Sender
     _error = staticmethod(_failure_of)
-    _is_committed = False
+    _is_committed = _is_stopped = False
 
     def __init__(
         self,
@@ -292,14 +292,17 @@ class Sender(_Moving):
     def abort(self, reason: str = "the sender has aborted the checkpoint") -> None:
         """Fails it for all ranks. After `cancel()` they would wait for this one to come again."""
         self._is_seen = True
-        if not self.done():
+        self._stop(reason)
+
+    def _stop(self, reason: str | None) -> None:
+        self._is_stopped = True
+        if reason is None:
+            self._native.cancel()
+        elif not self.done():
             self._native.abort(reason.encode(errors="backslashreplace"))
 
     def _give_up(self, error: BaseException) -> None:
-        if isinstance(error, Exception):
-            self.abort(f"{type(error).__name__}: {error}")
-        else:
-            self.cancel()
+        self._stop(f"{type(error).__name__}: {error}" if isinstance(error, Exception) else None)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Returns whether it has ended. It goes on after a timeout, and after Ctrl-C."""
@@ -308,7 +311,7 @@ class Sender(_Moving):
         return super().wait(timeout)
 
     def _require_commit(self) -> None:
-        if not (self._is_committed or self._is_seen or self.done()):
+        if not (self._is_committed or self._is_stopped or self._is_seen or self.done()):
             raise InvalidArgument("it would wait for ever; call commit() first")
 
     def result(self, timeout: float | None = None) -> Progress:
@@ -327,6 +330,7 @@ class Sender(_Moving):
     def __exit__(self, *exception: Any) -> None:
         try:
             if exception[0] is not None:
+                self._is_seen = True
                 self._give_up(exception[1])
             elif not self._is_seen:
                 self.commit().result()

@@ -103,11 +103,10 @@ class Checkpoints(Case):
 
     def test_a_file_that_may_be_cut_short_never_arrives(self):
         self.serve()
-        sender = self.sender()
-        with self.assertRaises(ZeroDivisionError), sender.open("file") as file:
-            file.write(b"half")
-            raise ZeroDivisionError("in the middle")
-        self.assertRaisesRegex(errors.Cancelled, "in the middle", sender.commit)
+        with self.assertRaisesRegex(errors.Cancelled, "in the middle"), self.sender() as sender:
+            with self.assertRaises(ZeroDivisionError), sender.open("file") as file:
+                file.write(b"half")
+                raise ZeroDivisionError("in the middle")
 
         with self.assertRaisesRegex(errors.Cancelled, "dropped"), self.sender() as sender:
             sender.open("file").write(b"half")
