@@ -162,11 +162,13 @@ TEST(PeerMetrics, ThePeerAndTheRailInTroubleStandOut) {
   for (const PoolAgent* target : {&good, &bad}) {
     const transfer::Segment segment = source.agent.Open(target->address, "pool").value();
     for (int i = 0; i < 20; ++i) {
-      ASSERT_TRUE(
-          Finish(rig, Move(source, segment, {{.bytes = 8000}}, {.notify = ""})).status.ok());
+      ASSERT_TRUE(Finish(rig, Move(source, segment, {{.bytes = 8000}})).status.ok());
       rig.RunFor(10ms);
     }
   }
+  rig.RunFor(1s);
+  // Also what the broken lane had moved.
+  EXPECT_EQ(bad.engine.counters().at("transfer_target_written_bytes"), 20 * 8000U);
   const Metrics metrics = Metrics::Of(source.engine);
   for (const Traffic& fine : {metrics.peers.at(good.address), metrics.rails.at(0)})
     EXPECT_EQ(std::tuple(fine.errors, fine.rebuilds, fine.quarantine), std::tuple(0U, 0U, 0s));

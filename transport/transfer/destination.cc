@@ -44,6 +44,19 @@ std::string Destination::WhyWaiting(const SegmentState& segment) const {
   return outage_.reason.ok() ? "the peer has not answered" : outage_.reason.message();
 }
 
+void Destination::KeepUntold(const OutboundSession& session, const MovedBytes& untold) {
+  const MovedBytes earlier = TakeUntold(session);
+  rails_[session.rail()].untold = {earlier.written + untold.written, earlier.read + untold.read};
+}
+
+MovedBytes Destination::TakeUntold(const OutboundSession& session) {
+  Rail& rail = rails_[session.rail()];
+  const MovedBytes untold = std::exchange(rail.untold, {});
+  return std::exchange(rail.untold_peer, session.peer_agent()) == session.peer_agent()
+             ? untold
+             : MovedBytes();
+}
+
 OutboundSession* Destination::AnySession() const {
   const auto found =
       std::ranges::find_if(rails_, [](auto& rail) { return rail.session != nullptr; });

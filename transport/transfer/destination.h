@@ -28,6 +28,14 @@ struct Binding {
   bool answered = false;
 };
 
+// Bytes that an initiator has moved, for its target's metrics.
+struct MovedBytes {
+  bool operator==(const MovedBytes&) const = default;
+
+  uint64_t written = 0;
+  uint64_t read = 0;
+};
+
 // One lane generation to the peer, on one rail.
 class OutboundSession final : public Channel, public ListNode<OutboundSession> {
  public:
@@ -54,7 +62,7 @@ class OutboundSession final : public Channel, public ListNode<OutboundSession> {
   // Takes back those of a batch's slices that the device has not taken.
   void WithdrawSlices(const BatchRecord& batch);
   // Closes the lane, and says what it has moved.
-  void Leave() { Close(Encode(sent_bytes, received_bytes)); }
+  void Leave();
   // What the batch waits for on this lane, or nothing.
   std::string WhatHolds(const BatchRecord& batch) const;
 
@@ -86,6 +94,9 @@ class OutboundSession final : public Channel, public ListNode<OutboundSession> {
   void OnStallTimer();
   // For the target's metrics. It goes with the next record, or else after a while.
   void TellMoved();
+  MovedBytes moved() const {
+    return {inherited_.written + sent_bytes, inherited_.read + received_bytes};
+  }
 
   const Shared<TransferAgent> agent_;
   Destination& destination_;
@@ -109,7 +120,8 @@ class OutboundSession final : public Channel, public ListNode<OutboundSession> {
   Status reason_;
   TimePoint last_progress_;
   Timer stall_timer_;
-  uint64_t told_bytes_ = 0;
+  MovedBytes inherited_;  // What its predecessor broke too soon to tell.
+  MovedBytes told_;
   Timer moved_timer_;
 };
 
@@ -178,6 +190,9 @@ class Destination final : public ListNode<IdleTag>, public ListNode<WaitingTag>,
   // A failed write may land until the peer has fenced the lane with this token.
   void Doubt(uint64_t token, uint64_t peer, Slice& slice, const Status& reason);
   void OnPeerFenced(uint64_t token);
+  // From one session of a rail to the next, if that has the same peer.
+  void KeepUntold(const OutboundSession& session, const MovedBytes& untold);
+  MovedBytes TakeUntold(const OutboundSession& session);
 
  private:
   struct Rail final : LaneKeeper::Owner {
@@ -192,6 +207,8 @@ class Destination final : public ListNode<IdleTag>, public ListNode<WaitingTag>,
     std::optional<LaneKeeper> keeper;
     OutboundSession* session = nullptr;  // It takes slices.
     bool has_failed = false;
+    uint64_t untold_peer = 0;  // Its agent.
+    MovedBytes untold;
   };
 
   struct Doubts {

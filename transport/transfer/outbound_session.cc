@@ -55,7 +55,17 @@ Status OutboundSession::OnAccepted(std::string_view peer_terms) {
   return {Code::kRefused, "that service is not batch transfer; check the service name"};
 }
 
-void OutboundSession::OnChannelReady() { destination_.OnReady(*this); }
+void OutboundSession::OnChannelReady() {
+  inherited_ = destination_.TakeUntold(*this);
+  TellMoved();
+  destination_.OnReady(*this);
+}
+
+void OutboundSession::Leave() {
+  if (!live()) return;
+  told_ = moved();
+  Close(Encode(told_.written, told_.read));
+}
 
 bool OutboundSession::has_room() const {
   return live() && slices_.size() < kSlicesInFlight &&
@@ -218,14 +228,13 @@ void OutboundSession::Finish(Slice& slice) {
 
 [[gnu::noinline]] void OutboundSession::TellMoved() {
   // A target that is not driven takes no records, and they must not pile up.
-  const bool tells = told_bytes_ != sent_bytes + received_bytes && has_room_for_records();
-  if (tells) {
-    told_bytes_ = sent_bytes + received_bytes;
-    Tell(TransferRecord::kMoved, sent_bytes, received_bytes);
+  if (!live()) return;
+  if (told_ != moved() && has_room_for_records()) {
+    told_ = moved();
+    Tell(TransferRecord::kMoved, told_.written, told_.read);
   }
-  if (live() && (!slices_.empty() || told_bytes_ != sent_bytes + received_bytes)) {
-    if (!moved_timer_.pending()) moved_timer_.Set(core().After(core().settings().max_backoff));
-  }
+  if ((!slices_.empty() || told_ != moved()) && !moved_timer_.pending())
+    moved_timer_.Set(core().After(core().settings().max_backoff));
 }
 
 void OutboundSession::AskForFence(uint64_t token) {
@@ -328,6 +337,8 @@ void OutboundSession::OnEnded(const Status& reason) {
   reason_ = reason;
   stall_timer_.Cancel();
   moved_timer_.Cancel();
+  if (const MovedBytes all = moved(); all != told_)
+    destination_.KeepUntold(*this, {all.written - told_.written, all.read - told_.read});
   agent_->links().OnEnded();
   StopTakingSlices();
   for (Slice& slice : slices_) {
