@@ -43,7 +43,7 @@ def problems(page: Path, examples: list[str]) -> Iterator[str]:
 
 def drifted_openings() -> Iterator[str]:
     for page, program in OPENING_PROGRAMS.items():
-        blocks = FENCED.findall((ROOT / page).read_text())
+        blocks = [each for each in FENCED.findall((ROOT / page).read_text()) if each[0] != "sh"]
         for at, (language, suffix) in enumerate([("cpp", ".cc"), ("python", ".py")]):
             if blocks[at : at + 1] != [(language, (ROOT / (program + suffix)).read_text())]:
                 yield f"{page}: code block {at + 1} must be all of {program}{suffix}"

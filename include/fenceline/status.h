@@ -63,7 +63,7 @@ class [[nodiscard]] Status {
 
 std::string_view ToString(Status::Outcome outcome);
 
-// Thrown by Result::value() and by nothing else.
+// Thrown by Result::value(), and in tests by a sim::Node that is down.
 class Error : public std::runtime_error {
  public:
   explicit Error(const Status& status)

@@ -1,4 +1,4 @@
-// Checkpoint streaming: writers fill chunks, and the receiver pulls and checks each when it has
+// Streaming: writers fill chunks, and the receiver pulls and checks each when it has
 // room. docs/stream.md is the guide; <fenceline/engine.h> has the rules on threads.
 #pragma once
 

@@ -168,7 +168,7 @@ class _Moving(_Background):
     @property
     def changes(self) -> list[Change]:
         """Of a dry run that has ended."""
-        return [Change(os.fsdecode(path), *rest) for path, *rest in self._native.changes()]
+        return [Change(os.fsdecode(each[0]), *each[1:]) for each in self._native.changes()]
 
 
 class Writer(io.BufferedIOBase):
@@ -393,7 +393,7 @@ class Receiver(_Background):
 
 
 class Fetcher(_Moving):
-    """Restores from a receiver that keeps listening, as `folder`/NAME, or with no folder to `files`.
+    """Restores from a receiver that keeps listening, to `folder`/NAME, or else to `files`.
 
     `name` is by default the newest. With `rank` or `paths` it takes only what that rank sent, and
     those files or folders. The end of `with` waits for it.
@@ -458,4 +458,4 @@ def load(
 def stored(engine: Engine, address: str, timeout: float = 60.0) -> list[Stored]:
     """The whole checkpoints of a receiver that keeps listening, oldest first."""
     listed = native.list_checkpoints(engine._native, address, timeout)
-    return [Stored(os.fsdecode(name), *rest) for name, *rest in listed]
+    return [Stored(os.fsdecode(each[0]), *each[1:]) for each in listed]

@@ -1,4 +1,4 @@
-"""Checkpoint streaming: named streams of bytes, which the receiver pulls and checks."""
+"""Streaming: named streams of bytes, which the receiver pulls and checks."""
 
 import os
 from collections.abc import Callable, Generator

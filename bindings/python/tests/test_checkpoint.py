@@ -141,7 +141,8 @@ class Checkpoints(Case):
     def test_the_interpreter_waits_for_one_at_exit_and_its_forked_child_does_not(self):
         self.serve(senders=2)
         process = self.python(f"""
-            import os, sys, fenceline
+            import os, sys, warnings, fenceline
+            warnings.filterwarnings("ignore", ".*multi-threaded")
             sender = fenceline.checkpoint.Sender(fenceline.Engine(), {self.address!r}, name="step")
             sender.add_buffer("file", b"text")
             sender.commit()
