@@ -35,7 +35,10 @@ void BatchSender::Finish() {
   uint64_t last_size = 0;
   for (File& file : files_) {
     file.found->item->input ? void(last_size = SendInput(file)) : SendFile(file);
-    task_.Update([](api::Progress& progress) { ++progress.files; });
+    task_.Update([&](api::Progress& progress) {
+      ++progress.files;
+      if (file.found->entry.size == kUnknownSize) progress.total_bytes += last_size;
+    });
   }
   AskAboutWindow();
   SendMissing(compared_);

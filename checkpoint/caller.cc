@@ -152,16 +152,16 @@ bool Caller::Tell(Call call, std::string_view body, TimePoint deadline) {
 }
 
 // It does no harm if this is lost: the receiver then finds that we have gone.
-void Caller::Leave() {
+void Caller::Leave(Leaving how) {
   if (std::exchange(is_answered_, false))
-    Tell(Call::kLeave, Encode(uint8_t{0}, std::string_view()), Now() + 1s);
+    Tell(Call::kLeave, Encode(how, std::string_view()), Now() + 1s);
 }
 
 void Caller::Abort(std::string_view reason, bool greets_first) {
   const TimePoint deadline = Now() + 2s;
   if (std::exchange(is_answered_, false) ||
       (greets_first && Tell(Call::kHello, Greeting(), deadline))) {
-    Tell(Call::kLeave, Encode(uint8_t{1}, reason.substr(0, 4 * kMaxPathBytes)), deadline);
+    Tell(Call::kLeave, Encode(Leaving::kAborts, reason.substr(0, 4 * kMaxPathBytes)), deadline);
   }
 }
 

@@ -51,7 +51,7 @@ class Caller {
   Asked Start(Call call, std::string_view body);
   Reply Finish(Asked asked);
   // Says that we have ended, if the receiver is there.
-  void Leave();
+  void Leave(Leaving how = Leaving::kMayResume);
   // The same, but it fails all ranks. With `greets_first`, also if we have not met it yet.
   void Abort(std::string_view reason, bool greets_first);
 

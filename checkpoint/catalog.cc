@@ -79,7 +79,7 @@ std::vector<Catalog::Receipt> Catalog::ReadAll() {
     receipt->is_whole = tree_.Find(name) && !markers.contains(MarkerOf(name));
     receipts.push_back(std::move(*receipt));
   }
-  std::ranges::stable_sort(receipts, {}, &Receipt::sequence);
+  std::ranges::sort(receipts, {}, &Receipt::sequence);
   return receipts;
 }
 
@@ -105,6 +105,11 @@ void Catalog::ForEach(const Receipt& receipt, const VisitRecord& visit) {
   }
 }
 
+void Catalog::ForEachOf(const std::string& name, const VisitRecord& visit) {
+  const std::scoped_lock lock(disk_mutex_);
+  if (const std::optional<Receipt> receipt = Read(ReceiptPath(name))) ForEach(*receipt, visit);
+}
+
 std::vector<std::string> Catalog::PathsOf(const std::string& name, uint32_t rank) {
   const std::scoped_lock lock(disk_mutex_);
   const std::optional<Receipt> receipt = Read(ReceiptPath(name));
@@ -128,7 +133,7 @@ std::vector<std::string> Catalog::PathsOf(const std::string& name, uint32_t rank
   });
   if (!paths.empty() || !has_unranked) return paths;
   InvalidArgument(
-      fmt::format("the senders of {} did not give their ranks; fetch it by path", Quoted(name)));
+      fmt::format("not all senders of {} gave their ranks; fetch it by path", Quoted(name)));
 }
 
 void Catalog::Add(const std::string& name, uint32_t senders, const Listing& listing) {
@@ -245,7 +250,7 @@ void Catalog::Prune() {
   }
 }
 
-Catalog::Pin Catalog::PinToFetch(std::string name) {
+Catalog::Pin Catalog::PinToFetch(const std::string& name) {
   const std::scoped_lock lock(disk_mutex_);
   if (!name.empty()) return TryPin(name);
   for (const std::vector<Receipt> all = ReadAll(); const Receipt& each : std::views::reverse(all)) {

@@ -32,6 +32,8 @@ class Catalog {
   std::vector<api::Stored> List();
   // The top-most paths of those that only that rank has sent.
   std::vector<std::string> PathsOf(const std::string& name, uint32_t rank);
+  // All that was received under that name, if there is a record.
+  void ForEachOf(const std::string& name, const VisitRecord& visit);
   // It becomes the newest.
   void Add(const std::string& name, uint32_t senders, const Listing& listing);
   // Deletes what is due. It only warns of what it cannot.
@@ -40,7 +42,7 @@ class Catalog {
   bool TakeDuePruning() { return is_due_.exchange(false); }
 
   // An empty name means the newest.
-  Pin PinToFetch(std::string name);
+  Pin PinToFetch(const std::string& name);
   // These two do not wait for the disk. The first is null while that one is being deleted.
   Pin TryPin(const std::string& name);
   std::string newest() const;

@@ -79,6 +79,8 @@ class Visitor {
   void Fail(const Status& failure);
   const Status& failure() const { return failure_; }
 
+  uint64_t part_stamp = 0;  // Once a sender has asked for the switch.
+  bool knows_of_success = false;
   bool is_busy = false;  // Work of its own is being done aside.
 
  private:

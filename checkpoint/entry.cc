@@ -47,9 +47,10 @@ void RequirePlainPath(std::string_view what, std::string_view path) {
 
 void RequirePlainName(std::string_view what, std::string_view name) {
   if (IsPlainPath(name) && RootOf(name) == name && name.size() <= NAME_MAX) return;
-  InvalidArgument(fmt::format(
-      "{} {} cannot name a file or folder; give a plain name of up to {} bytes, with no '/'", what,
-      Quoted(name), NAME_MAX));
+  InvalidArgument(
+      fmt::format("{} {} cannot name a file or folder; give a plain name of up to {} bytes, with "
+                  "no '/', that is not one of Fenceline's own",
+                  what, Quoted(name), NAME_MAX));
 }
 
 void CheckEntry(const Entry& entry) {

@@ -13,6 +13,7 @@ namespace fenceline::internal::checkpoint {
 namespace {
 
 constexpr std::string_view kAnyNames = "**";
+constexpr size_t kMostWays = 16;
 
 // Only the last "**" ever has to take more names.
 bool NamesMatch(const std::vector<std::string>& globs, const std::vector<std::string>& names) {
@@ -39,26 +40,54 @@ bool NamesMatch(const std::vector<std::string>& globs, const std::vector<std::st
 Exclusions::Exclusions(const std::vector<std::string>& patterns, bool is_named) {
   size_t bytes = 0;
   for (const std::string& text : patterns) {
-    if ((bytes += sizeof(uint32_t) + text.size()) > api::kMaxPatternBytes) {
+    bytes += sizeof(uint32_t) + text.size();
+    if (bytes > api::kMaxPatternBytes) {
       InvalidArgument(fmt::format("the patterns to exclude are over the limit of {}; use wildcards",
                                   FormatSize(api::kMaxPatternBytes)));
     }
-    Pattern pattern{.names = {}, .only_folders = text.ends_with('/')};
-    if (is_named) pattern.names.emplace_back("*");
-    if (!text.starts_with('/')) pattern.names.emplace_back(kAnyNames);
-    const size_t start = pattern.names.size();
-    for (const std::string_view name : Split(text, '/')) {
-      if (!name.empty() && name != ".") pattern.names.emplace_back(name);
-    }
-    if (pattern.names.size() == start || text.find('\0') != std::string::npos ||
-        std::ranges::count(pattern.names, "..") > 0) {
-      InvalidArgument(fmt::format(
-          "the pattern {} can match nothing; give one such as '*.tmp' or 'logs/'", Quoted(text)));
-    }
-    // What a folder holds, and not the folder.
-    if (pattern.names.back() == kAnyNames) pattern.names.emplace_back("*");
-    patterns_.insert(std::move(pattern));
+    Parse(text, is_named);
   }
+}
+
+void Exclusions::Parse(const std::string& typed, bool is_named) {
+  std::string text = typed.substr(typed.starts_with("- ") ? 2 : 0);
+  if (text.ends_with("/***")) text.resize(text.size() - 3);
+  while (text.starts_with("**/")) text.erase(0, 3);
+  std::vector<std::string_view> names = Split(text, '/');
+  std::erase(names, "");
+  const auto is_dots = [](std::string_view name) { return name == "." || name == ".."; };
+  const auto spans = [](std::string_view name) { return name.find(kAnyNames) != name.npos; };
+  if (names.empty() || text.find('\0') != std::string::npos || text.starts_with("+ ") ||
+      std::ranges::any_of(names, is_dots)) {
+    InvalidArgument(
+        fmt::format("the pattern {} can match nothing; give one such as '*.tmp', 'logs/' or "
+                    "'/model/cache'",
+                    Quoted(typed)));
+  }
+  Pattern start{.names = {}, .only_folders = text.ends_with('/')};
+  if (is_named) start.names.emplace_back("*");
+  if (!text.starts_with('/')) start.names.emplace_back(kAnyNames);
+  std::vector<Pattern> ways{start};
+  for (const std::string_view name : names) {
+    // "a**b" is one name, or goes on from a name that starts with "a" to one that ends in "b".
+    const size_t stars = name.find(kAnyNames);
+    const size_t rest = std::min(name.find_first_not_of('*', stars), name.size());
+    if (spans(name) && (spans(name.substr(rest)) || ways.size() == kMostWays))
+      InvalidArgument(fmt::format("the pattern {} has too many '**'; split it", Quoted(typed)));
+    for (size_t i = 0, count = ways.size(); i < count; ++i) {
+      if (!spans(name)) {
+        ways[i].names.emplace_back(name);
+        continue;
+      }
+      const std::string before(name.substr(0, stars));
+      const std::string after = "*" + std::string(name.substr(rest));
+      Pattern longer = ways[i];
+      longer.names.insert(longer.names.end(), {before + "*", std::string(kAnyNames), after});
+      ways[i].names.push_back(before + after);
+      ways.push_back(std::move(longer));
+    }
+  }
+  patterns_.insert(ways.begin(), ways.end());
 }
 
 bool Exclusions::Matches(std::string_view path, bool is_folder) const {

@@ -29,6 +29,8 @@ class Exclusions {
     auto operator<=>(const Pattern&) const = default;
   };
 
+  void Parse(const std::string& typed, bool is_named);
+
   std::set<Pattern> patterns_;
 };
 

@@ -67,7 +67,8 @@ Result<size_t> Feed::Write(Bytes bytes, TimePoint deadline) {
         bytes.subspan(taken, std::min(bytes.size() - taken, kBlockBytes - filling_.size()));
     if (size_ > 0) filling_.reserve(kBlockBytes);
     filling_.insert(filling_.end(), part.begin(), part.end());
-    if ((taken += part.size()) == bytes.size()) return taken;
+    taken += part.size();
+    if (taken == bytes.size()) return taken;
   }
 }
 

@@ -207,6 +207,15 @@ class Fetching final : public Task {
   } catch (const StartOver&) {
     return false;
   } catch (const Error& error) {
+    // Another fetch into our folder has one of our files. Once it has ended we find that in place.
+    if (error.code() == Code::kBusy && !options_.on_change) {
+      if (!crowded_since_) crowded_since_ = Now();
+      if (Now() - *crowded_since_ > options_.timeout) throw;
+      Update(
+          [](api::Progress& progress) { progress.waiting_for = "another fetch into its folder"; });
+      Pause(std::chrono::milliseconds(10 + (SystemRandom() % 200)));
+      return false;
+    }
     if (error.code() != Code::kStale || changes++ == kMostTries) throw;
     return false;
   }
@@ -314,6 +323,7 @@ class Fetching final : public Task {
   std::optional<Caller> caller_;
   std::optional<Tree> tree_;
   std::string name_;
+  std::optional<TimePoint> crowded_since_;
 };
 
 class Cataloguing final : public Task {

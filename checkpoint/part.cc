@@ -201,7 +201,7 @@ void Part::CopySameStart(const File& file, int partial) {
 }
 
 void Part::Stage(const File& file, uint64_t size, bool syncs) {
-  Record& record = records_[file.record];
+  const Record& record = records_[file.record];
   const std::string& path = record.entry.path;
   Descriptor opened;
   if (record.staged != Staged::kInPartial) {
@@ -225,7 +225,7 @@ std::vector<bool> Part::Commit(uint64_t last_size) {
   std::vector<bool> in_place;
   for (const File& file : files_) {
     Record& record = records_[file.record];
-    if (record.entry.size == kUnknownSize) record.entry.size = last_size;
+    if (record.entry.size == kUnknownSize) total_bytes_ += record.entry.size = last_size;
     bytes += record.entry.size;
     in_place.push_back(file.may_stay && file.same_bytes == record.entry.size);
     if (!in_place.back()) continue;
@@ -251,6 +251,11 @@ std::vector<bool> Part::Commit(uint64_t last_size) {
     record.stamp = StampOfStaged(status);
   }
   listing_.Rewrite(start, records_);
+  for (const Record& record : records_) {
+    std::string text = Encode(stamp_, record.stamp);
+    EncodeEntry(record.entry, text);
+    stamp_ = DigestOf(text)[0];
+  }
   partials_.ReleaseFiles();
   files_done_ += files_.size();
   // There may be thousands of parts that wait for the last.

@@ -56,6 +56,8 @@ class Part {
   // Nothing is written from now on.
   void Close();
 
+  // Of all that is committed. The same files, once they are in place, give it again.
+  uint64_t stamp() const { return stamp_; }
   api::Progress progress() const;
 
  private:
@@ -103,6 +105,7 @@ class Part {
   std::vector<File> files_;
   std::vector<std::byte> block_;
   uint64_t bytes_before_batch_ = 0;
+  uint64_t stamp_ = options_.rank;
 
   std::atomic<uint64_t> total_bytes_ = 0;
   std::atomic<uint64_t> files_done_ = 0;

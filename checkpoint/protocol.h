@@ -60,6 +60,8 @@ enum class Verdict : uint8_t {
 
 enum class Role : uint8_t { kSender, kDryRun, kFetcher };
 
+enum class Leaving : uint8_t { kMayResume, kAborts, kHasSucceeded };
+
 struct Hello {
   Role role = Role::kSender;
   uint64_t incarnation = 0;  // Of its engine.

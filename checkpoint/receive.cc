@@ -223,12 +223,13 @@ class Receiving final : public Task {
   }
 
   void OnLeave(Guest& guest, std::string_view body) {
-    uint8_t aborts = 0;
+    Leaving how{};
     std::string_view reason;
-    Reader{body}(aborts, reason);
+    Reader{body}(how, reason);
     guest.visitor->Leave();
     needs_review_ = true;
-    if (aborts == 0 || guest.round == nullptr) return;
+    guest.visitor->knows_of_success = how == Leaving::kHasSucceeded;
+    if (how != Leaving::kAborts || guest.round == nullptr) return;
     const uint32_t rank = guest.visitor->hello().rank;
     guest.round->Fail(Failure(Code::kHandlerFailed, "{}: {}",
                               rank == kNoRank ? "the sender" : fmt::format("rank {}", rank),

@@ -20,7 +20,8 @@ std::vector<Part::Block> DecodeBlocks(std::string_view body) {
   for (Reader reader(body); !reader.complete();) {
     auto& [file, offset, size, print] = blocks.emplace_back();
     reader(file, offset, size, print.digest[0], print.digest[1], print.sample);
-    if (!reader.ok() || (bytes += size) > kMaxComparedBytes) ProtocolError();
+    bytes += size;
+    if (!reader.ok() || bytes > kMaxComparedBytes) ProtocolError();
   }
   return blocks;
 }
@@ -89,6 +90,7 @@ std::shared_ptr<Part> Round::Admit(const std::shared_ptr<Visitor>& visitor,
   };
   if (is_taken() || members_.size() == senders_) DropGone();
   if (is_taken() || members_.size() == senders_ || result_) {
+    if (is_taken() && !result_ && !is_switching_) rank_given_twice_ = rank;
     waiting_for = senders_ > 1 && is_taken()
                       ? fmt::format("another sender that is rank {} too; give each its own", rank)
                       : "the receiver, which is taking another sender's checkpoint; give each its "
@@ -188,6 +190,9 @@ void Round::Do(Member& member) {
       return DoAside(member, [size](Part& part) { return Flags(part.Commit(size)); });
     case Call::kSwitch:
       if (is_dry_run_ || !member.listed_at || !member.part->has_committed_all()) break;
+      visitor.part_stamp = member.part->stamp();
+      if (site_.successes.IsRepeat(name_, visitor.part_stamp, site_.desk.now()))
+        return visitor.Done();
       member.staged_at = visitor.heard_at();
       return Review();
     default: break;
@@ -289,6 +294,11 @@ void Round::End(const Status& result) {
   claims_.clear();
   // Another receiver may have them as soon as a sender has heard.
   if (result.ok()) partials_.ReleaseRoots();
+  if (result.ok() && senders_ > 1) {
+    Successes::Senders senders;
+    for (const auto& [name, member] : members_) senders.push_back(member.visitor);
+    site_.successes.Add(name_, std::move(senders));
+  }
   for (const auto& [name, member] : members_)
     result.ok() ? member.visitor->Done() : member.visitor->Fail(result);
 }
@@ -332,11 +342,19 @@ void Round::CheckAbsence() {
   if (now - incomplete_since_ > site_.options.timeout) exceeded = site_.options.timeout;
   if (!exceeded) return;
   if (senders_ == 1) return Fail(NoSender(*exceeded));
-  Fail(Failure(Code::kTimeout,
-               "waited {} for {}{}; what has arrived is kept, so send all again, or raise the "
-               "deadline",
-               RoundDuration(*exceeded), Missing(false),
-               name_.empty() ? "" : " of " + Quoted(name_)));
+  Fail(Failure(
+      Code::kTimeout,
+      "waited {} for {}{}; what has arrived is kept, so send all again, or raise the deadline{}",
+      RoundDuration(*exceeded), Missing(false), name_.empty() ? "" : " of " + Quoted(name_),
+      Hint()));
+}
+
+std::string Round::Hint() const {
+  if (rank_given_twice_) return fmt::format(". Two senders gave rank {}", *rank_given_twice_);
+  const bool is_named = members_.begin()->second.visitor->hello().is_named != 0;
+  return pin_ == nullptr || is_named
+             ? ""
+             : ". Ranks that send different folders need one --checkpoint NAME";
 }
 
 void Round::Review() {

@@ -11,6 +11,7 @@
 #include "checkpoint/catalog.h"
 #include "checkpoint/desk.h"
 #include "checkpoint/part.h"
+#include "checkpoint/successes.h"
 
 namespace fenceline::internal::checkpoint {
 
@@ -20,6 +21,7 @@ struct Site {
   const Tree& tree;
   const api::ReceiveOptions& options;
   Catalog* catalog = nullptr;  // If it keeps listening.
+  Successes successes = {};
   bool is_closing = false;
   uint64_t switches_begun = 0;
   uint64_t switches_ended = 0;
@@ -89,6 +91,8 @@ class Round {
   void StartSwitch();
   void End(const Status& result);
   void CheckAbsence();
+  // Why the others may not have come.
+  std::string Hint() const;
   // Those who are not here, or with `or_unfinished` also those who are not ready.
   std::string Missing(bool or_unfinished) const;
 
@@ -106,6 +110,7 @@ class Round {
   uint64_t bytes_sent_by_dropped_ = 0;
   TimePoint incomplete_since_;
   TimePoint prompted_for_ = TimePoint::min();
+  std::optional<uint32_t> rank_given_twice_;
   bool is_previewing_ = false;
   bool is_previewed_ = false;
   bool is_switching_ = false;

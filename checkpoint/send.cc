@@ -30,7 +30,8 @@ void Paths::Claim(Snapshot::Group& items) {
       RequirePlainPath("the path", item.path);
     if (claimed_.contains(item.path) || !paths.insert(item.path).second) {
       InvalidArgument(fmt::format(
-          "two paths would both arrive as {}; send a folder that holds them", Quoted(item.path)));
+          "two paths would both arrive as {}; give each its own, or send a folder that holds them",
+          Quoted(item.path)));
     }
     if (!name_.empty()) item.path = name_ + "/" + item.path;
   }
@@ -207,7 +208,7 @@ void Sending::SendAll() {
 }
 
 Status Sending::Run() {
-  const Status status = Caught([&] {
+  Status status = Caught([&] {
     for (;;) {
       try {
         return SendAll();
@@ -223,7 +224,9 @@ Status Sending::Run() {
                           status.code() == Code::kClosed;
   Stop(status.ok() ? HandleClosed() : status);
   backlog_->End(status);
-  aborts_ || !can_resume ? caller_->Abort(status.message(), aborts_) : caller_->Leave();
+  aborts_ || !can_resume
+      ? caller_->Abort(status.message(), aborts_)
+      : caller_->Leave(status.ok() ? Leaving::kHasSucceeded : Leaving::kMayResume);
   batches_.reset();
   source_ = {};
   caller_.reset();

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
+#include <utility>
 
 #include "checkpoint/markers.h"
 #include "transport/base/errors.h"
@@ -35,7 +36,12 @@ Served::Served(const Tree& tree, Catalog& catalog, const Hello& hello, std::stri
       exclusions_(hello.exclude, true),
       // A full disk must not stop a restore.
       listing_(NewMemoryFile()) {
-  if (!tree_.Find(*name_)) {
+  const std::optional<struct stat> root = tree_.Find(*name_);
+  if (root && S_ISLNK(root->st_mode)) {
+    InvalidArgument(fmt::format("{} is a link, and none is followed; fetch what it leads to, {}",
+                                Quoted(*name_), Quoted(tree_.ReadLink(*name_))));
+  }
+  if (!root) {
     const std::string newest = catalog.newest();
     throw Error(Failure(Code::kUnavailable, "it has no checkpoint {}; {}", Quoted(*name_),
                         newest.empty() ? "send it first" : "the newest is " + Quoted(newest)));
@@ -57,6 +63,7 @@ Served::Served(const Tree& tree, Catalog& catalog, const Hello& hello, std::stri
     total_bytes_ += entry.size;
   });
   listing_.Flush();
+  RequireAsReceived(catalog);
   if (of_rank() != sent) ChangedAtReceiver(*name_);
 }
 
@@ -79,6 +86,28 @@ void Served::Select(std::string_view paths) {
       tops.push_back(std::move(path));
   }
   selected_ = std::move(tops);
+}
+
+// Only by its sizes, which a copy of the folder has too.
+void Served::RequireAsReceived(Catalog& catalog) {
+  std::string excluded;
+  catalog.ForEachOf(*name_, [&](const Record& record) {
+    const Entry& entry = record.entry;
+    if (entry.kind == EntryKind::kFolderEnd || IsBelow(entry.path, excluded)) return;
+    if (exclusions_.Matches(entry.path, entry.kind == EntryKind::kFolder)) excluded = entry.path;
+    const auto after = std::ranges::upper_bound(selected_, entry.path, ListsBefore);
+    if (entry.kind != EntryKind::kFile || entry.path == excluded || after == selected_.begin() ||
+        (entry.path != *std::prev(after) && !IsBelow(entry.path, *std::prev(after)))) {
+      return;
+    }
+    const std::optional<struct stat> status = tree_.Find(entry.path);
+    if (status && S_ISREG(status->st_mode) && std::cmp_equal(status->st_size, entry.size)) return;
+    throw Error(Failure(Code::kUnavailable,
+                        "{} was received with {} bytes, and is {} now; fetch another checkpoint, "
+                        "exclude that file, or remove {} there to serve what is left",
+                        Quoted(entry.path), entry.size, status ? "different" : "missing",
+                        Quoted(ReceiptPath(*name_))));
+  });
 }
 
 void Served::WalkFrom(const std::string& path, const Visitor& visit) {

@@ -29,6 +29,7 @@ class Served {
   using Visitor = std::function<void(const Entry&, const struct stat&)>;
 
   void Select(std::string_view paths);
+  void RequireAsReceived(Catalog& catalog);
   // Returns a digest of all that it has seen.
   uint64_t Walk(const Visitor& visit);
   void WalkFrom(const std::string& path, const Visitor& visit);

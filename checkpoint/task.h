@@ -21,7 +21,7 @@ class Loop;
 
 namespace fenceline::internal::checkpoint {
 
-inline TimePoint Now() { return std::chrono::steady_clock::now(); }
+inline TimePoint Now() noexcept { return std::chrono::steady_clock::now(); }
 
 // Any thread may call it.
 class Task {

@@ -6,11 +6,11 @@
 
 namespace checkpoint = fenceline::checkpoint;
 
-void Check(const fenceline::Status& status) {
-  if (!status.ok()) throw fenceline::Error(status);
-}
-
 int main() try {
+  const auto check = [](const fenceline::Status& status) {
+    if (!status.ok()) throw fenceline::Error(status);
+  };
+
   // The receiver, usually `fenceline receive`. value() throws if a step failed.
   fenceline::Engine store = fenceline::Open("tcp").value();
   const std::string address = store.Listen("127.0.0.1:0").value();
@@ -22,13 +22,13 @@ int main() try {
   const std::string weights = "hello, world\n";
   checkpoint::Sender sender =
       checkpoint::Sender::Start(engine, address, {.name = "step-100", .rank = 0}).value();
-  Check(sender.AddMemory("rank-0/weights", weights));  // Or AddPath(), or Open() for a Writer.
-  Check(sender.Commit());
+  check(sender.AddMemory("rank-0/weights", weights));  // Or AddPath(), or Open() for a Writer.
+  check(sender.Commit());
   // Training goes on here.
-  Check(sender.Wait());  // The whole checkpoint, of all ranks, is in place and synced.
+  check(sender.Wait());  // The whole checkpoint, of all ranks, is in place and synced.
 
   // After a restart: this rank's files of the newest checkpoint.
-  Check(checkpoint::Fetcher::Start(engine, address, "restored", {.rank = 0}).value().Wait());
+  check(checkpoint::Fetcher::Start(engine, address, "restored", {.rank = 0}).value().Wait());
   std::cout << std::ifstream("restored/step-100/rank-0/weights").rdbuf();
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

@@ -118,6 +118,32 @@ TEST_P(CheckpointJob, WhatADeadJobHadSentDoesNotCompleteItsSuccessorsCheckpoint)
   EXPECT_EQ(Tree(to / "step"), Tree(from / "step"));
 }
 
+TEST_P(CheckpointJob, ARankThatDiesDuringTheSwitchHearsOfItsSuccessWhenItIsRunAgain) {
+  using internal::Encode;
+  const auto entry = [](uint8_t kind) {
+    return Encode(kind, uint8_t{0}, uint32_t{0755}, uint64_t{0}, std::string("step"),
+                  std::string());
+  };
+  Receive({"--senders", "2", "--keep-listening"});
+  Process other(Send(Shard(0, 1)));
+  // It never says that it has heard.
+  for (int run = 0; run < 2; ++run) {
+    ForgedCaller dying(GetParam(), address, ForgedCaller::kSender, "step");
+    ASSERT_TRUE(dying.Ask(2, entry(2) + entry(3)) && dying.Ask(3) &&
+                dying.Ask(4, Encode(uint32_t{2})) && dying.Ask(6, Encode(uint64_t{0})));
+    EXPECT_TRUE(dying.Ask(7));
+  }
+  Figures(std::move(other));
+  EXPECT_EQ(Figures(Process(Send(Shard(0, 1)))).at("bytes_sent"), 0);
+  // Another version needs all ranks, also one whose part is the same.
+  Process changed(Send(Shard(1, 2) + Words{"--progress"}));
+  ASSERT_TRUE(Waits(changed));
+  Figures(Process(Send(Shard(0, 1))));
+  Figures(std::move(changed));
+  Fails(Process(Send(Shard(0, 1) + Words{"--deadline", "2s"})), 1,
+        {"1 of 2 senders", "--checkpoint"});
+}
+
 TEST_P(CheckpointJob, RanksThatNeverComeAreNamedByEitherSidesDeadline) {
   const Words deadline{"--deadline", "2s"};
   for (const bool is_receivers : {true, false}) {
@@ -264,7 +290,8 @@ TEST_P(CheckpointJob, RanksFetchTheirOwnFilesBackSideBySide) {
             "step");
   EXPECT_THAT(NamesIn(top / "one/step"), ::testing::ElementsAre("config", "shard-2"));
   commands.clear();
-  for (int rank = 0; rank < 3; ++rank) commands.emplace_back(Fetch(Words{back} + Rank(rank)));
+  for (int rank = 0; rank < 3; ++rank)
+    commands.emplace_back(Fetch(Words{back, "config"} + Rank(rank)));
   for (Process& each : commands) Figures(std::move(each));
   EXPECT_EQ(Tree(back), Tree(from));
 
@@ -275,6 +302,13 @@ TEST_P(CheckpointJob, RanksFetchTheirOwnFilesBackSideBySide) {
   EXPECT_EQ(Tree(back), Tree(from));
   Fails(Process(Fetch({back, "--rank", "3"})), 2, {"ranks 0 to 2"});
   Fails(Process(Fetch({back, "--checkpoint", "stop"})), 1, {"no checkpoint 'stop'", "'step'"});
+
+  fs::resize_file(to / "step/shard-1", 5);
+  fs::remove(to / "step/shard-2");
+  Fails(Process(Fetch({back})), 1, {"'step/shard-1' was received with 2097153 bytes"});
+  Fails(Process(Fetch({back, "--exclude", "*-1"})), 1, {"'step/shard-2'", "missing"});
+  Figures(Process(Fetch({back, "--rank", "0"})));
+  EXPECT_EQ(Tree(back), Tree(from));
 }
 
 TEST_P(CheckpointJob, AFetchResumesAndItsCheckpointIsKeptUntilItEnds) {
@@ -340,7 +374,7 @@ TEST_P(CheckpointJob, NoRequestLeavesTheFolder) {
   for (const std::string& path : Words{"../other/file", from / "secret", "out/../../other"})
     Fails(Process(Fetch({back, path, "--checkpoint", "step"})), 2, {"is not plain"});
   Fails(Process(Fetch({back, "out/secret", "--checkpoint", "step"})), 1, {"it has no"});
-  Fails(Process(Fetch({back, "secret", "--checkpoint", "out"})), 1, {"it has no"});
+  Fails(Process(Fetch({back, "secret", "--checkpoint", "out"})), 2, {"is a link"});
   Figures(Process(Fetch({back, "--checkpoint", "step"})));
   EXPECT_EQ(Tree(back / "step"), Tree(to / "step"));
 
@@ -422,14 +456,17 @@ TEST_P(CheckpointJob, ADryRunNamesTheChangesAndMakesNone) {
 }
 
 TEST_P(CheckpointJob, WhatIsExcludedIsNeitherSentNorDeleted) {
-  const Words kept{"a.pt", "deep/logs", "deep/top", "deep/x/cache2/file", "c"};
+  const Words kept{"a.pt", "deep/logs",  "deep/top",      "deep/x/cache2/file",
+                   "c",    "deep/cache", "deep/x/y/file", "x.log"};
   for (const std::string& name : kept) Put(from / "step" / name, "");
   const auto expected = Tree(from);
-  for (const char* name : {"a.tmp", "deep/.b.tmp", "logs/file", "top", "deep/x/cache/file", "b"})
+  for (const char* name : {"a.tmp", "deep/.b.tmp", "logs/file", "top", "deep/x/cache/file", "b",
+                           "deep/x/y/z.log", "deep/z.log"})
     Put(from / "step" / name, "");
   fs::create_symlink("/etc", from / "step/out.tmp");
-  const Words words{"--exclude", "*.tmp",         "--exclude=logs/", "--exclude", "/step/top",
-                    "--exclude", "deep/**/cache", "--exclude",       "[ab]",      from / "step"};
+  const Words words{"--exclude", "*.tmp",     "--exclude=logs/", "--exclude",
+                    "/step/top", "--exclude", "deep/**/cache",   "--exclude",
+                    "[ab]",      "--exclude", "- deep/**.log",   from / "step"};
   Receive();
   BothSucceed(Process(Send(words)));
   EXPECT_EQ(Tree(to), expected);
@@ -442,7 +479,10 @@ TEST_P(CheckpointJob, WhatIsExcludedIsNeitherSentNorDeleted) {
   EXPECT_FALSE(fs::exists(to / "step/gone/file"));
 
   Fails(Process(Send({from / "step", "--exclude", "st*"})), 2, {"every PATH"});
-  Fails(Process(Send({from / "step", "--exclude", ""})), 2, {"can match nothing"});
+  for (const char* pattern : {"", "./top"})
+    Fails(Process(Send({from / "step", "--exclude", pattern})), 2, {"can match nothing"});
+  EXPECT_THAT(Fenceline({"send", from / "step/", "-n", "--keep-links", "--exclude", "/top"}).err,
+              HasSubstr("'/step/top'"));
   Put(from / "step/x.fenceline-incomplete", "");
   Fails(Process(Send(words + Words{"--exclude", "x*"})), 2, {"incomplete"});
 }

@@ -8,6 +8,7 @@
 namespace fenceline::test {
 namespace {
 
+namespace checkpoint = fenceline::checkpoint;
 using checkpoint::Fetcher;
 using checkpoint::Sender;
 

@@ -4,6 +4,7 @@
 #include <filesystem>
 
 #include "tests/support/command.h"
+#include "tests/support/eventually.h"
 
 namespace fenceline::test {
 namespace {
@@ -74,7 +75,7 @@ TEST(Exporter, PrometheusScrapesEachCommandAndTheManualsAlertsFire) {
       prometheus.Finds(R"(ALERTS{alertname="FencelinePeerFailing",peer=")" + target + "\"}"));
   EXPECT_TRUE(prometheus.Finds(R"(ALERTS{alertname="FencelineRailFailing",rail="0",instance=")" +
                                targets[1] + "\"}"));
-  // The other two would take minutes to fire, so this only shows that they have their series.
+  // The others would take minutes to fire, so this only shows that they have their series.
   const std::string rules = Contents("examples/alerts.yml");
   for (size_t at = 0; (at = rules.find("fenceline_", at + 1)) != std::string::npos;) {
     const std::string name = rules.substr(at, rules.find_first_of(" [", at) - at);
@@ -85,6 +86,7 @@ TEST(Exporter, PrometheusScrapesEachCommandAndTheManualsAlertsFire) {
   const Json state = Json::parse(http.Get("/state")->body);
   EXPECT_THAT(state.at("oldest").at("waiting_for").get<std::string>(),
               HasSubstr("nothing listens"));
+  EXPECT_EQ(state.at("checkpoint").at("bytes"), 0);
   EXPECT_EQ(http.Get("/other")->status, 404);
 }
 

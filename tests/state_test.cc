@@ -8,7 +8,7 @@ namespace fenceline::test {
 namespace {
 
 std::string Waiting(const Engine& engine) {
-  const std::optional<State::Operation> oldest = State::Of(engine).oldest;
+  const std::optional<EngineState::Operation> oldest = EngineState::Of(engine).oldest;
   return oldest ? oldest->kind + ": " + oldest->waiting_for : "nothing";
 }
 
@@ -23,21 +23,21 @@ TEST(State, ACallSaysWhatItWaitsForAtEachStep) {
   const auto first = Track(client, {.method = EchoServer::kHold, .timeout = 1min});
   rig.RunFor(1s);
   EXPECT_THAT(Waiting(engine), HasSubstr("call: a lane: "));
-  EXPECT_EQ(State::Of(engine).peers.at(0).status.state, PeerStatus::State::kDown);
+  EXPECT_EQ(EngineState::Of(engine).peers.at(0).status.state, PeerStatus::State::kDown);
   EXPECT_TRUE(Metrics::Of(engine).peers.at(address).is_down);
 
   EchoServer echo(server, address);
   const auto second = Track(client, {.timeout = 1min});
   rig.RunFor(2s);
-  const State state = State::Of(engine);
+  const EngineState state = EngineState::Of(engine);
   EXPECT_EQ(Waiting(engine), "call: the server's answer");
   EXPECT_EQ(state.oldest->peer, address);
   EXPECT_NEAR(std::chrono::duration<double>(state.oldest->age).count(), 3, 0.01);
   EXPECT_EQ(Waiting(server), "request: the handler's answer");
   EXPECT_FALSE(Metrics::Of(engine).peers.at(address).is_down);
-  const State theirs = State::Of(server);
+  const EngineState theirs = EngineState::Of(server);
   EXPECT_EQ(state.peers.at(0).status.incarnation, theirs.incarnation);
-  for (const State::Lane& lane : {state.lanes.at(0), theirs.lanes.at(0)}) {
+  for (const EngineState::Lane& lane : {state.lanes.at(0), theirs.lanes.at(0)}) {
     EXPECT_EQ(std::tuple(lane.service, lane.state, lane.generation),
               std::tuple("rpc", "ready", state.lanes.at(0).generation));
   }
@@ -49,7 +49,7 @@ TEST(State, ACallSaysWhatItWaitsForAtEachStep) {
   Finish(rig, second);
   EXPECT_EQ(Waiting(engine), "nothing");
   engine.Close();
-  EXPECT_TRUE(State::Of(engine).lanes.empty());
+  EXPECT_TRUE(EngineState::Of(engine).lanes.empty());
 }
 
 TEST(State, ALoanAndItsTakeBackAreShownWithTheLaneThatHoldsThem) {
@@ -60,12 +60,12 @@ TEST(State, ALoanAndItsTakeBackAreShownWithTheLaneThatHoldsThem) {
   const auto stuck = Move(source, missing, {{.bytes = 10}}, {.timeout = 2s});
   rig.RunFor(1s);
   EXPECT_THAT(Waiting(source.engine), HasSubstr("batch: the segment: the peer has not exposed"));
-  EXPECT_EQ(State::Of(source.engine).leases.at(1).kind, "batch");
+  EXPECT_EQ(EngineState::Of(source.engine).leases.at(1).kind, "batch");
   Finish(rig, stuck);
 
   const transfer::Segment segment = source.agent.Open(target.address, "pool").value();
   ASSERT_TRUE(Finish(rig, Move(source, segment, {{.bytes = 10}})).status.ok());
-  State state = State::Of(target.engine);
+  EngineState state = EngineState::Of(target.engine);
   EXPECT_EQ(std::tuple(state.leases.at(0).kind, state.leases.at(0).state, state.leases.at(0).lanes),
             std::tuple("exposure", "lent", std::vector{state.lanes.at(0).id}));
   EXPECT_EQ(state.leases.at(0).address, reinterpret_cast<uintptr_t>(target.bytes.data()));
@@ -75,13 +75,13 @@ TEST(State, ALoanAndItsTakeBackAreShownWithTheLaneThatHoldsThem) {
   bool is_safe = false;
   ASSERT_TRUE(target.exposure.TakeBack([&] { is_safe = true; }).ok());
   rig.RunFor(50ms);
-  state = State::Of(target.engine);
+  state = EngineState::Of(target.engine);
   EXPECT_EQ(state.leases.at(0).state, "asking");
   EXPECT_THAT(Waiting(target.engine), HasSubstr("take-back: the peer to confirm"));
   EXPECT_LT(state.oldest->age, 60ms);
   EXPECT_EQ(Json::parse(ToJson(state)).at("leases").at(0).at("state"), "asking");
   ASSERT_TRUE(rig.RunUntil([&] { return is_safe; }));
-  EXPECT_TRUE(State::Of(target.engine).leases.empty());
+  EXPECT_TRUE(EngineState::Of(target.engine).leases.empty());
   rig.Resume(source.engine);
 }
 
@@ -144,10 +144,10 @@ TEST(PeerMetrics, TheTargetCountsWhatItsPeersWriteAndRead) {
     EXPECT_EQ(theirs.counters.at("transfer_target_written_bytes"), 5020U);
     EXPECT_EQ(theirs.counters.at("transfer_target_bindings"), 1U);
     EXPECT_EQ(theirs.gauges.at("transfer_exposures"), 1U);
-    const Traffic ours = Metrics::Of(engine).peers.at(target.address);
+    const TrafficMetrics ours = Metrics::Of(engine).peers.at(target.address);
     EXPECT_EQ(std::tuple(ours.sent_bytes, ours.received_bytes, ours.errors),
               std::tuple(5020U, 300U, 0U));
-    for (const Traffic& traffic : {theirs.peers.begin()->second, theirs.rails.at(0)})
+    for (const TrafficMetrics& traffic : {theirs.peers.begin()->second, theirs.rails.at(0)})
       EXPECT_EQ(std::pair(traffic.sent_bytes, traffic.received_bytes), std::pair(300UL, 5020UL));
   }
 }
@@ -170,9 +170,9 @@ TEST(PeerMetrics, ThePeerAndTheRailInTroubleStandOut) {
   // Also what the broken lane had moved.
   EXPECT_EQ(bad.engine.counters().at("transfer_target_written_bytes"), 20 * 8000U);
   const Metrics metrics = Metrics::Of(source.engine);
-  for (const Traffic& fine : {metrics.peers.at(good.address), metrics.rails.at(0)})
+  for (const TrafficMetrics& fine : {metrics.peers.at(good.address), metrics.rails.at(0)})
     EXPECT_EQ(std::tuple(fine.errors, fine.rebuilds, fine.quarantine), std::tuple(0U, 0U, 0s));
-  for (const Traffic& troubled : {metrics.peers.at(bad.address), metrics.rails.at(1)}) {
+  for (const TrafficMetrics& troubled : {metrics.peers.at(bad.address), metrics.rails.at(1)}) {
     EXPECT_EQ(std::pair(troubled.errors, troubled.rebuilds), std::pair(1UL, 1UL));
     EXPECT_GE(troubled.quarantine, 1ms);
     EXPECT_EQ(troubled.lanes_ready, 2U);
@@ -196,7 +196,7 @@ TEST(PeerMetrics, TheirNumberIsBoundedAndNoByteIsLostToTheRails) {
 
   // The one that has gone makes room.
   clients.pop_front();
-  ASSERT_TRUE(rig.RunUntil([&] { return State::Of(echo.engine).peers.size() == 4; }));
+  ASSERT_TRUE(rig.RunUntil([&] { return EngineState::Of(echo.engine).peers.size() == 4; }));
   call(5, 777);
   metrics = Metrics::Of(echo.engine);
   EXPECT_EQ(metrics.peers.size(), 4U);

@@ -1,9 +1,11 @@
 #include "tools/checkpoint.h"
 
+#include <fnmatch.h>
 #include <poll.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <csignal>
@@ -11,6 +13,7 @@
 #include <filesystem>
 #include <nlohmann/json.hpp>
 
+#include "checkpoint/catalog.h"
 #include "checkpoint/send.h"
 #include "open.h"
 #include "tools/exporter.h"
@@ -55,9 +58,9 @@ std::string Files(uint64_t files, uint64_t bytes) {
 }
 
 // What a command prints on standard output. One thread at a time calls it.
-class Report {
+class Printout {
  public:
-  explicit Report(const CheckpointFlags& flags) : flags_(flags) {}
+  explicit Printout(const CheckpointFlags& flags) : flags_(flags) {}
 
   std::function<void(const Change&)> OnChange() {
     if (!flags_.dry_run) return {};
@@ -118,21 +121,17 @@ Status Watch(checkpoint::Background& work, const CheckpointFlags& flags) {
   return work.Wait();
 }
 
-void AddProgress(const Progress& progress, Metrics& metrics) {
-  metrics.gauges["checkpoint_done_bytes"] = progress.bytes;
-  metrics.gauges["checkpoint_listed_bytes"] = progress.total_bytes;
-}
-
 // For a sender or a fetcher. A scrape may come before it has started.
 template <typename Work, typename Start>
-int Move(const CheckpointFlags& flags, Engine& engine, const Report& report, const char* verb,
+int Move(const CheckpointFlags& flags, Engine& engine, const Printout& report, const char* verb,
          const Start& start) {
   std::mutex mutex;
   Work work;
-  const Exporter exporter(flags.metrics, engine, [&](Metrics& metrics) {
+  const auto progress = [&] {
     const std::scoped_lock lock(mutex);
-    AddProgress(work.progress(), metrics);
-  });
+    return work.progress();
+  };
+  const Exporter exporter(flags.metrics, engine, {.metrics = {}, .progress = progress});
   exporter.Announce();
   {
     Work started = start().value();
@@ -152,10 +151,9 @@ Duration DeadlineOf(const CheckpointFlags& flags, Duration otherwise) {
 }
 
 uint32_t CountOf(const char* flag, const std::string& typed, uint32_t least, uint32_t most) {
-  const uint64_t count = Flag(flag, internal::ParseCount(typed));
-  if (count < least || count > most)
-    UsageError(fmt::format("{}: give {} to {}", flag, least, most));
-  return static_cast<uint32_t>(count);
+  const Result<uint64_t> count = internal::ParseCount(typed);
+  if (count.ok() && *count >= least && *count <= most) return static_cast<uint32_t>(*count);
+  UsageError(fmt::format("{}: give a number from {} to {}", flag, least, most));
 }
 
 std::optional<uint32_t> RankOf(const CheckpointFlags& flags) {
@@ -231,6 +229,18 @@ void RefuseEarly(const std::vector<inner::Item>& items, const checkpoint::SendOp
 // An empty checkpoint would become the newest, and push a real one out.
 void RequireSomething(const std::vector<inner::Item>& items, const CheckpointFlags& flags) {
   const inner::Exclusions excluded(flags.exclude, false);
+  // To rsync a PATH that ends in "/" is the top, and here it is a name below that.
+  for (const std::string& pattern : flags.exclude) {
+    const std::string top(pattern.starts_with('/') ? inner::RootOf(pattern.substr(1)) : "*");
+    const auto matches = [&](const inner::Item& item) {
+      return fnmatch(top.c_str(), item.path.c_str(), 0) == 0;
+    };
+    if (std::ranges::any_of(items, matches)) continue;
+    fmt::print(
+        stderr,
+        "warning: --exclude '{}' matches nothing; start it with a PATH's name, as in '/{}{}'\n",
+        Shown(pattern), Shown(items.front().path), Shown(pattern));
+  }
   for (const inner::Item& item : items) {
     std::error_code ignored;
     if (item.input ||
@@ -260,6 +270,15 @@ int PrintCatalog(const std::vector<checkpoint::Stored>& all, bool as_json) {
   return kExitFine;
 }
 
+// Or now, if there was none. A receiver that keeps restarting must come to seem late too.
+time_t LastArrival(const CheckpointFlags& flags) {
+  if (!flags.keep_listening || !flags.metrics) return std::time(nullptr);
+  const std::vector<checkpoint::Stored> stored =
+      inner::Catalog(inner::Tree(flags.folder), 0, [](const std::string& /*warning*/) {}).List();
+  return stored.empty() ? std::time(nullptr)
+                        : std::chrono::system_clock::to_time_t(stored.back().time);
+}
+
 // Each sender takes about eight.
 void RaiseDescriptorLimit() {
   rlimit limit{};
@@ -273,7 +292,7 @@ void RaiseDescriptorLimit() {
 int RunSend(const CheckpointFlags& flags) {
   if (!flags.address && !flags.dry_run) UsageError("--to is required; give the receiver's address");
   const InterruptScope interrupts;
-  Report report(flags);
+  Printout report(flags);
   const Links unless_followed = flags.keep_links ? Links::kKeep : Links::kInside;
   const checkpoint::SendOptions options{
       .name = NameOf(flags),
@@ -301,7 +320,7 @@ int RunSend(const CheckpointFlags& flags) {
 int RunFetch(const CheckpointFlags& flags) {
   if (flags.list != flags.folder.empty())
     UsageError("give either DIR, the folder to fetch into, or --list");
-  Report report(flags);
+  Printout report(flags);
   const checkpoint::FetchOptions options{.name = NameOf(flags),
                                          .rank = RankOf(flags),
                                          .paths = flags.paths,
@@ -324,10 +343,10 @@ int RunReceive(const CheckpointFlags& flags) {
   // A log whose reader has gone must not end a switch half way.
   static_cast<void>(std::signal(SIGPIPE, SIG_IGN));
   RaiseDescriptorLimit();
-  const Report report(flags);
+  const Printout report(flags);
   std::atomic<uint64_t> received = 0;
   std::atomic<uint64_t> failed = 0;
-  std::atomic<time_t> received_at = std::time(nullptr);
+  std::atomic<time_t> received_at = LastArrival(flags);
   const checkpoint::ReceiveOptions options{
       .senders = CountOf("--senders", flags.senders, 1, checkpoint::kMaxSenders),
       .extras = ExtrasOf(flags),
@@ -347,12 +366,12 @@ int RunReceive(const CheckpointFlags& flags) {
   const std::string address = engine.Listen(*flags.address).value();
   checkpoint::Receiver receiver =
       checkpoint::Receiver::Start(engine, flags.folder, options).value();
-  const Exporter exporter(flags.metrics, engine, [&](Metrics& metrics) {
-    AddProgress(receiver.progress(), metrics);
+  const auto add = [&](Metrics& metrics) {
     metrics.counters["checkpoints_received"] = received;
     metrics.counters["checkpoints_failed"] = failed;
     metrics.gauges["checkpoint_last_timestamp_seconds"] = received_at;
-  });
+  };
+  const Exporter exporter(flags.metrics, engine, {add, [&] { return receiver.progress(); }});
   fmt::print(stderr, "listening on {} over {}\n", address, engine.device());
   exporter.Announce();
   const Status status = Watch(receiver, flags);

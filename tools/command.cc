@@ -92,7 +92,8 @@ void PrintJson(const std::vector<DeviceInfo>& devices) {
 
 void ShowProgress(std::string_view text) {
   static const bool terminal = isatty(STDERR_FILENO) != 0;
-  if (terminal) fmt::print(stderr, "\r\x1b[K{}", text);
+  // A line that wrapped could not be written over, so the terminal is told to cut it.
+  if (terminal) fmt::print(stderr, "\r\x1b[K\x1b[?7l{}\x1b[?7h", text);
 }
 
 InterruptScope::InterruptScope(Engine* engine) : outer_(engine_to_wake.exchange(engine)) {

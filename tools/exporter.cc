@@ -7,6 +7,7 @@
 
 #include <cerrno>
 #include <cstdio>
+#include <nlohmann/json.hpp>
 #include <thread>
 
 #include "tools/command.h"
@@ -30,7 +31,7 @@ using Owned = std::unique_ptr<Object, void (*)(Object*)>;
 
 class Exporter::Server {
  public:
-  Server(const std::string& address, const Engine& engine, std::function<void(Metrics&)> add)
+  Server(const std::string& address, const Engine& engine, Additions add)
       : engine_(engine), add_(std::move(add)) {
     if (!stop_ || events_ == nullptr || http_ == nullptr)
       throw Error(internal::SystemFailure("--metrics: cannot start", errno));
@@ -83,6 +84,18 @@ class Exporter::Server {
     throw Error({failure.code(), failure.message() + "; give a free port of this machine"});
   }
 
+  std::string StateText() const {
+    auto state = nlohmann::json::parse(ToJson(EngineState::Of(engine_)));
+    if (add_.progress) {
+      const checkpoint::Progress progress = add_.progress();
+      state["checkpoint"] = {{"name", progress.name},
+                             {"bytes", progress.bytes},
+                             {"total_bytes", progress.total_bytes},
+                             {"waiting_for", progress.waiting_for}};
+    }
+    return state.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
+  }
+
   void Answer(evhttp_request* request) const {
     const char* given = evhttp_uri_get_path(evhttp_request_get_evhttp_uri(request));
     const std::string_view path = given != nullptr ? given : "";
@@ -91,16 +104,20 @@ class Exporter::Server {
       evbuffer_add(evhttp_request_get_output_buffer(request), body.data(), body.size());
       evhttp_send_reply(request, code, nullptr, nullptr);
     };
-    if (path == "/state")
-      return reply(HTTP_OK, "application/json", ToJson(State::Of(engine_)) + "\n");
+    if (path == "/state") return reply(HTTP_OK, "application/json", StateText());
     if (path != "/metrics") return reply(HTTP_NOTFOUND, "text/plain", "try /metrics or /state\n");
     Metrics metrics = Metrics::Of(engine_);
-    if (add_) add_(metrics);
+    if (add_.metrics) add_.metrics(metrics);
+    if (add_.progress) {
+      const checkpoint::Progress progress = add_.progress();
+      metrics.gauges["checkpoint_done_bytes"] = progress.bytes;
+      metrics.gauges["checkpoint_listed_bytes"] = progress.total_bytes;
+    }
     reply(HTTP_OK, "text/plain; version=0.0.4; charset=utf-8", ToPrometheus(metrics).value());
   }
 
   const Engine& engine_;
-  const std::function<void(Metrics&)> add_;
+  const Additions add_;
   const internal::Descriptor stop_{eventfd(0, EFD_CLOEXEC)};
   const Owned<event_base> events_{event_base_new(), event_base_free};
   const Owned<evhttp> http_{events_ != nullptr ? evhttp_new(events_.get()) : nullptr, evhttp_free};
@@ -108,8 +125,7 @@ class Exporter::Server {
   std::jthread thread_;
 };
 
-Exporter::Exporter(const std::optional<std::string>& address, const Engine& engine,
-                   std::function<void(Metrics&)> add) {
+Exporter::Exporter(const std::optional<std::string>& address, const Engine& engine, Additions add) {
   if (address) server_ = std::make_unique<Server>(*address, engine, std::move(add));
 }
 

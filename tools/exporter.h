@@ -13,9 +13,14 @@ namespace fenceline::tools {
 // It has a thread of its own, so it answers while the engine's loop is stuck.
 class Exporter {
  public:
-  // With no address it does nothing. `add` runs on that thread, and may add the command's own.
-  Exporter(const std::optional<std::string>& address, const Engine& engine,
-           std::function<void(Metrics&)> add = {});
+  // A command's own. They are called on that thread.
+  struct Additions {
+    std::function<void(Metrics&)> metrics;
+    std::function<checkpoint::Progress()> progress;
+  };
+
+  // With no address it does nothing.
+  Exporter(const std::optional<std::string>& address, const Engine& engine, Additions add = {});
   Exporter(const Exporter&) = delete;
   Exporter& operator=(const Exporter&) = delete;
   ~Exporter();

@@ -2,6 +2,7 @@
 #include <fmt/core.h>
 
 #include <CLI/CLI.hpp>
+#include <array>
 #include <cstdio>
 
 #include "examples/embedding/demo.h"
@@ -216,6 +217,16 @@ void AddFetchFlags(CLI::App& command, CheckpointFlags& flags) {
   AddCheckpointFlags(command, flags, "1min");
 }
 
+std::array<CLI::App*, 3> AddCheckpointCommands(CLI::App& app, CheckpointFlags& flags) {
+  CLI::App* send = app.add_subcommand("send", "Send a checkpoint, or what is missing of it");
+  AddSendFlags(*send, flags);
+  CLI::App* receive = app.add_subcommand("receive", "Receive checkpoints, from one sender or many");
+  AddReceiveFlags(*receive, flags);
+  CLI::App* fetch = app.add_subcommand("fetch", "Restore a checkpoint, or one rank's part of it");
+  AddFetchFlags(*fetch, flags);
+  return {send, receive, fetch};
+}
+
 void AddChaosFlags(CLI::App& command, ChaosFlags& flags) {
   command
       .add_option("--transport", flags.transport,
@@ -373,17 +384,8 @@ int Run(int argc, char** argv) {
   CLI::App* replay = app.add_subcommand("replay", "Run a saved scenario and print its timeline");
   AddReplayFlags(*replay, replay_flags);
 
-  CheckpointFlags send_flags;
-  CLI::App* send = app.add_subcommand("send", "Send a checkpoint, or what is missing of it");
-  AddSendFlags(*send, send_flags);
-
-  CheckpointFlags receive_flags;
-  CLI::App* receive = app.add_subcommand("receive", "Receive checkpoints, from one sender or many");
-  AddReceiveFlags(*receive, receive_flags);
-
-  CheckpointFlags fetch_flags;
-  CLI::App* fetch = app.add_subcommand("fetch", "Restore a checkpoint, or one rank's part of it");
-  AddFetchFlags(*fetch, fetch_flags);
+  CheckpointFlags checkpoint_flags;
+  const auto [send, receive, fetch] = AddCheckpointCommands(app, checkpoint_flags);
 
   ExecFlags exec_flags;
   CLI::App* exec = app.add_subcommand("exec", "Run an unmodified RDMA program on virtual NICs");
@@ -402,9 +404,9 @@ int Run(int argc, char** argv) {
   }
   if (check->parsed()) return RunCheck(check_flags);
   if (exec->parsed()) return Exec(*exec, exec_flags, program);
-  if (send->parsed()) return RunSend(send_flags);
-  if (receive->parsed()) return RunReceive(receive_flags);
-  if (fetch->parsed()) return RunFetch(fetch_flags);
+  if (send->parsed()) return RunSend(checkpoint_flags);
+  if (receive->parsed()) return RunReceive(checkpoint_flags);
+  if (fetch->parsed()) return RunFetch(checkpoint_flags);
   if (chaos->parsed()) return RunChaos(chaos_flags);
   if (replay->parsed()) return RunReplay(replay_flags);
   if (devices->parsed()) return ShowDevices(json);

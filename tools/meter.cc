@@ -10,7 +10,7 @@ namespace {
 
 constexpr Duration kRateSpan = std::chrono::seconds(5);
 
-std::string Clock(double seconds) {
+std::string HoursAndMinutes(double seconds) {
   const auto whole = static_cast<uint64_t>(std::min(std::ceil(seconds), 1e9));
   if (whole < 3600) return fmt::format("{}:{:02}", whole / 60, whole % 60);
   return fmt::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
@@ -44,7 +44,8 @@ std::string Meter::Line(const checkpoint::Progress& progress, internal::TimePoin
                          : RoundBytes(bytes);
   line += fmt::format(", {} file{}", progress.files, progress.files == 1 ? "" : "s");
   if (bytes != total && rate > 0) line += fmt::format(", {}/s", RoundBytes(rate));
-  if (bytes < total && rate > 0) line += fmt::format(", {} left", Clock((total - bytes) / rate));
+  if (bytes < total && rate > 0)
+    line += fmt::format(", {} left", HoursAndMinutes((total - bytes) / rate));
   if (!progress.waiting_for.empty()) line += "; waiting for " + progress.waiting_for;
   return line;
 }

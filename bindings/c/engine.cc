@@ -96,7 +96,7 @@ fl_code fl_engine_metrics(fl_engine* engine, char** text, fl_error* error) {
 fl_code fl_engine_state(fl_engine* engine, char** json, fl_error* error) {
   return Guarded(error, [&] {
     *Given(json, "json") = nullptr;
-    *json = static_cast<char*>(Copied(ToJson(State::Of(Given(engine, "engine")->object))));
+    *json = static_cast<char*>(Copied(ToJson(EngineState::Of(Given(engine, "engine")->object))));
   });
 }
 

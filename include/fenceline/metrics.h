@@ -23,7 +23,7 @@ struct Histogram {
 };
 
 // Of the lanes to one peer, or on one rail.
-struct Traffic {
+struct TrafficMetrics {
   // Payload, whichever side has posted the work. What is sent again may count again.
   uint64_t sent_bytes = 0;
   uint64_t received_bytes = 0;
@@ -48,8 +48,8 @@ struct Metrics {
   std::map<std::string, std::string> labels;
   // By address. Beyond EngineOptions::max_peer_metrics, the one that has been gone for longest is
   // forgotten, and if none is gone the rest share "other".
-  std::map<std::string, Traffic> peers;
-  std::vector<Traffic> rails;  // In the order of Engine::device().
+  std::map<std::string, TrafficMetrics> peers;
+  std::vector<TrafficMetrics> rails;  // In the order of Engine::device().
 };
 
 // In the text format, version 0.0.4. It fails for a label's name that Prometheus would not take, or

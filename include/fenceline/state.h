@@ -11,10 +11,10 @@
 
 namespace fenceline {
 
-struct State {
+struct EngineState {
   // It holds the engine's lock for a time that grows with its lanes and leases, and needs no
   // progress of its loop. A closed engine's is empty.
-  static State Of(const Engine& engine);
+  static EngineState Of(const Engine& engine);
 
   // One control connection.
   struct Peer {
@@ -70,6 +70,6 @@ struct State {
 
 // One object, with the fields' names. Times are in seconds, and incarnations are text, as JSON's
 // numbers are too short for them.
-std::string ToJson(const State& state);
+std::string ToJson(const EngineState& state);
 
 }  // namespace fenceline

@@ -12,6 +12,7 @@
 #include <thread>
 
 #include "tests/support/command.h"
+#include "tests/support/eventually.h"
 #include "transport/base/wire.h"
 
 namespace fenceline::test {
@@ -82,7 +83,7 @@ class ForgedCaller {
                                                .response_bytes = (1 << 20) + 64})
                     .value()) {
     const int64_t time = kPatience.count();
-    is_greeted = Ask(1, internal::Encode(uint32_t{3}, role, State::Of(engine_).incarnation,
+    is_greeted = Ask(1, internal::Encode(uint32_t{3}, role, EngineState::Of(engine_).incarnation,
                                          int64_t{0}, UINT32_MAX, time, time, name, uint8_t{0}))
                      .has_value();
   }
@@ -105,7 +106,7 @@ class ForgedCaller {
  private:
   Engine engine_;
   rpc::Client client_;
-  const uint64_t name_ = State::Of(engine_).incarnation;
+  const uint64_t name_ = EngineState::Of(engine_).incarnation;
   uint64_t serial_ = 0;
 };
 

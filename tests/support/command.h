@@ -5,7 +5,6 @@
 #include <sys/socket.h>
 
 #include <nlohmann/json.hpp>
-#include <thread>
 
 #include "tests/support/process.h"
 #include "tests/support/rig.h"
@@ -41,15 +40,6 @@ inline std::string FreePort() {
   EXPECT_EQ(bind(probe.get(), reinterpret_cast<sockaddr*>(&address), size), 0);
   getsockname(probe.get(), reinterpret_cast<sockaddr*>(&address), &size);
   return std::to_string(ntohs(address.sin_port));
-}
-
-// Returns whether `done` has come true in time.
-inline bool Eventually(const std::function<bool()>& done) {
-  for (const auto end = std::chrono::steady_clock::now() + kPatience; !done();
-       std::this_thread::sleep_for(5ms)) {
-    if (std::chrono::steady_clock::now() > end) return false;
-  }
-  return true;
 }
 
 inline std::string ListeningAddress(const Process& server) {

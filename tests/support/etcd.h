@@ -10,6 +10,7 @@
 
 #include "directory/http.h"
 #include "tests/support/command.h"
+#include "tests/support/eventually.h"
 
 namespace fenceline::test {
 

@@ -76,7 +76,7 @@ class Core final : private ControlPlane::Sink {
   PeerStatus StatusOf(std::string_view address) const;
   // In inspection.cc. The first adds the peers and the rails.
   void AddTo(Metrics& metrics) const;
-  State Describe(TimePoint now) const;
+  EngineState Describe(TimePoint now) const;
   // For a test that stands in for a stopped process, until its next heartbeats.
   void StopKeepingAlive();
   // Shutting down: end the machines, and pump while any is lingering(). Close the lanes, and pump

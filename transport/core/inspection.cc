@@ -7,8 +7,8 @@
 
 namespace fenceline::internal {
 
-Traffic Lane::Unsettled(TimePoint now) const {
-  Traffic traffic{.lanes_ready = ready() ? 1U : 0U};
+TrafficMetrics Lane::Unsettled(TimePoint now) const {
+  TrafficMetrics traffic{.lanes_ready = ready() ? 1U : 0U};
   if (session_) {
     traffic.sent_bytes = session_->sent_bytes;
     traffic.received_bytes = session_->received_bytes;
@@ -19,15 +19,15 @@ Traffic Lane::Unsettled(TimePoint now) const {
 
 void Lane::AddTo(Metrics& metrics) const {
   // The core's own time, as that is what the fence will settle with. A counter must not fall.
-  const Traffic traffic = Unsettled(core_.now());
+  const TrafficMetrics traffic = Unsettled(core_.now());
   metrics.peers[account_->name] += traffic;
   metrics.rails[route_.rail] += traffic;
 }
 
-fenceline::State::Lane Lane::Describe(TimePoint now) const {
+EngineState::Lane Lane::Describe(TimePoint now) const {
   constexpr std::array kStates{"opening",  "opening", "connecting", "ready",
                                "draining", "fencing", "fenced"};
-  const Traffic traffic = Unsettled(now);
+  const TrafficMetrics traffic = Unsettled(now);
   return {.id = Number(generation_),
           .generation = Number(name_),
           .peer = peer_name_,
@@ -60,7 +60,7 @@ std::string Lane::WhatPeerOwes(std::string_view what) const {
   return fmt::format("{}{}", what, is_busy ? ": " + PeerIsBusy().message() : "");
 }
 
-fenceline::State::Peer Peer::Describe(TimePoint now) const {
+EngineState::Peer Peer::Describe(TimePoint now) const {
   return {.address = name_,
           .is_dialled = dialled_,
           .status = status(),
@@ -73,12 +73,12 @@ void Peer::AddTo(Metrics& metrics) const {
     metrics.peers[account_->name].is_down = true;
 }
 
-State::Lease Lease::Describe(Oldest& oldest) const {
-  State::Lease lease{.kind = std::string(purpose()),
-                     .state = sealed_ ? "asking" : "lent",
-                     .age = Until(lent_at_, oldest.now()),
-                     .address = reinterpret_cast<uintptr_t>(region_->bytes().data()),
-                     .lanes = {}};
+EngineState::Lease Lease::Describe(Oldest& oldest) const {
+  EngineState::Lease lease{.kind = std::string(purpose()),
+                           .state = sealed_ ? "asking" : "lent",
+                           .age = Until(lent_at_, oldest.now()),
+                           .address = reinterpret_cast<uintptr_t>(region_->bytes().data()),
+                           .lanes = {}};
   const Lane* last = nullptr;
   for (const Hold& hold : holds_) {
     lease.lanes.push_back(Number(hold.lane->generation()));
@@ -103,13 +103,13 @@ void Core::AddTo(Metrics& metrics) const {
   for (const auto& [address, peer] : dialled_) peer->AddTo(metrics);
 }
 
-State Core::Describe(TimePoint now) const {
-  State state{.epoch = Number(epoch_), .incarnation = Number(incarnation_)};
+EngineState Core::Describe(TimePoint now) const {
+  EngineState state{.epoch = Number(epoch_), .incarnation = Number(incarnation_)};
   peers_.ForEach(
       [&](const std::unique_ptr<Peer>& peer) { state.peers.push_back(peer->Describe(now)); });
   lanes_.ForEach(
       [&](const std::unique_ptr<Lane>& lane) { state.lanes.push_back(lane->Describe(now)); });
-  std::ranges::sort(state.lanes, {}, &State::Lane::id);
+  std::ranges::sort(state.lanes, {}, &EngineState::Lane::id);
   Oldest oldest(now);
   // First, as a machine knows more of its operation than the lease does.
   for (const Machine& machine : machines_) machine.ShowUnfinished(oldest);

@@ -216,7 +216,7 @@ class Lane : public ListNode<Lane> {
 
   // inspection.cc
   void AddTo(Metrics& metrics) const;
-  fenceline::State::Lane Describe(TimePoint now) const;
+  EngineState::Lane Describe(TimePoint now) const;
   // What an operation waits for: if its lease is held here, and if its next step is the peer's.
   std::string WhyItHolds() const;
   std::string WhatPeerOwes(std::string_view what) const;
@@ -319,8 +319,8 @@ class Lane : public ListNode<Lane> {
   void LeaveKeeper(const Status& reason);
   void Report(Event::Kind kind, std::string_view detail);
   // Adds it to the accounts of its peer and its rail.
-  void Settle(const Traffic& traffic);
-  Traffic Unsettled(TimePoint now) const;
+  void Settle(const TrafficMetrics& traffic);
+  TrafficMetrics Unsettled(TimePoint now) const;
 
   Core& core_;
   const LaneId id_;

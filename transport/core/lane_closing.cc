@@ -275,7 +275,7 @@ void Lane::LeaveKeeper(const Status& reason) {
                     .found_no_service = found_no_service_});
 }
 
-void Lane::Settle(const Traffic& traffic) {
+void Lane::Settle(const TrafficMetrics& traffic) {
   account_->settled += traffic;
   core_.ledger_.rail(route_.rail) += traffic;
 }

@@ -71,7 +71,7 @@ class Lease : public ListNode<Lease> {
   virtual bool ends_by_itself() const { return true; }
 
   // For one that is lent. It also shows its operation, if that waits only for this.
-  State::Lease Describe(Oldest& oldest) const;
+  EngineState::Lease Describe(Oldest& oldest) const;
 
  protected:
   ~Lease() { FL_CHECK(!lent()); }

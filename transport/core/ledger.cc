@@ -2,7 +2,7 @@
 
 namespace fenceline::internal {
 
-Traffic& operator+=(Traffic& sum, const Traffic& more) {
+TrafficMetrics& operator+=(TrafficMetrics& sum, const TrafficMetrics& more) {
   sum.sent_bytes += more.sent_bytes;
   sum.received_bytes += more.received_bytes;
   sum.errors += more.errors;

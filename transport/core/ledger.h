@@ -12,13 +12,13 @@
 
 namespace fenceline::internal {
 
-Traffic& operator+=(Traffic& sum, const Traffic& more);
+TrafficMetrics& operator+=(TrafficMetrics& sum, const TrafficMetrics& more);
 
 class Ledger {
  public:
   struct Account {
     std::string name;
-    Traffic settled = {};  // Without what open lanes have yet to bring.
+    TrafficMetrics settled = {};  // Without what open lanes have yet to bring.
     Incarnation incarnation = {};
     size_t users = 0;
     uint64_t released_at = 0;  // By Ledger::releases_.
@@ -55,7 +55,7 @@ class Ledger {
   // One that dials us has a new port each time, so its `incarnation` finds its account again. The
   // account that has been idle for longest makes room. If none is idle it gets the common one.
   Hold Open(const std::string& name, Incarnation incarnation = {});
-  Traffic& rail(size_t index) { return rails_[index]; }
+  TrafficMetrics& rail(size_t index) { return rails_[index]; }
 
   // Sets the peers and the rails.
   void CopyTo(Metrics& metrics) const;
@@ -64,7 +64,7 @@ class Ledger {
   const size_t most_peers_;
   std::map<std::string, Account> accounts_;
   Account common_{.name = "other"};
-  std::vector<Traffic> rails_;
+  std::vector<TrafficMetrics> rails_;
   uint64_t releases_ = 0;
 };
 

@@ -25,11 +25,11 @@ class Oldest {
   }
 
   TimePoint now() const { return now_; }
-  const std::optional<State::Operation>& found() const { return found_; }
+  const std::optional<EngineState::Operation>& found() const { return found_; }
 
  private:
   const TimePoint now_;
-  std::optional<State::Operation> found_;
+  std::optional<EngineState::Operation> found_;
 };
 
 // For work that has no lane.

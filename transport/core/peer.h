@@ -72,7 +72,7 @@ class Peer {
   Incarnation incarnation() const { return incarnation_; }
   LinkOptions link_options() const;
   PeerStatus status() const;
-  fenceline::State::Peer Describe(TimePoint now) const;
+  EngineState::Peer Describe(TimePoint now) const;
   void AddTo(Metrics& metrics) const;
   // From its start if it is dialled, and else once it has been up.
   const Ledger::Hold& account() const { return account_; }

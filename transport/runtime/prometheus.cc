@@ -76,7 +76,7 @@ class Exposition {
     return labels;
   }
 
-  void AddTraffic(const std::string& of, const Traffic& traffic, const Labels& labels) {
+  void AddTraffic(const std::string& of, const TrafficMetrics& traffic, const Labels& labels) {
     Sample(of + "_sent_bytes_total", "counter", "", labels, traffic.sent_bytes);
     Sample(of + "_received_bytes_total", "counter", "", labels, traffic.received_bytes);
     Sample(of + "_errors_total", "counter", "", labels, traffic.errors);

@@ -11,7 +11,7 @@ using Json = nlohmann::json;
 
 double InSeconds(Duration time) { return std::chrono::duration<double>(time).count(); }
 
-Json JsonOf(const State::Peer& peer) {
+Json JsonOf(const EngineState::Peer& peer) {
   return {{"address", peer.address},
           {"is_dialled", peer.is_dialled},
           {"state", ToString(peer.status.state)},
@@ -20,7 +20,7 @@ Json JsonOf(const State::Peer& peer) {
           {"silent_for", InSeconds(peer.silent_for)}};
 }
 
-Json JsonOf(const State::Lane& lane) {
+Json JsonOf(const EngineState::Lane& lane) {
   return {{"id", lane.id},
           {"generation", lane.generation},
           {"peer", lane.peer},
@@ -37,7 +37,7 @@ Json JsonOf(const State::Lane& lane) {
           {"received_bytes", lane.received_bytes}};
 }
 
-Json JsonOf(const State::Lease& lease) {
+Json JsonOf(const EngineState::Lease& lease) {
   return {{"kind", lease.kind},
           {"state", lease.state},
           {"age", InSeconds(lease.age)},
@@ -45,7 +45,7 @@ Json JsonOf(const State::Lease& lease) {
           {"lanes", lease.lanes}};
 }
 
-Json JsonOf(const State::Operation& operation) {
+Json JsonOf(const EngineState::Operation& operation) {
   return {{"kind", operation.kind},
           {"peer", operation.peer},
           {"age", InSeconds(operation.age)},
@@ -61,16 +61,16 @@ Json JsonOf(const std::vector<Element>& elements) {
 
 }  // namespace
 
-State State::Of(const Engine& engine) {
+EngineState EngineState::Of(const Engine& engine) {
   return internal::Enter<internal::Entering::kQuiet>(
       internal::Access::loop(engine).get(), [](internal::Loop& loop) {
-        State state = loop.core().Describe(loop.host().Now());
+        EngineState state = loop.core().Describe(loop.host().Now());
         state.device = loop.device_name();
         return state;
       });
 }
 
-std::string ToJson(const State& state) {
+std::string ToJson(const EngineState& state) {
   const Json json{{"device", state.device},
                   {"epoch", state.epoch},
                   {"incarnation", std::to_string(state.incarnation)},

@@ -401,7 +401,6 @@ class Sender(Background):
 
 def start_sender(
     engine: Engine,
-    when_done: Port,
     address: str,
     name: bytes,
     rank: int | None,

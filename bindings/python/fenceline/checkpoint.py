@@ -3,16 +3,17 @@ resume, and are fetched back. All of it works in the background, without the GIL
 """
 
 import atexit
+import contextlib
 import io
-import itertools
 import os
+import threading
 import weakref
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from . import _native as native
-from ._hub import check_callback, check_finished, log, port
+from ._hub import BackgroundCall, check_callback, check_finished, log, port
 from ._objects import Buffer, Closing, buffer_of
 from ._waiting import to_the_end
 from .engine import Engine
@@ -96,24 +97,18 @@ def _encoded(paths: Path | Iterable[Path]) -> list[bytes]:
 
 
 _open: "weakref.WeakSet[_Background]" = weakref.WeakSet()
-# Committed senders, which must not end with their last reference.
-_committed: "dict[int, Sender]" = {}
-_keys = itertools.count()
 
 
 @atexit.register
 def _finish() -> None:
     """It runs before the engines close."""
-    try:
-        for sender in list(_committed.values()):
-            sender.wait()
-            sender._report_if_unseen()
-    finally:
-        for work in list(_open):
-            work.close()
+    for work in list(_open):
+        if isinstance(work, Sender):
+            work._report_if_unseen()
+        work.close()
 
 
-os.register_at_fork(after_in_child=_committed.clear)
+os.register_at_fork(after_in_child=_open.clear)
 
 
 class _Background(Closing):
@@ -176,12 +171,13 @@ class Writer(io.BufferedIOBase):
 
     A write copies the bytes, and blocks while the sender's `buffer_bytes` are waiting. A file that
     may be cut short aborts the checkpoint: by an exception in `with` or in a write, or by dropping
-    this before it is closed.
+    this before it is closed. A wrapper, such as io.TextIOWrapper, closes it after an exception too,
+    so let that exception leave the sender's `with`.
     """
 
     def __init__(self, sender: "Sender", path: Path) -> None:
         self._sender, self._written = sender, 0
-        self._path = os.fspath(path)
+        self._failure: BaseException | None = None
         self._native = sender._native.open(os.fsencode(path))
 
     def writable(self) -> bool:
@@ -196,6 +192,7 @@ class Writer(io.BufferedIOBase):
         try:
             count = self._native.write(buffer_of(data))
         except BaseException as error:
+            self._failure = self._failure or error
             self._sender._give_up(error)
             raise
         self._written += count
@@ -215,6 +212,10 @@ class Writer(io.BufferedIOBase):
         else:
             self._sender._give_up(exception[1])
             super().close()
+            # torch.save covers what a write has raised with an error of its own.
+            failure, self._failure = self._failure, None
+            if failure is not None and failure is not exception[1]:
+                raise failure from None
 
     def __del__(self) -> None:
         """Another file object would close, and so pass for whole."""
@@ -249,10 +250,8 @@ class Sender(_Moving):
         buffer_bytes: int = 64 << 20,
         dry_run: bool = False,
     ) -> None:
-        self._key = key = next(_keys)
         started = native.start_sender(
             engine._native,
-            port(engine._hub, lambda _: _committed.pop(key, None)),
             address,
             os.fsencode(name),
             None if rank is None else _count("rank", rank),
@@ -282,12 +281,23 @@ class Sender(_Moving):
 
     def commit(self: _Self) -> _Self:
         """Says that nothing more will be added, and returns at once. Writers must be closed."""
+        was_committed = self._is_committed
+        self._commit()
+        if not was_committed:
+            # Unlike atexit, this also holds up the end of a process of `multiprocessing`.
+            keeper = threading.Thread(target=self._keep, name="fenceline-checkpoint", daemon=False)
+            with contextlib.suppress(RuntimeError):  # The interpreter is exiting already.
+                BackgroundCall(keeper.start).finish()
+        return self
+
+    def _commit(self) -> None:
         self._native.commit()
         self._is_committed = True
-        _committed[self._key] = self
-        if self.done():
-            _committed.pop(self._key, None)
-        return self
+
+    def _keep(self) -> None:
+        self._native.done.wait(0)
+        if not threading.main_thread().is_alive():
+            self._report_if_unseen()
 
     def abort(self, reason: str = "the sender has aborted the checkpoint") -> None:
         """Fails it for all ranks. After `cancel()` they would wait for this one to come again."""
@@ -333,7 +343,8 @@ class Sender(_Moving):
                 self._is_seen = True
                 self._give_up(exception[1])
             elif not self._is_seen:
-                self.commit().result()
+                self._commit()
+                self.result()
         except Error as error:
             self._give_up(error)
             raise

@@ -26,12 +26,11 @@ struct Findings {
 };
 
 template <typename Options>
-std::shared_ptr<Findings> Observe(Options& options, PortPtr when_done = nullptr) {
+std::shared_ptr<Findings> Observe(Options& options) {
   auto findings = std::make_shared<Findings>();
-  options.on_done = [findings, when_done = std::move(when_done)](const Status& status) {
+  options.on_done = [findings](const Status& status) {
     findings->result = status;
     findings->done->Fire();
-    if (when_done != nullptr) Post(when_done);
   };
   return findings;
 }
@@ -139,8 +138,8 @@ class FileWriting {
   checkpoint::Writer writer_;
 };
 
-auto StartSender(Handle<Engine>& engine, const PortPtr& when_done, const std::string& address,
-                 const std::string& name, std::optional<uint32_t> rank, uint8_t links,
+auto StartSender(Handle<Engine>& engine, const std::string& address, const std::string& name,
+                 std::optional<uint32_t> rank, uint8_t links,
                  const std::vector<std::string>& exclude, double timeout,
                  std::optional<double> rank_timeout, size_t buffer_bytes, bool dry_run) {
   checkpoint::SendOptions options{name,
@@ -150,7 +149,7 @@ auto StartSender(Handle<Engine>& engine, const PortPtr& when_done, const std::st
                                   Seconds(timeout),
                                   TimeoutOf(rank_timeout),
                                   buffer_bytes};
-  const std::shared_ptr<Findings> findings = Observe(options, when_done);
+  const std::shared_ptr<Findings> findings = Observe(options);
   if (dry_run) options.on_change = CollectChanges(findings);
   return std::make_unique<Work<Sender>>(Sender::Start(*engine.Use(), address, std::move(options)),
                                         findings);

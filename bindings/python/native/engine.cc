@@ -105,7 +105,7 @@ Metrics Measure(Handle<Engine>& engine, const Hub& hub) {
   return metrics;
 }
 
-py::tuple TupleOf(const Traffic& traffic) {
+py::tuple TupleOf(const TrafficMetrics& traffic) {
   return py::make_tuple(traffic.sent_bytes, traffic.received_bytes, traffic.errors,
                         traffic.rebuilds, std::chrono::duration<double>(traffic.quarantine).count(),
                         traffic.lanes_ready, traffic.is_down);
@@ -129,7 +129,7 @@ py::tuple MetricsOf(Handle<Engine>& engine, const Hub& hub) {
   const py::dict peers;
   for (const auto& [address, traffic] : metrics.peers) peers[py::bytes(address)] = TupleOf(traffic);
   py::list rails;
-  for (const Traffic& traffic : metrics.rails) rails.append(TupleOf(traffic));
+  for (const TrafficMetrics& traffic : metrics.rails) rails.append(TupleOf(traffic));
   return py::make_tuple(metrics.counters, metrics.gauges, metrics.errors, latencies, peers, rails);
 }
 
@@ -180,7 +180,7 @@ void DefineEngine(py::module_& module) {
           "device", [](Self self) { return self.Use()->device(); }, kUnlocked)
       .def("metrics", MetricsOf)
       .def(
-          "state", [](Self self) { return ToJson(State::Of(*self.Use())); }, kUnlocked)
+          "state", [](Self self) { return ToJson(EngineState::Of(*self.Use())); }, kUnlocked)
       .def(
           "prometheus",
           [](Self self, const Hub& hub, const Texts& labels) {

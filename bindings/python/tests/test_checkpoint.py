@@ -93,6 +93,9 @@ class Checkpoints(Case):
             torch.save(state, writer)
         for file in (*self.load().values(), self.top / "streamed"):
             self.assertTrue(torch.equal(torch.load(file)["weights"], state["weights"]))
+        sender = checkpoint.Sender(self.near, "127.0.0.1:1", timeout=0.2, buffer_bytes=1)
+        with self.assertRaises(errors.Timeout), sender.open("file") as file:
+            torch.save(torch.zeros(4 << 20), file)
 
     def test_numpy_saves_into_a_stream(self):
         receiver = stream.Receiver(self.far)
@@ -154,6 +157,21 @@ class Checkpoints(Case):
         self.sender().commit().result(PATIENCE)
         self.assertEqual(process.communicate(timeout=PATIENCE), ("", ""))
         self.assertEqual((self.to / "step/file").read_text(), "text")
+
+    def test_so_does_a_process_of_multiprocessing(self):
+        process = self.python(f"""
+            import multiprocessing, fenceline
+            def save():
+                sender = fenceline.checkpoint.Sender(fenceline.Engine(), {self.address!r}, name="x")
+                sender.add_buffer("file", b"text")
+                sender.commit()
+                print("committed")
+            multiprocessing.get_context("fork").Process(target=save).start()
+        """)
+        self.assertEqual(process.stdout.readline(), "committed\n")
+        self.serve()
+        self.assertEqual(process.communicate(timeout=PATIENCE), ("", ""))
+        self.assertEqual((self.to / "x/file").read_text(), "text")
 
     def test_ctrl_c_ends_each_wait(self):
         def write():
