@@ -156,9 +156,9 @@ TEST(PeerMetrics, ThePeerAndTheRailInTroubleStandOut) {
   Rig rig("sim:rc");
   const internal::SimHardware hardware{.rails = 2, .command_time = 1ms};
   PoolAgent good(rig.Start("good", {}, hardware), std::string(8000, ' '));
-  PoolAgent bad(rig.Start("bad", {.faults = "link-down rail=2 after=3"}, hardware),
-                std::string(8000, ' '));
-  PoolAgent source(rig.Start("source", {}, hardware), Pattern(8000, 1), {.slice_bytes = 500});
+  PoolAgent bad(rig.Start("bad", {}, hardware), std::string(8000, ' '));
+  PoolAgent source(rig.Start("source", {.faults = "link-down peer=2 rail=2 after=30"}, hardware),
+                   Pattern(8000, 1), {.slice_bytes = 500});
   for (const PoolAgent* target : {&good, &bad}) {
     const transfer::Segment segment = source.agent.Open(target->address, "pool").value();
     for (int i = 0; i < 20; ++i) {
