@@ -1,9 +1,8 @@
 // What stands behind a Fetcher, and List().
 #include <algorithm>
-#include <cstring>
-#include <deque>
 #include <filesystem>
 
+#include "checkpoint/batch_fetcher.h"
 #include "checkpoint/caller.h"
 #include "checkpoint/part.h"
 #include "checkpoint/switch.h"
@@ -13,124 +12,8 @@ namespace fenceline {
 namespace internal::checkpoint {
 namespace {
 
-// A checkpoint that changes this often under one fetch will not stand still, and a block that
-// arrives damaged this often will not arrive whole.
-constexpr int kMostTries = 5;
-
-// Moves the files of one batch, with several calls under way.
-class BatchFetcher {
- public:
-  struct File {
-    const Entry* entry = nullptr;
-    uint64_t start = 0;  // In the batch.
-    uint64_t held = 0;
-    uint64_t fetched = 0;
-  };
-  // With no `store` it only compares.
-  struct Target {
-    std::function<std::vector<bool>(std::span<const Part::Block>)> reuse;
-    std::function<void(const File&, uint64_t offset, Bytes)> store;
-  };
-
-  BatchFetcher(Task& task, Caller& caller, std::vector<File>& files, Target target)
-      : task_(task), caller_(caller), files_(files), target_(std::move(target)) {}
-
-  void Run() {
-    for (uint32_t index = 0; index < files_.size(); ++index) {
-      const uint64_t size = files_[index].entry->size;
-      for (uint64_t offset = 0; offset < size; offset += kBlockBytes) {
-        const auto bytes = static_cast<uint32_t>(std::min(kBlockBytes, size - offset));
-        Add(offset + bytes <= files_[index].held ? to_compare_ : to_read_, {index, offset, bytes});
-        while (in_flight_.size() >= Caller::kReadsInFlight) FinishOldest();
-      }
-    }
-    Launch(to_compare_);
-    while (!in_flight_.empty()) FinishOldest();
-    Launch(to_read_);
-    while (!in_flight_.empty()) FinishOldest();
-  }
-
- private:
-  struct Request {
-    Call call{};
-    size_t most_bytes = 0;
-    size_t bytes = 0;
-    std::vector<Part::Block> blocks = {};
-    std::string body = {};
-  };
-
-  void Add(Request& request, const Part::Block& block) {
-    if (request.bytes + block.bytes > request.most_bytes || request.body.size() > kFullCallBytes)
-      Launch(request);
-    request.bytes += block.bytes;
-    request.blocks.push_back(block);
-    Writer{request.body}(files_[block.file].entry->path, block.offset, block.bytes);
-  }
-
-  void Launch(Request& request) {
-    if (request.blocks.empty()) return;
-    Request full = std::exchange(request, {request.call, request.most_bytes});
-    if (full.call == Call::kRead && !target_.store) return Count(full);
-    Caller::Asked asked = caller_.Start(full.call, full.body);
-    in_flight_.emplace_back(std::move(full), std::move(asked));
-  }
-
-  void FinishOldest() {
-    auto [request, asked] = std::move(in_flight_.front());
-    in_flight_.pop_front();
-    Caller::Reply reply = caller_.Finish(std::move(asked));
-    if (request.call == Call::kDigests) return Compare(request, reply.text());
-    for (int tries = 1; !Store(request, reply.text()); ++tries) {
-      if (tries == kMostTries) {
-        throw Error(Failure(Code::kUnavailable,
-                            "{} arrived damaged {} times; test the path with `fenceline check`",
-                            Quoted(files_[request.blocks.front().file].entry->path), tries));
-      }
-      reply = caller_.Finish(caller_.Start(request.call, request.body));
-    }
-    Count(request);
-  }
-
-  void Compare(Request& request, std::string_view answer) {
-    Reader prints(answer);
-    for (Part::Block& block : request.blocks)
-      prints(block.print.digest[0], block.print.digest[1], block.print.sample);
-    if (!prints.complete()) ProtocolError();
-    const std::vector<bool> is_here = target_.reuse(request.blocks);
-    uint64_t reused = 0;
-    for (size_t i = 0; i < is_here.size(); ++i)
-      is_here[i] ? void(reused += request.blocks[i].bytes) : Add(to_read_, request.blocks[i]);
-    task_.Update([&](api::Progress& progress) { progress.bytes += reused; });
-  }
-
-  // Returns false if it is damaged.
-  bool Store(const Request& request, std::string_view answer) const {
-    if (answer.size() != sizeof(Digest) + request.bytes) ProtocolError();
-    Bytes rest(answer.substr(sizeof(Digest)));
-    if (!answer.starts_with(Bytes(DigestOf(rest)).text())) return false;
-    for (const Part::Block& block : request.blocks) {
-      target_.store(files_[block.file], block.offset, rest.first(block.bytes));
-      rest = rest.subspan(block.bytes);
-    }
-    return true;
-  }
-
-  void Count(const Request& request) {
-    for (const Part::Block& block : request.blocks) files_[block.file].fetched += block.bytes;
-    task_.Update([&](api::Progress& progress) {
-      progress.bytes += request.bytes;
-      progress.bytes_sent += request.bytes;
-    });
-  }
-
-  Task& task_;
-  Caller& caller_;
-  std::vector<File>& files_;
-  const Target target_;
-  Request to_compare_{Call::kDigests, kMaxComparedBytes};
-  Request to_read_{Call::kRead, kBlockBytes};
-  std::deque<std::pair<Request, Caller::Asked>> in_flight_;
-};
+// A checkpoint that changes this often under one fetch will not stand still.
+constexpr int kMostChanges = 5;
 
 Hello HelloOf(const api::FetchOptions& options) {
   if (!options.name.empty()) RequirePlainName("the checkpoint's name", options.name);
@@ -216,7 +99,7 @@ class Fetching final : public Task {
       Pause(std::chrono::milliseconds(10 + (SystemRandom() % 200)));
       return false;
     }
-    if (error.code() != Code::kStale || changes++ == kMostTries) throw;
+    if (error.code() != Code::kStale || changes++ == kMostChanges) throw;
     return false;
   }
 

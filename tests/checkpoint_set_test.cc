@@ -171,10 +171,12 @@ TEST_P(CheckpointSet, NothingIsReplacedUntilAllHasArrivedAndARerunSendsNothingTw
   Put(set / "new/dropped", "later");
   const auto before = Visible();
   Receive();
-  SendWithPause({set}, [&] {
-    sender.reset();
+  {
+    const Input input(top / "input");
+    const Process killed(InShell(input.script(), Send({set, "-"})));
+    input.AwaitReader();
     receiver.reset();
-  });
+  }
   EXPECT_EQ(Visible(), before);
   fs::remove(set / "new/dropped");
   Receive();
